@@ -1,0 +1,1 @@
+"""Photos to camera poses, a radiance field, novel views and a mesh."""

@@ -1,0 +1,1 @@
+"""The public functions: each opens the project, calls the parts and stores the result."""

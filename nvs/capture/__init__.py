@@ -1,0 +1,1 @@
+"""From photos or a posed dataset to the contents of a project."""

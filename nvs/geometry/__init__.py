@@ -1,0 +1,1 @@
+"""Cameras, poses, harmonics and camera paths, as pure functions that need no torch."""

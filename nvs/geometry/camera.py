@@ -1,0 +1,62 @@
+"""The pinhole camera.
+
+Conventions, for all of nvs: a pose is a float64 [4, 4] camera-to-world matrix with OpenGL axes (x right, y up,
+z back). Pixel coordinates run right and down from the picture's corner, so pixel centres lie at +0.5. Depth is
+measured along the optical axis.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Camera:
+    width: int
+    height: int
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+    pose: np.ndarray  # [4, 4]
+
+    @property
+    def position(self) -> np.ndarray:
+        return self.pose[:3, 3]
+
+    @property
+    def forward(self) -> np.ndarray:
+        return -self.pose[:3, 2]
+
+    def resized(self, width: int, height: int) -> "Camera":
+        """The camera of the same picture stretched to another size."""
+        across, down = width / self.width, height / self.height
+        return Camera(width, height, self.fx * across, self.fy * down, self.cx * across, self.cy * down, self.pose)
+
+    def scaled(self, factor: float) -> "Camera":
+        return self.resized(max(1, round(self.width * factor)), max(1, round(self.height * factor)))
+
+    def at(self, pose: np.ndarray) -> "Camera":
+        return replace(self, pose=pose)
+
+    def project(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """World points [..., 3] to pixels [..., 2] and depths [...]. Pixels mean nothing where depth <= 0."""
+        local = (points - self.position) @ self.pose[:3, :3]
+        depth = -local[..., 2]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            pixels = local[..., :2] / depth[..., None] * (self.fx, -self.fy) + (self.cx, self.cy)
+        return pixels, depth
+
+    def sees(self, points: np.ndarray) -> np.ndarray:
+        """Whether each world point [..., 3] is in front of the camera and inside its picture."""
+        pixels, depth = self.project(points)
+        return (depth > 0) & np.all((pixels >= 0) & (pixels < (self.width, self.height)), axis=-1)
+
+    def directions(self, pixels: np.ndarray) -> np.ndarray:
+        """World directions [..., 3] through pixels [..., 2], scaled so that position + depth * direction is the point."""
+        plane = (pixels - (self.cx, self.cy)) / (self.fx, -self.fy)
+        return plane @ self.pose[:3, :2].T + self.forward
+
+    def pixel_centres(self) -> np.ndarray:
+        """[height, width, 2], as (x, y)."""
+        return np.stack(np.meshgrid(np.arange(self.width) + 0.5, np.arange(self.height) + 0.5), axis=-1)

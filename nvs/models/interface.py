@@ -1,0 +1,46 @@
+"""What the rest of nvs knows of a radiance field. Pictures in torch are planar: [channels, height, width]."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from nvs.geometry.camera import Camera
+
+Colour = tuple[float, float, float]
+WHITE: Colour = (1.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Viewpoint:
+    camera: Camera
+    time: float | None = None
+    background: Colour | None = None  # None: the model's own, which is white for captures with alpha
+
+
+@dataclass(frozen=True)
+class Geometry:
+    depth: Tensor  # [H, W] along the optical axis, where the ray's opacity passes one half; 0 if it never does
+    mean_depth: Tensor  # [H, W] the opacity-weighted mean; 0 where nothing was hit
+    normal: Tensor  # [3, H, W] unit, in the project frame, facing the camera; 0 where nothing was hit
+
+
+@dataclass(frozen=True)
+class Rendering:
+    colour: Tensor  # [3, H, W] sRGB over the background; 1 is white, and values are not clipped
+    alpha: Tensor  # [H, W]
+    geometry: Geometry | None = None
+
+
+class Model(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
+    def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
+        """Draw the scene, without gradients. Depth and normals cost extra, so they come only when asked for."""
+        ...
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What model.safetensors holds."""
+        ...

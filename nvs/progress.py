@@ -1,0 +1,56 @@
+"""How long jobs tell what they are doing. The library is silent unless a caller installs a Reporter."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+class Task:
+    """One stage of a job."""
+
+    def update(self, fraction: float | None = None, detail: str = "", seconds_left: float | None = None) -> None:
+        """Report the fraction done (None if unknown), a few words on the state, and the time left if it is known."""
+
+
+class Reporter:
+    """Receives progress. This base class drops it. All text is plain, and may hold the user's file names."""
+
+    def task(self, title: str) -> AbstractContextManager[Task]:
+        return nullcontext(Task())
+
+    def note(self, text: str) -> None:
+        """Tell the user something worth keeping on screen."""
+
+
+_SILENT = Reporter()
+_reporter: ContextVar[Reporter] = ContextVar("reporter", default=_SILENT)
+
+
+@contextmanager
+def reporting_to(reporter: Reporter) -> Iterator[None]:
+    """Send the progress of everything that this thread runs inside the block to `reporter`."""
+    token = _reporter.set(reporter)
+    try:
+        yield
+    finally:
+        _reporter.reset(token)
+
+
+def task(title: str) -> AbstractContextManager[Task]:
+    return _reporter.get().task(title)
+
+
+def note(text: str) -> None:
+    _reporter.get().note(text)
+
+
+def track(title: str, items: Sequence[Item]) -> Iterator[Item]:
+    """Yield `items`, reporting the share that is done."""
+    with task(title) as stage:
+        for index, item in enumerate(items):
+            stage.update(index / len(items), f"{index}/{len(items)}")
+            yield item
+        stage.update(1.0, f"{len(items)}/{len(items)}")

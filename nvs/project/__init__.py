@@ -1,0 +1,1 @@
+"""The project directory: its views and its runs."""

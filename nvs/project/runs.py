@@ -1,0 +1,142 @@
+"""Runs: the trained models of a project, each in runs/NAME."""
+
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from nvs.errors import NvsError
+from nvs.formats.files import read_json, write_json
+from nvs.project.directory import Project
+from nvs.project.views import View
+
+_NAME = re.compile(r"\w([\w .+-]{0,78}[\w+-])?")
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """All that is fixed when a run starts."""
+
+    method: str
+    settings: dict[str, Any]  # the fields of the method's dataclass
+    steps: int | None  # the budget is one of steps and seconds
+    seconds: float | None
+    seed: int
+    held_out: list[str]  # the names of the views that are kept from training, to be scored
+    parent: str | None  # the run whose model this one started from
+    cameras_digest: str  # Project.cameras_digest: a model fits only the cameras that it was trained on
+    created: str  # ISO 8601, UTC
+
+
+@dataclass(frozen=True)
+class Run:
+    project: Project
+    name: str
+    config: RunConfig
+
+    @property
+    def folder(self) -> Path:
+        return self.project.runs_folder / self.name
+
+    @property
+    def model_path(self) -> Path:
+        return self.folder / "model.safetensors"
+
+    @property
+    def state_path(self) -> Path:
+        """All that resuming needs. It is removed when the budget is spent."""
+        return self.folder / "state.safetensors"
+
+    @property
+    def log_path(self) -> Path:
+        return self.folder / "log.jsonl"
+
+    @property
+    def metrics_path(self) -> Path:
+        return self.folder / "metrics.json"
+
+    @property
+    def has_model(self) -> bool:
+        return self.model_path.is_file()
+
+    @property
+    def finished(self) -> bool:
+        return self.has_model and not self.state_path.exists()
+
+    @property
+    def fits_project(self) -> bool:
+        """False once the project has been processed again into other cameras."""
+        return self.config.cameras_digest == self.project.cameras_digest
+
+    @property
+    def training_views(self) -> list[View]:
+        held_out = set(self.config.held_out)
+        return [view for view in self.project.views if view.name not in held_out and view.split in (None, "train")]
+
+    @property
+    def held_out_views(self) -> list[View]:
+        held_out = set(self.config.held_out)
+        return [view for view in self.project.views if view.name in held_out]
+
+
+def create_run(project: Project, name: str | None, config: RunConfig) -> Run:
+    """Start a run in a folder of its own. Without a name it is METHOD-1, METHOD-2, and so on."""
+    if name is None:
+        number = 1
+        while not _claim(project, name := f"{config.method}-{number}"):
+            number += 1
+    elif not _claim(project, _checked(name)):
+        raise NvsError(f"The run '{name}' exists already. Choose another --name, or continue it with --resume.")
+    write_json(project.runs_folder / name / "config.json", asdict(config))
+    return Run(project, name, config)
+
+
+def list_runs(project: Project) -> list[Run]:
+    """Oldest first. A folder without a readable config.json is not a run."""
+    runs = []
+    for path in project.runs_folder.glob("*/config.json"):
+        try:
+            runs.append(_read_run(project, path.parent.name))
+        except NvsError:
+            continue
+    return sorted(runs, key=lambda run: run.config.created)
+
+
+def open_run(project: Project, name: str | None = None, *, needs_model: bool = True) -> Run:
+    """The run of that name, or the latest that fits the project."""
+    if name is None:
+        runs = [run for run in list_runs(project) if run.fits_project and (run.has_model or not needs_model)]
+        if not runs:
+            raise NvsError(f"The project {project.root} has no trained model yet. Run `nvs train` first.")
+        return runs[-1]
+    if not (project.runs_folder / _checked(name)).is_dir():
+        known = ", ".join(run.name for run in list_runs(project)) or "none"
+        raise NvsError(f"The project has no run called '{name}'. Its runs: {known}.")
+    run = _read_run(project, name)
+    if not run.fits_project:
+        raise NvsError(f"The run '{name}' was trained before the project's cameras changed. Run `nvs train` again.")
+    if needs_model and not run.has_model:
+        raise NvsError(f"The run '{name}' has no model yet. Continue it with `nvs train --resume --name {name}`.")
+    return run
+
+
+def _checked(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise NvsError(f"{name!r} cannot name a run. Use up to 80 letters, digits, spaces and any of _ . + -")
+    return name
+
+
+def _claim(project: Project, name: str) -> bool:
+    try:
+        (project.runs_folder / name).mkdir(parents=True)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _read_run(project: Project, name: str) -> Run:
+    path = project.runs_folder / name / "config.json"
+    try:
+        return Run(project, name, RunConfig(**read_json(path)))
+    except TypeError as error:
+        raise NvsError(f"{path} is damaged. Restore it, or start a new run with `nvs train`.") from error

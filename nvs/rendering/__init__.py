@@ -1,0 +1,1 @@
+"""From a model and cameras to pictures."""

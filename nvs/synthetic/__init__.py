@@ -1,0 +1,1 @@
+"""Generated scenes with exact cameras and geometry."""
