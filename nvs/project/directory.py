@@ -3,15 +3,23 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
+from nvs.errors import NvsError
+from nvs.formats.files import read_json
+from nvs.formats.point_ply import read_points
+from nvs.formats.transforms import Frame, read_transforms
+from nvs.geometry.camera import Camera
 from nvs.project.views import View
 
 FORMAT_VERSION = 1
 DEFAULT_FOLDER = "nvs-project"
+MANIFEST = "nvs.json"
+TRANSFORMS = "transforms.json"
+POINTS = "points.ply"
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,15 +54,90 @@ class Project:
 
     def read_points(self) -> tuple[np.ndarray, np.ndarray]:
         """The sparse points: positions [N, 3] float64 and colours [N, 3] uint8. N may be 0."""
-        raise NotImplementedError
+        try:
+            return read_points(path_within(self.root, POINTS))
+        except (NvsError, ValueError) as error:
+            raise _damaged(self.root, f"{POINTS} is missing or cannot be read") from error
 
 
 def locate_project(folder: str | Path | None) -> Path:
     """`folder` if given; else the current folder if it is a project; else ./nvs-project."""
     if folder is not None:
         return Path(folder)
-    return Path() if Path("nvs.json").is_file() else Path(DEFAULT_FOLDER)
+    return Path() if Path(MANIFEST).is_file() else Path(DEFAULT_FOLDER)
 
 
 def open_project(folder: str | Path | None = None) -> Project:
-    raise NotImplementedError
+    """Read and check the project that `locate_project` names. Its pictures are read later, view by view."""
+    root = locate_project(folder)
+    if not (root / MANIFEST).is_file():
+        raise NvsError(
+            f"There is no project in {root}. Make one with `nvs process PHOTOS`, or name its folder with --project."
+        )
+    manifest = read_manifest(root)
+    if manifest is None:
+        raise _damaged(root, f"{MANIFEST} cannot be read")
+    if manifest.get("unfinished"):
+        raise NvsError(f"The project {root} is only half written. Run `nvs process` again.")
+    try:
+        frames = read_transforms(path_within(root, TRANSFORMS)).frames
+    except (NvsError, ValueError) as error:
+        raise _damaged(root, f"{TRANSFORMS} is missing or not valid") from error
+    try:
+        views = sorted((_view(root, frame) for frame in frames), key=lambda view: view.name)
+        if not views or len({PurePosixPath(view.name).with_suffix("") for view in views}) < len(views):
+            raise ValueError(f"{TRANSFORMS} lists no pictures, or lists one twice")
+        source_to_project, has_alpha = _source_to_project(manifest), manifest.get("has_alpha")
+        if not isinstance(has_alpha, bool):
+            raise ValueError(f'{MANIFEST} has no valid "has_alpha"')
+    except ValueError as error:
+        raise _damaged(root, str(error)) from error
+    return Project(root, views, source_to_project, has_alpha, manifest)
+
+
+def read_manifest(root: Path) -> dict[str, Any] | None:
+    """The content of nvs.json; None if it is missing or damaged. A newer format is an error."""
+    try:
+        manifest = read_json(root / MANIFEST)
+    except NvsError:
+        return None
+    if not isinstance(manifest, dict) or type(manifest.get("format")) is not int:
+        return None
+    if manifest["format"] > FORMAT_VERSION:
+        raise NvsError(
+            f"The project {root} has format {manifest['format']}, and this nvs knows only {FORMAT_VERSION}. Upgrade nvs."
+        )
+    return manifest
+
+
+def path_within(root: Path, relative: str) -> Path:
+    """`root / relative`. Raises ValueError if that leads out of `root`, by its name or through a link."""
+    spelled, path = PureWindowsPath(relative), root / relative  # Windows knows both separators, and drives
+    if spelled.anchor or ".." in spelled.parts or root.resolve() not in path.resolve().parents:
+        raise ValueError(f"the path {relative} leads outside it")
+    return path
+
+
+def _view(root: Path, frame: Frame) -> View:
+    picture_path = path_within(root, frame.file_path)
+    mask_path = None if frame.mask_path is None else path_within(root, frame.mask_path)
+    for path in filter(None, (picture_path, mask_path)):
+        if not path.is_file():
+            raise ValueError(f"{path.relative_to(root).as_posix()} is missing")
+    lens = frame.lens(0, 0)
+    if not (frame.file_path.startswith("images/") and lens.is_pinhole and lens.is_plausible):
+        raise ValueError(f"{frame.file_path} is not a picture in images/ with a pinhole camera of known size")
+    camera = Camera(lens.width, lens.height, lens.fx, lens.fy, lens.cx, lens.cy, frame.pose)
+    name = frame.file_path.removeprefix("images/")
+    return View(name, camera, picture_path, mask_path, frame.split, frame.time, frame.depth_bounds)
+
+
+def _source_to_project(manifest: dict[str, Any]) -> np.ndarray:
+    cells = np.array(manifest.get("source_to_project"), object)
+    if cells.shape != (4, 4) or not all(type(cell) in (int, float) and abs(cell) < 1e300 for cell in cells.flat):
+        raise ValueError(f'{MANIFEST} has no valid "source_to_project"')
+    return cells.astype(np.float64)
+
+
+def _damaged(root: Path, cause: str) -> NvsError:
+    return NvsError(f"The project {root} is damaged: {cause}. Restore it, or run `nvs process` again with --force.")

@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from PIL import Image
 
 from nvs.errors import NvsError
+from nvs.formats.transforms import Split
 from nvs.geometry.camera import Camera
-
-Split = Literal["train", "val", "test"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,142 @@
+"""What a source holds, as it passes through `process`."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from nvs import progress
+from nvs.formats.colmap import SparseModel
+from nvs.formats.pictures import PictureInfo, UnreadablePicture, read_info
+from nvs.formats.transforms import Split
+from nvs.geometry.lens import Lens
+
+Kind = Literal["photos", "colmap", "transforms", "blender"]
+Result = TypeVar("Result")
+
+_MOST_THREADS = 8  # each holds a full-size picture, several times over
+
+
+@dataclass(frozen=True, eq=False)
+class Shot:
+    """One picture of the source."""
+
+    name: str  # its path below the source's picture folder
+    path: Path
+    info: PictureInfo
+    lens: Lens | None = None  # lens and pose are unknown for photos, until they are estimated
+    pose: np.ndarray | None = None  # [4, 4], in the source's frame
+    posed_as_stored: bool = False  # lens and pose describe the stored pixels, not the picture stood upright
+    masks: tuple[Path, ...] = ()  # black = ignore
+    inverted_masks: tuple[Path, ...] = ()  # anything but black = ignore
+    object_mask: Path | None = None  # black = empty space
+    split: Split | None = None
+    time: float | None = None
+    depth_bounds: tuple[float, float] | None = None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Width and height of the pixels that the lens describes."""
+        return (self.info.width, self.info.height) if self.posed_as_stored else self.info.upright_size
+
+
+@dataclass(eq=False)
+class Capture:
+    kind: Kind
+    shots: list[Shot] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # name: why
+    points: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))
+    colours: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.uint8))
+    estimated: SparseModel | None = None  # where nvs found the poses; its images are named as the shots are
+
+    def inspect(self, name: str, path: Path) -> PictureInfo | None:
+        """The picture's header; or None, with the reason on record, if it must be left out."""
+        if not path.is_file():
+            self.left_out[name] = "the file is missing"
+            return None
+        try:
+            return read_info(path)
+        except UnreadablePicture as error:
+            self.left_out[name] = error.reason
+            return None
+
+    def work_through(self, title: str, work: Callable[[Shot], Result]) -> list[Result]:
+        """Do `work` on every shot, in threads. Shots whose pictures prove unreadable are left out."""
+        results, kept = [], []
+        pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+        try:
+            for shot, future in progress.track(title, [(shot, pool.submit(work, shot)) for shot in self.shots]):
+                try:
+                    results.append(future.result())
+                    kept.append(shot)
+                except UnreadablePicture as error:
+                    self.left_out[shot.name] = error.reason
+        finally:
+            pool.shutdown(cancel_futures=True)
+        self.shots = kept
+        return results
+
+    def digest(self) -> str:
+        """Changes when anything in the source that bears on the project does, but not when the source is moved."""
+        digest = hashlib.sha256(self.points.tobytes() + self.colours.tobytes())
+        for shot in self.shots:
+            roles = (len(shot.masks), len(shot.inverted_masks), shot.object_mask is not None)
+            pose = None if shot.pose is None else shot.pose.round(9).tolist()
+            digest.update(ascii((shot.name, shot.lens, pose, shot.split, shot.time, shot.depth_bounds, roles)).encode())
+            for path in filter(None, (shot.path, *shot.masks, *shot.inverted_masks, shot.object_mask)):
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:32]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def same_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:
+    """Whether one size (width, height) is the other scaled, give or take rounding."""
+    (small_width, small_height), (width, height) = sorted((first, second))
+    return abs(small_width * height - small_height * width) <= 1.5 * max(width, height)
+
+
+def folded(name: str) -> str:
+    """The same for names that some file system takes for the same."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def natural_order(name: str) -> tuple[list[str], str]:
+    """A sort key that puts 2.jpg before 10.jpg."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", folded(name))], name
+
+
+def view_stems(names: Sequence[str]) -> dict[str, str]:
+    """For each shot's name, a path without suffix that is safe, and unique, on every file system."""
+    wanted = {name: _safe_stem(name) for name in names}
+    reserved, taken, stems = {folded(stem) for stem in wanted.values()}, set(), {}
+    for name, stem in wanted.items():
+        unique, number = stem, 1
+        while folded(unique) in taken or (number > 1 and folded(unique) in reserved):
+            number += 1
+            unique = f"{stem}_{number}"
+        taken.add(folded(unique))
+        stems[name] = unique
+    return stems
+
+
+def some_of(names: Iterable[str], most: int = 3) -> str:
+    """A list for a message: "a, b, c and 4 more"."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _safe_stem(name: str) -> str:
+    path = PurePosixPath(name)
+    parts = [part for part in (*path.parent.parts, path.stem) if part not in ("/", "..")]
+    return "/".join(re.sub(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff<>:"\\|?*]', "_", part) for part in parts)

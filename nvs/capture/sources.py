@@ -1,0 +1,106 @@
+"""Telling what kind of source a path is, and listing a folder of photos."""
+
+import os
+from pathlib import Path
+
+from nvs.capture.posed import find_colmap_models, read_blender_scene, read_colmap_scene, read_transforms_scene
+from nvs.capture.shots import Capture, Shot, natural_order, some_of
+from nvs.errors import NvsError
+from nvs.formats.pictures import SUFFIXES
+from nvs.project.directory import MANIFEST
+
+_PANORAMAS = "panoramas are not supported"
+_UNSUPPORTED = {
+    suffix: reason
+    for suffixes, reason in {
+        ".mp4 .mov .m4v .avi .mkv .webm .mts": "video is not supported; save its frames as JPEG or PNG",
+        ".heic .heif .hif": "HEIC is not supported; convert it to JPEG",
+        ".dng .cr2 .cr3 .nef .arw .raf .orf .rw2": "raw photos are not supported; export them as JPEG",
+        ".tif .tiff .webp .avif .jxl .bmp .exr": "its format is not supported; convert it to JPEG or PNG",
+        ".insp .insv .360": _PANORAMAS,
+    }.items()
+    for suffix in suffixes.split()
+}
+_UNSUPPORTED_DATASETS = {"poses_bounds.npy": "LLFF", "cameras.npz": "DTU", "cameras_sphere.npz": "DTU"}
+
+
+def read_source(source: Path, passed_over: list[Path]) -> Capture:
+    """List what `source` holds, reading only headers and poses. Photos in the `passed_over` folders are not its own."""
+    if not source.exists():
+        raise NvsError(f"{source} does not exist. Give a folder of photos, or of a posed dataset.")
+    if source.is_file():
+        capture = _read_file(source)
+    elif (source / "transforms.json").is_file():
+        capture = read_transforms_scene(source / "transforms.json")
+    elif (source / "transforms_train.json").is_file():
+        capture = read_blender_scene(source)
+    elif models := find_colmap_models(source):
+        capture = read_colmap_scene(source, models)
+    else:
+        capture = _read_photos(source, passed_over)
+    capture.shots.sort(key=lambda shot: natural_order(shot.name))
+    require_shots(capture, source)
+    return capture
+
+
+def require_shots(capture: Capture, source: Path) -> None:
+    if capture.shots:
+        return
+    if not capture.left_out:
+        raise NvsError(f"There are no JPEG or PNG pictures in {source}. Give the folder that holds the photos.")
+    reason = next(iter(capture.left_out.values()))
+    names = [name for name, why in capture.left_out.items() if why == reason]
+    raise NvsError(f"No picture in {source} can be used. {some_of(names)}: {reason}.")
+
+
+def list_files(folder: Path, passed_over: list[Path]) -> list[Path]:
+    """All files below `folder`, but for hidden ones, file servers' thumbnails, and those in projects."""
+    seen, files = {path.resolve() for path in (folder, *passed_over)}, []
+
+    def refuse(error: OSError) -> None:
+        raise NvsError(f"Cannot list {error.filename}: {error.strerror}. Make it readable, or move it away.")
+
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=refuse):
+        files += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+        candidates = sorted(folders, key=lambda name: (Path(parent, name).is_symlink(), name))
+        folders.clear()
+        for name in candidates:
+            path = Path(parent, name).resolve()
+            hidden = name.startswith(".") or name in ("@eaDir", "__MACOSX")
+            if not (hidden or path in seen or (path / MANIFEST).exists()):
+                seen.add(path)  # links may lead in circles
+                folders.append(name)
+    return files
+
+
+def _read_file(source: Path) -> Capture:
+    suffix = source.suffix.lower()
+    if source.name == "transforms_train.json":
+        return read_blender_scene(source.parent)
+    if suffix == ".json":
+        return read_transforms_scene(source)
+    if suffix in _UNSUPPORTED:
+        raise NvsError(f"Cannot use {source}: {_UNSUPPORTED[suffix]}.")
+    raise NvsError(f"{source} is a single file. Give a folder of photos, or of a posed dataset.")
+
+
+def _read_photos(source: Path, passed_over: list[Path]) -> Capture:
+    for marker, dataset in _UNSUPPORTED_DATASETS.items():
+        if (source / marker).is_file():
+            raise NvsError(
+                f"{source} is a dataset in the {dataset} format, which is not supported. "
+                "Give its folder of pictures instead, and their poses will be estimated."
+            )
+    capture = Capture("photos")
+    files = list_files(source, passed_over)
+    photo_stems = {path.with_suffix("") for path in files if path.suffix.lower() in SUFFIXES}
+    for path in files:
+        name, suffix = path.relative_to(source).as_posix(), path.suffix.lower()
+        if suffix in _UNSUPPORTED and path.with_suffix("") not in photo_stems:  # a photo's raw twin is no loss
+            capture.left_out[name] = _UNSUPPORTED[suffix]
+        elif suffix in SUFFIXES and (info := capture.inspect(name, path)):
+            if info.is_panorama:
+                capture.left_out[name] = _PANORAMAS
+            else:
+                capture.shots.append(Shot(name, path, info))
+    return capture

@@ -1,0 +1,93 @@
+"""Real lenses, as posed sources describe them. Only `process` meets these: a project's cameras are pinholes.
+
+Models carry COLMAP's names, with its coefficients in its order. POLYNOMIAL is nerfstudio's perspective lens.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+_FISHEYES = {
+    "SIMPLE_FISHEYE",
+    "FISHEYE",
+    "SIMPLE_RADIAL_FISHEYE",
+    "RADIAL_FISHEYE",
+    "OPENCV_FISHEYE",
+    "THIN_PRISM_FISHEYE",
+    "RAD_TAN_THIN_PRISM_FISHEYE",
+}
+
+
+@dataclass(frozen=True)
+class Lens:
+    model: str
+    width: int
+    height: int
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+    coefficients: tuple[float, ...] = ()
+
+    @property
+    def is_pinhole(self) -> bool:
+        return self.model not in _FISHEYES and not any(self.coefficients)
+
+    @property
+    def is_plausible(self) -> bool:
+        numbers = [self.fx, self.fy, self.cx, self.cy, *self.coefficients]
+        return bool(np.isfinite(numbers).all()) and min(self.width, self.height, self.fx, self.fy) > 0
+
+    def resized(self, width: int, height: int) -> "Lens":
+        across, down = width / self.width, height / self.height
+        fx, fy, cx, cy = self.fx * across, self.fy * down, self.cx * across, self.cy * down
+        return replace(self, width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy)
+
+    def pixels(self, plane: np.ndarray) -> np.ndarray:
+        """Where rays land in the picture. `plane` [..., 2] holds their x / z and y / z, with OpenCV axes."""
+        x, y = plane[..., 0], plane[..., 1]
+        if not self.is_pinhole:
+            x, y = _distort(self.model, self.coefficients, x, y)
+        return np.stack([self.fx * x + self.cx, self.fy * y + self.cy], axis=-1)
+
+    def plane(self, pixels: np.ndarray) -> np.ndarray:
+        """The inverse of `pixels`, for a pinhole."""
+        return (pixels - (self.cx, self.cy)) / (self.fx, self.fy)
+
+
+def _distort(model: str, c: tuple[float, ...], x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if model in _FISHEYES:
+        radius = np.maximum(np.hypot(x, y), 1e-12)
+        x, y = x * np.arctan(radius) / radius, y * np.arctan(radius) / radius
+    r2 = x * x + y * y
+    tangential, prism = (0.0, 0.0), (0.0, 0.0)
+    match model:
+        case "OPENCV" | "POLYNOMIAL":  # k1 k2 p1 p2, then further radial terms
+            gain, tangential = _series(c[:2] + c[4:], r2), (c[2], c[3])
+        case "FULL_OPENCV":
+            gain, tangential = _series((c[0], c[1], c[4]), r2) / _series(c[5:], r2), (c[2], c[3])
+        case "THIN_PRISM_FISHEYE":
+            gain, tangential, prism = _series(c[:2] + c[4:6], r2), (c[2], c[3]), (c[6], c[7])
+        case "RAD_TAN_THIN_PRISM_FISHEYE":  # its other terms act on the radially distorted point
+            x, y = x * _series(c[:6], r2), y * _series(c[:6], r2)
+            r2 = x * x + y * y
+            gain, tangential, prism = np.ones_like(r2), (c[7], c[6]), (c[8] + c[9] * r2, c[10] + c[11] * r2)
+        case "FOV":
+            radius = np.maximum(np.sqrt(r2), 1e-12)
+            gain = np.arctan(2 * radius * np.tan(c[0] / 2)) / (radius * c[0])
+        case "SIMPLE_DIVISION" | "DIVISION":
+            gain = 2 / (1 + np.sqrt(np.maximum(1 - 4 * c[0] * r2, 0)))
+        case "EUCM":
+            gain = 1 / (c[0] * np.sqrt(c[1] * r2 + 1) + 1 - c[0])
+        case _:
+            gain = _series(c, r2)
+    p1, p2 = tangential
+    return (
+        gain * x + 2 * p1 * x * y + p2 * (r2 + 2 * x * x) + prism[0] * r2,
+        gain * y + 2 * p2 * x * y + p1 * (r2 + 2 * y * y) + prism[1] * r2,
+    )
+
+
+def _series(coefficients: tuple[float, ...], r2: np.ndarray) -> np.ndarray:
+    """1 + k1 r^2 + k2 r^4 + ..."""
+    return np.polynomial.polynomial.polyval(r2, (1.0, *coefficients))
