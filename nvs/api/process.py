@@ -7,6 +7,7 @@ from typing import Any
 
 from nvs import progress
 from nvs.capture.assemble import assemble
+from nvs.capture.estimation import estimate_poses
 from nvs.capture.masks import attach_masks
 from nvs.capture.shots import Capture, some_of
 from nvs.capture.sources import read_source
@@ -63,6 +64,8 @@ def process(
             _protect_source(capture, source, root)
             origin = _origin(capture, source, max_size)
             with drafting(root, force=force) as draft:
+                if capture.kind == "photos":
+                    estimate_poses(capture, draft.scratch)
                 assemble(capture, source, draft, max_size, origin)
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error

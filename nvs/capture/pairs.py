@@ -1,0 +1,56 @@
+"""Choosing which pictures to match, so that the work grows in step with their number."""
+
+from collections.abc import Callable
+from itertools import combinations
+
+import numpy as np
+
+_WORDS = 32
+_VOCABULARY_SAMPLE = 20_000
+
+
+def choose_pairs(count: int, descriptors: Callable[[int], np.ndarray], partners: int) -> list[tuple[int, int]]:
+    """Pair each picture with its neighbours in order, and with the `partners` that look most like it.
+
+    `descriptors(i)` gives picture i's SIFT descriptors, [K, 128].
+    """
+    if count <= 2 * partners:
+        return list(combinations(range(count), 2))
+    pairs = {(first, first + step) for step in range(1, partners // 3 + 1) for first in range(count - step)}
+    summaries = _summaries(count, descriptors)
+    likeness = summaries @ summaries.T
+    np.fill_diagonal(likeness, -np.inf)
+    for first, row in enumerate(likeness):
+        ranked = np.argsort(-row)
+        # A burst of near-identical frames would only pick itself, so a few partners come from further down.
+        for second in (*ranked[:partners], *ranked[partners : -1 : partners // 2][1:3]):
+            pairs.add((min(first, int(second)), max(first, int(second))))
+    return sorted(pairs)
+
+
+def _summaries(count: int, descriptors: Callable[[int], np.ndarray]) -> np.ndarray:
+    """One unit VLAD vector a picture, over a vocabulary learned from these pictures."""
+    generator = np.random.default_rng(0)
+    share = _VOCABULARY_SAMPLE // count + 1
+    sample = np.concatenate([generator.permutation(descriptors(index))[:share] for index in range(count)])
+    if len(sample) < _WORDS:
+        return np.zeros((count, 1))
+    sample = sample.astype(np.float32)
+    words = generator.choice(sample, _WORDS, replace=False)
+    for _ in range(10):  # k-means
+        residuals, members = _residuals(sample, words)
+        words += residuals / np.maximum(members, 1)
+    summaries = np.stack([_unit(_residuals(descriptors(index).astype(np.float32), words)[0]) for index in range(count)])
+    return _unit(summaries.reshape(count, -1))
+
+
+def _residuals(descriptors: np.ndarray, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each word, the summed offsets [W, 128] of the descriptors nearest to it, and their number [W, 1]."""
+    nearest = np.argmax(descriptors @ words.T - np.sum(words**2, axis=1) / 2, axis=1)
+    belongs = (np.arange(len(words))[:, None] == nearest).astype(np.float32)
+    members = belongs.sum(1, keepdims=True)
+    return belongs @ descriptors - members * words, members
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-9)
