@@ -68,7 +68,7 @@ class Scene:
             return list(pool.map(self._bake, self.solids))
 
     def _cast(self, camera: Camera) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
-        """Yield, in batches: a solid's index, the flat indices [N] of pixels that show it, depths [N], points [3, N]."""
+        """Yield batches: a solid's index, the flat indices [N] of its pixels, depths [N], points [3, N]."""
         origin = camera.position.astype(np.float32)[:, None]
         right, up, back = camera.pose[:3, :3].T.astype(np.float32)[:, :, None, None]
         xs = ((np.arange(camera.width) + 0.5 - camera.cx) / camera.fx).astype(np.float32)

@@ -1,0 +1,35 @@
+"""Where results may be written, and what the user is told when they cannot be."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from nvs.errors import NvsError
+from nvs.project.directory import MANIFEST, POINTS, TRANSFORMS, Project
+
+_PROJECT_INPUTS = ("images", "masks", "colmap", MANIFEST, POINTS, TRANSFORMS)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write `path` into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise NvsError(f"Cannot write {path}: {error.strerror}. Put that right, or choose another place.") from error
+
+
+def check_destination(project: Project, path: Path, *, is_folder: bool) -> None:
+    """Refuse, before the slow work, a place that cannot be written or that holds the project's own input."""
+    with writing(path):
+        target = path.resolve()
+        existing = [place for place in (target, *target.parents) if place.exists()]
+        for name in _PROJECT_INPUTS:
+            own = project.root / name
+            # By identity and not by name, because some file systems ignore case.
+            if own.exists() and any(place.samefile(own) for place in existing):
+                raise NvsError(f"Writing to {path} would change the project's own {name}. Choose another -o.")
+        if target.exists() and target.is_dir() != is_folder:
+            raise NvsError(f"{path} is {'a file, not a folder' if is_folder else 'a folder'}. Choose another -o.")
+        TemporaryFile(dir=target.parent if target.is_file() else existing[0]).close()

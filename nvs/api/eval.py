@@ -1,0 +1,47 @@
+"""`nvs eval`: how close a run's pictures are to the photos."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+
+from nvs import progress
+from nvs.api.destinations import writing
+from nvs.api.loading import load_run
+from nvs.evaluation.comparison import comparison_picture
+from nvs.evaluation.scores import ViewScore, score_views
+from nvs.formats.files import write_json
+from nvs.formats.png import write_png
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    run: str
+    split: str  # "test", or "train" if the run held nothing out
+    psnr: float  # dB; this and ssim are means over the views
+    ssim: float
+    views: int
+    per_view: list[ViewScore]
+    metrics: Path
+    comparison: Path  # the side-by-side picture
+
+
+def eval(*, project: str | Path | None = None, run: str | None = None, device: str = "auto") -> EvalResult:
+    """Score a run on its held-out views, or on its training views if it has none, and store the scores with it."""
+    opened, model = load_run(project, run, device)
+    split, views = ("test", opened.held_out_views) if opened.held_out_views else ("train", opened.training_views)
+    if split == "train":
+        progress.note(
+            "This run held no photos out, so these scores are for photos that it was trained on, and flatter it. "
+            "To measure new views, train with --holdout 8."
+        )
+    scores = score_views(model, views)
+    psnr, ssim = fmean(score.psnr for score in scores), fmean(score.ssim for score in scores)
+    result = EvalResult(
+        opened.name, split, psnr, ssim, len(scores), scores, opened.metrics_path, opened.folder / "comparison.png"
+    )
+    # No paths or names of folders: a project can be moved.
+    figures = {key: value for key, value in asdict(result).items() if key not in ("run", "metrics", "comparison")}
+    with writing(opened.folder):
+        write_json(result.metrics, figures)
+        write_png(result.comparison, comparison_picture(model, views, scores))
+    return result

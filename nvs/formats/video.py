@@ -1,0 +1,55 @@
+"""Writing H.264 that browsers play."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from nvs.errors import NvsError
+from nvs.formats.files import replacing
+
+_BT709 = 1  # H.273's code for its primaries, its transfer curve and its matrix alike
+_MARK = "nvs render"
+
+
+def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], rate: int) -> tuple[int, int]:
+    """Encode uint8 RGB frames [height, width, 3] to an MP4 as they come, and return its (width, height).
+
+    H.264 needs even sizes, so an odd one grows by a copy of the last row or column. Only a video that was written
+    here is replaced: any other may be the user's footage.
+    """
+    import av
+    from av.video.reformatter import ColorRange, Colorspace
+
+    if path.exists() and path.stat().st_size and _comment(path) != _MARK:
+        raise NvsError(f"{path} is in the way, and `nvs render` did not write it. Remove it, or choose another -o.")
+    width, height = (side + side % 2 for side in size)
+    # An absolute path, because FFmpeg reads what comes before a colon as a protocol.
+    with (
+        replacing(path.absolute()) as temporary,
+        av.open(str(temporary), "w", format="mp4", options={"movflags": "+faststart"}) as container,
+    ):
+        container.metadata["comment"] = _MARK
+        stream = container.add_stream("libx264", rate=rate, options={"crf": "18", "preset": "veryfast"})
+        assert isinstance(stream, av.VideoStream)
+        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+        codec = stream.codec_context
+        codec.color_primaries = codec.color_trc = codec.colorspace = _BT709
+        codec.color_range = ColorRange.MPEG
+        for pixels in frames:
+            padded = np.pad(pixels, ((0, height - size[1]), (0, width - size[0]), (0, 0)), mode="edge")
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(padded), format="rgb24")
+            frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return width, height
+
+
+def _comment(path: Path) -> str | None:
+    import av
+
+    try:
+        with av.open(str(path.absolute()), "r", format="mp4", metadata_errors="replace") as container:
+            return container.metadata.get("comment")
+    except av.FFmpegError:
+        return None

@@ -1,0 +1,98 @@
+"""The model's depth and colour from one camera, laid out for looking up many points at once.
+
+Fusion works in grid space, where voxel (i, j, k) lies at (i, j, k). That makes it the same at every scale, and lets
+float32 do however far from the origin the scene is. Points are planar there: [3, ...].
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as functional
+from torch import Tensor
+
+from nvs.geometry.camera import Camera
+from nvs.models.interface import Model
+from nvs.project.views import View
+from nvs.rendering.pictures import to_bytes, viewpoint_of
+
+EMPTY = 1e9  # the depth of a ray that meets nothing
+UNKNOWN = -1e9  # outside the picture, or masked: as if every point were hidden
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    origin: np.ndarray  # [3] where voxel (0, 0, 0) lies in the project frame
+    voxel: float
+
+    def to_grid(self, points: np.ndarray) -> np.ndarray:
+        return (points - self.origin) / self.voxel
+
+    def to_world(self, points: np.ndarray) -> np.ndarray:
+        return points * self.voxel + self.origin
+
+
+@dataclass(frozen=True, eq=False)
+class DepthMap:
+    """Its pictures have a border of one UNKNOWN pixel, which the camera includes."""
+
+    camera: Camera  # in grid space
+    depth: Tensor  # [H, W] in voxels
+    colour: Tensor  # uint8 [H, W, 3]
+
+    def on_device(self, values: np.ndarray) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.float32, device=self.depth.device)
+
+    def projection(self) -> Tensor:
+        """[3, 4], from a point to (x depth, y depth, depth)."""
+        camera = self.camera
+        lens = np.array([[camera.fx, 0, -camera.cx], [0, -camera.fy, -camera.cy], [0, 0, -1]])
+        return self.on_device(lens @ np.linalg.inv(camera.pose)[:3])
+
+    def project(self, points: Tensor) -> Tensor:
+        """Points [3, N] through `projection`."""
+        matrix = self.projection()
+        return torch.addmm(matrix[:, 3:], matrix[:, :3], points)
+
+    def look_up(self, projected: Tensor) -> tuple[Tensor, Tensor]:
+        """For projected points [3, ...]: their pixels' flat indices, and how far in front of the surface they are."""
+        height, width = self.depth.shape
+        x, y, depth = projected
+        inverse = depth.reciprocal().clamp_(0, 1e6)  # 0 sends what is behind the camera to the border
+        columns, rows = (x * inverse).clamp_(0, width - 1).int(), (y * inverse).clamp_(0, height - 1).int()
+        pixels = columns.add_(rows, alpha=width)
+        return pixels, self.depth.view(-1).index_select(0, pixels.view(-1)).view_as(depth).sub_(depth)
+
+    def may_see(self, centres: Tensor, radius: float) -> Tensor:
+        """bool [N]: whether balls about centres [3, N] reach into the picture."""
+        x, y, depth = self.projection().cpu().numpy()
+        sides = np.stack([x, y, self.camera.width * depth - x, self.camera.height * depth - y])
+        planes = self.on_device(sides / np.linalg.norm(sides[:, :3], axis=1, keepdims=True))
+        return torch.addmm(planes[:, 3:], planes[:, :3], centres).amin(0) > -radius
+
+    def surface_points(self, far: float, stride: int) -> Tensor:
+        """[3, N], from every `stride`th row and column, where the depth is below `far`."""
+        depth = self.depth[::stride, ::stride]
+        rows, columns = torch.nonzero((depth > 0) & (depth < min(far, EMPTY)), as_tuple=True)
+        pixels = torch.stack([columns * stride + 0.5, rows * stride + 0.5, torch.ones_like(rows)])
+        back = self.on_device(np.linalg.inv(self.projection().cpu().numpy()[:, :3]))
+        return back @ pixels * depth[rows, columns] + self.on_device(self.camera.position)[:, None]
+
+
+def render_depth_map(model: Model, view: View, scale: float, grid: Grid) -> DepthMap:
+    """At `scale` times the photo's size."""
+    camera = view.camera.scaled(scale)
+    rendering = model.render(replace(viewpoint_of(view), camera=camera), geometry=True)
+    assert rendering.geometry is not None
+    depth = rendering.geometry.depth
+    depth = torch.where(depth > 0, depth / grid.voxel, EMPTY).clamp(max=EMPTY).masked_fill(depth.isnan(), UNKNOWN)
+    if (mask := view.read_mask()) is not None:
+        # Training never looked at these pixels, so the model may show anything there.
+        kept = torch.as_tensor(mask, dtype=torch.float32, device=depth.device)
+        depth[functional.adaptive_avg_pool2d(kept[None], (camera.height, camera.width))[0] < 0.5] = UNKNOWN
+    pose = camera.pose.copy()
+    pose[:3, 3] = grid.to_grid(camera.position)
+    bordered = Camera(camera.width + 2, camera.height + 2, camera.fx, camera.fy, camera.cx + 1, camera.cy + 1, pose)
+    border = (1, 1, 1, 1)
+    colour = to_bytes(functional.pad(rendering.colour, border))
+    return DepthMap(bordered, functional.pad(depth, border, value=UNKNOWN), colour)

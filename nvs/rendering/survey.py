@@ -1,0 +1,35 @@
+"""A quick, coarse look at how far away things are. It needs only the model, since a capture may have no points."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nvs.geometry.camera import Camera
+from nvs.models.interface import Model, Viewpoint
+
+_LONG_SIDE = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Glance:
+    camera: Camera  # reduced
+    depth: np.ndarray  # [H, W]; 0 where there is no surface
+
+
+def survey(model: Model, viewpoints: Sequence[Viewpoint], count: int = 16) -> list[Glance]:
+    """Small depth maps from up to `count` of the viewpoints, evenly spaced."""
+    glances = []
+    for index in np.linspace(0, len(viewpoints) - 1, min(count, len(viewpoints))).round().astype(int):
+        camera = viewpoints[index].camera
+        camera = camera.scaled(min(1, _LONG_SIDE / max(camera.width, camera.height)))
+        geometry = model.render(replace(viewpoints[index], camera=camera), geometry=True).geometry
+        assert geometry is not None
+        glances.append(Glance(camera, geometry.depth.nan_to_num(0, 0, 0).cpu().numpy()))
+    return glances
+
+
+def depth_percentile(glances: Sequence[Glance], percent: float) -> float | None:
+    """Over all pixels that show a surface. None if none does."""
+    depths = np.concatenate([glance.depth[glance.depth > 0] for glance in glances])
+    return float(np.percentile(depths, percent)) if len(depths) else None

@@ -1,0 +1,124 @@
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trimesh
+from PIL import Image
+from scipy.spatial import KDTree
+
+from nvs.errors import NvsError
+from nvs.geometry.camera import Camera
+from nvs.geometry.paths import look_at
+from nvs.meshing.tsdf import mesh_by_tsdf
+from nvs.project.views import View
+from nvs.synthetic.scene import Scene, Solid
+from nvs.synthetic.shapes import Box, Sphere
+from nvs.synthetic.still_life import still_life
+from tests.support.exact_model import ExactModel
+from tests.support.exact_run import exact_views
+
+
+def plain(*shapes):
+    """A model whose colour tells the position."""
+    return ExactModel(Scene([Solid(shape, lambda points: 0.5 + 0.3 * np.sin(points), 0.1) for shape in shapes]))
+
+
+def views_from(positions, targets):
+    poses = [look_at(*pair) for pair in zip(positions, np.broadcast_to(targets, positions.shape), strict=True)]
+    return [View(f"{i}.png", Camera(80, 80, 90, 90, 37, 42, pose), Path()) for i, pose in enumerate(poses)]
+
+
+BALL = Sphere((0, 0, 0), (1, 1, 1))
+ALL_ROUND = views_from(3.5 * trimesh.creation.icosphere(1).vertices, np.zeros(3))
+
+
+def as_trimesh(mesh):
+    return trimesh.Trimesh(mesh.vertices, mesh.faces, process=False)
+
+
+def test_a_ball_comes_out_closed_outward_and_true_to_size():
+    built = mesh_by_tsdf(plain(BALL), ALL_ROUND, 90)
+    surface = as_trimesh(built.mesh)
+    assert surface.is_watertight and surface.is_winding_consistent and surface.euler_number == 2
+    assert surface.volume == pytest.approx(4 / 3 * np.pi, rel=0.03)
+    assert np.abs(np.linalg.norm(surface.vertices, axis=1) - 1).max() < built.voxel_size
+
+
+def test_the_still_life_is_accurate_complete_and_rightly_coloured_without_its_backdrop():
+    model = ExactModel(still_life())
+    views = exact_views(model, Path(), 16, (160, 120))
+    built = mesh_by_tsdf(model, views, 160)
+    errors = model.scene.distance(built.mesh.vertices) / built.voxel_size
+    assert np.median(errors) < 0.15 and np.percentile(errors, 99) < 1.5
+    assert np.linalg.norm(built.mesh.vertices[:, :2], axis=1).max() < 3
+
+    camera = exact_views(model, Path(), 7, (80, 60))[3].camera
+    points = camera.position + camera.directions(camera.pixel_centres()) * model.scene.surface(camera).depth[..., None]
+    subject = np.linalg.norm(points[..., :2], axis=-1) < 1.01
+    gaps, nearest = KDTree(built.mesh.vertices).query(points[subject])
+    assert np.mean(gaps < 1.2 * built.voxel_size) > 0.97
+    assert np.median(np.abs(built.mesh.colours[nearest] - 255 * model.scene.picture(camera)[subject, :3])) < 12
+
+
+def test_a_wall_seen_from_one_side_has_no_back():
+    positions = np.array([(x, -3, z) for x in np.linspace(-4, 4, 9) for z in (0, 0.4)])
+    built = mesh_by_tsdf(plain(Box((0, 1, 0), (9, 1, 3))), views_from(positions, np.add(positions, (0, 1, 0))), 100)
+    surface = as_trimesh(built.mesh)
+    np.testing.assert_allclose(surface.vertices[:, 1], 0, atol=0.05 * built.voxel_size)
+    assert (surface.face_normals[:, 1] < -0.9).all()
+    assert surface.extents[0] > 8
+
+
+def test_a_room_seen_from_along_its_walls_keeps_its_walls():
+    bearings = np.linspace(0, 2 * np.pi, 20, endpoint=False)
+    views = views_from(1.5 * np.column_stack([np.cos(bearings), np.sin(bearings), 0 * bearings]), np.zeros(3))
+    surface = as_trimesh(mesh_by_tsdf(plain(Box((0, 0, 0), (2, 2, 1), hollow=True)), views, 48).mesh)
+    np.testing.assert_allclose(surface.extents, (4, 4, 2), atol=0.15)
+    assert np.mean((surface.face_normals * surface.triangles_center).sum(1) < 0) > 0.99
+
+
+def test_specks_go_but_separate_objects_stay():
+    model = plain(Sphere((0, 0, 0), (0.8,) * 3), Sphere((1.2, 0, 0), (0.2,) * 3), Sphere((0, 1.05, 0), (0.05,) * 3))
+    assert as_trimesh(mesh_by_tsdf(model, ALL_ROUND, 80).mesh).body_count == 2
+
+
+def test_a_floater_before_one_camera_changes_neither_the_bounds_nor_the_mesh():
+    clean = plain(BALL)
+    floater = plain(BALL, Sphere(tuple(0.55 * ALL_ROUND[0].camera.position), (0.2,) * 3))
+
+    class Haunted:
+        def render(self, viewpoint, geometry):
+            haunted = np.allclose(viewpoint.camera.pose, ALL_ROUND[0].camera.pose)
+            return (floater if haunted else clean).render(viewpoint, geometry=geometry)
+
+    built = mesh_by_tsdf(Haunted(), ALL_ROUND, 40)
+    assert built.voxel_size == pytest.approx(mesh_by_tsdf(clean, ALL_ROUND, 40).voxel_size, rel=0.02)
+    assert np.linalg.norm(built.mesh.vertices, axis=1).max() < 1.05
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e-4, (0, 0, 0)), (300, (4e5, 5e6, 0))])
+def test_scale_and_place_do_not_matter(scale, shift):
+    scene = plain(BALL).scene
+    usual, moved = (
+        mesh_by_tsdf(model, exact_views(model, Path(), 8)).mesh
+        for model in (ExactModel(scene), ExactModel(scene, scale, shift))
+    )
+    assert len(moved.faces) == pytest.approx(len(usual.faces), rel=0.01)
+    assert np.percentile(KDTree(usual.vertices).query((moved.vertices - shift) / scale)[0], 99) < 1e-3
+
+
+def test_nothing_to_mesh_is_an_error_that_says_why(tmp_path):
+    with pytest.raises(NvsError, match="not opaque anywhere"):
+        mesh_by_tsdf(plain(), ALL_ROUND[:3])
+    Image.new("L", (80, 80)).save(tmp_path / "black.png")
+    with pytest.raises(NvsError, match="outside the masks"):
+        mesh_by_tsdf(plain(BALL), [replace(view, mask_path=tmp_path / "black.png") for view in ALL_ROUND[:3]])
+
+
+def test_too_much_surface_is_refused_with_a_resolution_that_fits(monkeypatch):
+    monkeypatch.setattr("nvs.meshing.tsdf._MOST_BLOCKS", 400)
+    with pytest.raises(NvsError, match="Try --resolution") as refusal:
+        mesh_by_tsdf(plain(BALL), ALL_ROUND[:12], 100)
+    fits = int(str(refusal.value).split()[-1].rstrip("."))
+    assert mesh_by_tsdf(plain(BALL), ALL_ROUND[:12], fits).resolution == fits
