@@ -1,0 +1,102 @@
+"""Compiling CPU kernels, keeping them on disk, and running them on all cores.
+
+Kernels release the interpreter lock and run on ordinary threads, each of which takes numbered jobs until none are
+left. Numba's own thread pools are not used: one aborts when two threads launch kernels, and another needs libgomp
+and changes torch's thread count.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from numba.core import event
+
+from nvs import progress
+from nvs.geometry import harmonics
+from nvs.kernels.cpu import simd
+from nvs.kernels.cpu.jobs import Jobs
+from nvs.kernels.formulas.binding import Binder
+
+# Without Numba's runtime a kernel cannot allocate, and passing it an array costs no atomic reference count.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+_helpers = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="nvs-kernel")  # threads start when first needed
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """A part of a kernel."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+bind = Binder(inline, simd)
+
+
+@cache
+def cache_folder() -> Path | None:
+    """Where compiled kernels are kept, or None if nothing can be written there.
+
+    Numba notices changes only in a kernel's own file, so the folder is named after all the sources.
+    """
+    kernels = Path(__file__).parents[1]
+    sources = [*kernels.glob("cpu/*.py"), *kernels.glob("formulas/*.py"), *kernels.glob("*_layout.py")]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*sorted(sources), Path(harmonics.__file__)]))
+    try:
+        root = os.environ.get("NVS_CACHE_DIR") or Path(
+            os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nvs"
+        )
+        folder = Path(root, f"kernels-{digest.hexdigest()[:16]}")
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+class _CompilationNotice(event.Listener):
+    """Says once why the first run is slow. Numba sends no event for a kernel that it finds on disk."""
+
+    given = False
+
+    def on_start(self, _: Any) -> None:
+        if not self.given:
+            self.given = True
+            progress.note("Compiling the CPU kernels. This takes under a minute, and only the first time.")
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+_notice = _CompilationNotice()
+
+
+class Kernel:
+    """Decorates `function(jobs, ...)`, which loops over its Jobs.
+
+    Call it with the other arguments, and then `jobs=` their number. Contiguous tensors arrive as flat arrays.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        theirs, folder = numba.config.CACHE_DIR, cache_folder()
+        numba.config.CACHE_DIR = str(folder)  # read when a function is decorated, so other code is not affected
+        try:
+            self.compiled = numba.njit(nogil=True, cache=folder is not None, **_OPTIONS)(function)
+        finally:
+            numba.config.CACHE_DIR = theirs
+
+    def __call__(self, *arguments: Any, jobs: int) -> None:
+        flat = [value.detach().view(-1).numpy() if isinstance(value, torch.Tensor) else value for value in arguments]
+        flat.insert(0, Jobs(jobs))
+        if not self.compiled.overloads:
+            with event.install_listener("numba:compile", _notice):
+                self.compiled.compile(tuple(numba.typeof(value) for value in flat))
+        others = [_helpers.submit(self.compiled, *flat) for _ in range(min(torch.get_num_threads(), jobs) - 1)]
+        try:
+            self.compiled(*flat)
+        finally:
+            # A helper that has not woken yet would find no job left.
+            wait([other for other in others if not other.cancel()])

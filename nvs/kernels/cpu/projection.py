@@ -1,0 +1,259 @@
+"""Projection and harmonics on the CPU: one vector is one row of a block of the table."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nvs.geometry import harmonics as harmonic_formulas
+from nvs.kernels.cpu import buffers
+from nvs.kernels.cpu.access import (
+    Memory,
+    accumulate,
+    broadcast,
+    load,
+    load_three,
+    scratch,
+    store,
+    store_three,
+    transpose,
+)
+from nvs.kernels.cpu.compiling import Kernel, bind, inline
+from nvs.kernels.cpu.jobs import Jobs
+from nvs.kernels.cpu.simd import Vec, absolute, any_lane, full, maximum, where
+from nvs.kernels.formulas import adam, projection, vectors
+from nvs.kernels.splat_layout import (
+    BLOCK,
+    COLOUR,
+    DEPTH,
+    ELLIPSE,
+    HARMONICS,
+    LOG_SCALE,
+    NORMAL,
+    OPACITY_LOGIT,
+    POSITION,
+    QUATERNION,
+    RECORD,
+    ROWS,
+    AdamUpdate,
+    Lens,
+    Rates,
+)
+
+_project = bind(projection.project)
+_project_backward = bind(projection.project_backward)
+_pixel_box = bind(projection.pixel_box)
+_view_direction = bind(projection.view_direction)
+_is_finite = bind(projection.is_finite)
+_harmonics = bind(harmonic_formulas.harmonics)
+_harmonics_slopes = bind(harmonic_formulas.harmonics_slopes)
+_adam_step = bind(adam.adam_step)
+_dot, _plus, _scaled = bind(vectors.dot), bind(vectors.plus), bind(vectors.scaled)
+
+_JOB = 64  # blocks
+_BLOCK_FLOATS = ROWS * BLOCK
+_RECORDS_FLOATS = RECORD * BLOCK
+
+
+@inline
+def _load_camera(pose: Memory, lens: Memory) -> Vec:
+    return (_column(pose, 0), _column(pose, 1), _column(pose, 2), _column(pose, 3)), (
+        broadcast(lens, 0),
+        broadcast(lens, 1),
+        broadcast(lens, 2),
+        broadcast(lens, 3),
+        broadcast(lens, 4),
+        broadcast(lens, 5),
+        broadcast(lens, 6),
+    )
+
+
+@inline
+def _column(matrix: Memory, column: int) -> Vec:
+    return broadcast(matrix, column), broadcast(matrix, 4 + column), broadcast(matrix, 8 + column)
+
+
+@inline
+def _load_splats(table: Memory, at: int) -> Vec:
+    x, y, z = load_three(table, at + (QUATERNION + 1) * BLOCK)
+    return (
+        load_three(table, at + POSITION * BLOCK),
+        load_three(table, at + LOG_SCALE * BLOCK),
+        (load(table, at + QUATERNION * BLOCK), x, y, z),
+        load(table, at + OPACITY_LOGIT * BLOCK),
+    )
+
+
+@inline
+def _colour(table: Memory, at: int, basis: Vec, terms: int) -> Vec:
+    colour = full(0.5), full(0.5), full(0.5)
+    for term in range(terms):
+        colour = _plus(colour, _scaled(load_three(table, at + (HARMONICS + 3 * term) * BLOCK), basis[term]))
+    return colour
+
+
+@Kernel
+def _forward(
+    jobs: Jobs,
+    table: Memory,
+    camera_pose: Memory,
+    camera_lens: Memory,
+    terms: int,
+    records: Memory,
+    boxes: Memory,
+    depths: Memory,
+) -> None:
+    pose, lens = _load_camera(camera_pose, camera_lens)
+    blocks = len(table) // _BLOCK_FLOATS
+    fields = scratch(_RECORDS_FLOATS)
+    store_three(fields, (NORMAL + 3) * BLOCK, (full(0), full(0), full(0)))
+    for job in jobs:
+        for block in range(job * _JOB, min(job * _JOB + _JOB, blocks)):
+            at = block * _BLOCK_FLOATS
+            splats = _load_splats(table, at)
+            ellipse, depth, normal = _project(splats, pose, lens)
+            box, seen = _pixel_box(ellipse, depth, lens)
+            if any_lane(seen):
+                red, green, blue = _colour(table, at, _harmonics(_view_direction(splats[0], pose)[0]), terms)
+                seen = seen & _is_finite(red + green + blue)
+                store_three(fields, ELLIPSE * BLOCK, ellipse[:3])
+                store_three(fields, (ELLIPSE + 3) * BLOCK, ellipse[3:])
+                store_three(fields, COLOUR * BLOCK, (maximum(red, 0), maximum(green, 0), maximum(blue, 0)))
+                store(fields, DEPTH * BLOCK, depth)
+                store_three(fields, NORMAL * BLOCK, normal)
+                transpose(fields, 0, records, block * _RECORDS_FLOATS)
+                store(depths, block * BLOCK, depth)
+            for side in range(4):
+                store(boxes, (side * blocks + block) * BLOCK, where(seen, box[side], 0))
+
+
+@inline
+def _colour_backward(table: Memory, at: int, direction: Vec, terms: int, d_clamped: Vec, d_block: Memory) -> Vec:
+    """Put the gradient by the harmonics into `d_block`, and return the gradient by the direction."""
+    basis, slopes = _harmonics(direction), _harmonics_slopes(direction)
+    colour = _colour(table, at, basis, terms)
+    d_colour = (
+        where(colour[0] > 0, d_clamped[0], 0),
+        where(colour[1] > 0, d_clamped[1], 0),
+        where(colour[2] > 0, d_clamped[2], 0),
+    )
+    d_direction = full(0), full(0), full(0)
+    for term in range(terms):
+        row = (HARMONICS + 3 * term) * BLOCK
+        store_three(d_block, row, _scaled(d_colour, basis[term]))
+        d_direction = _plus(d_direction, _scaled(slopes[term], _dot(d_colour, load_three(table, at + row))))
+    return d_direction
+
+
+@inline
+def _store_splats(block: Memory, splats: Vec) -> None:
+    store_three(block, POSITION * BLOCK, splats[0])
+    store_three(block, LOG_SCALE * BLOCK, splats[1])
+    store(block, QUATERNION * BLOCK, splats[2][0])
+    store_three(block, (QUATERNION + 1) * BLOCK, splats[2][1:])
+    store(block, OPACITY_LOGIT * BLOCK, splats[3])
+
+
+@inline
+def _magnitude(memory: Memory, rows: int) -> Vec:
+    total = full(0)
+    for row in range(rows):
+        total += absolute(load(memory, row * BLOCK))
+    return total
+
+
+@Kernel
+def _backward(
+    jobs: Jobs,
+    table: Memory,
+    camera_pose: Memory,
+    camera_lens: Memory,
+    terms: int,
+    boxes: Memory,
+    d_records: Memory,
+    d_poses: Memory,
+    d_table: Memory,
+    first_moments: Memory,
+    second_moments: Memory,
+    rates: Memory,
+) -> None:
+    """With `rates` this updates the table and the moments; with none it fills `d_table`, which starts as zeros."""
+    pose, lens = _load_camera(camera_pose, camera_lens)
+    blocks = len(table) // _BLOCK_FLOATS
+    d_fields = scratch(_RECORDS_FLOATS)
+    d_block = scratch(_BLOCK_FLOATS)
+    for job in jobs:
+        for block in range(job * _JOB, min(job * _JOB + _JOB, blocks)):
+            seen = load(boxes, (2 * blocks + block) * BLOCK) > 0
+            if not any_lane(seen):
+                continue
+            transpose(d_records, block * _RECORDS_FLOATS, d_fields, 0)
+            used = seen & (_magnitude(d_fields, NORMAL + 3) > 0)
+            if not any_lane(used):
+                continue
+
+            at = block * _BLOCK_FLOATS
+            splats = _load_splats(table, at)
+            direction, nearness = _view_direction(splats[0], pose)
+            distance = 1.0 / nearness
+            d_direction = _colour_backward(table, at, direction, terms, load_three(d_fields, COLOUR * BLOCK), d_block)
+            d_ellipse = load_three(d_fields, ELLIPSE * BLOCK) + load_three(d_fields, (ELLIPSE + 3) * BLOCK)
+            d_projected = d_ellipse, load(d_fields, DEPTH * BLOCK), load_three(d_fields, NORMAL * BLOCK)
+            d_splats, d_pose = _project_backward(splats, pose, lens, d_projected, d_direction)
+            _store_splats(d_block, d_splats)
+            used = used & _is_finite(_magnitude(d_block, HARMONICS + 3))
+
+            if len(d_poses):
+                for column in range(4):
+                    for row in range(3):
+                        accumulate(d_poses, (job * 12 + row * 4 + column) * BLOCK, where(used, d_pose[column][row], 0))
+            for row in range(HARMONICS + 3 * terms):
+                place, gradient = at + row * BLOCK, load(d_block, row * BLOCK)
+                if len(rates):
+                    value, first, second = load(table, place), load(first_moments, place), load(second_moments, place)
+                    rate = broadcast(rates, row) * distance if row < LOG_SCALE else broadcast(rates, row)
+                    stepped = _adam_step(value, first, second, gradient, rate)
+                    store(table, place, where(used, stepped[0], value))
+                    store(first_moments, place, where(used, stepped[1], first))
+                    store(second_moments, place, where(used, stepped[2], second))
+                else:
+                    store(d_table, place, where(used, gradient, 0))
+
+
+def project(table: Tensor, pose: Tensor, lens: Lens, terms: int) -> tuple[Tensor, Tensor, Tensor]:
+    count = len(table) * BLOCK
+    records, boxes, depths = (
+        buffers.empty(count, RECORD),
+        buffers.empty(4, count, dtype=torch.int32),
+        buffers.empty(count),
+    )
+    _forward(table, pose, np.array(lens, np.float32), terms, records, boxes, depths, jobs=-(-len(table) // _JOB))
+    return records, boxes, depths
+
+
+def project_backward(
+    table: Tensor,
+    pose: Tensor,
+    lens: Lens,
+    terms: int,
+    boxes: Tensor,
+    d_records: Tensor,
+    update: AdamUpdate | None,
+    wants_pose: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    jobs = -(-len(table) // _JOB)
+    nothing = table.new_empty(0)
+    d_poses = table.new_zeros(jobs, 3, 4, BLOCK) if wants_pose else nothing
+    if update is None:
+        d_table = torch.zeros_like(table)
+        outputs = (d_table, nothing, nothing, nothing.numpy())
+    else:
+        d_table = None
+        outputs = (nothing, update.first, update.second, _rates_by_row(update.rates))
+    _backward(table, pose, np.array(lens, np.float32), terms, boxes, d_records, d_poses, *outputs, jobs=jobs)
+    # numpy sums on one thread, and so always in the same order.
+    return d_table, torch.from_numpy(d_poses.numpy().sum(axis=(0, 3))) if wants_pose else None
+
+
+def _rates_by_row(rates: Rates) -> np.ndarray:
+    bounds = (POSITION, LOG_SCALE, QUATERNION, OPACITY_LOGIT, HARMONICS, HARMONICS + 3, ROWS)
+    return np.repeat(np.array(rates, np.float32), np.diff(bounds))

@@ -1,0 +1,159 @@
+"""The rasteriser's forward pass on the CPU. It notes which patches each pair coloured, for the backward pass."""
+
+import numpy as np
+import torch
+from numba.cpython.unsafe.numbers import trailing_zeros
+from torch import Tensor
+
+from nvs.kernels.cpu import buffers
+from nvs.kernels.cpu.access import (
+    Memory,
+    accumulate,
+    broadcast,
+    broadcast_three,
+    load,
+    prefetch,
+    scratch,
+    store,
+)
+from nvs.kernels.cpu.compiling import Kernel, inline
+from nvs.kernels.cpu.jobs import Jobs
+from nvs.kernels.cpu.simd import LANES, any_lane, exp2, where
+from nvs.kernels.cpu.tile import (
+    LANE_X,
+    LANE_Y,
+    LAYER,
+    PATCH_X,
+    PATCH_Y,
+    PATCHES,
+    fill,
+    find_patches,
+    light_up,
+    place,
+    write_plane,
+)
+from nvs.kernels.splat_layout import (
+    ALPHA_PLANE,
+    COLOUR,
+    COLOUR_PLANES,
+    DEPTH,
+    DEPTH_PLANE,
+    ELLIPSE,
+    GEOMETRY_PLANES,
+    LOG_MIN_ALPHA,
+    MEDIAN_PLANE,
+    MIN_TRANSMITTANCE,
+    NORMAL,
+    NORMAL_PLANE,
+    RECORD,
+    Projected,
+    Tiles,
+)
+
+# The state has one layer for each plane. Until the tile is finished, alpha's layer holds the transmittance.
+_LIGHT = ALPHA_PLANE * LAYER
+_STATE_FLOATS = GEOMETRY_PLANES * LAYER
+
+
+@inline
+def _blend(
+    state: Memory, records: Memory, at: int, left: int, top: int, todo: int, lit: int, geometry: bool
+) -> tuple[int, int]:
+    """Blend one splat into the patches `todo`. Returns those that it coloured, and those still lit."""
+    a, b, c = broadcast_three(records, at + ELLIPSE + 2)
+    log_opacity = broadcast(records, at + ELLIPSE + 5)
+    colour = broadcast_three(records, at + COLOUR)
+    dx = load(LANE_X, 0) + (left - broadcast(records, at + ELLIPSE))
+    dy = load(LANE_Y, 0) + (top - broadcast(records, at + ELLIPSE + 1))
+    corner_u, corner_v = a * dx + b * dy, c * dy
+    coloured = 0
+    while todo:
+        patch, bit = trailing_zeros(todo), todo & -todo
+        todo ^= bit
+        x, y = broadcast(PATCH_X, patch), broadcast(PATCH_Y, patch)
+        u, v = corner_u + a * x + b * y, corner_v + c * y
+        power = log_opacity - v * v - u * u
+        here = patch * LANES
+        light = load(state, _LIGHT + here)
+        counts = (power >= LOG_MIN_ALPHA) & (light > MIN_TRANSMITTANCE)
+        weight = where(counts, exp2(power) * light, 0.0)
+        light_after = light - weight
+        store(state, _LIGHT + here, light_after)
+        for channel in range(3):
+            accumulate(state, channel * LAYER + here, weight * colour[channel])
+        if geometry:
+            depth = broadcast(records, at + DEPTH)
+            accumulate(state, DEPTH_PLANE * LAYER + here, weight * depth)
+            accumulate(state, MEDIAN_PLANE * LAYER + here, where((light > 0.5) & (light_after <= 0.5), depth, 0.0))
+            for axis in range(3):
+                accumulate(state, (NORMAL_PLANE + axis) * LAYER + here, weight * broadcast(records, at + NORMAL + axis))
+        coloured |= bit & -np.int64(any_lane(counts))
+        lit ^= bit & np.int64(any_lane(light_after > MIN_TRANSMITTANCE)) - 1
+    return coloured, lit
+
+
+@inline
+def _finish(state: Memory, background: Memory) -> None:
+    for patch in range(PATCHES):
+        light = load(state, _LIGHT + patch * LANES)
+        for channel in range(3):
+            accumulate(state, channel * LAYER + patch * LANES, light * broadcast(background, channel))
+        store(state, _LIGHT + patch * LANES, 1.0 - light)
+
+
+@Kernel
+def _forward(
+    jobs: Jobs,
+    records: Memory,
+    starts: Memory,
+    splats: Memory,
+    width: int,
+    height: int,
+    background: Memory,
+    planes: Memory,
+    patches: Memory,
+    ends: Memory,
+) -> None:
+    plane_count = len(planes) // (width * height)
+    state = scratch(_STATE_FLOATS)
+    for tile in jobs:
+        region = place(tile, width, height)
+        left, top = region[:2]
+        for layer in range(plane_count):
+            fill(state, layer, 0.0)
+        lit = light_up(state, ALPHA_PLANE, region)
+        first, end = np.int64(starts[tile]), np.int64(starts[tile + 1])
+        while lit and first < end:
+            last = min(first + LANES, end)
+            find_patches(records, splats, first, last, left, top, patches)
+            for coming in range(last, min(last + LANES, end)):
+                prefetch(records, splats[np.uint64(coming)] * RECORD)
+            for pair in range(first, last):
+                todo = patches[np.uint64(pair)] & lit
+                if todo:
+                    at = splats[np.uint64(pair)] * RECORD
+                    if plane_count == COLOUR_PLANES:  # two calls, so that each is compiled without the test
+                        todo, lit = _blend(state, records, at, left, top, todo, lit, False)
+                    else:
+                        todo, lit = _blend(state, records, at, left, top, todo, lit, True)
+                patches[np.uint64(pair)] = todo
+            first = last
+        ends[tile] = first
+        _finish(state, background)
+        for plane in range(plane_count):
+            write_plane(state, plane, region, planes, plane)
+
+
+def rasterise(
+    projected: Projected, tiles: Tiles, background: tuple[float, float, float], plane_count: int
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The planes, and a trace for the backward pass: the patches that each pair coloured, and where each tile ended."""
+    width, height, tile_count = projected.width, projected.height, len(tiles.starts) - 1
+    planes = buffers.empty(plane_count, height, width)
+    patches = buffers.empty(len(tiles.splats), dtype=torch.int64)
+    ends = buffers.empty(tile_count, dtype=torch.int32)
+    behind = np.array(background, np.float32)
+    _forward(
+        projected.records, tiles.starts, tiles.splats, width, height, behind, planes, patches, ends, jobs=tile_count
+    )
+    return planes, (patches, ends)

@@ -1,0 +1,231 @@
+"""The rasteriser's backward pass on the CPU.
+
+It goes front to back again, over only the patches that the forward pass coloured. For each pixel it keeps `behind`:
+the gradient times all that is still to be blended. A splat of alpha a and weight w then has
+
+    d loss / d ln a = w (gradient . its values) - behind a / (1 - a).
+"""
+
+import numpy as np
+import torch
+from numba.cpython.unsafe.numbers import trailing_zeros
+from torch import Tensor
+
+from nvs.kernels.cpu import buffers
+from nvs.kernels.cpu.access import (
+    Memory,
+    accumulate,
+    broadcast,
+    broadcast_three,
+    load,
+    prefetch,
+    scratch,
+    store,
+)
+from nvs.kernels.cpu.binning import SlottedTiles
+from nvs.kernels.cpu.compiling import Kernel, bind, inline
+from nvs.kernels.cpu.jobs import Jobs
+from nvs.kernels.cpu.simd import LANES, Vec, absolute, exp2, full, lane_sums, where
+from nvs.kernels.cpu.tile import LANE_X, LANE_Y, LAYER, PATCH_X, PATCH_Y, PATCHES, fill, light_up, place, read_plane
+from nvs.kernels.formulas import vectors
+from nvs.kernels.splat_layout import (
+    ALPHA_PLANE,
+    COLOUR,
+    COLOUR_PLANES,
+    COVERAGE,
+    DEPTH,
+    DEPTH_PLANE,
+    ELLIPSE,
+    GEOMETRY_PLANES,
+    LOG_MIN_ALPHA,
+    MEDIAN_PLANE,
+    MIN_TRANSMITTANCE,
+    NORMAL,
+    NORMAL_PLANE,
+    RECORD,
+    SIGHTINGS,
+    STRAIN,
+    USAGE,
+    Projected,
+)
+
+# The state has the gradient of each plane in the layer of that number, and then these.
+_LIGHT_LAYER = GEOMETRY_PLANES
+_BEHIND_LAYER = GEOMETRY_PLANES + 1
+_STATE_FLOATS = (GEOMETRY_PLANES + 2) * LAYER
+
+# A pair's usage travels in the unused lanes of its gradient.
+_STRAIN_LANE = NORMAL + 3
+_COVERAGE_LANE = NORMAL + 4
+_IS_GRADIENT = (np.arange(RECORD) < _STRAIN_LANE).astype(np.float32)
+
+_LN_2 = 0.6931471805599453
+_AHEAD = 8  # pairs
+_JOB = 4096  # splats
+
+_dot, _plus, _scaled = bind(vectors.dot), bind(vectors.plus), bind(vectors.scaled)
+
+
+@inline
+def _begin(state: Memory, region: tuple[int, int, int, int], planes: Memory, d_planes: Memory, count: int) -> None:
+    fill(state, _BEHIND_LAYER, 0.0)
+    for plane in range(count):
+        read_plane(d_planes, plane, region, state, plane)
+        if plane != MEDIAN_PLANE:
+            read_plane(planes, plane, region, state, _LIGHT_LAYER)
+            # Alpha is 1 - transmittance, so it acts as a background of -1, where the other planes include theirs.
+            shift = 1.0 if plane == ALPHA_PLANE else 0.0
+            for here in range(0, PATCHES * LANES, LANES):
+                value = load(state, _LIGHT_LAYER * LAYER + here) - shift
+                accumulate(state, _BEHIND_LAYER * LAYER + here, value * load(state, plane * LAYER + here))
+    light_up(state, _LIGHT_LAYER, region)
+
+
+@inline
+def _three_layers(state: Memory, layer: int, here: int) -> Vec:
+    at = layer * LAYER + here
+    return load(state, at), load(state, at + LAYER), load(state, at + 2 * LAYER)
+
+
+@inline
+def _pair_gradient(
+    state: Memory, records: Memory, at: int, region: tuple[int, int, int, int], todo: int, geometry: bool
+) -> Vec:
+    """The gradient by one splat's record from the patches `todo`, with its usage."""
+    a, b, c = broadcast_three(records, at + ELLIPSE + 2)
+    log_opacity = broadcast(records, at + ELLIPSE + 5)
+    colour = broadcast_three(records, at + COLOUR)
+    corner_dx = load(LANE_X, 0) + (region[0] - broadcast(records, at + ELLIPSE))
+    corner_dy = load(LANE_Y, 0) + (region[1] - broadcast(records, at + ELLIPSE + 1))
+    corner_u, corner_v = a * corner_dx + b * corner_dy, c * corner_dy
+    # Sums over pixels of d loss / d ln alpha, alone and times what their names say.
+    by_one = by_u = by_v = by_ux = by_uy = by_vy = d_depth = strain = coverage = full(0)
+    d_colour = d_normal = full(0), full(0), full(0)
+    while todo:
+        patch = trailing_zeros(todo)
+        todo &= todo - 1
+        x, y = broadcast(PATCH_X, patch), broadcast(PATCH_Y, patch)
+        u, v = corner_u + a * x + b * y, corner_v + c * y
+        power = log_opacity - v * v - u * u
+        here = patch * LANES
+        light = load(state, _LIGHT_LAYER * LAYER + here)
+        counts = (power >= LOG_MIN_ALPHA) & (light > MIN_TRANSMITTANCE)
+        alpha = where(counts, exp2(power), 0.0)
+        weight = where(counts, exp2(power) * light, 0.0)  # rounded as in the forward pass, so both stop alike
+        light_after = light - weight
+        store(state, _LIGHT_LAYER * LAYER + here, light_after)
+
+        d_pixel = _three_layers(state, 0, here)
+        worth = _dot(d_pixel, colour)
+        d_colour = _plus(d_colour, _scaled(d_pixel, weight))
+        if geometry:
+            d_pixel_depth = load(state, DEPTH_PLANE * LAYER + here)
+            d_pixel_normal = _three_layers(state, NORMAL_PLANE, here)
+            worth += d_pixel_depth * broadcast(records, at + DEPTH)
+            worth += _dot(d_pixel_normal, broadcast_three(records, at + NORMAL))
+            d_median = where((light > 0.5) & (light_after <= 0.5), load(state, MEDIAN_PLANE * LAYER + here), 0.0)
+            d_depth += d_pixel_depth * weight + d_median
+            d_normal = _plus(d_normal, _scaled(d_pixel_normal, weight))
+        own = worth * weight
+        behind = load(state, _BEHIND_LAYER * LAYER + here) - own
+        store(state, _BEHIND_LAYER * LAYER + here, behind)
+
+        slope = own - behind * (alpha / (1.0 - alpha))
+        slope_u, slope_v = slope * u, slope * v
+        by_one += slope
+        by_u += slope_u
+        by_v += slope_v
+        by_ux += slope_u * x
+        by_uy += slope_u * y
+        by_vy += slope_v * y
+        strain += absolute(slope) * (log_opacity - power)
+        coverage += weight
+
+    fall = full(2 * _LN_2)  # ln alpha = ln 2 (log_opacity - u**2 - v**2)
+    d_ellipse = (
+        by_u * a * fall,
+        (by_u * b + by_v * c) * fall,
+        (by_ux + by_u * corner_dx) * -fall,
+        (by_uy + by_u * corner_dy) * -fall,
+        (by_vy + by_v * corner_dy) * -fall,
+        by_one * _LN_2,
+    )
+    return lane_sums(d_ellipse + d_colour + (d_depth,) + d_normal + (strain, coverage))
+
+
+@Kernel
+def _backward(
+    jobs: Jobs,
+    records: Memory,
+    starts: Memory,
+    ends: Memory,
+    splats: Memory,
+    slots: Memory,
+    patches: Memory,
+    width: int,
+    height: int,
+    planes: Memory,
+    d_planes: Memory,
+    d_slots: Memory,
+    filled: Memory,
+) -> None:
+    plane_count = len(planes) // (width * height)
+    state = scratch(_STATE_FLOATS)
+    for tile in jobs:
+        first, end = np.int64(starts[tile]), np.int64(ends[tile])
+        if first == end:
+            continue
+        region = place(tile, width, height)
+        _begin(state, region, planes, d_planes, plane_count)
+        for pair in range(first, end):
+            coming = np.uint64(min(pair + _AHEAD, end - 1))
+            prefetch(records, splats[coming] * RECORD)
+            prefetch(d_slots, slots[coming] * RECORD)
+            todo = patches[np.uint64(pair)]
+            if todo:
+                at, slot = splats[np.uint64(pair)] * RECORD, np.uint32(slots[np.uint64(pair)])
+                if plane_count == COLOUR_PLANES:  # two calls, so that each is compiled without the test
+                    store(d_slots, slot * RECORD, _pair_gradient(state, records, at, region, todo, False))
+                else:
+                    store(d_slots, slot * RECORD, _pair_gradient(state, records, at, region, todo, True))
+                filled[slot] = 1
+
+
+@Kernel
+def _gather(jobs: Jobs, first_slots: Memory, d_slots: Memory, filled: Memory, d_records: Memory, usage: Memory) -> None:
+    count = len(first_slots) - 1
+    lanes = scratch(RECORD)
+    for job in jobs:
+        for splat in range(job * _JOB, min(job * _JOB + _JOB, count)):
+            start, end = first_slots[splat], first_slots[splat + 1]
+            if start == end:
+                continue
+            total = full(0)
+            for slot in range(start, end):
+                total += where(full(filled[np.uint64(slot)]) > 0, load(d_slots, slot * RECORD), 0.0)
+            store(d_records, splat * RECORD, total * load(_IS_GRADIENT, 0))
+            if len(usage):
+                store(lanes, 0, total)
+                usage[np.uint64(splat * USAGE + STRAIN)] += lanes[_STRAIN_LANE]
+                usage[np.uint64(splat * USAGE + COVERAGE)] += lanes[_COVERAGE_LANE]
+                usage[np.uint64(splat * USAGE + SIGHTINGS)] += lanes[_COVERAGE_LANE] > 0
+
+
+def rasterise_backward(
+    projected: Projected,
+    tiles: SlottedTiles,
+    trace: tuple[Tensor, ...],
+    planes: Tensor,
+    d_planes: Tensor,
+    usage: Tensor | None,
+) -> Tensor:
+    patches, ends = trace
+    count, pairs = len(projected.records), len(tiles.splats)
+    d_slots, filled = buffers.empty(pairs, RECORD), np.zeros(pairs, np.uint8)
+    pairing = (tiles.starts, ends, tiles.splats, tiles.slots, patches)
+    size = (projected.width, projected.height)
+    _backward(projected.records, *pairing, *size, planes, d_planes, d_slots, filled, jobs=len(ends))
+    d_records = buffers.empty(count, RECORD)
+    usage = torch.empty(0, device="cpu") if usage is None else usage
+    _gather(tiles.first_slots, d_slots, filled, d_records, usage, jobs=-(-count // _JOB))
+    return d_records

@@ -1,0 +1,28 @@
+"""Rearranging the table on the CPU, several times as fast as torch's indexing across blocks."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nvs.kernels.cpu.access import Memory
+from nvs.kernels.cpu.compiling import Kernel
+from nvs.kernels.cpu.jobs import Jobs
+from nvs.kernels.splat_layout import BLOCK, ROWS
+
+_JOB = 1024  # splats
+
+
+@Kernel
+def _select(jobs: Jobs, table: Memory, picks: Memory, chosen: Memory) -> None:
+    for job in jobs:
+        for place in range(job * _JOB, min(job * _JOB + _JOB, len(picks))):
+            source = picks[place] // BLOCK * ROWS * BLOCK + picks[place] % BLOCK
+            target = place // BLOCK * ROWS * BLOCK + place % BLOCK
+            for row in range(0, ROWS * BLOCK, BLOCK):
+                chosen[np.uint64(target + row)] = table[np.uint64(source + row)]
+
+
+def select_splats(table: Tensor, picks: Tensor) -> Tensor:
+    chosen = torch.empty(len(picks) // BLOCK, ROWS, BLOCK, device=table.device)
+    _select(table, picks, chosen, jobs=-(-len(picks) // _JOB))
+    return chosen

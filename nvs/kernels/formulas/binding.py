@@ -1,0 +1,38 @@
+"""Compiling formulas for a back end."""
+
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from nvs.kernels.formulas import operations
+
+
+class Binder:
+    """Rebuilds a formula, and all that it calls, so that their global names mean the back end's things."""
+
+    def __init__(
+        self,
+        jit: Callable[[FunctionType], Any],
+        own_operations: ModuleType,
+        constant: Callable[[float], Any] = lambda value: value,
+        extra_globals: dict[str, Any] | None = None,
+    ) -> None:
+        self._jit = jit
+        self._operations = own_operations
+        self._constant = constant
+        self._extra_globals = extra_globals or {}
+        self._bound: dict[Callable[..., Any], Any] = {}
+
+    def __call__(self, formula: Callable[..., Any]) -> Any:
+        if formula.__module__ == operations.__name__:
+            return getattr(self._operations, formula.__name__)
+        if formula not in self._bound:
+            scope = {"__name__": formula.__module__, **self._extra_globals}
+            for name in formula.__code__.co_names:
+                value = formula.__globals__.get(name)
+                if isinstance(value, FunctionType):
+                    scope[name] = self(value)
+                elif isinstance(value, int | float):
+                    scope[name] = self._constant(value)
+            self._bound[formula] = self._jit(FunctionType(formula.__code__, scope))
+        return self._bound[formula]

@@ -1,0 +1,180 @@
+"""A 3D Gaussian as a camera sees it, and the derivatives of that.
+
+    splat    (position, log_scale, quaternion, opacity_logit)
+    pose     (right, up, back, position): the columns of the camera-to-world matrix
+    lens     (fx, fy, cx, cy, width, height, near)
+    ellipse  (x, y, a, b, c, log_opacity): at an offset (dx, dy) from the pixel position (x, y), the splat's alpha is
+             2 ** (log_opacity - u**2 - v**2), with u = a dx + b dy and v = c dy.
+
+Unlike the usual conic, this triangular form loses no precision on long thin splats, and costs less for each pixel.
+"""
+
+from nvs.kernels.formulas.operations import Lanes, absolute, exp2, floor, log2, maximum, sqrt, where
+from nvs.kernels.formulas.vectors import (
+    Vector,
+    along_axes,
+    clamp,
+    cross,
+    dot,
+    from_axes,
+    minus,
+    mix,
+    plus,
+    quaternion_gradient,
+    rotated_axes,
+    scaled,
+    times,
+)
+from nvs.kernels.splat_layout import LOG_MIN_ALPHA, MAX_OPACITY, PIXEL_VARIANCE, SLOPE_MARGIN
+
+LOG2_E = 1.4426950408889634
+_WHITENING = 0.8493218002880191  # sqrt(log2(e) / 2): exp(-s**2 / 2) = 2 ** -(_WHITENING s)**2
+_FINITE = 1e30  # NaN and infinity both fail a comparison with this
+
+
+def _exp(value: Lanes) -> Lanes:
+    return exp2(clamp(value * LOG2_E, -100.0, 100.0))
+
+
+def view_direction(position: Vector, pose: Lanes) -> tuple[Vector, Lanes]:
+    """The unit vector from the camera to a splat, and one over their distance."""
+    offset = minus(position, pose[3])
+    nearness = 1.0 / sqrt(dot(offset, offset))
+    return scaled(offset, nearness), nearness
+
+
+def _perspective(position: Vector, pose: Lanes, lens: Lanes) -> Lanes:
+    """Where a point falls on the plane at depth 1 (y down), and the Jacobian's rows: pixels for a step in the world."""
+    right, up, back, eye = pose
+    fx, fy, cx, cy, width, height, _near = lens
+    offset = minus(position, eye)
+    depth = -dot(back, offset)
+    inverse = 1.0 / depth
+    x = dot(right, offset) * inverse
+    y = -dot(up, offset) * inverse
+    # Far outside the picture the linear approximation would smear a splat across it, so the Jacobian is clamped.
+    slope_x = clamp(x, (width * -SLOPE_MARGIN - cx) / fx, (width + width * SLOPE_MARGIN - cx) / fx)
+    slope_y = clamp(y, (height * -SLOPE_MARGIN - cy) / fy, (height + height * SLOPE_MARGIN - cy) / fy)
+    row_x = scaled(plus(scaled(back, slope_x), right), fx * inverse)
+    row_y = scaled(minus(scaled(back, slope_y), up), fy * inverse)
+    return (x, y, depth), (slope_x, slope_y), (row_x, row_y)
+
+
+def _footprint(splat: Lanes, rows: Lanes) -> Lanes:
+    """The splat's axes and sizes, and how many pixels each sized axis reaches across and down."""
+    log_scale = splat[1]
+    axes = rotated_axes(splat[2])
+    scale = _exp(log_scale[0]), _exp(log_scale[1]), _exp(log_scale[2])
+    return axes, scale, times(scale, along_axes(axes, rows[0])), times(scale, along_axes(axes, rows[1]))
+
+
+def _covariance(across: Vector, down: Vector) -> Lanes:
+    """The blurred 2D covariance, as the ellipse's (a, b, c) and as (yy, determinant, determinant before blurring)."""
+    area = cross(across, down)
+    sharp = dot(area, area)  # by Lagrange's identity, which does not cancel as xx yy - xy**2 does
+    yy = dot(down, down) + PIXEL_VARIANCE
+    blurred = sharp + (dot(across, across) + yy) * PIXEL_VARIANCE
+    a = sqrt(yy / blurred) * _WHITENING
+    return (a, -a * dot(across, down) / yy, _WHITENING / sqrt(yy)), (yy, blurred, sharp)
+
+
+def _normal(axes: Lanes, scale: Vector, offset: Vector) -> Vector:
+    """The splat's shortest axis, turned to face the camera."""
+    first = (scale[0] <= scale[1]) & (scale[0] <= scale[2])
+    second = scale[1] <= scale[2]
+    shortest = (
+        where(first, axes[0][0], where(second, axes[1][0], axes[2][0])),
+        where(first, axes[0][1], where(second, axes[1][1], axes[2][1])),
+        where(first, axes[0][2], where(second, axes[1][2], axes[2][2])),
+    )
+    return scaled(shortest, where(dot(shortest, offset) > 0.0, -1.0, 1.0))
+
+
+def project(splat: Lanes, pose: Lanes, lens: Lanes) -> Lanes:
+    """(ellipse, depth, normal)."""
+    centre, _slopes, rows = _perspective(splat[0], pose, lens)
+    axes, scale, across, down = _footprint(splat, rows)
+    shape, moments = _covariance(across, down)
+    # Anti-aliasing: blurring spreads a splat's coverage over more pixels, and must not add to it.
+    opacity = sqrt(moments[2] / moments[1]) * MAX_OPACITY / (1.0 + _exp(-splat[3]))
+    # The second term is 0, or NaN for a broken splat: the clamps and the logarithm might make a number of that.
+    log_opacity = log2(opacity) + (opacity + splat[3] + splat[1][0] + splat[1][1] + splat[1][2]) * 0.0
+    ellipse = centre[0] * lens[0] + lens[2], centre[1] * lens[1] + lens[3], shape[0], shape[1], shape[2], log_opacity
+    return ellipse, centre[2], _normal(axes, scale, minus(splat[0], pose[3]))
+
+
+def pixel_box(ellipse: Lanes, depth: Lanes, lens: Lanes) -> Lanes:
+    """The pixels where alpha may reach its minimum, as (left, top, right, bottom) with the last two excluded, and
+    whether there are any. The box of a splat that is behind the near plane, off the picture or broken is all zero."""
+    x, y, a, b, c, log_opacity = ellipse
+    reach = log_opacity - LOG_MIN_ALPHA
+    half_height = sqrt(maximum(reach, 0.0)) / c
+    half_width = half_height * sqrt(b * b + c * c) / a
+    left = clamp(-floor(half_width - x + 0.5), 0.0, lens[4])
+    top = clamp(-floor(half_height - y + 0.5), 0.0, lens[5])
+    right = clamp(floor(x + half_width + 0.5), 0.0, lens[4])
+    bottom = clamp(floor(y + half_height + 0.5), 0.0, lens[5])
+    sound = is_finite(x + y + half_width + depth)
+    seen = sound & (depth > lens[6]) & (reach > 0.0) & (right > left) & (bottom > top)
+    return (where(seen, left, 0.0), where(seen, top, 0.0), where(seen, right, 0.0), where(seen, bottom, 0.0)), seen
+
+
+def is_finite(value: Lanes) -> Lanes:
+    return absolute(value) < _FINITE
+
+
+def _covariance_backward(across: Vector, down: Vector, d_ellipse: Lanes) -> tuple[Vector, Vector]:
+    shape, moments = _covariance(across, down)
+    a, b, c = shape
+    yy, blurred, sharp = moments
+    _d_x, _d_y, d_a, d_b, d_c, d_log_opacity = d_ellipse
+    d_ln_a = d_a * a + d_b * b
+    d_ln_opacity = d_log_opacity * LOG2_E
+    d_blurred = (d_ln_a + d_ln_opacity) * -0.5 / blurred
+    d_xx = d_blurred * PIXEL_VARIANCE
+    d_yy = d_xx + ((d_ln_a - d_c * c) * 0.5 - d_b * b) / yy
+    d_xy = -d_b * a / yy
+    d_area = scaled(cross(across, down), d_blurred * 2.0 + d_ln_opacity / sharp)
+    d_across = plus(mix(across, d_xx * 2.0, down, d_xy), cross(down, d_area))
+    d_down = plus(mix(down, d_yy * 2.0, across, d_xy), cross(d_area, across))
+    return d_across, d_down
+
+
+def _perspective_backward(position: Vector, pose: Lanes, lens: Lanes, d_centre: Vector, d_rows: Lanes) -> Lanes:
+    """(d_position, (d_right, d_up, d_back)), from the gradients by (pixel x, pixel y, depth) and by the Jacobian."""
+    right, up, back, eye = pose
+    centre, slopes, rows = _perspective(position, pose, lens)
+    x, y, depth = centre
+    inverse = 1.0 / depth
+    d_unscaled_x = scaled(d_rows[0], lens[0] * inverse)
+    d_unscaled_y = scaled(d_rows[1], lens[1] * inverse)
+    d_x = d_centre[0] * lens[0] + where(slopes[0] == x, dot(d_unscaled_x, back), 0.0)
+    d_y = d_centre[1] * lens[1] + where(slopes[1] == y, dot(d_unscaled_y, back), 0.0)
+    d_ln_inverse = dot(d_rows[0], rows[0]) + dot(d_rows[1], rows[1]) + d_x * x + d_y * y
+    d_local = d_x * inverse, -d_y * inverse, d_ln_inverse * inverse - d_centre[2]
+    offset = minus(position, eye)
+    d_right = plus(scaled(offset, d_local[0]), d_unscaled_x)
+    d_up = minus(scaled(offset, d_local[1]), d_unscaled_y)
+    d_back = plus(scaled(offset, d_local[2]), mix(d_unscaled_x, slopes[0], d_unscaled_y, slopes[1]))
+    return from_axes((right, up, back), d_local), (d_right, d_up, d_back)
+
+
+def project_backward(splat: Lanes, pose: Lanes, lens: Lanes, d_projected: Lanes, d_direction: Vector) -> Lanes:
+    """(d_splat, d_pose), from the gradients by the results of `project` and by the view direction."""
+    d_ellipse, d_depth, d_normal = d_projected
+    _centre, _slopes, rows = _perspective(splat[0], pose, lens)
+    axes, scale, across, down = _footprint(splat, rows)
+    d_across, d_down = _covariance_backward(across, down, d_ellipse)
+    d_log_scale = plus(times(d_across, across), times(d_down, down))
+    d_rows = from_axes(axes, times(d_across, scale)), from_axes(axes, times(d_down, scale))
+
+    normal = _normal(axes, scale, minus(splat[0], pose[3]))
+    torque = plus(plus(cross(d_rows[0], rows[0]), cross(d_rows[1], rows[1])), cross(normal, d_normal))
+    d_opacity_logit = d_ellipse[5] * LOG2_E / (1.0 + _exp(splat[3]))
+
+    d_centre = d_ellipse[0], d_ellipse[1], d_depth
+    d_position, d_turn = _perspective_backward(splat[0], pose, lens, d_centre, d_rows)
+    direction, nearness = view_direction(splat[0], pose)
+    d_position = plus(d_position, mix(d_direction, nearness, direction, -nearness * dot(direction, d_direction)))
+    d_splat = d_position, d_log_scale, quaternion_gradient(splat[2], torque), d_opacity_logit
+    return d_splat, (d_turn[0], d_turn[1], d_turn[2], (-d_position[0], -d_position[1], -d_position[2]))

@@ -1,0 +1,38 @@
+"""A small fixed scene sent through every splat kernel: it compiles them, and lets two devices be compared."""
+
+import torch
+from torch import Tensor
+
+from nvs.kernels.binning import bin_splats
+from nvs.kernels.loss import photometric_loss
+from nvs.kernels.projection import project_splats
+from nvs.kernels.rasteriser import rasterise
+from nvs.kernels.selection import select_splats
+from nvs.kernels.splat_layout import BLOCK, LOG_SCALE, QUATERNION, ROWS, USAGE, AdamUpdate, Lens, Rates
+
+_BLOCKS = 4
+_LENS = Lens(fx=40.0, fy=44.0, cx=19.0, cy=17.0, width=41, height=30, near=0.1)
+_BACKGROUND = (0.3, 0.5, 0.7)
+
+
+def run_trial(device: torch.device, *, degree: int = 3, geometry: bool = False) -> dict[str, Tensor]:
+    """The results of one training step, on the CPU whatever the device."""
+    generator = torch.Generator().manual_seed(0)
+    table = torch.randn(_BLOCKS, ROWS, BLOCK, generator=generator, device="cpu") * 0.5
+    table[:, LOG_SCALE:QUATERNION] -= 2
+    photo = torch.randint(256, (4, _LENS.height, _LENS.width), generator=generator, dtype=torch.uint8, device="cpu")
+    pose = torch.eye(4, device="cpu")
+    pose[2, 3] = 3
+    pose = pose.to(device).requires_grad_()
+    table = select_splats(table.to(device), torch.arange(_BLOCKS * BLOCK, device=device).flip(0)).requires_grad_()
+    update = AdamUpdate(torch.zeros_like(table), torch.zeros_like(table), Rates(*[0.01] * len(Rates._fields)))
+    usage = table.new_zeros(_BLOCKS * BLOCK, USAGE)
+
+    with torch.enable_grad():
+        projected = project_splats(table, pose, _LENS, degree, update)
+        planes = rasterise(projected, bin_splats(projected), _BACKGROUND, geometry=geometry, usage=usage)
+        loss, _ = photometric_loss(planes, photo.to(device), None, _BACKGROUND, 0.2)
+        loss.backward()
+    assert pose.grad is not None
+    results = {"picture": planes, "loss": loss, "gradient": update.first, "pose gradient": pose.grad, "usage": usage}
+    return {name: values.detach().cpu() for name, values in results.items()}

@@ -1,0 +1,214 @@
+"""Each kernel against its twin, on any device. Plain functions, so that the GPU check can run them without pytest."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from nvs.kernels import splat_layout as layout
+from nvs.kernels.binning import bin_splats
+from nvs.kernels.loss import photometric_loss
+from nvs.kernels.projection import project_splats
+from nvs.kernels.rasteriser import rasterise
+from nvs.kernels.selection import select_splats
+from tests.kernels import twins
+
+BACKGROUND = (0.2, 0.9, 0.5)
+
+
+def random_scene(seed, count=96, width=45, height=38, size=0.12):
+    """(table, pose, lens), on the CPU. Splats lie all round the camera, many in view; the lens is off centre."""
+    generator = torch.Generator().manual_seed(seed)
+    rows = torch.randn(count, layout.ROWS, generator=generator)
+    pose = torch.eye(4)
+    pose[:3, :3] = twins.rotation_matrices(torch.randn(1, 4, generator=generator))[0]
+    pose[:3, 3] = torch.randn(3, generator=generator)
+    rows[:, :3] = (rows[:, :3] * torch.tensor([0.9, 0.9, 1.3]) - torch.tensor([0, 0, 2.5])) @ pose[:3, :3].T + pose[
+        :3, 3
+    ]
+    rows[:, 3:6] = rows[:, 3:6] * 0.9 + math.log(size)
+    rows[:, 10] = rows[:, 10] * 2.5 + 1
+    rows[:, 14:] *= 0.3
+    table = rows.view(-1, layout.BLOCK, layout.ROWS).transpose(1, 2).contiguous()
+    return table, pose, layout.Lens(0.9 * width, 1.1 * width, 0.4 * width, 0.65 * height, width, height, 0.2)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_close(actual, expected, tolerance=2e-4):
+    """Relative to each value, or to the typical one where that is larger."""
+    expected = expected.detach().double()
+    typical = expected.square().mean().sqrt().item()
+    torch.testing.assert_close(
+        actual.detach().cpu().double(), expected, rtol=tolerance, atol=tolerance * typical + 1e-12
+    )
+
+
+def leaf(tensor, device):
+    return tensor.detach().clone().to(device).requires_grad_()
+
+
+def compare_projection(device, seed, degree):
+    table, pose, lens = random_scene(seed)
+    our_table, our_pose = leaf(table, device), leaf(pose, device)
+    true_table, true_pose = leaf(table.double(), "cpu"), leaf(pose.double(), "cpu")
+    projected = project_splats(our_table, our_pose, lens, degree)
+    records, in_front = twins.project(true_table, true_pose, lens, degree)
+    left, top, right, bottom = projected.boxes.cpu()[:, :, None, None]
+    seen = right.flatten() > 0
+    assert 20 < seen.sum() < len(seen)
+    assert not (seen & ~in_front).any()
+    assert not projected.boxes.cpu()[:, ~seen].any()
+    for field in range(layout.RECORD):
+        assert_close(projected.records.cpu()[seen, field], records[seen, field])
+    assert_close(projected.depths.cpu()[seen], records[seen, layout.DEPTH])
+
+    x, y = torch.arange(lens.width), torch.arange(lens.height)[:, None]
+    boxed = (x >= left) & (x < right) & (y >= top) & (y < bottom)
+    reached = (twins.powers(records, lens.width, lens.height) > layout.LOG_MIN_ALPHA + 1e-3) & in_front[:, None, None]
+    assert not (reached & ~boxed).any()
+    assert boxed.sum() < 2.5 * reached.sum()
+
+    d_records = noise(*records.shape, seed=seed)
+    projected.records.backward(torch.where(seen[:, None], d_records, math.nan).to(device))
+    records.backward(d_records.double() * seen[:, None])
+    for row in range(layout.ROWS):
+        assert_close(our_table.grad[:, row], true_table.grad[:, row], 1e-3)
+    assert_close(our_pose.grad, true_pose.grad, 1e-3)
+
+
+def compare_adam(device, seed, degree):
+    """The step inside the backward pass is Adam's on the gradient that the plain pass gives, where there is one."""
+    table, pose, lens = random_scene(seed)
+    d_records = noise(len(table) * layout.BLOCK, layout.RECORD, seed=seed)
+    d_records[::3] = 0
+    plain = leaf(table, device)
+    project_splats(plain, pose.to(device), lens, degree).records.backward(d_records.to(device))
+    gradient = plain.grad.cpu().double()
+
+    first, second = noise(*table.shape, seed=1), noise(*table.shape, seed=2).square()
+    rates = layout.Rates(0.01, 0.02, 0.03, 0.04, 0.05, 0.06)
+    update = layout.AdamUpdate(first.clone().to(device), second.clone().to(device), rates)
+    stepped = leaf(table, device)
+    project_splats(stepped, pose.to(device), lens, degree, update).records.backward(d_records.to(device))
+
+    active = torch.arange(layout.ROWS)[:, None] < layout.HARMONICS + 3 * (degree + 1) ** 2
+    moved = gradient.any(1, keepdim=True) & active
+    new_first, new_second = 0.9 * first + 0.1 * gradient, 0.99 * second + 0.01 * gradient**2
+    rate = torch.tensor(rates).repeat_interleave(torch.tensor([3, 3, 4, 1, 3, 45]))[:, None].repeat(len(table), 1, 16)
+    rate[:, :3] *= (table[:, :3] - pose[:3, 3:]).norm(dim=1, keepdim=True)
+    assert stepped.grad is None
+    assert moved.any()
+    assert_close(update.first, torch.where(moved, new_first, first), 1e-5)
+    assert_close(update.second, torch.where(moved, new_second, second), 1e-5)
+    assert_close(stepped, torch.where(moved, table - rate * new_first / new_second.sqrt(), table), 1e-5)
+
+
+def compare_selection(device, seed):
+    table = noise(7, layout.ROWS, layout.BLOCK, seed=seed)
+    picks = torch.randint(7 * layout.BLOCK, (70 * layout.BLOCK,), generator=torch.Generator().manual_seed(seed))
+    assert torch.equal(
+        twins.rows_of(select_splats(table.to(device), picks.to(device)).cpu()), twins.rows_of(table)[picks]
+    )
+
+
+def compare_binning(device, seed, count=208, width=75, height=70):
+    table, pose, lens = random_scene(seed, count, width, height)
+    table[1::2, :3] = table[0, :3]  # equal depths
+    projected = project_splats(table.to(device), pose.to(device), lens, 0)
+    tiles = bin_splats(projected)
+    starts, splats = tiles.starts.tolist(), tiles.splats.tolist()
+    expected = twins.bin_splats(projected.boxes.cpu(), projected.depths.cpu(), width, height, tiles.size)
+    assert any(expected)
+    assert [splats[starts[tile] : starts[tile + 1]] for tile in range(len(starts) - 1)] == expected
+
+
+def compare_rasteriser(device, seed, geometry, **scene):
+    table, pose, lens = random_scene(seed, **scene)
+    projected = project_splats(table.to(device), pose.to(device), lens, 1)
+    records = leaf(projected.records, device)
+    usage = torch.ones(len(records), layout.USAGE, device=device)
+    tiles = bin_splats(projected)
+    planes = rasterise(replace(projected, records=records), tiles, BACKGROUND, geometry=geometry, usage=usage)
+
+    seen = (projected.boxes[2] > 0).nonzero().flatten().cpu()
+    order = seen[projected.depths.cpu()[seen].argsort(stable=True)]
+    true_records = leaf(records.cpu()[order].double(), "cpu")
+    power = twins.powers(true_records, lens.width, lens.height)
+    power.retain_grad()
+    true_planes, weight = twins.blend(power, true_records, BACKGROUND)
+    assert len(planes) == (layout.GEOMETRY_PLANES if geometry else layout.COLOUR_PLANES)
+
+    # A pixel that sits on a threshold may round to either side, so those few are left out.
+    light = 1 - weight.cumsum(0)
+    on_threshold = (power - layout.LOG_MIN_ALPHA).abs() < 1e-4
+    on_threshold |= ((light / layout.MIN_TRANSMITTANCE - 1).abs() < 3e-3) | ((light - 0.5).abs() < 1e-5)
+    clear = ~on_threshold.any(0)
+    assert clear.double().mean() > 0.9
+    for plane in range(len(planes)):
+        assert_close(planes[plane].cpu() * clear, true_planes[plane] * clear)
+
+    d_planes = noise(*planes.shape, seed=seed) * clear
+    planes.backward(d_planes.to(device))
+    true_planes[: len(planes)].backward(d_planes.double())
+    for field in range(layout.RECORD):
+        assert_close(records.grad.cpu()[order, field], true_records.grad[:, field], 2e-3)
+
+    added = usage.cpu() - 1
+    strain = (power.grad.abs() / math.log(2) * (true_records[:, 5, None, None] - power)).sum((1, 2))
+    assert_close(added[order, layout.STRAIN], strain, 2e-3)
+    assert_close(added[order, layout.COVERAGE], weight.sum((1, 2)), 2e-3)
+    assert (added[order, layout.SIGHTINGS] != weight.any((1, 2)).float()).sum() <= len(order) // 100
+    assert not added[projected.boxes[2].cpu() == 0].any()
+
+
+def compare_loss(device, seed, width, height, alpha, masked):
+    generator = torch.Generator().manual_seed(seed)
+    photo = torch.randint(256, (4 if alpha else 3, height, width), generator=generator, dtype=torch.uint8)
+    mask = torch.rand(height, width, generator=generator) > 0.3 if masked else None
+    planes = torch.cat([photo[:3] / 255, torch.ones(1, height, width)]) + 0.2 * noise(4, height, width, seed=seed)
+    ours, theirs = leaf(planes, device), leaf(planes.double(), "cpu")
+    loss, error = photometric_loss(ours, photo.to(device), mask if mask is None else mask.to(device), BACKGROUND, 0.3)
+    true_loss, true_error = twins.photometric_loss(theirs[:3], photo, mask, BACKGROUND, 0.3)
+    assert_close(loss, true_loss, 1e-5)
+    assert_close(error, true_error, 1e-5)
+    factor = 1 + seed % 2
+    (loss * factor).backward()
+    (true_loss * factor).backward()
+    assert_close(ours.grad, theirs.grad)
+
+
+def draw(table, pose, lens, update=None):
+    projected = project_splats(table, pose, lens, 3, update)
+    return rasterise(projected, bin_splats(projected), BACKGROUND, geometry=True)
+
+
+def compare_broken_splats(device):
+    """Splats with a NaN, an infinity or a zero quaternion vanish, and harm neither the picture nor any gradient."""
+    table, pose, lens = random_scene(3, count=160)
+    seen = (project_splats(table.to(device), pose.to(device), lens, 3).boxes[2] > 0).nonzero().flatten().tolist()
+    broken, hidden = table.clone(), table.clone()
+    faults = [(row, value) for row in (0, 2, 3, 5, 7, 10, 11, 58) for value in (math.nan, math.inf, -math.inf)]
+    for splat, (row, value) in zip(seen, [*faults, (slice(6, 10), 0.0)], strict=False):
+        broken[splat // 16, row, splat % 16] = value
+        hidden[splat // 16, layout.OPACITY_LOGIT, splat % 16] = -50
+    results = []
+    for variant in (broken, hidden):
+        our_table, our_pose = leaf(variant, device), leaf(pose, device)
+        planes = draw(our_table, our_pose, lens)
+        planes.backward(noise(*planes.shape).to(device))
+        results.append((planes, our_table.grad, our_pose.grad))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected.cpu())
+
+
+def compare_nothing_in_view(device):
+    table, pose, lens = random_scene(0)
+    for variant in (table[:0], table.index_fill(1, torch.tensor(layout.OPACITY_LOGIT), -50)):
+        our_table = leaf(variant, device)
+        planes = draw(our_table, pose.to(device), lens)
+        planes.sum().backward()
+        assert_close(planes, torch.tensor([*BACKGROUND, 0, 0, 0, 0, 0, 0])[:, None, None].expand(planes.shape))
+        assert not our_table.grad.any()

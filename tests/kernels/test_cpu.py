@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from nvs.kernels.cpu import buffers
+from nvs.kernels.loss import photometric_loss
+from tests.kernels import comparisons
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_projection(seed):
+    comparisons.compare_projection("cpu", seed, degree=3 - seed % 4)
+
+
+@pytest.mark.parametrize("degree", [0, 3])
+def test_adam(degree):
+    comparisons.compare_adam("cpu", 0, degree)
+
+
+@pytest.mark.parametrize("count", [48, 400, 9600])  # sorted by insertion, in four passes, and in three
+def test_binning(count):
+    comparisons.compare_binning("cpu", count, count)
+
+
+@pytest.mark.parametrize("geometry", [False, True])
+@pytest.mark.parametrize(
+    "scene", [{}, {"width": 64, "height": 32}, {"width": 3, "height": 70}, {"count": 320, "size": 0.3}, {"size": 0.02}]
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_rasteriser(seed, scene, geometry):
+    comparisons.compare_rasteriser("cpu", seed, geometry, **scene)
+
+
+@pytest.mark.parametrize(("width", "height"), [(1, 1), (7, 30), (96, 16), (101, 9), (200, 270)])
+@pytest.mark.parametrize(("alpha", "masked"), [(False, False), (True, False), (True, True)])
+def test_loss(width, height, alpha, masked):
+    comparisons.compare_loss("cpu", width, width, height, alpha, masked)
+
+
+def test_selection():
+    comparisons.compare_selection("cpu", 0)
+
+
+def test_broken_splats():
+    comparisons.compare_broken_splats("cpu")
+
+
+def test_nothing_in_view():
+    comparisons.compare_nothing_in_view("cpu")
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    table, pose, lens = comparisons.random_scene(0, count=32000, width=200, height=150, size=0.02)
+    photo = torch.randint(256, (3, 150, 200), dtype=torch.uint8)
+    results, threads = [], torch.get_num_threads()
+    try:
+        for count in (1, 5):
+            torch.set_num_threads(count)
+            our_table, our_pose = comparisons.leaf(table, "cpu"), comparisons.leaf(pose, "cpu")
+            loss, _ = photometric_loss(comparisons.draw(our_table, our_pose, lens), photo, None, (0, 0, 0), 0.2)
+            loss.backward()
+            results.append((loss, our_table.grad, our_pose.grad))
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(one, many) for one, many in zip(*results, strict=True))
+
+
+def test_memory_is_recycled_only_after_its_last_view_is_gone():
+    first = buffers.empty(123_456)
+    address, view = first.data_ptr(), first[5:].numpy()
+    del first
+    second = buffers.empty(123_456)
+    assert second.data_ptr() != address
+    del view
+    assert buffers.empty(123_000).data_ptr() == address

@@ -1,0 +1,118 @@
+"""Slow float64 twins of the kernels, in textbook form. They share no formula with them, and autograd differentiates."""
+
+import math
+
+import torch
+from torch.nn import functional
+
+from nvs.kernels import splat_layout as layout
+
+
+def rows_of(table):
+    """[blocks, ROWS, BLOCK] to [splats, ROWS]."""
+    return table.transpose(1, 2).reshape(-1, layout.ROWS)
+
+
+def real_harmonics(direction):
+    """[N, 3] to [N, 16], by the recurrence for Legendre functions, with the Condon-Shortley phase."""
+    x, y, z = direction.unbind(1)
+    terms = {}
+    for m in range(4):
+        turn = torch.complex(x, y) ** m if m else torch.complex(torch.ones_like(x), torch.zeros_like(x))
+        older, legendre = 0, (-1) ** m * math.prod(range(1, 2 * m, 2))
+        for band in range(m, 4):
+            norm = math.sqrt((2 * band + 1) / (4 * math.pi) * math.factorial(band - m) / math.factorial(band + m))
+            if m:
+                terms[band, -m] = math.sqrt(2) * norm * legendre * turn.imag
+            terms[band, m] = (math.sqrt(2) if m else 1) * norm * legendre * turn.real
+            older, legendre = legendre, ((2 * band + 1) * z * legendre - (band + m) * older) / (band - m + 1)
+    return torch.stack([terms[key] for key in sorted(terms)], 1)
+
+
+def rotation_matrices(quaternions):
+    unit = functional.normalize(quaternions, dim=1)
+    real, imaginary = unit[:, :1, None], unit[:, None, 1:].expand(-1, 3, -1)
+    basis = torch.eye(3, dtype=unit.dtype).expand(len(unit), 3, 3)
+    turned = torch.linalg.cross(imaginary, basis)
+    return (basis + 2 * real * turned + 2 * torch.linalg.cross(imaginary, turned)).mT
+
+
+def project(table, pose, lens, degree):
+    """The records [splats, RECORD], and which splats are beyond the near plane."""
+    rows = rows_of(table)
+    position, scale = rows[:, :3], rows[:, 3:6].exp()
+    to_camera = (pose[:3, :3] * torch.tensor([1.0, -1.0, -1.0])).T  # OpenCV axes
+    offset = position - pose[:3, 3]
+    x, y, z = (offset @ to_camera.T).unbind(1)
+    margin = layout.SLOPE_MARGIN
+    slope_x = (x / z).clamp((-margin * lens.width - lens.cx) / lens.fx, ((1 + margin) * lens.width - lens.cx) / lens.fx)
+    slope_y = (y / z).clamp(
+        (-margin * lens.height - lens.cy) / lens.fy, ((1 + margin) * lens.height - lens.cy) / lens.fy
+    )
+    zero = torch.zeros_like(z)
+    jacobian = torch.stack([lens.fx / z, zero, -lens.fx * slope_x / z, zero, lens.fy / z, -lens.fy * slope_y / z], 1)
+    rotation = rotation_matrices(rows[:, 6:10])
+    half = jacobian.view(-1, 2, 3) @ to_camera @ (rotation * scale[:, None])
+    sharp = half @ half.mT
+    blurred = sharp + layout.PIXEL_VARIANCE * torch.eye(2)
+    opacity = layout.MAX_OPACITY * rows[:, 10].sigmoid() * (sharp.det() / blurred.det()).sqrt()
+    whitening = torch.linalg.cholesky(blurred.inverse() * math.log2(math.e) / 2)
+
+    terms = (degree + 1) ** 2
+    basis = real_harmonics(functional.normalize(offset, dim=1))[:, :terms]
+    colour = (0.5 + (basis[:, :, None] * rows[:, 11:].view(-1, 16, 3)[:, :terms]).sum(1)).clamp(min=0)
+    normal = rotation[torch.arange(len(rows)), :, scale.argmin(1)]
+    normal = torch.where((normal * offset).sum(1, keepdim=True) > 0, -normal, normal)
+    centre = [lens.fx * x / z + lens.cx, lens.fy * y / z + lens.cy]
+    ellipse = torch.stack([*centre, whitening[:, 0, 0], whitening[:, 1, 0], whitening[:, 1, 1], opacity.log2()], 1)
+    return torch.cat([ellipse, colour, z[:, None], normal, torch.zeros_like(normal)], 1), z > lens.near
+
+
+def powers(records, width, height):
+    """log2 of every splat's alpha at every pixel: [splats, height, width]."""
+    x, y, a, b, c, log_opacity = records[:, :6, None, None].unbind(1)
+    dx, dy = torch.arange(width) + 0.5 - x, torch.arange(height)[:, None] + 0.5 - y
+    return log_opacity - (a * dx + b * dy) ** 2 - (c * dy) ** 2
+
+
+def bin_splats(boxes, depths, width, height, size):
+    """For each tile, the list of its splats."""
+    left, top, right, bottom = boxes
+    order = depths.nan_to_num().argsort(stable=True)
+    return [
+        order[((left < x + size) & (right > x) & (top < y + size) & (bottom > y))[order]].tolist()
+        for y in range(0, height, size)
+        for x in range(0, width, size)
+    ]
+
+
+def blend(power, records, background):
+    """All the planes, and the weights [splats, height, width]. The splats must be in order of depth."""
+    alpha = torch.where(power >= layout.LOG_MIN_ALPHA, power.exp2(), 0)
+    after = (1 - alpha).cumprod(0)
+    before = after / (1 - alpha)
+    weight = torch.where(before > layout.MIN_TRANSMITTANCE, alpha * before, 0)
+    coverage = weight.sum(0, keepdim=True)
+    sums = torch.einsum("nhw,nc->chw", weight, records[:, layout.COLOUR : layout.NORMAL + 3])
+    median = (((before > 0.5) & (after <= 0.5)) * records[:, layout.DEPTH, None, None]).sum(0, keepdim=True)
+    colour = sums[:3] + (1 - coverage) * torch.tensor(background, dtype=torch.float64)[:, None, None]
+    return torch.cat([colour, coverage, sums[3:], median]), weight
+
+
+def photometric_loss(colour, photo, mask, background, ssim_weight):
+    wanted = photo.double() / 255
+    if len(photo) == 4:
+        wanted = wanted[:3] * wanted[3] + torch.tensor(background, dtype=torch.float64)[:, None, None] * (1 - wanted[3])
+    x, y = (colour, wanted) if mask is None else (colour * mask, wanted * mask)
+    bell = torch.exp(-(torch.arange(-5, 6, dtype=torch.float64) ** 2) / (2 * 1.5**2))
+    window = torch.outer(bell, bell) / bell.sum() ** 2
+
+    def mean(values):
+        return functional.conv2d(values[:, None], window[None, None], padding=5)[:, 0]
+
+    mean_x, mean_y = mean(x), mean(y)
+    variances, covariance = mean(x * x) - mean_x**2 + mean(y * y) - mean_y**2, mean(x * y) - mean_x * mean_y
+    ssim = (
+        (2 * mean_x * mean_y + 1e-4) * (2 * covariance + 9e-4) / ((mean_x**2 + mean_y**2 + 1e-4) * (variances + 9e-4))
+    )
+    return (1 - ssim_weight) * (x - y).abs().mean() + ssim_weight * (1 - ssim.mean()), (x - y).square().mean()
