@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.files import read_json, write_json
 from nvs.project.directory import Project
@@ -70,13 +71,32 @@ class Run:
 
     @property
     def training_views(self) -> list[View]:
-        held_out = set(self.config.held_out)
-        return [view for view in self.project.views if view.name not in held_out and view.split in (None, "train")]
+        return views_to_train_on(self.project, self.config.held_out)
 
     @property
     def held_out_views(self) -> list[View]:
         held_out = set(self.config.held_out)
         return [view for view in self.project.views if view.name in held_out]
+
+
+def held_out_names(project: Project, every: int | None) -> list[str]:
+    """The dataset's own test split, or failing that its validation split; else every Nth view, from the first."""
+    for split in ("test", "val"):
+        if names := [view.name for view in project.views if view.split == split]:
+            if every is not None:
+                progress.note(f"The dataset has its own {split} split, which is held out in place of --holdout.")
+            return names
+    return [] if every is None else [view.name for view in project.views[::every]]
+
+
+def views_to_train_on(project: Project, held_out: list[str]) -> list[View]:
+    kept_back = set(held_out)
+    return [view for view in project.views if view.name not in kept_back and view.split in (None, "train")]
+
+
+def check_name_is_free(project: Project, name: str | None) -> None:
+    if name is not None and (project.runs_folder / _checked(name)).exists():
+        raise _taken(name)
 
 
 def create_run(project: Project, name: str | None, config: RunConfig) -> Run:
@@ -86,7 +106,7 @@ def create_run(project: Project, name: str | None, config: RunConfig) -> Run:
         while not _claim(project, name := f"{config.method}-{number}"):
             number += 1
     elif not _claim(project, _checked(name)):
-        raise NvsError(f"The run '{name}' exists already. Choose another --name, or continue it with --resume.")
+        raise _taken(name)
     write_json(project.runs_folder / name / "config.json", asdict(config))
     return Run(project, name, config)
 
@@ -124,6 +144,10 @@ def _checked(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise NvsError(f"{name!r} cannot name a run. Use up to 80 letters, digits, spaces and any of _ . + -")
     return name
+
+
+def _taken(name: str) -> NvsError:
+    return NvsError(f"The run '{name}' exists already. Choose another --name, or continue it with --resume.")
 
 
 def _claim(project: Project, name: str) -> bool:

@@ -1,0 +1,166 @@
+"""nvs.train"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from nvs import progress
+from nvs.errors import NvsError
+from nvs.kernels.devices import choose_device
+from nvs.models.learning import Learner, Method, TrainingSet
+from nvs.models.methods import make_method
+from nvs.project.directory import Project, open_project
+from nvs.project.photos import Photos
+from nvs.project.runs import Run, RunConfig, check_name_is_free, create_run, held_out_names, open_run, views_to_train_on
+from nvs.training.budget import Budget, parse_duration
+from nvs.training.checkpoints import Spent, load_checkpoint, load_model
+from nvs.training.loop import train_run
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    project: Path
+    run: str
+    method: str
+    device: str
+    model: Path
+    finished: bool  # false after Ctrl-C: the model can be used, and the run resumed
+    steps: int
+    seconds: float  # in the training loop, over all sittings
+    training_psnr: float | None  # on the latest training photos
+    held_out: int  # views
+    counts: dict[str, int]  # such as splats
+
+
+def train(
+    *,
+    project: str | Path | None = None,
+    method: str | None = None,
+    time: str | float | None = None,
+    steps: int | None = None,
+    name: str | None = None,
+    resume: bool = False,
+    from_run: str | None = None,
+    holdout: int | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+) -> TrainResult:
+    """Fit a model to the project's photos, as a new run.
+
+    method    "splat" unless `from_run` used another.
+    time      The training loop's budget: seconds, or text such as "90s" or "5m".
+    steps     The budget in steps instead. With the same `seed` (default 0), this repeats exactly on the CPU.
+              With neither, the budget follows the capture and the device.
+    name      The run's name; by default METHOD-1, METHOD-2, and so on.
+    resume    Spend what is left of the budget of the run `name`, or of the latest.
+    from_run  Start from this run's model, and hold out the same views.
+    holdout   Keep every Nth photo by name, starting with the first, for `eval`. A dataset's own test split wins.
+
+    Ctrl-C ends training after the step in hand, saves the run, and returns a result that is not `finished`.
+    """
+    if resume:
+        options = {"method": method, "time": time, "steps": steps, "from": from_run, "holdout": holdout, "seed": seed}
+        if given := [f"--{option}" for option, value in options.items() if value is not None]:
+            raise NvsError(
+                f"--resume keeps a run's own settings, so leave out {' and '.join(given)}. "
+                "To train a model further with others, use --from RUN."
+            )
+        return _resume(open_run(open_project(project), name, needs_model=False), device)
+
+    if time is not None and steps is not None:
+        raise NvsError("Give --time or --steps, not both.")
+    for option, value, least in (("steps", steps, 0), ("holdout", holdout, 2), ("seed", seed, 0)):
+        if value is not None and value < least:
+            raise NvsError(f"--{option} must be {least} or more.")
+    seconds = None if time is None else parse_duration(time)
+    opened = open_project(project)
+    check_name_is_free(opened, name)
+    parent = None if from_run is None else open_run(opened, from_run)
+    held_out = held_out_names(opened, holdout)
+    if parent is not None:
+        if method not in (None, parent.config.method) or (holdout is not None and held_out != parent.config.held_out):
+            raise NvsError(
+                f"A run from '{parent.name}' keeps its method and held-out views: drop --method and --holdout."
+            )
+        method, held_out = parent.config.method, parent.config.held_out
+
+    chosen = make_method(method or "splat")
+    data = _training_set(opened, held_out, choose_device(device))
+    if steps is None and seconds is None:
+        seconds = chosen.default_seconds(data)
+    progress.note(
+        f"Training for {Budget(steps, seconds)} on {len(data.photos)} photos, on {_device_name(data.device)}."
+    )
+    learner = _start(chosen, data, seed or 0, parent)
+    created = datetime.now(UTC).isoformat(timespec="microseconds")
+    config = RunConfig(
+        chosen.name, asdict(chosen), steps, seconds, seed or 0, held_out, from_run, opened.cameras_digest, created
+    )
+    run = create_run(opened, name, config)
+    with _only_writer(run):
+        return _spend(run, learner, Spent())
+
+
+def _resume(run: Run, device: str) -> TrainResult:
+    config = run.config
+    with _only_writer(run):
+        if run.finished:
+            raise NvsError(f"The run '{run.name}' has finished. To train it further, use --from with its name.")
+        method = make_method(config.method, config.settings)
+        data = _training_set(run.project, config.held_out, choose_device(device))
+        progress.note(f"Resuming '{run.name}', a run of {Budget(config.steps, config.seconds)}.")
+        if not run.state_path.exists():  # it was killed before its first checkpoint
+            parent = None if config.parent is None else open_run(run.project, config.parent)
+            return _spend(run, _start(method, data, config.seed, parent), Spent())
+        data.photos.preload()
+        return _spend(run, *load_checkpoint(run, method, data))
+
+
+def _training_set(project: Project, held_out: list[str], device: torch.device) -> TrainingSet:
+    views = views_to_train_on(project, held_out)
+    if not views:
+        raise NvsError("No photo is left to train on: all are held out, or in the dataset's test split.")
+    return TrainingSet(Photos(views, device), *project.read_points(), project.has_alpha)
+
+
+def _start(method: Method, data: TrainingSet, seed: int, parent: Run | None) -> Learner:
+    data.photos.preload()
+    with progress.task("Preparing the model"):
+        return method.start(data, seed, None if parent is None else load_model(parent, data.device).tensors())
+
+
+def _spend(run: Run, learner: Learner, spent: Spent) -> TrainResult:
+    run.metrics_path.unlink(missing_ok=True)  # scores of a checkpoint say nothing of the model to come
+    outcome = train_run(run, learner, spent)
+    return TrainResult(
+        project=run.project.root,
+        run=run.name,
+        method=run.config.method,
+        device=str(learner.model.device),
+        model=run.model_path,
+        finished=outcome.finished,
+        steps=outcome.spent.steps,
+        seconds=outcome.spent.seconds,
+        training_psnr=outcome.psnr,
+        held_out=len(run.config.held_out),
+        counts=learner.summary(),
+    )
+
+
+@contextmanager
+def _only_writer(run: Run) -> Iterator[None]:
+    try:
+        held = FileLock(run.folder / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise NvsError(f"The run '{run.name}' is being trained by another process. Wait for it, or stop it.") from error
+    with held:
+        yield
+
+
+def _device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"

@@ -1,0 +1,79 @@
+"""What the training loop knows of a method."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nvs.models.interface import Model
+from nvs.project.photos import Photos
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    photos: Photos  # the training views alone
+    points: np.ndarray  # [N, 3] sparse points; N may be 0
+    point_colours: np.ndarray  # [N, 3] uint8
+    has_alpha: bool
+
+    @property
+    def device(self) -> torch.device:
+        return self.photos.device
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # from 0
+    fraction: float  # of the budget, spent before this step; every schedule runs on this
+    view: int  # the photo whose turn it is
+    random: np.random.Generator  # follows from the seed and the number alone, so that resuming changes nothing
+
+
+@dataclass(frozen=True)
+class StepLoss:
+    total: Tensor  # what to minimise
+    squared_error: Tensor  # of colour, for the display
+
+
+class Learner(Protocol):
+    """A model in training. For each step the loop calls `loss`, runs its backward pass, and calls `advance`."""
+
+    @property
+    def model(self) -> Model: ...
+
+    def loss(self, step: Step) -> StepLoss: ...
+
+    def advance(self, step: Step) -> None:
+        """Apply the gradients, and react to progress."""
+        ...
+
+    def summary(self) -> dict[str, int]:
+        """Counts worth showing and logging, such as the number of splats."""
+        ...
+
+    def state(self) -> dict[str, Tensor]:
+        """All that `Method.resume` needs to go on exactly as this would have."""
+        ...
+
+
+class Method(Protocol):
+    """A frozen dataclass of settings, whose fields are plain JSON values. See nvs.models.methods."""
+
+    name: ClassVar[str]
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def default_seconds(self, data: TrainingSet) -> float:
+        """The budget for this capture and device when the user gives none."""
+        ...
+
+    def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> Learner:
+        """Begin afresh, or from the tensors of a finished model. Kernels are compiled here, outside the budget."""
+        ...
+
+    def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> Learner: ...
+
+    def load(self, tensors: dict[str, Tensor]) -> Model:
+        """The reverse of `Model.tensors`."""
+        ...

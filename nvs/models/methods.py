@@ -1,0 +1,18 @@
+"""The table of methods. A new method is one more entry here."""
+
+from typing import Any
+
+from nvs.errors import NvsError
+from nvs.models.learning import Method
+from nvs.models.splats.method import Splat
+
+METHODS: dict[str, type[Method]] = {method.name: method for method in (Splat,)}
+
+
+def make_method(name: str, settings: dict[str, Any] | None = None) -> Method:
+    if name not in METHODS:
+        raise NvsError(f"There is no method called '{name}'. Choose from: {', '.join(METHODS)}.")
+    try:
+        return METHODS[name](**(settings or {}))
+    except TypeError as error:
+        raise NvsError(f"These are not settings of the method '{name}': {error}.") from error

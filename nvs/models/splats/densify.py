@@ -1,0 +1,72 @@
+"""Densification: dropping the splats that add nothing, and splitting those that the photos pull at hardest."""
+
+import math
+import os
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nvs.kernels.formulas.vectors import rotated_axes
+from nvs.kernels.selection import select_splats
+from nvs.kernels.splat_layout import BLOCK, COVERAGE, LOG_SCALE, OPACITY_LOGIT, POSITION, QUATERNION, SIGHTINGS, STRAIN
+from nvs.models.splats.table import VACANT
+
+X = lambda k, d: float(os.environ.get(k, d))
+_FAINTEST = X("FAINT", 0.02)  # opacity
+# The halves of a split lie this many standard deviations either way along the long axis. They are shorter, a little
+# thinner and fainter, so that together they look much as the whole did.
+_OFFSET = X("OFF", 0.75)
+_SHORTER = X("SHORT", 0.6)
+_THINNER = X("THIN", 0.88)
+_FAINTER = X("FAINTER", 0.75)
+
+
+@dataclass(frozen=True)
+class Regrowth:
+    """Which old splat each new one comes from. Halves stay side by side, which keeps neighbours in the same block."""
+
+    parents: Tensor  # int64 [splats], a whole number of blocks
+    sides: Tensor  # float32 [splats]: -1 and +1 for the halves of a split, 0 for a splat that is kept as it is
+    count: int  # the rest only fill the last block
+
+
+def plan_regrowth(table: Tensor, usage: Tensor, target: int, all_views_seen: bool) -> Regrowth:
+    """Approach `target` splats. `usage` is what the rasteriser has added up since the last regrowth."""
+    kept = table[:, OPACITY_LOGIT].flatten() > math.log(_FAINTEST / (1 - _FAINTEST))
+    if all_views_seen:
+        kept &= usage[:, COVERAGE] > X("COV", 0)
+    if not kept.any():  # there is no way back from an empty model
+        kept = table[:, OPACITY_LOGIT].flatten() != VACANT
+    need = (
+        usage[:, STRAIN]
+        / (usage[:, SIGHTINGS] + 1) ** X("SP", 0.5)
+        / (usage[:, COVERAGE] + 1e-3) ** X("CP", 0.25)
+        * kept
+    )
+    splits = max(0, min(target - int(kept.sum()), int((need > 0).sum() * X("MAXS", 0.5))))
+    copies = kept.long()
+    copies[need.argsort(descending=True, stable=True)[:splits]] = 2
+
+    parents = torch.repeat_interleave(copies)
+    is_first = parents.diff(prepend=parents.new_full((1,), -1)) > 0
+    sides = (copies[parents] - 1) * torch.where(is_first, -1.0, 1.0)
+    filling = (0, -len(parents) % BLOCK)
+    return Regrowth(torch.nn.functional.pad(parents, filling), torch.nn.functional.pad(sides, filling), len(parents))
+
+
+def regrow(table: Tensor, plan: Regrowth, fading: float) -> Tensor:
+    """The new table. All opacities are also multiplied by `fading`: splats that are needed soon win it back."""
+    table = select_splats(table, plan.parents)
+    sides = plan.sides.view(-1, 1, BLOCK)
+    log_scales = table[:, LOG_SCALE:QUATERNION]
+    x, y, z = log_scales.unbind(1)
+    longest = torch.stack([(x >= y) & (x >= z), (y > x) & (y >= z), (z > x) & (z > y)], 1)
+    reach = log_scales.exp() * longest * (sides * _OFFSET)
+    for axis, direction in enumerate(rotated_axes(table[:, QUATERNION:OPACITY_LOGIT].unbind(1))):
+        table[:, POSITION:LOG_SCALE] += torch.stack(direction, 1) * reach[:, axis, None]
+    log_scales += sides.abs() * torch.where(longest, math.log(_SHORTER), math.log(_THINNER))
+    opacities = table[:, OPACITY_LOGIT].sigmoid() * torch.where(sides[:, 0] != 0, _FAINTER * fading, fading)
+    table[:, OPACITY_LOGIT] = opacities.logit(eps=1e-6)
+    table[-1, OPACITY_LOGIT, (plan.count - 1) % BLOCK + 1 :] = VACANT
+    return table

@@ -1,0 +1,94 @@
+"""Splats in training."""
+
+from dataclasses import asdict, dataclass
+
+import torch
+from torch import Tensor
+
+from nvs.kernels.binning import bin_splats
+from nvs.kernels.loss import photometric_loss
+from nvs.kernels.projection import project_splats
+from nvs.kernels.rasteriser import rasterise
+from nvs.kernels.selection import select_splats
+from nvs.kernels.splat_layout import BLOCK, OPACITY_LOGIT, USAGE, AdamUpdate
+from nvs.models.learning import Step, StepLoss, TrainingSet
+from nvs.models.splats.densify import plan_regrowth, regrow
+from nvs.models.splats.model import SplatModel
+from nvs.models.splats.recipe import Recipe
+from nvs.models.splats.table import VACANT
+
+_FEWEST_STEPS_IN_A_ROUND = 10
+
+
+@dataclass
+class Growth:
+    first_count: int
+    count: int
+    rounds: int = 0
+    last_step: int = 0
+    inherited: bool = False  # whether the run began from a finished model, which needs no coarse phase
+
+
+class SplatLearner:
+    def __init__(self, recipe: Recipe, data: TrainingSet, model: SplatModel, inherited: bool) -> None:
+        self.recipe = recipe
+        self.data = data
+        self.model = model
+        count = int((model.table[:, OPACITY_LOGIT] != VACANT).sum())
+        self.growth = Growth(count, count, inherited=inherited)
+        self.moments = torch.zeros_like(model.table), torch.zeros_like(model.table)
+        self.usage = model.table.new_zeros(len(model.table) * BLOCK, USAGE)
+        model.table.requires_grad_()
+
+    @classmethod
+    def from_state(cls, recipe: Recipe, data: TrainingSet, state: dict[str, Tensor]) -> "SplatLearner":
+        red, green, blue = state["background"].tolist()
+        learner = cls(recipe, data, SplatModel(state["table"], state["near"].item(), (red, green, blue)), False)
+        learner.growth = Growth(*state["growth"].tolist())
+        learner.moments = state["first_moments"], state["second_moments"]
+        learner.usage = state["usage"]
+        return learner
+
+    def state(self) -> dict[str, Tensor]:
+        return self.model.scene_tensors() | {
+            "table": self.model.table.detach(),
+            "first_moments": self.moments[0],
+            "second_moments": self.moments[1],
+            "usage": self.usage,
+            "growth": torch.tensor(list(asdict(self.growth).values()), device="cpu"),
+        }
+
+    def summary(self) -> dict[str, int]:
+        return {"splats": self.growth.count}
+
+    def loss(self, step: Step) -> StepLoss:
+        recipe, model = self.recipe, self.model
+        detail = 1.0 if self.growth.inherited else step.fraction
+        photo = self.data.photos.get(step.view, recipe.picture_scale(detail))
+        background = model.background
+        if len(photo.pixels) == 4 and recipe.random_background:  # only true emptiness and solidity match every colour
+            background = (step.random.random(), step.random.random(), step.random.random())
+        update = AdamUpdate(*self.moments, recipe.rates(step.fraction))
+        projected = project_splats(model.table, photo.pose, model.lens(photo.camera), recipe.degree(detail), update)
+        usage = self.usage if self.growth.rounds < recipe.growth_rounds else None
+        planes = rasterise(projected, bin_splats(projected), background, usage=usage)
+        return StepLoss(*photometric_loss(planes, photo.pixels, photo.mask, background, recipe.ssim_weight))
+
+    @torch.no_grad()
+    def advance(self, step: Step) -> None:
+        """The backward pass has already taken Adam's step, so what is left is to densify when a round is due."""
+        recipe, growth = self.recipe, self.growth
+        due = min(recipe.growth_rounds, int(step.fraction / recipe.growth_until * recipe.growth_rounds))
+        steps = step.number - growth.last_step
+        if due <= growth.rounds or steps < _FEWEST_STEPS_IN_A_ROUND:
+            return
+        grown = (due / recipe.growth_rounds) ** recipe.growth_power
+        target = int(growth.first_count + (recipe.max_splats - growth.first_count) * grown)
+        views = len(self.data.photos)
+        whole_pass = (step.number + 1) // views > -(-(growth.last_step + 1) // views)
+        plan = plan_regrowth(self.model.table, self.usage, target, whole_pass)
+        self.model.table = regrow(self.model.table, plan, recipe.fading).requires_grad_()
+        first, second = (select_splats(moment, plan.parents) for moment in self.moments)
+        self.moments = first, second
+        self.usage = self.usage.new_zeros(len(plan.parents), USAGE)
+        growth.count, growth.rounds, growth.last_step = plan.count, due, step.number

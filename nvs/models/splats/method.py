@@ -1,0 +1,36 @@
+"""The method `splat`: 3D Gaussian splatting (Kerbl et al. 2023), anti-aliased, on a short schedule under a cap."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from nvs.kernels.trial import run_trial
+from nvs.models.learning import TrainingSet
+from nvs.models.splats.learner import SplatLearner
+from nvs.models.splats.model import SplatModel
+from nvs.models.splats.recipe import Recipe
+from nvs.models.splats.start import first_splats
+
+
+@dataclass(frozen=True)
+class Splat(Recipe):
+    name: ClassVar[str] = "splat"
+
+    def default_seconds(self, data: TrainingSet) -> float:
+        return 120
+
+    def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatLearner:
+        run_trial(data.device)
+        if parent is not None:
+            return SplatLearner(self, data, self.load(parent), inherited=True)
+        model = first_splats(data, self.max_splats // 2, np.random.default_rng(seed))
+        return SplatLearner(self, data, model, inherited=False)
+
+    def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> SplatLearner:
+        run_trial(data.device)
+        return SplatLearner.from_state(self, data, state)
+
+    def load(self, tensors: dict[str, Tensor]) -> SplatModel:
+        return SplatModel.from_tensors(tensors)

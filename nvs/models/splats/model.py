@@ -1,0 +1,55 @@
+"""A scene of 3D Gaussians, and how it is drawn."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nvs.geometry.camera import Camera
+from nvs.kernels.binning import bin_splats
+from nvs.kernels.projection import project_splats
+from nvs.kernels.rasteriser import rasterise
+from nvs.kernels.splat_layout import ALPHA_PLANE, DEPTH_PLANE, MEDIAN_PLANE, NORMAL_PLANE, Lens
+from nvs.models.interface import Colour, Geometry, Rendering, Viewpoint
+from nvs.models.splats.table import pack, unpack
+
+MAX_DEGREE = 3
+
+
+@dataclass
+class SplatModel:
+    table: Tensor  # see nvs.kernels.splat_layout; in the project frame
+    near: float  # splats nearer to a camera than this are not drawn
+    background: Colour
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> "SplatModel":
+        red, green, blue = tensors["background"].tolist()
+        return cls(pack(tensors), tensors["near"].item(), (red, green, blue))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return unpack(self.table) | self.scene_tensors()
+
+    def scene_tensors(self) -> dict[str, Tensor]:
+        values = {"near": self.near, "background": self.background}
+        return {name: torch.tensor(value, dtype=torch.float64, device="cpu") for name, value in values.items()}
+
+    @property
+    def device(self) -> torch.device:
+        return self.table.device
+
+    def lens(self, camera: Camera) -> Lens:
+        return Lens(camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height, self.near)
+
+    @torch.no_grad()
+    def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
+        pose = torch.from_numpy(viewpoint.camera.pose.astype("float32")).to(self.device)
+        projected = project_splats(self.table, pose, self.lens(viewpoint.camera), MAX_DEGREE)
+        planes = rasterise(projected, bin_splats(projected), viewpoint.background or self.background, geometry=geometry)
+        alpha = planes[ALPHA_PLANE]
+        if not geometry:
+            return Rendering(planes[:3], alpha)
+        mean_depth = planes[DEPTH_PLANE] / alpha.clamp(min=1e-6)
+        normal = planes[NORMAL_PLANE : NORMAL_PLANE + 3]
+        normal = normal * normal.square().sum(0).clamp(min=1e-20).rsqrt()
+        return Rendering(planes[:3], alpha, Geometry(planes[MEDIAN_PLANE], mean_depth, normal))

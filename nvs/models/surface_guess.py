@@ -1,0 +1,86 @@
+"""Guessing points on the surface from the photos alone, for captures that come without sparse points.
+
+Each point lies on the ray of a random pixel, at the depth where neighbouring photos agree best with its colour, and
+where no photo shows empty space. Many guesses are wrong; training only needs enough of them to be near.
+"""
+
+import numpy as np
+
+from nvs.geometry.camera import Camera
+from nvs.project.photos import Photos
+
+_MOST_VIEWS = 48
+_SIDE = 200  # pixels: pictures are compared at about this size
+_DEPTHS = 96
+_NEIGHBOURS = 4
+_UNSEEN_COST = 0.25  # what a neighbour that cannot see a point counts as, and the most that any mismatch does
+
+
+def guess_surface(photos: Photos, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `count` positions [N, 3], and their colours [N, 3] from 0 to 1."""
+    chosen = np.unique(np.linspace(0, len(photos) - 1, _MOST_VIEWS).round().astype(int))
+    cameras, pictures = zip(*(_small_picture(photos, index) for index in chosen), strict=True)
+    positions = np.array([camera.position for camera in cameras])
+    usual_bounds = _depth_bounds(cameras)
+    points, colours = [], []
+    for own, (camera, picture) in enumerate(zip(cameras, pictures, strict=True)):
+        solid = np.argwhere(picture[..., 3] > 0.5)[:, ::-1]
+        if not len(solid):
+            continue
+        pixels = random.choice(solid, -(-count // len(cameras)))
+        colour = picture[pixels[:, 1], pixels[:, 0], :3]
+        near, far = photos.views[chosen[own]].depth_bounds or usual_bounds
+        steps = (np.arange(_DEPTHS) + random.random((len(pixels), 1))) / _DEPTHS
+        depths = 1 / (1 / near + steps * (1 / far - 1 / near))
+        rays = camera.directions(pixels + random.random(pixels.shape))
+        candidates = (camera.position + rays[:, None] * depths[..., None]).reshape(-1, 3)
+
+        possible = np.arange(len(candidates))
+        for other, other_picture in zip(cameras, pictures, strict=True):
+            if (other_picture[..., 3] == 0).any():
+                possible = possible[_look(other, other_picture, candidates[possible])[:, 3] != 0]
+        cost = np.full(len(candidates), np.inf)
+        cost[possible] = 0
+        for other in np.argsort(np.linalg.norm(positions - camera.position, axis=1))[1 : _NEIGHBOURS + 1]:
+            seen = _look(cameras[other], pictures[other], candidates[possible])[:, :3]
+            cost[possible] += np.fmin(np.abs(seen - colour[possible // _DEPTHS]).mean(1), _UNSEEN_COST)
+        cost = cost.reshape(-1, _DEPTHS) + 0.02 * steps  # of equals, the nearest is the one that is seen
+        found = np.isfinite(cost).any(1)
+        points.append(candidates.reshape(-1, _DEPTHS, 3)[found, cost[found].argmin(1)])
+        colours.append(colour[found])
+    return np.concatenate([np.empty((0, 3)), *points])[:count], np.concatenate([np.empty((0, 3)), *colours])[:count]
+
+
+def _small_picture(photos: Photos, index: int) -> tuple[Camera, np.ndarray]:
+    """The camera, and its picture as float32 [H, W, 4], with NaN where it is masked."""
+    full = photos.views[index].camera
+    photo = photos.get(index, min(1, _SIDE / max(full.width, full.height)))
+    picture = np.ones((photo.camera.height, photo.camera.width, 4), np.float32)
+    picture[..., : len(photo.pixels)] = photo.pixels.cpu().numpy().transpose(1, 2, 0) / 255
+    if photo.mask is not None:
+        picture[~photo.mask.cpu().numpy()] = np.nan
+    return photo.camera, picture
+
+
+def _look(camera: Camera, picture: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The picture's value [N, 4] at each point, or NaN where it does not show the point."""
+    pixels, depth = camera.project(points)
+    x, y = pixels.T
+    inside = (depth > 0) & (x >= 0) & (x < camera.width) & (y >= 0) & (y < camera.height)
+    values = np.full((len(points), 4), np.nan, np.float32)
+    values[inside] = picture[y[inside].astype(int), x[inside].astype(int)]
+    return values
+
+
+def _depth_bounds(cameras: tuple[Camera, ...]) -> tuple[float, float]:
+    """Around the point that the cameras look at; if they do not converge, from the size of the rig to far away."""
+    positions = np.array([camera.position for camera in cameras])
+    forwards = np.array([camera.forward for camera in cameras])
+    across = np.eye(3) - forwards[:, :, None] * forwards[:, None]  # each removes the part along an optical axis
+    if np.linalg.eigvalsh(across.mean(0))[0] > 0.02:
+        focus = np.linalg.solve(across.sum(0), np.einsum("nij,nj->i", across, positions))
+        depths = np.einsum("ni,ni->n", focus - positions, forwards)
+        if np.mean(depths > 0) > 0.8:
+            return 0.45 * float(np.median(depths)), 5 * float(np.median(depths))
+    rig = float(np.median(np.linalg.norm(positions - np.median(positions, 0), axis=1))) or 1.0
+    return 0.5 * rig, 100 * rig

@@ -1,0 +1,65 @@
+"""A run's model and its state to resume from, on disk."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from nvs.errors import NvsError
+from nvs.formats.files import replacing
+from nvs.models.interface import Model
+from nvs.models.learning import Learner, Method, TrainingSet
+from nvs.models.methods import make_method
+from nvs.project.runs import Run
+
+
+@dataclass
+class Spent:
+    steps: int = 0
+    seconds: float = 0.0
+
+
+def save_checkpoint(run: Run, learner: Learner, spent: Spent) -> None:
+    """The state is whole by itself and goes first, so a model without a state is always a finished one."""
+    clock = torch.tensor([spent.steps, spent.seconds], dtype=torch.float64, device="cpu")
+    _save(run.state_path, learner.state() | {"spent": clock})
+    _save(run.model_path, learner.model.tensors())
+
+
+def save_finished(run: Run, model: Model) -> None:
+    _save(run.model_path, model.tensors())
+    run.state_path.unlink(missing_ok=True)
+
+
+def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> tuple[Learner, Spent]:
+    with _reading(run.state_path, data.device) as state:
+        steps, seconds = state.pop("spent").tolist()
+        return method.resume(data, state), Spent(int(steps), seconds)
+
+
+def load_model(run: Run, device: torch.device) -> Model:
+    method = make_method(run.config.method, run.config.settings)
+    with _reading(run.model_path, device) as tensors:
+        return method.load(tensors)
+
+
+def _save(path: Path, tensors: dict[str, Tensor]) -> None:
+    try:
+        with replacing(path) as temporary:
+            save_file({name: values.cpu().contiguous() for name, values in tensors.items()}, temporary)
+    except SafetensorError as error:
+        raise NvsError(f"Cannot write {path}: {error}. Make room, then run `nvs train --resume`.") from error
+
+
+@contextmanager
+def _reading(path: Path, device: torch.device) -> Iterator[dict[str, Tensor]]:
+    try:
+        # Copies, because the file is mapped: it is about to be replaced, and its tensors are not aligned for vectors.
+        yield {name: values.to(device, copy=True) for name, values in load_file(path).items()}
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise NvsError(f"{path} is damaged ({error}). Restore it, or start a new run with `nvs train`.") from error

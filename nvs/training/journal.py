@@ -1,0 +1,71 @@
+"""Reporting on a run as it goes: the live display, and log.jsonl."""
+
+import json
+import math
+import time
+from pathlib import Path
+
+import torch
+
+from nvs.errors import NvsError
+from nvs.formats.files import replacing
+from nvs.models.learning import StepLoss
+from nvs.progress import Task
+from nvs.training.budget import Budget
+from nvs.training.checkpoints import Spent
+
+_INTERVAL = 0.5  # seconds; reading the loss makes the host wait for a GPU, so it is not done at every step
+_MOST_LINES = 1000
+_MEMORY = 50  # steps that the PSNR on display is averaged over, roughly
+
+
+class Journal:
+    def __init__(self, path: Path, budget: Budget, spent: Spent, task: Task) -> None:
+        self.psnr: float | None = None
+        self._path, self._budget, self._task = path, budget, task
+        self._lines = _lines_until(path, spent.steps)
+        self._pending: list[torch.Tensor] = []
+        self._reported_at = time.perf_counter()
+        self._logged_fraction = -1.0
+
+    def add(self, loss: StepLoss) -> None:
+        self._pending += [loss.total.detach(), loss.squared_error]
+
+    @property
+    def due(self) -> bool:
+        return time.perf_counter() - self._reported_at > _INTERVAL
+
+    def report(self, spent: Spent, summary: dict[str, int]) -> None:
+        if not self._pending:
+            return
+        losses, errors = torch.stack(self._pending).view(-1, 2).cpu().T
+        loss, psnr = losses.mean().item(), -10 * errors.clamp(min=1e-10).log10().mean().item()
+        if not math.isfinite(loss):
+            raise NvsError(
+                f"Training broke down near step {spent.steps}: the loss is {loss}. "
+                "The last checkpoint, if there is one, is kept. Train again with another --seed."
+            )
+        self.psnr = psnr if self.psnr is None else psnr + (self.psnr - psnr) * math.exp(-len(losses) / _MEMORY)
+
+        now, fraction = time.perf_counter(), self._budget.fraction(spent.steps, spent.seconds)
+        whole = self._budget.seconds or (now - self._reported_at) / len(losses) * (self._budget.steps or 0)
+        counts = "".join(f"  {count:,} {name}" for name, count in summary.items())
+        self._task.update(fraction, f"step {spent.steps:,}  PSNR {self.psnr:.1f} dB{counts}", whole * (1 - fraction))
+        if fraction == 1 or fraction - self._logged_fraction >= 1 / _MOST_LINES:
+            line = {"step": spent.steps, "seconds": round(spent.seconds, 2), "loss": round(loss, 6)}
+            self._lines.append(json.dumps(line | {"psnr": round(self.psnr, 3)} | summary) + "\n")
+            self._logged_fraction = fraction
+        self._pending, self._reported_at = [], now
+
+    def save(self) -> None:
+        with replacing(self._path) as temporary:
+            temporary.write_text("".join(self._lines), encoding="utf-8")
+
+
+def _lines_until(path: Path, step: int) -> list[str]:
+    """The log of a run that is being resumed at `step`. A log that is lost or damaged is no reason to stop."""
+    try:
+        lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
+        return [line for line in lines if json.loads(line)["step"] <= step]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []

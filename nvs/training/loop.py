@@ -1,0 +1,67 @@
+"""The one training loop, for every method."""
+
+import time
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from nvs import progress
+from nvs.models.learning import Learner, Step, StepLoss
+from nvs.project.runs import Run
+from nvs.training.budget import Budget
+from nvs.training.checkpoints import Spent, save_checkpoint, save_finished
+from nvs.training.interrupts import deferred_interrupts
+from nvs.training.journal import Journal
+
+CHECKPOINT_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    spent: Spent
+    psnr: float | None  # on the latest training photos
+    finished: bool
+
+
+def train_run(run: Run, learner: Learner, spent: Spent) -> Outcome:
+    """Spend what is left of the run's budget, or stop at Ctrl-C. Either way the run is saved."""
+    budget, views = Budget(run.config.steps, run.config.seconds), len(run.training_views)
+    with deferred_interrupts() as interrupt, progress.task("Training") as task:
+        journal = Journal(run.log_path, budget, spent, task)
+        began, saved_at = time.perf_counter() - spent.seconds, spent.seconds
+        while (fraction := budget.fraction(spent.steps, spent.seconds)) < 1 and not interrupt.is_set():
+            journal.add(take_step(learner, plan_step(run.config.seed, spent.steps, fraction, views)))
+            spent = Spent(spent.steps + 1, time.perf_counter() - began)
+            checkpoint_due = spent.seconds - saved_at > CHECKPOINT_SECONDS
+            if journal.due or checkpoint_due:
+                journal.report(spent, learner.summary())
+            if checkpoint_due:
+                save_checkpoint(run, learner, spent)
+                journal.save()
+                saved_at = time.perf_counter() - began
+        journal.report(spent, learner.summary())
+        if fraction < 1:
+            save_checkpoint(run, learner, spent)
+        else:
+            save_finished(run, learner.model)
+        journal.save()
+    return Outcome(spent, journal.psnr, finished=fraction == 1)
+
+
+def plan_step(seed: int, number: int, fraction: float, views: int) -> Step:
+    """Each pass over the views has an order of its own. Nothing random is carried from one step to the next."""
+    view = _order(seed, number // views, views)[number % views]
+    return Step(number, fraction, view, np.random.default_rng([seed, 0, number]))
+
+
+def take_step(learner: Learner, step: Step) -> StepLoss:
+    loss = learner.loss(step)
+    loss.total.backward()
+    learner.advance(step)
+    return loss
+
+
+@lru_cache(maxsize=1)
+def _order(seed: int, lap: int, views: int) -> list[int]:
+    return np.random.default_rng([seed, 1, lap]).permutation(views).tolist()
