@@ -8,14 +8,17 @@ from nvs.kernels.loss import photometric_loss
 from nvs.kernels.projection import project_splats
 from nvs.kernels.rasteriser import rasterise
 from nvs.kernels.selection import select_splats
-from nvs.kernels.splat_layout import BLOCK, LOG_SCALE, QUATERNION, ROWS, USAGE, AdamUpdate, Lens, Rates
+from nvs.kernels.splat_layout import ALPHA_PLANE, BLOCK, LOG_SCALE, QUATERNION, ROWS, USAGE, AdamUpdate, Lens, Rates
 
 _BLOCKS = 4
 _LENS = Lens(fx=40.0, fy=44.0, cx=19.0, cy=17.0, width=41, height=30, near=0.1)
 _BACKGROUND = (0.3, 0.5, 0.7)
+# Of the summed size of a result. Rounding accounts for about 1e-5, and a pixel that falls on the other side of a
+# threshold for up to 1e-3.
+_TOLERANCE = 5e-3
 
 
-def run_trial(device: torch.device, *, degree: int = 3, geometry: bool = False) -> dict[str, Tensor]:
+def run_trial(device: torch.device, *, geometry: bool = False) -> dict[str, Tensor]:
     """The results of one training step, on the CPU whatever the device."""
     generator = torch.Generator().manual_seed(0)
     table = torch.randn(_BLOCKS, ROWS, BLOCK, generator=generator, device="cpu") * 0.5
@@ -27,12 +30,29 @@ def run_trial(device: torch.device, *, degree: int = 3, geometry: bool = False) 
     table = select_splats(table.to(device), torch.arange(_BLOCKS * BLOCK, device=device).flip(0)).requires_grad_()
     update = AdamUpdate(torch.zeros_like(table), torch.zeros_like(table), Rates(*[0.01] * len(Rates._fields)))
     usage = table.new_zeros(_BLOCKS * BLOCK, USAGE)
+    before = table.detach().clone()
 
     with torch.enable_grad():
-        projected = project_splats(table, pose, _LENS, degree, update)
+        projected = project_splats(table, pose, _LENS, 3, update)
         planes = rasterise(projected, bin_splats(projected), _BACKGROUND, geometry=geometry, usage=usage)
         loss, _ = photometric_loss(planes, photo.to(device), None, _BACKGROUND, 0.2)
-        loss.backward()
+        (loss + 0.02 * planes[ALPHA_PLANE:].square().mean()).backward()
     assert pose.grad is not None
-    results = {"picture": planes, "loss": loss, "gradient": update.first, "pose gradient": pose.grad, "usage": usage}
+    results = {
+        "picture": planes,
+        "loss": loss,
+        "gradient": update.first,
+        "pose gradient": pose.grad,
+        "usage": usage,
+        "step": table.detach() - before,
+    }
     return {name: values.detach().cpu() for name, values in results.items()}
+
+
+def disagreement(results: dict[str, Tensor], reference: dict[str, Tensor]) -> str | None:
+    """The first result that is further from the reference than rounding explains, in words."""
+    for name, expected in reference.items():
+        error = ((results[name] - expected).abs().sum() / expected.abs().sum()).item()
+        if not error <= _TOLERANCE:  # so that NaN fails
+            return f"the {name} differs by {error:.1%}"
+    return None
