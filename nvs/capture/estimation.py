@@ -22,7 +22,7 @@ from nvs.formats.pictures import write_picture
 
 FEWEST_PHOTOS, MOST_PHOTOS = 3, 2000
 
-_USUAL = Effort(size=1280, features=3072, contrast=0.005, partners=10)
+_USUAL = Effort(size=1024, features=2048, contrast=0.005, partners=10)
 _THOROUGH = Effort(size=1600, features=8192, contrast=0.002, partners=20, lenient=True)
 _GOOD_SHARE, _LEAST_SHARE = 0.95, 0.5
 _FEWEST_POINTS = 20  # a camera that sees fewer is not held in place
@@ -39,6 +39,10 @@ def estimate_poses(capture: Capture, scratch: Path) -> None:
         progress.note(f"Placed {len(best.images)} of {len(pictures)} photos. Trying again with more features.")
         best = _better(best, _attempt(list(pictures.values()), _THOROUGH, scratch))
     needed = max(FEWEST_PHOTOS, _LEAST_SHARE * len(pictures))
+    if len(best.images) < needed and all(picture.focal is None for picture in pictures.values()):
+        progress.note("The photos may come from different cameras. Trying again with a lens for each.")
+        separate = [replace(picture, group=number) for number, picture in enumerate(pictures.values())]
+        best = _better(best, _attempt(separate, _THOROUGH, scratch))
     if len(best.images) < needed and any(shot.object_mask for shot in capture.shots):
         progress.note("The object alone has too little texture. Trying again with its surroundings.")
         whole = Capture("photos", [replace(shot, object_mask=None) for shot in capture.shots])

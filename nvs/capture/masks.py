@@ -61,6 +61,8 @@ def _pair(shots: list[Shot], folder: Path) -> dict[str, Path]:
     for shot in shots:
         if path := next((files[name] for name in _mask_names(shot.name) if name in files), None):
             found[shot.name] = path
+    if {path.resolve() for path in found.values()} & {shot.path.resolve() for shot in shots}:
+        raise NvsError(f"{folder} holds the pictures themselves. Put the masks in a folder of their own.")
     if not found:
         example = PurePosixPath(shots[0].name)
         raise NvsError(

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from nvs import progress
 from nvs.capture.posed import find_colmap_models, read_blender_scene, read_colmap_scene, read_transforms_scene
 from nvs.capture.shots import Capture, Shot, natural_order, some_of
 from nvs.errors import NvsError
@@ -21,6 +22,7 @@ _UNSUPPORTED = {
     }.items()
     for suffix in suffixes.split()
 }
+_COMPANION_FOLDERS = ("mask", "masks", "images_2", "images_4", "images_8")  # the last are small copies of images/
 _UNSUPPORTED_DATASETS = {"poses_bounds.npy": "LLFF", "cameras.npz": "DTU", "cameras_sphere.npz": "DTU"}
 
 
@@ -92,7 +94,11 @@ def _read_photos(source: Path, passed_over: list[Path]) -> Capture:
                 "Give its folder of pictures instead, and their poses will be estimated."
             )
     capture = Capture("photos")
-    files = list_files(source, passed_over)
+    companions = [source / name for name in _COMPANION_FOLDERS if (source / name).is_dir()]
+    companions = [folder for folder in companions if folder.name.startswith("mask") or (source / "images").is_dir()]
+    if unasked := [folder.name for folder in companions if folder.resolve() not in map(Path.resolve, passed_over)]:
+        progress.note(f"Not taken for photos: the pictures in {some_of(unasked)}.")
+    files = list_files(source, passed_over + companions)
     photo_stems = {path.with_suffix("") for path in files if path.suffix.lower() in SUFFIXES}
     for path in files:
         name, suffix = path.relative_to(source).as_posix(), path.suffix.lower()

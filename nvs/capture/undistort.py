@@ -98,7 +98,7 @@ def pinhole_within(lens: Lens) -> Lens:
 
 @lru_cache(maxsize=2)
 def _source_pixels(lens: Lens) -> np.ndarray:
-    """For each pixel of the pinhole, where to read it: float32 [height, width, 2], with OpenCV's whole-number centres."""
+    """Where to read each pixel of the pinhole: float32 [height, width, 2], with OpenCV's whole-number centres."""
     centres = np.stack(np.meshgrid(np.arange(lens.width), np.arange(lens.height)), axis=-1) + 0.5
     return (lens.pixels(pinhole_within(lens).plane(centres)) - 0.5).astype(np.float32)
 

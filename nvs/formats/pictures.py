@@ -70,7 +70,8 @@ def read_info(path: Path) -> PictureInfo:
     mirrored, turns = _ORIENTATIONS.get(tags.get(tag.Orientation, 1), (False, 0))
     device = repr([tags.get(key) for key in (tag.Make, tag.Model, tag.FocalLength, tag.FocalLengthIn35mmFilm)])
     gimbal = re.search(rb'GimbalPitchDegree(?:="|>)([-+]?\d+(?:\.\d+)?)', xmp)
-    pitch = float(np.radians(float(gimbal[1]))) if gimbal else None
+    degrees = float(gimbal[1]) if gimbal else 0  # some drones write 0 whatever the truth
+    pitch = float(np.radians(degrees)) if 0 < abs(degrees) <= 91 else None
     is_panorama = re.search(rb'ProjectionType(?:="|>)(equirectangular|cylindrical)', xmp) is not None
     return PictureInfo(width, height, mirrored, turns, device, _focal(tags, width, height), pitch, is_panorama)
 

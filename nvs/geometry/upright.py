@@ -28,7 +28,12 @@ def estimate_up(poses: np.ndarray, points: np.ndarray, pitches: np.ndarray | Non
     face several ways. Weaker cues decide the pitch that is left open when they all face one way.
     """
     rights, tops, forwards = poses[:, :3, 0], poses[:, :3, 1], -poses[:, :3, 2]
-    landmarks = [axis for axis in (_dominant_normal(_thinned(points)), _travel_axis(poses)) if axis is not None]
+    offsets = poses[:, :3, 3] - poses[:, :3, 3].mean(0)
+    (thin, middle, long), axes = np.linalg.eigh(offsets.T @ offsets)
+    straight_path = axes[:, 2] if middle < 0.02 * long else None
+    landmarks = [axis for axis in (_dominant_normal(_thinned(points)), straight_path) if axis is not None]
+    # A sheet of cameras flatter than a hand can hold is probably a survey flight, with no leaning to the horizon.
+    horizon_weight = 0.0005 if len(poses) >= 8 and thin < 0.03**2 * middle and straight_path is None else 0.005
     pitches = np.full(len(poses), np.nan) if pitches is None else pitches
     recorded = np.isfinite(pitches)
 
@@ -37,7 +42,8 @@ def estimate_up(poses: np.ndarray, points: np.ndarray, pitches: np.ndarray | Non
         total = _robust(ups @ rights.T).mean(1)
         total += _robust(np.minimum(uprightness, 0)).mean(1)  # cameras are not upside down
         total += 0.05 * (np.maximum(rise - 0.8, 0) ** 2).mean(1)  # straight down is likelier than straight up
-        total += 0.005 * (1 - uprightness).mean(1)  # all else equal, they look at the horizon
+        # All else equal, they look at the horizon, and sooner below it than above.
+        total += horizon_weight * (1 - uprightness + 1.2 * np.maximum(rise, 0) ** 2).mean(1)
         for axis in landmarks:  # floors, walls and straight paths tend to be level or plumb
             cosine = ups @ axis
             total += 0.05 * _robust(cosine * np.sqrt(np.maximum(1 - cosine**2, 0)))
@@ -69,7 +75,8 @@ def estimate_centre(poses: np.ndarray, points: np.ndarray) -> np.ndarray:
     guess = np.median(targets or positions + spread * forwards, axis=0)
     across = np.eye(3) - forwards[:, :, None] * forwards[:, None, :]  # [N, 3, 3], drops the part along each axis
     pull = (across @ (positions - guess)[:, :, None]).mean(0)[:, 0]
-    meeting = guess + np.linalg.solve(across.mean(0) + 0.01 * np.eye(3), pull)
+    stiffness = across.mean(0)  # damped least squares: axes within ten degrees or so say little about distance
+    meeting = guess + np.linalg.solve(stiffness @ stiffness + 0.02**2 * np.eye(3), stiffness @ pull)
     in_front = np.einsum("ni,ni->n", meeting - positions, forwards) > 0
     return meeting if in_front.mean() > 0.8 else guess
 
@@ -104,10 +111,3 @@ def _dominant_normal(points: np.ndarray) -> np.ndarray | None:
     if len(plane) < len(points) / 4:
         return None
     return np.linalg.eigh(np.cov(plane.T))[1][:, 0]
-
-
-def _travel_axis(poses: np.ndarray) -> np.ndarray | None:
-    """The direction of the cameras' path, if it is nearly straight."""
-    offsets = poses[:, :3, 3] - poses[:, :3, 3].mean(0)
-    variances, axes = np.linalg.eigh(offsets.T @ offsets)
-    return axes[:, 2] if variances[1] < 0.02 * variances[2] else None

@@ -105,7 +105,7 @@ def read_manifest(root: Path) -> dict[str, Any] | None:
         return None
     if manifest["format"] > FORMAT_VERSION:
         raise NvsError(
-            f"The project {root} has format {manifest['format']}, and this nvs knows only {FORMAT_VERSION}. Upgrade nvs."
+            f"The project {root} has format {manifest['format']}; this nvs knows only {FORMAT_VERSION}. Upgrade nvs."
         )
     return manifest
 

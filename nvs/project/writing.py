@@ -14,7 +14,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from nvs.errors import NvsError
-from nvs.formats.files import replacing, write_json
+from nvs.formats.files import write_json
 from nvs.formats.point_ply import write_points
 from nvs.formats.transforms import Frame, Transforms, write_transforms
 from nvs.project.directory import FORMAT_VERSION, MANIFEST, POINTS, TRANSFORMS, path_within, read_manifest
@@ -65,13 +65,15 @@ class Draft:
         written = _written_files(root)
         if written is None:  # no record: replace what is in the way, and leave the rest
             written = files
-        written = [name for name in written if _is_process_file(root, name) and (root / name).is_file()]
+        written = [name for name in sorted(set(written)) if _is_process_file(root, name) and (root / name).is_file()]
         for name in files:
             if not _is_process_file(root, name):
                 raise NvsError(f"{root / name} leads out of the project through a link. Remove the link.")
         moves = [(root / name, root / _WORK / "old" / name) for name in written]
         moves += [(self.folder / name, root / name) for name in files]
-        previous = manifest_path.read_bytes() if manifest_path.exists() else None
+        previous = root / _WORK / MANIFEST  # undoing is then all renames, and works on a full disk
+        if manifest_path.exists():
+            shutil.copyfile(manifest_path, previous)
         begun: list[tuple[Path, Path]] = []
         try:
             # Should the process be killed among the moves, this tells the next one which files are its to replace.
@@ -87,11 +89,10 @@ class Draft:
             for origin, target in reversed(begun):
                 if target.exists():
                     target.rename(origin)
-            if previous is None:
-                manifest_path.unlink(missing_ok=True)
+            if previous.exists():
+                previous.replace(manifest_path)
             else:
-                with replacing(manifest_path) as temporary:
-                    temporary.write_bytes(previous)
+                manifest_path.unlink(missing_ok=True)
             raise
         finally:
             for folder in {root / parent for name in [*written, *files] for parent in Path(name).parents[:-1]}:

@@ -1,0 +1,139 @@
+import errno
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nvs.api.process import is_processed, process
+from nvs.errors import NvsError
+from nvs.project.directory import open_project
+from nvs.project.writing import drafting
+from tests.capture.datasets import edit_json, photograph, ring, save, snapshot, write_transforms_scene
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_transforms_scene(tmp_path / "source")
+
+
+@pytest.fixture
+def other(tmp_path):
+    return write_transforms_scene(tmp_path / "other", ring(2), ["0.png", "sub/new.png"])
+
+
+@pytest.fixture
+def root(source, tmp_path):
+    return process(source, project=tmp_path / "project").project
+
+
+def test_the_default_project_is_made_here_and_the_source_is_only_read(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = snapshot(source)
+    result = process("source")
+    assert (result.project, result.views, result.width, result.height) == (Path("nvs-project"), 4, 64, 48)
+    assert sorted(path.name for path in result.project.iterdir()) == [
+        "images",
+        "nvs.json",
+        "points.ply",
+        "transforms.json",
+    ]
+    assert snapshot(source) == before
+
+
+def test_force_replaces_only_what_nvs_wrote(root, other):
+    kept = ["runs/a/model.safetensors", "renders/a.mp4", "exports/a.glb", "notes.txt", "images/mine.png"]
+    for name in kept:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("mine")
+    edit_json(root / "nvs.json", lambda manifest: manifest["files"].extend([*kept[:4], "images/../../other/0.png"]))
+    with pytest.raises(NvsError, match="--force"):
+        process(other, project=root)
+    process(other, project=root, force=True)
+    files = {name for name, content in snapshot(root).items() if content}
+    assert files == {*kept, "images/0.png", "images/sub/new.png", "nvs.json", "points.ply", "transforms.json"}
+    assert (other / "0.png").exists()
+
+
+def test_a_users_file_is_not_overwritten(root, other):
+    save(root / "images/sub/new.png", photograph(ring()[3]))
+    before = snapshot(root)
+    with pytest.raises(NvsError, match="in the way"):
+        process(other, project=root, force=True)
+    assert snapshot(root) == before
+
+
+def test_the_same_source_gives_the_same_cameras_so_runs_stay_valid(source, root):
+    digest = open_project(root).cameras_digest
+    (root / "nvs.json").write_text("damaged")
+    process(source, project=root, force=True)
+    assert open_project(root).cameras_digest == digest
+
+
+def test_other_folders_and_the_source_itself_are_never_written_to(source, other, root, tmp_path):
+    before = snapshot(tmp_path)
+    for given, target, message in [
+        (source, other, "neither a project"),
+        (source, source, "neither a project"),
+        (source, other / "0.png", "neither a project"),
+        (source, other / "0.png/below", "Cannot make the project"),
+        (root, root, "would replace"),
+        (root / "images", root, "would replace"),
+    ]:
+        with pytest.raises(NvsError, match=message):
+            process(given, project=target, force=True)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
+def test_a_failure_at_any_move_leaves_the_project_as_it_was(root, other, monkeypatch, failure):
+    before, rename = snapshot(root), Path.rename
+    for fatal in range(10):  # six files go out, and four come in
+        calls = iter(range(100))
+
+        def failing(path, target, fatal=fatal, calls=calls):
+            if next(calls) == fatal:
+                raise failure
+            return rename(path, target)
+
+        monkeypatch.setattr(Path, "rename", failing)
+        with pytest.raises((KeyboardInterrupt, NvsError)):
+            process(other, project=root, force=True)
+        assert snapshot(root) == before
+
+
+def test_a_kill_among_the_moves_does_not_block_the_next_try(root, other):
+    program = """
+import os, pathlib, sys
+from nvs.api.process import process
+rename = pathlib.Path.rename
+pathlib.Path.rename = lambda path, target: os._exit(9) if path.name == "new.png" else rename(path, target)
+process(sys.argv[1], project=sys.argv[2], force=True)
+"""
+    assert subprocess.run([sys.executable, "-c", program, other, root]).returncode == 9
+    with pytest.raises(NvsError, match="half written"):
+        open_project(root)
+    process(other, project=root)
+    assert snapshot(root) == snapshot(process(other, project=root.parent / "fresh").project)
+
+
+def test_two_processes_do_not_share_a_project(source, tmp_path):
+    with drafting(tmp_path / "project", force=False), pytest.raises(NvsError, match="Another"):
+        process(source, project=tmp_path / "project")
+
+
+def test_is_processed_follows_content_and_options(source, other, root, tmp_path):
+    assert is_processed(shutil.copytree(source, tmp_path / "moved"), project=root)
+    assert not is_processed(source, project=root, max_size=32)
+    assert not is_processed(source, project=root, masks=save(tmp_path / "m/0.png", photograph(ring()[0])).parent)
+    assert not is_processed(other, project=root)
+    assert not is_processed(source, project=tmp_path / "absent")
+    save(source / "images/0.png", photograph(ring()[1]))
+    assert not is_processed(source, project=root)
+
+
+@pytest.mark.parametrize("size", [0, -5, 10**6, 800.5, "800"])
+def test_a_bad_size_is_refused(source, tmp_path, size):
+    with pytest.raises(NvsError, match="--max-size"):
+        process(source, project=tmp_path / "project", max_size=size)

@@ -1,0 +1,106 @@
+"""Small posed datasets, written here without nvs, whose pictures show a known function of each ray's direction."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+WIDTH, HEIGHT, FOCAL = 64, 48, 60.0
+
+
+def look_at(position, target=(0, 0, 0), up=(0, 0, 1)):
+    back = np.subtract(position, target) / np.linalg.norm(np.subtract(position, target))
+    right = np.cross(up, back) / np.linalg.norm(np.cross(up, back))
+    pose = np.eye(4)
+    pose[:3] = np.column_stack([right, np.cross(back, right), back, position])
+    return pose
+
+
+def ring(count=4):
+    return [look_at((3 * np.cos(turn), 3 * np.sin(turn), 1)) for turn in np.arange(count) * 2 * np.pi / count]
+
+
+def random_motion(seed):
+    generator, motion = np.random.default_rng(seed), np.eye(4)
+    motion[:3, :3] = Rotation.from_quat(generator.normal(size=4)).as_matrix()
+    motion[:3, 3] = generator.normal(size=3) * 10
+    return motion
+
+
+def sky(directions):
+    """The colour, 0 to 255, seen along world directions [..., 3]."""
+    return 140 + 100 * np.sin(9 * directions / np.linalg.norm(directions, axis=-1, keepdims=True))
+
+
+def photograph(pose, k1=0.0, size=(WIDTH, HEIGHT), centre=(WIDTH / 2, HEIGHT / 2)):
+    pixels = np.stack(np.meshgrid(np.arange(size[0]), np.arange(size[1])), -1) + 0.5
+    plane = distorted = (pixels * WIDTH / size[0] - centre) / FOCAL
+    for _ in range(30):
+        plane = distorted / (1 + k1 * np.sum(plane**2, -1, keepdims=True))
+    rays = np.dstack([plane[..., 0], -plane[..., 1], -np.ones(plane.shape[:2])])
+    return np.rint(sky(rays @ pose[:3, :3].T)).astype(np.uint8)
+
+
+def sky_error(project):
+    """How far the project's pictures are from what their cameras should see: the worst mean, and the worst pixel."""
+    errors = []
+    for view in project.views:
+        directions = view.camera.directions(view.camera.pixel_centres()) @ project.source_to_project[:3, :3]
+        errors.append(np.abs(view.read_picture()[..., :3] - sky(directions)))
+    return max(error.mean() for error in errors), max(error.max() for error in errors)
+
+
+def save(path, pixels, orientation=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if orientation:
+        options["exif"] = Image.Exif()
+        options["exif"][0x0112] = orientation
+    Image.fromarray(pixels).save(path, quality=98, subsampling=0, **options)
+    return path
+
+
+def write_transforms_scene(folder, poses=None, names=None, orientation=None, size=(WIDTH, HEIGHT), **top):
+    poses = ring() if poses is None else poses
+    names = names or [f"images/{index}.png" for index in range(len(poses))]
+    centre = top.get("cx", WIDTH / 2), top.get("cy", HEIGHT / 2)
+    for name, pose in zip(names, poses, strict=True):
+        save(folder / name, photograph(pose, top.get("k1", 0), size, centre), orientation)
+    frames = [{"file_path": name, "transform_matrix": pose.tolist()} for name, pose in zip(names, poses, strict=True)]
+    (folder / "transforms.json").write_text(
+        json.dumps({"w": WIDTH, "h": HEIGHT, "fl_x": FOCAL, **top, "frames": frames})
+    )
+    return folder
+
+
+def write_colmap_text(folder, poses, names, k1=0.0):
+    folder.mkdir(parents=True)
+    (folder / "cameras.txt").write_text(f"7 SIMPLE_RADIAL {WIDTH} {HEIGHT} {FOCAL} {WIDTH / 2} {HEIGHT / 2} {k1}\n")
+    lines = ["# images"]
+    for index, (pose, name) in enumerate(zip(poses, names, strict=True)):
+        rotation = (pose[:3, :3] * (1, -1, -1)).T
+        x, y, z, w = Rotation.from_matrix(rotation).as_quat()
+        numbers = " ".join(map(str, (w, x, y, z, *(-rotation @ pose[:3, 3]))))
+        lines += [f"{90 - index} {numbers} 7 {name}", "" if index else "1.5 2.5 -1 32.0 24.0 5"]
+    (folder / "images.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    (folder / "points3D.txt").write_text("9 0.1 0.2 0.3 1 2 3 0.5\n5 0 0 0 10 20 30 0.25 90 1\n")
+    return folder
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def snapshot(folder):
+    return {path.relative_to(folder).as_posix(): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def ask_pycolmap(code, *arguments):
+    """Run `code`, which sets `answer`, where pycolmap cannot harm this process."""
+    program = f"import zlib, json, sys, numpy as np, pycolmap\n{code}\nprint(json.dumps(answer))"
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)

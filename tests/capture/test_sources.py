@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from nvs.capture.shots import view_stems
+from nvs.capture.sources import read_source
+from nvs.errors import NvsError
+from tests.capture.datasets import save
+
+GREY = np.full((8, 8, 3), 128, np.uint8)
+
+
+def test_a_folder_gives_its_own_photos_in_natural_order(tmp_path):
+    for name in ["10.JPG", "2.jpeg", "day 2/1.Png", "._2.jpeg", ".cache/a.jpg", "old/images/a.jpg", "masks/2.png"]:
+        save(tmp_path / name, GREY)
+    save(tmp_path / "target/a.jpg", GREY)
+    save(tmp_path / "round.jpg", GREY, xmp=b'GPano:ProjectionType="equirectangular"')
+    for name in ["old/nvs.json", "notes.txt", "10.CR2", "phone.heic", "broken.jpg"]:
+        (tmp_path / name).write_text("text")
+    capture = read_source(tmp_path, [tmp_path / "target"])
+    assert [shot.name for shot in capture.shots] == ["2.jpeg", "10.JPG", "day 2/1.Png"]
+    assert sorted(capture.left_out) == ["broken.jpg", "phone.heic", "round.jpg"]
+
+
+@pytest.mark.parametrize(
+    "file, source, message",
+    [
+        ("notes.txt", ".", "no JPEG or PNG pictures"),
+        ("notes.txt", "absent", "does not exist"),
+        ("a.jpg", "a.jpg", "single file"),
+        ("a.MOV", "a.MOV", "video is not supported"),
+        ("a.mp4", ".", "video is not supported"),
+        ("a.HEIC", ".", "HEIC is not supported"),
+        ("poses_bounds.npy", ".", "LLFF"),
+        ("cameras_sphere.npz", ".", "DTU"),
+        ("transforms.json", ".", "not valid JSON"),
+    ],
+)
+def test_sources_that_cannot_be_used_say_why(tmp_path, file, source, message):
+    (tmp_path / file).write_text("text")
+    with pytest.raises(NvsError, match=message):
+        read_source(tmp_path / source, [])
+
+
+def test_names_become_unique_and_stay_inside_the_project():
+    names = ["a.jpg", "A.png", "a_2.jpg", "b/a.jpg", "../../up.jpg", "/root.jpg", "C:\\x\x1b\udcff.jpg", "v1.2.jpg"]
+    assert list(view_stems(names).values()) == ["a", "A_3", "a_2", "b/a", "up", "root", "C__x__", "v1.2"]
