@@ -1,1 +1,31 @@
-"""Photos to camera poses, a radiance field, novel views and a mesh."""
+"""Photos to camera poses, a radiance field, novel views and a mesh.
+
+Each command of `nvs` is the function of the same name here. They are imported on first use, since most load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from nvs.errors import NvsError
+
+__version__ = "0.1.0"
+__all__ = ["NvsError", "__version__", "demo", "eval", "export_mesh", "info", "process", "render", "run", "train"]
+
+if TYPE_CHECKING:
+    from nvs.api.demo import demo
+    from nvs.api.eval import eval
+    from nvs.api.export_mesh import export_mesh
+    from nvs.api.info import info
+    from nvs.api.process import process
+    from nvs.api.render import render
+    from nvs.api.run import run
+    from nvs.api.train import train
+else:  # hidden from type checkers, which would otherwise accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'nvs' has no attribute {name!r}")
+        return getattr(import_module(f"nvs.api.{name}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,26 @@
+"""`nvs eval`"""
+
+import nvs
+from nvs_cli import options
+from nvs_cli.outcome import conclude, working
+from nvs_cli.suggestions import suggestion
+from nvs_cli.text import counted
+
+
+def eval(
+    project: options.Project = None,
+    run: options.Run = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Score a model on the photos that it held out."""
+    with working(as_json):
+        result = nvs.eval(project=project, run=run, device=device)
+    views = counted(result.views, "held-out view" if result.split == "test" else "training view")
+    worst = min(result.per_view, key=lambda score: score.psnr)
+    lines = [
+        f"{result.run}: PSNR {result.psnr:.2f} dB and SSIM {result.ssim:.3f} on {views}.",
+        f"The worst is {worst.name}, at {worst.psnr:.2f} dB.",
+        f"Wrote {result.metrics} and {result.comparison}",
+    ]
+    conclude(result, as_json, lines, [suggestion("render", "--path", "orbit", project=project, run=result.run)])

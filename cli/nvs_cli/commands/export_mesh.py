@@ -1,0 +1,48 @@
+"""`nvs export-mesh`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import nvs
+from nvs_cli import options
+from nvs_cli.outcome import conclude, working
+from nvs_cli.suggestions import suggestion
+
+
+def export_mesh(
+    method: Annotated[str, Option("--method", metavar="NAME", help="tsdf fuses the model's depth maps.")] = "tsdf",
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            readable=False,
+            help="A .glb, .obj or .ply file. By default the project's exports/RUN.glb.",
+        ),
+    ] = None,
+    resolution: Annotated[
+        int | None,
+        Option("--resolution", metavar="N", help="Voxels along the longest side. By default it follows the photos."),
+    ] = None,
+    frame: Annotated[
+        str, Option("--frame", metavar="upright|source", help="source keeps a posed input's own coordinates.")
+    ] = "upright",
+    project: options.Project = None,
+    run: options.Run = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Write the model's surface as a coloured mesh."""
+    with working(as_json):
+        result = nvs.export_mesh(
+            project=project, run=run, device=device, method=method, output=output, resolution=resolution, frame=frame
+        )
+    lines = [
+        f"Wrote {result.output}: {result.faces:,} faces and {result.vertices:,} vertices, "
+        f"at resolution {result.resolution}.",
+        "Open it in Blender or any other mesh viewer.",
+    ]
+    conclude(result, as_json, lines, [suggestion("info", project=project)])

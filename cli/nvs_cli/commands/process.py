@@ -1,0 +1,33 @@
+"""`nvs process`"""
+
+import nvs
+from nvs_cli import options
+from nvs_cli.outcome import conclude, working
+from nvs_cli.suggestions import suggestion
+from nvs_cli.text import counted
+
+
+def process(
+    source: options.Source,
+    max_size: options.MaxSize = 1600,
+    masks: options.Masks = None,
+    object_masks: options.ObjectMasks = None,
+    force: options.Force = False,
+    project: options.Project = None,
+    as_json: options.Json = False,
+) -> None:
+    """Estimate or import camera poses, and make a project."""
+    with working(as_json):
+        result = nvs.process(
+            source, project=project, max_size=max_size, masks=masks, object_masks=object_masks, force=force
+        )
+    facts = [
+        f"{counted(result.views, 'view')} of up to {result.width}x{result.height}",
+        counted(result.points, "point"),
+    ]
+    if result.reprojection_error is not None:
+        facts.append(f"a reprojection error of {result.reprojection_error:.2f} px")
+    if result.left_out:
+        facts.append(f"{counted(len(result.left_out), 'file')} left out")
+    lines = [f"Wrote the project {result.project}: {', '.join(facts)}."]
+    conclude(result, as_json, lines, [suggestion("train", project=result.project)])

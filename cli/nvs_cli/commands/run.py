@@ -1,0 +1,59 @@
+"""`nvs run`"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import nvs
+from nvs_cli import options
+from nvs_cli.outcome import conclude, working
+from nvs_cli.suggestions import suggestion
+
+if TYPE_CHECKING:
+    from nvs.api.run import RunResult
+
+
+def run(
+    source: options.Source,
+    max_size: options.MaxSize = 1600,
+    masks: options.Masks = None,
+    object_masks: options.ObjectMasks = None,
+    force: options.Force = False,
+    time: options.Time = None,
+    steps: options.Steps = None,
+    holdout: options.Holdout = None,
+    project: options.Project = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Process, train, render and export a mesh in one go.
+
+    What is done already is skipped, and an interrupted run is resumed.
+    """
+    with working(as_json):
+        result = nvs.run(
+            source,
+            project=project,
+            max_size=max_size,
+            masks=masks,
+            object_masks=object_masks,
+            force=force,
+            time=time,
+            steps=steps,
+            holdout=holdout,
+            device=device,
+        )
+    conclude_run(result, as_json)
+
+
+def conclude_run(result: "RunResult", as_json: bool, more: Sequence[str] = ()) -> None:
+    if result.finished:
+        outputs = {"train": result.model, "render": result.video, "export-mesh": result.mesh}
+        lines = [f"{'Kept' if step in result.skipped else 'Wrote'} {path}" for step, path in outputs.items()]
+    else:
+        lines = [
+            f"Wrote {result.model}",
+            "Training was interrupted. The model can be used as it is; to resume, repeat this command.",
+        ]
+    path = "spiral" if result.finished else "orbit"
+    then = [suggestion("render", "--path", path, project=result.project, run=result.run)]
+    conclude(result, as_json, [*lines, *more], then, finished=result.finished)

@@ -1,0 +1,62 @@
+"""`nvs train`"""
+
+from typing import Annotated
+
+from typer import Option
+
+import nvs
+from nvs_cli import options
+from nvs_cli.outcome import conclude, working
+from nvs_cli.suggestions import suggestion
+from nvs_cli.text import counted, duration
+
+
+def train(
+    method: Annotated[str | None, Option("--method", metavar="NAME", help="What to fit. By default splat.")] = None,
+    time: options.Time = None,
+    steps: options.Steps = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="RUN", help="The run's name. By default splat-1, splat-2 and so on.")
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Spend what is left of the budget of the run --name, or of the latest.")
+    ] = False,
+    from_run: Annotated[str | None, Option("--from", metavar="RUN", help="Start from this run's model.")] = None,
+    holdout: options.Holdout = None,
+    seed: Annotated[
+        int | None, Option("--seed", metavar="N", help="By default 0. With --steps, a run repeats exactly on the CPU.")
+    ] = None,
+    project: options.Project = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Fit a model to the project's photos, as a new run.
+
+    Without --time or --steps, the budget follows the capture and the device. Ctrl-C leaves a model that can be used,
+    and resumed.
+    """
+    with working(as_json):
+        result = nvs.train(
+            project=project,
+            method=method,
+            time=time,
+            steps=steps,
+            name=name,
+            resume=resume,
+            from_run=from_run,
+            holdout=holdout,
+            seed=seed,
+            device=device,
+        )
+    facts = [f"{counted(result.steps, 'step')} in {duration(result.seconds)}"]
+    facts += [f"{count:,} {what}" for what, count in result.counts.items()]
+    if result.training_psnr is not None:
+        facts.append(f"{result.training_psnr:.1f} dB on the training photos")
+    lines = [f"Wrote {result.model}: {', '.join(facts)}."]
+    then = [suggestion("render", "--path", "orbit", project=result.project, run=result.run)]
+    if not result.finished:
+        lines.append("Training was interrupted. The model can be used as it is, and the run can be resumed.")
+        then.insert(0, suggestion("train", "--resume", "--name", result.run, project=result.project))
+    elif result.held_out:
+        then.append(suggestion("eval", project=result.project, run=result.run))
+    conclude(result, as_json, lines, then, finished=result.finished)

@@ -1,0 +1,75 @@
+"""The entry point, and the table of commands."""
+
+import io
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+import nvs
+from nvs_cli.commands.demo import demo
+from nvs_cli.commands.eval import eval
+from nvs_cli.commands.export_mesh import export_mesh
+from nvs_cli.commands.info import info
+from nvs_cli.commands.process import process
+from nvs_cli.commands.render import render
+from nvs_cli.commands.run import run
+from nvs_cli.commands.train import train
+from nvs_cli.text import printable
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # A usage error, whose class typer does not export, repeats surplus arguments: file names, after a wildcard.
+            if hasattr(error, "message"):
+                error.message = printable(str(error.message))
+            raise
+
+
+app = typer.Typer(
+    cls=_Commands,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (process, train, render, export_mesh, eval, info, run, demo):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"nvs {nvs.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Photos to camera poses, a radiance field, novel views and a mesh, with or without a GPU.
+
+    \b
+      nvs process PHOTOS
+      nvs train
+      nvs render --path orbit
+      nvs export-mesh
+
+    With no photos at hand, try `nvs demo`.
+    """
+
+
+def main() -> None:
+    # Read once, when torch loads. Threads that spin while they wait starve the kernels' own on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for names that the encoding lacks
+    app(prog_name="nvs")

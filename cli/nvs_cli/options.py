@@ -1,0 +1,51 @@
+"""The options that several commands share.
+
+Values are checked by the functions that the commands call, so that Python callers get the same messages. For the same
+reason paths have `readable=False`, which only turns typer's own check off.
+"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Project = Annotated[
+    Path | None,
+    Option(
+        "--project",
+        "-p",
+        metavar="DIR",
+        readable=False,
+        help="The project. By default the current folder if it is one, else ./nvs-project.",
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON object; all else goes to stderr.")]
+Device = Annotated[str, Option("--device", metavar="auto|cpu|cuda[:N]", help="Where to compute.")]
+Run = Annotated[str | None, Option("--run", metavar="RUN", help="The run whose model to use. By default the latest.")]
+
+Source = Annotated[
+    Path,
+    Argument(
+        metavar="SOURCE",
+        readable=False,
+        help="A folder of JPEG or PNG photos; or a COLMAP model, a transforms.json or a Blender scene.",
+    ),
+]
+MaxSize = Annotated[int, Option("--max-size", metavar="PX", help="Shrink larger pictures to this long side.")]
+Masks = Annotated[
+    Path | None,
+    Option("--masks", metavar="DIR", readable=False, help="Masks named like the pictures; black is ignored."),
+]
+ObjectMasks = Annotated[
+    Path | None,
+    Option("--object-masks", metavar="DIR", readable=False, help="A mask for each picture; black is empty space."),
+]
+Force = Annotated[
+    bool, Option("--force", help="Replace an existing project's pictures and cameras. Its runs and outputs are kept.")
+]
+
+Time = Annotated[str | None, Option("--time", metavar="90s|5m", help="How long to train.")]
+Steps = Annotated[int | None, Option("--steps", metavar="N", help="How many steps to train, in place of --time.")]
+Holdout = Annotated[
+    int | None, Option("--holdout", metavar="N", help="Keep every Nth photo out of training, for `nvs eval`.")
+]

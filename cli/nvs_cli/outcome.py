@@ -1,0 +1,66 @@
+"""What every command shares: showing progress, turning a failure into a message, and printing the result."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+import typer
+
+from nvs.errors import NvsError
+from nvs_cli.interrupts import reliable_interrupts
+from nvs_cli.text import say
+
+FAILED, INTERRUPTED = 1, 130
+
+
+@contextmanager
+def working(as_json: bool) -> Iterator[None]:
+    """Wraps a command's call. Any error that is not explained here is a bug in nvs, and keeps its traceback."""
+    try:
+        from nvs_cli.reporters import showing_progress  # not at the top: --help has no use for rich
+
+        with showing_progress(), reliable_interrupts():
+            yield
+    except KeyboardInterrupt:
+        _stop("Interrupted.", as_json, INTERRUPTED)
+    except Exception as error:
+        if (message := _explanation(error)) is None:
+            raise
+        _stop(message, as_json, FAILED)
+
+
+def conclude(
+    result: Any, as_json: bool, lines: Iterable[str], then: Iterable[str] = (), *, finished: bool = True
+) -> None:
+    """Say `lines`, and suggest the commands `then`. `result` is the dataclass that --json prints."""
+    for line in [*lines, *(f"{'  or:' if index else 'Next:'} {command}" for index, command in enumerate(then))]:
+        say(line, to_stderr=as_json)
+    if as_json:
+        typer.echo(json.dumps(asdict(result), default=os.fspath))
+    if not finished:
+        raise typer.Exit(INTERRUPTED)
+
+
+def _explanation(error: Exception) -> str | None:
+    torch = sys.modules.get("torch")
+    if isinstance(error, NvsError):
+        return str(error)
+    if isinstance(error, OSError):
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+        return f"{cause}. Check the path, permissions and free space, then run the command again."
+    if isinstance(error, MemoryError) or (torch is not None and isinstance(error, torch.OutOfMemoryError)):
+        return "Out of memory. Close other programs, or use smaller pictures with `nvs process --max-size`."
+    if isinstance(error, ModuleNotFoundError):
+        return f"This needs the Python module '{error.name}', which is missing. Install nvs with its dependencies."
+    return None
+
+
+def _stop(message: str, as_json: bool, status: int) -> NoReturn:
+    say(f"Error: {message}" if status == FAILED else message, to_stderr=True)
+    if as_json:
+        typer.echo(json.dumps({"error": message}))
+    raise typer.Exit(status)

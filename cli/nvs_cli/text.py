@@ -1,0 +1,46 @@
+"""Text for a terminal or a shell. File names can hold anything, and must stay text in both."""
+
+import os
+import shlex
+import subprocess
+import unicodedata
+
+import typer
+
+_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+def printable(text: str) -> str:
+    """With every character that a terminal would act on, or that is no character at all, spelt as an escape."""
+    return "".join(ascii(character)[1:-1] if _is_active(character) else character for character in text)
+
+
+def say(line: str, *, to_stderr: bool = False) -> None:
+    """Print one line, neither wrapped nor styled, so that paths and commands can be copied from it."""
+    typer.echo(printable(line), err=to_stderr)
+
+
+def quoted(word: str) -> str:
+    """As one argument for this system's shell."""
+    if os.name == "nt":
+        return subprocess.list2cmdline([word])
+    if printable(word) == word:
+        return shlex.quote(word)
+    spelt = (chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\{byte:03o}" for byte in os.fsencode(word))
+    return f"$'{''.join(spelt)}'"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _is_active(character: str) -> bool:
+    return (
+        unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
+        or unicodedata.bidirectional(character) in _REORDERING
+    )

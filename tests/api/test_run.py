@@ -1,0 +1,94 @@
+import os
+import shutil
+
+import pytest
+from PIL import Image, ImageOps
+
+import nvs
+from tests.cli.running import interrupt_training_at
+from tests.cli.sources import snapshot
+
+ALL = ["process", "train", "render", "export-mesh"]
+
+
+@pytest.fixture(autouse=True)
+def _short_videos(monkeypatch):
+    monkeypatch.setattr("nvs.api.run.render", lambda **arguments: nvs.render(frames=3, **arguments))
+
+
+def test_only_what_is_missing_is_done(posed_source, trained_project):
+    first = nvs.run(posed_source, project=trained_project)
+    assert (first.run, first.finished, first.skipped) == ("splat-1", True, ["process", "train"])
+    before = snapshot(trained_project)
+    assert nvs.run(posed_source, project=trained_project, force=True).skipped == ALL
+    assert snapshot(trained_project) == before
+    first.mesh.unlink()
+    assert nvs.run(posed_source, project=trained_project).skipped == ALL[:3]
+    assert snapshot(trained_project) == before
+
+
+def test_a_copy_of_a_project_is_as_done_as_the_original(posed_source, trained_project, tmp_path):
+    nvs.run(posed_source, project=trained_project)
+    copy = shutil.copytree(trained_project, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert nvs.run(posed_source, project=copy).skipped == ALL
+
+
+def test_outputs_made_otherwise_or_of_another_model_are_made_again(posed_source, trained_project):
+    first = nvs.run(posed_source, project=trained_project)
+    mesh = first.mesh.read_bytes()
+    nvs.export_mesh(project=trained_project, resolution=45)
+    assert nvs.run(posed_source, project=trained_project).skipped == ALL[:3]
+    assert first.mesh.read_bytes() == mesh
+
+    other = nvs.train(project=trained_project, steps=60)
+    other.model.replace(first.model)
+    shutil.rmtree(other.model.parent)
+    assert nvs.run(posed_source, project=trained_project).skipped == ALL[:2]
+    assert first.mesh.read_bytes() != mesh
+
+
+def test_a_run_is_kept_only_if_it_is_what_was_asked_for(posed_source, trained_project):
+    def run_for(**asked):
+        return nvs.run(posed_source, project=trained_project, **asked).run
+
+    assert run_for(steps=60) == "splat-2"
+    assert run_for(steps=80) == run_for(holdout=6) == "splat-1"
+    assert run_for(steps=60, holdout=4) == "splat-3"
+
+
+@pytest.mark.parametrize("receipted", [False, True])
+def test_other_pictures_from_the_same_cameras_are_not_taken_as_done(posed_source, trained_project, tmp_path, receipted):
+    if receipted:
+        nvs.run(posed_source, project=trained_project)
+    changed = shutil.copytree(posed_source, tmp_path / posed_source.name)
+    with Image.open(changed / "images/01.png") as picture:
+        ImageOps.invert(picture).save(changed / "images/01.png")
+    before = snapshot(trained_project)
+    with pytest.raises(nvs.NvsError, match="--force"):
+        nvs.run(changed, project=trained_project)
+    assert snapshot(trained_project) == before
+
+    nvs.process(changed, project=trained_project, force=True)
+    if receipted:
+        os.utime(trained_project / "nvs.json", (0, 0))
+    again = nvs.run(changed, project=trained_project, steps=80)
+    assert (again.run, again.skipped) == ("splat-2", ["process"])
+
+
+def test_an_interrupted_run_is_resumed_to_the_same_model(posed_source, trained_project, tmp_path, monkeypatch):
+    interrupt_training_at(monkeypatch, 30)
+    stopped = nvs.run(posed_source, project=tmp_path / "new", steps=80, holdout=6, device="cpu")
+    assert (stopped.finished, stopped.video, stopped.mesh) == (False, None, None)
+    nvs.render(project=stopped.project, frames=3)  # of the checkpoint, in the very place that `run` writes to
+    resumed = nvs.run(posed_source, project=stopped.project, device="cpu")
+    assert (resumed.run, resumed.finished, resumed.skipped) == (stopped.run, True, ["process"])
+    assert resumed.model.read_bytes() == (trained_project / "runs/splat-1/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"time": "soon"}, {"time": 5, "steps": 5}, {"steps": 0}, {"holdout": 1}, {"device": "abacus"}]
+)
+def test_a_mistake_about_training_is_refused_before_processing(posed_source, tmp_path, mistake):
+    with pytest.raises(nvs.NvsError):
+        nvs.run(posed_source, project=tmp_path / "new", **mistake)
+    assert not (tmp_path / "new").exists()

@@ -1,0 +1,40 @@
+"""Projects that several test files share. Each is made once; a test that writes gets a copy."""
+
+import os
+import shutil
+
+import pytest
+
+import nvs
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command line does, before torch loads
+
+DEMO_STEPS = 500
+
+
+@pytest.fixture(scope="session")
+def posed_source(tmp_path_factory):
+    """Twelve small photos of the demo scene, with exact cameras and points on its surface. Read only."""
+    from tests.cli.sources import write_posed_source
+
+    return write_posed_source(tmp_path_factory.mktemp("posed") / "scene")
+
+
+@pytest.fixture(scope="session")
+def _trained_original(posed_source, tmp_path_factory):
+    root = tmp_path_factory.mktemp("trained") / "project"
+    nvs.process(posed_source, project=root)
+    nvs.train(project=root, steps=80, holdout=6, device="cpu")
+    return root
+
+
+@pytest.fixture
+def trained_project(_trained_original, tmp_path):
+    """`posed_source` in tmp_path/nvs-project, with the run splat-1: 80 steps, two views held out."""
+    return shutil.copytree(_trained_original, tmp_path / "nvs-project")
+
+
+@pytest.fixture(scope="session")
+def demo_result(tmp_path_factory):
+    """The demo, through the real COLMAP, on a budget of steps so that it does not depend on the machine's speed."""
+    return nvs.demo(project=tmp_path_factory.mktemp("demo"), steps=DEMO_STEPS, device="cpu")
