@@ -1,0 +1,40 @@
+# Every target but gpu-check sets up .venv first, if it is missing or out of date. See docs/development.md.
+
+PYTHON ?= python3
+PROJECT ?= nvs-project
+DATA ?= ../shared/data
+
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test lint bench gpu-check
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("nvs needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --requirement requirements.lock
+	$(BIN)/python -m pip install --no-build-isolation --constraint requirements.lock --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/nvs demo
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python -m tests.benchmarks --data "$(DATA)" $(if $(PROTOTYPE),--prototype "$(PROTOTYPE)") \
+		$(if $(SCORER),--scorer "$(SCORER)") $(if $(SHARE),--share $(SHARE)) $(if $(DEVICE),--device $(DEVICE)) \
+		$(if $(FRESH),--fresh) $(ROWS)
+
+# GPU machines are often bare and offline, so this installs nothing.
+gpu-check:
+	PYTHONPATH=.:cli $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tests.gpu_check --project "$(PROJECT)"
