@@ -46,7 +46,7 @@ def estimate_up(poses: np.ndarray, points: np.ndarray, pitches: np.ndarray | Non
         total += horizon_weight * (1 - uprightness + 1.2 * np.maximum(rise, 0) ** 2).mean(1)
         for axis in landmarks:  # floors, walls and straight paths tend to be level or plumb
             cosine = ups @ axis
-            total += 0.05 * _robust(cosine * np.sqrt(np.maximum(1 - cosine**2, 0)))
+            total += 0.12 * _robust(cosine * np.sqrt(np.maximum(1 - cosine**2, 0)))
         if recorded.any():
             total += _robust(np.arcsin(rise[:, recorded].clip(-1, 1)) - pitches[recorded]).mean(1)
         return total
