@@ -1,6 +1,7 @@
 """What the training loop knows of a method."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -22,6 +23,19 @@ class TrainingSet:
     def device(self) -> torch.device:
         return self.photos.device
 
+    @cached_property
+    def solid_pixels(self) -> float:
+        """About how many pixels of the photos are neither empty nor ignored: a measure of the capture's size."""
+        shares = []
+        for index in range(0, len(self.photos), -(-len(self.photos) // 8)):
+            photo = self.photos.get(index)
+            solid = (
+                photo.pixels[3] > 0 if len(photo.pixels) == 4 else torch.ones_like(photo.pixels[0], dtype=torch.bool)
+            )
+            shares.append(int((solid if photo.mask is None else solid & photo.mask).sum()) / solid.numel())
+        pixels = sum(view.camera.width * view.camera.height for view in self.photos.views)
+        return pixels * max(sum(shares) / len(shares), 0.01)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -29,6 +43,11 @@ class Step:
     fraction: float  # of the budget, spent before this step; every schedule runs on this
     view: int  # the photo whose turn it is
     random: np.random.Generator  # follows from the seed and the number alone, so that resuming changes nothing
+
+    @property
+    def expected_total(self) -> float:
+        """The number of steps in the whole run, if it goes on at its pace so far."""
+        return self.number / self.fraction if self.fraction else 1.0
 
 
 @dataclass(frozen=True)

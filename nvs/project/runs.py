@@ -127,7 +127,8 @@ def open_run(project: Project, name: str | None = None, *, needs_model: bool = T
     if name is None:
         runs = [run for run in list_runs(project) if run.fits_project and (run.has_model or not needs_model)]
         if not runs:
-            raise NvsError(f"The project {project.root} has no trained model yet. Run `nvs train` first.")
+            missing = "trained model" if needs_model else "run"
+            raise NvsError(f"The project {project.root} has no {missing} yet. Run `nvs train` first.")
         return runs[-1]
     if not (project.runs_folder / _checked(name)).is_dir():
         known = ", ".join(run.name for run in list_runs(project)) or "none"

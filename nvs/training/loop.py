@@ -1,8 +1,8 @@
 """The one training loop, for every method."""
 
-import time
 from dataclasses import dataclass
 from functools import lru_cache
+from time import perf_counter
 
 import numpy as np
 
@@ -29,17 +29,17 @@ def train_run(run: Run, learner: Learner, spent: Spent) -> Outcome:
     budget, views = Budget(run.config.steps, run.config.seconds), len(run.training_views)
     with deferred_interrupts() as interrupt, progress.task("Training") as task:
         journal = Journal(run.log_path, budget, spent, task)
-        began, saved_at = time.perf_counter() - spent.seconds, spent.seconds
+        began, saved_at = perf_counter() - spent.seconds, spent.seconds
         while (fraction := budget.fraction(spent.steps, spent.seconds)) < 1 and not interrupt.is_set():
             journal.add(take_step(learner, plan_step(run.config.seed, spent.steps, fraction, views)))
-            spent = Spent(spent.steps + 1, time.perf_counter() - began)
+            spent = Spent(spent.steps + 1, perf_counter() - began)
             checkpoint_due = spent.seconds - saved_at > CHECKPOINT_SECONDS
             if journal.due or checkpoint_due:
                 journal.report(spent, learner.summary())
             if checkpoint_due:
                 save_checkpoint(run, learner, spent)
                 journal.save()
-                saved_at = time.perf_counter() - began
+                saved_at = perf_counter() - began
         journal.report(spent, learner.summary())
         if fraction < 1:
             save_checkpoint(run, learner, spent)

@@ -1,7 +1,6 @@
 """Densification: dropping the splats that add nothing, and splitting those that the photos pull at hardest."""
 
 import math
-import os
 from dataclasses import dataclass
 
 import torch
@@ -12,14 +11,13 @@ from nvs.kernels.selection import select_splats
 from nvs.kernels.splat_layout import BLOCK, COVERAGE, LOG_SCALE, OPACITY_LOGIT, POSITION, QUATERNION, SIGHTINGS, STRAIN
 from nvs.models.splats.table import VACANT
 
-X = lambda k, d: float(os.environ.get(k, d))
-_FAINTEST = X("FAINT", 0.02)  # opacity
+_FAINTEST = 0.02  # opacity
 # The halves of a split lie this many standard deviations either way along the long axis. They are shorter, a little
 # thinner and fainter, so that together they look much as the whole did.
-_OFFSET = X("OFF", 0.75)
-_SHORTER = X("SHORT", 0.6)
-_THINNER = X("THIN", 0.88)
-_FAINTER = X("FAINTER", 0.75)
+_OFFSET = 0.75
+_SHORTER = 0.66
+_THINNER = 0.95
+_FAINTER = 0.7
 
 
 @dataclass(frozen=True)
@@ -35,16 +33,12 @@ def plan_regrowth(table: Tensor, usage: Tensor, target: int, all_views_seen: boo
     """Approach `target` splats. `usage` is what the rasteriser has added up since the last regrowth."""
     kept = table[:, OPACITY_LOGIT].flatten() > math.log(_FAINTEST / (1 - _FAINTEST))
     if all_views_seen:
-        kept &= usage[:, COVERAGE] > X("COV", 0)
+        kept &= usage[:, COVERAGE] > 0
     if not kept.any():  # there is no way back from an empty model
         kept = table[:, OPACITY_LOGIT].flatten() != VACANT
-    need = (
-        usage[:, STRAIN]
-        / (usage[:, SIGHTINGS] + 1) ** X("SP", 0.5)
-        / (usage[:, COVERAGE] + 1e-3) ** X("CP", 0.25)
-        * kept
-    )
-    splits = max(0, min(target - int(kept.sum()), int((need > 0).sum() * X("MAXS", 0.5))))
+    # Between the sum over views, which starves what few photos show, and the mean, which favours floaters.
+    need = usage[:, STRAIN] * (usage[:, SIGHTINGS] + 1).rsqrt() * kept
+    splits = max(0, min(target - int(kept.sum()), int((need > 0).sum()) // 2))
     copies = kept.long()
     copies[need.argsort(descending=True, stable=True)[:splits]] = 2
 

@@ -66,9 +66,9 @@ class SplatLearner:
         detail = 1.0 if self.growth.inherited else step.fraction
         photo = self.data.photos.get(step.view, recipe.picture_scale(detail))
         background = model.background
-        if len(photo.pixels) == 4 and recipe.random_background:  # only true emptiness and solidity match every colour
+        if len(photo.pixels) == 4:  # only true emptiness and solidity match every colour
             background = (step.random.random(), step.random.random(), step.random.random())
-        update = AdamUpdate(*self.moments, recipe.rates(step.fraction))
+        update = AdamUpdate(*self.moments, recipe.rates(step, self.growth.count))
         projected = project_splats(model.table, photo.pose, model.lens(photo.camera), recipe.degree(detail), update)
         usage = self.usage if self.growth.rounds < recipe.growth_rounds else None
         planes = rasterise(projected, bin_splats(projected), background, usage=usage)
@@ -83,7 +83,8 @@ class SplatLearner:
         if due <= growth.rounds or steps < _FEWEST_STEPS_IN_A_ROUND:
             return
         grown = (due / recipe.growth_rounds) ** recipe.growth_power
-        target = int(growth.first_count + (recipe.max_splats - growth.first_count) * grown)
+        cap = recipe.cap(self.data.solid_pixels, step.expected_total)
+        target = int(growth.first_count + (cap - growth.first_count) * grown)
         views = len(self.data.photos)
         whole_pass = (step.number + 1) // views > -(-(growth.last_step + 1) // views)
         plan = plan_regrowth(self.model.table, self.usage, target, whole_pass)

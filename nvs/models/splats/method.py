@@ -1,9 +1,11 @@
 """The method `splat`: 3D Gaussian splatting (Kerbl et al. 2023), anti-aliased, on a short schedule under a cap."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nvs.kernels.trial import run_trial
@@ -13,19 +15,23 @@ from nvs.models.splats.model import SplatModel
 from nvs.models.splats.recipe import Recipe
 from nvs.models.splats.start import first_splats
 
+_FIRST_CAP_STEPS = 500  # training starts with no more splats than so short a run would end with
+
 
 @dataclass(frozen=True)
 class Splat(Recipe):
     name: ClassVar[str] = "splat"
 
     def default_seconds(self, data: TrainingSet) -> float:
-        return 120
+        on_two_cores = min(max(0.035 * math.sqrt(data.solid_pixels), 60), 600)
+        share = 0.25 if data.device.type == "cuda" else min(max(math.sqrt(2 / torch.get_num_threads()), 0.5), 1)
+        return round(on_two_cores * share, -1)
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatLearner:
         run_trial(data.device)
         if parent is not None:
             return SplatLearner(self, data, self.load(parent), inherited=True)
-        model = first_splats(data, self.max_splats // 2, np.random.default_rng(seed))
+        model = first_splats(data, self.cap(data.solid_pixels, _FIRST_CAP_STEPS), np.random.default_rng(seed))
         return SplatLearner(self, data, model, inherited=False)
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> SplatLearner:

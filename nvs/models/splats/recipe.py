@@ -1,41 +1,58 @@
 """The settings of splat training, and the schedules that follow from them."""
 
+import math
 from dataclasses import dataclass
 
 from nvs.kernels.splat_layout import Rates
+from nvs.models.learning import Step
 from nvs.models.splats.model import MAX_DEGREE
+
+_SHORT_RUN = 1000  # steps
 
 
 @dataclass(frozen=True)
 class Recipe:
     """Times are fractions of the budget."""
 
-    max_splats: int = 40000
     ssim_weight: float = 0.2
 
-    position_rate: float = 6e-4
-    position_decay: float = 0.02  # what is left of that rate at the end
-    scale_rate: float = 0.012
-    rotation_rate: float = 0.003
-    opacity_rate: float = 0.05
-    colour_rate: float = 0.01
-    harmonics_rate: float = 6e-4
-    cooling_from: float = 0.7  # from here the other rates fall, to a tenth
+    # Step sizes for a short run, which needs far larger ones than the published 30,000-step schedule.
+    position_rate: float = 0.35  # over the root of the number of splats: about their spacing, seen from a camera
+    scale_rate: float = 0.07
+    rotation_rate: float = 0.025
+    opacity_rate: float = 0.12
+    colour_rate: float = 0.012
+    harmonics_rate: float = 7e-4
+    patience: float = 0.4  # a run n times as long moves its shapes n ** patience times as gently
+    position_decay: float = 0.03  # what is left of that rate at the end
+    cooling_from: float = 0.8  # from here the other rates fall, to a tenth
 
-    quarter_size_until: float = 0.1
-    half_size_until: float = 0.45
-    full_degree_from: float = 0.45
+    quarter_size_until: float = 0.06
+    half_size_until: float = 0.35
+    full_degree_from: float = 0.2
 
+    splat_density: float = 0.7  # the cap, over the root of (pixels in the capture x steps in the run)
+    max_splats: int = 2_000_000  # whatever the capture and the budget
     growth_until: float = 0.7
     growth_rounds: int = 14
     growth_power: float = 1.3
-    fading: float = 0.96  # of opacities, in each round
-    random_background: bool = True
+    fading: float = 0.96  # of all opacities, in each round
 
-    def rates(self, fraction: float) -> Rates:
-        cooled = 1 - 0.9 * max(0.0, fraction - self.cooling_from) / (1 - self.cooling_from)
-        others = (self.scale_rate, self.rotation_rate, self.opacity_rate, self.colour_rate, self.harmonics_rate)
-        return Rates(self.position_rate * self.position_decay**fraction, *(rate * cooled for rate in others))
+    def rates(self, step: Step, splats: int) -> Rates:
+        gentle = min(1.0, (_SHORT_RUN / step.expected_total) ** self.patience)
+        cooled = 1 - 0.9 * max(0.0, step.fraction - self.cooling_from) / (1 - self.cooling_from)
+        return Rates(
+            position=self.position_rate / math.sqrt(max(splats, 1)) * gentle * self.position_decay**step.fraction,
+            log_scale=self.scale_rate * gentle * cooled,
+            quaternion=self.rotation_rate * gentle * cooled,
+            opacity_logit=self.opacity_rate * gentle * cooled,
+            colour=self.colour_rate * cooled,
+            harmonics=self.harmonics_rate * cooled,
+        )
+
+    def cap(self, pixels: float, steps: float) -> int:
+        """More splats repay their cost only when there is both detail to show and time to fit them."""
+        return min(self.max_splats, int(self.splat_density * math.sqrt(pixels * steps)))
 
     def picture_scale(self, fraction: float) -> float:
         return 0.25 if fraction < self.quarter_size_until else 0.5 if fraction < self.half_size_until else 1.0

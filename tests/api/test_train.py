@@ -1,0 +1,171 @@
+import json
+import shutil
+import signal
+
+import pytest
+import torch
+from filelock import FileLock
+from PIL import Image
+from safetensors.torch import load_file
+
+from nvs.api.eval import eval as evaluate
+from nvs.api.loading import load_run
+from nvs.api.train import train
+from nvs.errors import NvsError
+from nvs.models.interface import Viewpoint
+from nvs.training import loop
+from tests.support.small_project import small_project
+
+
+@pytest.fixture(scope="module")
+def pristine(tmp_path_factory):
+    return small_project(tmp_path_factory.mktemp("object"), alpha=True)
+
+
+@pytest.fixture
+def project(pristine, tmp_path):
+    return shutil.copytree(pristine, tmp_path / "project")
+
+
+def at_step(monkeypatch, number, action):
+    take_step = loop.take_step
+
+    def watched(learner, step):
+        if step.number == number:
+            monkeypatch.setattr(loop, "take_step", take_step)
+            action()
+        return take_step(learner, step)
+
+    monkeypatch.setattr(loop, "take_step", watched)
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def same_model(one, other):
+    one, other = load_file(one.model), load_file(other.model)
+    return all(torch.equal(one[name], other[name]) for name in one)
+
+
+def test_an_object_is_learned_without_points_and_its_surroundings_stay_empty(project):
+    result = train(project=project, steps=500, holdout=8, device="cpu")
+    assert (result.finished, result.steps, result.held_out) == (True, 500, 2)
+    assert evaluate(project=project).psnr > 25
+    run, model = load_run(project, None, "cpu")
+    for view in run.held_out_views:
+        alpha = torch.from_numpy(view.read_picture()[..., 3]) / 255
+        assert (model.render(Viewpoint(view.camera)).alpha - alpha).abs().mean() < 0.01
+    assert json.loads(run.log_path.read_text().splitlines()[-1])["step"] == 500
+    assert not run.state_path.exists()
+
+
+def test_a_whole_scene_is_learned_without_points(tmp_path):
+    project = small_project(tmp_path, alpha=False, count=32)
+    train(project=project, steps=500, holdout=8, device="cpu")
+    assert evaluate(project=project).psnr > 24
+
+
+@pytest.mark.parametrize("stop", [0, 37, 110])
+def test_ctrl_c_leaves_a_usable_model_and_resuming_ends_as_an_unbroken_run_does(project, monkeypatch, stop):
+    whole = train(project=project, steps=120, seed=3, device="cpu")
+    at_step(monkeypatch, stop, ctrl_c)
+    part = train(project=project, steps=120, seed=3, device="cpu")
+    assert (part.finished, part.steps) == (False, stop + 1)
+    assert evaluate(project=project, run=part.run).psnr > 10
+    resumed = train(project=project, resume=True, device="cpu")
+    assert (resumed.run, resumed.finished, resumed.steps) == (part.run, True, 120)
+    assert same_model(whole, resumed)
+    assert not (resumed.model.parent / "metrics.json").exists()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("checkpoint_seconds", [0, 1e9])
+def test_a_crash_resumes_from_the_last_checkpoint_or_from_the_start(project, monkeypatch, checkpoint_seconds):
+    whole = train(project=project, steps=25, device="cpu")
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", checkpoint_seconds)
+    at_step(monkeypatch, 15, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(project=project, steps=25, name="crashed", device="cpu")
+    assert (project / "runs/crashed/state.safetensors").exists() == (checkpoint_seconds == 0)
+    assert same_model(whole, train(project=project, resume=True, name="crashed", device="cpu"))
+
+
+def test_the_seed_matters(project):
+    assert not same_model(*(train(project=project, steps=5, seed=seed, device="cpu") for seed in (0, 1)))
+
+
+def test_a_time_budget_is_spent_once_over_all_sittings(project, monkeypatch):
+    clock, fractions, take_step = [0.0], [], loop.take_step
+
+    def one_second_step(learner, step):
+        clock[0] += 1
+        fractions.append(step.fraction)
+        if step.number == 9:
+            ctrl_c()
+        return take_step(learner, step)
+
+    monkeypatch.setattr(loop, "take_step", one_second_step)
+    monkeypatch.setattr(loop, "perf_counter", lambda: clock[0])
+    assert not train(project=project, time="0.5m", device="cpu").finished
+    clock[0] += 1000
+    assert train(project=project, resume=True, device="cpu").seconds == 30
+    assert fractions == pytest.approx([step / 30 for step in range(30)])
+
+
+def test_held_out_photos_have_no_influence(project):
+    before = train(project=project, steps=30, holdout=4, device="cpu")
+    for path in sorted((project / "images").iterdir())[::4]:
+        Image.new("RGBA", (96, 72), "red").save(path)
+    assert same_model(before, train(project=project, steps=30, holdout=4, device="cpu"))
+
+
+def test_a_run_from_another_starts_at_its_model_and_keeps_its_held_out_views(project):
+    parent = train(project=project, steps=100, holdout=8, device="cpu")
+    assert same_model(parent, train(project=project, from_run=parent.run, steps=0, device="cpu"))
+    child = train(project=project, from_run=parent.run, steps=150, device="cpu")
+    assert child.held_out == 2
+    assert evaluate(project=project, run=child.run).psnr > evaluate(project=project, run=parent.run).psnr + 0.5
+    with pytest.raises(NvsError, match="held-out"):
+        train(project=project, from_run=parent.run, holdout=3)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"time": "5m", "steps": 3}, "not both"),
+        ({"time": "soon"}, "length of time"),
+        ({"steps": -1}, "--steps"),
+        ({"holdout": 1}, "--holdout"),
+        ({"seed": -1}, "--seed"),
+        ({"method": "magic"}, "splat"),
+        ({"name": "../out"}, "cannot name a run"),
+        ({"resume": True}, "no run"),
+        ({"resume": True, "steps": 5}, "leave out --steps"),
+        ({"from_run": "absent"}, "no run called"),
+        ({"device": "tpu"}, "device"),
+    ],
+)
+def test_mistakes_are_named_and_start_no_run(project, options, words):
+    with pytest.raises(NvsError, match=words):
+        train(project=project, **options)
+    assert not (project / "runs").exists()
+
+
+def test_runs_are_never_overwritten(project, monkeypatch):
+    assert [train(project=project, steps=0, device="cpu").run for _ in range(2)] == ["splat-1", "splat-2"]
+    with pytest.raises(NvsError, match="exists already"):
+        train(project=project, steps=1, name="splat-1")
+    with pytest.raises(NvsError, match="has finished"):
+        train(project=project, resume=True)
+    at_step(monkeypatch, 0, ctrl_c)
+    train(project=project, steps=9, name="busy", device="cpu")
+    with FileLock(project / "runs/busy/.lock"), pytest.raises(NvsError, match="another process"):
+        train(project=project, resume=True)
+
+
+def test_a_damaged_model_is_named(project):
+    result = train(project=project, steps=0, device="cpu")
+    result.model.write_bytes(result.model.read_bytes()[:5000])
+    with pytest.raises(NvsError, match=r"model\.safetensors is damaged"):
+        evaluate(project=project)

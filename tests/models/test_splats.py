@@ -1,0 +1,100 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from nvs.geometry.camera import Camera
+from nvs.geometry.harmonics import CONSTANT
+from nvs.kernels.binning import bin_splats
+from nvs.kernels.projection import project_splats
+from nvs.kernels.rasteriser import rasterise
+from nvs.kernels.splat_layout import COVERAGE, STRAIN, USAGE
+from nvs.models.interface import Viewpoint
+from nvs.models.splats.densify import plan_regrowth, regrow
+from nvs.models.splats.model import SplatModel
+from nvs.models.splats.table import pack, unpack
+
+CAMERA = Camera(64, 48, 70, 60, 22.5, 30.5, np.eye(4))  # off centre, and looking down -z
+
+
+def splats(positions, scales, opacity=0.9, quaternion=(1, 0, 0, 0), colour=(1, 0.5, 0)):
+    count = len(positions)
+    harmonics = torch.zeros(count, 16, 3)
+    harmonics[:, 0] = (torch.tensor(colour) - 0.5) / CONSTANT
+    parts = {
+        "positions": torch.tensor(positions).float(),
+        "log_scales": torch.tensor(scales).log().expand(count, 3),
+        "quaternions": torch.tensor(quaternion).float().expand(count, 4),
+        "opacity_logits": torch.tensor(opacity).logit().expand(count),
+        "harmonics": harmonics,
+    }
+    return SplatModel(pack(parts), 0.01, (0, 0, 1))
+
+
+def test_a_splat_is_drawn_where_the_camera_projects_it():
+    position = np.array([0.6, 0.5, -3])
+    rendering = splats([position.tolist()], [0.06] * 3).render(Viewpoint(CAMERA))
+    alpha = rendering.alpha.numpy()
+    centre = (CAMERA.pixel_centres() * alpha[..., None]).sum((0, 1)) / alpha.sum()
+    assert centre == pytest.approx(CAMERA.project(position)[0], abs=0.01)
+    assert rendering.colour.numpy() == pytest.approx(np.stack([alpha, alpha / 2, 1 - alpha]), abs=1e-5)
+
+
+def test_a_tilted_disc_gives_its_depth_and_normal():
+    half_turn = math.radians(15)
+    disc = splats([[0, 0, -3]], [0.4, 0.4, 0.001], quaternion=(math.cos(half_turn), 0, math.sin(half_turn), 0))
+    geometry = disc.render(Viewpoint(CAMERA), geometry=True).geometry
+    assert [geometry.depth[30, 22], geometry.mean_depth[30, 22]] == pytest.approx([3, 3])
+    assert geometry.normal[:, 30, 22].tolist() == pytest.approx([0.5, 0, math.sqrt(0.75)], abs=1e-5)
+    assert geometry.depth[0, 63] == geometry.mean_depth[0, 63] == geometry.normal[:, 0, 63].abs().sum() == 0
+
+
+def test_splats_smaller_than_a_pixel_cover_the_same_share_of_the_picture_at_any_size():
+    random = np.random.default_rng(0)
+    dust = splats(random.uniform([-0.6, -0.5, -3.1], [1.4, 1.2, -3], (200, 3)), [0.012] * 3, opacity=0.5)
+    small, large = (dust.render(Viewpoint(CAMERA.scaled(scale))).alpha.mean().item() for scale in (1, 8))
+    assert small == pytest.approx(large, rel=0.06)
+
+
+def test_the_pose_gradient_matches_finite_differences():
+    model = splats([[0.3, 0.2, -3], [0, 0.4, -4], [0.5, 0.5, -2]], [0.9, 0.6, 0.7], opacity=0.6, quaternion=(3, 1, 2, 1))
+    weights = torch.linspace(-1, 1, 64) * torch.linspace(0, 1, 48)[:, None]
+
+    def score(twist):
+        x, y, z = twist[:3]
+        zero = twist.new_zeros(())
+        motion = torch.stack([zero, -z, y, twist[3], z, zero, -x, twist[4], -y, x, zero, twist[5], *[zero] * 4])
+        projected = project_splats(model.table, motion.view(4, 4).matrix_exp(), model.lens(CAMERA), 3)
+        return (rasterise(projected, bin_splats(projected), model.background, geometry=True)[:8] * weights).sum()
+
+    twist = torch.zeros(6, requires_grad=True)
+    score(twist).backward()
+    differences = [(score(step) - score(-step)).item() / 2e-3 for step in 1e-3 * torch.eye(6)]
+    assert twist.grad.tolist() == pytest.approx(differences, rel=0.03, abs=0.005 * max(map(abs, differences)))
+
+
+@pytest.mark.parametrize("count", [0, 1, 16, 37])
+def test_a_model_survives_storage_whole(count):
+    shapes = {"positions": (3,), "log_scales": (3,), "quaternions": (4,), "opacity_logits": (), "harmonics": (16, 3)}
+    parts = {name: torch.randn(count, *shape) for name, shape in shapes.items()}
+    again = SplatModel.from_tensors(SplatModel(pack(parts), 0.25, (0.1, 0.2, 0.3)).tensors())
+    assert all(torch.equal(again.tensors()[name], values) for name, values in parts.items())
+    assert (again.near, again.background) == (0.25, (0.1, 0.2, 0.3))
+
+
+def test_regrowth_drops_the_faint_and_the_unused_and_splits_the_most_strained_along_their_length():
+    turn = (1, 0, 0, 1)  # a quarter turn about z: the long axis lies along y
+    model = splats([[x, 0, -5] for x in range(6)], [0.2, 0.05, 0.05], quaternion=turn)
+    model.table[0, 10, 1] = -7
+    usage = torch.zeros(16, USAGE)
+    usage[:6, STRAIN], usage[:6, COVERAGE] = torch.tensor([1, 9, 2, 5, 0, 1]), torch.tensor([9, 9, 9, 9, 0, 9])
+    grown = unpack(regrow(model.table, plan_regrowth(model.table, usage, 5, all_views_seen=True), 1))
+    assert grown["positions"][:, 0].tolist() == pytest.approx([0, 2, 3, 3, 5], abs=1e-6)
+    assert 0.1 < grown["positions"][3, 1] == -grown["positions"][2, 1] < 0.2
+    assert plan_regrowth(model.table, usage, 5, all_views_seen=False).parents[:5].tolist() == [0, 2, 3, 4, 5]
+
+
+def test_regrowth_never_leaves_nothing():
+    model = splats([[0, 0, -5]] * 3, [0.1] * 3, opacity=1e-4)
+    assert plan_regrowth(model.table, torch.zeros(16, USAGE), 100, all_views_seen=True).count == 3

@@ -1,0 +1,29 @@
+import pytest
+
+from nvs.errors import NvsError
+from nvs.training.budget import Budget, parse_duration
+from nvs.training.loop import plan_step
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90s", 90), ("5m", 300), ("1h30m", 5400), ("2 min", 120), ("1.5M", 90), (12.5, 12.5)]
+)
+def test_durations(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "5", "0s", "-3s", "5ms", "1,5m", "m", 0, float("nan"), float("inf")])
+def test_what_is_not_clearly_a_duration_is_refused(text):
+    with pytest.raises(NvsError, match="90s"):
+        parse_duration(text)
+
+
+def test_a_budget_reads_as_people_say_it():
+    budgets = Budget(None, 90), Budget(None, 600), Budget(3000, None)
+    assert [str(budget) for budget in budgets] == ["1 min 30 s", "10 min", "3,000 steps"]
+
+
+def test_every_lap_visits_every_view_in_a_new_order():
+    laps = [[plan_step(0, lap * 9 + turn, 0, 9).view for turn in range(9)] for lap in range(2)]
+    assert sorted(laps[0]) == sorted(laps[1]) == list(range(9))
+    assert laps[0] != laps[1]
