@@ -1,7 +1,6 @@
 """Sources that bring their own poses: COLMAP models, transforms.json and Blender scenes."""
 
 import os
-import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from nvs.errors import NvsError
 from nvs.formats.colmap import holds_model, read_model
 from nvs.formats.pictures import SUFFIXES
 from nvs.formats.point_ply import read_points
-from nvs.formats.transforms import Frame, Split, read_transforms
+from nvs.formats.transforms import Frame, Split, listed_file, read_transforms
 from nvs.geometry.lens import Lens
 
 _MODEL_FOLDERS = (".", "sparse", "colmap", "colmap/sparse")  # each may hold a model, or numbered ones
@@ -39,12 +38,14 @@ def read_colmap_scene(source: Path, model_folders: list[Path]) -> Capture:
     # The source may be the model's own folder, up to three levels below the one that holds images/.
     candidates = [source / name for name in _PICTURE_FOLDERS]
     candidates += [parent / "images" for parent in source.resolve().parents[:3]]
-    pictures = next((folder for folder in candidates if any(_file(folder, name).is_file() for name in names)), None)
+    pictures = next(
+        (folder for folder in candidates if any(listed_file(folder, name).is_file() for name in names)), None
+    )
     if pictures is None:
         raise NvsError(f"Cannot find the COLMAP model's pictures, such as {names[0]}. Put them in {source / 'images'}.")
     capture = Capture("colmap", points=model.points, colours=model.colours)
     for name, image in zip(names, model.images, strict=True):
-        if info := capture.inspect(name, path := _file(pictures, name)):
+        if info := capture.inspect(name, path := listed_file(pictures, name)):
             _add(capture, Shot(name, path, info, pose=image.pose), image.lens)
     return _without_repeats(capture, source)
 
@@ -61,7 +62,7 @@ def read_transforms_scene(path: Path) -> Capture:
             capture.left_out[name] = "it is in none of the dataset's splits"
         else:
             _add_frame(capture, name, file, frame, path.parent)
-    if transforms.points_path and (points_path := _file(path.parent, transforms.points_path)).is_file():
+    if transforms.points_path and (points_path := listed_file(path.parent, transforms.points_path)).is_file():
         capture.points, capture.colours = read_points(points_path)
     elif transforms.points_path:
         progress.note(f"{path} names the points {transforms.points_path}, which are missing. Going on without them.")
@@ -80,16 +81,6 @@ def read_blender_scene(source: Path) -> Capture:
     return _without_repeats(capture, source)
 
 
-def _file(folder: Path, name: str) -> Path:
-    """A dataset that has been on a Mac may spell accents one way in its lists, and the other way on disk."""
-    spellings = [
-        folder / name,
-        folder / unicodedata.normalize("NFC", name),
-        folder / unicodedata.normalize("NFD", name),
-    ]
-    return next((path for path in spellings if path.is_file()), spellings[0])
-
-
 def _absolute(path: Path) -> Path:
     """Without "..", but with links left alone: a link's own name is the picture's name."""
     return Path(os.path.normpath(path.absolute()))
@@ -101,14 +92,14 @@ def _name_below(folder: Path, file: Path) -> str:
 
 def _picture_path(folder: Path, frame: Frame) -> Path:
     """Blender scenes and instant-ngp leave the suffix out."""
-    candidates = [_absolute(_file(folder, frame.file_path + suffix)) for suffix in ("", *reversed(SUFFIXES))]
+    candidates = [_absolute(listed_file(folder, frame.file_path + suffix)) for suffix in ("", *reversed(SUFFIXES))]
     return next((path for path in candidates if path.is_file()), candidates[0])
 
 
 def _add_frame(capture: Capture, name: str, file: Path, frame: Frame, folder: Path) -> None:
     if (info := capture.inspect(name, file)) is None:
         return
-    masks = (_file(folder, frame.mask_path),) if frame.mask_path else ()
+    masks = (listed_file(folder, frame.mask_path),) if frame.mask_path else ()
     if masks and not masks[0].is_file():
         raise NvsError(f'The mask {masks[0]} is missing. Restore it, or remove its "mask_path".')
     dynamic_mask = file.with_name(f"dynamic_mask_{file.stem}.png")

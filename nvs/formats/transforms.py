@@ -1,6 +1,7 @@
 """transforms.json, in the dialects of nerfstudio, instant-ngp and the Blender scenes."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -94,6 +95,16 @@ def write_transforms(path: Path, transforms: Transforms) -> None:
         extras = {"time": frame.time, "depth_bounds": frame.depth_bounds, "transform_matrix": frame.pose.tolist()}
         top["frames"].append({key: value for key, value in (entry | extras).items() if value is not None})
     write_json(path, top)
+
+
+def listed_file(folder: Path, name: str) -> Path:
+    """A dataset that has been on a Mac may spell accents one way in its lists, and the other way on disk."""
+    spellings = [
+        folder / name,
+        folder / unicodedata.normalize("NFC", name),
+        folder / unicodedata.normalize("NFD", name),
+    ]
+    return next((path for path in spellings if path.is_file()), spellings[0])
 
 
 def _frame(top: dict[str, Any], entry: dict[str, Any], splits: dict[str, Split]) -> Frame:

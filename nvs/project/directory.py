@@ -11,7 +11,7 @@ import numpy as np
 from nvs.errors import NvsError
 from nvs.formats.files import read_json
 from nvs.formats.point_ply import read_points
-from nvs.formats.transforms import Frame, read_transforms
+from nvs.formats.transforms import Frame, listed_file, read_transforms
 from nvs.geometry.camera import Camera
 from nvs.project.views import View
 
@@ -112,7 +112,8 @@ def read_manifest(root: Path) -> dict[str, Any] | None:
 
 def path_within(root: Path, relative: str) -> Path:
     """`root / relative`. Raises ValueError if that leads out of `root`, by its name or through a link."""
-    spelled, path = PureWindowsPath(relative), root / relative  # Windows knows both separators, and drives
+    spelled = PureWindowsPath(relative)  # it knows both separators, and drives
+    path = listed_file(root, relative)
     if spelled.anchor or ".." in spelled.parts or root.resolve() not in path.resolve().parents:
         raise ValueError(f"the path {relative} leads outside it")
     return path

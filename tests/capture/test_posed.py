@@ -103,4 +103,6 @@ def test_a_picture_with_two_poses_is_refused(tmp_path):
 def test_accents_may_be_spelled_differently_on_disk(tmp_path):
     source = write_transforms_scene(tmp_path / "source", ring(2), ["\u00e9.png", "b.png"])
     edit_json(source / "transforms.json", lambda scene: scene["frames"][0].update(file_path="e\u0301.png"))
-    assert len(imported(source).views) == 2
+    root = imported(source).root
+    edit_json(root / "transforms.json", lambda scene: scene["frames"][1].update(file_path="images/e\u0301.png"))
+    assert [view.read_picture().shape for view in open_project(root).views] == [(48, 64, 3)] * 2
