@@ -52,7 +52,7 @@ def export_mesh(
     output = opened.project.exports_folder / f"{opened.name}.glb" if output is None else Path(output)
     check_destination(opened.project, output, is_folder=False)
 
-    built = _METHODS[method](model, opened.training_views, resolution)
+    built = _METHODS[method](model, opened.training_views, resolution, has_alpha=opened.project.has_alpha)
     upright = MESH_FORMATS[output.suffix.lower()].upright
     mesh = built.mesh.transformed(upright if frame == "upright" else np.linalg.inv(opened.project.source_to_project))
     with writing(output):

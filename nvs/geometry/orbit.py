@@ -70,16 +70,16 @@ def _sweep(bearings: np.ndarray) -> _Sweep | None:
     return _Sweep((low + high) / 2, min(0.45 * (high - low), _WIDEST_SWING)) if high - low > _NARROWEST_ARC else None
 
 
-def _profile(bearings: np.ndarray, values: np.ndarray) -> CubicSpline:
+def _profile(bearings: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> CubicSpline:
     """A smooth function from a bearing to [2, K]: a usual value of the photos' [N, K] there, and their spread.
 
-    The value is the overall median wherever the photos nearby allow it, so that an even capture gets a true circle.
+    The value is `wanted` [K] wherever the photos nearby allow it, so that an even capture gets a true circle.
     """
     weights = np.exp((np.cos(_BEARINGS[:, None] - bearings) - 1) / _SMOOTHING**2)
     weights /= weights.sum(1, keepdims=True)
     mean = weights @ values
     spread = np.sqrt(np.einsum("bn,bnk->bk", weights, (values - mean[:, None]) ** 2))
-    usual = np.median(values, axis=0).clip(mean - 0.8 * spread, mean + 0.8 * spread)
+    usual = wanted.clip(mean - 0.8 * spread, mean + 0.8 * spread)
     table = gaussian_filter1d(np.stack([usual, spread], axis=1), 2, axis=0, mode="wrap")
     return CubicSpline(np.append(_BEARINGS, 2 * np.pi), np.concatenate([table, table[:1]]), bc_type="periodic")
 
@@ -106,7 +106,10 @@ def _round_subject(poses: np.ndarray) -> Track | None:
     bearings, elevations = _angles(offsets[beside])
     if (sweep := _sweep(bearings)) is None:
         return None
-    profile = _profile(bearings, np.column_stack([np.log(radii[beside]), elevations]))
+    log_radii = np.log(radii[beside])
+    # The farther photos frame the whole subject; the nearer ones are close-ups.
+    wanted = np.array([np.percentile(log_radii, 80), np.median(elevations)])
+    profile = _profile(bearings, np.column_stack([log_radii, elevations]), wanted)
 
     def track(phase: float, lift: float) -> np.ndarray:
         bearing = sweep.bearing(phase)
@@ -126,7 +129,8 @@ def _pan(poses: np.ndarray, distance: float) -> Track | None:
     sweep = _sweep(bearings)
     if sweep is None or (sweep.swing is not None and sweep.swing < _NARROWEST_ARC):
         return None
-    profile = _profile(bearings, np.column_stack([positions, elevations]))
+    values = np.column_stack([positions, elevations])
+    profile = _profile(bearings, values, np.median(values, axis=0))
     # On a walk, photos that face one way are far apart, and their average may lie inside a wall.
     if np.percentile(np.linalg.norm(profile(bearings)[:, 0, :3] - positions, axis=1), 75) > 0.35 * distance:
         return None

@@ -6,20 +6,19 @@ import numpy as np
 
 from nvs import progress
 from nvs.meshing.depth_maps import DepthMap
-from nvs.meshing.volume import TRUNCATION
 
 
 def colour_vertices(
-    maps: Sequence[DepthMap], vertices: np.ndarray, normals: np.ndarray
+    maps: Sequence[DepthMap], vertices: np.ndarray, normals: np.ndarray, reach: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For vertices and normals [V, 3]: uint8 colours [V, 3], and the number of maps [V] with a surface near each."""
+    """For vertices and normals [V, 3]: uint8 colours [V, 3], and how many maps [V] have a surface within `reach`."""
     points, facing = (maps[0].on_device(np.ascontiguousarray(array.T)) for array in (vertices, normals))
     offsets, squares = (points * facing).sum(0), points.square().sum(0)
     sums = points.new_zeros((len(vertices), 3))
     weights, witnesses = points.new_zeros((2, len(vertices)))
     for depth_map in progress.track("Colouring", maps):
         pixels, gaps = depth_map.look_up(depth_map.project(points))
-        near = (gaps.abs() < 2 * TRUNCATION).nonzero()[:, 0]
+        near = (gaps.abs() < reach).nonzero()[:, 0]
         eye = depth_map.on_device(depth_map.camera.position)
         ranges = (squares - 2 * (eye @ points) + eye @ eye)[near].clamp(min=1)  # squared
         cosines = (eye @ facing - offsets)[near] * ranges.rsqrt()

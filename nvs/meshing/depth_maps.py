@@ -15,6 +15,7 @@ from nvs.geometry.camera import Camera
 from nvs.models.interface import Model
 from nvs.project.views import View
 from nvs.rendering.pictures import to_bytes, viewpoint_of
+from nvs.rendering.survey import surface_depth
 
 EMPTY = 1e9  # the depth of a ray that meets nothing
 UNKNOWN = -1e9  # outside the picture, or masked: as if every point were hidden
@@ -79,13 +80,12 @@ class DepthMap:
         return back @ pixels * depth[rows, columns] + self.on_device(self.camera.position)[:, None]
 
 
-def render_depth_map(model: Model, view: View, scale: float, grid: Grid) -> DepthMap:
-    """At `scale` times the photo's size."""
+def render_depth_map(model: Model, view: View, scale: float, grid: Grid, faint: bool) -> DepthMap:
+    """At `scale` times the photo's size. `faint` is as for `surface_depth`."""
     camera = view.camera.scaled(scale)
     rendering = model.render(replace(viewpoint_of(view), camera=camera), geometry=True)
-    assert rendering.geometry is not None
-    depth = rendering.geometry.depth
-    depth = torch.where(depth > 0, depth / grid.voxel, EMPTY).clamp(max=EMPTY).masked_fill(depth.isnan(), UNKNOWN)
+    depth = surface_depth(rendering, faint)
+    depth = torch.where(depth > 0, depth / grid.voxel, EMPTY).clamp(max=EMPTY)
     if (mask := view.read_mask()) is not None:
         # Training never looked at these pixels, so the model may show anything there.
         kept = torch.as_tensor(mask, dtype=torch.float32, device=depth.device)

@@ -13,7 +13,7 @@ from nvs.meshing.colours import colour_vertices
 from nvs.meshing.depth_maps import DepthMap, Grid, render_depth_map
 from nvs.meshing.region import Region, find_region
 from nvs.meshing.surface import extract_surface, in_large_pieces, keep_vertices
-from nvs.meshing.volume import find_blocks, fuse
+from nvs.meshing.volume import choose_truncation, find_blocks, fuse
 from nvs.models.interface import Model
 from nvs.project.views import View
 from nvs.rendering.pictures import viewpoint_of
@@ -37,14 +37,17 @@ class Reconstruction:
     voxel_size: float
 
 
-def mesh_by_tsdf(model: Model, views: Sequence[View], resolution: int | None = None) -> Reconstruction:
-    """Without a resolution, voxels are as fine as the photos can tell apart."""
+def mesh_by_tsdf(
+    model: Model, views: Sequence[View], resolution: int | None = None, *, has_alpha: bool = False
+) -> Reconstruction:
+    """Without a resolution, voxels are as fine as the photos can tell apart. `has_alpha` is the project's."""
+    faint = not has_alpha
     with progress.task("Finding the scene's bounds"):
-        distance = depth_percentile(survey(model, [viewpoint_of(view) for view in views]), 50)
+        distance = depth_percentile(survey(model, [viewpoint_of(view) for view in views], faint=faint), 50)
         if distance is not None:
             poses = np.array([view.camera.pose for view in views])
             views = [views[index] for index in most_varied(poses, distance, _MOST_VIEWS)]
-        glances = survey(model, [viewpoint_of(view) for view in views], _MOST_VIEWS // 2)
+        glances = survey(model, [viewpoint_of(view) for view in views], _MOST_VIEWS // 2, faint=faint)
         if not any((glance.depth > 0).any() for glance in glances):
             raise NvsError(f"There is nothing to mesh: the model is not opaque anywhere. {_TRAIN_LONGER}.")
         region = find_region(glances)
@@ -53,7 +56,7 @@ def mesh_by_tsdf(model: Model, views: Sequence[View], resolution: int | None = N
         resolution = int(np.clip(region.longest_side / (_PIXELS_PER_VOXEL * pixel), MIN_RESOLUTION, _MOST_BY_DEFAULT))
     grid = Grid(region.low, region.longest_side / resolution)
     maps = [
-        render_depth_map(model, view, _map_scale(view, len(views), region, grid), grid)
+        render_depth_map(model, view, _map_scale(view, len(views), region, grid), grid, faint)
         for view in progress.track("Rendering depth", views)
     ]
     return Reconstruction(_mesh_from_maps(maps, region, grid), resolution, grid.voxel)
@@ -75,10 +78,11 @@ def _mesh_from_maps(maps: Sequence[DepthMap], region: Region, grid: Grid) -> Mes
         fits = int(0.9 * region.longest_side / grid.voxel * (_MOST_BLOCKS / len(blocks)) ** 0.5)
         raise NvsError(f"This scene has too much surface for that resolution. Try --resolution {fits}.")
     _require_some(blocks)
-    vertices, faces = extract_surface(fuse(maps, blocks))
+    truncation = choose_truncation(maps, region, grid)
+    vertices, faces = extract_surface(fuse(maps, blocks, truncation))
     vertices, faces = keep_vertices(vertices, faces, region.holds(grid.to_world(vertices)))
     _require_some(faces)
-    colours, witnesses = colour_vertices(maps, vertices, vertex_normals(vertices, faces))
+    colours, witnesses = colour_vertices(maps, vertices, vertex_normals(vertices, faces), 2 * truncation)
     kept, faces = keep_vertices(np.arange(len(vertices)), faces, witnesses >= least_views)
     _require_some(faces)
     kept, faces = keep_vertices(kept, faces, in_large_pieces(faces, len(kept)))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from scipy.ndimage import maximum_filter
 from torch import Tensor
 
@@ -12,9 +13,10 @@ from nvs.meshing.depth_maps import DepthMap, Grid
 from nvs.meshing.region import Region
 
 BLOCK = 8  # voxels along a block's side
-TRUNCATION = 4.0  # voxels
 
 _HALF = BLOCK // 2
+_LEAST_TRUNCATION = 4.0  # voxels; less leaves holes in surfaces that are seen at a slant
+_TRUNCATION_PER_DISAGREEMENT = 3.2
 _BLOCKS_AT_ONCE = {"cpu": 512, "cuda": 16384}  # to stay in the cache; to keep a GPU busy
 
 
@@ -22,6 +24,17 @@ _BLOCKS_AT_ONCE = {"cpu": 512, "cuda": 16384}  # to stay in the cache; to keep a
 class Volume:
     blocks: np.ndarray  # int [B, 3]; a block's first voxel is BLOCK times this
     distances: np.ndarray  # float32 [B, BLOCK, BLOCK, BLOCK] in truncations, negative inside, NaN where unseen
+
+
+def choose_truncation(maps: Sequence[DepthMap], region: Region, grid: Grid) -> float:
+    """In voxels: wide enough to span the maps' disagreement, or one view would carve away what another shows."""
+    distance = region.distance / grid.voxel
+    points = torch.cat([depth_map.surface_points(region.far / grid.voxel, stride=32) for depth_map in maps], dim=1)
+    points = points[:, torch.as_tensor(region.holds(grid.to_world(points.cpu().numpy().T)), device=points.device)]
+    gaps = torch.cat([depth_map.look_up(depth_map.project(points))[1] for depth_map in maps])
+    # Only where a view sees past a point: one that stops short of it may just have something in its way.
+    past = gaps[(gaps > 0) & (gaps < 0.08 * distance)].cpu().numpy()
+    return max(_LEAST_TRUNCATION, _TRUNCATION_PER_DISAGREEMENT * float(np.percentile(past, 90)) if len(past) else 0)
 
 
 def find_blocks(maps: Sequence[DepthMap], region: Region, grid: Grid, least_views: int) -> np.ndarray:
@@ -37,7 +50,7 @@ def find_blocks(maps: Sequence[DepthMap], region: Region, grid: Grid, least_view
     return np.argwhere(near.reshape(shape[0], 2, shape[1], 2, shape[2], 2).any(axis=(1, 3, 5)))
 
 
-def fuse(maps: Sequence[DepthMap], blocks: np.ndarray) -> Volume:
+def fuse(maps: Sequence[DepthMap], blocks: np.ndarray, truncation: float) -> Volume:
     """The mean, over the maps that see each voxel, of how far in front of the surface it lies."""
     corners = maps[0].on_device(blocks.T * BLOCK)
     within = maps[0].on_device(np.indices((BLOCK,) * 3).reshape(3, -1))
@@ -47,7 +60,7 @@ def fuse(maps: Sequence[DepthMap], blocks: np.ndarray) -> Volume:
         steps = (depth_map.projection()[:, :3] @ within)[:, None]
         projected = depth_map.project(corners)[:, :, None]
         for batch in in_view.split(_BLOCKS_AT_ONCE[corners.device.type]):
-            distance = depth_map.look_up(projected[:, batch] + steps)[1].div_(TRUNCATION).clamp_(max=1)
+            distance = depth_map.look_up(projected[:, batch] + steps)[1].div_(truncation).clamp_(max=1)
             weight = _trust(distance)
             sums.index_add_(0, batch, distance.mul_(weight))
             weights.index_add_(0, batch, weight)

@@ -27,7 +27,7 @@ FLIGHTS: dict[str, Callable[[np.ndarray, float, int | None], np.ndarray]] = {
 
 def plan_flight(name: str, model: Model, views: Sequence[View], frames: int | None) -> list[Viewpoint]:
     views = in_counting_order(views)
-    distance = depth_percentile(survey(model, [viewpoint_of(view) for view in views]), 50)
+    distance = depth_percentile(survey(model, [viewpoint_of(view) for view in views], faint=True), 50)
     if distance is None:
         raise NvsError("The model shows no surface from the photos' cameras. Train for longer with `nvs train --time`.")
     camera = typical_camera([view.camera for view in views])

@@ -35,7 +35,7 @@ def _alpha_picture(model: Model, viewpoint: Viewpoint) -> np.ndarray:
 def _normal_picture(model: Model, viewpoint: Viewpoint) -> np.ndarray:
     rendering = model.render(viewpoint, geometry=True)
     assert rendering.geometry is not None
-    return to_bytes((rendering.geometry.normal + 1) / 2 * rendering.alpha).cpu().numpy()
+    return to_bytes((rendering.geometry.normal + 1) / 2 * (2 * rendering.alpha).clamp(max=1)).cpu().numpy()
 
 
 def _depth_painter(model: Model, viewpoints: Sequence[Viewpoint]) -> Painter:

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from nvs.geometry.camera import Camera
-from nvs.models.interface import Model, Viewpoint
+from nvs.models.interface import Model, Rendering, Viewpoint
 
 _LONG_SIDE = 128
+_FAINTEST = 0.1  # the least opacity whose depth means anything
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,15 +20,27 @@ class Glance:
     depth: np.ndarray  # [H, W]; 0 where there is no surface
 
 
-def survey(model: Model, viewpoints: Sequence[Viewpoint], count: int = 16) -> list[Glance]:
+def surface_depth(rendering: Rendering, faint: bool) -> Tensor:
+    """[H, W] the median depth, or 0. With `faint`, surfaces too translucent to have one count at their mean depth.
+
+    That suits photos without alpha: each of their pixels shows something, and a translucent wall is no window.
+    """
+    geometry = rendering.geometry
+    assert geometry is not None
+    depth = geometry.depth
+    if faint:
+        depth = torch.where((depth == 0) & (rendering.alpha > _FAINTEST), geometry.mean_depth, depth)
+    return depth.nan_to_num(0, 0, 0)
+
+
+def survey(model: Model, viewpoints: Sequence[Viewpoint], count: int = 16, *, faint: bool = False) -> list[Glance]:
     """Small depth maps from up to `count` of the viewpoints, evenly spaced."""
     glances = []
     for index in np.linspace(0, len(viewpoints) - 1, min(count, len(viewpoints))).round().astype(int):
         camera = viewpoints[index].camera
         camera = camera.scaled(min(1, _LONG_SIDE / max(camera.width, camera.height)))
-        geometry = model.render(replace(viewpoints[index], camera=camera), geometry=True).geometry
-        assert geometry is not None
-        glances.append(Glance(camera, geometry.depth.nan_to_num(0, 0, 0).cpu().numpy()))
+        rendering = model.render(replace(viewpoints[index], camera=camera), geometry=True)
+        glances.append(Glance(camera, surface_depth(rendering, faint).cpu().numpy()))
     return glances
 
 

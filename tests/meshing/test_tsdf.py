@@ -70,6 +70,32 @@ def test_a_wall_seen_from_one_side_has_no_back():
     assert surface.extents[0] > 8
 
 
+class Flawed:
+    """A model whose depth is off by another amount in each view, and whose opacity may never pass one half."""
+
+    def __init__(self, model, error=0.0, opacity=1.0):
+        self.model, self.error, self.opacity, self.rng = model, error, opacity, np.random.default_rng(0)
+
+    def render(self, viewpoint, geometry):
+        exact = self.model.render(viewpoint, geometry=True)
+        depth = exact.geometry.depth * (1 + self.rng.normal(0, self.error))
+        found = replace(exact.geometry, depth=depth * (self.opacity > 0.5 or viewpoint.camera.position[2] > 0))
+        return replace(exact, alpha=exact.alpha * self.opacity, geometry=replace(found, mean_depth=depth))
+
+
+def test_views_that_disagree_by_many_voxels_still_give_one_surface():
+    surface = as_trimesh(mesh_by_tsdf(Flawed(plain(BALL), error=0.025), ALL_ROUND, 100).mesh)
+    assert surface.area == pytest.approx(4 * np.pi, rel=0.1)
+    assert np.abs(np.linalg.norm(surface.vertices, axis=1) - 1).max() < 0.1
+
+
+def test_a_translucent_surface_is_empty_space_only_if_the_capture_has_alpha():
+    model = Flawed(plain(BALL), opacity=0.4)  # solid only from above
+    assert as_trimesh(mesh_by_tsdf(model, ALL_ROUND, 32).mesh).volume == pytest.approx(4 / 3 * np.pi, rel=0.1)
+    with pytest.raises(NvsError, match="nothing to mesh"):
+        mesh_by_tsdf(model, ALL_ROUND, 32, has_alpha=True)
+
+
 def test_a_room_seen_from_along_its_walls_keeps_its_walls():
     bearings = np.linspace(0, 2 * np.pi, 20, endpoint=False)
     views = views_from(1.5 * np.column_stack([np.cos(bearings), np.sin(bearings), 0 * bearings]), np.zeros(3))
