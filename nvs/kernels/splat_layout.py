@@ -95,7 +95,7 @@ class Tiles:
 
     size: int
     starts: Tensor  # int32 [tiles + 1]: tile t has the pairs from starts[t] to starts[t + 1]
-    splats: Tensor  # int32 [pairs]
+    splats: Tensor  # int32 [pairs or more]
 
 
 def check_pair_count(pairs: int) -> None:

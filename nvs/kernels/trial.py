@@ -26,16 +26,21 @@ def run_trial(device: torch.device, *, geometry: bool = False) -> dict[str, Tens
     photo = torch.randint(256, (4, _LENS.height, _LENS.width), generator=generator, dtype=torch.uint8, device="cpu")
     pose = torch.eye(4, device="cpu")
     pose[2, 3] = 3
-    pose = pose.to(device).requires_grad_()
-    table = select_splats(table.to(device), torch.arange(_BLOCKS * BLOCK, device=device).flip(0)).requires_grad_()
+    return step_once(table.to(device), pose.to(device), _LENS, photo.to(device), geometry)
+
+
+def step_once(table: Tensor, pose: Tensor, lens: Lens, photo: Tensor, geometry: bool) -> dict[str, Tensor]:
+    """Take a step on a copy of the table, with a loss to which every plane adds. The results are on the CPU."""
+    pose = pose.clone().requires_grad_()
+    table = select_splats(table, torch.arange(len(table) * BLOCK, device=table.device).flip(0)).requires_grad_()
     update = AdamUpdate(torch.zeros_like(table), torch.zeros_like(table), Rates(*[0.01] * len(Rates._fields)))
-    usage = table.new_zeros(_BLOCKS * BLOCK, USAGE)
+    usage = table.new_zeros(len(table) * BLOCK, USAGE)
     before = table.detach().clone()
 
     with torch.enable_grad():
-        projected = project_splats(table, pose, _LENS, 3, update)
+        projected = project_splats(table, pose, lens, 3, update)
         planes = rasterise(projected, bin_splats(projected), _BACKGROUND, geometry=geometry, usage=usage)
-        loss, _ = photometric_loss(planes, photo.to(device), None, _BACKGROUND, 0.2)
+        loss, _ = photometric_loss(planes, photo, None, _BACKGROUND, 0.2)
         (loss + 0.02 * planes[ALPHA_PLANE:].square().mean()).backward()
     assert pose.grad is not None
     results = {
@@ -49,10 +54,14 @@ def run_trial(device: torch.device, *, geometry: bool = False) -> dict[str, Tens
     return {name: values.detach().cpu() for name, values in results.items()}
 
 
+def differences(results: dict[str, Tensor], reference: dict[str, Tensor]) -> dict[str, float]:
+    """Of each result from its reference, as a share of the reference's summed size."""
+    return {name: ((results[name] - truth).abs().sum() / truth.abs().sum()).item() for name, truth in reference.items()}
+
+
 def disagreement(results: dict[str, Tensor], reference: dict[str, Tensor]) -> str | None:
     """The first result that is further from the reference than rounding explains, in words."""
-    for name, expected in reference.items():
-        error = ((results[name] - expected).abs().sum() / expected.abs().sum()).item()
-        if not error <= _TOLERANCE:  # so that NaN fails
-            return f"the {name} differs by {error:.1%}"
+    for name, difference in differences(results, reference).items():
+        if not difference <= _TOLERANCE:  # so that NaN fails
+            return f"the {name} differs by {difference:.1%}"
     return None

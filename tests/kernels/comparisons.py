@@ -115,6 +115,7 @@ def compare_selection(device, seed):
 
 
 def compare_binning(device, seed, count=208, width=75, height=70):
+    """A tile has, in order, the splats whose boxes overlap it, less any that miss its pixels. Returns how many did."""
     table, pose, lens = random_scene(seed, count, width, height)
     table[1::2, :3] = table[0, :3]  # equal depths
     projected = project_splats(table.to(device), pose.to(device), lens, 0)
@@ -122,7 +123,17 @@ def compare_binning(device, seed, count=208, width=75, height=70):
     starts, splats = tiles.starts.tolist(), tiles.splats.tolist()
     expected = twins.bin_splats(projected.boxes.cpu(), projected.depths.cpu(), width, height, tiles.size)
     assert any(expected)
-    assert [splats[starts[tile] : starts[tile + 1]] for tile in range(len(starts) - 1)] == expected
+    assert starts[0] == 0
+    assert len(starts) == len(expected) + 1
+    records, columns = projected.records.cpu().double(), -(-width // tiles.size)
+    for tile, boxed in enumerate(expected):
+        listed = splats[starts[tile] : starts[tile + 1]]
+        dropped = set(boxed) - set(listed)
+        assert listed == [splat for splat in boxed if splat not in dropped]
+        top, left = (tiles.size * place for place in divmod(tile, columns))
+        power = twins.powers(records[sorted(dropped)], width, height)[:, top:, left:]
+        assert not (power[:, : tiles.size, : tiles.size] >= layout.LOG_MIN_ALPHA).any()
+    return sum(map(len, expected)) - starts[-1]
 
 
 def compare_rasteriser(device, seed, geometry, **scene):

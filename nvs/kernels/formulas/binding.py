@@ -14,7 +14,7 @@ class Binder:
         self,
         jit: Callable[[FunctionType], Any],
         own_operations: ModuleType,
-        constant: Callable[[float], Any] = lambda value: value,
+        constant: Callable[[Any], Any] = lambda value: value,
         extra_globals: dict[str, Any] | None = None,
     ) -> None:
         self._jit = jit
@@ -32,7 +32,9 @@ class Binder:
                 value = formula.__globals__.get(name)
                 if isinstance(value, FunctionType):
                     scope[name] = self(value)
-                elif isinstance(value, int | float):
+                elif isinstance(value, int | float | tuple):
                     scope[name] = self._constant(value)
-            self._bound[formula] = self._jit(FunctionType(formula.__code__, scope))
+            rebuilt = FunctionType(formula.__code__, scope)
+            rebuilt.__annotations__ = formula.__annotations__
+            self._bound[formula] = self._jit(rebuilt)
         return self._bound[formula]

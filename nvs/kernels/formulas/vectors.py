@@ -3,6 +3,7 @@
 from nvs.kernels.formulas.operations import Lanes, maximum, minimum
 
 Vector = tuple[Lanes, Lanes, Lanes]
+Axes = tuple[Vector, Vector, Vector]
 Quaternion = tuple[Lanes, Lanes, Lanes, Lanes]
 
 
@@ -38,16 +39,16 @@ def mix(a: Vector, a_weight: Lanes, b: Vector, b_weight: Lanes) -> Vector:
     return plus(scaled(a, a_weight), scaled(b, b_weight))
 
 
-def along_axes(axes: tuple[Vector, Vector, Vector], a: Vector) -> Vector:
+def along_axes(axes: Axes, a: Vector) -> Vector:
     """The components of `a` along three orthonormal axes."""
     return dot(axes[0], a), dot(axes[1], a), dot(axes[2], a)
 
 
-def from_axes(axes: tuple[Vector, Vector, Vector], components: Vector) -> Vector:
+def from_axes(axes: Axes, components: Vector) -> Vector:
     return plus(mix(axes[0], components[0], axes[1], components[1]), scaled(axes[2], components[2]))
 
 
-def rotated_axes(quaternion: Quaternion) -> tuple[Vector, Vector, Vector]:
+def rotated_axes(quaternion: Quaternion) -> Axes:
     """The columns of the rotation matrix. The quaternion need not have unit length."""
     w, x, y, z = quaternion
     two = 2.0 / (w * w + x * x + y * y + z * z)

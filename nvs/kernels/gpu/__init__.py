@@ -1,0 +1,4 @@
+"""The GPU back end: Triton. docs/gpu.md says how it is checked.
+
+Sizes, counts, the harmonic degree and the kind of photo are run-time arguments, so nothing compiles after the trial.
+"""

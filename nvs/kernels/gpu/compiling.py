@@ -1,0 +1,76 @@
+"""Compiling and launching GPU kernels.
+
+A kernel is bound like a formula: the plain functions that it calls are compiled with it, and the numbers that it names
+become constants. Their arguments may be annotated with int, float, tl.constexpr and the names in _ANNOTATIONS.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cached_property, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nvs.kernels.formulas.binding import Binder
+from nvs.kernels.gpu import operations
+
+Pointer = Any  # to a tensor's elements, or a block of such pointers
+
+# Triton looks up the names in annotations, and accepts only its own things there.
+_ANNOTATIONS = dict.fromkeys(("Any", "Axes", "Lanes", "Pointer", "Quaternion", "Vector"), tl.tensor)
+
+
+def _jit(function: FunctionType) -> Any:
+    # Left alone, Triton compiles again whenever an integer becomes 1 or a multiple of 16.
+    integers = [name for name, kind in function.__annotations__.items() if kind is int]
+    return triton.jit(function, do_not_specialize=integers)
+
+
+def _constant(value: Any) -> Any:
+    """The compiler accepts no other global, but the interpreter mistakes constexpr * tensor for a constant."""
+    return value if triton.knobs.runtime.interpret else tl.constexpr(value)
+
+
+_bind = Binder(_jit, operations, _constant, {"tl": tl, **_ANNOTATIONS})
+
+
+class Kernel:
+    """Call it with the function's arguments, of which the first is a tensor, and then `programs=` their number."""
+
+    def __init__(self, function: Callable[..., None], warps: int) -> None:
+        self._function = function
+        self._warps = warps
+        kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+        # Triton rejects numpy's scalars, and its interpreter would take a whole number given for a float as an integer.
+        self._conversions = [_memory if kind is Pointer else kind if kind in (int, float) else bool for kind in kinds]
+
+    @cached_property
+    def compiled(self) -> Any:
+        """Bound on first use, when all that the function calls has been defined."""
+        return _bind(self._function)
+
+    def __call__(self, *arguments: Any, programs: int) -> None:
+        if programs:
+            values = [convert(value) for convert, value in zip(self._conversions, arguments, strict=True)]
+            with torch.cuda.device_of(values[0]):  # Triton launches on the current device, wherever the memory is
+                self.compiled[programs,](*values, num_warps=self._warps)
+
+
+def kernel(*, warps: int) -> Callable[[Callable[..., None]], Kernel]:
+    """Decorates a function of Pointers, ints, floats, and flags annotated tl.constexpr, for which it has variants."""
+    return partial(Kernel, warps=warps)
+
+
+def _memory(tensor: Tensor) -> Tensor:
+    if not tensor.is_contiguous():
+        raise ValueError("kernels take contiguous tensors")
+    return tensor
+
+
+def pieces(count: int, size: int) -> int:
+    """How many pieces of `size` cover `count`, on the host."""
+    return -(-count // size)

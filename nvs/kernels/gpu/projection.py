@@ -1,0 +1,230 @@
+"""Projection and harmonics on the GPU: one thread for each splat. Memory bounds both passes, so whatever is not seen,
+and every harmonic term above the degree, is masked out of the loads."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from nvs.geometry.harmonics import harmonics, harmonics_slopes
+from nvs.kernels.formulas.adam import adam_step
+from nvs.kernels.formulas.operations import Lanes
+from nvs.kernels.formulas.projection import is_finite, pixel_box, view_direction
+from nvs.kernels.formulas.projection import project as project_lanes
+from nvs.kernels.formulas.projection import project_backward as project_lanes_backward
+from nvs.kernels.formulas.vectors import Vector, dot, plus, scaled
+from nvs.kernels.gpu.access import load_ellipse, load_three, own_items, side_by_side, table_offset
+from nvs.kernels.gpu.compiling import Pointer, kernel, pieces
+from nvs.kernels.splat_layout import (
+    BLOCK,
+    COLOUR,
+    DEPTH,
+    HARMONICS,
+    LOG_SCALE,
+    MAX_TERMS,
+    NORMAL,
+    OPACITY_LOGIT,
+    POSITION,
+    QUATERNION,
+    RECORD,
+    AdamUpdate,
+    Lens,
+    Rates,
+)
+
+_WARPS = 4
+_SPLATS = 128  # of one program
+_NO_RATES = Rates(*[0.0] * len(Rates._fields))
+
+
+def _load_pose(matrix: Pointer) -> Lanes:
+    return _column(matrix), _column(matrix + 1), _column(matrix + 2), _column(matrix + 3)
+
+
+def _column(top: Pointer) -> Vector:
+    return tl.load(top), tl.load(top + 4), tl.load(top + 8)
+
+
+def _load_splats(rows: Pointer, wanted: Lanes) -> Lanes:
+    x, y, z = load_three(rows + (QUATERNION + 1) * BLOCK, BLOCK, wanted)
+    return (
+        load_three(rows + POSITION * BLOCK, BLOCK, wanted),
+        load_three(rows + LOG_SCALE * BLOCK, BLOCK, wanted),
+        (tl.load(rows + QUATERNION * BLOCK, wanted, 0.0), x, y, z),
+        tl.load(rows + OPACITY_LOGIT * BLOCK, wanted, 0.0),
+    )
+
+
+def _load_term(rows: Pointer, term: tl.constexpr, terms: int, wanted: Lanes) -> Vector:
+    return load_three(rows + (HARMONICS + 3 * term) * BLOCK, BLOCK, wanted & (terms > term))
+
+
+def _colour(rows: Pointer, basis: Lanes, terms: int, wanted: Lanes) -> Vector:
+    colour = scaled(_load_term(rows, 0, terms, wanted), basis[0])
+    for term in tl.static_range(1, MAX_TERMS):
+        colour = plus(colour, scaled(_load_term(rows, term, terms, wanted), basis[term]))
+    return colour[0] + 0.5, colour[1] + 0.5, colour[2] + 0.5
+
+
+@kernel(warps=_WARPS)
+def _project(
+    table: Pointer,
+    camera_pose: Pointer,
+    records: Pointer,
+    boxes: Pointer,
+    depths: Pointer,
+    count: int,
+    terms: int,
+    fx: float,
+    fy: float,
+    cx: float,
+    cy: float,
+    width: float,
+    height: float,
+    near: float,
+) -> None:
+    splat = own_items(_SPLATS)
+    present = splat < count
+    rows = table + table_offset(splat)
+    pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near)
+    splats = _load_splats(rows, present)
+    ellipse, depth, normal = project_lanes(splats, pose, lens)
+    box, seen = pixel_box(ellipse, depth, lens)
+    seen = seen & present
+    red, green, blue = _colour(rows, harmonics(view_direction(splats[0], pose)[0]), terms, seen)
+    seen = seen & is_finite(red + green + blue)
+
+    colour = tl.maximum(red, 0.0), tl.maximum(green, 0.0), tl.maximum(blue, 0.0)
+    zero = tl.zeros_like(depth)
+    fields = side_by_side(ellipse + colour + (depth,) + normal + (zero, zero, zero))
+    tl.store(records + splat[:, None] * RECORD + tl.arange(0, RECORD)[None, :], fields, seen[:, None])
+    tl.store(depths + splat, depth, present)
+    for side in tl.static_range(4):
+        tl.store(boxes + tl.cast(count, tl.int64) * side + splat, tl.where(seen, box[side], 0.0).to(tl.int32), present)
+
+
+def _size(values: Lanes) -> Lanes:
+    total = tl.abs(values[0])
+    for index in tl.static_range(1, len(values)):
+        total += tl.abs(values[index])
+    return total
+
+
+def _apply(outputs: Lanes, at: Lanes, gradients: Lanes, rates: Lanes, used: Lanes) -> None:
+    """Step a block [splats, 16] of the table, or store its gradient.
+
+    Row by row, the loads would wait for each other, and Triton would take minutes to compile so many.
+    """
+    target, first_moments, second_moments, stepping = outputs
+    result = gradients
+    if stepping:
+        first, second = tl.load(first_moments + at, used, 0.0), tl.load(second_moments + at, used, 0.0)
+        result, first, second = adam_step(tl.load(target + at, used, 0.0), first, second, gradients, rates)
+        tl.store(first_moments + at, first, used)
+        tl.store(second_moments + at, second, used)
+    tl.store(target + at, result, used)
+
+
+@kernel(warps=_WARPS)
+def _project_backward(
+    table: Pointer,
+    camera_pose: Pointer,
+    right_sides: Pointer,
+    d_records: Pointer,
+    d_poses: Pointer,
+    target: Pointer,
+    first_moments: Pointer,
+    second_moments: Pointer,
+    count: int,
+    terms: int,
+    wants_pose: int,
+    stepping: int,
+    fx: float,
+    fy: float,
+    cx: float,
+    cy: float,
+    width: float,
+    height: float,
+    near: float,
+    position_rate: float,
+    scale_rate: float,
+    quaternion_rate: float,
+    opacity_rate: float,
+    colour_rate: float,
+    harmonics_rate: float,
+) -> None:
+    """`target` is the table itself if `stepping`, and otherwise its gradient, which starts as zeros."""
+    splat = own_items(_SPLATS)
+    seen = tl.load(right_sides + splat, splat < count, 0) > 0
+    d_record = d_records + splat * RECORD
+    d_ellipse, d_clamped = load_ellipse(d_record, seen), load_three(d_record + COLOUR, 1, seen)
+    d_depth, d_normal = tl.load(d_record + DEPTH, seen, 0.0), load_three(d_record + NORMAL, 1, seen)
+    used = _size(d_ellipse) + _size(d_clamped) + tl.abs(d_depth) + _size(d_normal) > 0.0
+
+    at = table_offset(splat)
+    pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near)
+    splats = _load_splats(table + at, used)
+    direction, nearness = view_direction(splats[0], pose)
+    basis, slopes = harmonics(direction), harmonics_slopes(direction)
+    colour = _colour(table + at, basis, terms, used)
+    d_colour = (
+        tl.where(colour[0] > 0.0, d_clamped[0], 0.0),
+        tl.where(colour[1] > 0.0, d_clamped[1], 0.0),
+        tl.where(colour[2] > 0.0, d_clamped[2], 0.0),
+    )
+    d_direction = slopes[0]  # zero
+    for term in tl.static_range(1, MAX_TERMS):
+        d_direction = plus(d_direction, scaled(slopes[term], dot(d_colour, _load_term(table + at, term, terms, used))))
+    d_splats, d_pose = project_lanes_backward(splats, pose, lens, (d_ellipse, d_depth, d_normal), d_direction)
+    d_position, d_log_scale, d_quaternion, d_opacity = d_splats
+    size = _size(d_position) + _size(d_log_scale) + _size(d_quaternion) + tl.abs(d_opacity) + _size(d_colour)
+    used = used & is_finite(size)
+
+    zero, column = tl.zeros_like(size), tl.arange(0, 16)[None, :]
+    if wants_pose:
+        d_columns = side_by_side(d_pose[0] + d_pose[1] + d_pose[2] + d_pose[3] + (zero, zero, zero, zero))
+        total = tl.sum(tl.where(used[:, None], d_columns, 0.0), 0, keep_dims=True)
+        tl.store(d_poses + tl.program_id(0) * 12 + column % 3 * 4 + column // 3, total, column < 12)
+
+    tl.debug_barrier()  # from here a thread may write what another has read
+    outputs = target, first_moments, second_moments, stepping != 0
+    rates = tl.where(column < OPACITY_LOGIT, quaternion_rate, opacity_rate)
+    rates = tl.where(column < QUATERNION, scale_rate, rates)
+    rates = tl.where(column < LOG_SCALE, (position_rate / nearness)[:, None], rates)
+    d_shape = side_by_side(d_position + d_log_scale + d_quaternion + (d_opacity, zero, zero, zero, zero, zero))
+    _apply(outputs, at[:, None] + column * BLOCK, d_shape, rates, used[:, None] & (column < HARMONICS))
+    term_rates, by_term = tl.where(column == 0, colour_rate, harmonics_rate), side_by_side(basis)
+    for channel in tl.static_range(3):
+        places = at[:, None] + (HARMONICS + 3 * column + channel) * BLOCK
+        _apply(outputs, places, by_term * d_colour[channel][:, None], term_rates, used[:, None] & (column < terms))
+
+
+def project(table: Tensor, pose: Tensor, lens: Lens, terms: int) -> tuple[Tensor, Tensor, Tensor]:
+    count = len(table) * BLOCK
+    records, depths = table.new_empty(count, RECORD), table.new_empty(count)
+    boxes = table.new_empty(4, count, dtype=torch.int32)
+    _project(table, pose, records, boxes, depths, count, terms, *lens, programs=pieces(count, _SPLATS))
+    return records, boxes, depths
+
+
+def project_backward(
+    table: Tensor,
+    pose: Tensor,
+    lens: Lens,
+    terms: int,
+    boxes: Tensor,
+    d_records: Tensor,
+    update: AdamUpdate | None,
+    wants_pose: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    count = len(table) * BLOCK
+    programs = pieces(count, _SPLATS)
+    d_poses = table.new_empty(programs, 3, 4)
+    if update is None:
+        d_table = torch.zeros_like(table)
+        outputs, rates = (d_table, d_table, d_table), _NO_RATES
+    else:
+        d_table = None
+        outputs, rates = (table, update.first, update.second), update.rates
+    settings = count, terms, wants_pose, update is not None, *lens, *rates
+    _project_backward(table, pose, boxes[2], d_records, d_poses, *outputs, *settings, programs=programs)
+    return d_table, d_poses.sum(0) if wants_pose else None

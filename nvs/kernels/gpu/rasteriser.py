@@ -1,0 +1,74 @@
+"""The rasteriser's forward pass on the GPU."""
+
+import triton.language as tl
+from torch import Tensor
+
+from nvs.kernels.formulas.vectors import plus, scaled
+from nvs.kernels.gpu.compiling import Pointer, kernel
+from nvs.kernels.gpu.patch import PATCHES, WARPS, any_lit, load_record, own_pixels, own_splats, splat_alpha
+from nvs.kernels.splat_layout import (
+    ALPHA_PLANE,
+    DEPTH_PLANE,
+    GEOMETRY_PLANES,
+    MEDIAN_PLANE,
+    NORMAL_PLANE,
+    Projected,
+    Tiles,
+)
+
+
+@kernel(warps=WARPS)
+def _rasterise(
+    records: Pointer,
+    starts: Pointer,
+    splats: Pointer,
+    planes: Pointer,
+    width: int,
+    height: int,
+    red: float,
+    green: float,
+    blue: float,
+    geometry: tl.constexpr,
+) -> None:
+    centres, offsets, inside = own_pixels(width, height)
+    light = tl.where(inside, 1.0, 0.0)
+    zero = tl.zeros_like(light)
+    colour, normal = (zero, zero, zero), (zero, zero, zero)
+    depth, median = zero, zero
+    queue, waiting, first, following = own_splats(starts, splats)
+    record = load_record(records, first, waiting > 0)
+    while (waiting > 0) & any_lit(light):
+        ellipse, own_colour, own_depth, own_normal = record
+        record = load_record(records, following, waiting > 1)
+        following = tl.load(queue + 2, waiting > 2, 0)
+        queue, waiting = queue + 1, waiting - 1
+
+        weight = splat_alpha(ellipse, centres, light)[0] * light
+        colour = plus(colour, scaled(own_colour, weight))
+        if geometry:
+            depth += own_depth * weight
+            median = tl.where(light > 0.5, own_depth, median)
+            normal = plus(normal, scaled(own_normal, weight))
+        light -= weight
+
+    pixels, plane = planes + offsets, tl.cast(width, tl.int64) * height
+    colour = plus(colour, (light * red, light * green, light * blue))
+    for channel in tl.static_range(3):
+        tl.store(pixels + plane * channel, colour[channel], inside)
+    tl.store(pixels + plane * ALPHA_PLANE, 1.0 - light, inside)
+    if geometry:
+        tl.store(pixels + plane * DEPTH_PLANE, depth, inside)
+        tl.store(pixels + plane * MEDIAN_PLANE, tl.where(light > 0.5, 0.0, median), inside)
+        for axis in tl.static_range(3):
+            tl.store(pixels + plane * (NORMAL_PLANE + axis), normal[axis], inside)
+
+
+def rasterise(
+    projected: Projected, tiles: Tiles, background: tuple[float, float, float], plane_count: int
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The planes, and an empty trace: the backward pass needs only the planes."""
+    planes = projected.records.new_empty(plane_count, projected.height, projected.width)
+    settings = projected.width, projected.height, *background, plane_count == GEOMETRY_PLANES
+    programs = (len(tiles.starts) - 1) * PATCHES
+    _rasterise(projected.records, tiles.starts, tiles.splats, planes, *settings, programs=programs)
+    return planes, ()

@@ -1,0 +1,159 @@
+"""The rasteriser's backward pass on the GPU: front to back again, by the same rule as nvs.kernels.cpu.
+
+Each patch adds its share of a splat's gradient atomically, so the last bits of the sum differ from run to run.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from nvs.kernels.formulas.operations import Lanes
+from nvs.kernels.formulas.vectors import Vector, dot
+from nvs.kernels.gpu.access import own_items
+from nvs.kernels.gpu.compiling import Pointer, kernel, pieces
+from nvs.kernels.gpu.patch import PATCHES, WARPS, any_lit, load_record, own_pixels, own_splats, splat_alpha
+from nvs.kernels.splat_layout import (
+    ALPHA_PLANE,
+    COLOUR,
+    COVERAGE,
+    DEPTH,
+    DEPTH_PLANE,
+    ELLIPSE,
+    GEOMETRY_PLANES,
+    MEDIAN_PLANE,
+    NORMAL,
+    NORMAL_PLANE,
+    RECORD,
+    SIGHTINGS,
+    STRAIN,
+    USAGE,
+    Projected,
+    Tiles,
+)
+
+# Usage travels in the unused fields of a gradient.
+_STRAIN_FIELD = NORMAL + 3
+_COVERAGE_FIELD = _STRAIN_FIELD + 1
+
+_LN_2 = 0.6931471805599453
+_SPLATS = 256  # of one program; no fewer than its threads, so that only one of them reads what it then overwrites
+
+
+def _three_planes(pixels: Pointer, plane: Lanes, inside: Lanes) -> Vector:
+    return tl.load(pixels, inside, 0.0), tl.load(pixels + plane, inside, 0.0), tl.load(pixels + 2 * plane, inside, 0.0)
+
+
+def _weighted_sums(d_pixels: Vector, weight: Lanes) -> Vector:
+    return tl.sum(d_pixels[0] * weight), tl.sum(d_pixels[1] * weight), tl.sum(d_pixels[2] * weight)
+
+
+def _ellipse_gradient(ellipse: Lanes, offsets: Lanes, slope: Lanes) -> Lanes:
+    """From `slope`, the gradient by ln alpha = ln 2 (log_opacity - u**2 - v**2)."""
+    _x, _y, a, b, c, _log_opacity = ellipse
+    dx, dy, u, v, _squares = offsets
+    slope_u, slope_v = slope * u, slope * v
+    by_u, by_v = tl.sum(slope_u) * (2 * _LN_2), tl.sum(slope_v) * (2 * _LN_2)
+    return (
+        by_u * a,
+        by_u * b + by_v * c,
+        tl.sum(slope_u * dx) * (-2 * _LN_2),
+        tl.sum(slope_u * dy) * (-2 * _LN_2),
+        tl.sum(slope_v * dy) * (-2 * _LN_2),
+        tl.sum(slope) * _LN_2,
+    )
+
+
+def _with_fields(record: Lanes, first: tl.constexpr, values: Lanes) -> Lanes:
+    """`record` [RECORD], with scalars put in from the field `first` on."""
+    for index in tl.static_range(len(values)):
+        record = tl.where(tl.arange(0, RECORD) == first + index, values[index], record)
+    return record
+
+
+@kernel(warps=WARPS)
+def _rasterise_backward(
+    records: Pointer,
+    starts: Pointer,
+    splats: Pointer,
+    planes: Pointer,
+    d_planes: Pointer,
+    d_records: Pointer,
+    width: int,
+    height: int,
+    geometry: tl.constexpr,
+) -> None:
+    centres, places, inside = own_pixels(width, height)
+    pixels, d_pixels, plane = planes + places, d_planes + places, tl.cast(width, tl.int64) * height
+    d_pixel_colour = _three_planes(d_pixels, plane, inside)
+    # Alpha is 1 - transmittance, so it acts as a background of -1, where the other planes include theirs.
+    d_alpha = tl.load(d_pixels + plane * ALPHA_PLANE, inside, 0.0)
+    behind = d_alpha * (tl.load(pixels + plane * ALPHA_PLANE, inside, 0.0) - 1.0)
+    behind += dot(d_pixel_colour, _three_planes(pixels, plane, inside))
+    if geometry:
+        d_pixel_depth = tl.load(d_pixels + plane * DEPTH_PLANE, inside, 0.0)
+        d_pixel_normal = _three_planes(d_pixels + plane * NORMAL_PLANE, plane, inside)
+        d_pixel_median = tl.load(d_pixels + plane * MEDIAN_PLANE, inside, 0.0)
+        behind += d_pixel_depth * tl.load(pixels + plane * DEPTH_PLANE, inside, 0.0)
+        behind += dot(d_pixel_normal, _three_planes(pixels + plane * NORMAL_PLANE, plane, inside))
+
+    light = tl.where(inside, 1.0, 0.0)
+    queue, waiting, splat, following = own_splats(starts, splats)
+    record = load_record(records, splat, waiting > 0)
+    while (waiting > 0) & any_lit(light):
+        ellipse, colour, depth, normal = record
+        d_record = d_records + splat.to(tl.int64) * RECORD + tl.arange(0, RECORD)
+        record = load_record(records, following, waiting > 1)
+        splat, following = following, tl.load(queue + 2, waiting > 2, 0)
+        queue, waiting = queue + 1, waiting - 1
+
+        alpha, offsets = splat_alpha(ellipse, centres, light)
+        weight = alpha * light
+        light_after = light - weight
+        worth = dot(d_pixel_colour, colour)
+        share = _with_fields(tl.zeros((RECORD,), tl.float32), COLOUR, _weighted_sums(d_pixel_colour, weight))
+        if geometry:
+            worth += d_pixel_depth * depth + dot(d_pixel_normal, normal)
+            d_median = tl.where((light > 0.5) & (light_after <= 0.5), d_pixel_median, 0.0)
+            share = _with_fields(share, DEPTH, (tl.sum(d_pixel_depth * weight + d_median),))
+            share = _with_fields(share, NORMAL, _weighted_sums(d_pixel_normal, weight))
+        light = light_after
+        behind -= worth * weight
+        root = tl.rsqrt(1.0 - alpha)  # squared, this is a reciprocal in fewer instructions than a division
+        slope = worth * weight - behind * alpha * (root * root)
+        share = _with_fields(share, ELLIPSE, _ellipse_gradient(ellipse, offsets, slope))
+        share = _with_fields(share, _STRAIN_FIELD, (tl.sum(tl.abs(slope) * offsets[4]), tl.sum(weight)))
+        tl.atomic_add(d_record, share, share != 0.0, sem="relaxed")
+
+
+@kernel(warps=4)
+def _move_usage(d_records: Pointer, usage: Pointer, count: int, wanted: int) -> None:
+    splat = own_items(_SPLATS)
+    d_record = d_records + splat * RECORD
+    coverage = tl.load(d_record + _COVERAGE_FIELD, splat < count, 0.0)
+    sighted = coverage > 0.0
+    strain = tl.load(d_record + _STRAIN_FIELD, sighted, 0.0)
+    tl.store(d_record + _STRAIN_FIELD, 0.0, sighted)
+    tl.store(d_record + _COVERAGE_FIELD, 0.0, sighted)
+    if wanted:
+        totals = usage + splat * USAGE
+        tl.store(totals + STRAIN, tl.load(totals + STRAIN, sighted, 0.0) + strain, sighted)
+        tl.store(totals + COVERAGE, tl.load(totals + COVERAGE, sighted, 0.0) + coverage, sighted)
+        tl.store(totals + SIGHTINGS, tl.load(totals + SIGHTINGS, sighted, 0.0) + 1.0, sighted)
+
+
+def rasterise_backward(
+    projected: Projected,
+    tiles: Tiles,
+    trace: tuple[Tensor, ...],
+    planes: Tensor,
+    d_planes: Tensor,
+    usage: Tensor | None,
+) -> Tensor:
+    records, count = projected.records, len(projected.records)
+    d_records = torch.zeros_like(records)
+    settings = projected.width, projected.height, len(planes) == GEOMETRY_PLANES
+    programs = (len(tiles.starts) - 1) * PATCHES
+    _rasterise_backward(records, tiles.starts, tiles.splats, planes, d_planes, d_records, *settings, programs=programs)
+    totals = d_records if usage is None else usage
+    _move_usage(d_records, totals, count, usage is not None, programs=pieces(count, _SPLATS))
+    return d_records
