@@ -1,7 +1,7 @@
 """What the rest of nvs knows of a radiance field. Pictures in torch are planar: [channels, height, width]."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -44,3 +44,26 @@ class Model(Protocol):
     def tensors(self) -> dict[str, Tensor]:
         """What model.safetensors holds."""
         ...
+
+
+class ScalarField(Protocol):
+    """A function of position that is greater inside things than outside, so that a level of it is a surface."""
+
+    @property
+    def level(self) -> float | None:
+        """Where the surface is, if the field fixes that. None for a density, whose scale differs from fit to fit."""
+        ...
+
+    def values(self, points: Tensor, spacing: float) -> Tensor:
+        """[N], without gradients, at float32 `points` [N, 3] of the project frame that lie about `spacing` apart.
+
+        A density is per unit of the project's length.
+        """
+        ...
+
+
+@runtime_checkable
+class Volumetric(Protocol):
+    """A model that marching cubes can mesh."""
+
+    def scalar_field(self) -> ScalarField: ...

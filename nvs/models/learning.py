@@ -37,12 +37,25 @@ class TrainingSet:
         return pixels * max(sum(shares) / len(shares), 0.01)
 
 
+class Appearance(Protocol):
+    """How each photo's exposure, white balance and vignetting differ from the scene's own colours."""
+
+    def gains(self, views: Tensor, squared_radii: Tensor) -> Tensor:
+        """Differentiable factors [3, ...] on the scene's colour, for pixels of the training views `views` [...].
+
+        `squared_radii` [...] are from the principal point, with half the picture's diagonal as 1. The two broadcast.
+        """
+        ...
+
+
 @dataclass(frozen=True)
 class Step:
     number: int  # from 0
     fraction: float  # of the budget, spent before this step; every schedule runs on this
     view: int  # the photo whose turn it is
     random: np.random.Generator  # follows from the seed and the number alone, so that resuming changes nothing
+    poses: Tensor | None = None  # float32 [views, 4, 4], differentiable: to use in place of the photos' own
+    appearance: Appearance | None = None
 
     @property
     def expected_total(self) -> float:
