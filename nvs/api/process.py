@@ -22,13 +22,13 @@ SMALLEST_SIZE, LARGEST_SIZE = 16, 16384
 @dataclass(frozen=True)
 class ProcessResult:
     project: Path
-    kind: str  # photos, colmap, transforms or blender
+    kind: str  # photos, colmap, transforms, blender or llff
     views: int
     points: int
     width: int  # of the largest picture
     height: int
     left_out: dict[str, str]  # a picture's name: why
-    reprojection_error: float | None  # the mean, in pixels of the pictures that poses were estimated on
+    reprojection_error: float | None  # the mean in pixels, if nvs found the points
 
 
 def process(
@@ -43,8 +43,8 @@ def process(
     """Make a project: upright, undistorted pictures with their cameras, and sparse points.
 
     Args:
-        source: A folder of JPEG or PNG photos, whose poses are estimated; or a COLMAP model, a transforms.json or a
-            Blender scene, whose poses are imported. It is only read.
+        source: A folder of JPEG or PNG photos, whose poses are estimated; or a COLMAP model, a transforms.json, or
+            a Blender or LLFF scene, whose poses are imported. Points that it lacks are triangulated. It is only read.
         project: The folder to write. By default the current one if it is a project, else ./nvs-project.
         max_size: Larger pictures are shrunk to this many pixels on their long side.
         masks: A folder of masks, named like the pictures, that are black where a picture is to be ignored.
@@ -74,8 +74,7 @@ def process(
         ) from error
     _report_left_out(capture)
     largest = max((view.camera for view in open_project(root).views), key=lambda camera: camera.width * camera.height)
-    error_px = None if capture.estimated is None else float(capture.estimated.errors.mean())
-    counts = len(capture.shots), len(capture.points)
+    counts, error_px = (len(capture.shots), len(capture.points)), capture.reprojection_error
     return ProcessResult(root, capture.kind, *counts, largest.width, largest.height, capture.left_out, error_px)
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from nvs import progress
 from nvs.capture.shots import Capture, view_stems
 from nvs.capture.sources import require_shots
+from nvs.capture.triangulation import triangulate
 from nvs.capture.undistort import write_view
 from nvs.formats.colmap import ModelImage, SparseModel, write_model
 from nvs.geometry.lens import Lens
@@ -15,6 +17,8 @@ from nvs.geometry.poses import pose_to_opencv, transform_points
 from nvs.geometry.upright import upright_transform
 from nvs.project.views import View
 from nvs.project.writing import Draft
+
+_FEW_POINTS = 200
 
 
 def assemble(capture: Capture, source: Path, draft: Draft, max_size: int, origin: dict[str, Any]) -> None:
@@ -26,6 +30,9 @@ def assemble(capture: Capture, source: Path, draft: Draft, max_size: int, origin
     )
     require_shots(capture, source)
     views = [view for view, _ in written]
+    # A Blender scene's outlines give training a denser start than its features would, and its frame is settled.
+    if capture.kind != "blender" and not len(capture.points):
+        _find_points(capture, views)
 
     to_project = np.eye(4)
     if capture.kind != "blender":
@@ -48,6 +55,17 @@ def assemble(capture: Capture, source: Path, draft: Draft, max_size: int, origin
         "has_alpha": any(has_alpha for _, has_alpha in written),
     }
     draft.publish(views, points, capture.colours, manifest)
+
+
+def _find_points(capture: Capture, views: list[View]) -> None:
+    found = triangulate(views)
+    capture.points, capture.colours = found.positions, found.colours
+    capture.reprojection_error = float(found.errors.mean()) if len(found.errors) else None
+    if len(found.positions) < _FEW_POINTS:
+        progress.note(
+            "Few points or none could be triangulated; training can start without them. "
+            "If the pictures are sharp, textured and overlap, check that the poses belong to them."
+        )
 
 
 def _undistorted(image: ModelImage, view: View, points: np.ndarray) -> ModelImage:

@@ -62,6 +62,7 @@ def estimate_poses(capture: Capture, scratch: Path) -> None:
         if shot.name in posed
     ]
     capture.points, capture.colours = best.points, best.colours
+    capture.reprojection_error = float(best.errors.mean())
     capture.estimated = replace(best, images=list(posed.values()))
 
 

@@ -7,6 +7,9 @@ import numpy as np
 
 _WORDS = 32
 _VOCABULARY_SAMPLE = 20_000
+_RANKS = (0, 1, 2, 3, 5, 8, 13)  # the nearest cameras match best; those further off give depth, in a video above all
+_TURN_LIKE_A_STEP = np.radians(20)  # a step is the usual distance to the eighth nearest camera
+_WIDEST_TURN = np.radians(70)
 
 
 def choose_pairs(count: int, descriptors: Callable[[int], np.ndarray], partners: int) -> list[tuple[int, int]]:
@@ -25,6 +28,22 @@ def choose_pairs(count: int, descriptors: Callable[[int], np.ndarray], partners:
         # A burst of near-identical frames would only pick itself, so a few partners come from further down.
         for second in (*ranked[:partners], *ranked[partners : -1 : partners // 2][1:3]):
             pairs.add((min(first, int(second)), max(first, int(second))))
+    return sorted(pairs)
+
+
+def choose_posed_pairs(poses: np.ndarray) -> list[tuple[int, int]]:
+    """Pair each of the cameras [N, 4, 4] with a few that stand near it, but not in its place, and face its way."""
+    positions, backs = poses[:, :3, 3], poses[:, :3, 2]
+    distances = np.linalg.norm(positions[:, None] - positions, axis=-1)
+    turns = np.arccos(np.clip(backs @ backs.T, -1, 1))
+    usable = (distances > 1e-6 * distances.max(initial=0)) & (turns < _WIDEST_TURN)
+    if not usable.any():
+        return []
+    step = np.median([np.sort(row[near])[:8][-1] for row, near in zip(distances, usable, strict=True) if near.any()])
+    pairs = set()
+    for first, costs in enumerate(distances / step + turns / _TURN_LIKE_A_STEP):
+        ranked = [int(second) for second in np.argsort(costs, kind="stable") if usable[first, second]]
+        pairs |= {(min(first, ranked[rank]), max(first, ranked[rank])) for rank in _RANKS if rank < len(ranked)}
     return sorted(pairs)
 
 

@@ -7,17 +7,20 @@ from pathlib import Path
 import numpy as np
 
 from nvs import progress
-from nvs.capture.shots import Capture, Shot, same_shape
+from nvs.capture.shots import Capture, Shot
 from nvs.errors import NvsError
 from nvs.formats.colmap import holds_model, read_model
 from nvs.formats.pictures import SUFFIXES
 from nvs.formats.point_ply import read_points
 from nvs.formats.transforms import Frame, Split, listed_file, read_transforms
-from nvs.geometry.lens import Lens
 
 _MODEL_FOLDERS = (".", "sparse", "colmap", "colmap/sparse")  # each may hold a model, or numbered ones
 _PICTURE_FOLDERS = ("images", "images_2", "images_4", "images_8", "input", ".")
 _SPLITS: tuple[Split, ...] = ("train", "test", "val")
+
+
+class PicturesNotFound(NvsError):
+    """None of the pictures that a COLMAP model names is there."""
 
 
 def find_colmap_models(source: Path) -> list[Path]:
@@ -42,11 +45,13 @@ def read_colmap_scene(source: Path, model_folders: list[Path]) -> Capture:
         (folder for folder in candidates if any(listed_file(folder, name).is_file() for name in names)), None
     )
     if pictures is None:
-        raise NvsError(f"Cannot find the COLMAP model's pictures, such as {names[0]}. Put them in {source / 'images'}.")
+        raise PicturesNotFound(
+            f"Cannot find the COLMAP model's pictures, such as {names[0]}. Put them in {source / 'images'}."
+        )
     capture = Capture("colmap", points=model.points, colours=model.colours)
     for name, image in zip(names, model.images, strict=True):
         if info := capture.inspect(name, path := listed_file(pictures, name)):
-            _add(capture, Shot(name, path, info, pose=image.pose), image.lens)
+            capture.add_posed(Shot(name, path, info, pose=image.pose), image.lens)
     return _without_repeats(capture, source)
 
 
@@ -114,18 +119,7 @@ def _add_frame(capture: Capture, name: str, file: Path, frame: Frame, folder: Pa
         time=frame.time,
         depth_bounds=frame.depth_bounds,
     )
-    _add(capture, shot, frame.lens(info.width, info.height))
-
-
-def _add(capture: Capture, shot: Shot, lens: Lens) -> None:
-    """Poses refer to the stored pixels, unless only the upright picture has the camera's shape."""
-    for as_stored in (True, False):
-        shot = replace(shot, posed_as_stored=as_stored)
-        if same_shape(shot.size, (lens.width, lens.height)):
-            capture.shots.append(replace(shot, lens=lens.resized(*shot.size)))
-            return
-    sizes = f"it is {shot.info.width}x{shot.info.height}, but its camera is {lens.width}x{lens.height}"
-    capture.left_out[shot.name] = f"{sizes}; use the picture that the poses were made from"
+    capture.add_posed(shot, frame.lens(info.width, info.height))
 
 
 def _without_repeats(capture: Capture, source: Path) -> Capture:

@@ -4,9 +4,10 @@ import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Literal, TypeVar
 
@@ -18,7 +19,7 @@ from nvs.formats.pictures import PictureInfo, UnreadablePicture, read_info
 from nvs.formats.transforms import Split
 from nvs.geometry.lens import Lens
 
-Kind = Literal["photos", "colmap", "transforms", "blender"]
+Kind = Literal["photos", "colmap", "transforms", "blender", "llff"]
 Result = TypeVar("Result")
 
 _MOST_THREADS = 8  # each holds a full-size picture, several times over
@@ -54,6 +55,7 @@ class Capture:
     left_out: dict[str, str] = field(default_factory=dict)  # name: why
     points: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))
     colours: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.uint8))
+    reprojection_error: float | None = None  # the mean in pixels, where nvs found the points
     estimated: SparseModel | None = None  # where nvs found the poses; its images are named as the shots are
 
     def inspect(self, name: str, path: Path) -> PictureInfo | None:
@@ -67,19 +69,26 @@ class Capture:
             self.left_out[name] = error.reason
             return None
 
+    def add_posed(self, shot: Shot, lens: Lens) -> None:
+        """Poses refer to the stored pixels, unless only the upright picture has the camera's shape."""
+        for as_stored in (True, False):
+            shot = replace(shot, posed_as_stored=as_stored)
+            if same_shape(shot.size, (lens.width, lens.height)):
+                self.shots.append(replace(shot, lens=lens.resized(*shot.size)))
+                return
+        sizes = f"it is {shot.info.width}x{shot.info.height}, but its camera is {lens.width}x{lens.height}"
+        self.left_out[shot.name] = f"{sizes}; use the picture that the poses were made from"
+
     def work_through(self, title: str, work: Callable[[Shot], Result]) -> list[Result]:
         """Do `work` on every shot, in threads. Shots whose pictures prove unreadable are left out."""
         results, kept = [], []
-        pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
-        try:
+        with thread_pool() as pool:
             for shot, future in progress.track(title, [(shot, pool.submit(work, shot)) for shot in self.shots]):
                 try:
                     results.append(future.result())
                     kept.append(shot)
                 except UnreadablePicture as error:
                     self.left_out[shot.name] = error.reason
-        finally:
-            pool.shutdown(cancel_futures=True)
         self.shots = kept
         return results
 
@@ -94,6 +103,16 @@ class Capture:
                 with path.open("rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:32]
+
+
+@contextmanager
+def thread_pool() -> Iterator[ThreadPoolExecutor]:
+    """Threads for work on pictures. After an error or Ctrl-C, work that has not begun is dropped."""
+    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def usable_cores() -> int:

@@ -4,9 +4,17 @@ import os
 from pathlib import Path
 
 from nvs import progress
-from nvs.capture.posed import find_colmap_models, read_blender_scene, read_colmap_scene, read_transforms_scene
+from nvs.capture.llff import read_llff_scene
+from nvs.capture.posed import (
+    PicturesNotFound,
+    find_colmap_models,
+    read_blender_scene,
+    read_colmap_scene,
+    read_transforms_scene,
+)
 from nvs.capture.shots import Capture, Shot, natural_order, some_of
 from nvs.errors import NvsError
+from nvs.formats.llff import POSES_FILE
 from nvs.formats.pictures import SUFFIXES
 from nvs.project.directory import MANIFEST
 
@@ -23,7 +31,7 @@ _UNSUPPORTED = {
     for suffix in suffixes.split()
 }
 _COMPANION_FOLDERS = ("mask", "masks", "images_2", "images_4", "images_8")  # the last are small copies of images/
-_UNSUPPORTED_DATASETS = {"poses_bounds.npy": "LLFF", "cameras.npz": "DTU", "cameras_sphere.npz": "DTU"}
+_UNSUPPORTED_DATASETS = {"cameras.npz": "DTU", "cameras_sphere.npz": "DTU"}
 
 
 def read_source(source: Path, passed_over: list[Path]) -> Capture:
@@ -31,13 +39,15 @@ def read_source(source: Path, passed_over: list[Path]) -> Capture:
     if not source.exists():
         raise NvsError(f"{source} does not exist. Give a folder of photos, or of a posed dataset.")
     if source.is_file():
-        capture = _read_file(source)
+        capture = _read_file(source, passed_over)
     elif (source / "transforms.json").is_file():
         capture = read_transforms_scene(source / "transforms.json")
     elif (source / "transforms_train.json").is_file():
         capture = read_blender_scene(source)
     elif models := find_colmap_models(source):
-        capture = read_colmap_scene(source, models)
+        capture = _read_colmap_or_llff(source, models, passed_over)
+    elif (source / POSES_FILE).is_file():
+        capture = read_llff_scene(source, passed_over)
     else:
         capture = _read_photos(source, passed_over)
     capture.shots.sort(key=lambda shot: natural_order(shot.name))
@@ -75,15 +85,27 @@ def list_files(folder: Path, passed_over: list[Path]) -> list[Path]:
     return files
 
 
-def _read_file(source: Path) -> Capture:
+def _read_file(source: Path, passed_over: list[Path]) -> Capture:
     suffix = source.suffix.lower()
     if source.name == "transforms_train.json":
         return read_blender_scene(source.parent)
+    if source.name == POSES_FILE:
+        return read_llff_scene(source.parent, passed_over)
     if suffix == ".json":
         return read_transforms_scene(source)
     if suffix in _UNSUPPORTED:
         raise NvsError(f"Cannot use {source}: {_UNSUPPORTED[suffix]}.")
     raise NvsError(f"{source} is a single file. Give a folder of photos, or of a posed dataset.")
+
+
+def _read_colmap_or_llff(source: Path, models: list[Path], passed_over: list[Path]) -> Capture:
+    """The model knows more than poses_bounds.npy, but LLFF's reduced pictures do not keep the names that it lists."""
+    try:
+        return read_colmap_scene(source, models)
+    except PicturesNotFound:
+        if not (source / POSES_FILE).is_file():
+            raise
+    return read_llff_scene(source, passed_over)
 
 
 def _read_photos(source: Path, passed_over: list[Path]) -> Capture:

@@ -89,6 +89,15 @@ def write_colmap_text(folder, poses, names, k1=0.0):
     return folder
 
 
+def llff_table(poses, size=(WIDTH, HEIGHT), focal=FOCAL):
+    """Row i has the depth bounds 1 + i and 10 + i."""
+    rows = []
+    for index, pose in enumerate(poses):
+        right, up, back, position = pose[:3].T
+        rows.append([*np.column_stack([-up, right, back, position, (*size[::-1], focal)]).flat, 1 + index, 10 + index])
+    return np.array(rows)
+
+
 def edit_json(path, change):
     content = json.loads(path.read_text())
     change(content)

@@ -1,6 +1,7 @@
 import numpy as np
 
-from nvs.capture.pairs import choose_pairs
+from nvs.capture.pairs import choose_pairs, choose_posed_pairs
+from tests.capture.datasets import look_at, ring
 
 
 def test_shuffled_pictures_find_their_neighbours_among_few_pairs():
@@ -17,3 +18,20 @@ def test_pictures_without_features_are_still_paired_in_order():
     pairs = choose_pairs(30, lambda _: np.empty((0, 128), np.uint8), partners=6)
     assert {(index, index + 1) for index in range(29)} <= set(pairs)
     assert all(first < second for first, second in pairs)
+
+
+def test_posed_pictures_pair_with_their_neighbours_in_any_order_and_at_any_scale():
+    places = np.random.default_rng(0).permutation(200)
+    poses = np.array(ring(200))[places]
+    poses[:, :3, 3] = poses[:, :3, 3] * 1e3 + 5e6
+    pairs = choose_posed_pairs(poses)
+    gaps = np.array([min(gap := abs(places[first] - places[second]), 200 - gap) for first, second in pairs])
+    assert np.sum(gaps == 1) == 200
+    assert 5 <= gaps.max() <= 8
+    assert len(pairs) <= 7 * 200
+
+
+def test_cameras_in_one_place_or_back_to_back_are_not_paired():
+    left, right, behind = look_at((-1, -9, 0)), look_at((1, -9, 0)), look_at((0, -9, 0), (0, -20, 0))
+    assert choose_posed_pairs(np.array([left, left, right, behind])) == [(0, 2), (1, 2)]
+    assert choose_posed_pairs(np.array([left, left])) == []

@@ -30,7 +30,7 @@ def test_a_folder_gives_its_own_photos_in_natural_order(tmp_path):
         ("a.MOV", "a.MOV", "video is not supported"),
         ("a.mp4", ".", "video is not supported"),
         ("a.HEIC", ".", "HEIC is not supported"),
-        ("poses_bounds.npy", ".", "LLFF"),
+        ("poses_bounds.npy", ".", "not a plain NumPy array"),
         ("cameras_sphere.npz", ".", "DTU"),
         ("transforms.json", ".", "not valid JSON"),
     ],
