@@ -2,14 +2,16 @@
 
 import os
 import shutil
+import signal
 
 import pytest
 
 import nvs
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command line does, before torch loads
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start out ignoring it
 
-DEMO_STEPS = 500
+DEMO_STEPS = 1500
 
 
 @pytest.fixture(scope="session")

@@ -53,7 +53,7 @@ class Camera:
         return (depth > 0) & np.all((pixels >= 0) & (pixels < (self.width, self.height)), axis=-1)
 
     def directions(self, pixels: np.ndarray) -> np.ndarray:
-        """World directions [..., 3] through pixels [..., 2], scaled so that position + depth * direction is the point."""
+        """World directions [..., 3] through pixels [..., 2], scaled so that a point is position + depth * it."""
         plane = (pixels - (self.cx, self.cy)) / (self.fx, -self.fy)
         return plane @ self.pose[:3, :2].T + self.forward
 

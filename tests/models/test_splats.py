@@ -58,7 +58,9 @@ def test_splats_smaller_than_a_pixel_cover_the_same_share_of_the_picture_at_any_
 
 
 def test_the_pose_gradient_matches_finite_differences():
-    model = splats([[0.3, 0.2, -3], [0, 0.4, -4], [0.5, 0.5, -2]], [0.9, 0.6, 0.7], opacity=0.6, quaternion=(3, 1, 2, 1))
+    model = splats(
+        [[0.3, 0.2, -3], [0, 0.4, -4], [0.5, 0.5, -2]], [0.9, 0.6, 0.7], opacity=0.6, quaternion=(3, 1, 2, 1)
+    )
     weights = torch.linspace(-1, 1, 64) * torch.linspace(0, 1, 48)[:, None]
 
     def score(twist):

@@ -1,0 +1,130 @@
+"""What is measured, and the targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from tests.benchmarks.figures import Figure
+from tests.benchmarks.measuring import nvs
+from tests.benchmarks.references import Scorer, Yardstick
+
+_MOST_GB = 3
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    yardstick: Yardstick
+    scorer: Scorer
+    share: float  # of the yardstick's seconds, which nvs may train for
+    device: str
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: Callable  # (bench, an empty folder of the row's own) to figures
+    scenes: tuple[str, ...]  # the data folders that it reads
+    after: str | None = None  # the row whose folder it reads
+    by_default: bool = True
+
+
+def poses(bench, folder, *, scene, truth, photos, most_error, most_seconds=None):
+    allowed = most_seconds and bench.yardstick.scaled(most_seconds)
+    processed = nvs("process", bench.data / scene / "images", "-p", folder / "project")
+    score = bench.scorer.score("poses", folder / "project/transforms.json", bench.data / scene / truth)
+    return [
+        Figure("photos posed", processed.result["views"], at_least=photos),
+        Figure("median position error, %", score.get("median_position_pct"), at_most=most_error),
+        Figure("median rotation error, degrees", score.get("median_rotation_deg")),
+        Figure("wall time, s", processed.seconds, at_most=allowed),
+        Figure("peak memory, GB", processed.peak_gb),
+    ]
+
+
+def quality(bench, folder, *, scene, least_psnr):
+    mark, common = bench.yardstick.mark(scene), ("-p", folder / "project", "--device", bench.device)
+    processed = nvs("process", bench.data / scene, "-p", folder / "project")
+    trained = nvs("train", "--holdout", 8, "--time", f"{mark.seconds * bench.share:.1f}s", *common)
+    scored = nvs("eval", *common)
+    rendered = nvs("render", "--path", "test", "-o", folder / "test", *common)
+    psnr, second_opinion = scored.result["psnr"], bench.scorer.score("views", folder / "test", bench.data / scene)
+    seconds = None if mark.psnr is None else mark.seconds
+    return [
+        Figure("held-out PSNR, dB", psnr, at_least=least_psnr, note=f"{scored.result['views']} views"),
+        Figure("held-out SSIM", scored.result["ssim"]),
+        Figure(
+            "the scorer differs by, dB", abs(second_opinion["psnr"] - psnr) if second_opinion else None, at_most=0.02
+        ),
+        Figure("training loop, s", trained.result["seconds"], at_most=seconds, note=_work(trained)),
+        Figure("nvs train, wall time, s", trained.seconds),
+        Figure("peak memory, GB", _peak(processed, trained, scored, rendered), at_most=_MOST_GB),
+        Figure("yardstick's PSNR, dB", mark.psnr),
+        Figure("yardstick's training loop, s", seconds),
+    ]
+
+
+def lego_mesh(bench, folder):
+    project, mesh = folder.with_name("lego") / "project", folder / "mesh.ply"
+    exported = nvs("export-mesh", "--frame", "source", "-o", mesh, "-p", project, "--device", bench.device)
+    score = bench.scorer.score("mesh", mesh, bench.data / "lego")
+    return [
+        Figure("on the surface, %", score.get("on_surface_pct"), at_least=82),
+        Figure("stray, %", score.get("stray_pct")),
+        Figure("faces", exported.result["faces"]),
+        Figure("wall time, s", exported.seconds),
+        Figure("peak memory, GB", exported.peak_gb),
+    ]
+
+
+def main_job(bench, folder):
+    allowed, device = bench.yardstick.scaled(15 * 60), ("--device", bench.device)
+    commands = {
+        "process": [bench.data / "fox/images"],
+        "train": device,
+        "render": ["--path", "orbit", *device],
+        "export-mesh": device,
+    }
+    steps = {
+        name: nvs(name, *arguments, "-p", folder / "project", kernel_cache=folder / "kernels")
+        for name, arguments in commands.items()
+    }
+    return [
+        Figure("wall time, s", sum(step.seconds for step in steps.values()), at_most=allowed, note="with compiling"),
+        *(Figure(f"nvs {name}, s", step.seconds) for name, step in steps.items()),
+        Figure("PSNR on the training photos, dB", steps["train"].result["training_psnr"], note=_work(steps["train"])),
+        Figure("peak memory, GB", _peak(*steps.values())),
+    ]
+
+
+def demo(bench, folder):
+    allowed = bench.yardstick.scaled(3 * 60)
+    done = nvs("demo", "-p", folder / "project", "--device", bench.device, kernel_cache=folder / "kernels")
+    return [
+        Figure("wall time, s", done.seconds, at_most=allowed, note="with compiling"),
+        Figure("held-out PSNR, dB", done.result["psnr"]),
+        Figure("peak memory, GB", done.peak_gb),
+    ]
+
+
+def _peak(*measurements):
+    return max((each.peak_gb for each in measurements if each.peak_gb is not None), default=None)
+
+
+def _work(trained):
+    counts = {"steps": trained.result["steps"], **trained.result["counts"]}
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+ROWS = {
+    "poses-fox": Row(
+        partial(poses, scene="fox", truth="transforms.json", photos=50, most_error=0.3, most_seconds=60), ("fox",)
+    ),
+    "poses-fountain": Row(partial(poses, scene="fountain", truth="truth", photos=11, most_error=0.2), ("fountain",)),
+    "fox480": Row(partial(quality, scene="fox480", least_psnr=30.8), ("fox480",)),
+    "garden": Row(partial(quality, scene="garden", least_psnr=26.2), ("garden",)),
+    "lego": Row(partial(quality, scene="lego", least_psnr=34.3), ("lego",)),
+    "lego-mesh": Row(lego_mesh, ("lego",), after="lego"),
+    "demo": Row(demo, ()),
+    "fox-main-job": Row(main_job, ("fox",), by_default=False),
+}

@@ -1,0 +1,83 @@
+"""Photos to a mesh through the real COLMAP, held against the exact scene that the photos were generated from."""
+
+import json
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import trimesh
+from scipy.spatial import KDTree
+from scipy.spatial.transform import Rotation
+
+from nvs.synthetic.still_life import photo_cameras, still_life
+
+TRUE_POSES = np.array([camera.pose for camera in photo_cameras()])
+
+
+@pytest.fixture(scope="module")
+def poses(demo_result):
+    frames = json.loads((demo_result.project / "transforms.json").read_text())["frames"]
+    return np.array([frame["transform_matrix"] for frame in sorted(frames, key=lambda f: Path(f["file_path"]).name)])
+
+
+@pytest.fixture(scope="module")
+def alignment(poses):
+    """The rotation from the project's frame to the scene's, and the function that carries points over."""
+    assert len(poses) == len(TRUE_POSES)
+    ours, truth = poses[:, :3, 3], TRUE_POSES[:, :3, 3]
+    spread, true_spread = ours - ours.mean(0), truth - truth.mean(0)
+    rotation, _ = Rotation.align_vectors(true_spread, spread)
+    scale = np.linalg.norm(true_spread) / np.linalg.norm(spread)
+    return rotation, lambda points: scale * rotation.apply(points - ours.mean(0)) + truth.mean(0)
+
+
+@pytest.fixture(scope="module")
+def vertices(demo_result, alignment):
+    x, up, back = np.asarray(trimesh.load(demo_result.mesh, force="mesh", process=False).vertices).T
+    return alignment[1](np.column_stack([x, -back, up]))
+
+
+def test_every_photo_is_posed_where_it_was_taken(poses, alignment):
+    rotation, to_scene = alignment
+    truth = TRUE_POSES[:, :3, 3]
+    radius = np.sqrt(np.mean(np.sum((truth - truth.mean(0)) ** 2, axis=1)))
+    errors = np.linalg.norm(to_scene(poses[:, :3, 3]) - truth, axis=1) / radius
+    turns = rotation * Rotation.from_matrix(poses[:, :3, :3]) * Rotation.from_matrix(TRUE_POSES[:, :3, :3]).inv()
+    assert np.median(errors) < 0.002
+    assert errors.max() < 0.005
+    assert np.degrees(turns.magnitude()).max() < 0.4
+
+
+def test_the_scene_stands_upright(alignment):
+    assert np.degrees(np.arccos(alignment[0].apply([0, 0, 1])[2])) < 1
+
+
+def test_held_out_photos_are_reproduced(demo_result):
+    assert demo_result.psnr > 25
+    assert demo_result.ssim > 0.8
+
+
+def test_the_mesh_lies_on_the_subject(vertices):
+    """In the scene's units: the plinth's radius is 1, and a pixel covers about 0.005."""
+    distances = still_life().distance(vertices[np.linalg.norm(vertices[:, :2], axis=1) < 1.2])
+    assert np.median(distances) < 0.01
+    assert np.percentile(distances, 95) < 0.04
+
+
+def test_the_mesh_covers_the_subject(vertices):
+    seen = []
+    for camera in photo_cameras(7, (64, 48)):
+        rays = camera.directions(camera.pixel_centres()).reshape(-1, 3)
+        reach = still_life().surface(camera).depth.reshape(-1) / (rays @ -camera.pose[:3, 2])
+        seen.extend(camera.position + rays * reach[:, None])
+    gaps, _ = KDTree(vertices).query([point for point in seen if np.linalg.norm(point[:2]) < 1.01])
+    assert np.percentile(gaps, 95) < 0.04
+
+
+def test_the_video_goes_round_and_comes_back(demo_result):
+    with av.open(str(demo_result.video)) as video:
+        frames = np.array([frame.to_ndarray(format="gray")[::4, ::4] for frame in video.decode(video=0)], np.float32)
+    opposite, closing = (np.abs(frames[index] - frames[0]).mean() for index in (len(frames) // 2, -1))
+    assert len(frames) == 180
+    assert closing < 0.6 * opposite
