@@ -1,0 +1,121 @@
+"""Compiling the GPU kernels for a card that is not there. This changes Triton, so it needs a process of its own.
+
+Only the driver is replaced. The kernels are launched by the real code, so Triton derives the real variants.
+"""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from nvs.kernels import backends
+from nvs.kernels.binning import bin_splats
+from nvs.kernels.gpu.compiling import Kernel, Pointer
+from nvs.kernels.loss import photometric_loss
+from nvs.kernels.projection import project_splats
+from nvs.kernels.rasteriser import rasterise
+from nvs.kernels.selection import select_splats
+from nvs.kernels.splat_layout import BLOCK, ROWS, Lens
+from nvs.kernels.trial import run_trial
+
+TARGETS = {
+    "sm_86": GPUTarget("cuda", 86, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    registers: int
+    spilled_bytes: int
+    uses_float64: bool
+
+
+def compile_launches(target, work):
+    """The compiled kernel of each variant that `work()` launches. None of them runs, so its results mean nothing."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: TARGETS[target], get_current_device=lambda: target, get_current_stream=lambda _: 0
+    )
+    compiled, run = {}, JITFunction.run
+
+    def only_compile(function, *arguments, grid, warmup, **options):
+        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+        if kernel.name == "_count_pairs":  # the host reads these
+            arguments[2].fill_(1)
+
+    triton.runtime.driver.set_active(driver)
+    with (
+        mock.patch.object(JITFunction, "run", only_compile),
+        mock.patch.object(backends, "backend_name", lambda _: "gpu"),
+    ):
+        work()
+    return compiled
+
+
+def trials():
+    for geometry in (False, True):
+        run_trial(torch.device("cpu"), geometry=geometry)
+
+
+def other_work():
+    """Every kind of call that training and rendering make, at sizes that Triton would like to treat specially."""
+    for blocks, width, height, degree, channels in [(1, 1, 1, 0, 3), (16, 16, 32, 1, 4), (3, 4112, 2064, 2, 3)]:
+        table = select_splats(torch.zeros(1, ROWS, BLOCK), torch.zeros(blocks * BLOCK, dtype=torch.int64))
+        lens = Lens(np.float64(9), np.float32(9), 1, 0, np.int64(width), height, 1)
+        projected = project_splats(table.requires_grad_(), torch.eye(4), lens, degree)
+        planes = rasterise(projected, bin_splats(projected), (1, 0, np.float32(1)))
+        photo = torch.empty(channels, height, width, dtype=torch.uint8)
+        mask = torch.empty(height, width, dtype=torch.bool) if degree else None
+        photometric_loss(planes, photo, mask, (0, 1, 0), 1)[0].backward()
+
+
+def variants_of_trials(target):
+    return [describe(kernel) for kernel in compile_launches(target, trials).values()]
+
+
+def variants_beyond_trials(target):
+    known = compile_launches(target, trials)
+    return [kernel.name for key, kernel in compile_launches(target, other_work).items() if key not in known]
+
+
+def variants_of_a_faulty_kernel(target):
+    """It works in float64, and holds far more than fits in the registers."""
+
+    def faulty(values: Pointer):
+        places = values + tl.arange(0, 8192)
+        tl.store(places, tl.load(places) / tl.sum(tl.load(places)))
+
+    launched = compile_launches(
+        target, lambda: Kernel(faulty, warps=1)(torch.zeros(1, dtype=torch.float64), programs=1)
+    )
+    return [describe(compiled) for compiled in launched.values()]
+
+
+def describe(kernel):
+    if "amdgcn" in kernel.asm:
+        code = kernel.asm["amdgcn"]
+        registers, spilled = (_figure(rf"\.{key}:\s+", code) for key in ("vgpr_count", "private_segment_fixed_size"))
+        return Variant(kernel.name, registers, spilled, "_f64" in code)
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, "kernel.cubin")
+        binary.write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary]
+        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return Variant(kernel.name, _figure("REG:", usage), _figure("STACK:", usage), ".f64" in kernel.asm["ptx"])
+
+
+def _figure(label, text):
+    return int(re.search(label + r"(\d+)", text)[1])

@@ -1,0 +1,44 @@
+"""The script for real GPUs must not rot between the rare times that one is at hand."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from tests import gpu_check
+
+CPU = torch.device("cpu")
+TINY = gpu_check.Sizes(scenes=((160, 40, 24),), repeats=2, steps=20, seconds=1.0)
+
+
+def test_its_stages_run_on_the_cpu(trained_project, capsys):
+    before = sorted(trained_project.rglob("*"))
+    stages = gpu_check.stages(CPU, trained_project, TINY)
+    del stages["Host waits"]  # torch counts these only on a GPU
+    assert gpu_check.run_stages(stages) == []
+    assert "dB" in capsys.readouterr().out
+    assert sorted(trained_project.rglob("*")) == before
+
+
+def test_a_failure_is_reported_and_the_rest_still_run(capsys):
+    assert gpu_check.run_stages({"First": lambda: 1 / 0, "Second": lambda: print("ran")}) == ["First"]
+    assert "ran" in capsys.readouterr().out
+
+
+def test_on_a_bare_machine_without_a_gpu_it_says_so():
+    absent = ["pytest", "av", "pycolmap", "trimesh", "skimage"]
+    script = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); import nvs; nvs.train, nvs.eval, nvs.render; "
+        "runpy.run_module('tests.gpu_check', run_name='__main__')"
+    )
+    ended = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(gpu_check.__file__).parents[1],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert ended.returncode == 1
+    assert ended.stderr.startswith("This check needs a GPU.")

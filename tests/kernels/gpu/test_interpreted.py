@@ -1,0 +1,90 @@
+"""The GPU kernels' results, from Triton's interpreter. It is slow, so scenes are small."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from nvs.kernels.trial import differences, run_trial
+from tests.kernels import comparisons
+from tests.kernels.gpu import scenarios
+from tests.kernels.gpu.interpreter import interpreted
+from tests.support.small_project import small_project
+
+
+@pytest.fixture
+def compare(interpreter_worker):
+    return partial(interpreter_worker, interpreted)
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    return small_project(tmp_path_factory.mktemp("tiny"), alpha=True, count=8, size=(32, 16))
+
+
+@pytest.mark.parametrize("degree", range(4))
+def test_projection(compare, degree):
+    compare(comparisons.compare_projection, "cpu", degree, degree)
+
+
+@pytest.mark.parametrize("degree", [0, 2, 3])
+def test_adam(compare, degree):
+    compare(comparisons.compare_adam, "cpu", degree, degree)
+
+
+@pytest.mark.parametrize("count", [48, 256, 1040])
+def test_binning_drops_only_pairs_that_miss(compare, count):
+    assert compare(comparisons.compare_binning, "cpu", count, count) > 0
+
+
+@pytest.mark.parametrize(
+    ("geometry", "scene"),
+    [
+        (False, {"width": 35, "height": 20}),
+        (True, {"width": 3, "height": 37, "count": 48}),
+        (True, {"width": 16, "height": 16, "count": 272, "size": 0.5}),  # opaque before the list ends
+    ],
+)
+def test_rasteriser(compare, geometry, scene):
+    compare(comparisons.compare_rasteriser, "cpu", 0, geometry, **scene)
+
+
+@pytest.mark.parametrize(
+    ("width", "height", "alpha", "masked"), [(1, 1, False, True), (32, 16, False, False), (37, 20, True, True)]
+)
+def test_loss(compare, width, height, alpha, masked):
+    compare(comparisons.compare_loss, "cpu", width, width, height, alpha, masked)
+
+
+def test_selection(compare):
+    compare(comparisons.compare_selection, "cpu", 0)
+
+
+def test_broken_splats(compare):
+    compare(comparisons.compare_broken_splats, "cpu")
+
+
+def test_nothing_in_view(compare):
+    compare(comparisons.compare_nothing_in_view, "cpu")
+
+
+def test_the_first_use_check_passes_with_room_to_spare(interpreter_worker):
+    results = {name: torch.from_numpy(values) for name, values in interpreter_worker(scenarios.trial, True).items()}
+    found = differences(results, run_trial(torch.device("cpu"), geometry=True))
+    assert all(difference < 1e-4 for difference in found.values()), found
+    assert any(found.values())  # or the CPU's kernels ran both times
+
+
+def test_training_with_densification_agrees_with_the_cpu(interpreter_worker, project):
+    losses, counts, picture = interpreter_worker(scenarios.short_training, project, on_gpu=True)
+    cpu_losses, cpu_counts, cpu_picture = scenarios.short_training(project, on_gpu=False)
+    assert counts == cpu_counts
+    assert len(set(counts)) > 1
+    np.testing.assert_allclose(losses, cpu_losses, rtol=1e-3)
+    np.testing.assert_allclose(picture, cpu_picture, atol=5e-3)
+
+
+def test_a_step_waits_for_the_gpu_once(interpreter_worker, project):
+    # The pair count; and the loss's backward pass, which looks at its factor only because that is on the CPU here.
+    assert interpreter_worker(scenarios.waits_in_a_step, project) == ["_local_scalar_dense"] * 2
