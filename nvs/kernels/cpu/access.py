@@ -8,12 +8,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nvs.kernels.cpu.compiling import inline
+from nvs.kernels.cpu.integers import integers
 from nvs.kernels.cpu.simd import FLOATS, INT, INTS, LANES, Vec, as_vector, shuffle, vector
 
 Memory = Any
 
 
-def _address(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int) -> tuple[Any, Any]:
+def address(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int) -> tuple[Any, Any]:
     """A pointer to `lanes` elements, and their type."""
     start = memory if isinstance(kind, types.CPointer) else context.make_array(kind)(context, builder, memory).data
     elements = ir.VectorType(context.get_data_type(kind.dtype), lanes)
@@ -21,12 +22,12 @@ def _address(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes:
 
 
 def _load(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int = LANES) -> Any:
-    pointer, elements = _address(context, builder, kind, memory, at, lanes)
+    pointer, elements = address(context, builder, kind, memory, at, lanes)
     return builder.load(pointer, align=1, typ=elements)
 
 
 def _store(context: Any, builder: Any, kind: Any, memory: Any, at: Any, value: Any) -> None:
-    builder.store(value, _address(context, builder, kind, memory, at, value.type.count)[0], align=1)
+    builder.store(value, address(context, builder, kind, memory, at, value.type.count)[0], align=1)
 
 
 @intrinsic
@@ -44,11 +45,11 @@ def load(typing: Any, memory: Any, at: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, memory: Any, at: Any, value: Any) -> Any:
-    """To float32, or to int32 by truncation."""
+    """Floats to float32, or to int32 by truncation; integers to int32."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        values = as_vector(context, builder, arguments[2], value)
-        if memory.dtype == types.int32:
+        values = arguments[2] if value == integers else as_vector(context, builder, arguments[2], value)
+        if memory.dtype == types.int32 and value != integers:
             values = builder.fptosi(values, INTS)
         _store(context, builder, memory, arguments[0], arguments[1], values)
 
@@ -87,6 +88,31 @@ def store_quads(typing: Any, memory: Any, at: Any, stride: Any, value: Any) -> A
         for run in range(4):
             quad = shuffle(builder, values, values, list(range(4 * run, 4 * run + 4)))
             _store(context, builder, memory, start, builder.add(first, builder.mul(step, step.type(run))), quad)
+
+    return types.void(memory, types.intp, types.intp, vector), lower
+
+
+@intrinsic
+def load_halves(typing: Any, memory: Any, low_at: Any, high_at: Any) -> Any:
+    """Two runs of eight float32."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        low, high = (_load(context, builder, memory, arguments[0], at, LANES // 2) for at in arguments[1:])
+        return shuffle(builder, low, high, list(range(LANES)))
+
+    return vector(memory, types.intp, types.intp), lower
+
+
+@intrinsic
+def accumulate_halves(typing: Any, memory: Any, low_at: Any, high_at: Any, value: Any) -> Any:
+    """Add to two runs of eight float32, one after the other, so they may overlap."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        start, *places, values = arguments
+        for first, at in zip((0, LANES // 2), places, strict=True):
+            half = shuffle(builder, values, values, list(range(first, first + LANES // 2)))
+            total = builder.fadd(_load(context, builder, memory, start, at, LANES // 2), half)
+            _store(context, builder, memory, start, at, total)
 
     return types.void(memory, types.intp, types.intp, vector), lower
 
@@ -133,7 +159,7 @@ def prefetch(typing: Any, memory: Any, at: Any) -> Any:
     """Start fetching a cache line. Any address will do."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        line = builder.bitcast(_address(context, builder, memory, *arguments, lanes=1)[0], cgutils.voidptr_t)
+        line = builder.bitcast(address(context, builder, memory, *arguments, lanes=1)[0], cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT, INT, INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [line, INT(0), INT(3), INT(1)])  # to read, into every level, as data

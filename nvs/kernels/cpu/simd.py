@@ -177,3 +177,18 @@ def lane_sums(typing: Any, vectors: Any) -> Any:
         return level[0]
 
     return vector(vectors), lower
+
+
+@intrinsic
+def quad_sums(typing: Any, vectors: Any) -> Any:
+    """For a tuple of four vectors: a vector whose kth run of four lanes is the sum of the four such runs of the kth."""
+
+    def add_neighbours(builder: Any, first: Any, second: Any) -> Any:
+        picks = ([lane // 4 * 8 + start + lane % 4 for lane in range(LANES)] for start in (0, 4))
+        return builder.fadd(*(shuffle(builder, first, second, lanes) for lanes in picks))
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        a, b, c, d = cgutils.unpack_tuple(builder, arguments[0])
+        return add_neighbours(builder, add_neighbours(builder, a, b), add_neighbours(builder, c, d))
+
+    return vector(vectors), lower

@@ -1,0 +1,158 @@
+"""The MLP on the CPU: a chunk of rows goes through all layers, and back, without leaving the nearest caches."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nvs.kernels.cpu import buffers
+from nvs.kernels.cpu.access import Memory, load, scratch, store
+from nvs.kernels.cpu.compiling import Kernel, inline
+from nvs.kernels.cpu.jobs import Jobs
+from nvs.kernels.cpu.products import HAS_PAIRS, multiply, pair_lanes, pair_neighbours
+from nvs.kernels.cpu.simd import LANES, maximum, where
+from nvs.kernels.field_layout import MAX_LAYERS, MAX_WIDTH, weight_matrices
+
+_CHUNK = 64  # rows
+_SHEET = _CHUNK * MAX_WIDTH  # room for one layer of a chunk
+_ALL_SHEETS = (MAX_LAYERS + 1) * _SHEET
+_TWO_SHEETS = 2 * _SHEET
+_JOB = 32 * _CHUNK  # each sums a gradient of its own, so the result does not depend on the number of threads
+
+
+@inline
+def _fetch(rows: Memory, first: int, columns: int, sheet: Memory, width: int) -> None:
+    """Copy a chunk of `rows` [N, columns] to a sheet [_CHUNK, width], with zeros for what is missing."""
+    present = min(_CHUNK, len(rows) // columns - first)
+    whole = present * width if columns == width else 0
+    for at in range(0, whole, LANES):
+        store(sheet, at, load(rows, first * width + at))
+    for at in range(whole, _CHUNK * width, LANES):
+        store(sheet, at, 0.0)
+    if columns != width:
+        for column in range(columns):
+            for row in range(present):
+                sheet[row * width + column] = rows[np.uint64((first + row) * columns + column)]
+
+
+@inline
+def _deliver(sheets: Memory, start: int, width: int, rows: Memory, first: int, columns: int) -> None:
+    """The reverse of `_fetch`."""
+    present = min(_CHUNK, len(rows) // columns - first)
+    if columns == width:
+        for at in range(0, present * width, LANES):
+            store(rows, first * width + at, load(sheets, start + at))
+    else:
+        for column in range(columns):
+            for row in range(present):
+                rows[np.uint64((first + row) * columns + column)] = sheets[start + row * width + column]
+
+
+@inline
+def _apply(sheets: Memory, source: int, target: int, matrix: Memory, inputs: int, outputs: int, paired: bool) -> None:
+    """Multiply the sheet at `source` by a matrix, given as (memory, start) and already paired if `paired`."""
+    pairs, depth, start = scratch(_SHEET), inputs, source
+    left = sheets
+    if paired:
+        for at in range(0, _CHUNK * inputs // 2, LANES):
+            first = source + 2 * at
+            store(pairs, at, pair_neighbours(load(sheets, first), load(sheets, first + LANES)))
+        left, depth, start = pairs, inputs // 2, 0
+    multiply((left, start, depth, 1), matrix, (sheets, target), (_CHUNK, depth, outputs), False, paired)
+
+
+@inline
+def _forward(sheets: Memory, weights: Memory, widths: Memory, layers: int, paired: bool) -> None:
+    """From the inputs in the first sheet, fill one more sheet for each of the first `layers`."""
+    start = 0
+    for layer in range(layers):
+        inputs, outputs, target = widths[layer], widths[layer + 1], (layer + 1) * _SHEET
+        _apply(sheets, layer * _SHEET, target, (weights, start // 2 if paired else start), inputs, outputs, paired)
+        if layer < len(widths) - 2:
+            for at in range(target, target + _CHUNK * outputs, LANES):
+                store(sheets, at, maximum(load(sheets, at), 0.0))
+        start += inputs * outputs
+
+
+@inline
+def _pair_rows(sheets: Memory, start: int, width: int, pairs: Memory, pairs_start: int) -> None:
+    """Pair each row of a sheet's first half with its like in the second."""
+    half = _CHUNK // 2 * width
+    for at in range(0, half, LANES):
+        store(pairs, pairs_start + at, pair_lanes(load(sheets, start + at), load(sheets, start + half + at)))
+
+
+@Kernel
+def _mlp(
+    jobs: Jobs, inputs: Memory, weights: Memory, widths: Memory, paired: bool, outputs: Memory, columns: int
+) -> None:
+    sheets, layers = scratch(_ALL_SHEETS), len(widths) - 1
+    for job in jobs:
+        for first in range(job * _JOB, min(job * _JOB + _JOB, len(outputs) // columns), _CHUNK):
+            _fetch(inputs, first, widths[0], sheets, widths[0])
+            _forward(sheets, weights, widths, layers, paired)
+            _deliver(sheets, layers * _SHEET, widths[layers], outputs, first, columns)
+
+
+@Kernel
+def _mlp_backward(
+    jobs: Jobs,
+    inputs: Memory,
+    weights: Memory,
+    transposed: Memory,
+    widths: Memory,
+    paired: bool,
+    d_outputs: Memory,
+    columns: int,
+    d_inputs: Memory,
+    d_weights: Memory,
+    weight_count: int,
+) -> None:
+    sheets, slopes, pairs, layers = scratch(_ALL_SHEETS), scratch(_TWO_SHEETS), scratch(_SHEET), len(widths) - 1
+    for job in jobs:
+        for first in range(job * _JOB, min(job * _JOB + _JOB, len(d_outputs) // columns), _CHUNK):
+            _fetch(inputs, first, widths[0], sheets, widths[0])
+            _forward(sheets, weights, widths, layers - 1, paired)
+            _fetch(d_outputs, first, columns, slopes, widths[layers])
+            after, start = 0, weight_count  # the two sheets of slopes take turns
+            for layer in range(layers - 1, -1, -1):
+                fan_in, fan_out, sheet, before = widths[layer], widths[layer + 1], layer * _SHEET, _SHEET - after
+                start -= fan_in * fan_out
+                left, right, depth = (sheets, sheet, 1, fan_in), (slopes, after), _CHUNK
+                if paired:
+                    _pair_rows(sheets, sheet, fan_in, pairs, 0)
+                    _pair_rows(slopes, after, fan_out, pairs, _SHEET // 2)
+                    left, right, depth = (pairs, 0, 1, fan_in), (pairs, _SHEET // 2), _CHUNK // 2
+                sums = d_weights, job * weight_count + start
+                multiply(left, right, sums, (fan_in, depth, fan_out), first > job * _JOB, paired)
+                _apply(slopes, after, before, (transposed, start // 2 if paired else start), fan_out, fan_in, paired)
+                if layer:
+                    for at in range(0, _CHUNK * fan_in, LANES):
+                        store(
+                            slopes, before + at, where(load(sheets, sheet + at) > 0.0, load(slopes, before + at), 0.0)
+                        )
+                after = before
+            _deliver(slopes, after, widths[0], d_inputs, first, widths[0])
+
+
+def _laid_out(matrices: list[Tensor], paired: bool) -> Tensor:
+    if paired:
+        matrices = [matrix.bfloat16().unflatten(0, (-1, 2)).transpose(1, 2) for matrix in matrices]
+    return torch.cat([matrix.flatten() for matrix in matrices]).view(torch.float32)
+
+
+def mlp(inputs: Tensor, weights: Tensor, widths: tuple[int, ...], outputs: int, mixed: bool) -> Tensor:
+    paired, results = mixed and HAS_PAIRS, buffers.empty(len(inputs), outputs)
+    weights = _laid_out(weight_matrices(weights, widths), paired)
+    _mlp(inputs, weights, np.array(widths, np.int64), paired, results, outputs, jobs=-(-len(inputs) // _JOB))
+    return results
+
+
+def mlp_backward(
+    inputs: Tensor, weights: Tensor, widths: tuple[int, ...], d_outputs: Tensor, mixed: bool
+) -> tuple[Tensor, Tensor]:
+    paired, matrices, jobs = mixed and HAS_PAIRS, weight_matrices(weights, widths), -(-len(inputs) // _JOB)
+    both = _laid_out(matrices, paired), _laid_out([matrix.T for matrix in matrices], paired)
+    d_inputs, d_weights = buffers.empty(*inputs.shape), buffers.empty(jobs, len(weights))
+    gradients = d_outputs, d_outputs.shape[1], d_inputs, d_weights, len(weights)
+    _mlp_backward(inputs, *both, np.array(widths, np.int64), paired, *gradients, jobs=jobs)
+    return d_inputs, d_weights.sum(0)

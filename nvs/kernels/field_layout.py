@@ -1,0 +1,52 @@
+"""What the field kernels of every back end agree on.
+
+Samples are packed: those of ray r are numbers starts[r] to starts[r + 1], nearest first, where `starts` is int32
+[rays + 1], begins at 0 and ends at the number of samples. Points and directions are planar: [3, count].
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+# A hash grid's table is float32 [entries, FEATURES], level after level. Its levels are int32 [levels, LEVEL]. The
+# vertices of a row along x have neighbouring entries, in hashed levels too, so a cell takes four loads and not eight.
+FEATURES = 4
+LEVEL = 6
+RESOLUTION = 0  # cells along each side of the unit cube
+FIRST_ENTRY = 1
+ADDRESSING = 2  # y stride, z stride, scramble, mask: see formulas.hash_grid
+
+# An MLP has ReLU between its layers and no biases. Its weights are one flat tensor of [inputs, outputs] matrices.
+WIDTH_UNIT = 16  # every width is a multiple of this
+MAX_WIDTH = 64
+MAX_LAYERS = 4
+
+_HASHING = (-1640531535, 805459861, 0x1FFFF)  # two large odd strides, and the high bits that are folded into the low
+
+
+def grid_levels(resolutions: Sequence[int], most_entries: int) -> tuple[Tensor, int]:
+    """The levels, on the CPU, and the length of their table. A level with more vertices than entries is hashed."""
+    if most_entries & (most_entries - 1) or min(resolutions) < 1:
+        raise ValueError("a level needs one cell or more, and a power of two of entries")
+    levels, entries = [], 0
+    for resolution in resolutions:
+        side = resolution + 1
+        hashed = side**3 > most_entries
+        levels.append((resolution, entries, *((*_HASHING, most_entries - 1) if hashed else (side, side**2, 0, -1))))
+        entries += (most_entries if hashed else side**3) // 4 * 4 + 4  # the last entry has a neighbour too
+    if entries * FEATURES >= 2**31:
+        raise ValueError("the table is too large")
+    return torch.tensor(levels, dtype=torch.int32, device="cpu"), entries
+
+
+def weight_count(widths: Sequence[int]) -> int:
+    return sum(inputs * outputs for inputs, outputs in pairwise(widths))
+
+
+def weight_matrices(weights: Tensor, widths: Sequence[int]) -> list[Tensor]:
+    """Views of each layer's [inputs, outputs]."""
+    shapes = list(pairwise(widths))
+    parts = weights.split([inputs * outputs for inputs, outputs in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
