@@ -3,10 +3,11 @@
 from typing import Any
 
 from nvs.errors import NvsError
+from nvs.models.fields.method import Field
 from nvs.models.learning import Method
 from nvs.models.splats.method import Splat
 
-METHODS: dict[str, type[Method]] = {method.name: method for method in (Splat,)}
+METHODS: dict[str, type[Method]] = {method.name: method for method in (Splat, Field)}
 
 
 def make_method(name: str, settings: dict[str, Any] | None = None) -> Method:

@@ -6,14 +6,28 @@ where no photo shows empty space. Many guesses are wrong; training only needs en
 
 import numpy as np
 
+from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
+from nvs.models.learning import TrainingSet
 from nvs.project.photos import Photos
 
+_TOO_FEW_POINTS = 200
 _MOST_VIEWS = 48
 _SIDE = 200  # pixels: pictures are compared at about this size
 _DEPTHS = 96
 _NEIGHBOURS = 4
 _UNSEEN_COST = 0.25  # what a neighbour that cannot see a point counts as, and the most that any mismatch does
+
+
+def surface_points(data: TrainingSet, guesses: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The sparse points [N, 3] and their colours [N, 3] from 0 to 1, with up to `guesses` more if they are few."""
+    points, colours = data.points, data.point_colours / 255
+    if len(points) < _TOO_FEW_POINTS:
+        guessed, guessed_colours = guess_surface(data.photos, guesses, random)
+        points, colours = np.concatenate([points, guessed]), np.concatenate([colours, guessed_colours])
+    if len(points) < 4:
+        raise NvsError("The training photos show nothing solid. Check that their alpha and masks keep the subject.")
+    return points, colours
 
 
 def guess_surface(photos: Photos, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -1,11 +1,9 @@
 """The method `splat`: 3D Gaussian splatting (Kerbl et al. 2023), anti-aliased, on a short schedule under a cap."""
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nvs.kernels.trial import run_trial
@@ -14,6 +12,7 @@ from nvs.models.splats.learner import SplatLearner
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.recipe import Recipe
 from nvs.models.splats.start import first_splats
+from nvs.models.usual_time import usual_seconds
 
 _FIRST_CAP_STEPS = 500  # training starts with no more splats than so short a run would end with
 
@@ -23,9 +22,7 @@ class Splat(Recipe):
     name: ClassVar[str] = "splat"
 
     def default_seconds(self, data: TrainingSet) -> float:
-        on_two_cores = min(max(0.035 * math.sqrt(data.solid_pixels), 60), 600)
-        share = 0.25 if data.device.type == "cuda" else min(max(math.sqrt(2 / torch.get_num_threads()), 0.5), 1)
-        return round(on_two_cores * share, -1)
+        return usual_seconds(data, 0.035)
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatLearner:
         run_trial(data.device)

@@ -4,16 +4,14 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from nvs.errors import NvsError
 from nvs.geometry.harmonics import CONSTANT
 from nvs.kernels.splat_layout import MAX_TERMS
 from nvs.models.interface import WHITE, Colour
 from nvs.models.learning import TrainingSet
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.table import pack
-from nvs.models.surface_guess import guess_surface
+from nvs.models.surface_guess import surface_points
 
-_TOO_FEW_POINTS = 200
 _GUESSED_POINTS = 20_000
 _OPACITY_LOGIT = -1.0
 _SIZE = 0.7  # of the distance to the neighbours
@@ -23,12 +21,7 @@ _NEAR = 0.05  # of the points' typical distance to the nearest camera
 
 def first_splats(data: TrainingSet, most: int, random: np.random.Generator) -> SplatModel:
     """One round splat on each of up to `most` points, about as large as the gaps between them."""
-    points, colours = data.points, data.point_colours / 255
-    if len(points) < _TOO_FEW_POINTS:
-        guesses, guessed_colours = guess_surface(data.photos, min(_GUESSED_POINTS, most), random)
-        points, colours = np.concatenate([points, guesses]), np.concatenate([colours, guessed_colours])
-    if len(points) < 4:
-        raise NvsError("The training photos show nothing solid. Check that their alpha and masks keep the subject.")
+    points, colours = surface_points(data, min(_GUESSED_POINTS, most), random)
     chosen = random.permutation(len(points))[:most]
     chosen = chosen[_morton_order(points[chosen])]
     points, colours = points[chosen], colours[chosen]

@@ -1,0 +1,116 @@
+"""A neural field, and how it is drawn."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from nvs.kernels.compositing import ray_sums, ray_weights
+from nvs.models.fields.heads import Density, ViewColour
+from nvs.models.fields.rays import Rays, camera_rays
+from nvs.models.fields.sampling import Sampler, Sampling
+from nvs.models.fields.stage import Stage
+from nvs.models.interface import Colour, Geometry, Rendering, Viewpoint
+
+_RAYS = {"cpu": 1 << 13, "cuda": 1 << 16}  # drawn at a time
+_POINTS = 1 << 18
+_TETRAHEDRON = ((1.0, 1.0, -1.0, -1.0), (1.0, -1.0, 1.0, -1.0), (1.0, -1.0, -1.0, 1.0))
+_NORMAL_REACH = 1.5  # pixels: the fine levels' own slopes are too rough to show a surface
+
+
+@dataclass(frozen=True)
+class Trace:
+    colour: Tensor  # [3, R], multiplied by alpha
+    alpha: Tensor  # [R]
+    sampling: Sampling
+    alphas: Tensor  # [N]
+    weights: Tensor  # [N]
+
+
+class FieldModel(nn.Module):
+    def __init__(
+        self, stage: Stage, density: Density, colour: ViewColour, sampler: Sampler, background: Colour
+    ) -> None:
+        super().__init__()
+        self.stage, self.background = stage, background
+        self.density, self.colour, self.sampler = density, colour, sampler
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def tensors(self) -> dict[str, Tensor]:
+        background = torch.tensor(self.background, dtype=torch.float64, device="cpu")
+        return self.state_dict() | {"stage": self.stage.to_tensor(), "background": background}
+
+    def trace(self, rays: Rays, jitter: Tensor) -> Trace:
+        """Volume rendering of `rays` in the stage's frame, differentiable by them and by the parameters."""
+        sampling = self.sampler(rays, self.density, jitter)
+        alphas, features = self.density.alphas(rays, sampling.samples)
+        weights = ray_weights(alphas, sampling.starts)
+        sums = ray_sums(weights, self.colour(features, rays, sampling.samples), sampling.starts).T
+        return Trace(sums[:3], sums[3], sampling, alphas, weights)
+
+    @torch.no_grad()
+    def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
+        camera, count = viewpoint.camera, _RAYS[self.device.type]
+        rays = self.stage.enter(camera_rays(camera, self.device))
+        parts = [self._planes(rays[first : first + count], geometry) for first in range(0, len(rays), count)]
+        planes = torch.cat(parts, 1).view(-1, camera.height, camera.width)
+        background = planes.new_tensor(viewpoint.background or self.background)[:, None, None]
+        colour, alpha = planes[:3] + (1 - planes[3]) * background, planes[3]
+        if not geometry:
+            return Rendering(colour, alpha)
+        to_depth = (planes.new_tensor(camera.forward * self.stage.radius) @ rays.directions).view_as(alpha)
+        return Rendering(colour, alpha, Geometry(planes[4] * to_depth, planes[5] * to_depth, planes[6:]))
+
+    def _planes(self, rays: Rays, geometry: bool) -> Tensor:
+        """[4 or 9, R]: colour and alpha; then the median and the mean distance, and the normal."""
+        trace = self.trace(rays, torch.full_like(rays.spreads, 0.5))
+        if not geometry:
+            return torch.cat([trace.colour, trace.alpha[None]])
+        median, mean = _distances(trace)
+        normal = self._normals(rays, torch.where(median > 0, median, mean))
+        return torch.cat([trace.colour, torch.stack([trace.alpha, median, mean]), normal])
+
+    def _normals(self, rays: Rays, distances: Tensor) -> Tensor:
+        """[3, R]: the way that the density's logarithm falls, between the corners of a small tetrahedron."""
+        corners = distances.new_tensor(_TETRAHEDRON)
+        reach = _NORMAL_REACH * (rays.spreads * distances).clamp(min=self.stage.footprint)
+        points = (rays.origins + rays.directions * distances)[:, None] + corners[..., None] * reach
+        falling = corners @ -self.density(points, 2 * reach.expand(4, -1))[0].log() - 1e-4 * rays.directions
+        facing = torch.where((falling * rays.directions).sum(0) > 0, -1.0, 1.0) * (distances > 0)
+        return falling * facing * falling.square().sum(0).clamp(min=1e-20).rsqrt()
+
+    def scalar_field(self) -> "FieldDensity":
+        return FieldDensity(self)
+
+
+@dataclass(frozen=True)
+class FieldDensity:
+    model: FieldModel
+    level: None = None
+
+    @torch.no_grad()
+    def values(self, points: Tensor, spacing: float) -> Tensor:
+        stage, found = self.model.stage, []
+        for part in stage.place(points.T).split(_POINTS, 1):
+            density, _ = self.model.density(
+                part, torch.full_like(part[0], max(spacing / stage.radius, stage.footprint))
+            )
+            found.append(density * self.model.sampler.covers(part) / stage.radius)
+        return torch.cat(found)
+
+
+def _distances(trace: Trace) -> tuple[Tensor, Tensor]:
+    """Along each ray [R]: where half of its light is gone, and the mean by weight. 0 where there is none."""
+    samples, starts = trace.sampling.samples, trace.sampling.starts
+    middles, lengths = samples.distances.flatten(), samples.lengths.flatten()
+    before = trace.weights / trace.alphas.clamp(min=1e-12)  # the light that reaches each sample that stops any
+    crossing = (before > 0.5) & (before - trace.weights <= 0.5)
+    within = ((0.5 / before).log() / (1 - trace.alphas).clamp(min=1e-12).log()).clamp(0, 1)
+    places = torch.where(crossing, middles + (within - 0.5) * lengths, 0)
+    median, mean = (
+        ray_sums(weights, values[:, None], starts) for weights, values in ((crossing, places), (trace.weights, middles))
+    )
+    return median[:, 0] / median[:, 1].clamp(min=1), mean[:, 0] / mean[:, 1].clamp(min=1e-6)

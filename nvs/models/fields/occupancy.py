@@ -1,0 +1,110 @@
+"""The sampler for objects: even steps through an occupancy grid, until the light is spent. (Müller et al. 2022)"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from nvs.kernels.compositing import distortion_loss, ray_weights
+from nvs.kernels.marching import clearance_of, march
+from nvs.models.fields.heads import Density
+from nvs.models.fields.rays import Rays, Samples
+from nvs.models.fields.sampling import Sampling
+from nvs.models.learning import Step
+
+SIDE = 128  # cells
+# Each round probes the rays that still carry light, up to these numbers of samples. A round makes a GPU's host wait.
+_ROUNDS = {"cpu": (0, 12, 24, 48, 96, 192), "cuda": (0, 48)}
+_PROBE_EFFORT = 0.25  # of a sample that is trained on
+_REFRESH_STEPS = 16
+_MEMORY = 0.7  # of a cell's density, from one refresh to the next
+_CHUNK = 1 << 18  # cells
+
+
+@dataclass(frozen=True)
+class Marching:
+    step: float  # in the stage's units
+    near: float
+    faintest: float  # a sample with less weight than this is dropped
+    thinnest: float  # a cell whose steps have less alpha than this is empty
+    distortion: float
+
+
+class OccupancySampler(nn.Module):
+    hull: Tensor  # bool [SIDE, SIDE, SIDE], indexed [z, y, x]: the cells that may ever be occupied
+    alphas: Tensor  # of one step in each of those cells: the highest found lately
+    clearance: Tensor
+
+    def __init__(self, marching: Marching, hull: Tensor) -> None:
+        super().__init__()
+        self.marching = marching
+        self.register_buffer("hull", hull)
+        self.register_buffer("alphas", torch.zeros(int(hull.sum()), device=hull.device))
+        self.register_buffer("clearance", clearance_of(hull))
+
+    def forward(self, rays: Rays, density: Density, jitter: Tensor) -> Sampling:
+        with torch.no_grad():
+            starts, marched = self._march(rays, jitter)
+            alphas, probed = self._probe(rays, density, starts, marched)
+            kept = (ray_weights(alphas, starts) > self.marching.faintest).nonzero()[:, 0]
+            samples, starts = _select(marched, kept), torch.searchsorted(kept, starts.long()).int()
+
+        def penalty(weights: Tensor) -> Tensor:
+            return self.marching.distortion * distortion_loss(weights, samples.distances, samples.lengths, starts)
+
+        return Sampling(samples, starts, penalty, len(kept) + int(_PROBE_EFFORT * probed))
+
+    def _march(self, rays: Rays, jitter: Tensor) -> tuple[Tensor, Samples]:
+        step = self.marching.step
+        slowness = 1 / torch.where(rays.directions.abs() < 1e-9, 1e-9, rays.directions)
+        middle, half = -rays.origins * slowness, slowness.abs()  # of the stretch between each pair of the cube's walls
+        first = (middle - half).amax(0).clamp(min=self.marching.near) + jitter * step
+        steps = (((middle + half).amin(0) - first) / step).ceil().clamp(min=0)
+        origins = (rays.origins + first * rays.directions + 1) * (SIDE / 2)
+        starts, owners, numbers = march(self.clearance, origins, rays.directions * (step * SIDE / 2), steps)
+        distances = torch.add(first.index_select(0, owners), numbers, alpha=step)
+        return starts, Samples(distances, jitter.new_full((1,), step).expand(len(owners)), owners)
+
+    def _probe(self, rays: Rays, density: Density, starts: Tensor, marched: Samples) -> tuple[Tensor, int]:
+        """The samples' alphas, left at 0 where no light is left to reach them; and how many were looked at."""
+        alphas, probed = torch.zeros_like(marched.distances), 0
+        firsts, counts, light = starts[:-1].long(), starts.diff().long(), torch.ones_like(rays.spreads)
+        for low, high in pairwise((*_ROUNDS[starts.device.type], len(alphas))):
+            taken = (counts.clamp(max=high) - low).clamp(min=0) * (light > self.marching.faintest)
+            ends = taken.cumsum(0)
+            total = int(ends[-1])
+            if not total:
+                break
+            owners = torch.repeat_interleave(taken, output_size=total)
+            places = (firsts + low + taken - ends).index_select(0, owners) + torch.arange(total, device=ends.device)
+            found, _ = density.alphas(
+                rays, Samples(marched.distances.index_select(0, places), marched.lengths[:total], owners)
+            )
+            alphas.index_copy_(0, places, found)
+            light.scatter_reduce_(0, owners, 1 - found, "prod")
+            probed += total
+        return alphas, probed
+
+    def covers(self, points: Tensor) -> Tensor:
+        x, y, z = ((points + 1) * (SIDE / 2)).clamp(0, SIDE - 1).long()
+        return (self.clearance[z, y, x] == 0) & (points.abs().amax(0) < 1)
+
+    @torch.no_grad()
+    def advance(self, step: Step, density: Density) -> None:
+        """Now and then, look at one random point in every cell of the hull."""
+        if (step.number + 1) % _REFRESH_STEPS:
+            return
+        cells = self.hull.nonzero().T.flip(0)
+        shift = torch.from_numpy(step.random.random((3, 1), "float32")).to(cells.device)
+        points = (cells + shift) * (2 / SIDE) - 1
+        found = [density(part, torch.full_like(part[0], self.marching.step))[0] for part in points.split(_CHUNK, 1)]
+        self.alphas = torch.maximum(self.alphas * _MEMORY, 1 - (torch.cat(found) * -self.marching.step).exp())
+        occupied = self.alphas >= self.alphas.mean().clamp(max=self.marching.thinnest) * 0.999
+        self.clearance = clearance_of(self.hull.masked_scatter(self.hull, occupied))
+
+
+def _select(samples: Samples, places: Tensor) -> Samples:
+    assert samples.rays is not None
+    distances, rays = samples.distances.index_select(0, places), samples.rays.index_select(0, places)
+    return Samples(distances, samples.lengths[: len(places)], rays)

@@ -1,0 +1,70 @@
+"""Rays, and samples along them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nvs.geometry.camera import Camera
+
+
+@dataclass(frozen=True)
+class Rays:
+    origins: Tensor  # [3, R]
+    directions: Tensor  # [3, R], unit
+    spreads: Tensor  # [R]: the pixel's width at a distance of 1
+
+    def __len__(self) -> int:
+        return len(self.spreads)
+
+    def __getitem__(self, part: slice) -> "Rays":
+        return Rays(self.origins[:, part], self.directions[:, part], self.spreads[part])
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Intervals along rays. They are [N] with the `rays` that they belong to, or [R, S] if every ray has as many."""
+
+    distances: Tensor  # of their middles
+    lengths: Tensor
+    rays: Tensor | None = None  # int64 [N]
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Each ray's `values` [..., R], so that they broadcast with its samples."""
+        if self.rays is None:
+            return values[..., None]
+        return values.gather(-1, self.rays.expand(*values.shape[:-1], -1))
+
+    def rows(self, values: Tensor) -> Tensor:
+        """From [R, C] to [N, C]."""
+        if self.rays is None:
+            return values.repeat_interleave(self.distances.shape[1], 0)
+        return values.index_select(0, self.rays)
+
+    def points(self, rays: Rays) -> tuple[Tensor, Tensor]:
+        """Where they are [3, ...], and the pixels' footprints there [...]."""
+        points = torch.addcmul(self.spread(rays.origins), self.spread(rays.directions), self.distances)
+        return points, self.spread(rays.spreads) * self.distances
+
+
+def pixel_slopes(camera: Camera, x: Tensor, y: Tensor) -> Tensor:
+    """[2, ...]: how far right and up the rays through picture coordinates go for each unit of depth."""
+    return torch.stack([(x - camera.cx) / camera.fx, (camera.cy - y) / camera.fy])
+
+
+def rays_through(poses: Tensor, slopes: Tensor, spreads: Tensor) -> Rays:
+    """`poses` are [3 or 4, 4, R or 1], and the rays are differentiable by them."""
+    directions = poses[:3, 0] * slopes[0] + poses[:3, 1] * slopes[1] - poses[:3, 2]
+    return Rays(poses[:3, 3].expand_as(directions), directions * (1 + slopes.square().sum(0)).rsqrt(), spreads)
+
+
+def camera_rays(camera: Camera, device: torch.device) -> Rays:
+    """Through every pixel's centre, row by row."""
+    y, x = torch.meshgrid(*(torch.arange(n, device=device) + 0.5 for n in (camera.height, camera.width)), indexing="ij")
+    pose = torch.from_numpy(camera.pose).to(device, torch.float32)
+    spreads = pose.new_full((camera.width * camera.height,), pixel_spread(camera))
+    return rays_through(pose[..., None], pixel_slopes(camera, x.flatten(), y.flatten()), spreads)
+
+
+def pixel_spread(camera: Camera) -> float:
+    return (camera.fx * camera.fy) ** -0.5

@@ -1,0 +1,33 @@
+"""What a field knows of its sampler."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from nvs.models.fields.heads import Density
+from nvs.models.fields.rays import Rays, Samples
+from nvs.models.learning import Step
+
+
+@dataclass(frozen=True)
+class Sampling:
+    samples: Samples
+    starts: Tensor  # see nvs.kernels.field_layout
+    penalty: Callable[[Tensor], Tensor]  # from the samples' weights [N] to the sampler's own loss, summed over rays
+    effort: int  # the number of samples that this costs as much as, in training
+
+
+class Sampler(Protocol):
+    def __call__(self, rays: Rays, density: Density, jitter: Tensor) -> Sampling:
+        """`jitter` [R], from 0 to 1, shifts each ray's samples: at random in training, else by one half."""
+        ...
+
+    def covers(self, points: Tensor) -> Tensor:
+        """bool [N]: whether `points` [3, N] of the stage can be sampled. Elsewhere the density is untrained."""
+        ...
+
+    def advance(self, step: Step, density: Density) -> None:
+        """React to a step of training."""
+        ...

@@ -1,0 +1,66 @@
+"""Where a capture's subject is, how large, and how finely it was photographed."""
+
+from dataclasses import astuple, dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nvs.geometry.camera import Camera
+from nvs.models.fields.rays import Rays, pixel_spread
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The frame that a field works in. Lengths other than the centre and the radius are in radii."""
+
+    x: float  # of the centre, in the project frame
+    y: float
+    z: float
+    radius: float
+    near: float  # nothing is nearer to a camera than this
+    distance: float  # from a camera to what it sees, typically
+    footprint: float  # of a pixel at that distance
+    bounded: bool  # whether all that the photos show lies within -1 to 1
+
+    @classmethod
+    def from_tensor(cls, values: Tensor) -> "Stage":
+        x, y, z, radius, near, distance, footprint, bounded = values.tolist()
+        return cls(x, y, z, radius, near, distance, footprint, bool(bounded))
+
+    def to_tensor(self) -> Tensor:
+        return torch.tensor(astuple(self), dtype=torch.float64, device="cpu")
+
+    def place(self, points: Tensor) -> Tensor:
+        """Points [3, ...] of the project frame, in this one."""
+        return torch.stack([points[0] - self.x, points[1] - self.y, points[2] - self.z]) / self.radius
+
+    def enter(self, rays: Rays) -> Rays:
+        return replace(rays, origins=self.place(rays.origins))
+
+
+def object_stage(cameras: list[Camera], centre: np.ndarray, radius: float) -> Stage:
+    distance = max(0.5, float(np.median([np.linalg.norm(camera.position - centre) for camera in cameras])) / radius)
+    x, y, z = centre.tolist()
+    return Stage(x, y, z, radius, 0.02 * distance, distance, distance * _spread(cameras), bounded=True)
+
+
+def open_stage(cameras: list[Camera], points: np.ndarray, inner_share: float, near_share: float) -> Stage:
+    """Around `inner_share` of the `points` [N, 3], each counted as often as it is in view.
+
+    The near limit is `near_share` of the distance to the nearest points: bare surfaces have none, and may be nearer.
+    """
+    points = points[:: -(-len(points) // 20_000)]
+    seen = [visible for camera in cameras if len(visible := points[camera.sees(points)])]
+    ranges = [np.linalg.norm(points[camera.sees(points)] - camera.position, axis=1) for camera in cameras]
+    ranges = [each for each in ranges if len(each)] or [np.linalg.norm(points - cameras[0].position, axis=1)]
+    counted = np.concatenate(seen or [points])
+    centre, distance = np.median(counted, 0), float(np.median([np.median(each) for each in ranges])) or 1.0
+    radius = max(float(np.quantile(np.abs(counted - centre).max(1), inner_share)), 0.05 * distance)
+    near = max(near_share * float(min(np.quantile(each, 0.01) for each in ranges)), 0.01 * distance)
+    x, y, z = centre.tolist()
+    return Stage(x, y, z, radius, near / radius, distance / radius, distance / radius * _spread(cameras), bounded=False)
+
+
+def _spread(cameras: list[Camera]) -> float:
+    return float(np.median([pixel_spread(camera) for camera in cameras]))
