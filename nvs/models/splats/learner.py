@@ -65,9 +65,8 @@ class SplatLearner:
         recipe, model = self.recipe, self.model
         detail = 1.0 if self.growth.inherited else step.fraction
         photo = self.data.photos.get(step.view, recipe.picture_scale(detail))
-        background = model.background
-        if len(photo.pixels) == 4:  # only true emptiness and solidity match every colour
-            background = (step.random.random(), step.random.random(), step.random.random())
+        # Only true emptiness and solidity match every colour. Against a fixed one, walls stay half transparent.
+        background = (step.random.random(), step.random.random(), step.random.random())
         update = AdamUpdate(*self.moments, recipe.rates(step, self.growth.count))
         projected = project_splats(model.table, photo.pose, model.lens(photo.camera), recipe.degree(detail), update)
         usage = self.usage if self.growth.rounds < recipe.growth_rounds else None
