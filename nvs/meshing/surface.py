@@ -64,8 +64,29 @@ def keep_vertices(vertices: np.ndarray, faces: np.ndarray, wanted: np.ndarray) -
 
 def in_large_pieces(faces: np.ndarray, vertex_count: int) -> np.ndarray:
     """bool [V]: false for the vertices of floating fragments."""
-    links = (faces[:, :2].ravel(), faces[:, 1:].ravel())
-    graph = coo_array((np.ones(len(links[0]), bool), links), shape=(vertex_count, vertex_count))
-    count, pieces = connected_components(graph, directed=False)
+    count, pieces = _pieces(faces, vertex_count)
     sizes = np.bincount(pieces[faces[:, 0]], minlength=count)
     return sizes[pieces] > min(_FRAGMENT_SHARE * sizes.max(initial=0), _FRAGMENT_FACES)
+
+
+def in_cavities(vertices: np.ndarray, faces: np.ndarray, eyes: np.ndarray) -> np.ndarray:
+    """bool [V]: on a closed piece that faces inwards, unless it is a room about one of the `eyes` [N, 3]."""
+    count, pieces = _pieces(faces, len(vertices))
+    a, b, c = (vertices[corner] for corner in faces.T)
+    inward = np.bincount(pieces[faces[:, 0]], (a * np.cross(b - a, c - a)).sum(1), count) < 0
+    # Around a vertex that is not on a rim, each neighbour comes once before it in a face and once after.
+    turns = np.roll(faces, 1, axis=1) - np.roll(faces, -1, axis=1)
+    inward[pieces[np.bincount(faces.ravel(), turns.ravel(), len(vertices)) != 0]] = False
+    low, high = np.full((count, 3), np.inf), np.full((count, 3), -np.inf)
+    suspects = inward[pieces]
+    np.minimum.at(low, pieces[suspects], vertices[suspects])
+    np.maximum.at(high, pieces[suspects], vertices[suspects])
+    rooms = ((low < eyes[:, None]) & (eyes[:, None] < high)).all(2).any(0)
+    return (inward & ~rooms)[pieces]
+
+
+def _pieces(faces: np.ndarray, vertex_count: int) -> tuple[int, np.ndarray]:
+    """How many connected pieces there are, and which one [V] each vertex is in."""
+    links = (faces[:, :2].ravel(), faces[:, 1:].ravel())
+    graph = coo_array((np.ones(len(links[0]), bool), links), shape=(vertex_count, vertex_count))
+    return connected_components(graph, directed=False)

@@ -24,6 +24,7 @@ _BLOCKS_AT_ONCE = {"cpu": 512, "cuda": 16384}  # to stay in the cache; to keep a
 class Volume:
     blocks: np.ndarray  # int [B, 3]; a block's first voxel is BLOCK times this
     distances: np.ndarray  # float32 [B, BLOCK, BLOCK, BLOCK] in truncations, negative inside, NaN where unseen
+    truncation: float  # in voxels
 
 
 def choose_truncation(maps: Sequence[DepthMap], region: Region, grid: Grid) -> float:
@@ -64,7 +65,7 @@ def fuse(maps: Sequence[DepthMap], blocks: np.ndarray, truncation: float) -> Vol
             weight = _trust(distance)
             sums.index_add_(0, batch, distance.mul_(weight))
             weights.index_add_(0, batch, weight)
-    return Volume(blocks, sums.div_(weights).view(-1, BLOCK, BLOCK, BLOCK).cpu().numpy())
+    return Volume(blocks, sums.div_(weights).view(-1, BLOCK, BLOCK, BLOCK).cpu().numpy(), truncation)
 
 
 def _trust(distance: Tensor) -> Tensor:

@@ -3,38 +3,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import trimesh
 from PIL import Image
 from scipy.spatial import KDTree
 
 from nvs.errors import NvsError
-from nvs.geometry.camera import Camera
-from nvs.geometry.paths import look_at
 from nvs.meshing.tsdf import mesh_by_tsdf
-from nvs.project.views import View
-from nvs.synthetic.scene import Scene, Solid
 from nvs.synthetic.shapes import Box, Sphere
 from nvs.synthetic.still_life import still_life
+from tests.meshing.scenes import ALL_ROUND, BALL, as_trimesh, plain, views_from
 from tests.support.exact_model import ExactModel
 from tests.support.exact_run import exact_views
-
-
-def plain(*shapes):
-    """A model whose colour tells the position."""
-    return ExactModel(Scene([Solid(shape, lambda points: 0.5 + 0.3 * np.sin(points), 0.1) for shape in shapes]))
-
-
-def views_from(positions, targets):
-    poses = [look_at(*pair) for pair in zip(positions, np.broadcast_to(targets, positions.shape), strict=True)]
-    return [View(f"{i}.png", Camera(80, 80, 90, 90, 37, 42, pose), Path()) for i, pose in enumerate(poses)]
-
-
-BALL = Sphere((0, 0, 0), (1, 1, 1))
-ALL_ROUND = views_from(3.5 * trimesh.creation.icosphere(1).vertices, np.zeros(3))
-
-
-def as_trimesh(mesh):
-    return trimesh.Trimesh(mesh.vertices, mesh.faces, process=False)
 
 
 def test_a_ball_comes_out_closed_outward_and_true_to_size():

@@ -1,5 +1,8 @@
 """A generated scene in the place of a trained model, so that tests have exact truth and need no training."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 
@@ -34,3 +37,33 @@ class ExactModel:
 
     def tensors(self):
         return {}
+
+
+@dataclass
+class ExactField:
+    """`profile` gives the values from points [N, 3] and how deep [N] they lie inside the scene's solids."""
+
+    model: ExactModel
+    profile: Callable
+    level: float | None
+
+    def values(self, points, spacing):
+        local = (points.numpy() - self.model.shift) / self.model.scale
+        inside = np.max([-solid.shape.signed_distance(local.T) for solid in self.model.scene.solids], axis=0)
+        return torch.from_numpy(self.profile(local, inside) / self.model.scale).float()
+
+
+class ExactVolume(ExactModel):
+    """With a scalar field: a density, or with `level` a signed distance. Its pictures do not depend on that."""
+
+    def __init__(self, scene, profile, level=None, **placement):
+        super().__init__(scene, **placement)
+        self.profile, self.level = profile, level
+
+    def scalar_field(self):
+        return ExactField(self, self.profile, self.level)
+
+
+def soft_edge(at_surface, width=0.03):
+    """A profile that rises through `at_surface` to twice that."""
+    return lambda _, inside: at_surface * (1 + np.tanh(inside / width))

@@ -12,7 +12,12 @@ from nvs_cli.suggestions import suggestion
 
 
 def export_mesh(
-    method: Annotated[str, Option("--method", metavar="NAME", help="tsdf fuses the model's depth maps.")] = "tsdf",
+    method: Annotated[
+        str,
+        Option(
+            "--method", metavar="NAME", help="tsdf fuses the model's depth maps; marching-cubes follows its density."
+        ),
+    ] = "tsdf",
     output: Annotated[
         Path | None,
         Option(
@@ -27,6 +32,14 @@ def export_mesh(
         int | None,
         Option("--resolution", metavar="N", help="Voxels along the longest side. By default it follows the photos."),
     ] = None,
+    level: Annotated[
+        float | None,
+        Option(
+            "--level",
+            metavar="X",
+            help="The density that marching-cubes follows. By default the one that best fits rendered depth.",
+        ),
+    ] = None,
     frame: Annotated[
         str, Option("--frame", metavar="upright|source", help="source keeps a posed input's own coordinates.")
     ] = "upright",
@@ -38,11 +51,19 @@ def export_mesh(
     """Write the model's surface as a coloured mesh."""
     with working(as_json):
         result = nvs.export_mesh(
-            project=project, run=run, device=device, method=method, output=output, resolution=resolution, frame=frame
+            project=project,
+            run=run,
+            device=device,
+            method=method,
+            output=output,
+            resolution=resolution,
+            level=level,
+            frame=frame,
         )
+    at_level = "" if result.level is None else f" and level {result.level:g}"
     lines = [
         f"Wrote {result.output}: {result.faces:,} faces and {result.vertices:,} vertices, "
-        f"at resolution {result.resolution}.",
+        f"at resolution {result.resolution}{at_level}.",
         "Open it in Blender or any other mesh viewer.",
     ]
     conclude(result, as_json, lines, [suggestion("info", project=project)])

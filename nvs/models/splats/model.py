@@ -10,7 +10,8 @@ from nvs.kernels.binning import bin_splats
 from nvs.kernels.projection import project_splats
 from nvs.kernels.rasteriser import rasterise
 from nvs.kernels.splat_layout import ALPHA_PLANE, DEPTH_PLANE, MEDIAN_PLANE, NORMAL_PLANE, Lens
-from nvs.models.interface import Colour, Geometry, Rendering, Viewpoint
+from nvs.models.interface import Colour, Geometry, Rendering, ScalarField, Viewpoint
+from nvs.models.splats.density import SplatDensity
 from nvs.models.splats.table import pack, unpack
 
 MAX_DEGREE = 3
@@ -37,6 +38,9 @@ class SplatModel:
     @property
     def device(self) -> torch.device:
         return self.table.device
+
+    def scalar_field(self) -> ScalarField:
+        return SplatDensity(unpack(self.table))
 
     def lens(self, camera: Camera) -> Lens:
         return Lens(camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height, self.near)
