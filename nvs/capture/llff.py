@@ -34,7 +34,7 @@ def _pictures(source: Path, count: int, full_width: int) -> list[Path]:
     for folder in sorted(source.iterdir()):
         if (name := _PICTURE_FOLDER.fullmatch(folder.name)) and folder.is_dir():
             widths[folder] = int(name["width"] or 0) or full_width / max(int(name["factor"] or 1), 1)
-    mismatches = []
+    mismatches: list[str] = []
     for folder in sorted(widths, key=lambda folder: -widths[folder]):
         # Sorted as plain text, as LLFF does: 10.jpg comes before 2.jpg, and B.jpg before a.jpg.
         names = sorted(path.name for path in folder.iterdir() if path.suffix.lower() in SUFFIXES)
