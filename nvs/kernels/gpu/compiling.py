@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable
 from functools import cached_property, partial
 from types import FunctionType
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import triton
@@ -19,15 +19,19 @@ from nvs.kernels.formulas.binding import Binder
 from nvs.kernels.gpu import operations
 
 Pointer = Any  # to a tensor's elements, or a block of such pointers
+# The same, but Triton is not told whether it lies on a multiple of 16 bytes. So it gives neighbouring elements to
+# neighbouring threads, instead of four to each, and a slice of a tensor needs no variant of its own.
+Unaligned = Annotated[Pointer, "unaligned"]
 
 # Triton looks up the names in annotations, and accepts only its own things there.
-_ANNOTATIONS = dict.fromkeys(("Any", "Axes", "Lanes", "Pointer", "Quaternion", "Vector"), tl.tensor)
+_ANNOTATIONS = dict.fromkeys(("Any", "Axes", "Lanes", "Pointer", "Quaternion", "Unaligned", "Vector"), tl.tensor)
 
 
 def _jit(function: FunctionType) -> Any:
     # Left alone, Triton compiles again whenever an integer becomes 1 or a multiple of 16.
     integers = [name for name, kind in function.__annotations__.items() if kind is int]
-    return triton.jit(function, do_not_specialize=integers)
+    unaligned = [name for name, kind in function.__annotations__.items() if kind is Unaligned]
+    return triton.jit(function, do_not_specialize=integers, do_not_specialize_on_alignment=unaligned)
 
 
 def _constant(value: Any) -> Any:
@@ -46,7 +50,8 @@ class Kernel:
         self._warps = warps
         kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
         # Triton rejects numpy's scalars, and its interpreter would take a whole number given for a float as an integer.
-        self._conversions = [_memory if kind is Pointer else kind if kind in (int, float) else bool for kind in kinds]
+        conversions = {Pointer: _memory, Unaligned: _memory, int: int, float: float, tl.constexpr: _setting}
+        self._conversions = [conversions[kind] for kind in kinds]
 
     @cached_property
     def compiled(self) -> Any:
@@ -61,7 +66,7 @@ class Kernel:
 
 
 def kernel(*, warps: int) -> Callable[[Callable[..., None]], Kernel]:
-    """Decorates a function of Pointers, ints, floats, and flags annotated tl.constexpr, for which it has variants."""
+    """Decorates a function of pointers, ints, floats, and settings annotated tl.constexpr, which make variants."""
     return partial(Kernel, warps=warps)
 
 
@@ -69,6 +74,10 @@ def _memory(tensor: Tensor) -> Tensor:
     if not tensor.is_contiguous():
         raise ValueError("kernels take contiguous tensors")
     return tensor
+
+
+def _setting(value: Any) -> bool | tuple[int, ...]:
+    return tuple(map(int, value)) if isinstance(value, tuple | list) else bool(value)
 
 
 def pieces(count: int, size: int) -> int:

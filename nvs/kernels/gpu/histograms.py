@@ -1,0 +1,127 @@
+"""Histograms along rays on the GPU.
+
+The interlevel loss tries every pair of a ray's intervals. Differences of running sums would be less work, but in
+float32 their rounding is as large as the 1e-7 that the loss divides by.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from nvs.kernels.formulas.operations import Lanes
+from nvs.kernels.gpu.access import own_items
+from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel, pieces
+
+_EDGES = 512  # that one program draws
+_RAYS, _OWN, _OTHERS = 8, 32, 8  # a block of pairs of intervals
+
+
+@kernel(warps=8)
+def _resample(
+    edges: Unaligned,
+    running_sums: Unaligned,
+    jitter: Unaligned,
+    drawn: Unaligned,
+    rays: int,
+    bins: int,
+    first_stride: int,
+    count: int,
+    padding: float,
+) -> None:
+    """A thread for each of a ray's `count` new edges."""
+    item = own_items(_EDGES)
+    present = item // count < rays
+    ray = tl.where(present, item // count, 0)
+    sums = running_sums + ray * bins
+    above, extra = tl.load(sums + bins - 1) + padding, padding / bins
+    wanted = ((item % count).to(tl.float32) + tl.load(jitter + ray)) * (above / count)
+    # A binary search for the bin, with the weights `below` its start and its end.
+    place, below = tl.zeros((_EDGES,), tl.int32), tl.zeros((_EDGES,), tl.float32)
+    stride = first_stride
+    while stride > 0:
+        further = place + stride
+        weight = tl.load(sums + further - 1, further < bins, 0.0) + further * extra
+        passed = (further < bins) & (weight < wanted)
+        place, below = tl.where(passed, further, place), tl.where(passed, weight, below)
+        above = tl.where((further < bins) & (weight >= wanted), weight, above)
+        stride = stride // 2
+    low, high = tl.load(edges + ray * (bins + 1) + place), tl.load(edges + ray * (bins + 1) + place + 1)
+    fraction = (wanted - below) / tl.maximum(above - below, 1e-30)
+    tl.store(drawn + item, tl.minimum(low + (high - low) * fraction, high), present)
+
+
+def _intervals(edges: Pointer, count: int, ray: Lanes, rays: int, interval: Lanes) -> Lanes:
+    """Their starts and ends, and whether they exist."""
+    at, present = edges + ray * (count + 1) + interval, (ray < rays) & (interval < count)
+    return tl.load(at, present, 0.0), tl.load(at + 1, present, 0.0), present
+
+
+def _overlapping(low: Lanes, high: Lanes, edges: Pointer, values: Pointer, count: int, ray: Lanes, rays: int) -> Lanes:
+    """For intervals [_RAYS, _OWN], the sum of the values of another histogram's intervals that overlap each."""
+    done, terms = 0, tl.zeros((_OTHERS, _RAYS, _OWN), tl.float32)
+    while done < count:
+        other = done + tl.arange(0, _OTHERS)[:, None, None]
+        start, end, present = _intervals(edges, count, ray[None, :, :], rays, other)
+        value = tl.load(values + ray[None, :, :] * count + other, present, 0.0)
+        terms += tl.where((end > low[None, :, :]) & (start < high[None, :, :]), value, 0.0)
+        done += _OTHERS
+    return tl.sum(terms, 0)
+
+
+@kernel(warps=8)
+def _shortfalls(
+    edges: Unaligned,
+    weights: Unaligned,
+    fences: Unaligned,
+    bounds: Unaligned,
+    losses: Unaligned,
+    d_bounds: Unaligned,
+    rays: int,
+    count: int,
+    bins: int,
+) -> None:
+    """`fences` and `bounds` are the proposal's edges and weights. `d_bounds` is by each interval's summed bound."""
+    ray = own_items(_RAYS)[:, None]
+    done, terms = 0, tl.zeros((_RAYS, _OWN), tl.float32)
+    while done < count:
+        interval = done + tl.arange(0, _OWN)[None, :]
+        low, high, present = _intervals(edges, count, ray, rays, interval)
+        weight = tl.load(weights + ray * count + interval, present, 0.0)
+        shortfall = tl.maximum(weight - _overlapping(low, high, fences, bounds, bins, ray, rays), 0.0)
+        share = shortfall / (weight + 1e-7)
+        tl.store(d_bounds + ray * count + interval, -2.0 * share, present)
+        done, terms = done + _OWN, terms + tl.where(present, shortfall * share, 0.0)
+    tl.store(losses + ray, tl.sum(terms, 1, keep_dims=True), ray < rays)
+
+
+@kernel(warps=8)
+def _proposal_slopes(
+    edges: Unaligned, d_bounds: Unaligned, fences: Unaligned, slopes: Unaligned, rays: int, count: int, bins: int
+) -> None:
+    ray, done = own_items(_RAYS)[:, None], 0
+    while done < bins:
+        place = done + tl.arange(0, _OWN)[None, :]
+        low, high, present = _intervals(fences, bins, ray, rays, place)
+        tl.store(slopes + ray * bins + place, _overlapping(low, high, edges, d_bounds, count, ray, rays), present)
+        done += _OWN
+
+
+def resample(edges: Tensor, weights: Tensor, count: int, jitter: Tensor, padding: float) -> Tensor:
+    rays, bins = weights.shape
+    drawn, settings = edges.new_empty(rays, count + 1), (rays, bins, 1 << bins.bit_length() >> 1, count + 1, padding)
+    _resample(edges, weights.cumsum(1), jitter, drawn, *settings, programs=pieces(drawn.numel(), _EDGES))
+    return drawn
+
+
+def interlevel(
+    edges: Tensor, weights: Tensor, proposal_edges: Tensor, proposal_weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    sizes, programs = (*weights.shape, proposal_weights.shape[1]), pieces(len(edges), _RAYS)
+    losses, d_bounds, slopes = (
+        edges.new_empty(len(edges)),
+        torch.empty_like(weights),
+        torch.empty_like(proposal_weights),
+    )
+    _shortfalls(edges, weights, proposal_edges, proposal_weights, losses, d_bounds, *sizes, programs=programs)
+    _proposal_slopes(edges, d_bounds, proposal_edges, slopes, *sizes, programs=programs)
+    return losses, slopes

@@ -1,0 +1,104 @@
+"""Ray marching on the GPU: one pass counts each ray's samples, and a second writes them.
+
+Neighbouring threads take neighbouring steps of a ray and test them all. A thread for each ray could leap over clear
+space, but a batch has too few rays to fill a card, and each leap would wait for the load before it.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from nvs.errors import NvsError
+from nvs.kernels.formulas.operations import Lanes
+from nvs.kernels.formulas.vectors import Vector
+from nvs.kernels.gpu.access import own_items
+from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel, pieces
+
+_RAYS = 16  # of one program
+_STEPS = 32  # of each, at a time
+_NEVER = 2**31 - 1
+
+
+def _load_vectors(vectors: Pointer, ray: Lanes, count: int) -> Vector:
+    at, present = vectors + ray, ray < count
+    return tl.load(at, present, 0.0), tl.load(at + count, present, 0.0), tl.load(at + count + count, present, 0.0)
+
+
+def _occupied(clearance: Pointer, side: int, origin: Vector, stride: Vector, step: Lanes, wanted: Lanes) -> Lanes:
+    cell = tl.zeros_like(step)
+    for axis in tl.static_range(2, -1, -1):
+        # Both passes must round alike, so whether to fuse this is not left to the compiler.
+        place = tl.fma(stride[axis], step.to(tl.float32), origin[axis])
+        wanted = wanted & (place >= 0.0) & (place < side)
+        cell = cell * side + tl.where(wanted, place, 0.0).to(tl.int32)
+    return tl.load(clearance + cell, wanted, 1) == 0
+
+
+@kernel(warps=8)
+def _count_samples(
+    clearance: Unaligned,
+    origins: Unaligned,
+    strides: Unaligned,
+    side: int,
+    count: int,
+    steps: Unaligned,
+    counts: Unaligned,
+    spans: Unaligned,
+) -> None:
+    """`spans` [rays, 2] get the first step with a sample and the one after the last, or zeros."""
+    ray = own_items(_RAYS)[:, None]
+    origin, stride = _load_vectors(origins, ray, count), _load_vectors(strides, ray, count)
+    end = tl.load(steps + ray, ray < count, 0)
+    found = tl.zeros((_RAYS, _STEPS), tl.int32)
+    first, after = found + _NEVER, found
+    done, longest = 0, tl.max(end)
+    while done < longest:
+        step = tl.broadcast_to(done + tl.arange(0, _STEPS)[None, :], (_RAYS, _STEPS))
+        hit = _occupied(clearance, side, origin, stride, step, step < end)
+        found += hit.to(tl.int32)
+        first, after = tl.minimum(first, tl.where(hit, step, _NEVER)), tl.where(hit, step + 1, after)
+        done += _STEPS
+    span_end = tl.max(after, 1, keep_dims=True)
+    tl.store(counts + ray, tl.sum(found, 1, keep_dims=True), ray < count)
+    tl.store(spans + 2 * ray, tl.minimum(tl.min(first, 1, keep_dims=True), span_end), ray < count)
+    tl.store(spans + 2 * ray + 1, span_end, ray < count)
+
+
+@kernel(warps=8)
+def _list_samples(
+    clearance: Unaligned,
+    origins: Unaligned,
+    strides: Unaligned,
+    side: int,
+    count: int,
+    spans: Unaligned,
+    starts: Unaligned,
+    rays: Unaligned,
+    numbers: Unaligned,
+) -> None:
+    ray = own_items(_RAYS)[:, None]
+    origin, stride = _load_vectors(origins, ray, count), _load_vectors(strides, ray, count)
+    first, end = tl.load(spans + 2 * ray, ray < count, 0), tl.load(spans + 2 * ray + 1, ray < count, 0)
+    written = tl.load(starts + ray, ray < count, 0)
+    done, longest = 0, tl.max(end - first)
+    while done < longest:
+        step = first + done + tl.arange(0, _STEPS)[None, :]
+        hit = _occupied(clearance, side, origin, stride, step, step < end)
+        sample = written + tl.cumsum(hit.to(tl.int32), 1) - 1
+        tl.store(rays + sample, ray, hit)
+        tl.store(numbers + sample, step.to(tl.float32), hit)
+        written += tl.sum(hit.to(tl.int32), 1, keep_dims=True)
+        done += _STEPS
+
+
+def march(clearance: Tensor, origins: Tensor, strides: Tensor, steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    common, programs = (clearance, origins, strides, len(clearance), len(steps)), pieces(len(steps), _RAYS)
+    counts, spans = steps.new_zeros(len(steps) + 1), steps.new_empty(len(steps), 2)
+    _count_samples(*common, steps, counts[1:], spans, programs=programs)
+    starts = counts.cumsum(0)
+    total = int(starts[-1])  # the host waits here, because the number of samples is the shape of all that follows
+    if total >= 2**31:
+        raise NvsError("These rays have too many samples to march at once. Use fewer rays in a batch.")
+    starts, rays, numbers = starts.int(), steps.new_empty(total, dtype=torch.int64), origins.new_empty(total)
+    _list_samples(*common, spans, starts, rays, numbers, programs=programs if total else 0)
+    return starts, rays, numbers
