@@ -1,5 +1,7 @@
 """Heads: the small networks that turn encodings into density and colour."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +13,7 @@ from nvs.models.fields.warps import Warp
 
 FEATURE_WIDTH = 16  # of what the density head tells the colour head
 _DENSEST = 13.0  # as a logarithm: opaque within a hundredth of the finest cell
+_THICKEST = 10.0  # optical depth of one sample
 
 
 class Mlp(nn.Module):
@@ -33,17 +36,40 @@ class Density(nn.Module):
         super().__init__()
         self.warp, self.encoding, self.head, self.first_log_density = warp, encoding, head, first_log_density
 
-    def forward(self, points: Tensor, footprints: Tensor) -> tuple[Tensor, Tensor]:
-        """Per unit of the stage [...], and the features [N, outputs], at its `points` [3, ...]."""
-        warped, stretch = self.warp(points)
-        features = self.head(self.encoding(warped.flatten(1), (footprints * stretch).flatten()))
-        logarithm = (features[:, 0] + self.first_log_density).clamp(-2 * _DENSEST, _DENSEST)
-        return logarithm.exp().view(footprints.shape) * stretch, features
+    def forward(self, points: Tensor, footprints: Tensor) -> Tensor:
+        """The density [...] for each unit of the stage's length, at its `points` [3, ...]."""
+        features, stretch = self._features(points, footprints)
+        return _density(features, self.first_log_density).view(footprints.shape) * stretch
 
     def alphas(self, rays: Rays, samples: Samples) -> tuple[Tensor, Tensor]:
-        """The share of light that each sample stops [N], and its features."""
-        density, features = self(*samples.points(rays))
-        return 1 - (density * -samples.lengths).clamp(min=-30).exp().flatten(), features
+        """The share of light that each sample stops [N], and its features [N, outputs]."""
+        features, stretch = self._features(*samples.points(rays))
+        return _Alphas.apply(features, (samples.lengths * stretch).flatten(), self.first_log_density), features
+
+    def _features(self, points: Tensor, footprints: Tensor) -> tuple[Tensor, Tensor | float]:
+        warped, stretch = self.warp(points)
+        return self.head(self.encoding(warped.flatten(1), (footprints * stretch).flatten())), stretch
+
+
+def _density(features: Tensor, shift: float) -> Tensor:
+    return (features[:, 0] + shift).clamp_(-2 * _DENSEST, _DENSEST).exp_()
+
+
+class _Alphas(torch.autograd.Function):
+    """The gradient ignores the limits, so that a density that has reached one can still come back."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, lengths: Tensor, shift: float) -> Tensor:
+        thickness = _density(features, shift).mul_(lengths).clamp_(max=_THICKEST)
+        passed = thickness.neg().exp_()
+        ctx.save_for_backward(thickness, passed)
+        ctx.width = features.shape[1]
+        return 1 - passed
+
+    @staticmethod
+    def backward(ctx: Any, d_alphas: Tensor) -> tuple[Tensor, None, None]:
+        thickness, passed = ctx.saved_tensors
+        return nn.functional.pad((d_alphas * thickness).mul_(passed)[:, None], (0, ctx.width - 1)), None, None
 
 
 class ViewColour(nn.Module):

@@ -5,42 +5,54 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nvs.kernels.adam import sparse_adam_step
-from nvs.models.fields.model import FieldModel
-from nvs.models.fields.pixels import PixelPool
+from nvs.kernels.compositing import ray_sums
+from nvs.models.fields.model import FieldModel, Trace
+from nvs.models.fields.optimiser import Optimiser
+from nvs.models.fields.pixels import PixelPool, Pixels
 from nvs.models.fields.rays import rays_through
 from nvs.models.learning import Step, StepLoss, TrainingSet
 
 _FEWEST_RAYS = 256
 _MOST_RAYS = 1 << 17
+_GPU_EFFORT = 4  # times the CPU's: with less, a GPU would wait for its host
+_GUIDE_WIDTH = 0.05  # of a sparse point's distance
+_GUIDE_DOUBT = 0.05  # bounds what a wrong point can cost
 
 
 @dataclass(frozen=True)
 class Schedule:
     """How any field is trained. Times are fractions of the budget."""
 
-    effort: int = 1 << 16  # of a step, in samples: it has as many rays as cost that much
-    effort_growth: float = 1.0
-    rate: float = 0.02
+    effort: int = 1 << 16  # a step has as many rays as cost this many samples
+    effort_doubles_after: int = 1500  # steps; it goes on growing with their root, since large steps waste less
+    rate: float = 0.02  # of the encodings
     head_rate: float = 0.005
     warm_up_steps: int = 20
     cooling_from: float = 0.4
     decay: float = 0.0  # of the encodings' entries, for each unit of the rate
-    huber: float = 0.1
+    first_blur: float = 8.0  # footprints start this many times too wide, so that the coarse levels settle first
+    sharp_from: float = 0.3
+    guidance: float = 0.08  # the pull of the sparse points on the depth
+    guided_until: float = 0.5
+    soft_error: float = 0.1  # the loss is squared below this, and linear above
 
     def pace(self, step: Step) -> float:
         cooled = max(0.0, step.fraction - self.cooling_from) / (1 - self.cooling_from)
         return min(1.0, (step.number + 1) / self.warm_up_steps) * (1 - 0.98 * cooled)
 
+    def blur(self, step: Step) -> float:
+        return self.first_blur ** max(0.0, 1 - step.fraction / self.sharp_from)
+
+    def effort_at(self, step: Step) -> float:
+        return self.effort * min(4.0, (1 + 3 * step.number / self.effort_doubles_after) ** 0.5)
+
 
 class FieldLearner:
     def __init__(self, schedule: Schedule, data: TrainingSet, model: FieldModel, pool: PixelPool) -> None:
         self.schedule, self.data, self.model, self.pool = schedule, data, model, pool
-        self.rays = _FEWEST_RAYS
-        self.samples = 0  # in the latest step
-        self.moments = {name: values.new_zeros(2, *values.shape) for name, values in model.named_parameters()}
-        for values in model.parameters():
-            values.grad = torch.zeros_like(values)
+        self.optimiser = Optimiser(model)
+        self.rays = _FEWEST_RAYS  # of the next step
+        self.samples = 0  # of the latest
         poses = [torch.from_numpy(view.camera.pose) for view in data.photos.views]
         self._poses = torch.stack(poses).to(data.device, torch.float32)
 
@@ -49,47 +61,64 @@ class FieldLearner:
         cls, schedule: Schedule, data: TrainingSet, model: FieldModel, state: dict[str, Tensor]
     ) -> "FieldLearner":
         rays, samples, *pool = state["counts"].tolist()
-        learner = cls(schedule, data, model, PixelPool(data.photos, *pool))
+        learner = cls(schedule, data, model, PixelPool(data, *pool))
         learner.rays, learner.samples = rays, samples
-        learner.moments = {name: state[f"moments.{name}"] for name in learner.moments}
+        learner.optimiser.moments = {name: state[f"moments.{name}"] for name in learner.optimiser.moments}
         return learner
 
     def state(self) -> dict[str, Tensor]:
+        moments = {f"moments.{name}": both for name, both in self.optimiser.moments.items()}
         counts = torch.tensor([self.rays, self.samples, *self.pool.state()], device="cpu")
-        return (
-            self.model.tensors() | {f"moments.{name}": both for name, both in self.moments.items()} | {"counts": counts}
-        )
+        return self.model.tensors() | moments | {"counts": counts}
 
     def summary(self) -> dict[str, int]:
         return {"rays a step": self.rays, "samples a step": self.samples}
 
     def loss(self, step: Step) -> StepLoss:
+        schedule, model = self.schedule, self.model
+        model.sampler.prepare(step, model.density)
         pixels = self.pool.deal(self.rays)
         poses = (self._poses if step.poses is None else step.poses).index_select(0, pixels.views)
-        rays = self.model.stage.enter(rays_through(poses.permute(1, 2, 0).contiguous(), pixels.slopes, pixels.spreads))
+        rays = rays_through(poses.permute(1, 2, 0).contiguous(), pixels.slopes, pixels.spreads * schedule.blur(step))
         generator = torch.Generator(poses.device).manual_seed(int(step.random.integers(2**62)))
         noise = torch.rand(4, len(rays), generator=generator, device=poses.device)
-        trace = self.model.trace(rays, noise[3])
+        trace = model.trace(model.stage.enter(rays), noise[3])
 
-        colour = trace.colour
-        if step.appearance is not None:
-            colour = colour * step.appearance.gains(pixels.views, pixels.squared_radii)
-        # Only true emptiness and solidity match every background.
-        errors = (colour - pixels.colour + (pixels.alpha - trace.alpha) * noise[:3]) * pixels.kept
-        squared = errors.square()
-        mismatch = (squared + self.schedule.huber**2).sqrt().mean() * (2 * self.schedule.huber)
-        total = mismatch - 2 * self.schedule.huber**2 + trace.sampling.penalty(trace.weights) / len(rays)
+        squared = self._errors(step, pixels, trace, noise[:3]).square()
+        soft = schedule.soft_error
+        total = 2 * soft * ((squared + soft**2).sqrt().mean() - soft) + trace.sampling.penalty(trace.weights) / len(
+            rays
+        )
+        if self.pool.has_guides and step.fraction < schedule.guided_until:
+            total = total + schedule.guidance * (1 - step.fraction / schedule.guided_until) * self._straying(
+                pixels, trace
+            )
 
-        effort = self.schedule.effort * self.schedule.effort_growth**step.fraction
+        effort = schedule.effort_at(step) * (1 if poses.device.type == "cpu" else _GPU_EFFORT)
         affordable = min(len(rays) * effort / max(trace.sampling.effort, 1), 2 * len(rays), _MOST_RAYS)
         self.rays, self.samples = max(_FEWEST_RAYS, int(affordable)), len(trace.weights)
         return StepLoss(total, squared.detach().mean())
 
     def advance(self, step: Step) -> None:
         schedule, pace = self.schedule, self.schedule.pace(step)
-        for name, values in self.model.named_parameters():
-            assert values.grad is not None
-            rate, decay = (schedule.rate, schedule.decay) if ".encoding." in name else (schedule.head_rate, 0.0)
-            first, second = self.moments[name]
-            sparse_adam_step(values, values.grad, first, second, rate * pace, decay)
-        self.model.sampler.advance(step, self.model.density)
+        self.optimiser.step(schedule.rate * pace, schedule.head_rate * pace, schedule.decay)
+
+    def _errors(self, step: Step, pixels: Pixels, trace: Trace, noise: Tensor) -> Tensor:
+        """[3, R], over a random background: only true emptiness and solidity match every colour.
+
+        Without alpha the randomness comes in slowly, or fog in front of the cameras would be the quickest way to comply.
+        """
+        colour = trace.colour
+        if step.appearance is not None:
+            colour = colour * step.appearance.gains(pixels.views, pixels.squared_radii)
+        background = noise if self.data.has_alpha else 0.5 + (noise - 0.5) * step.fraction
+        return (colour - pixels.colour + (pixels.alpha - trace.alpha) * background) * pixels.kept
+
+    def _straying(self, pixels: Pixels, trace: Trace) -> Tensor:
+        """How unlikely the rays are to end at the sparse points that their pixels show."""
+        samples = trace.sampling.samples
+        wanted = samples.spread(pixels.guides / self.model.stage.radius)
+        misses = (samples.distances - wanted) / (_GUIDE_WIDTH * wanted + samples.lengths)
+        nearness = (-misses.square().clamp(max=20)).exp()
+        found = ray_sums(trace.weights, nearness.view(-1, 1), trace.sampling.starts)[:, 0]
+        return (-((found + _GUIDE_DOUBT) / (1 + _GUIDE_DOUBT)).log() * (pixels.guides > 0) * pixels.kept).mean()

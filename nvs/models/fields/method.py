@@ -40,21 +40,21 @@ class Field(Schedule):
     # For objects
     pixels_per_step: float = 1.5
     first_alpha: float = 0.05  # of a step
-    faintest: float = 5e-4
+    faintest: float = 3e-3
     thinnest: float = 0.01
-    object_distortion: float = 0.0
+    object_distortion: float = 0.01
 
     # For open scenes
     inner_share: float = 0.8
     near_share: float = 0.5
-    first_density: float = 1.0
+    first_density: float = 0.5
     proposals: tuple[int, ...] = (48, 24)
     proposal_entries: int = 1 << 16
     proposal_finest: int = 256
     samples: int = 16
-    padding: float = 0.02
-    distortion: float = 0.003
-    interlevel: float = 1.0
+    padding: tuple[float, float] = (1.0, 0.2)
+    distortion: float = 0.002
+    proposal_rest: int = 4
 
     def default_seconds(self, data: TrainingSet) -> float:
         return usual_seconds(data, 0.06)
@@ -62,7 +62,7 @@ class Field(Schedule):
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> FieldLearner:
         run_field_trial(data.device)
         model = self._fresh(data, seed) if parent is None else self.load(parent)
-        return FieldLearner(self, data, model, PixelPool(data.photos, seed))
+        return FieldLearner(self, data, model, PixelPool(data, seed))
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> FieldLearner:
         run_field_trial(data.device)
@@ -97,7 +97,13 @@ class Field(Schedule):
             grid = HashGrid(4, self.coarsest, self.proposal_finest, self.proposal_entries, generator)
             proposal = Density(warp, grid, Mlp((grid.width, 16, 16), 1, generator), math.log(first_density))
             proposing = Proposing(
-                stage.near, stage.distance, self.proposals, self.samples, self.padding, self.distortion, self.interlevel
+                stage.near,
+                stage.distance,
+                self.proposals,
+                self.samples,
+                self.padding,
+                self.distortion,
+                self.proposal_rest,
             )
             sampler = ProposalSampler(proposing, proposal)
         _, stretch = warp(torch.zeros(3, device="cpu"))

@@ -15,7 +15,7 @@ from nvs.models.interface import Colour, Geometry, Rendering, Viewpoint
 _RAYS = {"cpu": 1 << 13, "cuda": 1 << 16}  # drawn at a time
 _POINTS = 1 << 18
 _TETRAHEDRON = ((1.0, 1.0, -1.0, -1.0), (1.0, -1.0, 1.0, -1.0), (1.0, -1.0, -1.0, 1.0))
-_NORMAL_REACH = 1.5  # pixels: the fine levels' own slopes are too rough to show a surface
+_NORMAL_REACH = 3.0  # pixels: the fine levels' own slopes are too rough to show a surface
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class FieldModel(nn.Module):
         sampling = self.sampler(rays, self.density, jitter)
         alphas, features = self.density.alphas(rays, sampling.samples)
         weights = ray_weights(alphas, sampling.starts)
-        sums = ray_sums(weights, self.colour(features, rays, sampling.samples), sampling.starts).T
+        colours = self.colour(features, rays, sampling.samples)
+        sums = ray_sums(weights, colours, sampling.starts).T
         return Trace(sums[:3], sums[3], sampling, alphas, weights)
 
     @torch.no_grad()
@@ -78,7 +79,7 @@ class FieldModel(nn.Module):
         corners = distances.new_tensor(_TETRAHEDRON)
         reach = _NORMAL_REACH * (rays.spreads * distances).clamp(min=self.stage.footprint)
         points = (rays.origins + rays.directions * distances)[:, None] + corners[..., None] * reach
-        falling = corners @ -self.density(points, 2 * reach.expand(4, -1))[0].log() - 1e-4 * rays.directions
+        falling = corners @ -self.density(points, 4 * reach.expand(4, -1)).log() - 1e-4 * rays.directions
         facing = torch.where((falling * rays.directions).sum(0) > 0, -1.0, 1.0) * (distances > 0)
         return falling * facing * falling.square().sum(0).clamp(min=1e-20).rsqrt()
 
@@ -95,9 +96,7 @@ class FieldDensity:
     def values(self, points: Tensor, spacing: float) -> Tensor:
         stage, found = self.model.stage, []
         for part in stage.place(points.T).split(_POINTS, 1):
-            density, _ = self.model.density(
-                part, torch.full_like(part[0], max(spacing / stage.radius, stage.footprint))
-            )
+            density = self.model.density(part, torch.full_like(part[0], max(spacing / stage.radius, stage.footprint)))
             found.append(density * self.model.sampler.covers(part) / stage.radius)
         return torch.cat(found)
 

@@ -91,14 +91,14 @@ class OccupancySampler(nn.Module):
         return (self.clearance[z, y, x] == 0) & (points.abs().amax(0) < 1)
 
     @torch.no_grad()
-    def advance(self, step: Step, density: Density) -> None:
+    def prepare(self, step: Step, density: Density) -> None:
         """Now and then, look at one random point in every cell of the hull."""
         if (step.number + 1) % _REFRESH_STEPS:
             return
         cells = self.hull.nonzero().T.flip(0)
         shift = torch.from_numpy(step.random.random((3, 1), "float32")).to(cells.device)
         points = (cells + shift) * (2 / SIDE) - 1
-        found = [density(part, torch.full_like(part[0], self.marching.step))[0] for part in points.split(_CHUNK, 1)]
+        found = [density(part, torch.full_like(part[0], self.marching.step)) for part in points.split(_CHUNK, 1)]
         self.alphas = torch.maximum(self.alphas * _MEMORY, 1 - (torch.cat(found) * -self.marching.step).exp())
         occupied = self.alphas >= self.alphas.mean().clamp(max=self.marching.thinnest) * 0.999
         self.clearance = clearance_of(self.hull.masked_scatter(self.hull, occupied))

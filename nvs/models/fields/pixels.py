@@ -6,12 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nvs.geometry.camera import Camera
 from nvs.models.fields.rays import pixel_slopes, pixel_spread
-from nvs.project.photos import Photo, Photos
+from nvs.models.learning import TrainingSet
+from nvs.project.photos import Photo
 
 _POOL = {"cpu": 1 << 21, "cuda": 1 << 24}  # pixels drawn in one pass over the photos
 # Some pixels are means over squares, which teaches the field what its damped levels should look like from afar.
 _SHARES = {2: 0.05, 4: 0.02, 8: 0.01}  # by the square's side
+_GUIDED_SHARE = 0.08  # of the first pass's pixels, which are chosen for showing a sparse point
+_MOST_POINTS = 50_000
+_HIDDEN = 1.1  # a point this many times as far away as one beside it may be behind that one's surface
 
 
 @dataclass(frozen=True)
@@ -23,18 +28,23 @@ class Pixels:
     kept: Tensor  # [R]: 0 where the mask ignores any of the pixel, else 1
     colour: Tensor  # [3, R], multiplied by alpha
     alpha: Tensor  # [R]
+    guides: Tensor  # [R]: the distance to the sparse point that the pixel shows; 0 if it shows none
 
 
 class PixelPool:
     """Pixels are drawn from one photo after another into a pool, and dealt out with every photo taking its turn."""
 
-    def __init__(self, photos: Photos, seed: int, lap: int = 0, dealt: int = 0) -> None:
-        self._photos, self._seed, self._lap, self._dealt = photos, seed, lap, dealt
+    def __init__(self, data: TrainingSet, seed: int, lap: int = 0, dealt: int = 0) -> None:
+        self._data, self._seed, self._lap, self._dealt = data, seed, lap, dealt
         self._pool = self._draw()
 
     def state(self) -> list[int]:
-        """The arguments, after the photos, that make a pool go on as this one would."""
+        """The arguments, after the data, that make a pool go on as this one would."""
         return [self._seed, self._lap, self._dealt]
+
+    @property
+    def has_guides(self) -> bool:
+        return self._lap == 0 and len(self._data.points) > 0
 
     def deal(self, count: int) -> Pixels:
         count = min(count, len(self._pool))
@@ -43,33 +53,59 @@ class PixelPool:
             self._pool = self._draw()
         rows = self._pool[self._dealt : self._dealt + count].T.contiguous()
         self._dealt += count
-        return Pixels(rows[0].long(), rows[1:3], rows[3], rows[4], rows[5], rows[6:9], rows[9])
+        return Pixels(rows[0].long(), rows[1:3], rows[3], rows[4], rows[5], rows[6:9], rows[9], rows[10])
 
     def _draw(self) -> Tensor:
-        """float32 [pixels, 10], with the columns in the order of `Pixels`."""
-        photos, device = self._photos, self._photos.device
+        """float32 [pixels, 11], with the columns in the order of `Pixels`."""
+        photos, device = self._data.photos, self._data.device
         random = np.random.default_rng([self._seed, 2, self._lap])
         generator = torch.Generator(device).manual_seed(int(random.integers(2**62)))
         total = sum(view.camera.width * view.camera.height for view in photos.views)
         each = -(-min(total, _POOL[device.type]) // len(photos))
         counts = {side: int(share * each) for side, share in _SHARES.items()}
-        counts[1] = each - sum(counts.values())
+        points = random.permutation(self._data.points)[: 0 if self._lap else _MOST_POINTS]
         order = torch.randperm(each, generator=generator, device=device)
-        pool = torch.empty(each, len(photos), 10, device=device)
+        pool = torch.empty(each, len(photos), 11, device=device)
         for turn, index in enumerate(random.permutation(len(photos)).tolist()):
             photo = photos.get(index)
-            squares = torch.cat([_squares(photo, side, count, generator) for side, count in counts.items()], 1)
+            guided = _guided(photo, points, int(_GUIDED_SHARE * each), random)
+            counts[1] = each - guided.shape[1] - sum(counts[side] for side in _SHARES)
+            squares = torch.cat([guided, *(_anywhere(photo, *wanted, generator) for wanted in counts.items())], 1)
             pool[:, turn, 0] = index
             pool[:, turn, 1:] = squares.T.contiguous().index_select(0, order.roll(turn))
-        return pool.view(-1, 10)
+        return pool.view(-1, 11)
 
 
-def _squares(photo: Photo, side: int, count: int, generator: torch.Generator) -> Tensor:
-    """[9, count]: the rows of `Pixels` after the views, for squares at random places."""
-    camera, device = photo.camera, photo.pixels.device
-    side = min(side, camera.width, camera.height)
-    sizes = camera.width, camera.height
+def _anywhere(photo: Photo, side: int, count: int, generator: torch.Generator) -> Tensor:
+    sizes, device = (photo.camera.width, photo.camera.height), photo.pixels.device
+    side = min(side, *sizes)
     left, top = (torch.randint(size - side + 1, (count,), generator=generator, device=device) for size in sizes)
+    return _squares(photo, side, left, top, torch.zeros(count, device=device))
+
+
+def _guided(photo: Photo, points: np.ndarray, count: int, random: np.random.Generator) -> Tensor:
+    """`count` pixels that show one of `points` [N, 3], or none."""
+    places, distances = _unhidden(photo.camera, points)
+    chosen = random.integers(len(places), size=count) if len(places) else np.empty(0, int)
+    left, top = torch.from_numpy(places[chosen].T).to(photo.pixels.device, torch.int64)
+    return _squares(photo, 1, left, top, torch.from_numpy(distances[chosen]).to(left.device, torch.float32))
+
+
+def _unhidden(camera: Camera, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels [M, 2] and distances [M] of the points in view that have no much nearer one beside them."""
+    points = points[camera.sees(points)]
+    places, distances = camera.project(points)[0], np.linalg.norm(points - camera.position, axis=1)
+    tiles = 1 + int((len(points) / 16) ** 0.5)  # along each side
+    tile = (places / (camera.width, camera.height) * tiles).astype(int) @ (1, tiles)
+    nearest = np.full(tiles**2, np.inf)
+    np.minimum.at(nearest, tile, distances)
+    shown = distances < _HIDDEN * nearest[tile]
+    return places[shown], distances[shown]
+
+
+def _squares(photo: Photo, side: int, left: Tensor, top: Tensor, guides: Tensor) -> Tensor:
+    """[10, count]: the rows of `Pixels` after the views."""
+    camera, device = photo.camera, photo.pixels.device
     within = torch.arange(side, device=device)
     places = (within[:, None] * camera.width + within).view(-1, 1) + (top * camera.width + left)  # [side**2, count]
     values = photo.pixels.flatten(1).gather(1, places.view(1, -1).expand(len(photo.pixels), -1)) / 255
@@ -79,4 +115,4 @@ def _squares(photo: Photo, side: int, count: int, generator: torch.Generator) ->
     x, y = left + side / 2, top + side / 2
     squared_radii = ((x - camera.cx) ** 2 + (y - camera.cy) ** 2) * (4 / (camera.width**2 + camera.height**2))
     facts = torch.stack([torch.full_like(x, side * pixel_spread(camera)), squared_radii, kept])
-    return torch.cat([pixel_slopes(camera, x, y), facts, (values[:3] * alpha).mean(1), alpha.mean(1)])
+    return torch.cat([pixel_slopes(camera, x, y), facts, (values[:3] * alpha).mean(1), alpha.mean(1), guides[None]])

@@ -17,6 +17,7 @@ from nvs.models.fields.sampling import Sampling
 from nvs.models.learning import Step
 
 _FARTHEST = 0.999  # as spacing
+_EAGER_STEPS = 200
 _PROPOSAL_EFFORT = 0.25  # of one of the field's samples
 
 
@@ -26,15 +27,19 @@ class Proposing:
     distance: float  # where spacing is one half
     proposals: tuple[int, ...]  # samples of each ray, in each round
     samples: int  # of the field
-    padding: float  # the share of samples that go anywhere, whatever is proposed
+    # Weight that is spread evenly along a ray, at the start and at the end of training. With too little, the field is
+    # never looked at behind a surface that was proposed by mistake, and the mistake stays.
+    padding: tuple[float, float]
     distortion: float
-    interlevel: float
+    rest: int  # in the end the proposal learns in one step out of this many, since it changes slowly
 
 
 class ProposalSampler(nn.Module):
     def __init__(self, proposing: Proposing, proposal: Density) -> None:
         super().__init__()
         self.proposing, self.proposal = proposing, proposal
+        self._padding = proposing.padding[1]
+        self._learning = False
 
     def forward(self, rays: Rays, density: Density, jitter: Tensor) -> Sampling:
         plan, histograms = self.proposing, []
@@ -45,10 +50,12 @@ class ProposalSampler(nn.Module):
         )
         edges += nearest
         for count in (*plan.proposals[1:], plan.samples):
-            alphas, _ = self.proposal.alphas(fixed, self._samples(edges))
+            with torch.set_grad_enabled(self._learning and torch.is_grad_enabled()):
+                alphas, _ = self.proposal.alphas(fixed, self._samples(edges))
             weights = ray_weights(alphas, _starts(edges)).view(len(edges), -1)
-            histograms.append((edges, weights))
-            edges = resample(edges, weights, count, jitter, plan.padding)
+            if weights.requires_grad:
+                histograms.append((edges, weights))
+            edges = resample(edges, weights, count, jitter, self._padding)
         starts = _starts(edges)
 
         def penalty(weights: Tensor) -> Tensor:
@@ -57,7 +64,7 @@ class ProposalSampler(nn.Module):
                 weights, (edges[:, 1:] - widths / 2).flatten(), widths.flatten(), starts
             )
             for proposed in histograms:
-                loss = loss + plan.interlevel * interlevel_loss(edges, weights.view_as(widths), *proposed)
+                loss = loss + interlevel_loss(edges, weights.view_as(widths), *proposed)
             return loss
 
         effort = len(rays) * (plan.samples + _PROPOSAL_EFFORT * sum(plan.proposals))
@@ -66,8 +73,10 @@ class ProposalSampler(nn.Module):
     def covers(self, points: Tensor) -> Tensor:
         return torch.ones_like(points[0], dtype=torch.bool)
 
-    def advance(self, step: Step, density: Density) -> None:
-        """The proposal is trained with the field, through the penalty."""
+    def prepare(self, step: Step, density: Density) -> None:
+        first, last = self.proposing.padding
+        self._padding = first * (last / first) ** step.fraction
+        self._learning = step.number % min(self.proposing.rest, 1 + step.number // _EAGER_STEPS) == 0
 
     def _samples(self, edges: Tensor) -> Samples:
         distances = edges / (1 - edges) * self.proposing.distance

@@ -28,6 +28,6 @@ class Sampler(Protocol):
         """bool [N]: whether `points` [3, N] of the stage can be sampled. Elsewhere the density is untrained."""
         ...
 
-    def advance(self, step: Step, density: Density) -> None:
-        """React to a step of training."""
+    def prepare(self, step: Step, density: Density) -> None:
+        """Get ready for a step of training."""
         ...
