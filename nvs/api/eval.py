@@ -6,11 +6,20 @@ from statistics import fmean
 
 from nvs import progress
 from nvs.api.destinations import writing
-from nvs.api.loading import load_run
+from nvs.api.loading import as_photographed, load_run
 from nvs.evaluation.comparison import comparison_picture
-from nvs.evaluation.scores import ViewScore, score_views
+from nvs.evaluation.scores import ViewScore, score_fitted_views, score_views
 from nvs.formats.files import write_json
 from nvs.formats.png import write_png
+
+
+@dataclass(frozen=True)
+class FittedScores:
+    """With each view's pose and exposure fitted to its own photo: not to be compared with plain scores."""
+
+    psnr: float
+    ssim: float
+    per_view: list[ViewScore]
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class EvalResult:
     ssim: float
     views: int
     per_view: list[ViewScore]
+    fitted: FittedScores | None  # only for a run with corrected poses or appearance
     metrics: Path
     comparison: Path  # the side-by-side picture
 
@@ -34,14 +44,20 @@ def eval(*, project: str | Path | None = None, run: str | None = None, device: s
             "This run held no photos out, so these scores are for photos that it was trained on, and flatter it. "
             "To measure new views, train with --holdout 8."
         )
-    scores = score_views(model, views)
-    psnr, ssim = fmean(score.psnr for score in scores), fmean(score.ssim for score in scores)
-    result = EvalResult(
-        opened.name, split, psnr, ssim, len(scores), scores, opened.metrics_path, opened.folder / "comparison.png"
-    )
+    model_for = as_photographed(opened, model)
+    scores, fitted = score_views(model_for, views), None
+    if opened.corrections:
+        fitted_scores = score_fitted_views(model_for, views, scores, opened.project.has_alpha)
+        fitted = FittedScores(*_means(fitted_scores), fitted_scores)
+    files = opened.metrics_path, opened.folder / "comparison.png"
+    result = EvalResult(opened.name, split, *_means(scores), len(scores), scores, fitted, *files)
     # No paths or names of folders: a project can be moved.
     figures = {key: value for key, value in asdict(result).items() if key not in ("run", "metrics", "comparison")}
     with writing(opened.folder):
         write_json(result.metrics, figures)
-        write_png(result.comparison, comparison_picture(model, views, scores))
+        write_png(result.comparison, comparison_picture(model_for, views, scores))
     return result
+
+
+def _means(scores: list[ViewScore]) -> tuple[float, float]:
+    return fmean(score.psnr for score in scores), fmean(score.ssim for score in scores)

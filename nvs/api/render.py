@@ -1,13 +1,16 @@
 """`nvs render`: a video or pictures of a trained run."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+
+import numpy as np
 
 from nvs import progress
 from nvs.api.arguments import check_choice, check_count
 from nvs.api.destinations import check_destination, writing
-from nvs.api.loading import load_run
+from nvs.api.loading import as_photographed, load_run
 from nvs.errors import NvsError
 from nvs.formats.video import write_video
 from nvs.geometry.paths import reframed, typical_camera
@@ -15,7 +18,7 @@ from nvs.project.runs import Run
 from nvs.project.views import View
 from nvs.rendering.flights import FLIGHTS, FRAME_RATE, in_counting_order, plan_flight
 from nvs.rendering.folders import frame_names, frames_in, write_pictures
-from nvs.rendering.pictures import CHANNELS, viewpoint_of
+from nvs.rendering.pictures import CHANNELS, colour_picture, viewpoint_of
 
 MAX_SIDE = 8192
 MAX_FRAMES = 36_000
@@ -77,7 +80,12 @@ def render(
     if size is not None:
         viewpoints = [replace(viewpoint, camera=reframed(viewpoint.camera, *size)) for viewpoint in viewpoints]
 
-    pictures = map(CHANNELS[channel](model, viewpoints), progress.track("Rendering", viewpoints))
+    in_turn = progress.track("Rendering", viewpoints)
+    if path in _SPLITS and channel == "rgb":  # the pictures that `eval` scores
+        models = map(as_photographed(opened, model), views)
+        pictures: Iterator[np.ndarray] = (colour_picture(next(models), viewpoint) for viewpoint in in_turn)
+    else:
+        pictures = map(CHANNELS[channel](model, viewpoints), in_turn)
     size = (viewpoints[0].camera.width, viewpoints[0].camera.height)
     with writing(output):
         if as_video:

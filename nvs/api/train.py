@@ -14,11 +14,14 @@ from nvs.errors import NvsError
 from nvs.kernels.devices import choose_device
 from nvs.models.learning import Learner, Method, TrainingSet
 from nvs.models.methods import make_method
+from nvs.project.corrections import Corrections
 from nvs.project.directory import Project, open_project
 from nvs.project.photos import Photos
 from nvs.project.runs import Run, RunConfig, check_name_is_free, create_run, held_out_names, open_run, views_to_train_on
+from nvs.training.adjustment import Adjustment
 from nvs.training.budget import Budget, parse_duration
 from nvs.training.checkpoints import Spent, load_checkpoint, load_model
+from nvs.training.defaults import choose_corrections
 from nvs.training.loop import train_run
 
 
@@ -35,6 +38,8 @@ class TrainResult:
     training_psnr: float | None  # on the latest training photos
     held_out: int  # views
     counts: dict[str, int]  # such as splats
+    refine_poses: bool  # this and the next: whether the run fits them, by request or by default
+    appearance: bool
 
 
 def train(
@@ -48,6 +53,8 @@ def train(
     from_run: str | None = None,
     holdout: int | None = None,
     seed: int | None = None,
+    refine_poses: bool | None = None,
+    appearance: bool | None = None,
     device: str = "auto",
 ) -> TrainResult:
     """Fit a model to the project's photos, as a new run.
@@ -58,13 +65,18 @@ def train(
               With neither, the budget follows the capture and the device.
     name      The run's name; by default METHOD-1, METHOD-2, and so on.
     resume    Spend what is left of the budget of the run `name`, or of the latest.
-    from_run  Start from this run's model, and hold out the same views.
+    from_run  Start from this run's model and corrections, and hold out the same views.
     holdout   Keep every Nth photo by name, starting with the first, for `eval`. A dataset's own test split wins.
+    refine_poses, appearance
+              Also fit a correction to each photo's pose; each photo's exposure and white balance, and vignetting.
+              By default these follow the capture, or `from_run`.
 
     Ctrl-C ends training after the step in hand, saves the run, and returns a result that is not `finished`.
     """
     if resume:
         options = {"method": method, "time": time, "steps": steps, "from": from_run, "holdout": holdout, "seed": seed}
+        for option, value in (("refine-poses", refine_poses), ("appearance", appearance)):
+            options[option if value else f"no-{option}"] = value
         if given := [f"--{option}" for option, value in options.items() if value is not None]:
             raise NvsError(
                 f"--resume keeps a run's own settings, so leave out {' and '.join(given)}. "
@@ -88,6 +100,9 @@ def train(
                 f"A run from '{parent.name}' keeps its method and held-out views: drop --method and --holdout."
             )
         method, held_out = parent.config.method, parent.config.held_out
+        refine_poses = parent.config.refine_poses if refine_poses is None else refine_poses
+        appearance = parent.config.appearance if appearance is None else appearance
+    inherited = _corrections_of(parent)
 
     chosen = make_method(method or "splat")
     data = _training_set(opened, held_out, choose_device(device))
@@ -97,13 +112,23 @@ def train(
         f"Training for {Budget(steps, seconds)} on {len(data.photos)} photos, on {_device_name(data.device)}."
     )
     learner = _start(chosen, data, seed or 0, parent)
-    created = datetime.now(UTC).isoformat(timespec="microseconds")
+    refine_poses, appearance = choose_corrections(opened, data, refine_poses, appearance)
     config = RunConfig(
-        chosen.name, asdict(chosen), steps, seconds, seed or 0, held_out, from_run, opened.cameras_digest, created
+        method=chosen.name,
+        settings=asdict(chosen),
+        steps=steps,
+        seconds=seconds,
+        seed=seed or 0,
+        held_out=held_out,
+        parent=from_run,
+        cameras_digest=opened.cameras_digest,
+        created=datetime.now(UTC).isoformat(timespec="microseconds"),
+        refine_poses=refine_poses,
+        appearance=appearance,
     )
     run = create_run(opened, name, config)
     with _only_writer(run):
-        return _spend(run, learner, Spent())
+        return _spend(run, learner, Adjustment(run, data, inherited), Spent())
 
 
 def _resume(run: Run, device: str) -> TrainResult:
@@ -116,7 +141,8 @@ def _resume(run: Run, device: str) -> TrainResult:
         progress.note(f"Resuming '{run.name}', a run of {Budget(config.steps, config.seconds)}.")
         if not run.state_path.exists():  # it was killed before its first checkpoint
             parent = None if config.parent is None else open_run(run.project, config.parent)
-            return _spend(run, _start(method, data, config.seed, parent), Spent())
+            adjustment = Adjustment(run, data, _corrections_of(parent))
+            return _spend(run, _start(method, data, config.seed, parent), adjustment, Spent())
         data.photos.preload()
         return _spend(run, *load_checkpoint(run, method, data))
 
@@ -134,9 +160,13 @@ def _start(method: Method, data: TrainingSet, seed: int, parent: Run | None) -> 
         return method.start(data, seed, None if parent is None else load_model(parent, data.device).tensors())
 
 
-def _spend(run: Run, learner: Learner, spent: Spent) -> TrainResult:
+def _corrections_of(parent: Run | None) -> Corrections:
+    return Corrections.none() if parent is None else parent.corrections
+
+
+def _spend(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent) -> TrainResult:
     run.metrics_path.unlink(missing_ok=True)  # scores of a checkpoint say nothing of the model to come
-    outcome = train_run(run, learner, spent)
+    outcome = train_run(run, learner, adjustment, spent)
     return TrainResult(
         project=run.project.root,
         run=run.name,
@@ -149,6 +179,8 @@ def _spend(run: Run, learner: Learner, spent: Spent) -> TrainResult:
         training_psnr=outcome.psnr,
         held_out=len(run.config.held_out),
         counts=learner.summary(),
+        refine_poses=run.config.refine_poses,
+        appearance=run.config.appearance,
     )
 
 

@@ -6,8 +6,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from nvs.evaluation.scores import ViewScore, read_pair
-from nvs.models.interface import Model
+from nvs.evaluation.scores import ModelFor, ViewScore, read_pair
 from nvs.project.views import View
 
 _PANEL = 640  # pixels, the long side
@@ -15,7 +14,7 @@ _CAPTION = 26
 _FULL_ERROR = 0.25  # the error that gets the brightest colour
 
 
-def comparison_picture(model: Model, views: Sequence[View], scores: Sequence[ViewScore]) -> np.ndarray:
+def comparison_picture(model_for: ModelFor, views: Sequence[View], scores: Sequence[ViewScore]) -> np.ndarray:
     """uint8 [H, W, 3]."""
     by_name = {view.name: view for view in views}
     ranked = sorted(scores, key=lambda score: score.psnr)
@@ -24,7 +23,8 @@ def comparison_picture(model: Model, views: Sequence[View], scores: Sequence[Vie
     for rank, label in sorted(ranks.items()):
         score = ranked[rank]
         caption = f"photo | render | error      {label}: {score.psnr:.2f} dB, SSIM {score.ssim:.3f}      {score.name}"
-        rows.append(_row(*read_pair(model, by_name[score.name]), caption))
+        view = by_name[score.name]
+        rows.append(_row(*read_pair(model_for(view), view), caption))
     width = max(row.shape[1] for row in rows)
     return np.vstack([np.pad(row, ((0, 0), (0, width - row.shape[1]), (0, 0))) for row in rows])
 

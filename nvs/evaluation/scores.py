@@ -1,12 +1,13 @@
 """Scoring a model's pictures against the photos."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nvs import progress
 from nvs.errors import NvsError
+from nvs.evaluation.fitting import fit_camera, fit_exposure
 from nvs.evaluation.metrics import on_white, psnr, ssim
 from nvs.models.interface import Model
 from nvs.project.views import View
@@ -20,17 +21,19 @@ class ViewScore:
     ssim: float
 
 
+ModelFor = Callable[[View], Model]  # the model as each view's camera shows it; see nvs.models.looks
+
+
 def read_pair(model: Model, view: View) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The photo and the model's 8-bit picture, as float64 [H, W, 3] on white, and the pixels [H, W] that count."""
-    photo, mask = on_white(view.read_picture()), view.read_mask()
-    picture = on_white(colour_picture(model, viewpoint_of(view)))
-    return photo, picture, np.ones(photo.shape[:2], bool) if mask is None else mask
+    photo, mask = _read_photo(view)
+    return photo, on_white(colour_picture(model, viewpoint_of(view))), mask
 
 
-def score_views(model: Model, views: Sequence[View]) -> list[ViewScore]:
+def score_views(model_for: ModelFor, views: Sequence[View]) -> list[ViewScore]:
     scores = []
     for view in progress.track("Scoring views", views):
-        photo, picture, mask = read_pair(model, view)
+        photo, picture, mask = read_pair(model_for(view), view)
         if mask.any():
             scores.append(ViewScore(view.name, psnr(picture, photo, mask), ssim(picture, photo, mask)))
         else:
@@ -38,3 +41,25 @@ def score_views(model: Model, views: Sequence[View]) -> list[ViewScore]:
     if not scores:
         raise NvsError("Every view to be scored has an all-black mask. Masks must be white where the photo counts.")
     return scores
+
+
+def score_fitted_views(
+    model_for: ModelFor, views: Sequence[View], plain: Sequence[ViewScore], has_alpha: bool
+) -> list[ViewScore]:
+    """The scores `plain` again, with each view's pose and exposure fitted to its photo where that does better."""
+    by_name, scores = {view.name: view for view in views}, []
+    for score in progress.track("Fitting views", plain):
+        view = by_name[score.name]
+        model, viewpoint, (photo, mask) = model_for(view), viewpoint_of(view), _read_photo(view)
+        rendering = model.render(replace(viewpoint, camera=fit_camera(model, viewpoint, photo, mask)))
+        colour = rendering.colour.nan_to_num(0).permute(1, 2, 0).cpu().numpy()
+        behind = (1 - rendering.alpha.cpu().numpy()[..., None]) * has_alpha
+        picture = np.rint(255 * fit_exposure(colour, behind, photo, mask).clip(0, 1)) / 255
+        fitted = ViewScore(view.name, psnr(picture, photo, mask), ssim(picture, photo, mask))
+        scores.append(fitted if fitted.psnr > score.psnr else score)
+    return scores
+
+
+def _read_photo(view: View) -> tuple[np.ndarray, np.ndarray]:
+    photo, mask = on_white(view.read_picture()), view.read_mask()
+    return photo, np.ones(photo.shape[:2], bool) if mask is None else mask

@@ -8,6 +8,7 @@ from typing import Any
 from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.files import read_json, write_json
+from nvs.project.corrections import Corrections, read_corrections
 from nvs.project.directory import Project
 from nvs.project.views import View
 
@@ -27,6 +28,8 @@ class RunConfig:
     parent: str | None  # the run whose model this one started from
     cameras_digest: str  # Project.cameras_digest: a model fits only the cameras that it was trained on
     created: str  # ISO 8601, UTC
+    refine_poses: bool = False
+    appearance: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class Run:
     def state_path(self) -> Path:
         """All that resuming needs. It is removed when the budget is spent."""
         return self.folder / "state.safetensors"
+
+    @property
+    def corrections_path(self) -> Path:
+        return self.folder / "corrections.json"
 
     @property
     def log_path(self) -> Path:
@@ -70,13 +77,24 @@ class Run:
         return self.config.cameras_digest == self.project.cameras_digest
 
     @property
+    def corrections(self) -> Corrections:
+        """As last saved. A run that fits none may still have those of the run that it started from."""
+        expected = self.has_model and (self.config.refine_poses or self.config.appearance)
+        if not (expected or self.corrections_path.exists()):
+            return Corrections.none()
+        trained_on = [view.name for view in views_to_train_on(self.project, self.config.held_out)]
+        return read_corrections(self.corrections_path, {*trained_on, *self.config.held_out})
+
+    @property
     def training_views(self) -> list[View]:
-        return views_to_train_on(self.project, self.config.held_out)
+        """With the cameras that the model was fitted to."""
+        return list(map(self.corrections.moved, views_to_train_on(self.project, self.config.held_out)))
 
     @property
     def held_out_views(self) -> list[View]:
-        held_out = set(self.config.held_out)
-        return [view for view in self.project.views if view.name in held_out]
+        """With their cameras in the model's frame."""
+        held_out, corrections = set(self.config.held_out), self.corrections
+        return [corrections.moved(view) for view in self.project.views if view.name in held_out]
 
 
 def held_out_names(project: Project, every: int | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""A run's model and its state to resume from, on disk."""
+"""A run's model, its corrections and its state to resume from, on disk."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,11 @@ from nvs.formats.files import replacing
 from nvs.models.interface import Model
 from nvs.models.learning import Learner, Method, TrainingSet
 from nvs.models.methods import make_method
+from nvs.project.corrections import write_corrections
 from nvs.project.runs import Run
+from nvs.training.adjustment import Adjustment
+
+_ADJUSTMENT = "adjustment."  # begins the names of that part of the state
 
 
 @dataclass
@@ -24,28 +28,39 @@ class Spent:
     seconds: float = 0.0
 
 
-def save_checkpoint(run: Run, learner: Learner, spent: Spent) -> None:
-    """The state is whole by itself and goes first, so a model without a state is always a finished one."""
+def save_checkpoint(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent) -> None:
+    """The state goes before the model, so a model without a state is always a finished one."""
+    _save_corrections(run, adjustment)
+    adjusted = {_ADJUSTMENT + name: values for name, values in adjustment.state().items()}
     clock = torch.tensor([spent.steps, spent.seconds], dtype=torch.float64, device="cpu")
-    _save(run.state_path, learner.state() | {"spent": clock})
+    _save(run.state_path, learner.state() | adjusted | {"spent": clock})
     _save(run.model_path, learner.model.tensors())
 
 
-def save_finished(run: Run, model: Model) -> None:
+def save_finished(run: Run, model: Model, adjustment: Adjustment) -> None:
+    _save_corrections(run, adjustment)
     _save(run.model_path, model.tensors())
     run.state_path.unlink(missing_ok=True)
 
 
-def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> tuple[Learner, Spent]:
+def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> tuple[Learner, Adjustment, Spent]:
+    adjustment = Adjustment(run, data, run.corrections)
     with _reading(run.state_path, data.device) as state:
         steps, seconds = state.pop("spent").tolist()
-        return method.resume(data, state), Spent(int(steps), seconds)
+        names = [name for name in state if name.startswith(_ADJUSTMENT)]
+        adjustment.restore({name.removeprefix(_ADJUSTMENT): state.pop(name) for name in names})
+        return method.resume(data, state), adjustment, Spent(int(steps), seconds)
 
 
 def load_model(run: Run, device: torch.device) -> Model:
     method = make_method(run.config.method, run.config.settings)
     with _reading(run.model_path, device) as tensors:
         return method.load(tensors)
+
+
+def _save_corrections(run: Run, adjustment: Adjustment) -> None:
+    if corrections := adjustment.corrections():
+        write_corrections(run.corrections_path, corrections)
 
 
 def _save(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 
 from nvs import progress
 from nvs.models.learning import Learner, Step, StepLoss
-from nvs.project.runs import Run
+from nvs.project.runs import Run, views_to_train_on
+from nvs.training.adjustment import Adjustment
 from nvs.training.budget import Budget
 from nvs.training.checkpoints import Spent, save_checkpoint, save_finished
 from nvs.training.interrupts import deferred_interrupts
@@ -24,27 +25,30 @@ class Outcome:
     finished: bool
 
 
-def train_run(run: Run, learner: Learner, spent: Spent) -> Outcome:
+def train_run(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent) -> Outcome:
     """Spend what is left of the run's budget, or stop at Ctrl-C. Either way the run is saved."""
-    budget, views = Budget(run.config.steps, run.config.seconds), len(run.training_views)
+    budget = Budget(run.config.steps, run.config.seconds)
+    views = len(views_to_train_on(run.project, run.config.held_out))
     with deferred_interrupts() as interrupt, progress.task("Training") as task:
         journal = Journal(run.log_path, budget, spent, task)
         began, saved_at = perf_counter() - spent.seconds, spent.seconds
         while (fraction := budget.fraction(spent.steps, spent.seconds)) < 1 and not interrupt.is_set():
-            journal.add(take_step(learner, plan_step(run.config.seed, spent.steps, fraction, views)))
+            step = adjustment.applied_to(plan_step(run.config.seed, spent.steps, fraction, views))
+            journal.add(take_step(learner, step))
+            adjustment.advance(step)
             spent = Spent(spent.steps + 1, perf_counter() - began)
             checkpoint_due = spent.seconds - saved_at > CHECKPOINT_SECONDS
             if journal.due or checkpoint_due:
                 journal.report(spent, learner.summary())
             if checkpoint_due:
-                save_checkpoint(run, learner, spent)
+                save_checkpoint(run, learner, adjustment, spent)
                 journal.save()
                 saved_at = perf_counter() - began
         journal.report(spent, learner.summary())
         if fraction < 1:
-            save_checkpoint(run, learner, spent)
+            save_checkpoint(run, learner, adjustment, spent)
         else:
-            save_finished(run, learner.model)
+            save_finished(run, learner.model, adjustment)
         journal.save()
     return Outcome(spent, journal.psnr, finished=fraction == 1)
 

@@ -21,6 +21,11 @@ def eval(
     lines = [
         f"{result.run}: PSNR {result.psnr:.2f} dB and SSIM {result.ssim:.3f} on {views}.",
         f"The worst is {worst.name}, at {worst.psnr:.2f} dB.",
-        f"Wrote {result.metrics} and {result.comparison}",
     ]
+    if fitted := result.fitted:
+        lines.append(
+            f"With each view's pose and exposure first fitted to its own photo, which flatters the model: "
+            f"PSNR {fitted.psnr:.2f} dB and SSIM {fitted.ssim:.3f}."
+        )
+    lines.append(f"Wrote {result.metrics} and {result.comparison}")
     conclude(result, as_json, lines, [suggestion("render", "--path", "orbit", project=project, run=result.run)])

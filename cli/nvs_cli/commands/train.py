@@ -12,11 +12,16 @@ from nvs_cli.text import counted, duration
 
 
 def train(
-    method: Annotated[str | None, Option("--method", metavar="NAME", help="What to fit. By default splat.")] = None,
+    method: Annotated[
+        str | None,
+        Option(
+            "--method", metavar="NAME", help="splat (3D Gaussians, the default) or field (a neural radiance field)."
+        ),
+    ] = None,
     time: options.Time = None,
     steps: options.Steps = None,
     name: Annotated[
-        str | None, Option("--name", metavar="RUN", help="The run's name. By default splat-1, splat-2 and so on.")
+        str | None, Option("--name", metavar="RUN", help="The run's name. By default METHOD-1, METHOD-2 and so on.")
     ] = None,
     resume: Annotated[
         bool, Option("--resume", help="Spend what is left of the budget of the run --name, or of the latest.")
@@ -25,6 +30,17 @@ def train(
     holdout: options.Holdout = None,
     seed: Annotated[
         int | None, Option("--seed", metavar="N", help="By default 0. With --steps, a run repeats exactly on the CPU.")
+    ] = None,
+    refine_poses: Annotated[
+        bool | None,
+        Option("--refine-poses/--no-refine-poses", help="Correct each photo's pose. The default follows the capture."),
+    ] = None,
+    appearance: Annotated[
+        bool | None,
+        Option(
+            "--appearance/--no-appearance",
+            help="Fit each photo's exposure and white balance, and vignetting. The default follows the capture.",
+        ),
     ] = None,
     project: options.Project = None,
     device: options.Device = "auto",
@@ -46,6 +62,8 @@ def train(
             from_run=from_run,
             holdout=holdout,
             seed=seed,
+            refine_poses=refine_poses,
+            appearance=appearance,
             device=device,
         )
     facts = [f"{counted(result.steps, 'step')} in {duration(result.seconds)}"]
@@ -53,6 +71,8 @@ def train(
     if result.training_psnr is not None:
         facts.append(f"{result.training_psnr:.1f} dB on the training photos")
     lines = [f"Wrote {result.model}: {', '.join(facts)}."]
+    if corrected := [what for what, on in (("pose", result.refine_poses), ("exposure", result.appearance)) if on]:
+        lines.append(f"It also fitted each photo's {' and '.join(corrected)}.")
     then = [suggestion("render", "--path", "orbit", project=result.project, run=result.run)]
     if not result.finished:
         lines.append("Training was interrupted. The model can be used as it is, and the run can be resumed.")

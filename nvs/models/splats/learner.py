@@ -10,8 +10,9 @@ from nvs.kernels.loss import photometric_loss
 from nvs.kernels.projection import project_splats
 from nvs.kernels.rasteriser import rasterise
 from nvs.kernels.selection import select_splats
-from nvs.kernels.splat_layout import BLOCK, OPACITY_LOGIT, USAGE, AdamUpdate
+from nvs.kernels.splat_layout import ALPHA_PLANE, BLOCK, OPACITY_LOGIT, USAGE, AdamUpdate
 from nvs.models.learning import Step, StepLoss, TrainingSet
+from nvs.models.looks import exposed, squared_radii
 from nvs.models.splats.densify import plan_regrowth, regrow
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.recipe import Recipe
@@ -68,9 +69,16 @@ class SplatLearner:
         # Only true emptiness and solidity match every colour. Against a fixed one, walls stay half transparent.
         background = (step.random.random(), step.random.random(), step.random.random())
         update = AdamUpdate(*self.moments, recipe.rates(step, self.growth.count))
-        projected = project_splats(model.table, photo.pose, model.lens(photo.camera), recipe.degree(detail), update)
+        pose = photo.pose if step.poses is None else step.poses[step.view]
+        projected = project_splats(model.table, pose, model.lens(photo.camera), recipe.degree(detail), update)
         usage = self.usage if self.growth.rounds < recipe.growth_rounds else None
         planes = rasterise(projected, bin_splats(projected), background, usage=usage)
+        if step.appearance is not None:
+            view = torch.full((), step.view, device=planes.device)
+            gains = step.appearance.gains(view, squared_radii(photo.camera, planes.device))
+            colour, alpha = planes.split(ALPHA_PLANE)
+            clear = 1 - alpha
+            planes = exposed(colour, gains, torch.cat([clear * level for level in background]))
         return StepLoss(*photometric_loss(planes, photo.pixels, photo.mask, background, recipe.ssim_weight))
 
     @torch.no_grad()

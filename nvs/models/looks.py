@@ -1,0 +1,68 @@
+"""From the scene's own colours to a photo's: exposure, white balance, vignetting and clipped highlights."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from nvs.geometry.camera import Camera
+from nvs.models.interface import WHITE, Model, Rendering, Viewpoint
+from nvs.project.corrections import Look
+
+
+def gains(log_gains: Tensor, vignetting: Tensor, squared_radii: Tensor) -> Tensor:
+    """[3, ...], from `log_gains` [3, ...] and `vignetting` [2], as `Look` defines them."""
+    return log_gains.exp() * (torch.addcmul(vignetting[0], vignetting[1], squared_radii) * squared_radii).exp()
+
+
+def squared_radii(camera: Camera, device: torch.device) -> Tensor:
+    """[H, W] from the principal point, with half the picture's diagonal as 1. Shared: do not change it."""
+    return _squared_radii(camera.width, camera.height, camera.cx, camera.cy, device)
+
+
+@lru_cache(maxsize=4)
+def _squared_radii(width: int, height: int, cx: float, cy: float, device: torch.device) -> Tensor:
+    across, down = torch.arange(width, device=device) + (0.5 - cx), torch.arange(height, device=device) + (0.5 - cy)
+    return (across**2 + down[:, None] ** 2) * (4 / (width**2 + height**2))
+
+
+def exposed(colour: Tensor, factors: Tensor, behind: Tensor | None = None) -> Tensor:
+    """`colour` [3, ...] times `factors`, except for the part of it, `behind`, that is the background behind alpha.
+
+    The result is cut off at white, as photos are, so a highlight that one photo clips can be as bright as the others
+    need. The gradient passes the cut, so what is too bright can still come down.
+    """
+    result = colour * factors if behind is None else torch.lerp(behind, colour, factors)
+    result.detach().clamp_(max=1)
+    return result
+
+
+@dataclass(frozen=True)
+class _Photographed:
+    model: Model
+    look: Look
+    has_alpha: bool
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
+        rendering = self.model.render(viewpoint, geometry=geometry)
+        colour, radii = rendering.colour, squared_radii(viewpoint.camera, self.device)
+        factors = gains(
+            colour.new_tensor(self.look.log_gains)[:, None, None], radii.new_tensor(self.look.vignetting), radii
+        )
+        behind = None
+        if self.has_alpha:
+            behind = colour.new_tensor(viewpoint.background or WHITE)[:, None, None] * (1 - rendering.alpha)
+        return replace(rendering, colour=exposed(colour, factors, behind))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.model.tensors()
+
+
+def photographed(model: Model, look: Look | None, has_alpha: bool) -> Model:
+    """The model as a camera with that look shows it. Without alpha, the model's background is part of the scene."""
+    return model if look is None else _Photographed(model, look, has_alpha)
