@@ -1,15 +1,17 @@
 """What is measured, and the targets."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from tests.benchmarks.figures import Figure
-from tests.benchmarks.measuring import nvs
+from tests.benchmarks.measuring import measure, nvs
 from tests.benchmarks.references import Scorer, Yardstick
 
 _MOST_GB = 3
+_MOST_FIELD_GB = 4
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,37 @@ def quality(bench, folder, *, scene, least_psnr):
     ]
 
 
-def lego_mesh(bench, folder):
-    project, mesh = folder.with_name("lego") / "project", folder / "mesh.ply"
-    exported = nvs("export-mesh", "--frame", "source", "-o", mesh, "-p", project, "--device", bench.device)
+def field_quality(bench, folder, *, scene, minutes, least_psnr):
+    seconds, common = bench.yardstick.scaled(60 * minutes), ("-p", folder / "project", "--device", bench.device)
+    processed = nvs("process", bench.data / scene, "-p", folder / "project")
+    trained = nvs("train", "--method", "field", "--holdout", 8, "--time", f"{seconds:.0f}s", *common)
+    scored = nvs("eval", *common)
+    return [
+        Figure("held-out PSNR, dB", scored.result["psnr"], at_least=least_psnr, note=f"{scored.result['views']} views"),
+        Figure("held-out SSIM", scored.result["ssim"]),
+        Figure("training loop, s", trained.result["seconds"], note=_work(trained)),
+        Figure("nvs eval, wall time, s", scored.seconds),
+        Figure("peak memory, GB", _peak(processed, trained, scored), at_most=_MOST_FIELD_GB),
+    ]
+
+
+def field_step(bench, folder, *, row):
+    allowed = bench.yardstick.scaled(300)
+    timed = measure([sys.executable, "-m", "tests.benchmarks.field_step", folder.with_name(row) / "project"]).result
+    work = f"{timed['samples']:,} samples, {timed['rays']:,} rays, on the CPU"
+    return [
+        Figure("a step, ms", 1000 * timed["seconds"], at_most=allowed, note=work),
+        *(Figure(f"  {stage}", 1000 * seconds) for stage, seconds in timed["stages"].items()),
+    ]
+
+
+def lego_mesh(bench, folder, *, row, method, least_on_surface, most_stray=None):
+    common, mesh = ("-p", folder.with_name(row) / "project", "--device", bench.device), folder / "mesh.ply"
+    exported = nvs("export-mesh", "--method", method, "--frame", "source", "-o", mesh, *common)
     score = bench.scorer.score("mesh", mesh, bench.data / "lego")
     return [
-        Figure("on the surface, %", score.get("on_surface_pct"), at_least=82),
-        Figure("stray, %", score.get("stray_pct")),
+        Figure("on the surface, %", score.get("on_surface_pct"), at_least=least_on_surface),
+        Figure("stray, %", score.get("stray_pct"), at_most=most_stray),
         Figure("faces", exported.result["faces"]),
         Figure("wall time, s", exported.seconds),
         Figure("peak memory, GB", exported.peak_gb),
@@ -116,6 +142,12 @@ def _work(trained):
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
+def _field_row(scene, minutes, least_psnr):
+    return Row(partial(field_quality, scene=scene, minutes=minutes, least_psnr=least_psnr), (scene,), by_default=False)
+
+
+_cubes = partial(lego_mesh, method="marching-cubes", least_on_surface=80, most_stray=2)
+
 ROWS = {
     "poses-fox": Row(
         partial(poses, scene="fox", truth="transforms.json", photos=50, most_error=0.3, most_seconds=60), ("fox",)
@@ -124,7 +156,16 @@ ROWS = {
     "fox480": Row(partial(quality, scene="fox480", least_psnr=30.8), ("fox480",)),
     "garden": Row(partial(quality, scene="garden", least_psnr=26.2), ("garden",)),
     "lego": Row(partial(quality, scene="lego", least_psnr=34.3), ("lego",)),
-    "lego-mesh": Row(lego_mesh, ("lego",), after="lego"),
+    "lego-mesh": Row(partial(lego_mesh, row="lego", method="tsdf", least_on_surface=82), ("lego",), "lego"),
+    "lego-cubes": Row(partial(_cubes, row="lego"), ("lego",), "lego"),
     "demo": Row(demo, ()),
     "fox-main-job": Row(main_job, ("fox",), by_default=False),
+    "field-fox480-2m": _field_row("fox480", 2, 24),
+    "field-step-open": Row(partial(field_step, row="field-fox480-2m"), ("fox480",), "field-fox480-2m", False),
+    "field-lego": _field_row("lego", 10, 31),
+    "field-step-object": Row(partial(field_step, row="field-lego"), ("lego",), "field-lego", False),
+    "field-lego-cubes": Row(partial(_cubes, row="field-lego"), ("lego",), "field-lego", False),
+    "field-fern": _field_row("fern", 10, 23.5),
+    "field-garden": _field_row("garden", 10, 23),
+    "field-fox480": _field_row("fox480", 10, 27),
 }

@@ -106,7 +106,7 @@ class FieldLearner:
     def _errors(self, step: Step, pixels: Pixels, trace: Trace, noise: Tensor) -> Tensor:
         """[3, R], over a random background: only true emptiness and solidity match every colour.
 
-        Without alpha the randomness comes in slowly, or fog in front of the cameras would be the quickest way to comply.
+        Without alpha the randomness comes in slowly, or fog before the cameras would be the quickest way to comply.
         """
         colour = trace.colour
         if step.appearance is not None:
