@@ -29,7 +29,7 @@ class HashGrid(nn.Module):
     def __init__(self, levels: int, coarsest: int, finest: int, entries: int, generator: torch.Generator) -> None:
         super().__init__()
         layout, length = grid_levels(np.geomspace(coarsest, finest, levels).round().astype(int).tolist(), entries)
-        self.register_buffer("levels", layout)
+        self.register_buffer("levels", layout, persistent=False)  # raw addresses, so never read from a file
         self.table = nn.Parameter(
             torch.empty(length, FEATURES, device="cpu").uniform_(-1e-4, 1e-4, generator=generator)
         )

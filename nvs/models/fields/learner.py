@@ -89,15 +89,13 @@ class FieldLearner:
         total = 2 * soft * ((squared + soft**2).sqrt().mean() - soft) + trace.sampling.penalty(trace.weights) / len(
             rays
         )
-        if self.pool.has_guides and step.fraction < schedule.guided_until:
-            total = total + schedule.guidance * (1 - step.fraction / schedule.guided_until) * self._straying(
-                pixels, trace
-            )
+        if (guided := min(self.pool.guides_left, 1 - step.fraction / schedule.guided_until)) > 0:
+            total = total + schedule.guidance * guided * self._straying(pixels, trace)
 
         effort = schedule.effort_at(step) * (1 if poses.device.type == "cpu" else _GPU_EFFORT)
         affordable = min(len(rays) * effort / max(trace.sampling.effort, 1), 2 * len(rays), _MOST_RAYS)
         self.rays, self.samples = max(_FEWEST_RAYS, int(affordable)), len(trace.weights)
-        return StepLoss(total, squared.detach().mean())
+        return StepLoss(total, squared.detach().mean() / pixels.kept.mean().clamp(min=1e-6))
 
     def advance(self, step: Step) -> None:
         schedule, pace = self.schedule, self.schedule.pace(step)

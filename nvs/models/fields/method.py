@@ -25,6 +25,8 @@ from nvs.models.learning import TrainingSet
 from nvs.models.surface_guess import surface_points
 from nvs.models.usual_time import usual_seconds
 
+_GUESSED_POINTS = 3000  # where there are no sparse ones: enough to place the stage
+
 
 @dataclass(frozen=True)
 class Field(Schedule):
@@ -72,15 +74,19 @@ class Field(Schedule):
         red, green, blue = tensors["background"].tolist()
         stage = Stage.from_tensor(tensors["stage"])
         model = self._compose(stage, tensors["sampler.hull"] if stage.bounded else None, (red, green, blue), 0)
+        for name, values in model.state_dict().items():
+            stored = tensors[name]
+            if (stored.shape, stored.dtype) != (values.shape, values.dtype) or not stored.isfinite().all():
+                raise ValueError(f"{name} must be finite, {values.dtype} and {list(values.shape)}")
         model.load_state_dict({name: tensors[name] for name in model.state_dict()}, assign=True)
-        return model
+        return model.to(tensors["stage"].device)
 
     def _fresh(self, data: TrainingSet, seed: int) -> FieldModel:
         cameras = [view.camera for view in data.photos.views]
-        if data.has_alpha and (hull := visual_hull(data.photos, occupancy.SIDE)):
+        points, colours = surface_points(data, _GUESSED_POINTS, np.random.default_rng(seed))
+        if data.has_alpha and (hull := visual_hull(data.photos, points, occupancy.SIDE)):
             stage = object_stage(cameras, hull.centre, hull.radius)
             return self._compose(stage, torch.from_numpy(hull.cells), WHITE, seed).to(data.device)
-        points, colours = surface_points(data, 5000, np.random.default_rng(seed))
         red, green, blue = WHITE if data.has_alpha else colours.mean(0).tolist()
         stage = open_stage(cameras, points, self.inner_share, self.near_share)
         return self._compose(stage, None, (red, green, blue), seed).to(data.device)

@@ -43,8 +43,9 @@ class PixelPool:
         return [self._seed, self._lap, self._dealt]
 
     @property
-    def has_guides(self) -> bool:
-        return self._lap == 0 and len(self._data.points) > 0
+    def guides_left(self) -> float:
+        """From 1 to 0 over the first pass, which alone has guides."""
+        return 1 - self._dealt / len(self._pool) if self._lap == 0 and len(self._data.points) else 0.0
 
     def deal(self, count: int) -> Pixels:
         count = min(count, len(self._pool))
@@ -80,6 +81,8 @@ def _anywhere(photo: Photo, side: int, count: int, generator: torch.Generator) -
     sizes, device = (photo.camera.width, photo.camera.height), photo.pixels.device
     side = min(side, *sizes)
     left, top = (torch.randint(size - side + 1, (count,), generator=generator, device=device) for size in sizes)
+    if side == 1 and photo.mask is not None and len(kept := photo.mask.nonzero()):  # spend no rays on what is ignored
+        top, left = kept[torch.randint(len(kept), (count,), generator=generator, device=device)].T
     return _squares(photo, side, left, top, torch.zeros(count, device=device))
 
 

@@ -26,6 +26,8 @@ class Stage:
     @classmethod
     def from_tensor(cls, values: Tensor) -> "Stage":
         x, y, z, radius, near, distance, footprint, bounded = values.tolist()
+        if not (values.isfinite().all() and min(radius, near, distance, footprint) > 0):
+            raise ValueError("the stage's lengths must be finite and above 0")
         return cls(x, y, z, radius, near, distance, footprint, bool(bounded))
 
     def to_tensor(self) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.spatial.transform import Rotation
 
 from nvs.models.fields.hull import visual_hull
 from nvs.models.fields.pixels import PixelPool
@@ -69,13 +70,21 @@ def test_guides_end_on_the_visible_surface_although_most_points_are_hidden(views
     assert np.mean(np.array(errors) < 0.07) > 0.85
 
 
-def test_the_hull_holds_the_whole_object_and_not_much_more(views):
-    hull = visual_hull(Photos(views, torch.device("cpu")), 64)
+@pytest.mark.parametrize("faulty", [False, True])
+def test_the_hull_holds_the_whole_object_and_not_much_more(views, tmp_path, faulty):
     points = np.concatenate([surface_points(camera) for camera in CAMERAS])
+    if faulty:  # one mask has lost its top half, and every pose is most of a degree out
+        Image.fromarray(views[0].read_picture() * (np.arange(48) > 24)[:, None, None]).save(tmp_path / "cut.png")
+        turn = np.eye(4)
+        turn[:3, :3] = Rotation.from_euler("xy", [0.6, 0.6], degrees=True).as_matrix()
+        views = [replace(view, camera=view.camera.at(view.camera.pose @ turn)) for view in views]
+        views[0] = replace(views[0], picture_path=tmp_path / "cut.png")
+    hints = np.concatenate([points[np.abs(points).max(1) < 0.5], points[::50] * 3])  # the middle only, and strays
+    hull = visual_hull(Photos(views, torch.device("cpu")), hints, 64)
     x, y, z = ((points - hull.centre) / hull.radius * 32 + 32).astype(int).T
     assert hull.cells[z, y, x].all()
     assert hull.radius < 1.6  # the plinth's is 1
-    assert hull.cells.mean() < 0.3
+    assert hull.cells.mean() < 0.5
 
 
 def test_alpha_that_hides_only_the_sky_gives_no_hull(views, tmp_path):
@@ -83,4 +92,4 @@ def test_alpha_that_hides_only_the_sky_gives_no_hull(views, tmp_path):
     picture[:6] = 0
     Image.fromarray(picture).save(tmp_path / "sky.png")
     photos = Photos([replace(view, picture_path=tmp_path / "sky.png") for view in views], torch.device("cpu"))
-    assert visual_hull(photos, 64) is None
+    assert visual_hull(photos, surface_points(CAMERAS[0]), 64) is None
