@@ -2,9 +2,10 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 
@@ -12,10 +13,12 @@ import torch
 
 from nvs import progress
 from nvs.errors import NvsError
+from nvs.kernels.field_trial import run_field_trial
 from nvs.kernels.trial import disagreement, run_trial
 
 _CPU = torch.device("cpu")
 _OLDEST_TRITON = (3, 6)
+_Trial = Callable[[torch.device], dict[str, torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class MachineReport:
 
 
 def choose_device(name: str) -> torch.device:
-    """`name` is auto, cpu, cuda or cuda:N. A GPU comes back with all its kernels compiled and loaded."""
+    """`name` is auto, cpu, cuda or cuda:N. A GPU comes back with its kernels for splats compiled and loaded."""
     parts = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", str(name))
     if parts is None:
         raise NvsError(f"There is no device called {name!r}. Choose auto, cpu, cuda or cuda:N.")
@@ -90,22 +93,28 @@ def _triton_version() -> str | None:
 
 @cache
 def _try_kernels(device: torch.device) -> str | None:
-    """What is wrong with the kernels on `device`. They run in every process; the comparison is made only once."""
+    """What is wrong with the kernels on `device`.
+
+    Those for splats run in every process, which shows that Triton still works. The comparison is made only once, and
+    after that the kernels for fields are left to whoever needs them.
+    """
+    trials: list[_Trial] = [partial(run_trial, geometry=False), partial(run_trial, geometry=True), run_field_trial]
     try:
         with progress.task("Compiling or loading the GPU kernels"):
-            results = {geometry: run_trial(device, geometry=geometry) for geometry in (False, True)}
-        certificate = _certificate(device)
+            results = [trial(device) for trial in trials[:-1]]
+            certificate = _certificate(device)
+            if certificate is not None and certificate.exists():
+                return None
+            results.append(trials[-1](device))
     except Exception as error:  # from the compiler, the C toolchain or the driver, with no base class in common
         cause = (str(error).strip() or type(error).__name__).splitlines()
         return (
             f"The GPU kernels cannot run: {cause[0 if isinstance(error, RuntimeError) else -1].rstrip('.')}. "
             "They need free GPU memory, a C compiler and Python's headers."
         )
-    if certificate is not None and certificate.exists():
-        return None
     with progress.task("Checking the GPU against the CPU, this once"):
-        for geometry, result in results.items():
-            if fault := disagreement(result, run_trial(_CPU, geometry=geometry)):
+        for trial, result in zip(trials, results, strict=True):
+            if fault := disagreement(result, trial(_CPU)):
                 return f"Its results are not the CPU's: {fault}. Another version of Triton or the driver may help."
     if certificate is not None:
         with suppress(OSError):

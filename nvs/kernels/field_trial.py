@@ -15,7 +15,7 @@ from nvs.kernels.mlp import mlp
 
 Network = tuple[tuple[int, ...], bool]  # an MLP's widths, and whether it is `mixed`. A GPU compiles each apart.
 
-NETWORKS: tuple[Network, ...] = (((32, 64, 16), True), ((32, 64, 64, 16), True), ((16, 16, 16), False))
+NETWORKS: tuple[Network, ...] = (((32, 64, 16), True), ((32, 64, 64, 16), True), ((16, 16, 16), True))
 
 
 class Draws:
@@ -39,7 +39,7 @@ def run_field_trial(device: torch.device, networks: Iterable[Network] = NETWORKS
     draws = Draws(device)
     with torch.enable_grad():
         results = _marching(draws, rays)
-        starts, samples = results["sample starts"], len(results["sample rays"])
+        starts, samples = results["list of starts"], len(results["list of rays"])
         results |= _hash_grid(draws, samples) | _compositing(draws, starts, samples) | _histograms(draws, rays)
         for network in networks:
             results |= _mlp(draws, samples, network)
@@ -59,8 +59,8 @@ def _marching(draws: Draws, rays: int) -> dict[str, Tensor]:
     occupied[:20] = False
     origins, strides = draws.uniform(3, rays) * 16, draws.uniform(3, rays) - 0.25
     strides[2] += 1
-    starts, owners, numbers = march(clearance_of(occupied), origins, strides, (draws.uniform(rays) * 99).int())
-    return {"sample starts": starts, "sample rays": owners, "sample steps": numbers}
+    starts, owners, numbers = march(clearance_of(occupied), origins, strides / 8, (draws.uniform(rays) * 400).int())
+    return {"list of starts": starts, "list of rays": owners, "list of steps": numbers}
 
 
 def _hash_grid(draws: Draws, samples: int) -> dict[str, Tensor]:

@@ -61,6 +61,9 @@ def differences(results: dict[str, Tensor], reference: dict[str, Tensor]) -> dic
 
 def disagreement(results: dict[str, Tensor], reference: dict[str, Tensor]) -> str | None:
     """The first result that is further from the reference than rounding explains, in words."""
+    for name, truth in reference.items():
+        if results[name].shape != truth.shape:
+            return f"the {name} has another size"
     for name, difference in differences(results, reference).items():
         if not difference <= _TOLERANCE:  # so that NaN fails
             return f"the {name} differs by {difference:.1%}"

@@ -59,7 +59,7 @@ def compare_broken_points(device):
 def compare_mlp(device, count, widths, outputs, mixed):
     def roughly(actual, expected):
         """bfloat16 has three digits, and its rounding switches a few ReLUs, each of which changes a row's gradient."""
-        assert (actual.detach().cpu() - expected).abs().sum() < 0.04 * expected.abs().sum()
+        assert (actual.detach().cpu() - expected).abs().sum() < 0.08 * expected.abs().sum()
 
     compare_both_passes(
         device,

@@ -7,6 +7,7 @@ from nvs import progress
 from nvs.errors import NvsError
 from nvs.kernels import devices
 from nvs.kernels.cpu import compiling
+from nvs.kernels.field_trial import run_field_trial
 from nvs.kernels.trial import run_trial
 
 CPU = torch.device("cpu")
@@ -22,9 +23,14 @@ class Notes(progress.Reporter):
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """Two pretended GPUs, whose results are the CPU's after `spoil`."""
+    """Two pretended GPUs, whose results are the CPU's after `spoil`, or for fields `spoil_fields`."""
     truth = {geometry: run_trial(CPU, geometry=geometry) for geometry in (False, True)}
-    state = SimpleNamespace(card="Card", triton="3.6.0", spoil=lambda results: results, trials=[])
+    state = SimpleNamespace(card="Card", triton="3.6.0", spoil=dict, spoil_fields=dict, trials=[])
+    field_truth = run_field_trial(CPU)
+
+    def field_trial(device):
+        state.trials.append(f"fields on {device}")
+        return field_truth if device == CPU else state.spoil_fields(field_truth)
 
     def trial(device, *, geometry):
         state.trials.append(str(device))
@@ -40,6 +46,7 @@ def machine(monkeypatch, tmp_path):
     for name, function in pretended.items():
         monkeypatch.setattr(torch.cuda, name, function)
     monkeypatch.setattr(devices, "run_trial", trial)
+    monkeypatch.setattr(devices, "run_field_trial", field_trial)
     monkeypatch.setattr(devices, "_triton_version", lambda: state.triton)
     monkeypatch.setattr(compiling, "cache_folder", lambda: tmp_path)
     devices._try_kernels.cache_clear()
@@ -82,6 +89,7 @@ def test_the_comparison_is_repeated_only_when_something_changes(machine):
         machine.trials.clear()
         devices.choose_device("cuda")
         assert "cuda:0" in machine.trials
+        assert ("fields on cuda:0" in machine.trials) == ("cpu" in machine.trials)  # or every start would load them
         return "cpu" in machine.trials
 
     assert compares_in_a_new_process()
@@ -102,6 +110,9 @@ def no_compiler(_):
         ({"spoil": lambda results: results | {"gradient": results["gradient"] * 1.02}}, "gradient differs by 2.0%"),
         ({"spoil": lambda results: results | {"picture": results["picture"] * torch.nan}}, "picture differs"),
         ({"spoil": no_compiler}, "Failed to find C compiler. They need"),
+        ({"spoil_fields": lambda results: results | {"hash grid": results["hash grid"] * 0.9}}, "grid differs by 10"),
+        ({"spoil_fields": lambda results: results | {"list of rays": results["list of rays"][1:]}}, "another size"),
+        ({"spoil_fields": no_compiler}, "Failed to find C compiler"),
         ({"triton": None}, "need Triton 3.6"),
         ({"triton": "3.5.1"}, "need Triton 3.6"),
     ],

@@ -1,46 +1,39 @@
-"""Volume rendering on the GPU. Blocks are [rays, samples]: a warp scans a stretch of a ray, and carries the rest on."""
+"""Volume rendering on the GPU. A program is one warp with one ray, which it scans a stretch at a time."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.gpu.access import own_items
-from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel, pieces
+from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel
 
-_RAYS = 16  # of one program
 _STRETCH = 32  # samples
-_WARPS = 8
+_WARPS = 1
 _DARK = 1e-12  # less light than this is none, as on the CPU, so that what is hidden gets no gradient
 
 
-def _own_rays(starts: Pointer, rays: int) -> Lanes:
-    """Their numbers, first samples and numbers of samples, each [_RAYS, 1]; and the greatest of those numbers."""
-    ray = own_items(_RAYS)[:, None]
-    first = tl.load(starts + ray, ray < rays, 0)
-    length = tl.load(starts + ray + 1, ray < rays, 0) - first
-    return ray, first.to(tl.int64), length, tl.max(length)
+def _own_ray(starts: Pointer) -> Lanes:
+    """Its number, its first sample and its number of samples."""
+    ray = tl.program_id(0).to(tl.int64)
+    first = tl.load(starts + ray)
+    return ray, first.to(tl.int64), tl.load(starts + ray + 1) - first
 
 
 def _stretch(done: Lanes) -> Lanes:
-    return done + tl.arange(0, _STRETCH)[None, :]
-
-
-def _total(values: Lanes) -> Lanes:
-    return tl.sum(values, 1, keep_dims=True)
+    return done + tl.arange(0, _STRETCH)
 
 
 def _last(values: Lanes) -> Lanes:
-    return _total(tl.where(_stretch(0) == _STRETCH - 1, values, 0.0))
+    return tl.sum(tl.where(_stretch(0) == _STRETCH - 1, values, 0.0))
 
 
 @kernel(warps=_WARPS)
-def _weights(alphas: Unaligned, starts: Unaligned, weights: Unaligned, lights: Unaligned, rays: int) -> None:
-    _ray, first, length, longest = _own_rays(starts, rays)
-    done, carried = 0, tl.full((_RAYS, 1), 1.0, tl.float32)
-    while done < longest:
+def _weights(alphas: Unaligned, starts: Unaligned, weights: Unaligned, lights: Unaligned) -> None:
+    _ray, first, length = _own_ray(starts)
+    done, carried = 0, 1.0
+    while done < length:
         sample, present = first + _stretch(done), _stretch(done) < length
-        light = carried * tl.cumprod(1.0 - tl.load(alphas + sample - 1, present & (_stretch(done) > 0), 0.0), 1)
+        light = carried * tl.cumprod(1.0 - tl.load(alphas + sample - 1, present & (_stretch(done) > 0), 0.0))
         light = tl.where(light < _DARK, 0.0, light)
         tl.store(lights + sample, light, present)
         tl.store(weights + sample, light * tl.load(alphas + sample, present, 0.0), present)
@@ -54,17 +47,17 @@ def _in_front(far_passed: Lanes, far_gained: Lanes, near_passed: Lanes, near_gai
 
 @kernel(warps=_WARPS)
 def _weights_backward(
-    alphas: Unaligned, lights: Unaligned, starts: Unaligned, d_weights: Unaligned, d_alphas: Unaligned, rays: int
+    alphas: Unaligned, lights: Unaligned, starts: Unaligned, d_weights: Unaligned, d_alphas: Unaligned
 ) -> None:
     """From the far end of each ray, which needs no division by 1 - alpha."""
-    _ray, first, length, longest = _own_rays(starts, rays)
-    done, carried = 0, tl.zeros((_RAYS, 1), tl.float32)
-    while done < longest:
+    _ray, first, length = _own_ray(starts)
+    done, carried = 0, 0.0
+    while done < length:
         sample, present = first + length - 1 - _stretch(done), _stretch(done) < length
         followed = present & (_stretch(done) > 0)
         next_alpha = tl.load(alphas + sample + 1, followed, 0.0)
         layers = 1.0 - next_alpha, next_alpha * tl.load(d_weights + sample + 1, followed, 0.0)
-        passed, gained = tl.associative_scan(layers, 1, _in_front)
+        passed, gained = tl.associative_scan(layers, 0, _in_front)
         behind = carried * passed + gained
         slope = tl.load(lights + sample, present, 0.0) * (tl.load(d_weights + sample, present, 0.0) - behind)
         tl.store(d_alphas + sample, slope, present)
@@ -72,17 +65,17 @@ def _weights_backward(
 
 
 @kernel(warps=_WARPS)
-def _sums(weights: Unaligned, values: Unaligned, starts: Unaligned, sums: Unaligned, rays: int, channels: int) -> None:
-    ray, first, length, longest = _own_rays(starts, rays)
+def _sums(weights: Unaligned, values: Unaligned, starts: Unaligned, sums: Unaligned, channels: int) -> None:
+    ray, first, length = _own_ray(starts)
     channel = 0
     while channel <= channels:
-        done, terms = 0, tl.zeros((_RAYS, _STRETCH), tl.float32)
-        while done < longest:
+        done, total = 0, 0.0
+        while done < length:
             sample, present = first + _stretch(done), _stretch(done) < length
             value = tl.load(values + sample * channels + channel, present & (channel < channels), 1.0)
-            terms += tl.load(weights + sample, present, 0.0) * value
+            total += tl.sum(tl.load(weights + sample, present, 0.0) * value)
             done += _STRETCH
-        tl.store(sums + ray * (channels + 1) + channel, _total(terms), ray < rays)
+        tl.store(sums + ray * (channels + 1) + channel, total)
         channel += 1
 
 
@@ -94,18 +87,17 @@ def _sums_backward(
     d_sums: Unaligned,
     d_weights: Unaligned,
     d_values: Unaligned,
-    rays: int,
     channels: int,
 ) -> None:
-    ray, first, length, longest = _own_rays(starts, rays)
+    ray, first, length = _own_ray(starts)
     own_slopes = d_sums + ray * (channels + 1)
-    done, of_weights = 0, tl.load(own_slopes + channels, ray < rays, 0.0)
-    while done < longest:
+    done, of_weights = 0, tl.load(own_slopes + channels)
+    while done < length:
         sample, present = first + _stretch(done), _stretch(done) < length
         weight = tl.load(weights + sample, present, 0.0)
         channel, d_weight = 0, tl.zeros_like(weight) + of_weights
         while channel < channels:
-            d_sum, at = tl.load(own_slopes + channel, ray < rays, 0.0), sample * channels + channel
+            d_sum, at = tl.load(own_slopes + channel), sample * channels + channel
             d_weight += d_sum * tl.load(values + at, present, 0.0)
             tl.store(d_values + at, d_sum * weight, present)
             channel += 1
@@ -115,57 +107,52 @@ def _sums_backward(
 
 @kernel(warps=_WARPS)
 def _distortion(
-    weights: Unaligned, middles: Unaligned, widths: Unaligned, starts: Unaligned, slopes: Unaligned, rays: int
+    weights: Unaligned, middles: Unaligned, widths: Unaligned, starts: Unaligned, slopes: Unaligned
 ) -> None:
     """`mass` and `moment` are those of the samples so far, less those of the rest."""
-    _ray, first, length, longest = _own_rays(starts, rays)
+    _ray, first, length = _own_ray(starts)
     origin = tl.load(middles + first, length > 0, 0.0)  # measuring from here loses less to rounding
-    done, mass, moment = 0, tl.zeros_like(origin), tl.zeros_like(origin)
-    while done < longest:
+    done, mass, moment = 0, 0.0, 0.0
+    while done < length:
         sample, present = first + _stretch(done), _stretch(done) < length
         weight, middle = tl.load(weights + sample, present, 0.0), tl.load(middles + sample, present, 0.0) - origin
-        done, mass, moment = done + _STRETCH, mass - _total(weight), moment - _total(weight * middle)
+        done, mass, moment = done + _STRETCH, mass - tl.sum(weight), moment - tl.sum(weight * middle)
     done = 0
-    while done < longest:
+    while done < length:
         sample, present = first + _stretch(done), _stretch(done) < length
         weight, middle = tl.load(weights + sample, present, 0.0), tl.load(middles + sample, present, 0.0) - origin
-        masses, moments = mass + 2.0 * tl.cumsum(weight, 1), moment + 2.0 * tl.cumsum(weight * middle, 1)
+        masses, moments = mass + 2.0 * tl.cumsum(weight), moment + 2.0 * tl.cumsum(weight * middle)
         within = weight * tl.load(widths + sample, present, 0.0) * (2 / 3)
         tl.store(slopes + sample, 2.0 * (middle * masses - moments) + within, present)
         done, mass, moment = done + _STRETCH, _last(masses), _last(moments)
 
 
-def _programs(starts: Tensor) -> int:
-    return pieces(len(starts) - 1, _RAYS)
-
-
 def weights(alphas: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
     results = torch.empty_like(alphas), torch.empty_like(alphas)
-    _weights(alphas, starts, *results, len(starts) - 1, programs=_programs(starts))
+    _weights(alphas, starts, *results, programs=len(starts) - 1)
     return results
 
 
 def weights_backward(alphas: Tensor, lights: Tensor, starts: Tensor, d_weights: Tensor) -> Tensor:
     d_alphas = torch.empty_like(alphas)
-    _weights_backward(alphas, lights, starts, d_weights, d_alphas, len(starts) - 1, programs=_programs(starts))
+    _weights_backward(alphas, lights, starts, d_weights, d_alphas, programs=len(starts) - 1)
     return d_alphas
 
 
 def sums(weights: Tensor, values: Tensor, starts: Tensor) -> Tensor:
     rays, channels = len(starts) - 1, values.shape[1]
     results = weights.new_empty(rays, channels + 1)
-    _sums(weights, values, starts, results, rays, channels, programs=_programs(starts))
+    _sums(weights, values, starts, results, channels, programs=rays)
     return results
 
 
 def sums_backward(weights: Tensor, values: Tensor, starts: Tensor, d_sums: Tensor) -> tuple[Tensor, Tensor]:
     results = torch.empty_like(weights), torch.empty_like(values)
-    sizes = len(starts) - 1, values.shape[1]
-    _sums_backward(weights, values, starts, d_sums, *results, *sizes, programs=_programs(starts))
+    _sums_backward(weights, values, starts, d_sums, *results, values.shape[1], programs=len(starts) - 1)
     return results
 
 
 def distortion_slopes(weights: Tensor, middles: Tensor, widths: Tensor, starts: Tensor) -> Tensor:
     slopes = torch.empty_like(weights)
-    _distortion(weights, middles, widths, starts, slopes, len(starts) - 1, programs=_programs(starts))
+    _distortion(weights, middles, widths, starts, slopes, programs=len(starts) - 1)
     return slopes

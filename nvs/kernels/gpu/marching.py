@@ -1,7 +1,7 @@
 """Ray marching on the GPU: one pass counts each ray's samples, and a second writes them.
 
-Neighbouring threads take neighbouring steps of a ray and test them all. A thread for each ray could leap over clear
-space, but a batch has too few rays to fill a card, and each leap would wait for the load before it.
+A program is one warp with one ray, and tests all its steps. A thread for each ray could leap over clear space, but a
+batch has too few rays to fill a card, and each leap would wait for the load before it.
 """
 
 import torch
@@ -11,17 +11,14 @@ from torch import Tensor
 from nvs.errors import NvsError
 from nvs.kernels.formulas.operations import Lanes
 from nvs.kernels.formulas.vectors import Vector
-from nvs.kernels.gpu.access import own_items
-from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel, pieces
+from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel
 
-_RAYS = 16  # of one program
-_STEPS = 32  # of each, at a time
-_NEVER = 2**31 - 1
+_STEPS = 64  # at a time
+_MOST_STEPS = 2**24  # that float32 can number. A GPU makes 2**31 - 1 of an infinite count, and the loop would not end.
 
 
 def _load_vectors(vectors: Pointer, ray: Lanes, count: int) -> Vector:
-    at, present = vectors + ray, ray < count
-    return tl.load(at, present, 0.0), tl.load(at + count, present, 0.0), tl.load(at + count + count, present, 0.0)
+    return tl.load(vectors + ray), tl.load(vectors + ray + count), tl.load(vectors + ray + count + count)
 
 
 def _occupied(clearance: Pointer, side: int, origin: Vector, stride: Vector, step: Lanes, wanted: Lanes) -> Lanes:
@@ -34,7 +31,7 @@ def _occupied(clearance: Pointer, side: int, origin: Vector, stride: Vector, ste
     return tl.load(clearance + cell, wanted, 1) == 0
 
 
-@kernel(warps=8)
+@kernel(warps=1)
 def _count_samples(
     clearance: Unaligned,
     origins: Unaligned,
@@ -46,25 +43,25 @@ def _count_samples(
     spans: Unaligned,
 ) -> None:
     """`spans` [rays, 2] get the first step with a sample and the one after the last, or zeros."""
-    ray = own_items(_RAYS)[:, None]
+    ray = tl.program_id(0).to(tl.int64)
     origin, stride = _load_vectors(origins, ray, count), _load_vectors(strides, ray, count)
-    end = tl.load(steps + ray, ray < count, 0)
-    found = tl.zeros((_RAYS, _STEPS), tl.int32)
-    first, after = found + _NEVER, found
-    done, longest = 0, tl.max(end)
-    while done < longest:
-        step = tl.broadcast_to(done + tl.arange(0, _STEPS)[None, :], (_RAYS, _STEPS))
+    end = tl.minimum(tl.load(steps + ray), _MOST_STEPS)
+    found = tl.zeros((_STEPS,), tl.int32)
+    first, after = found + _MOST_STEPS, found
+    done = 0
+    while done < end:
+        step = done + tl.arange(0, _STEPS)
         hit = _occupied(clearance, side, origin, stride, step, step < end)
         found += hit.to(tl.int32)
-        first, after = tl.minimum(first, tl.where(hit, step, _NEVER)), tl.where(hit, step + 1, after)
+        first, after = tl.minimum(first, tl.where(hit, step, _MOST_STEPS)), tl.where(hit, step + 1, after)
         done += _STEPS
-    span_end = tl.max(after, 1, keep_dims=True)
-    tl.store(counts + ray, tl.sum(found, 1, keep_dims=True), ray < count)
-    tl.store(spans + 2 * ray, tl.minimum(tl.min(first, 1, keep_dims=True), span_end), ray < count)
-    tl.store(spans + 2 * ray + 1, span_end, ray < count)
+    span_end = tl.max(after)
+    tl.store(counts + ray, tl.sum(found))
+    tl.store(spans + 2 * ray, tl.minimum(tl.min(first), span_end))
+    tl.store(spans + 2 * ray + 1, span_end)
 
 
-@kernel(warps=8)
+@kernel(warps=1)
 def _list_samples(
     clearance: Unaligned,
     origins: Unaligned,
@@ -76,23 +73,22 @@ def _list_samples(
     rays: Unaligned,
     numbers: Unaligned,
 ) -> None:
-    ray = own_items(_RAYS)[:, None]
+    ray = tl.program_id(0).to(tl.int64)
     origin, stride = _load_vectors(origins, ray, count), _load_vectors(strides, ray, count)
-    first, end = tl.load(spans + 2 * ray, ray < count, 0), tl.load(spans + 2 * ray + 1, ray < count, 0)
-    written = tl.load(starts + ray, ray < count, 0)
-    done, longest = 0, tl.max(end - first)
-    while done < longest:
-        step = first + done + tl.arange(0, _STEPS)[None, :]
+    done, end = tl.load(spans + 2 * ray), tl.load(spans + 2 * ray + 1)
+    written = tl.load(starts + ray)
+    while done < end:
+        step = done + tl.arange(0, _STEPS)
         hit = _occupied(clearance, side, origin, stride, step, step < end)
-        sample = written + tl.cumsum(hit.to(tl.int32), 1) - 1
+        sample = written + tl.cumsum(hit.to(tl.int32)) - 1
         tl.store(rays + sample, ray, hit)
         tl.store(numbers + sample, step.to(tl.float32), hit)
-        written += tl.sum(hit.to(tl.int32), 1, keep_dims=True)
+        written += tl.sum(hit.to(tl.int32))
         done += _STEPS
 
 
 def march(clearance: Tensor, origins: Tensor, strides: Tensor, steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    common, programs = (clearance, origins, strides, len(clearance), len(steps)), pieces(len(steps), _RAYS)
+    common, programs = (clearance, origins, strides, len(clearance), len(steps)), len(steps)
     counts, spans = steps.new_zeros(len(steps) + 1), steps.new_empty(len(steps), 2)
     _count_samples(*common, steps, counts[1:], spans, programs=programs)
     starts = counts.cumsum(0)

@@ -3,6 +3,7 @@
 Only the driver is replaced. The kernels are launched by the real code, so Triton derives the real variants.
 """
 
+import math
 import re
 import subprocess
 import tempfile
@@ -19,9 +20,17 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from nvs.kernels import backends
+from nvs.kernels.adam import sparse_adam_step
 from nvs.kernels.binning import bin_splats
+from nvs.kernels.compositing import distortion_loss, ray_sums, ray_weights
+from nvs.kernels.field_layout import FEATURES, grid_levels, weight_count
+from nvs.kernels.field_trial import NETWORKS, run_field_trial
 from nvs.kernels.gpu.compiling import Kernel, Pointer
+from nvs.kernels.hash_grid import grid_features
+from nvs.kernels.histograms import interlevel_loss, resample
 from nvs.kernels.loss import photometric_loss
+from nvs.kernels.marching import march
+from nvs.kernels.mlp import mlp
 from nvs.kernels.projection import project_splats
 from nvs.kernels.rasteriser import rasterise
 from nvs.kernels.selection import select_splats
@@ -33,6 +42,12 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+SHARED_BYTES = {
+    "sm_86": 99 << 10,
+    "sm_90": 227 << 10,
+    "gfx942": 64 << 10,
+}  # a kernel that wants more cannot be launched
+_FLOAT32_NETWORKS = (((32, 64, 16), False),)
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,8 @@ class Variant:
     registers: int
     spilled_bytes: int
     uses_float64: bool
+    shared_bytes: int
+    matrix_types: frozenset[str]  # of the factors in its instructions for tensor cores
 
 
 def compile_launches(target, work):
@@ -53,8 +70,8 @@ def compile_launches(target, work):
     def only_compile(function, *arguments, grid, warmup, **options):
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
         compiled[kernel.hash] = kernel
-        if kernel.name == "_count_pairs":  # the host reads these
-            arguments[2].fill_(1)
+        if kernel.name in ("_count_pairs", "_count_samples"):  # the host reads these
+            arguments[function.arg_names.index("counts")].fill_(1)
 
     triton.runtime.driver.set_active(driver)
     with (
@@ -68,6 +85,7 @@ def compile_launches(target, work):
 def trials():
     for geometry in (False, True):
         run_trial(torch.device("cpu"), geometry=geometry)
+    run_field_trial(torch.device("cpu"), (*NETWORKS, *_FLOAT32_NETWORKS))
 
 
 def other_work():
@@ -82,13 +100,39 @@ def other_work():
         photometric_loss(planes, photo, mask, (0, 1, 0), 1)[0].backward()
 
 
+def other_field_work():
+    """The same for fields, with inputs that are slices, and so lie anywhere."""
+
+    def anywhere(*shape):
+        return torch.ones(math.prod(shape) + 1)[1:].view(shape).requires_grad_()
+
+    for count, size in [(1, 1), (16, 16), (4099, 3)]:
+        levels, entries = grid_levels([4] * size, 64)
+        table, starts = torch.ones(entries, FEATURES).requires_grad_(), torch.arange(-1, count + 1).int()[1:]
+        losses = [grid_features(table, levels, anywhere(3, count), anywhere(count))]
+        for widths, mixed in NETWORKS:
+            weights = torch.ones(weight_count(widths)).requires_grad_()
+            losses.append(mlp(torch.ones(count, widths[0]), weights, widths, size, mixed=mixed))
+        histogram = anywhere(count, size + 1), anywhere(count, size)
+        losses += [
+            ray_sums(ray_weights(anywhere(count), starts), anywhere(count, size), starts),
+            distortion_loss(anywhere(count), anywhere(count), anywhere(count), starts),
+            interlevel_loss(*histogram, *histogram),
+        ]
+        sum(loss.sum() for loss in losses).backward()
+        resample(*histogram, size, anywhere(count), 1)
+        march(torch.zeros(size, size, size, dtype=torch.uint8), anywhere(3, count), anywhere(3, count), starts[1:])
+        sparse_adam_step(*(anywhere(count) for _ in range(4)), 1, np.float32(0))
+
+
 def variants_of_trials(target):
     return [describe(kernel) for kernel in compile_launches(target, trials).values()]
 
 
 def variants_beyond_trials(target):
     known = compile_launches(target, trials)
-    return [kernel.name for key, kernel in compile_launches(target, other_work).items() if key not in known]
+    others = compile_launches(target, other_work) | compile_launches(target, other_field_work)
+    return [kernel.name for key, kernel in others.items() if key not in known]
 
 
 def variants_of_a_faulty_kernel(target):
@@ -108,13 +152,16 @@ def describe(kernel):
     if "amdgcn" in kernel.asm:
         code = kernel.asm["amdgcn"]
         registers, spilled = (_figure(rf"\.{key}:\s+", code) for key in ("vgpr_count", "private_segment_fixed_size"))
-        return Variant(kernel.name, registers, spilled, "_f64" in code)
+        types = frozenset(re.findall(r"v_mfma_f32_\d+x\d+x\d+_?(bf16|f32)", code))
+        return Variant(kernel.name, registers, spilled, "_f64" in code, kernel.metadata.shared, types)
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
         binary.write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary]
         usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return Variant(kernel.name, _figure("REG:", usage), _figure("STACK:", usage), ".f64" in kernel.asm["ptx"])
+    code, registers, spilled = kernel.asm["ptx"], _figure("REG:", usage), _figure("STACK:", usage)
+    types = frozenset(re.findall(r"mma\S*\.f32\.(bf16|tf32)", code))
+    return Variant(kernel.name, registers, spilled, ".f64" in code, kernel.metadata.shared, types)
 
 
 def _figure(label, text):

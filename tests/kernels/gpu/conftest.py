@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -20,6 +21,14 @@ def interpreter_worker():
 
     with _workers(1, interpreter.start) as pool:
         yield lambda function, *arguments, **options: pool.submit(function, *arguments, **options).result()
+
+
+@pytest.fixture
+def compare(interpreter_worker):
+    """Calls a comparison with the GPU's kernels standing in for the CPU's."""
+    from tests.kernels.gpu.interpreter import interpreted
+
+    return partial(interpreter_worker, interpreted)
 
 
 @pytest.fixture(scope="module")

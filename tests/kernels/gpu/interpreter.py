@@ -15,7 +15,9 @@ from nvs.kernels import backends
 def start():
     """Call this before Triton is imported."""
     os.environ["TRITON_INTERPRET"] = "1"
+    import triton
     import triton.language as tl
+    from triton.backends.compiler import GPUTarget
     from triton.runtime import interpreter
 
     torch.set_num_threads(1)
@@ -33,10 +35,31 @@ def start():
     # On a GPU these drop a NaN.
     builder.create_minnumf = lambda self, left, right: self.binary_op(left, right, np.fmin)
     builder.create_maxnumf = lambda self, left, right: self.binary_op(left, right, np.fmax)
+    _repair_bfloat16(interpreter, tl)
+    triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
     # The interpreter patches all of Triton again at every call of a function, which is slow. Once will do.
     for module in (tl, tl.core):
         interpreter._patch_lang(SimpleNamespace(__globals__={"tl": module}))
     interpreter.InterpretedFunction.__call__ = lambda self, *arguments, **options: self.rewrite()(*arguments, **options)
+
+
+def _repair_bfloat16(interpreter, tl):
+    """The interpreter holds it as 16-bit integers, multiplies those, and truncates where a card rounds."""
+    builder, create_dot = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_dot
+
+    def narrowed(self, values, kind):
+        assert kind.scalar == tl.bfloat16
+        bits = torch.from_numpy(values.data.copy()).bfloat16().view(torch.uint16)
+        return interpreter.TensorHandle(bits.numpy(), tl.bfloat16)
+
+    def widened(values):
+        if values.dtype.scalar != tl.bfloat16:
+            return values
+        return interpreter.TensorHandle((values.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    builder.create_fp_trunc = narrowed
+    builder.create_fp_ext = lambda self, values, kind: self.cast_impl(widened(values), kind)
+    builder.create_dot = lambda self, left, right, *rest: create_dot(self, widened(left), widened(right), *rest)
 
 
 @contextmanager

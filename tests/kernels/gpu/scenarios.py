@@ -1,6 +1,7 @@
 """What the interpreter's worker runs besides the comparisons. Workers cannot import test modules."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 
@@ -22,14 +23,19 @@ def trial(geometry):
         return {name: values.numpy() for name, values in run_trial(torch.device("cpu"), geometry=geometry).items()}
 
 
-def _small_learner(root):
+def training_set(root):
     project = open_project(root)
-    data = TrainingSet(Photos(project.views, torch.device("cpu")), *project.read_points(), project.has_alpha)
-    learner = make_method("splat", {"max_splats": 64}).start(data, 0, None)
+    return TrainingSet(Photos(project.views, torch.device("cpu")), *project.read_points(), project.has_alpha)
+
+
+def _small_learner(root):
+    data = training_set(root)
+    learner = make_method("splat", {"max_splats": 32}).start(data, 0, None)
+    learner.recipe = replace(learner.recipe, max_splats=64)  # so that it has room to grow
     # A round splat's rotation has only rounding error for a gradient, and Adam would follow that at full speed.
     shapes = learner.model.table.detach()[:, LOG_SCALE:OPACITY_LOGIT]
     shapes += 0.3 * comparisons.noise(*shapes.shape)
-    return learner, project.views
+    return learner, data.photos.views
 
 
 def short_training(root, on_gpu):

@@ -7,23 +7,24 @@ from pathlib import Path
 
 import torch
 
-from tests import gpu_check
+from tests.gpu_check.measuring import Sizes
+from tests.gpu_check.stages import run_stages, stages
 
 CPU = torch.device("cpu")
-TINY = gpu_check.Sizes(scenes=((160, 40, 24),), repeats=2, steps=20, seconds=1.0)
+TINY = Sizes(scenes=((160, 40, 24),), rays=50, repeats=2, steps=10, picture=(32, 24), seconds=0.5)
 
 
 def test_its_stages_run_on_the_cpu(trained_project, capsys):
     before = sorted(trained_project.rglob("*"))
-    stages = gpu_check.stages(CPU, trained_project, TINY)
-    del stages["Host waits"]  # torch counts these only on a GPU
-    assert gpu_check.run_stages(stages) == []
+    chosen = stages(CPU, trained_project, TINY)
+    del chosen["Splats: host waits"], chosen["Fields: host waits"]  # torch counts these only on a GPU
+    assert run_stages(chosen) == []
     assert "dB" in capsys.readouterr().out
     assert sorted(trained_project.rglob("*")) == before
 
 
 def test_a_failure_is_reported_and_the_rest_still_run(capsys):
-    assert gpu_check.run_stages({"First": lambda: 1 / 0, "Second": lambda: print("ran")}) == ["First"]
+    assert run_stages({"First": lambda: 1 / 0, "Second": lambda: print("ran")}) == ["First"]
     assert "ran" in capsys.readouterr().out
 
 
@@ -35,7 +36,7 @@ def test_on_a_bare_machine_without_a_gpu_it_says_so():
     )
     ended = subprocess.run(
         [sys.executable, "-c", script],
-        cwd=Path(gpu_check.__file__).parents[1],
+        cwd=Path(__file__).parents[3],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,

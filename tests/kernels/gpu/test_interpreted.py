@@ -1,6 +1,4 @@
-"""The GPU kernels' results, from Triton's interpreter. It is slow, so scenes are small."""
-
-from functools import partial
+"""The GPU splat kernels' results, from Triton's interpreter. It is slow, so scenes are small."""
 
 import numpy as np
 import pytest
@@ -9,13 +7,7 @@ import torch
 from nvs.kernels.trial import differences, run_trial
 from tests.kernels import comparisons
 from tests.kernels.gpu import scenarios
-from tests.kernels.gpu.interpreter import interpreted
 from tests.support.small_project import small_project
-
-
-@pytest.fixture
-def compare(interpreter_worker):
-    return partial(interpreter_worker, interpreted)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +72,7 @@ def test_training_with_densification_agrees_with_the_cpu(interpreter_worker, pro
     losses, counts, picture = interpreter_worker(scenarios.short_training, project, on_gpu=True)
     cpu_losses, cpu_counts, cpu_picture = scenarios.short_training(project, on_gpu=False)
     assert counts == cpu_counts
-    assert len(set(counts)) > 1
+    assert counts[-1] > counts[0]
     np.testing.assert_allclose(losses, cpu_losses, rtol=1e-3)
     np.testing.assert_allclose(picture, cpu_picture, atol=5e-3)
 

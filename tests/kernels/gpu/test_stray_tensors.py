@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import nvs
+from tests.kernels.gpu.field_scenarios import small_hull
 from tests.kernels.gpu.watchers import MixedDevicesError, no_default_device
 from tests.support.small_project import small_project
 
@@ -48,11 +49,12 @@ def test_a_stray_tensor_is_caught_when_it_runs(use):
 
 
 @pytest.mark.parametrize("alpha", [False, True])
-def test_the_main_job_makes_no_tensor_on_the_default_device(tmp_path, alpha):
+@pytest.mark.parametrize(("method", "steps"), [("splat", 120), ("field", 30)])
+def test_the_main_job_makes_no_tensor_on_the_default_device(tmp_path, method, steps, alpha):
     options = {"project": small_project(tmp_path, alpha=alpha, count=8, size=(48, 36)), "device": "cpu"}
-    with no_default_device():
-        nvs.train(steps=120, holdout=4, **options)
-        nvs.train(steps=2, from_run="splat-1", **options)
+    with no_default_device(), small_hull():
+        nvs.train(method=method, steps=steps, holdout=4, **options)
+        nvs.train(steps=2, from_run=f"{method}-1", **options)
         assert nvs.eval(**options).psnr > 10
         for channel in ("rgb", "depth", "normal", "alpha"):
             assert nvs.render(path="orbit", frames=2, channel=channel, output=tmp_path / channel, **options).frames == 2

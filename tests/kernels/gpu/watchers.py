@@ -40,6 +40,7 @@ class HostWaits(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         name = operation.overloadpacket.__name__
         by_mask = name == "index" and any(index is not None and index.dtype == torch.bool for index in arguments[1])
-        if by_mask or name in self._WAITING:
+        sized = (options or {}).get("output_size") is not None
+        if by_mask or (name in self._WAITING and not sized):
             self.seen.append(name)
         return operation(*arguments, **(options or {}))

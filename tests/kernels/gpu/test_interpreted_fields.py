@@ -1,0 +1,92 @@
+"""The GPU field kernels' results, from Triton's interpreter. Sizes lie just past those of a block."""
+
+import numpy as np
+import pytest
+import torch
+
+from nvs.kernels.field_trial import run_field_trial
+from nvs.kernels.mlp import mlp
+from nvs.kernels.trial import differences
+from tests.kernels import field_comparisons as comparisons
+from tests.kernels.gpu import field_scenarios as scenarios
+from tests.support.small_project import small_project
+
+
+@pytest.fixture(scope="module")
+def projects(tmp_path_factory):
+    """By the sampler that a field takes for each."""
+    return {
+        sampler: small_project(tmp_path_factory.mktemp(sampler), alpha=alpha, count=8, size=(32, 24))
+        for sampler, alpha in (("OccupancySampler", True), ("ProposalSampler", False))
+    }
+
+
+@pytest.mark.parametrize("count", [1, 300])
+def test_hash_grid(compare, count):
+    compare(comparisons.compare_hash_grid, "cpu", count, count)
+
+
+def test_broken_points(compare):
+    compare(comparisons.compare_broken_points, "cpu")
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize(
+    ("count", "widths", "outputs"),
+    [(1, (16, 16), 1), (130, (32, 64, 16), 16), (330, (32, 64, 64, 16), 3), (64, (48, 32, 16, 48, 64), 20)],
+)
+def test_mlp(compare, count, widths, outputs, mixed):
+    compare(comparisons.compare_mlp, "cpu", count, widths, outputs, mixed)
+
+
+def test_a_mixed_mlp_rounds_to_bfloat16(compare):
+    inputs, weights = comparisons.noise(5, 16), comparisons.noise(256, seed=1)
+    truth = inputs.bfloat16().float() @ weights.bfloat16().float().view(16, 16)
+    comparisons.assert_close(compare(mlp, inputs, weights, (16, 16), 16), truth)
+
+
+def test_marching(compare):
+    compare(comparisons.compare_marching, "cpu", 0, 80)
+
+
+@pytest.mark.parametrize(("rays", "longest", "channels"), [(1, 1, 1), (9, 70, 3), (12, 32, 2)])
+def test_compositing(compare, rays, longest, channels):
+    compare(comparisons.compare_compositing, "cpu", 0, rays, longest, channels)
+
+
+@pytest.mark.parametrize(("rays", "bins", "count"), [(3, 1, 4), (43, 40, 12), (20, 16, 33)])
+def test_histograms(compare, rays, bins, count):
+    compare(comparisons.compare_histograms, "cpu", 0, rays, bins, count)
+
+
+@pytest.mark.parametrize("count", [70, 4099])
+def test_sparse_adam(compare, count):
+    compare(comparisons.compare_sparse_adam, "cpu", count)
+
+
+def test_no_samples(compare):
+    compare(comparisons.compare_no_samples, "cpu")
+
+
+def test_the_first_use_check_passes_with_room_to_spare(interpreter_worker):
+    results = {name: torch.from_numpy(values) for name, values in interpreter_worker(scenarios.trial).items()}
+    found = differences(results, run_field_trial(torch.device("cpu")))
+    assert all(difference < 1e-5 for difference in found.values()), found
+    assert any(found.values())  # or the CPU's kernels ran both times
+
+
+@pytest.mark.parametrize("sampler", ["OccupancySampler", "ProposalSampler"])
+def test_training_agrees_with_the_cpu(interpreter_worker, projects, sampler):
+    used, losses, results = interpreter_worker(scenarios.short_training, projects[sampler], on_gpu=True)
+    _, cpu_losses, cpu_results = scenarios.short_training(projects[sampler], on_gpu=False)
+    assert used == sampler
+    np.testing.assert_allclose(losses, cpu_losses, rtol=1e-3)
+    for name, truth in cpu_results.items():
+        assert np.abs(results[name] - truth).sum() < 5e-3 * np.abs(truth).sum(), name
+
+
+@pytest.mark.parametrize(("sampler", "most"), [("OccupancySampler", 4), ("ProposalSampler", 0)])
+def test_a_step_seldom_waits_for_the_gpu(interpreter_worker, projects, sampler, most):
+    # For the samples that are marched, those of each round of probing, and those that are kept.
+    waits = interpreter_worker(scenarios.waits_in_a_step, projects[sampler])
+    assert len(waits) <= most, waits
