@@ -20,7 +20,9 @@ MIN_RESOLUTION, MAX_RESOLUTION = 32, 1024
 _MOST_BY_DEFAULT = 512
 _PIXELS_PER_VOXEL = 2
 _MOST_VIEWS = 120
-_MOST_PIXELS = 40e6  # of all depth maps together, at 7 bytes each
+# Of all depth maps together, up to the largest default resolution. A field takes microseconds to draw each, and among
+# many views, four times as many hardly change the mesh.
+_MOST_PIXELS = 10e6
 _MOST_PIXELS_EACH = 2e6
 _TRAIN_LONGER = "Train for longer with `nvs train --time`"
 
@@ -65,7 +67,8 @@ def _map_scale(view: View, view_count: int, region: Region, grid: Grid) -> float
     """Of a depth map against its photo. More pixels than the voxels can use would cost time and add nothing."""
     camera = view.camera
     wanted = _PIXELS_PER_VOXEL * region.distance / (grid.voxel * camera.fx)
-    affordable = min(_MOST_PIXELS / view_count, _MOST_PIXELS_EACH) / (camera.width * camera.height)
+    in_all = _MOST_PIXELS * max(1, region.longest_side / grid.voxel / _MOST_BY_DEFAULT) ** 2
+    affordable = min(in_all / view_count, _MOST_PIXELS_EACH) / (camera.width * camera.height)
     return min(wanted, affordable**0.5)
 
 

@@ -14,9 +14,10 @@ from nvs.training.appearance import AppearanceFit
 from nvs.training.descent import Descent
 from nvs.training.poses import PoseFit
 
-# Gradients add up on the device for this many steps, and are then applied on the host. A method that takes one photo
-# a step loses nothing by the delay, and one that draws rays from all photos gets a less noisy gradient.
-_PERIOD = 8
+# Gradients add up on the device for a few steps, and are then applied on the host. A method that takes one photo a step
+# loses nothing by the delay. One that draws rays from all photos gets less noise, but needs enough updates in all.
+_FEWEST_STEPS, _MOST_STEPS = 2, 8
+_UPDATES = 250
 
 
 class Adjustment:
@@ -50,7 +51,8 @@ class Adjustment:
 
     def advance(self, step: Step) -> None:
         """Call after the step's backward pass."""
-        if (step.number + 1) % min(_PERIOD, len(self._names)):
+        period = min(max(int(step.expected_total / _UPDATES), _FEWEST_STEPS), _MOST_STEPS)
+        if (step.number + 1) % period:
             return
         for fit in self._fitted.values():
             fit.update(_gradient(fit).cpu().numpy().astype(np.float64), step.fraction)
