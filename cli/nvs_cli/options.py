@@ -28,7 +28,7 @@ Source = Annotated[
     Argument(
         metavar="SOURCE",
         readable=False,
-        help="A folder of JPEG or PNG photos; or a COLMAP model, a transforms.json or a Blender scene.",
+        help="A folder of JPEG or PNG photos; or a COLMAP model, a transforms.json, or a Blender or LLFF scene.",
     ),
 ]
 MaxSize = Annotated[int, Option("--max-size", metavar="PX", help="Shrink larger pictures to this long side.")]

@@ -5,6 +5,8 @@ from numbers import Integral
 
 from nvs.errors import NvsError
 
+MOST_COUNT = 2**31 - 1
+
 
 def check_choice(option: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:

@@ -3,12 +3,11 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from nvs import progress
-from nvs.api.arguments import check_count
+from nvs.api.arguments import MOST_COUNT, check_count
 from nvs.api.export_mesh import export_mesh
 from nvs.api.process import is_processed, process
 from nvs.api.render import render
@@ -16,13 +15,12 @@ from nvs.api.train import train
 from nvs.errors import NvsError
 from nvs.formats.files import read_json, write_json
 from nvs.kernels.devices import choose_device
-from nvs.project.directory import MANIFEST, Project, locate_project, open_project
+from nvs.project.directory import Project, locate_project, open_project
 from nvs.project.runs import Run, held_out_names, list_runs, open_run
 from nvs.training.budget import Budget, parse_duration
 
-# In a run's folder: which pictures it learnt, and which video and mesh were made from which state of its model.
+# In a run's folder: which video and mesh were made from which state of its model.
 _RECEIPTS = "receipts.json"
-_MOST = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,6 @@ def run(
     else:
         train(project=root, name=trained.name, resume=True, device=device)
     name = trained.name
-    _add_receipt(trained, "source", opened.manifest.get("source"))
     if not trained.finished:
         return RunResult(root, name, False, skipped, trained.model_path, None, None)
 
@@ -90,7 +87,7 @@ def check_training(time: str | float | None, steps: int | None, holdout: int | N
         raise NvsError("Give --time or --steps, not both.")
     for option, value, least in (("--steps", steps, 1), ("--holdout", holdout, 2)):
         if value is not None:
-            check_count(option, value, least, _MOST)
+            check_count(option, value, least, MOST_COUNT)
     seconds = None if time is None else parse_duration(time)
     choose_device(device)
     return None if steps is None and seconds is None else Budget(steps, seconds)
@@ -103,21 +100,13 @@ def _run_to_keep(project: Project, budget: Budget | None, holdout: int | None) -
         as_asked = budget in (None, _budget_of(candidate)) and (
             holdout is None or held_out == candidate.config.held_out
         )
-        if as_asked and candidate.fits_project and _learnt_these_pictures(candidate):
+        if as_asked and candidate.learnt_these_pictures:
             return candidate
     return None
 
 
 def _budget_of(trained: Run) -> Budget:
     return Budget(trained.config.steps, trained.config.seconds)
-
-
-def _learnt_these_pictures(trained: Run) -> bool:
-    """A posed source can change its pictures or masks and keep its cameras, so fitting the cameras is not enough."""
-    if (source := _receipts(trained).get("source")) is not None:
-        return source == trained.project.manifest.get("source")
-    processed_at = (trained.project.root / MANIFEST).stat().st_mtime
-    return datetime.fromisoformat(trained.config.created).timestamp() >= processed_at
 
 
 def _kept_or_made(trained: Run, output: Path, make: Callable[[], object]) -> bool:

@@ -10,6 +10,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from nvs import progress
+from nvs.api.arguments import MOST_COUNT, check_count
 from nvs.errors import NvsError
 from nvs.kernels.devices import choose_device
 from nvs.models.learning import Learner, Method, TrainingSet
@@ -64,7 +65,7 @@ def train(
     steps     The budget in steps instead. With the same `seed` (default 0), this repeats exactly on the CPU.
               With neither, the budget follows the capture and the device.
     name      The run's name; by default METHOD-1, METHOD-2, and so on.
-    resume    Spend what is left of the budget of the run `name`, or of the latest.
+    resume    Spend what is left of the budget of the run `name`, or of the latest unfinished one.
     from_run  Start from this run's model and corrections, and hold out the same views.
     holdout   Keep every Nth photo by name, starting with the first, for `eval`. A dataset's own test split wins.
     refine_poses, appearance
@@ -87,8 +88,8 @@ def train(
     if time is not None and steps is not None:
         raise NvsError("Give --time or --steps, not both.")
     for option, value, least in (("steps", steps, 0), ("holdout", holdout, 2), ("seed", seed, 0)):
-        if value is not None and value < least:
-            raise NvsError(f"--{option} must be {least} or more.")
+        if value is not None:
+            check_count(f"--{option}", value, least, MOST_COUNT)
     seconds = None if time is None else parse_duration(time)
     opened = open_project(project)
     check_name_is_free(opened, name)
@@ -104,7 +105,7 @@ def train(
         appearance = parent.config.appearance if appearance is None else appearance
     inherited = _corrections_of(parent)
 
-    chosen = make_method(method or "splat")
+    chosen = make_method(method or "splat", None if parent is None else parent.config.settings)
     data = _training_set(opened, held_out, choose_device(device))
     if steps is None and seconds is None:
         seconds = chosen.default_seconds(data)
@@ -122,6 +123,7 @@ def train(
         held_out=held_out,
         parent=from_run,
         cameras_digest=opened.cameras_digest,
+        source_digest=opened.source_digest,
         created=datetime.now(UTC).isoformat(timespec="microseconds"),
         refine_poses=refine_poses,
         appearance=appearance,
@@ -136,6 +138,11 @@ def _resume(run: Run, device: str) -> TrainResult:
     with _only_writer(run):
         if run.finished:
             raise NvsError(f"The run '{run.name}' has finished. To train it further, use --from with its name.")
+        if not run.learnt_these_pictures:
+            raise NvsError(
+                f"The project's pictures or masks have changed since '{run.name}' began. "
+                "Start a new run with `nvs train`, or from this one's model with --from."
+            )
         method = make_method(config.method, config.settings)
         data = _training_set(run.project, config.held_out, choose_device(device))
         progress.note(f"Resuming '{run.name}', a run of {Budget(config.steps, config.seconds)}.")

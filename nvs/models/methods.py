@@ -3,6 +3,7 @@
 from typing import Any
 
 from nvs.errors import NvsError
+from nvs.formats.records import record_from_json
 from nvs.models.fields.method import Field
 from nvs.models.learning import Method
 from nvs.models.splats.method import Splat
@@ -14,6 +15,6 @@ def make_method(name: str, settings: dict[str, Any] | None = None) -> Method:
     if name not in METHODS:
         raise NvsError(f"There is no method called '{name}'. Choose from: {', '.join(METHODS)}.")
     try:
-        return METHODS[name](**(settings or {}))
+        return record_from_json(METHODS[name], settings or {})
     except TypeError as error:
         raise NvsError(f"These are not settings of the method '{name}': {error}.") from error

@@ -52,6 +52,12 @@ class Project:
             digest.update(view.name.encode() + np.append(camera.pose, lens).astype("<f8").tobytes())
         return digest.hexdigest()[:16]
 
+    @property
+    def source_digest(self) -> str:
+        """Changes whenever the project is made again from other pictures, masks or poses."""
+        source = self.manifest.get("source")
+        return str(source.get("digest")) if isinstance(source, dict) else ""
+
     def read_points(self) -> tuple[np.ndarray, np.ndarray]:
         """The sparse points: positions [N, 3] float64 and colours [N, 3] uint8. N may be 0."""
         try:

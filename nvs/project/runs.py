@@ -8,6 +8,7 @@ from typing import Any
 from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.files import read_json, write_json
+from nvs.formats.records import record_from_json
 from nvs.project.corrections import Corrections, read_corrections
 from nvs.project.directory import Project
 from nvs.project.views import View
@@ -27,9 +28,14 @@ class RunConfig:
     held_out: list[str]  # the names of the views that are kept from training, to be scored
     parent: str | None  # the run whose model this one started from
     cameras_digest: str  # Project.cameras_digest: a model fits only the cameras that it was trained on
+    source_digest: str  # Project.source_digest: a posed source can change its pictures or masks and keep its cameras
     created: str  # ISO 8601, UTC
-    refine_poses: bool = False
-    appearance: bool = False
+    refine_poses: bool
+    appearance: bool
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.seconds is None) or min(self.steps or 0, self.seconds or 0, self.seed) < 0:
+            raise TypeError('it needs one of "steps" and "seconds", and neither that nor "seed" can be negative')
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,10 @@ class Run:
     def fits_project(self) -> bool:
         """False once the project has been processed again into other cameras."""
         return self.config.cameras_digest == self.project.cameras_digest
+
+    @property
+    def learnt_these_pictures(self) -> bool:
+        return self.fits_project and self.config.source_digest == self.project.source_digest
 
     @property
     def corrections(self) -> Corrections:
@@ -141,13 +151,13 @@ def list_runs(project: Project) -> list[Run]:
 
 
 def open_run(project: Project, name: str | None = None, *, needs_model: bool = True) -> Run:
-    """The run of that name, or the latest that fits the project."""
+    """The run of that name, or the latest that fits the project. If no model is needed, an unfinished one wins."""
     if name is None:
         runs = [run for run in list_runs(project) if run.fits_project and (run.has_model or not needs_model)]
         if not runs:
             missing = "trained model" if needs_model else "run"
             raise NvsError(f"The project {project.root} has no {missing} yet. Run `nvs train` first.")
-        return runs[-1]
+        return runs[-1] if needs_model else max(reversed(runs), key=lambda run: not run.finished)
     if not (project.runs_folder / _checked(name)).is_dir():
         known = ", ".join(run.name for run in list_runs(project)) or "none"
         raise NvsError(f"The project has no run called '{name}'. Its runs: {known}.")
@@ -180,6 +190,6 @@ def _claim(project: Project, name: str) -> bool:
 def _read_run(project: Project, name: str) -> Run:
     path = project.runs_folder / name / "config.json"
     try:
-        return Run(project, name, RunConfig(**read_json(path)))
+        return Run(project, name, record_from_json(RunConfig, read_json(path)))
     except TypeError as error:
-        raise NvsError(f"{path} is damaged. Restore it, or start a new run with `nvs train`.") from error
+        raise NvsError(f"{path} is damaged: {error}. Restore it, or start a new run with `nvs train`.") from error

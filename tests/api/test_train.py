@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 
 from nvs.api.eval import eval as evaluate
 from nvs.api.loading import load_run
+from nvs.api.process import process
 from nvs.api.train import train
 from nvs.errors import NvsError
 from nvs.models.interface import Viewpoint
@@ -138,6 +140,7 @@ def test_a_run_from_another_starts_at_its_model_and_keeps_its_held_out_views(pro
         ({"steps": -1}, "--steps"),
         ({"holdout": 1}, "--holdout"),
         ({"seed": -1}, "--seed"),
+        ({"seed": 2**70}, "--seed"),
         ({"method": "magic"}, "splat"),
         ({"name": "../out"}, "cannot name a run"),
         ({"resume": True}, "no run"),
@@ -169,3 +172,51 @@ def test_a_damaged_model_is_named(project):
     result.model.write_bytes(result.model.read_bytes()[:5000])
     with pytest.raises(NvsError, match=r"model\.safetensors is damaged"):
         evaluate(project=project)
+
+
+def test_resume_takes_the_latest_unfinished_run_unless_its_pictures_have_changed(project, pristine, monkeypatch):
+    for name in ("older", "newer"):
+        at_step(monkeypatch, 0, ctrl_c)
+        train(project=project, steps=3, name=name, device="cpu")
+    train(project=project, steps=0, device="cpu")
+    assert train(project=project, resume=True, device="cpu").run == "newer"
+    (masks := project.with_name("masks")).mkdir()
+    Image.new("L", (96, 72), 255).save(masks / "03.png")
+    process(pristine.with_name("source"), project=project, masks=masks, force=True)
+    with pytest.raises(NvsError, match="changed since 'older'"):
+        train(project=project, resume=True, device="cpu")
+
+
+def test_a_run_from_another_keeps_its_settings(project):
+    config = train(project=project, steps=0, device="cpu").model.with_name("config.json")
+    config.write_text(config.read_text().replace('"ssim_weight": 0.2', '"ssim_weight": 0.5'))
+    child = train(project=project, from_run="splat-1", steps=0, device="cpu")
+    assert json.loads(child.model.with_name("config.json").read_text())["settings"]["ssim_weight"] == 0.5
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [{"held_out": "00.png"}, {"steps": "9"}, {"steps": None}, {"seed": -1}, {"settings": {"growth_rounds": 1.5}}],
+)
+def test_a_wrong_value_in_a_config_is_named(project, edit):
+    config = train(project=project, steps=0, device="cpu").model.with_name("config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | edit))
+    with pytest.raises(NvsError, match=next(iter(edit.get("settings", edit)))):
+        evaluate(project=project, run="splat-1")
+
+
+def test_ignored_pixels_do_not_raise_the_training_psnr(pristine, tmp_path):
+    """Every other row is ignored, so those that are left have the same error."""
+    (masks := tmp_path / "masks").mkdir()
+    stripes = np.zeros((72, 96), np.uint8)
+    stripes[::2] = 255
+    for index in range(16):
+        Image.fromarray(stripes).save(masks / f"{index:02}.png")
+    source, scores = pristine.with_name("source"), []
+    process(source, project=tmp_path / "whole")
+    train(project=tmp_path / "whole", steps=50, device="cpu")
+    masked = shutil.copytree(tmp_path / "whole", tmp_path / "masked")
+    process(source, project=masked, masks=masks, force=True)
+    for root in (tmp_path / "whole", masked):
+        scores.append(train(project=root, from_run="splat-1", steps=1, device="cpu").training_psnr)
+    assert scores[1] == pytest.approx(scores[0], abs=0.5)

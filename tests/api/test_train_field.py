@@ -2,32 +2,23 @@
 
 import shutil
 import signal
-from dataclasses import dataclass
 
 import cv2
 import numpy as np
 import pytest
 import torch
 import trimesh
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import nvs
 from nvs.api.loading import load_run
 from nvs.models import methods
 from nvs.models.fields import pixels
-from nvs.models.fields.method import Field
 from nvs.models.interface import Viewpoint
 from nvs.synthetic.still_life import still_life
 from nvs.training import loop
+from tests.support.small_field import SmallField
 from tests.support.small_project import small_project
-
-
-@dataclass(frozen=True)
-class SmallField(Field):
-    """Tiny photos need no more."""
-
-    effort: int = 1 << 14
-    entries: int = 1 << 15
 
 
 @pytest.fixture(scope="module", params=["object", "room"])
@@ -88,3 +79,13 @@ def test_resuming_ends_as_an_unbroken_run_does_and_a_new_run_can_start_from_it(t
     expected = load_file(whole.model)
     for result in (resumed, child):
         assert all(torch.equal(values, expected[name]) for name, values in load_file(result.model).items())
+
+
+@pytest.mark.parametrize("damage", [lambda table: table[:-8], lambda table: table * torch.nan])
+def test_a_damaged_field_is_named(trained, tmp_path, damage):
+    project = shutil.copytree(trained, tmp_path / "project")
+    tensors = load_file(trained / "runs/field-1/model.safetensors")
+    tensors["density.encoding.table"] = damage(tensors["density.encoding.table"]).contiguous()
+    save_file(tensors, project / "runs/field-1/model.safetensors")
+    with pytest.raises(nvs.NvsError, match=r"model\.safetensors is damaged"):
+        nvs.eval(project=project)

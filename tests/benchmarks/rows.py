@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tests.benchmarks.corrections import disturbed_exposures, disturbed_poses
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.measuring import measure, nvs
 from tests.benchmarks.references import Scorer, Yardstick
@@ -139,7 +140,8 @@ def _peak(*measurements):
 
 def _work(trained):
     counts = {"steps": trained.result["steps"], **trained.result["counts"]}
-    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    fitted = [option for option in ("refine_poses", "appearance") if trained.result[option]]
+    return ", ".join([*(f"{count:,} {name}" for name, count in counts.items()), *fitted])
 
 
 def _field_row(scene, minutes, least_psnr):
@@ -168,4 +170,8 @@ ROWS = {
     "field-fern": _field_row("fern", 10, 23.5),
     "field-garden": _field_row("garden", 10, 23),
     "field-fox480": _field_row("fox480", 10, 27),
+    "refine-poses": Row(partial(disturbed_poses, method="splat"), (), by_default=False),
+    "appearance": Row(partial(disturbed_exposures, method="splat"), (), by_default=False),
+    "field-refine-poses": Row(partial(disturbed_poses, method="field"), (), by_default=False),
+    "field-appearance": Row(partial(disturbed_exposures, method="field"), (), by_default=False),
 }

@@ -23,7 +23,8 @@ def exact_run(model, root, views, held_out=(), source_to_project=None):
         view.picture_path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.rint(255 * picture).astype(np.uint8)).save(view.picture_path, "PNG")
     project = Project(root, views, np.eye(4) if source_to_project is None else source_to_project, True, {})
-    config = RunConfig("exact", {}, 0, None, 0, list(held_out), None, project.cameras_digest, "2000-01-01T00:00:00")
+    digests = project.cameras_digest, project.source_digest
+    config = RunConfig("exact", {}, 0, None, 0, list(held_out), None, *digests, "2000-01-01T00:00:00", False, False)
     return create_run(project, "exact", config)
 
 

@@ -24,7 +24,7 @@ def train(
         str | None, Option("--name", metavar="RUN", help="The run's name. By default METHOD-1, METHOD-2 and so on.")
     ] = None,
     resume: Annotated[
-        bool, Option("--resume", help="Spend what is left of the budget of the run --name, or of the latest.")
+        bool, Option("--resume", help="Go on with the run --name, or with the latest unfinished one.")
     ] = False,
     from_run: Annotated[str | None, Option("--from", metavar="RUN", help="Start from this run's model.")] = None,
     holdout: options.Holdout = None,

@@ -11,6 +11,7 @@ from nvs.models.fields.optimiser import Optimiser
 from nvs.models.fields.pixels import PixelPool, Pixels
 from nvs.models.fields.rays import rays_through
 from nvs.models.learning import Step, StepLoss, TrainingSet
+from nvs.models.looks import exposed
 
 _FEWEST_RAYS = 256
 _MOST_RAYS = 1 << 17
@@ -86,9 +87,8 @@ class FieldLearner:
 
         squared = self._errors(step, pixels, trace, noise[:3]).square()
         soft = schedule.soft_error
-        total = 2 * soft * ((squared + soft**2).sqrt().mean() - soft) + trace.sampling.penalty(trace.weights) / len(
-            rays
-        )
+        total = 2 * soft * ((squared + soft**2).sqrt().mean() - soft)
+        total = total + trace.sampling.penalty(trace.weights) / len(rays)
         if (guided := min(self.pool.guides_left, 1 - step.fraction / schedule.guided_until)) > 0:
             total = total + schedule.guidance * guided * self._straying(pixels, trace)
 
@@ -108,7 +108,7 @@ class FieldLearner:
         """
         colour = trace.colour
         if step.appearance is not None:
-            colour = colour * step.appearance.gains(pixels.views, pixels.squared_radii)
+            colour = exposed(colour, step.appearance.gains(pixels.views, pixels.squared_radii))
         background = noise if self.data.has_alpha else 0.5 + (noise - 0.5) * step.fraction
         return (colour - pixels.colour + (pixels.alpha - trace.alpha) * background) * pixels.kept
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nvs import progress
 from nvs.kernels.field_trial import run_field_trial
 from nvs.models.fields import occupancy, warps
 from nvs.models.fields.encodings import HashGrid
@@ -87,6 +88,8 @@ class Field(Schedule):
         if data.has_alpha and (hull := visual_hull(data.photos, points, occupancy.SIDE)):
             stage = object_stage(cameras, hull.centre, hull.radius)
             return self._compose(stage, torch.from_numpy(hull.cells), WHITE, seed).to(data.device)
+        if data.has_alpha:
+            progress.note("The photos do not outline one object from around it, so the field covers all of space.")
         red, green, blue = WHITE if data.has_alpha else colours.mean(0).tolist()
         stage = open_stage(cameras, points, self.inner_share, self.near_share)
         return self._compose(stage, None, (red, green, blue), seed).to(data.device)

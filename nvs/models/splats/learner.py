@@ -79,7 +79,10 @@ class SplatLearner:
             colour, alpha = planes.split(ALPHA_PLANE)
             clear = 1 - alpha
             planes = exposed(colour, gains, torch.cat([clear * level for level in background]))
-        return StepLoss(*photometric_loss(planes, photo.pixels, photo.mask, background, recipe.ssim_weight))
+        total, squared_error = photometric_loss(planes, photo.pixels, photo.mask, background, recipe.ssim_weight)
+        if photo.mask is not None:  # ignored pixels are not perfect ones
+            squared_error = squared_error * photo.mask.numel() / photo.mask.count_nonzero().clamp(min=1)
+        return StepLoss(total, squared_error)
 
     @torch.no_grad()
     def advance(self, step: Step) -> None:

@@ -1,0 +1,48 @@
+"""How much of a known disturbance of the demo scene's photos a run undoes."""
+
+from nvs.project.directory import open_project
+from nvs.project.runs import open_run
+from nvs.synthetic.still_life import PHOTO_COUNT, PHOTO_SIZE
+from tests.benchmarks.figures import Figure
+from tests.benchmarks.measuring import nvs
+from tests.support.disturbed import HOLDOUT, pose_errors, write_disturbed_source
+
+_SECONDS = {"splat": 30, "field": 60}
+
+
+def disturbed_poses(bench, folder, *, method):
+    exact = write_disturbed_source(folder / "source", PHOTO_COUNT, PHOTO_SIZE, degrees=1.0)
+    scores = _train(bench, folder, method, "--refine-poses")
+    run = open_run(open_project(folder / "project"))
+    given = [view for view in run.project.views if view.name not in run.config.held_out]
+    before, after = pose_errors(given, exact), pose_errors(run.training_views, exact)
+    return [
+        *(
+            Figure(
+                f"{what} error removed, %", 100 * (1 - new / old), at_least=75, note=f"{old:.2f} to {new:.3f} degrees"
+            )
+            for what, old, new in zip(("rotation", "position"), before, after, strict=True)
+        ),
+        Figure("held-out PSNR, dB", scores["psnr"]),
+        Figure("with the view fitted, dB", scores["fitted"]["psnr"]),
+    ]
+
+
+def disturbed_exposures(bench, folder, *, method):
+    write_disturbed_source(folder / "even/source", PHOTO_COUNT, PHOTO_SIZE)
+    write_disturbed_source(folder / "source", PHOTO_COUNT, PHOTO_SIZE, stops=0.5)
+    undisturbed = _train(bench, folder / "even", method, "--no-appearance")["psnr"]
+    scores = _train(bench, folder, method, "--appearance")
+    return [
+        Figure("held-out PSNR, dB", scores["psnr"], at_least=undisturbed - 1),
+        Figure("with the view fitted, dB", scores["fitted"]["psnr"]),
+        Figure("undisturbed, dB", undisturbed),
+    ]
+
+
+def _train(bench, folder, method, option):
+    """From folder/source, in folder/project. Returns the scores."""
+    seconds, common = bench.yardstick.scaled(_SECONDS[method]), ("-p", folder / "project", "--device", bench.device)
+    nvs("process", folder / "source", "-p", folder / "project")
+    nvs("train", "--method", method, option, "--holdout", HOLDOUT, "--time", f"{seconds:.0f}s", *common)
+    return nvs("eval", *common).result
