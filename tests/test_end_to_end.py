@@ -44,25 +44,30 @@ def test_every_photo_is_posed_where_it_was_taken(poses, alignment):
     radius = np.sqrt(np.mean(np.sum((truth - truth.mean(0)) ** 2, axis=1)))
     errors = np.linalg.norm(to_scene(poses[:, :3, 3]) - truth, axis=1) / radius
     turns = rotation * Rotation.from_matrix(poses[:, :3, :3]) * Rotation.from_matrix(TRUE_POSES[:, :3, :3]).inv()
-    assert np.median(errors) < 0.002
-    assert errors.max() < 0.005
-    assert np.degrees(turns.magnitude()).max() < 0.4
+    assert np.median(errors) < 0.001
+    assert errors.max() < 0.002
+    assert np.degrees(turns.magnitude()).max() < 0.2
 
 
 def test_the_scene_stands_upright(alignment):
-    assert np.degrees(np.arccos(alignment[0].apply([0, 0, 1])[2])) < 1
+    assert np.degrees(np.arccos(alignment[0].apply([0, 0, 1])[2])) < 0.3
 
 
 def test_held_out_photos_are_reproduced(demo_result):
-    assert demo_result.psnr > 25
-    assert demo_result.ssim > 0.8
+    assert demo_result.psnr > 29.5
+    assert demo_result.ssim > 0.94
 
 
 def test_the_mesh_lies_on_the_subject(vertices):
-    """In the scene's units: the plinth's radius is 1, and a pixel covers about 0.005."""
-    distances = still_life().distance(vertices[np.linalg.norm(vertices[:, :2], axis=1) < 1.2])
-    assert np.median(distances) < 0.01
-    assert np.percentile(distances, 95) < 0.04
+    """In the scene's units: a pixel covers about 0.005, and the plinth has a radius of 1 and its top at 0.
+
+    Its side is seen only at a slant, and is rougher. The floor, at -0.3, is too plain for splats to place.
+    """
+    near = vertices[np.linalg.norm(vertices[:, :2], axis=1) < 1.2]
+    for lowest, median, nearly_all in ((-0.03, 0.007, 0.035), (-0.25, 0.015, 0.09)):
+        distances = still_life().distance(near[near[:, 2] > lowest])
+        assert np.median(distances) < median
+        assert np.percentile(distances, 95) < nearly_all
 
 
 def test_the_mesh_covers_the_subject(vertices):

@@ -76,8 +76,8 @@ def train(
     """
     if resume:
         options = {"method": method, "time": time, "steps": steps, "from": from_run, "holdout": holdout, "seed": seed}
-        for option, value in (("refine-poses", refine_poses), ("appearance", appearance)):
-            options[option if value else f"no-{option}"] = value
+        for option, switch in (("refine-poses", refine_poses), ("appearance", appearance)):
+            options[option if switch else f"no-{option}"] = switch
         if given := [f"--{option}" for option, value in options.items() if value is not None]:
             raise NvsError(
                 f"--resume keeps a run's own settings, so leave out {' and '.join(given)}. "

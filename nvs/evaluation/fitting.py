@@ -37,15 +37,13 @@ def fit_camera(model: Model, viewpoint: Viewpoint, photo: np.ndarray, mask: np.n
     pixels, depths = camera.pixel_centres().reshape(-1, 2)[chosen], depth.ravel()[chosen]
     points = camera.position + depths[:, None] * camera.directions(pixels)
     motion = pixel_motion(camera, pixels, depths)
-    planes = np.dstack([photo, mask]).astype(np.float32)
-    planes = cv2.resize(planes, (camera.width, camera.height), interpolation=cv2.INTER_AREA)
+    full_planes = np.dstack([photo, mask]).astype(np.float32)
+    planes = cv2.resize(full_planes, (camera.width, camera.height), interpolation=cv2.INTER_AREA)
 
     for blur in _BLURS:
         drawn, seen = (cv2.GaussianBlur(values, (0, 0), blur) for values in (picture, planes))
         colours = drawn.reshape(-1, 3)[chosen]
-        slopes = np.stack(
-            [np.gradient(np.pad(drawn, ((1, 1), (1, 1), (0, 0)), "edge"), axis=axis)[1:-1, 1:-1] for axis in (1, 0)], -1
-        )
+        slopes = np.stack([cv2.Sobel(drawn, -1, dx, 1 - dx, ksize=1, scale=0.5) for dx in (1, 0)], -1)
         # [samples, 3, 9]: how the photo's colour at each point changes with the twist, and the model's with the gains
         jacobian = np.dstack([slopes.reshape(-1, 3, 2)[chosen] @ motion, colours[..., None] * np.eye(3)]).reshape(-1, 9)
         gains = np.ones(3)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import asdict, dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -130,9 +131,7 @@ def check_name_is_free(project: Project, name: str | None) -> None:
 def create_run(project: Project, name: str | None, config: RunConfig) -> Run:
     """Start a run in a folder of its own. Without a name it is METHOD-1, METHOD-2, and so on."""
     if name is None:
-        number = 1
-        while not _claim(project, name := f"{config.method}-{number}"):
-            number += 1
+        name = next(each for number in count(1) if _claim(project, each := f"{config.method}-{number}"))
     elif not _claim(project, _checked(name)):
         raise _taken(name)
     write_json(project.runs_folder / name / "config.json", asdict(config))

@@ -81,8 +81,9 @@ class Adjustment:
             descent.state[:] = state[name].cpu().numpy()
         for name, fit in self._fitted.items():
             _gradient(fit).copy_(state[f"{name}.gradient"])
-        for each in filter(None, (self._poses, self._appearance)):
-            each.publish()
+        for each in (self._poses, self._appearance):
+            if each is not None:
+                each.publish()
 
     def _descents(self) -> dict[str, Descent]:
         descents = {} if self._poses is None else {"poses": self._poses.descent}

@@ -47,17 +47,14 @@ def files_of(result):
 def test_poses_exposures_and_vignetting_are_found(disturbed, project, method):
     train(project, method=method, steps=1200, **BOTH)
     run = open_run(open_project(project))
-    print("FIG", pose_errors(run.training_views, disturbed[1]), run.corrections.vignetting)
-    assert pose_errors(run.training_views, disturbed[1]).max() < 0.4
+    assert pose_errors(run.training_views, disturbed[1]).max() < 0.33
     log_gains = np.array([run.corrections.log_gains[view.name] for view in run.training_views])
-    print("FIG", np.abs(log_gains).mean(1))
     assert np.allclose(log_gains.mean(0), 0, atol=1e-9)
     assert np.allclose(np.abs(log_gains).mean(1), 0.5 * np.log(2) / 2.2, atol=0.04)  # half a stop, in sRGB
     assert run.corrections.vignetting.sum() == pytest.approx(-0.5 * np.log(2) / 2.2, abs=0.08)
 
     scores = nvs.eval(project=project)
-    print("FIG", scores.psnr, scores.fitted.psnr)
-    assert scores.fitted.psnr > scores.psnr > 22
+    assert scores.fitted.psnr > 26 and scores.fitted.psnr > scores.psnr > 23
     name, folder = scores.per_view[0].name, nvs.render(project=project, path="test").output
     drawn, photo = (np.asarray(Image.open(path / name), float) for path in (folder, project / "images"))
     assert -10 * np.log10(np.mean((drawn - photo) ** 2) / 255**2) == pytest.approx(scores.per_view[0].psnr)

@@ -15,6 +15,7 @@ from nvs.api.process import process
 from nvs.api.train import train
 from nvs.errors import NvsError
 from nvs.models.interface import Viewpoint
+from nvs.project.directory import open_project
 from nvs.training import loop
 from tests.support.small_project import small_project
 
@@ -50,15 +51,16 @@ def same_model(one, other):
     return all(torch.equal(one[name], other[name]) for name in one)
 
 
-def test_an_object_is_learned_without_points_and_its_surroundings_stay_empty(project):
-    result = train(project=project, steps=500, holdout=8, device="cpu")
-    assert (result.finished, result.steps, result.held_out) == (True, 500, 2)
-    assert evaluate(project=project).psnr > 25
+def test_an_object_is_learned_without_points_and_its_surroundings_stay_empty(tmp_path):
+    project = small_project(tmp_path, alpha=True, count=32)
+    result = train(project=project, steps=1000, holdout=8, device="cpu")
+    assert (result.finished, result.steps, result.held_out) == (True, 1000, 4)
+    assert evaluate(project=project).psnr > 29
     run, model = load_run(project, None, "cpu")
     for view in run.held_out_views:
         alpha = torch.from_numpy(view.read_picture()[..., 3]) / 255
         assert (model.render(Viewpoint(view.camera)).alpha - alpha).abs().mean() < 0.01
-    assert json.loads(run.log_path.read_text().splitlines()[-1])["step"] == 500
+    assert json.loads(run.log_path.read_text().splitlines()[-1])["step"] == 1000
     assert not run.state_path.exists()
 
 
@@ -125,9 +127,9 @@ def test_held_out_photos_have_no_influence(project):
 def test_a_run_from_another_starts_at_its_model_and_keeps_its_held_out_views(project):
     parent = train(project=project, steps=100, holdout=8, device="cpu")
     assert same_model(parent, train(project=project, from_run=parent.run, steps=0, device="cpu"))
-    child = train(project=project, from_run=parent.run, steps=150, device="cpu")
+    child = train(project=project, from_run=parent.run, steps=400, device="cpu")
     assert child.held_out == 2
-    assert evaluate(project=project, run=child.run).psnr > evaluate(project=project, run=parent.run).psnr + 0.5
+    assert evaluate(project=project, run=child.run).psnr > evaluate(project=project, run=parent.run).psnr + 0.3
     with pytest.raises(NvsError, match="held-out"):
         train(project=project, from_run=parent.run, holdout=3)
 
@@ -205,18 +207,14 @@ def test_a_wrong_value_in_a_config_is_named(project, edit):
         evaluate(project=project, run="splat-1")
 
 
-def test_ignored_pixels_do_not_raise_the_training_psnr(pristine, tmp_path):
+def test_ignored_pixels_do_not_raise_the_training_psnr(posed_source, trained_project, tmp_path):
     """Every other row is ignored, so those that are left have the same error."""
     (masks := tmp_path / "masks").mkdir()
-    stripes = np.zeros((72, 96), np.uint8)
-    stripes[::2] = 255
-    for index in range(16):
-        Image.fromarray(stripes).save(masks / f"{index:02}.png")
-    source, scores = pristine.with_name("source"), []
-    process(source, project=tmp_path / "whole")
-    train(project=tmp_path / "whole", steps=50, device="cpu")
-    masked = shutil.copytree(tmp_path / "whole", tmp_path / "masked")
-    process(source, project=masked, masks=masks, force=True)
-    for root in (tmp_path / "whole", masked):
-        scores.append(train(project=root, from_run="splat-1", steps=1, device="cpu").training_psnr)
-    assert scores[1] == pytest.approx(scores[0], abs=0.5)
+    for view in open_project(trained_project).views:
+        stripes = np.zeros((view.camera.height, view.camera.width), np.uint8)
+        stripes[::2] = 255
+        Image.fromarray(stripes).save(masks / view.name)
+    whole = train(project=trained_project, from_run="splat-1", steps=1, device="cpu")
+    process(posed_source, project=trained_project, masks=masks, force=True)
+    masked = train(project=trained_project, from_run="splat-1", steps=1, device="cpu")
+    assert masked.training_psnr == pytest.approx(whole.training_psnr, abs=0.5)

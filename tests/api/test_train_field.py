@@ -33,12 +33,10 @@ def trained(request, tmp_path_factory):
 def test_held_out_photos_are_reproduced_with_the_sampler_that_suits_them(trained):
     run, model = load_run(trained, None, "cpu")
     assert model.stage.bounded == run.project.has_alpha
-    print("FIG", nvs.eval(project=trained).psnr)
-    assert nvs.eval(project=trained).psnr > 22
+    assert nvs.eval(project=trained).psnr > 26
     for view in run.held_out_views:
         alpha = view.read_picture()[..., 3] / 255 if run.project.has_alpha else 1
-        print("FIG", np.abs(model.render(Viewpoint(view.camera)).alpha.numpy() - alpha).mean())
-        assert np.abs(model.render(Viewpoint(view.camera)).alpha.numpy() - alpha).mean() < 0.03
+        assert np.abs(model.render(Viewpoint(view.camera)).alpha.numpy() - alpha).mean() < 0.01
 
 
 def test_a_small_picture_is_nearer_the_mean_of_a_large_one_than_its_samples_are(trained):
@@ -49,8 +47,7 @@ def test_a_small_picture_is_nearer_the_mean_of_a_large_one_than_its_samples_are(
         small = model.render(Viewpoint(view.camera.scaled(1 / 3))).colour.permute(1, 2, 0).numpy()
         mean = cv2.resize(large, small.shape[1::-1], interpolation=cv2.INTER_AREA)
         damped, sampled = damped + np.mean((small - mean) ** 2), sampled + np.mean((large[1::3, 1::3] - mean) ** 2)
-    print("FIG", damped, sampled)
-    assert damped < 0.8 * sampled
+    assert damped < 0.5 * sampled
 
 
 @pytest.mark.parametrize("method", ["tsdf", "marching-cubes"])
@@ -58,8 +55,7 @@ def test_its_mesh_lies_on_the_subject(trained, tmp_path, method):
     nvs.export_mesh(project=trained, method=method, frame="source", output=tmp_path / "mesh.ply", device="cpu")
     vertices = trimesh.load(tmp_path / "mesh.ply", process=False).vertices
     distances = still_life().distance(vertices[np.linalg.norm(vertices[:, :2], axis=1) < 1.1])
-    print("FIG", np.median(distances))
-    assert np.median(distances) < 0.05  # two pixels
+    assert np.median(distances) < 0.02  # under a pixel
 
 
 def test_resuming_ends_as_an_unbroken_run_does_and_a_new_run_can_start_from_it(trained, tmp_path, monkeypatch):

@@ -159,7 +159,8 @@ def prefetch(typing: Any, memory: Any, at: Any) -> Any:
     """Start fetching a cache line. Any address will do."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        line = builder.bitcast(address(context, builder, memory, *arguments, lanes=1)[0], cgutils.voidptr_t)
+        element, _ = address(context, builder, memory, arguments[0], arguments[1], 1)
+        line = builder.bitcast(element, cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT, INT, INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [line, INT(0), INT(3), INT(1)])  # to read, into every level, as data

@@ -36,7 +36,7 @@ _JOB = 8 * _CHUNK
 _HIGH_X = np.repeat(np.array([0, 1, 0, 1], np.float32), FEATURES)
 _HIGH_Y = np.repeat(np.array([0, 0, 1, 1], np.float32), FEATURES)
 
-_cell_along, _vertex_entry, _damping = map(bind, (hash_grid.cell_along, hash_grid.vertex_entry, hash_grid.damping))
+_cell_along, _vertex_entry, _damping = bind(hash_grid.cell_along), bind(hash_grid.vertex_entry), bind(hash_grid.damping)
 
 
 @inline

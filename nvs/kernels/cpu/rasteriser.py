@@ -87,8 +87,8 @@ def _blend(
             accumulate(state, MEDIAN_PLANE * LAYER + here, where((light > 0.5) & (light_after <= 0.5), depth, 0.0))
             for axis in range(3):
                 accumulate(state, (NORMAL_PLANE + axis) * LAYER + here, weight * broadcast(records, at + NORMAL + axis))
-        coloured |= bit & -np.int64(any_lane(counts))
-        lit ^= bit & np.int64(any_lane(light_after > MIN_TRANSMITTANCE)) - 1
+        coloured |= bit & -int(any_lane(counts))
+        lit ^= bit & int(any_lane(light_after > MIN_TRANSMITTANCE)) - 1
     return coloured, lit
 
 

@@ -178,7 +178,7 @@ def _backward(
         region = place(tile, width, height)
         _begin(state, region, planes, d_planes, plane_count)
         for pair in range(first, end):
-            coming = np.uint64(min(pair + _AHEAD, end - 1))
+            coming = np.uint64(min(pair + _AHEAD, end - 1))  # type: ignore[arg-type]
             prefetch(records, splats[coming] * RECORD)
             prefetch(d_slots, slots[coming] * RECORD)
             todo = patches[np.uint64(pair)]

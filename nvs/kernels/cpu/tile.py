@@ -67,7 +67,7 @@ def light_up(state: Memory, layer: int, region: tuple[int, int, int, int]) -> in
     for patch in range(PATCHES):
         inside = (load(LANE_X, 0) + PATCH_X[patch] < width - left) & (load(LANE_Y, 0) + PATCH_Y[patch] < height - top)
         store(state, layer * LAYER + patch * LANES, where(inside, 1.0, 0.0))
-        lit |= np.int64(any_lane(inside)) << patch
+        lit |= int(any_lane(inside)) << patch
     return lit
 
 
@@ -115,7 +115,7 @@ def find_patches(records: Memory, splats: Memory, first: int, end: int, left: in
     for half in range(SIDE // 2):
         store(row_bits, half * LANES, _row_bits(ellipse, 2 * half) + _row_bits(ellipse, 2 * half + 1) * (1 << SIDE))
     for lane in range(min(LANES, end - first)):
-        bits = 0
+        bits = np.int64(0)
         for half in range(SIDE // 2):
             bits |= np.int64(row_bits[half * LANES + lane]) << 2 * SIDE * half
         patches[first + lane] = bits

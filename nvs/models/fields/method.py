@@ -97,6 +97,7 @@ class Field(Schedule):
     def _compose(self, stage: Stage, hull: Tensor | None, background: Colour, seed: int) -> FieldModel:
         generator = torch.Generator().manual_seed(seed)
         sampler: Sampler
+        warp: warps.Warp
         if hull is not None:
             step = min(max(self.pixels_per_step * stage.footprint, 2 / 1024), 2 / occupancy.SIDE)
             marching = Marching(step, stage.near, self.faintest, self.thinnest, self.object_distortion)

@@ -57,7 +57,8 @@ def regrow(table: Tensor, plan: Regrowth, fading: float) -> Tensor:
     x, y, z = log_scales.unbind(1)
     longest = torch.stack([(x >= y) & (x >= z), (y > x) & (y >= z), (z > x) & (z > y)], 1)
     reach = log_scales.exp() * longest * (sides * _OFFSET)
-    for axis, direction in enumerate(rotated_axes(table[:, QUATERNION:OPACITY_LOGIT].unbind(1))):
+    real, i, j, k = table[:, QUATERNION:OPACITY_LOGIT].unbind(1)
+    for axis, direction in enumerate(rotated_axes((real, i, j, k))):
         table[:, POSITION:LOG_SCALE] += torch.stack(direction, 1) * reach[:, axis, None]
     log_scales += sides.abs() * torch.where(longest, math.log(_SHORTER), math.log(_THINNER))
     opacities = table[:, OPACITY_LOGIT].sigmoid() * torch.where(sides[:, 0] != 0, _FAINTER * fading, fading)

@@ -32,9 +32,9 @@ def trial():
 def small_hull():
     """Photos with alpha get a small occupancy grid, even if their subject overflows them and so has no visual hull."""
 
-    def hull_or_ball(photos, side):
+    def hull_or_ball(photos, points, side):
         ball = np.linalg.norm(np.indices((side,) * 3) - side / 2, axis=0) < side / 2
-        return visual_hull(photos, side) or Hull(np.zeros(3), 1.2, ball)
+        return visual_hull(photos, points, side) or Hull(np.zeros(3), 1.2, ball)
 
     with mock.patch.object(occupancy, "SIDE", 16), mock.patch.object(method, "visual_hull", hull_or_ball):
         yield
