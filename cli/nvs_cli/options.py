@@ -28,7 +28,7 @@ Source = Annotated[
     Argument(
         metavar="SOURCE",
         readable=False,
-        help="A folder of JPEG or PNG photos; or a COLMAP model, a transforms.json, or a Blender or LLFF scene.",
+        help="A folder of photos or a video; or a COLMAP model, a transforms.json, or a Blender, LLFF or DTU scene.",
     ),
 ]
 MaxSize = Annotated[int, Option("--max-size", metavar="PX", help="Shrink larger pictures to this long side.")]
@@ -39,6 +39,26 @@ Masks = Annotated[
 ObjectMasks = Annotated[
     Path | None,
     Option("--object-masks", metavar="DIR", readable=False, help="A mask for each picture; black is empty space."),
+]
+Lens = Annotated[
+    str | None,
+    Option(
+        "--lens",
+        metavar="KIND",
+        help="perspective, fisheye or equirectangular. By default panoramas are recognised, and the rest perspective.",
+    ),
+]
+Up = Annotated[
+    str | None,
+    Option(
+        "--up",
+        metavar="AXIS",
+        help="Which way is up: z, -y, 0,1,1 and so on, in a posed source's frame or else as cameras.png shows without "
+        "it; or the cameras' top, or their back if they look straight down.",
+    ),
+]
+VideoFrames = Annotated[
+    int | None, Option("--frames", metavar="N", help="How many to take from a video. By default it follows the motion.")
 ]
 Force = Annotated[
     bool, Option("--force", help="Replace an existing project's pictures and cameras. Its runs and outputs are kept.")

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from nvs.api.eval import eval
 from nvs.api.run import RunResult, check_training, run
 from nvs.errors import NvsError
-from nvs.project.directory import MANIFEST, read_manifest
+from nvs.project.layout import MANIFEST, read_manifest
 from nvs.project.writing import check_destination
 from nvs.synthetic.still_life import write_photos
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from nvs.errors import NvsError
-from nvs.project.directory import MANIFEST, POINTS, TRANSFORMS, Project
+from nvs.project.directory import Project
+from nvs.project.layout import MANIFEST, PROCESS_FILES, PROCESS_FOLDERS
 
-_PROJECT_INPUTS = ("images", "masks", "colmap", MANIFEST, POINTS, TRANSFORMS)
+_PROJECT_INPUTS = (MANIFEST, *PROCESS_FILES, *PROCESS_FOLDERS)
 
 
 @contextmanager
@@ -21,8 +22,12 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def check_destination(project: Project, path: Path, *, is_folder: bool) -> None:
-    """Refuse, before the slow work, a place that cannot be written or that holds the project's own input."""
+    """Refuse, before the slow work, a place that cannot be written, holds the project's input, or is led astray."""
     with writing(path):
+        if path.absolute().is_relative_to(root := project.root.absolute()) and path.absolute() != root:
+            inside = path.absolute().relative_to(root)
+            if inside.parts[0] in ("renders", "exports") and ".." not in inside.parts:
+                project.own_path(inside.as_posix())
         target = path.resolve()
         existing = [place for place in (target, *target.parents) if place.exists()]
         for name in _PROJECT_INPUTS:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 
@@ -44,6 +44,7 @@ def export_mesh(
     resolution: int | None = None,
     level: float | None = None,
     frame: str = "upright",
+    gps: bool = False,
 ) -> ExportMeshResult:
     """Write a run's surface, with vertex colours, to a .glb, .obj or .ply file; by default exports/RUN.glb.
 
@@ -51,6 +52,7 @@ def export_mesh(
     `method` is tsdf, which fuses rendered depth, or marching-cubes, which follows one `level` of the model's density;
     by default the level that agrees best with rendered depth.
     `frame` is upright, for the axes customary in the format, or source, for a posed input's own coordinates.
+    `gps` writes where on Earth the origin is into the file, which otherwise gives no place away.
     """
     check_choice("--method", method, _METHODS)
     check_choice("--frame", frame, ("upright", "source"))
@@ -63,6 +65,8 @@ def export_mesh(
     if output is not None and Path(output).suffix.lower() not in MESH_FORMATS:
         raise NvsError(f"Cannot tell a mesh format from the name {output}. End it in one of {', '.join(MESH_FORMATS)}.")
     opened, model = load_run(project, run, device)
+    if gps and opened.project.gps_origin is None:
+        raise NvsError("The project has no GPS position: its photos had none that could place it. Leave out --gps.")
     output = opened.project.exports_folder / f"{opened.name}.glb" if output is None else Path(output)
     check_destination(opened.project, output, is_folder=False)
 
@@ -70,6 +74,8 @@ def export_mesh(
     built = _METHODS[method](model, opened.training_views, resolution, has_alpha=opened.project.has_alpha, **options)
     upright = MESH_FORMATS[output.suffix.lower()].upright
     mesh = built.mesh.transformed(upright if frame == "upright" else np.linalg.inv(opened.project.source_to_project))
+    if gps:
+        mesh = replace(mesh, facts={"gps_origin": opened.project.gps_origin})
     with writing(output):
         write_mesh(output, mesh)
     counts = len(mesh.vertices), len(mesh.faces)

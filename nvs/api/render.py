@@ -16,7 +16,7 @@ from nvs.formats.video import write_video
 from nvs.geometry.paths import reframed, typical_camera
 from nvs.project.runs import Run
 from nvs.project.views import View
-from nvs.rendering.flights import FLIGHTS, FRAME_RATE, in_counting_order, plan_flight
+from nvs.rendering.flights import FLIGHTS, FRAME_RATE, plan_flight
 from nvs.rendering.folders import frame_names, frames_in, write_pictures
 from nvs.rendering.pictures import CHANNELS, colour_picture, viewpoint_of
 
@@ -121,4 +121,4 @@ def _views_of(run: Run, split: str) -> list[View]:
     views = run.training_views if split == "train" else run.held_out_views
     if not views:
         raise NvsError(f"The run '{run.name}' held no photos out. Use --path train, or `nvs train --holdout 8` first.")
-    return in_counting_order(views)
+    return views

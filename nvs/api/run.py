@@ -41,6 +41,9 @@ def run(
     max_size: int = 1600,
     masks: str | Path | None = None,
     object_masks: str | Path | None = None,
+    lens: str | None = None,
+    up: str | None = None,
+    frames: int | None = None,
     force: bool = False,
     time: str | float | None = None,
     steps: int | None = None,
@@ -54,11 +57,13 @@ def run(
     """
     budget = check_training(time, steps, holdout, device)
     root, skipped = locate_project(project), []
-    if is_processed(source, project=root, max_size=max_size, masks=masks, object_masks=object_masks):
+    options: dict[str, Any] = {"max_size": max_size, "masks": masks, "object_masks": object_masks}
+    options |= {"lens": lens, "up": up, "frames": frames}
+    if is_processed(source, project=root, **options):
         progress.note("The project holds these pictures already.")
         skipped.append("process")
     else:
-        process(source, project=root, max_size=max_size, masks=masks, object_masks=object_masks, force=force)
+        process(source, project=root, force=force, **options)
 
     opened = open_project(root)
     trained = _run_to_keep(opened, budget, holdout)

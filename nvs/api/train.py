@@ -17,6 +17,7 @@ from nvs.models.learning import Learner, Method, TrainingSet
 from nvs.models.methods import make_method
 from nvs.project.corrections import Corrections
 from nvs.project.directory import Project, open_project
+from nvs.project.layout import RUN_LOCK
 from nvs.project.photos import Photos
 from nvs.project.runs import Run, RunConfig, check_name_is_free, create_run, held_out_names, open_run, views_to_train_on
 from nvs.training.adjustment import Adjustment
@@ -194,10 +195,13 @@ def _spend(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent) -> 
 @contextmanager
 def _only_writer(run: Run) -> Iterator[None]:
     try:
-        held = FileLock(run.folder / ".lock").acquire(blocking=False)
+        held = FileLock(run.folder / RUN_LOCK).acquire(blocking=False)
     except Timeout as error:
         raise NvsError(f"The run '{run.name}' is being trained by another process. Wait for it, or stop it.") from error
     with held:
+        for pattern in (".partial-*.safetensors", ".tmp*"):  # half a checkpoint, left by a kill
+            for leftover in run.folder.glob(pattern):
+                leftover.unlink()
         yield
 
 

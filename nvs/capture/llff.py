@@ -46,7 +46,7 @@ def _pictures(source: Path, count: int, full_width: int) -> list[Path]:
         if pictures:
             mismatches.append(f"{len(pictures)} in {folder.name}/")
     if not mismatches:
-        raise NvsError(f"{source / POSES_FILE} has no JPEG or PNG pictures beside it. Put them in {source / 'images'}.")
+        raise NvsError(f"{source / POSES_FILE} has no pictures beside it. Put them in {source / 'images'}.")
     raise NvsError(
         f"{source / POSES_FILE} has {count} poses, but the pictures number {', '.join(mismatches)}, so they cannot be "
         "paired. Restore the pictures that were posed, or give their folder instead, and the poses will be estimated."

@@ -7,9 +7,10 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from nvs import progress
-from nvs.capture.shots import Capture, Shot, folded, same_shape, some_of
+from nvs.capture.shots import Capture, Shot, same_shape, some_of
 from nvs.capture.sources import list_files
 from nvs.errors import NvsError
+from nvs.formats.names import folded
 from nvs.formats.pictures import SUFFIXES, UnreadablePicture, read_info, read_picture
 
 
@@ -35,7 +36,7 @@ def read_mask(path: Path, shot: Shot) -> np.ndarray:
     try:
         pixels = read_info(path).stand_upright(read_picture(path).pixels)
     except UnreadablePicture as error:
-        raise NvsError(f"Cannot use the mask {path}: {error.reason}. Replace it.") from error
+        raise NvsError(f"Cannot use the mask {path}: {error.reason}.") from error
     mask = pixels[..., :3].max(-1)
     if pixels.shape[-1] == 4:  # a cut-out, or black strokes on a clear layer
         alpha = pixels[..., 3]
@@ -75,4 +76,4 @@ def _pair(shots: list[Shot], folder: Path) -> dict[str, Path]:
 def _mask_names(name: str) -> Iterator[str]:
     path = PurePosixPath(folded(name))
     for start in (path, path.with_suffix("")):
-        yield from (f"{start}{suffix}" for suffix in reversed(SUFFIXES))
+        yield from (f"{start}{suffix}" for suffix in SUFFIXES)

@@ -1,6 +1,6 @@
 """Choosing which pictures to match, so that the work grows in step with their number."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import combinations
 
 import numpy as np
@@ -21,9 +21,8 @@ def choose_pairs(count: int, descriptors: Callable[[int], np.ndarray], partners:
         return list(combinations(range(count), 2))
     pairs = {(first, first + step) for step in range(1, partners // 3 + 1) for first in range(count - step)}
     summaries = _summaries(count, descriptors)
-    likeness = summaries @ summaries.T
-    np.fill_diagonal(likeness, -np.inf)
-    for first, row in enumerate(likeness):
+    for first, row in enumerate(_likenesses(summaries)):
+        row[first] = -np.inf
         ranked = np.argsort(-row)
         # A burst of near-identical frames would only pick itself, so a few partners come from further down.
         for second in (*ranked[:partners], *ranked[partners : -1 : partners // 2][1:3]):
@@ -45,6 +44,12 @@ def choose_posed_pairs(poses: np.ndarray) -> list[tuple[int, int]]:
         ranked = [int(second) for second in np.argsort(costs, kind="stable") if usable[first, second]]
         pairs |= {(min(first, ranked[rank]), max(first, ranked[rank])) for rank in _RANKS if rank < len(ranked)}
     return sorted(pairs)
+
+
+def _likenesses(summaries: np.ndarray) -> Iterator[np.ndarray]:
+    """Each picture's with all, a block at a time so that memory does not grow with the square."""
+    for start in range(0, len(summaries), 256):
+        yield from summaries[start : start + 256] @ summaries.T
 
 
 def _summaries(count: int, descriptors: Callable[[int], np.ndarray]) -> np.ndarray:

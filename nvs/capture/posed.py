@@ -64,7 +64,7 @@ def read_transforms_scene(path: Path) -> Capture:
     for frame, file in zip(transforms.frames, files, strict=True):
         name = _name_below(folder, file)
         if frame.split is None and has_training_list:
-            capture.left_out[name] = "it is in none of the dataset's splits"
+            capture.left_out[name] = "it is in none of the dataset's splits; add it to train_filenames to use it"
         else:
             _add_frame(capture, name, file, frame, path.parent)
     if transforms.points_path and (points_path := listed_file(path.parent, transforms.points_path)).is_file():
@@ -97,7 +97,10 @@ def _name_below(folder: Path, file: Path) -> str:
 
 def _picture_path(folder: Path, frame: Frame) -> Path:
     """Blender scenes and instant-ngp leave the suffix out."""
-    candidates = [_absolute(listed_file(folder, frame.file_path + suffix)) for suffix in ("", *reversed(SUFFIXES))]
+    candidates = [
+        _absolute(listed_file(folder, frame.file_path + suffix))
+        for suffix in ("", *SUFFIXES, *map(str.upper, SUFFIXES))
+    ]
     return next((path for path in candidates if path.is_file()), candidates[0])
 
 

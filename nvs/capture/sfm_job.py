@@ -1,8 +1,11 @@
-"""What `estimation` asks of `sfm_worker`. Both work in one folder, and all of these names are relative to it."""
+"""What `estimation` asks of `sfm_worker`, and what comes back. Paths are relative to the attempt's folder."""
 
 from dataclasses import dataclass
 
-JOB_FILE, PICTURES, MASKS, MODEL = "job.json", "pictures", "masks", "model"
+JOB_FILE, PICTURES = "job.json", "../pictures"
+RESULT = "result"  # a folder with a COLMAP model, if one was found, and the evidence
+EVIDENCE_FILE = "evidence.json"
+PANORAMA_GAIN = 2  # a panorama is searched at this many times the size, for twice as many features
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,17 @@ class Effort:
 @dataclass(frozen=True)
 class JobPicture:
     name: str  # plain ASCII; COLMAP loses others
-    long_side: int
+    width: int
+    height: int
     group: int  # pictures of one group share a lens
+    optics: str  # see shots.Optics
     focal: float | None  # in pixels, if EXIF tells
-    centre: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """On one picture, to tell why it was not placed."""
+
+    features: int
+    matches: int  # with its best partner
+    elsewhere: bool  # whether it is in a model other than the largest

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,11 +14,14 @@ import numpy as np
 
 from nvs import progress
 from nvs.formats.colmap import SparseModel
-from nvs.formats.pictures import PictureInfo, UnreadablePicture, read_info
+from nvs.formats.names import folded
+from nvs.formats.picture_info import PictureInfo
+from nvs.formats.pictures import UnreadablePicture, read_info
 from nvs.formats.transforms import Split
 from nvs.geometry.lens import Lens
 
-Kind = Literal["photos", "colmap", "transforms", "blender", "llff"]
+Kind = Literal["photos", "video", "colmap", "transforms", "blender", "llff", "dtu"]
+Optics = Literal["perspective", "fisheye", "equirectangular"]
 Result = TypeVar("Result")
 
 _MOST_THREADS = 8  # each holds a full-size picture, several times over
@@ -32,6 +34,7 @@ class Shot:
     name: str  # its path below the source's picture folder
     path: Path
     info: PictureInfo
+    optics: Optics = "perspective"  # what kind of lens to estimate
     lens: Lens | None = None  # lens and pose are unknown for photos, until they are estimated
     pose: np.ndarray | None = None  # [4, 4], in the source's frame
     posed_as_stored: bool = False  # lens and pose describe the stored pixels, not the picture stood upright
@@ -43,6 +46,14 @@ class Shot:
     depth_bounds: tuple[float, float] | None = None
 
     @property
+    def is_panorama(self) -> bool:
+        return self.optics == "equirectangular" if self.lens is None else self.lens.is_panorama
+
+    @property
+    def files(self) -> list[Path]:
+        return list(filter(None, (self.path, *self.masks, *self.inverted_masks, self.object_mask)))
+
+    @property
     def size(self) -> tuple[int, int]:
         """Width and height of the pixels that the lens describes."""
         return (self.info.width, self.info.height) if self.posed_as_stored else self.info.upright_size
@@ -52,16 +63,21 @@ class Shot:
 class Capture:
     kind: Kind
     shots: list[Shot] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)  # name: why
+    left_out: dict[str, str] = field(default_factory=dict)  # name: why, and what to do
+    videos: dict[str, Path] = field(default_factory=dict)  # by name; their frames become shots later
     points: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))
     colours: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.uint8))
     reprojection_error: float | None = None  # the mean in pixels, where nvs found the points
     estimated: SparseModel | None = None  # where nvs found the poses; its images are named as the shots are
 
+    @property
+    def needs_poses(self) -> bool:
+        return self.kind in ("photos", "video")
+
     def inspect(self, name: str, path: Path) -> PictureInfo | None:
         """The picture's header; or None, with the reason on record, if it must be left out."""
         if not path.is_file():
-            self.left_out[name] = "the file is missing"
+            self.left_out[name] = "the file is missing; restore it, unless it was removed on purpose"
             return None
         try:
             return read_info(path)
@@ -92,16 +108,19 @@ class Capture:
         self.shots = kept
         return results
 
-    def digest(self) -> str:
+    def digest(self, mask_files: Sequence[Sequence[Path]] = ()) -> str:
         """Changes when anything in the source that bears on the project does, but not when the source is moved."""
         digest = hashlib.sha256(self.points.tobytes() + self.colours.tobytes())
+        files = [*self.videos.values(), *(path for kind in mask_files for path in kind)]
+        digest.update(ascii([*self.videos, *([path.name for path in kind] for kind in mask_files)]).encode())
         for shot in self.shots:
             roles = (len(shot.masks), len(shot.inverted_masks), shot.object_mask is not None)
             pose = None if shot.pose is None else shot.pose.round(9).tolist()
             digest.update(ascii((shot.name, shot.lens, pose, shot.split, shot.time, shot.depth_bounds, roles)).encode())
-            for path in filter(None, (shot.path, *shot.masks, *shot.inverted_masks, shot.object_mask)):
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            files += shot.files
+        for path in files:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:32]
 
 
@@ -125,27 +144,17 @@ def same_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:
     return abs(small_width * height - small_height * width) <= 1.5 * max(width, height)
 
 
-def folded(name: str) -> str:
-    """The same for names that some file system takes for the same."""
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-def natural_order(name: str) -> tuple[list[str], str]:
-    """A sort key that puts 2.jpg before 10.jpg."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", folded(name))], name
-
-
-def view_stems(names: Sequence[str]) -> dict[str, str]:
-    """For each shot's name, a path without suffix that is safe, and unique, on every file system."""
-    wanted = {name: _safe_stem(name) for name in names}
-    reserved, taken, stems = {folded(stem) for stem in wanted.values()}, set(), {}
-    for name, stem in wanted.items():
+def view_stems(names: Sequence[str]) -> list[str]:
+    """For each name, a path without suffix that is safe, and unique, on every file system."""
+    wanted = [_safe_stem(name) for name in names]
+    reserved, taken, stems = set(map(folded, wanted)), set(), []
+    for stem in wanted:
         unique, number = stem, 1
         while folded(unique) in taken or (number > 1 and folded(unique) in reserved):
             number += 1
             unique = f"{stem}_{number}"
         taken.add(folded(unique))
-        stems[name] = unique
+        stems.append(unique)
     return stems
 
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from nvs import progress
+from nvs.capture.dtu import read_dtu_scene
 from nvs.capture.llff import read_llff_scene
 from nvs.capture.posed import (
     PicturesNotFound,
@@ -12,32 +13,33 @@ from nvs.capture.posed import (
     read_colmap_scene,
     read_transforms_scene,
 )
-from nvs.capture.shots import Capture, Shot, natural_order, some_of
+from nvs.capture.shots import Capture, Shot, some_of
 from nvs.errors import NvsError
+from nvs.formats.dtu import CAMERA_FILES
+from nvs.formats.footage import VIDEO_SUFFIXES, open_footage
 from nvs.formats.llff import POSES_FILE
-from nvs.formats.pictures import SUFFIXES
-from nvs.project.directory import MANIFEST
+from nvs.formats.names import folded, natural_order
+from nvs.formats.pictures import FORMAT_NAMES, SUFFIXES
+from nvs.project.layout import MANIFEST
 
-_PANORAMAS = "panoramas are not supported"
+FEWEST_PHOTOS, MOST_PHOTOS = 3, 20_000
+
 _UNSUPPORTED = {
     suffix: reason
     for suffixes, reason in {
-        ".mp4 .mov .m4v .avi .mkv .webm .mts": "video is not supported; save its frames as JPEG or PNG",
-        ".heic .heif .hif": "HEIC is not supported; convert it to JPEG",
         ".dng .cr2 .cr3 .nef .arw .raf .orf .rw2": "raw photos are not supported; export them as JPEG",
-        ".tif .tiff .webp .avif .jxl .bmp .exr": "its format is not supported; convert it to JPEG or PNG",
-        ".insp .insv .360": _PANORAMAS,
+        ".avif .jxl .bmp .exr": "its format is not supported; convert it to JPEG or PNG",
+        ".insp .insv .360": "it is not stitched; export it from the camera's app as an equirectangular JPEG or MP4",
     }.items()
     for suffix in suffixes.split()
 }
 _COMPANION_FOLDERS = ("mask", "masks", "images_2", "images_4", "images_8")  # the last are small copies of images/
-_UNSUPPORTED_DATASETS = {"cameras.npz": "DTU", "cameras_sphere.npz": "DTU"}
 
 
 def read_source(source: Path, passed_over: list[Path]) -> Capture:
     """List what `source` holds, reading only headers and poses. Photos in the `passed_over` folders are not its own."""
     if not source.exists():
-        raise NvsError(f"{source} does not exist. Give a folder of photos, or of a posed dataset.")
+        raise NvsError(f"{source} does not exist. Give a folder of photos, a video or a posed dataset.")
     if source.is_file():
         capture = _read_file(source, passed_over)
     elif (source / "transforms.json").is_file():
@@ -48,18 +50,23 @@ def read_source(source: Path, passed_over: list[Path]) -> Capture:
         capture = _read_colmap_or_llff(source, models, passed_over)
     elif (source / POSES_FILE).is_file():
         capture = read_llff_scene(source, passed_over)
+    elif cameras := [source / name for name in CAMERA_FILES if (source / name).is_file()]:
+        capture = read_dtu_scene(cameras[0], passed_over)
     else:
         capture = _read_photos(source, passed_over)
     capture.shots.sort(key=lambda shot: natural_order(shot.name))
+    _check_count(len(capture.shots))
     require_shots(capture, source)
     return capture
 
 
 def require_shots(capture: Capture, source: Path) -> None:
-    if capture.shots:
+    if capture.shots or capture.videos:
         return
     if not capture.left_out:
-        raise NvsError(f"There are no JPEG or PNG pictures in {source}. Give the folder that holds the photos.")
+        raise NvsError(
+            f"There are no videos and no {FORMAT_NAMES} pictures in {source}. Give the folder that holds the photos."
+        )
     reason = next(iter(capture.left_out.values()))
     names = [name for name, why in capture.left_out.items() if why == reason]
     raise NvsError(f"No picture in {source} can be used. {some_of(names)}: {reason}.")
@@ -91,11 +98,15 @@ def _read_file(source: Path, passed_over: list[Path]) -> Capture:
         return read_blender_scene(source.parent)
     if source.name == POSES_FILE:
         return read_llff_scene(source.parent, passed_over)
+    if source.name in CAMERA_FILES:
+        return read_dtu_scene(source, passed_over)
+    if suffix in VIDEO_SUFFIXES:
+        return _with_videos(Capture("video"), {source.name: source})
     if suffix == ".json":
         return read_transforms_scene(source)
     if suffix in _UNSUPPORTED:
         raise NvsError(f"Cannot use {source}: {_UNSUPPORTED[suffix]}.")
-    raise NvsError(f"{source} is a single file. Give a folder of photos, or of a posed dataset.")
+    raise NvsError(f"{source} is a single file. Give a folder of photos, a video or a posed dataset.")
 
 
 def _read_colmap_or_llff(source: Path, models: list[Path], passed_over: list[Path]) -> Capture:
@@ -109,26 +120,39 @@ def _read_colmap_or_llff(source: Path, models: list[Path], passed_over: list[Pat
 
 
 def _read_photos(source: Path, passed_over: list[Path]) -> Capture:
-    for marker, dataset in _UNSUPPORTED_DATASETS.items():
-        if (source / marker).is_file():
-            raise NvsError(
-                f"{source} is a dataset in the {dataset} format, which is not supported. "
-                "Give its folder of pictures instead, and their poses will be estimated."
-            )
     capture = Capture("photos")
     companions = [source / name for name in _COMPANION_FOLDERS if (source / name).is_dir()]
     companions = [folder for folder in companions if folder.name.startswith("mask") or (source / "images").is_dir()]
     if unasked := [folder.name for folder in companions if folder.resolve() not in map(Path.resolve, passed_over)]:
         progress.note(f"Not taken for photos: the pictures in {some_of(unasked)}.")
-    files = list_files(source, passed_over + companions)
-    photo_stems = {path.with_suffix("") for path in files if path.suffix.lower() in SUFFIXES}
-    for path in files:
-        name, suffix = path.relative_to(source).as_posix(), path.suffix.lower()
-        if suffix in _UNSUPPORTED and path.with_suffix("") not in photo_stems:  # a photo's raw twin is no loss
+    files = {path.relative_to(source).as_posix(): path for path in list_files(source, passed_over + companions)}
+    photos = {name: path for name, path in files.items() if path.suffix.lower() in SUFFIXES}
+    _check_count(len(photos))
+    photo_stems, videos = {folded(str(path.with_suffix(""))) for path in photos.values()}, {}
+    for name, path in files.items():
+        suffix, is_twin = path.suffix.lower(), folded(str(path.with_suffix(""))) in photo_stems
+        if name in photos and (info := capture.inspect(name, path)):
+            capture.shots.append(Shot(name, path, info))
+        elif suffix in _UNSUPPORTED and not is_twin:  # a photo's raw twin is no loss
             capture.left_out[name] = _UNSUPPORTED[suffix]
-        elif suffix in SUFFIXES and (info := capture.inspect(name, path)):
-            if info.is_panorama:
-                capture.left_out[name] = _PANORAMAS
-            else:
-                capture.shots.append(Shot(name, path, info))
+        elif suffix in VIDEO_SUFFIXES and not (is_twin and len(photos) >= FEWEST_PHOTOS):  # nor is its live twin
+            videos[name] = path
+    if videos and len(capture.shots) < FEWEST_PHOTOS:
+        unused = {
+            shot.name: "it lies beside a video, which is used instead; nothing need be done" for shot in capture.shots
+        }
+        return _with_videos(Capture("video", left_out=capture.left_out | unused), videos)
+    capture.left_out |= dict.fromkeys(videos, "it is a video among photos; to use it instead, give it as the source")
     return capture
+
+
+def _with_videos(capture: Capture, videos: dict[str, Path]) -> Capture:
+    for name in sorted(videos, key=natural_order):
+        with open_footage(videos[name]):  # to refuse at once what cannot be used
+            capture.videos[name] = videos[name]
+    return capture
+
+
+def _check_count(count: int) -> None:
+    if count > MOST_PHOTOS:
+        raise NvsError(f"The source has {count:,} pictures, and the limit is {MOST_PHOTOS:,}. Use a part of them.")

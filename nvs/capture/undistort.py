@@ -1,5 +1,6 @@
-"""From a shot to a project's picture: resized, seen through a pinhole, and upright."""
+"""From a shot to a project's picture: resized, seen through a pinhole, and upright. A panorama gives several."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -7,10 +8,12 @@ from pathlib import Path, PurePosixPath
 import cv2
 import numpy as np
 
+from nvs.capture import panoramas
 from nvs.capture.masks import read_mask
 from nvs.capture.shots import Shot
 from nvs.errors import NvsError
-from nvs.formats.pictures import SUFFIXES, copy_without_metadata, read_picture, write_picture
+from nvs.formats.pictures import JPEG_SUFFIXES, LOSSY_SUFFIXES, read_picture, write_picture
+from nvs.formats.stripping import copy_without_metadata
 from nvs.geometry.camera import Camera
 from nvs.geometry.lens import Lens
 from nvs.project.views import View
@@ -27,18 +30,21 @@ class Layers:
     verbatim_suffixes: tuple[str, ...]  # under these, the shot's file holds just these pixels
 
 
+def fitted_size(shot: Shot, max_size: int) -> tuple[int, int]:
+    scale = min(1, max_size / max(shot.size))
+    return max(1, round(shot.size[0] * scale)), max(1, round(shot.size[1] * scale))
+
+
 def read_layers(shot: Shot, max_size: int) -> Layers:
     """Decode a shot and its masks, shrunk to at most `max_size` pixels a side. An object mask becomes alpha."""
-    picture = read_picture(shot.path)
+    picture = read_picture(shot.path, max_size)
     pixels = picture.pixels
     if not shot.posed_as_stored and (shot.info.turns or shot.info.mirrored):
         pixels = shot.info.stand_upright(pixels)
-    scale = min(1, max_size / max(shot.size))
-    size = max(1, round(shot.size[0] * scale)), max(1, round(shot.size[1] * scale))
-    if shot.object_mask is not None:
-        alpha = _resized(read_mask(shot.object_mask, shot), shot.size)
+    size, decoded = fitted_size(shot, max_size), (pixels.shape[1], pixels.shape[0])
+    if shot.object_mask is not None and (alpha := _resized(read_mask(shot.object_mask, shot), decoded)).min() < 255:
         pixels = np.dstack([pixels[..., :3], np.minimum(alpha, pixels[..., 3]) if pixels.shape[-1] == 4 else alpha])
-    if size != shot.size:
+    if size != decoded:
         pixels = _straight(_resized(_premultiplied(pixels), size))
     kept = [read_mask(path, shot) > 127 for path in shot.masks]
     kept += [read_mask(path, shot) == 0 for path in shot.inverted_masks]
@@ -46,33 +52,50 @@ def read_layers(shot: Shot, max_size: int) -> Layers:
     return Layers(pixels, keep, picture.verbatim_suffixes if pixels is picture.pixels else ())
 
 
-def write_view(shot: Shot, stem: str, folder: Path, max_size: int, with_mask: bool) -> tuple[View, bool]:
+def view_names(shot: Shot) -> list[str]:
+    """What its views would be called, if no other had a claim."""
+    name = PurePosixPath(shot.name)
+    faces = range(len(panoramas.FACES))
+    return [str(name.with_stem(f"{name.stem}_{face}")) for face in faces] if shot.is_panorama else [shot.name]
+
+
+def write_views(shot: Shot, stems: list[str], folder: Path, max_size: int, with_mask: bool) -> tuple[list[View], bool]:
     """Write a posed shot into `folder`'s images/ and masks/. Also tells whether its picture marks empty space."""
+    layers = read_layers(shot, panoramas.widest_useful(max_size) if shot.is_panorama else max_size)
+    has_alpha, suffix, views = layers.pixels.shape[-1] == 4, PurePosixPath(shot.name).suffix, []
+    if suffix.lower() not in ((".png",) if has_alpha else (".png", *JPEG_SUFFIXES)):
+        suffix = ".jpg" if suffix.lower() in LOSSY_SUFFIXES and not has_alpha else ".png"
+    pinholes = _faces(shot, layers, max_size) if shot.is_panorama else [_undistorted(shot, layers)]
+    for stem, (camera, made) in zip(stems, pinholes, strict=True):
+        name = stem + suffix
+        picture_path, mask_path = folder / "images" / name, folder / "masks" / f"{stem}.png" if with_mask else None
+        if suffix.lower() in made.verbatim_suffixes:
+            copy_without_metadata(shot.path, picture_path)
+        else:
+            write_picture(picture_path, made.pixels)
+        if mask_path is not None:
+            write_picture(mask_path, np.full(made.pixels.shape[:2], 255, np.uint8) if made.keep is None else made.keep)
+        views.append(View(name, camera, picture_path, mask_path, shot.split, shot.time, shot.depth_bounds))
+    return views, has_alpha
+
+
+def _undistorted(shot: Shot, layers: Layers) -> tuple[Camera, Layers]:
     assert shot.lens is not None and shot.pose is not None
-    layers = read_layers(shot, max_size)
-    pixels, keep = layers.pixels, layers.keep
-    lens = shot.lens.resized(pixels.shape[1], pixels.shape[0])
+    lens = shot.lens.resized(layers.pixels.shape[1], layers.pixels.shape[0])
     if not lens.is_pinhole:
-        sources = _source_pixels(lens)
-        pixels = _straight(_remapped(_premultiplied(pixels), sources, cv2.INTER_CUBIC))
-        keep = None if keep is None else _whole(_remapped(keep, sources, cv2.INTER_LINEAR))
-        lens = pinhole_within(lens)
+        layers, lens = _remapped(layers, _source_pixels(lens), cv2.BORDER_REPLICATE), pinhole_within(lens)
     camera = Camera(lens.width, lens.height, lens.fx, lens.fy, lens.cx, lens.cy, shot.pose)
     for _ in range(shot.info.turns if shot.posed_as_stored and not shot.info.mirrored else 0):
-        camera, pixels, keep = _turned(camera), np.rot90(pixels), None if keep is None else np.rot90(keep)
+        camera = _turned(camera)
+        layers = Layers(np.rot90(layers.pixels), None if layers.keep is None else np.rot90(layers.keep), ())
+    return camera, layers
 
-    has_alpha, suffix = pixels.shape[-1] == 4, PurePosixPath(shot.name).suffix
-    if suffix.lower() not in ((".png",) if has_alpha else SUFFIXES):
-        suffix = ".png"
-    name = stem + suffix
-    picture_path, mask_path = folder / "images" / name, folder / "masks" / f"{stem}.png" if with_mask else None
-    if pixels is layers.pixels and suffix.lower() in layers.verbatim_suffixes:
-        copy_without_metadata(shot.path, picture_path)
-    else:
-        write_picture(picture_path, pixels)
-    if mask_path is not None:
-        write_picture(mask_path, np.full(pixels.shape[:2], 255, np.uint8) if keep is None else keep)
-    return View(name, camera, picture_path, mask_path, shot.split, shot.time, shot.depth_bounds), has_alpha
+
+def _faces(shot: Shot, layers: Layers, max_size: int) -> Iterator[tuple[Camera, Layers]]:
+    lens = Lens.panorama(layers.pixels.shape[1], layers.pixels.shape[0])
+    for face in range(len(panoramas.FACES)):
+        camera, sources = panoramas.face_camera(lens, face, max_size), panoramas.face_sources(lens, face, max_size)
+        yield camera.at(shot.pose @ camera.pose), _remapped(layers, sources, cv2.BORDER_WRAP)
 
 
 @lru_cache(maxsize=64)
@@ -113,8 +136,12 @@ def _resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA if size[0] < pixels.shape[1] else cv2.INTER_LINEAR)
 
 
-def _remapped(pixels: np.ndarray, sources: np.ndarray, interpolation: int) -> np.ndarray:
-    return cv2.remap(pixels, sources[..., 0], sources[..., 1], interpolation, borderMode=cv2.BORDER_REPLICATE)
+def _remapped(layers: Layers, sources: np.ndarray, border: int) -> Layers:
+    def remap(values: np.ndarray, interpolation: int) -> np.ndarray:
+        return cv2.remap(values, sources[..., 0], sources[..., 1], interpolation, borderMode=border)
+
+    keep = None if layers.keep is None else _whole(remap(layers.keep, cv2.INTER_LINEAR))
+    return Layers(_straight(remap(_premultiplied(layers.pixels), cv2.INTER_CUBIC)), keep, ())
 
 
 def _whole(keep: np.ndarray) -> np.ndarray:

@@ -126,7 +126,7 @@ def _blaming(path: Path) -> Iterator[Path]:
 
 def _parameter_count(model: str) -> int:
     if model == "EQUIRECTANGULAR":
-        raise NvsError("The COLMAP model holds panoramas, which are not supported. Use ordinary photos.")
+        return 2  # its width and height
     if model not in LENS_MODELS:
         raise ValueError(f"the camera model {model} is unknown")
     return sum(LENS_MODELS[model]) + 2
@@ -135,9 +135,12 @@ def _parameter_count(model: str) -> int:
 def _lens(model: str, width: int, height: int, values: tuple[float, ...]) -> Lens:
     if len(values) != _parameter_count(model):
         raise ValueError(f"a {model} camera takes {_parameter_count(model)} parameters, not {len(values)}")
-    focals = LENS_MODELS[model][0]
-    cx, cy, *coefficients = values[focals:]
-    lens = Lens(model, width, height, values[0], values[focals - 1], cx, cy, tuple(coefficients))
+    if model == "EQUIRECTANGULAR":
+        lens = Lens.panorama(width, height)
+    else:
+        focals = LENS_MODELS[model][0]
+        cx, cy, *coefficients = values[focals:]
+        lens = Lens(model, width, height, values[0], values[focals - 1], cx, cy, tuple(coefficients))
     if not lens.is_plausible:
         raise ValueError("a camera's size or parameters are not valid")
     return lens

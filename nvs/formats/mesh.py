@@ -3,7 +3,7 @@
 import json
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +19,7 @@ class Mesh:
     vertices: np.ndarray  # float64 [V, 3]
     faces: np.ndarray  # int [F, 3], anticlockwise from outside
     colours: np.ndarray  # uint8 sRGB [V, 3]
+    facts: dict[str, Any] = field(default_factory=dict)  # JSON values, which its file is to state
 
     def transformed(self, matrix: np.ndarray) -> "Mesh":
         """Moved by a [4, 4] matrix that does not mirror."""
@@ -54,6 +55,7 @@ def _write_ply(file: BinaryIO, mesh: Mesh) -> None:
     header = [
         "ply",
         "format binary_little_endian 1.0",
+        *(f"comment {name} {json.dumps(value)}" for name, value in mesh.facts.items()),
         f"element vertex {len(mesh.vertices)}",
         *(f"property {name} {axis}" for axis in "xyz"),
         *(f"property uchar {channel}" for channel in ("red", "green", "blue")),
@@ -71,6 +73,7 @@ def _write_ply(file: BinaryIO, mesh: Mesh) -> None:
 def _write_obj(file: BinaryIO, mesh: Mesh) -> None:
     decimals = max(0, 7 - int(np.log10(_extent(mesh))))
     vertex_line = "v" + f" %.{decimals}f" * 3 + " %.4f" * 3
+    file.writelines(f"# {name} {json.dumps(value)}\n".encode() for name, value in mesh.facts.items())
     np.savetxt(file, np.hstack([mesh.vertices, mesh.colours / 255]), vertex_line)
     np.savetxt(file, mesh.faces + 1, "f %d %d %d")
 
@@ -91,7 +94,7 @@ def _write_glb(file: BinaryIO, mesh: Mesh) -> None:
     per_vertex = {"componentType": float_type, "type": "VEC3", "count": len(positions)}
     primitive = {"attributes": {"POSITION": 0, "NORMAL": 1, "COLOR_0": 2}, "indices": 3, "material": 0}
     document: dict[str, Any] = {
-        "asset": {"version": "2.0", "generator": "nvs"},
+        "asset": {"version": "2.0", "generator": "nvs", **({"extras": mesh.facts} if mesh.facts else {})},
         "scene": 0,
         "scenes": [{"nodes": [0]}],
         "nodes": [{"mesh": 0, "translation": offset.tolist()}],

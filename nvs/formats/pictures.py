@@ -1,7 +1,6 @@
-"""Reading people's JPEG and PNG pictures as 8-bit sRGB, and storing them without their metadata."""
+"""Reading people's pictures as 8-bit sRGB."""
 
 import io
-import re
 import struct
 import warnings
 from collections.abc import Iterator
@@ -11,47 +10,30 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+import pi_heif
+from PIL import Image, ImageCms
 
 from nvs.errors import NvsError
 from nvs.formats.files import replacing
+from nvs.formats.picture_info import PictureInfo, describe
 
-SUFFIXES = (".jpg", ".jpeg", ".png")
-MOST_PIXELS = 2 * 89_478_485  # Pillow's own limit
+JPEG_SUFFIXES = (".jpg", ".jpeg")
+LOSSY_SUFFIXES = (*JPEG_SUFFIXES, ".heic", ".heif", ".hif", ".webp")
+SUFFIXES = (".png", *LOSSY_SUFFIXES, ".tif", ".tiff")
+FORMAT_NAMES = "JPEG, PNG, HEIC, WebP or TIFF"
+MOST_PIXELS = 300_000_000
 
-# EXIF orientation: (mirror left to right first, then this many quarter turns anticlockwise)
-_ORIENTATIONS = {1: (False, 0), 2: (True, 0), 3: (False, 2), 4: (True, 2)}
-_ORIENTATIONS |= {5: (True, 1), 6: (False, 3), 7: (True, 3), 8: (False, 1)}
-_MILLIMETRES_PER_UNIT = {2: 25.4, 3: 10.0, 4: 1.0}
-_FULL_FRAME_DIAGONAL = 43.27  # millimetres
-_JPEG_MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")
+_P3_PRIMARIES = 12  # in H.273
+# Linear Display P3 to linear sRGB, from their primaries. The two share their white and their curve.
+_P3_TO_SRGB = np.array([[1.22494, -0.22494, 0], [-0.04206, 1.04206, 0], [-0.01964, -0.07864, 1.09828]], np.float32)
+
+pi_heif.register_heif_opener()
 
 
 class UnreadablePicture(NvsError):
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(f"Cannot use the picture {path}: {reason}. Replace it or remove it.")
-        self.reason = reason
-
-
-@dataclass(frozen=True)
-class PictureInfo:
-    """What a picture's header says. Sizes are those of the stored pixels."""
-
-    width: int
-    height: int
-    mirrored: bool
-    turns: int  # quarter turns anticlockwise that stand it upright, after any mirroring
-    device: str  # equal for pictures from one camera at one zoom
-    focal: float | None  # in pixels
-    pitch: float | None  # a drone gimbal's, in radians above the horizon
-    is_panorama: bool
-
-    @property
-    def upright_size(self) -> tuple[int, int]:
-        return (self.height, self.width) if self.turns % 2 else (self.width, self.height)
-
-    def stand_upright(self, pixels: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(np.rot90(pixels[:, ::-1] if self.mirrored else pixels, self.turns))
+    def __init__(self, path: Path, cause: str, remedy: str = "copy it from the camera again, or remove it") -> None:
+        self.reason = f"{cause}; {remedy}"
+        super().__init__(f"Cannot use the picture {path}: {self.reason}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,38 +44,38 @@ class Picture:
 
 def read_info(path: Path) -> PictureInfo:
     with _opened(path) as image:
-        # PNG keeps EXIF anywhere in the file; the base class looks no further than the header.
-        exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
-        tags = {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}
-        xmp, (width, height) = image.info.get("xmp", b""), image.size
-    tag = ExifTags.Base
-    mirrored, turns = _ORIENTATIONS.get(tags.get(tag.Orientation, 1), (False, 0))
-    device = repr([tags.get(key) for key in (tag.Make, tag.Model, tag.FocalLength, tag.FocalLengthIn35mmFilm)])
-    gimbal = re.search(rb'GimbalPitchDegree(?:="|>)([-+]?\d+(?:\.\d+)?)', xmp)
-    degrees = float(gimbal[1]) if gimbal else 0  # some drones write 0 whatever the truth
-    pitch = float(np.radians(degrees)) if 0 < abs(degrees) <= 91 else None
-    is_panorama = re.search(rb'ProjectionType(?:="|>)(equirectangular|cylindrical)', xmp) is not None
-    return PictureInfo(width, height, mirrored, turns, device, _focal(tags, width, height), pitch, is_panorama)
+        return describe(image)
 
 
-def read_picture(path: Path) -> Picture:
+def read_picture(path: Path, enough: int | None = None) -> Picture:
+    """A JPEG may come out shrunk by a whole factor, which is far quicker, but to no less than `enough` pixels long."""
     with _opened(path) as image:
+        (width, height), suffixes = image.size, {"PNG": (".png",), "JPEG": JPEG_SUFFIXES, "MPO": JPEG_SUFFIXES}
+        fitting = [n for n in (8, 4, 2) if enough and width % n == height % n == 0 and max(width, height) >= n * enough]
+        if fitting and image.format in ("JPEG", "MPO"):
+            image.draft(None, (width // fitting[0], height // fitting[0]))
         image.load()
-        suffixes = (".png",) if image.format == "PNG" else (".jpg", ".jpeg")
-        verbatim = image.mode in ("RGB", "L") and not image.has_transparency_data
+        verbatim = image.mode in ("RGB", "L") and not image.has_transparency_data and not fitting
         alpha = np.asarray(image.convert("RGBA"))[..., 3] if image.has_transparency_data else None
+        if image.mode in ("F", "I"):
+            raise UnreadablePicture(path, "its pixels have 32 bits", "export it with 8 or 16")
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
             colour = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
         else:
             colour = image.convert({"L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"))
         to_srgb = _transform_to_srgb(image.info.get("icc_profile") or b"", colour.mode)
         pixels = np.asarray(to_srgb.apply(colour) if to_srgb else colour.convert("RGB"))
+        if (
+            not image.info.get("icc_profile")
+            and image.info.get("nclx_profile", {}).get("color_primaries") == _P3_PRIMARIES
+        ):
+            pixels = _p3_to_srgb(pixels)
         if alpha is not None and alpha.min() < 255:
             pixels, verbatim = np.dstack([pixels, alpha]), image.mode == "RGBA"
         if image.format == "PNG":
             with path.open("rb") as file:
                 verbatim = verbatim and file.read(25)[24] == 8  # the bit depth, which Pillow does not tell
-    return Picture(pixels, suffixes if verbatim and to_srgb is None else ())
+    return Picture(pixels, suffixes.get(image.format or "", ()) if verbatim and to_srgb is None else ())
 
 
 def write_picture(path: Path, pixels: np.ndarray) -> None:
@@ -102,50 +84,36 @@ def write_picture(path: Path, pixels: np.ndarray) -> None:
         Image.fromarray(pixels).save(temporary, quality=97, subsampling=0, compress_level=3)
 
 
-def copy_without_metadata(source: Path, target: Path) -> None:
-    """Copy a JPEG or PNG's compressed pixels bit for bit, and nothing else: no EXIF, XMP, comment or attachment."""
-    content = source.read_bytes()
-    with replacing(target) as temporary:
-        temporary.write_bytes(b"".join(_png_parts(content) if content.startswith(b"\x89PNG") else _jpeg_parts(content)))
+@contextmanager
+def decoding_photos() -> Iterator[None]:
+    """Admit the largest photos, and keep Pillow's remarks off the screen. Enter it before starting threads."""
+    theirs, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MOST_PIXELS // 2  # Pillow refuses at twice its figure
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"PIL\.")
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = theirs
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=("JPEG", "PNG")) as image:
+        with Image.open(path, formats=("JPEG", "PNG", "HEIF", "WEBP", "TIFF")) as image:
             yield image
     except Image.DecompressionBombError as error:
-        raise UnreadablePicture(path, f"it has more than {MOST_PIXELS // 10**6} megapixels") from error
+        raise UnreadablePicture(path, f"it has more than {MOST_PIXELS // 10**6} megapixels", "shrink it") from error
     except Image.UnidentifiedImageError as error:
-        raise UnreadablePicture(path, "it is not a JPEG or PNG picture") from error
-    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
+        raise UnreadablePicture(path, f"it is damaged, or is not a {FORMAT_NAMES} picture") from error
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error) as error:
         cause = getattr(error, "strerror", None)
         raise UnreadablePicture(path, f"it cannot be read ({cause})" if cause else "it is damaged") from error
 
 
-@contextmanager
-def quiet_decoding() -> Iterator[None]:
-    """Keep Pillow's remarks on odd EXIF and large pictures off the screen. Enter it before starting threads."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"PIL\.")
-        yield
-
-
-def _focal(tags: dict, width: int, height: int) -> float | None:
-    def positive(key: int) -> float:
-        try:
-            return max(0.0, float(tags.get(key, 0)))
-        except (TypeError, ValueError, ZeroDivisionError):
-            return 0.0
-
-    tag = ExifTags.Base
-    focal = positive(tag.FocalLengthIn35mmFilm) / _FULL_FRAME_DIAGONAL * float(np.hypot(width, height))
-    if not focal:
-        # The sensor's resolution counts the pixels of the original picture, which may have been larger.
-        original = max(positive(tag.ExifImageWidth), positive(tag.ExifImageHeight)) or max(width, height)
-        unit = _MILLIMETRES_PER_UNIT.get(tags.get(tag.FocalPlaneResolutionUnit, 2), np.inf)
-        focal = positive(tag.FocalLength) * positive(tag.FocalPlaneXResolution) / unit * max(width, height) / original
-    return focal if 0.2 < focal / max(width, height) < 20 else None
+def _p3_to_srgb(pixels: np.ndarray) -> np.ndarray:
+    levels = np.arange(256, dtype=np.float32) / 255
+    linear = np.where(levels > 0.04045, ((levels + 0.055) / 1.055) ** 2.4, levels / 12.92)
+    return np.searchsorted((linear[1:] + linear[:-1]) / 2, linear[pixels] @ _P3_TO_SRGB.T).astype(np.uint8)
 
 
 @lru_cache(maxsize=8)
@@ -159,29 +127,3 @@ def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform 
     probe = Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)).convert(mode)
     change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
     return transform if np.abs(change).max() > 2 else None
-
-
-def _png_parts(content: bytes) -> Iterator[bytes]:
-    yield content[:8]
-    start, kind = 8, b""
-    while kind != b"IEND" and start + 8 <= len(content):
-        length, kind = struct.unpack_from(">I4s", content, start)
-        if kind in (b"IHDR", b"IDAT", b"IEND"):
-            yield content[start : start + length + 12]
-        start += length + 12
-
-
-def _jpeg_parts(content: bytes) -> Iterator[bytes]:
-    yield content[:2]
-    start = 2
-    while (marker := _JPEG_MARKER.search(content, start)) and (kind := marker[0][1]) != 0xD9:
-        start = marker.end() + int.from_bytes(content[marker.end() : marker.end() + 2])
-        if kind == 0xDA:  # a scan: its coded pixels run on to the next marker
-            following = _JPEG_MARKER.search(content, start)
-            start = following.start() if following else len(content)
-        segment = content[marker.start() : start]
-        if segment[4:9] == b"JFIF\0" and kind == 0xE0:  # it fixes the colour coding; its thumbnail goes
-            yield b"\xff\xe0\x00\x10" + segment[4:16] + b"\0\0"
-        elif kind < 0xE0 or (kind == 0xEE and segment[4:9] == b"Adobe"):  # so does Adobe's segment
-            yield segment
-    yield b"\xff\xd9"

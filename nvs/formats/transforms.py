@@ -27,7 +27,7 @@ class Frame:
     file_path: str  # with forward slashes
     pose: np.ndarray  # [4, 4]
     intrinsics: dict[str, float]  # under the file's own keys; see `lens`
-    fisheye: bool = False
+    model: str = "POLYNOMIAL"  # or OPENCV_FISHEYE, or EQUIRECTANGULAR
     mask_path: str | None = None
     split: Split | None = None
     time: float | None = None
@@ -37,12 +37,13 @@ class Frame:
         """The lens, at the size that the file states. Where it states none, the picture's own size is used."""
         stated = self.intrinsics
         width, height = round(stated.get("w", width)), round(stated.get("h", height))
+        if self.model == "EQUIRECTANGULAR":
+            return Lens.panorama(width, height)
         fx, fy = self._focal("x", width), self._focal("y", height)
         k1, k2, k3, k4, p1, p2 = (stated.get(key, 0.0) for key in _DISTORTION_KEYS)
-        model = "OPENCV_FISHEYE" if self.fisheye else "POLYNOMIAL"
-        coefficients = (k1, k2, k3, k4) if self.fisheye else (k1, k2, p1, p2, k3, k4)
+        coefficients = (k1, k2, k3, k4) if self.model == "OPENCV_FISHEYE" else (k1, k2, p1, p2, k3, k4)
         cx, cy = stated.get("cx", width / 2), stated.get("cy", height / 2)
-        return Lens(model, width, height, fx or fy, fy or fx, cx, cy, coefficients)
+        return Lens(self.model, width, height, fx or fy, fy or fx, cx, cy, coefficients)
 
     def _focal(self, axis: str, pixels: int) -> float:
         stated = self.intrinsics
@@ -72,6 +73,8 @@ def read_transforms(path: Path) -> Transforms:
             place = f"frame {number}"
             if not isinstance(entry, dict):
                 raise ValueError("it is not an object")
+            if isinstance(name := entry.get("file_path"), str):
+                place += f" ({name})"
             frames.append(_frame(top, {key: value for key, value in entry.items() if value is not None}, splits))
     except ValueError as error:
         raise NvsError(f"{path} is not valid at {place}: {error}. Correct it, or export it again.") from error
@@ -114,29 +117,38 @@ def _frame(top: dict[str, Any], entry: dict[str, Any], splits: dict[str, Split])
     values = dict(zip(_DISTORTION_KEYS, _list(values, "distortion_params"), strict=False)) | values
     keys = ("w", "h", "cx", "cy", *_FOCAL_KEYS, *_DISTORTION_KEYS)
     intrinsics = {key: _number(key, values[key]) for key in keys if key in values}
-    if not any(key in intrinsics for key in _FOCAL_KEYS):
+    model = _model(values)
+    if model != "EQUIRECTANGULAR" and not any(key in intrinsics for key in _FOCAL_KEYS):
         raise ValueError('it has no focal length ("fl_x" or "camera_angle_x")')
     for key, value in intrinsics.items():
         limit = math.pi if key.startswith("camera_angle") else 180 if key.endswith("fov") else math.inf
         if key in ("w", "h", *_FOCAL_KEYS) and not (0.5 if key in ("w", "h") else 0) < value < limit:
             raise ValueError(f'"{key}" cannot be {value:g}')
-    model = values.get("camera_model", "OPENCV")
-    if model == "EQUIRECTANGULAR" or values.get("latlong") or values.get("equirectangular"):
-        raise NvsError("The source holds panoramas, which are not supported. Use ordinary photos.")
-    if model not in (*_PERSPECTIVE_MODELS, "OPENCV_FISHEYE"):
-        raise ValueError(f"the camera model {model!r} is not supported; PINHOLE, OPENCV and OPENCV_FISHEYE are")
     file_path = _path(entry.get("file_path"))
     bounds = [_number("depth_bounds", value) for value in _list(entry, "depth_bounds")]
     return Frame(
         file_path,
         _pose(entry.get("transform_matrix")),
         intrinsics,
-        fisheye=model == "OPENCV_FISHEYE" or values.get("is_fisheye") is True,
+        model,
         mask_path=_path(entry["mask_path"]) if entry.get("mask_path") else None,
         split=splits.get(file_path),
         time=_number("time", entry["time"]) if "time" in entry else None,
         depth_bounds=(min(bounds), max(bounds)) if bounds else None,
     )
+
+
+def _model(values: dict[str, Any]) -> str:
+    model = "EQUIRECTANGULAR" if values.get("latlong") else values.get("camera_model", "OPENCV")
+    if values.get("equirectangular") or "ftheta_p0" in values:  # instant-ngp's own, of which the first is equal-area
+        model = "equirectangular" if values.get("equirectangular") else "ftheta"
+    if model in _PERSPECTIVE_MODELS:
+        return "OPENCV_FISHEYE" if values.get("is_fisheye") is True else "POLYNOMIAL"
+    if model not in ("OPENCV_FISHEYE", "EQUIRECTANGULAR"):
+        raise ValueError(
+            f"the camera model {model!r} is not one of PINHOLE, OPENCV, OPENCV_FISHEYE and EQUIRECTANGULAR"
+        )
+    return str(model)
 
 
 def _list(values: dict[str, Any], key: str) -> Sequence[Any]:
@@ -165,8 +177,8 @@ def _pose(rows: Any) -> np.ndarray:
     if len(matrix) == 4 and not np.allclose(matrix[3], (0, 0, 0, 1), atol=1e-3):
         raise ValueError('the last row of "transform_matrix" must be 0 0 0 1; it may be transposed')
     linear = matrix[:3, :3]
-    rotation, scale = nearest_rotation(linear), np.linalg.norm(linear) / math.sqrt(3)
-    if not np.abs(linear - scale * rotation).max() < 0.02 * scale:
-        raise ValueError('"transform_matrix" mirrors or shears, so it is not a camera pose')
+    rotation = nearest_rotation(linear)
+    if not np.abs(linear - rotation).max() < 0.02:
+        raise ValueError('"transform_matrix" mirrors, scales or shears, so it is not a camera pose')
     # An exact rotation keeps its bits, so that a project's cameras read the same on every machine.
     return rigid(linear if np.abs(linear - rotation).max() < 1e-9 else rotation, matrix[:3, 3])

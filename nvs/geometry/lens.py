@@ -1,6 +1,7 @@
 """Real lenses, as posed sources describe them. Only `process` meets these: a project's cameras are pinholes.
 
 Models carry COLMAP's names, with its coefficients in its order. POLYNOMIAL is nerfstudio's perspective lens.
+For EQUIRECTANGULAR, the focal lengths are pixels to the radian.
 """
 
 from dataclasses import dataclass, replace
@@ -29,9 +30,17 @@ class Lens:
     cy: float
     coefficients: tuple[float, ...] = ()
 
+    @classmethod
+    def panorama(cls, width: int, height: int) -> "Lens":
+        return cls("EQUIRECTANGULAR", width, height, width / (2 * np.pi), height / np.pi, width / 2, height / 2)
+
+    @property
+    def is_panorama(self) -> bool:
+        return self.model == "EQUIRECTANGULAR"
+
     @property
     def is_pinhole(self) -> bool:
-        return self.model not in _FISHEYES and not any(self.coefficients)
+        return self.model not in _FISHEYES and not self.is_panorama and not any(self.coefficients)
 
     @property
     def is_plausible(self) -> bool:

@@ -8,10 +8,11 @@ _TOLERANCE = 0.1  # radians; a cue that is off by much more than this counts as 
 _MOST_POINTS = 5000
 
 
-def upright_transform(poses: np.ndarray, points: np.ndarray, pitches: np.ndarray | None = None) -> np.ndarray:
-    """The rigid [4, 4] motion that puts the subject at the origin, up along +Z, and the cameras looking along +Y."""
-    up = estimate_up(poses, points, pitches)
+def upright_transform(poses: np.ndarray, points: np.ndarray, up: np.ndarray) -> np.ndarray:
+    """The rigid [4, 4] motion that puts the subject at the origin, `up` along +Z, and the cameras looking along +Y."""
     rights = poses[:, :3, 0] - np.outer(poses[:, :3, 0] @ up, up)
+    if np.abs(rights).max() < 0.1:  # every camera lies on its side
+        rights = np.cross(up, poses[:, :3, 2])
     right = rights.mean(0)
     if np.linalg.norm(right) < 0.3:  # the cameras face every way, so take the first that is held level
         lengths = np.linalg.norm(rights, axis=1)

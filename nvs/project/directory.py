@@ -3,44 +3,65 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from nvs.errors import NvsError
-from nvs.formats.files import read_json
+from nvs.formats.names import natural_order
 from nvs.formats.point_ply import read_points
-from nvs.formats.transforms import Frame, listed_file, read_transforms
+from nvs.formats.transforms import Frame, read_transforms
 from nvs.geometry.camera import Camera
+from nvs.project.layout import MANIFEST, POINTS, TRANSFORMS, path_within, read_manifest
+from nvs.project.moving import finish_abandoned_move, is_moving
 from nvs.project.views import View
 
-FORMAT_VERSION = 1
 DEFAULT_FOLDER = "nvs-project"
-MANIFEST = "nvs.json"
-TRANSFORMS = "transforms.json"
-POINTS = "points.ply"
 
 
 @dataclass(frozen=True, eq=False)
 class Project:
     root: Path
-    views: list[View]  # sorted by name
+    views: list[View]  # by name, with 2 before 10
     source_to_project: np.ndarray  # [4, 4] float64, rigid; the identity for photos
     has_alpha: bool  # whether any picture marks empty space
     manifest: dict[str, Any]  # nvs.json
 
     @property
     def runs_folder(self) -> Path:
-        return self.root / "runs"
+        return self.own_path("runs")
 
     @property
     def renders_folder(self) -> Path:
-        return self.root / "renders"
+        return self.own_path("renders")
 
     @property
     def exports_folder(self) -> Path:
-        return self.root / "exports"
+        return self.own_path("exports")
+
+    def own_path(self, relative: str) -> Path:
+        """A place to write. The project may have come from anyone, so a link that leads out of it is refused."""
+        try:
+            path_within(self.root, relative)
+        except ValueError as error:
+            raise NvsError(
+                f"{self.root / relative} leads out of the project through a link. Remove the link."
+            ) from error
+        return self.root / relative
+
+    @property
+    def gps_origin(self) -> dict[str, float | None] | None:
+        """The origin's latitude, longitude and altitude, if the axes are east, north and up, in metres."""
+        stated = self.manifest.get("gps_origin")
+        if stated is None:
+            return None
+        origin = {
+            key: stated.get(key) if isinstance(stated, dict) else "" for key in ("latitude", "longitude", "altitude")
+        }
+        if not all(value is None or (isinstance(value, int | float) and abs(value) < 1e7) for value in origin.values()):
+            raise _damaged(self.root, f'{MANIFEST} has no valid "gps_origin"')
+        return {key: None if value is None else float(value) for key, value in origin.items()}
 
     @cached_property
     def cameras_digest(self) -> str:
@@ -80,6 +101,8 @@ def open_project(folder: str | Path | None = None) -> Project:
         raise NvsError(
             f"There is no project in {root}. Make one with `nvs process PHOTOS`, or name its folder with --project."
         )
+    if is_moving(root):
+        finish_abandoned_move(root)
     manifest = read_manifest(root)
     if manifest is None:
         raise _damaged(root, f"{MANIFEST} cannot be read")
@@ -90,7 +113,7 @@ def open_project(folder: str | Path | None = None) -> Project:
     except (NvsError, ValueError) as error:
         raise _damaged(root, f"{TRANSFORMS} is missing or not valid") from error
     try:
-        views = sorted((_view(root, frame) for frame in frames), key=lambda view: view.name)
+        views = sorted((_view(root, frame) for frame in frames), key=lambda view: natural_order(view.name))
         if not views or len({PurePosixPath(view.name).with_suffix("") for view in views}) < len(views):
             raise ValueError(f"{TRANSFORMS} lists no pictures, or lists one twice")
         source_to_project, has_alpha = _source_to_project(manifest), manifest.get("has_alpha")
@@ -99,30 +122,6 @@ def open_project(folder: str | Path | None = None) -> Project:
     except ValueError as error:
         raise _damaged(root, str(error)) from error
     return Project(root, views, source_to_project, has_alpha, manifest)
-
-
-def read_manifest(root: Path) -> dict[str, Any] | None:
-    """The content of nvs.json; None if it is missing or damaged. A newer format is an error."""
-    try:
-        manifest = read_json(root / MANIFEST)
-    except NvsError:
-        return None
-    if not isinstance(manifest, dict) or type(manifest.get("format")) is not int:
-        return None
-    if manifest["format"] > FORMAT_VERSION:
-        raise NvsError(
-            f"The project {root} has format {manifest['format']}; this nvs knows only {FORMAT_VERSION}. Upgrade nvs."
-        )
-    return manifest
-
-
-def path_within(root: Path, relative: str) -> Path:
-    """`root / relative`. Raises ValueError if that leads out of `root`, by its name or through a link."""
-    spelled = PureWindowsPath(relative)  # it knows both separators, and drives
-    path = listed_file(root, relative)
-    if spelled.anchor or ".." in spelled.parts or root.resolve() not in path.resolve().parents:
-        raise ValueError(f"the path {relative} leads outside it")
-    return path
 
 
 def _view(root: Path, frame: Frame) -> View:

@@ -1,6 +1,8 @@
 """Runs: the trained models of a project, each in runs/NAME."""
 
 import re
+import secrets
+import shutil
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
@@ -47,7 +49,7 @@ class Run:
 
     @property
     def folder(self) -> Path:
-        return self.project.runs_folder / self.name
+        return self.project.own_path(f"runs/{self.name}")
 
     @property
     def model_path(self) -> Path:
@@ -130,11 +132,11 @@ def check_name_is_free(project: Project, name: str | None) -> None:
 
 def create_run(project: Project, name: str | None, config: RunConfig) -> Run:
     """Start a run in a folder of its own. Without a name it is METHOD-1, METHOD-2, and so on."""
+    content = asdict(config)
     if name is None:
-        name = next(each for number in count(1) if _claim(project, each := f"{config.method}-{number}"))
-    elif not _claim(project, _checked(name)):
+        name = next(each for number in count(1) if _claim(project, each := f"{config.method}-{number}", content))
+    elif not _claim(project, _checked(name), content):
         raise _taken(name)
-    write_json(project.runs_folder / name / "config.json", asdict(config))
     return Run(project, name, config)
 
 
@@ -143,7 +145,7 @@ def list_runs(project: Project) -> list[Run]:
     runs = []
     for path in project.runs_folder.glob("*/config.json"):
         try:
-            runs.append(_read_run(project, path.parent.name))
+            runs.append(_read_run(project, _checked(path.parent.name)))
         except NvsError:
             continue
     return sorted(runs, key=lambda run: run.config.created)
@@ -178,16 +180,24 @@ def _taken(name: str) -> NvsError:
     return NvsError(f"The run '{name}' exists already. Choose another --name, or continue it with --resume.")
 
 
-def _claim(project: Project, name: str) -> bool:
-    try:
-        (project.runs_folder / name).mkdir(parents=True)
-    except FileExistsError:
+def _claim(project: Project, name: str, config: dict[str, Any]) -> bool:
+    """The folder appears with its config in it, so that a kill never leaves a name taken by nothing."""
+    folder, partial = project.runs_folder / name, project.runs_folder / f".partial-{secrets.token_hex(6)}"
+    if folder.exists() or folder.is_symlink():
         return False
+    try:
+        write_json(partial / "config.json", config)
+        partial.rename(folder)
+    except OSError:
+        shutil.rmtree(partial, ignore_errors=True)
+        if folder.exists():  # another process was quicker
+            return False
+        raise
     return True
 
 
 def _read_run(project: Project, name: str) -> Run:
-    path = project.runs_folder / name / "config.json"
+    path = project.own_path(f"runs/{name}") / "config.json"
     try:
         return Run(project, name, record_from_json(RunConfig, read_json(path)))
     except TypeError as error:

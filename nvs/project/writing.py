@@ -1,6 +1,7 @@
 """Making a project, or replacing its pictures and cameras, without risk to what is there.
 
-Everything is built in a hidden folder inside the project, and moved into place only when it is complete.
+Everything is built in a hidden folder inside the project, and moved into place only when it is complete. What was
+finished there outlasts a kill, Ctrl-C or a full disk, for the same work to go on from.
 """
 
 import shutil
@@ -13,15 +14,14 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from nvs.errors import NvsError
-from nvs.formats.files import write_json
+from nvs.errors import NvsError, Setback
 from nvs.formats.point_ply import write_points
 from nvs.formats.transforms import Frame, Transforms, write_transforms
-from nvs.project.directory import FORMAT_VERSION, MANIFEST, POINTS, TRANSFORMS, path_within, read_manifest
+from nvs.project.layout import FORMAT_VERSION, MANIFEST, POINTS, RUN_LOCK, TRANSFORMS, read_manifest
+from nvs.project.moving import DRAFT, LOCK, WORK, finish_moving, holds_links, is_moving, move_in, remove_empty
 from nvs.project.views import View
 
-PROCESS_FOLDERS = ("images", "masks", "colmap")
-_WORK, _LOCK = ".process", ".process.lock"
+_MARK = "made by nvs process"
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,12 @@ class Draft:
     """A project in the making."""
 
     root: Path
+    scratch: Path  # it may hold the finished stages of an earlier try at the same work
 
     @property
     def folder(self) -> Path:
         """Laid out like the project: put images/, masks/ and colmap/ here."""
-        return self.root / _WORK / "new"
-
-    @property
-    def scratch(self) -> Path:
-        return self.root / _WORK / "scratch"
+        return self.root / DRAFT
 
     def publish(self, views: list[View], points: np.ndarray, colours: np.ndarray, manifest: dict[str, Any]) -> None:
         """Describe the views, whose files lie in `folder`, and move everything into the project."""
@@ -45,7 +42,8 @@ class Draft:
         frames = [self._frame(view) for view in views]
         write_transforms(self.folder / TRANSFORMS, Transforms(frames, POINTS if len(points) else None))
         files = sorted(path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file())
-        self._move_in(files, {"format": FORMAT_VERSION, **manifest, "files": files})
+        _check_no_training(self.root)
+        move_in(self.root, {"format": FORMAT_VERSION, **manifest, "files": files})
 
     def _frame(self, view: View) -> Frame:
         camera = view.camera
@@ -60,68 +58,37 @@ class Draft:
             depth_bounds=view.depth_bounds,
         )
 
-    def _move_in(self, files: list[str], manifest: dict[str, Any]) -> None:
-        root, manifest_path = self.root, self.root / MANIFEST
-        written = _written_files(root)
-        if written is None:  # no record: replace what is in the way, and leave the rest
-            written = files
-        written = [name for name in sorted(set(written)) if _is_process_file(root, name) and (root / name).is_file()]
-        for name in files:
-            if not _is_process_file(root, name):
-                raise NvsError(f"{root / name} leads out of the project through a link. Remove the link.")
-        moves = [(root / name, root / _WORK / "old" / name) for name in written]
-        moves += [(self.folder / name, root / name) for name in files]
-        previous = root / _WORK / MANIFEST  # undoing is then all renames, and works on a full disk
-        if manifest_path.exists():
-            shutil.copyfile(manifest_path, previous)
-        begun: list[tuple[Path, Path]] = []
-        try:
-            # Should the process be killed among the moves, this tells the next one which files are its to replace.
-            write_json(manifest_path, {"format": FORMAT_VERSION, "unfinished": True, "files": [*written, *files]})
-            for origin, target in moves:
-                if target.exists():
-                    raise NvsError(f"{target} is in the way, and nvs did not write it. Move it out of the project.")
-                target.parent.mkdir(parents=True, exist_ok=True)
-                begun.append((origin, target))
-                origin.rename(target)
-            write_json(manifest_path, manifest)
-        except BaseException:
-            for origin, target in reversed(begun):
-                if target.exists():
-                    target.rename(origin)
-            if previous.exists():
-                previous.replace(manifest_path)
-            else:
-                manifest_path.unlink(missing_ok=True)
-            raise
-        finally:
-            for folder in {root / parent for name in [*written, *files] for parent in Path(name).parents[:-1]}:
-                _remove_empty(folder, root)
-
 
 @contextmanager
-def drafting(root: Path, *, force: bool) -> Iterator[Draft]:
-    """Reserve `root` for a new project. Unless the block publishes its draft, `root` stays as it was."""
+def drafting(root: Path, work: str, *, force: bool) -> Iterator[Draft]:
+    """Reserve `root` for a new project. `work` is a digest of all that the contents of the scratch folder depend on."""
     check_destination(root, force=force)
     existing = next(folder for folder in (root.resolve(), *root.resolve().parents) if folder.exists())
     root.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(root / _LOCK, timeout=0)
+    lock, draft = FileLock(root / LOCK, timeout=0), Draft(root, root / WORK / work)
     try:
         lock.acquire()
     except Timeout as error:
         raise NvsError(f"Another `nvs process` is writing to {root}. Wait for it to end.") from error
+    worth_keeping = False
     try:
         check_destination(root, force=force)  # another may have finished meanwhile
-        shutil.rmtree(root / _WORK, ignore_errors=True)  # left by one that was killed
-        draft = Draft(root)
-        draft.scratch.mkdir(parents=True)
+        _prepare(draft)
         yield draft
+    except BaseException as error:
+        hopeless = isinstance(error, NvsError) and not isinstance(error, Setback)
+        worth_keeping = not hopeless and any(draft.scratch.glob("*"))
+        raise
     finally:
-        shutil.rmtree(root / _WORK, ignore_errors=True)
+        with suppress(OSError):
+            if worth_keeping and not is_moving(root):
+                shutil.rmtree(draft.folder)
+            elif not is_moving(root) and not (root / WORK).is_symlink() and (root / WORK / _MARK).exists():
+                _empty(root / WORK)
         lock.release()
         with suppress(OSError):
-            (root / _LOCK).unlink()
-        _remove_empty(root.resolve(), existing)
+            (root / LOCK).unlink()
+        remove_empty(root.resolve(), existing)
 
 
 def check_destination(root: Path, *, force: bool) -> None:
@@ -132,27 +99,45 @@ def check_destination(root: Path, *, force: bool) -> None:
                 f"The project {root} exists already. Choose another folder with --project, or replace its pictures "
                 "and cameras with --force, which keeps its runs, renders and exports."
             )
+        _check_no_training(root)
     elif root.exists() and (not root.is_dir() or any(not entry.name.startswith(".") for entry in root.iterdir())):
         raise NvsError(f"{root} is neither a project nor an empty folder. Choose another folder with --project.")
+    elif (root / WORK).exists() and not (root / WORK / _MARK).exists() and any((root / WORK).glob("*")):
+        raise NvsError(f"{root / WORK} is in the way, and nvs did not write it. Choose another folder with --project.")
 
 
-def _written_files(root: Path) -> list[str] | None:
-    files = (read_manifest(root) or {}).get("files")
-    return files if isinstance(files, list) and all(isinstance(name, str) for name in files) else None
+def _prepare(draft: Draft) -> None:
+    """Leave nothing of an earlier try but its scratch folder, and that only if it was for the same work."""
+    work = draft.root / WORK
+    if is_moving(draft.root):
+        finish_moving(draft.root)
+    for leftover in draft.root.glob(".partial-*.json") if (work / _MARK).exists() else ():  # half a manifest
+        leftover.unlink()
+    if work.is_symlink():
+        work.unlink()
+    if work.exists() and (holds_links(work) or not draft.scratch.is_dir()):
+        _empty(work)
+    work.mkdir(exist_ok=True)
+    (work / _MARK).touch()
+    shutil.rmtree(draft.folder, ignore_errors=True)
+    draft.scratch.mkdir(exist_ok=True)
 
 
-def _is_process_file(root: Path, name: str) -> bool:
-    """Whether `process` could have written this. nvs.json is not trusted to name the files to delete."""
-    try:
-        path_within(root, name)
-    except ValueError:
-        return False
-    return name in (TRANSFORMS, POINTS) or name.partition("/")[0] in PROCESS_FOLDERS
+def _empty(work: Path) -> None:
+    """The mark goes last, so that after a kill the rest is still known for what it is."""
+    for entry in sorted(work.iterdir(), key=lambda entry: entry.name == _MARK):
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
+    work.rmdir()
 
 
-def _remove_empty(folder: Path, keep: Path) -> None:
-    """Remove `folder` and its parents below `keep`, for as long as they are empty."""
-    with suppress(OSError):
-        while folder != keep:
-            folder.rmdir()
-            folder = folder.parent
+def _check_no_training(root: Path) -> None:
+    """A run reads its photos as it goes, and would pair the new ones with the old poses."""
+    for path in root.glob(f"runs/*/{RUN_LOCK}"):
+        if path.resolve().is_relative_to(root.resolve()):
+            try:
+                FileLock(path).acquire(blocking=False).lock.release()
+            except Timeout as error:
+                raise Setback(f"The run '{path.parent.name}' is being trained. Wait for it, or stop it.") from error

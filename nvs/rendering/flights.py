@@ -1,6 +1,5 @@
 """The viewpoints of the camera paths that nvs makes up from a capture."""
 
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -26,15 +25,10 @@ FLIGHTS: dict[str, Callable[[np.ndarray, float, int | None], np.ndarray]] = {
 
 
 def plan_flight(name: str, model: Model, views: Sequence[View], frames: int | None) -> list[Viewpoint]:
-    views = in_counting_order(views)
+    views = views
     distance = depth_percentile(survey(model, [viewpoint_of(view) for view in views], faint=True), 50)
     if distance is None:
         raise NvsError("The model shows no surface from the photos' cameras. Train for longer with `nvs train --time`.")
     camera = typical_camera([view.camera for view in views])
     poses = FLIGHTS[name](np.array([view.camera.pose for view in views]), distance, frames)
     return [Viewpoint(camera.at(pose)) for pose in poses]
-
-
-def in_counting_order(views: Sequence[View]) -> list[View]:
-    """By name, with 9.jpg before 10.jpg."""
-    return sorted(views, key=lambda view: re.sub(r"\d+", lambda number: number[0].zfill(20), view.name))

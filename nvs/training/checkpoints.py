@@ -28,6 +28,10 @@ class Spent:
     seconds: float = 0.0
 
 
+def is_sound(model: Model) -> bool:
+    return all(bool(values.isfinite().all()) for values in model.tensors().values())
+
+
 def save_checkpoint(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent) -> None:
     """The state goes before the model, so a model without a state is always a finished one."""
     _save_corrections(run, adjustment)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from nvs.errors import NvsError
+from nvs import progress
 from nvs.formats.files import replacing
 from nvs.models.learning import StepLoss
 from nvs.progress import Task
@@ -16,17 +16,20 @@ from nvs.training.checkpoints import Spent
 
 _INTERVAL = 0.5  # seconds; reading the loss makes the host wait for a GPU, so it is not done at every step
 _MOST_LINES = 1000
+_MOST_IN_A_ROW = 20
 _MEMORY = 50  # steps that the PSNR on display is averaged over, roughly
 
 
 class Journal:
     def __init__(self, path: Path, budget: Budget, spent: Spent, task: Task) -> None:
         self.psnr: float | None = None
+        self.broken = False  # whether too many steps in a row were skipped
         self._path, self._budget, self._task = path, budget, task
         self._lines = _lines_until(path, spent.steps)
         self._pending: list[torch.Tensor] = []
         self._reported_at = time.perf_counter()
         self._logged_fraction = -1.0
+        self._skipped = self._in_a_row = 0
 
     def add(self, loss: StepLoss) -> None:
         self._pending += [loss.total.detach(), loss.squared_error]
@@ -39,23 +42,30 @@ class Journal:
         if not self._pending:
             return
         losses, errors = torch.stack(self._pending).view(-1, 2).cpu().T
-        loss, psnr = losses.mean().item(), -10 * errors.clamp(min=1e-10).log10().mean().item()
-        if not math.isfinite(loss):
-            raise NvsError(
-                f"Training broke down near step {spent.steps}: the loss is {loss}. "
-                "The last checkpoint, if there is one, is kept. Train again with another --seed."
-            )
+        now, good = time.perf_counter(), losses.isfinite() & errors.isfinite()
+        pace, self._pending, self._reported_at = (now - self._reported_at) / len(losses), [], now
+        self._count_skipped(good.tolist())
+        if not good.any():
+            return
+        loss, psnr = losses[good].mean().item(), -10 * errors[good].clamp(min=1e-10).log10().mean().item()
         self.psnr = psnr if self.psnr is None else psnr + (self.psnr - psnr) * math.exp(-len(losses) / _MEMORY)
 
-        now, fraction = time.perf_counter(), self._budget.fraction(spent.steps, spent.seconds)
-        whole = self._budget.seconds or (now - self._reported_at) / len(losses) * (self._budget.steps or 0)
+        fraction = self._budget.fraction(spent.steps, spent.seconds)
+        whole = self._budget.seconds or pace * (self._budget.steps or 0)
         counts = "".join(f"  {count:,} {name}" for name, count in summary.items())
         self._task.update(fraction, f"step {spent.steps:,}  PSNR {self.psnr:.1f} dB{counts}", whole * (1 - fraction))
         if fraction == 1 or fraction - self._logged_fraction >= 1 / _MOST_LINES:
             line = {"step": spent.steps, "seconds": round(spent.seconds, 2), "loss": round(loss, 6)}
             self._lines.append(json.dumps(line | {"psnr": round(self.psnr, 3)} | summary) + "\n")
             self._logged_fraction = fraction
-        self._pending, self._reported_at = [], now
+
+    def _count_skipped(self, good: list[bool]) -> None:
+        if not all(good) and not self._skipped:
+            progress.note("A step's loss was not a number. Such steps are skipped.")
+        for is_good in good:
+            self._skipped += not is_good
+            self._in_a_row = 0 if is_good else self._in_a_row + 1
+            self.broken |= self._in_a_row >= _MOST_IN_A_ROW
 
     def save(self) -> None:
         with replacing(self._path) as temporary:

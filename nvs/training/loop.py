@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from time import perf_counter
+from typing import NoReturn
 
 import numpy as np
 
 from nvs import progress
+from nvs.errors import NvsError
 from nvs.models.learning import Learner, Step, StepLoss
 from nvs.project.runs import Run, views_to_train_on
 from nvs.training.adjustment import Adjustment
 from nvs.training.budget import Budget
-from nvs.training.checkpoints import Spent, save_checkpoint, save_finished
+from nvs.training.checkpoints import Spent, is_sound, save_checkpoint, save_finished
 from nvs.training.interrupts import deferred_interrupts
 from nvs.training.journal import Journal
 
@@ -32,7 +34,9 @@ def train_run(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent) 
     with deferred_interrupts() as interrupt, progress.task("Training") as task:
         journal = Journal(run.log_path, budget, spent, task)
         began, saved_at = perf_counter() - spent.seconds, spent.seconds
-        while (fraction := budget.fraction(spent.steps, spent.seconds)) < 1 and not interrupt.is_set():
+        while (fraction := budget.fraction(spent.steps, spent.seconds)) < 1 and not (
+            interrupt.is_set() or journal.broken
+        ):
             step = adjustment.applied_to(plan_step(run.config.seed, spent.steps, fraction, views))
             journal.add(take_step(learner, step))
             adjustment.advance(step)
@@ -40,17 +44,31 @@ def train_run(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent) 
             checkpoint_due = spent.seconds - saved_at > CHECKPOINT_SECONDS
             if journal.due or checkpoint_due:
                 journal.report(spent, learner.summary())
-            if checkpoint_due:
+            if checkpoint_due and not journal.broken:
                 save_checkpoint(run, learner, adjustment, spent)
                 journal.save()
                 saved_at = perf_counter() - began
         journal.report(spent, learner.summary())
+        if journal.broken:
+            _give_up(run, learner, adjustment, spent, journal)
         if fraction < 1:
             save_checkpoint(run, learner, adjustment, spent)
         else:
             save_finished(run, learner.model, adjustment)
         journal.save()
     return Outcome(spent, journal.psnr, finished=fraction == 1)
+
+
+def _give_up(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, journal: Journal) -> NoReturn:
+    """Bad steps changed nothing, so the model is that of the last good one, unless it is itself the cause."""
+    if is_sound(learner.model):
+        save_checkpoint(run, learner, adjustment, spent)
+    journal.save()
+    kept = f"The last good model is kept in {run.model_path}. " if run.has_model else ""
+    raise NvsError(
+        f"Training broke down near step {spent.steps:,}: the loss is not a number, step after step. "
+        f"{kept}Train again with another --seed."
+    )
 
 
 def plan_step(seed: int, number: int, fraction: float, views: int) -> Step:
@@ -61,7 +79,8 @@ def plan_step(seed: int, number: int, fraction: float, views: int) -> Step:
 
 def take_step(learner: Learner, step: Step) -> StepLoss:
     loss = learner.loss(step)
-    loss.total.backward()
+    # A loss that is not finite makes every gradient NaN, and optimisers drop those: the step is skipped without a wait.
+    loss.total.backward(loss.total.detach() * 0 + 1)
     learner.advance(step)
     return loss
 

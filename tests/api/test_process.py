@@ -1,16 +1,16 @@
-import errno
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from nvs.api.process import is_processed, process
 from nvs.errors import NvsError
 from nvs.project.directory import open_project
 from nvs.project.writing import drafting
 from tests.capture.datasets import edit_json, photograph, ring, save, snapshot, write_transforms_scene
+
+FILES = ["nvs.json", "points.ply", "transforms.json", "report.txt", "cameras.png"]
 
 
 @pytest.fixture
@@ -33,12 +33,7 @@ def test_the_default_project_is_made_here_and_the_source_is_only_read(source, tm
     before = snapshot(source)
     result = process("source")
     assert (result.project, result.views, result.width, result.height) == (Path("nvs-project"), 4, 64, 48)
-    assert sorted(path.name for path in result.project.iterdir()) == [
-        "images",
-        "nvs.json",
-        "points.ply",
-        "transforms.json",
-    ]
+    assert sorted(path.name for path in result.project.iterdir()) == sorted(["images", *FILES])
     assert snapshot(source) == before
 
 
@@ -52,7 +47,7 @@ def test_force_replaces_only_what_nvs_wrote(root, other):
         process(other, project=root)
     process(other, project=root, force=True)
     files = {name for name, content in snapshot(root).items() if content}
-    assert files == {*kept, "images/0.png", "images/sub/new.png", "nvs.json", "points.ply", "transforms.json"}
+    assert files == {*kept, "images/0.png", "images/sub/new.png", *FILES}
     assert (other / "0.png").exists()
 
 
@@ -86,40 +81,8 @@ def test_other_folders_and_the_source_itself_are_never_written_to(source, other,
     assert snapshot(tmp_path) == before
 
 
-@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
-def test_a_failure_at_any_move_leaves_the_project_as_it_was(root, other, monkeypatch, failure):
-    before, rename = snapshot(root), Path.rename
-    for fatal in range(10):  # six files go out, and four come in
-        calls = iter(range(100))
-
-        def failing(path, target, fatal=fatal, calls=calls):
-            if next(calls) == fatal:
-                raise failure
-            return rename(path, target)
-
-        monkeypatch.setattr(Path, "rename", failing)
-        with pytest.raises((KeyboardInterrupt, NvsError)):
-            process(other, project=root, force=True)
-        assert snapshot(root) == before
-
-
-def test_a_kill_among_the_moves_does_not_block_the_next_try(root, other):
-    program = """
-import os, pathlib, sys
-from nvs.api.process import process
-rename = pathlib.Path.rename
-pathlib.Path.rename = lambda path, target: os._exit(9) if path.name == "new.png" else rename(path, target)
-process(sys.argv[1], project=sys.argv[2], force=True)
-"""
-    assert subprocess.run([sys.executable, "-c", program, other, root]).returncode == 9
-    with pytest.raises(NvsError, match="half written"):
-        open_project(root)
-    process(other, project=root)
-    assert snapshot(root) == snapshot(process(other, project=root.parent / "fresh").project)
-
-
 def test_two_processes_do_not_share_a_project(source, tmp_path):
-    with drafting(tmp_path / "project", force=False), pytest.raises(NvsError, match="Another"):
+    with drafting(tmp_path / "project", "work", force=False), pytest.raises(NvsError, match="Another"):
         process(source, project=tmp_path / "project")
 
 
@@ -127,6 +90,7 @@ def test_is_processed_follows_content_and_options(source, other, root, tmp_path)
     assert is_processed(shutil.copytree(source, tmp_path / "moved"), project=root)
     assert not is_processed(source, project=root, max_size=32)
     assert not is_processed(source, project=root, masks=save(tmp_path / "m/0.png", photograph(ring()[0])).parent)
+    assert not is_processed(source, project=root, up="x")
     assert not is_processed(other, project=root)
     assert not is_processed(source, project=tmp_path / "absent")
     save(source / "images/0.png", photograph(ring()[1]))
@@ -137,3 +101,17 @@ def test_is_processed_follows_content_and_options(source, other, root, tmp_path)
 def test_a_bad_size_is_refused(source, tmp_path, size):
     with pytest.raises(NvsError, match="--max-size"):
         process(source, project=tmp_path / "project", max_size=size)
+
+
+def test_a_project_is_not_replaced_under_a_run_in_training(root, other):
+    (root / "runs/busy").mkdir(parents=True)
+    with FileLock(root / "runs/busy/.lock"), pytest.raises(NvsError, match="'busy' is being trained"):
+        process(other, project=root, force=True)
+    assert len(open_project(root).views) == 4
+
+
+def test_hidden_files_in_a_folder_that_is_no_project_are_left_alone(source, tmp_path):
+    mine = save(tmp_path / "folder/.process/a.png", photograph(ring()[0]))
+    with pytest.raises(NvsError, match="in the way"):
+        process(source, project=tmp_path / "folder", force=True)
+    assert mine.exists()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tests.benchmarks.captures import own_capture
 from tests.benchmarks.corrections import disturbed_exposures, disturbed_poses
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.measuring import measure, nvs
@@ -162,6 +163,9 @@ ROWS = {
     "lego-cubes": Row(partial(_cubes, row="lego"), ("lego",), "lego"),
     "demo": Row(demo, ()),
     "fox-main-job": Row(main_job, ("fox",), by_default=False),
+    "banana": Row(partial(own_capture, source="banana", least_posed=100), ("banana",), by_default=False),
+    "beach": Row(partial(own_capture, source="beach", least_posed=100, gps=True), ("beach",), by_default=False),
+    "can": Row(partial(own_capture, source="can/can.mp4", least_posed=95), ("can",), by_default=False),
     "field-fox480-2m": _field_row("fox480", 2, 24),
     "field-step-open": Row(partial(field_step, row="field-fox480-2m"), ("fox480",), "field-fox480-2m", False),
     "field-lego": _field_row("lego", 10, 31),

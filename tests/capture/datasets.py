@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from fractions import Fraction
 
 import numpy as np
 from PIL import Image
@@ -58,8 +59,30 @@ def save(path, pixels, orientation=None, **options):
     if orientation:
         options["exif"] = Image.Exif()
         options["exif"][0x0112] = orientation
-    Image.fromarray(pixels).save(path, quality=98, subsampling=0, **options)
+    Image.fromarray(pixels).save(
+        path, **({} if path.suffix == ".tif" else {"quality": 98, "subsampling": 0}), **options
+    )
     return path
+
+
+def gps_exif(north, east, altitude):
+    def sexagesimal(angle):
+        return int(abs(angle)), int(abs(angle) * 60 % 60), Fraction(round(abs(angle) * 3600 % 60 * 10**6), 10**6)
+
+    exif = Image.Exif()
+    tags = {1: "NS"[bool(north < 0)], 2: sexagesimal(north), 3: "EW"[bool(east < 0)], 4: sexagesimal(east)}
+    if np.isfinite(altitude):
+        tags |= {5: bytes([bool(altitude < 0)]), 6: Fraction(round(abs(altitude) * 1000), 1000)}
+    exif.get_ifd(0x8825).update(tags)
+    return exif
+
+
+def earth_coordinates(local, origin=(46.8, -92.0, 200.0)):
+    """Of metres [N, 3] east, north and up, by the usual series for the length of a degree."""
+    latitude = np.radians(origin[0])
+    north = 111_132.92 - 559.82 * np.cos(2 * latitude) + 1.175 * np.cos(4 * latitude)
+    east = 111_412.84 * np.cos(latitude) - 93.5 * np.cos(3 * latitude) + 0.118 * np.cos(5 * latitude)
+    return origin + np.asarray(local)[:, [1, 0, 2]] / (north, east, 1)
 
 
 def write_transforms_scene(folder, poses=None, names=None, orientation=None, size=(WIDTH, HEIGHT), **top):

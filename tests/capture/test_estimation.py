@@ -26,10 +26,15 @@ def test_an_untidy_folder_of_photos_is_posed(tmp_path):
         pixels = np.rint(255 * scene.picture(camera)[..., :3]).astype(np.uint8)
         save(tmp_path / "source" / name, np.rot90(pixels), orientation=6, comment="secret")
     (tmp_path / "source/cut.jpg").write_bytes((tmp_path / "source" / names[0]).read_bytes()[:3000])
+    save(tmp_path / "source/blank.png", np.full((90, 120), 200, np.uint8))
 
     result = process(tmp_path / "source", project=tmp_path / "source/projet é", max_size=200)
 
-    assert result.left_out == {"cut.jpg": "it is damaged"}
+    assert [(name, reason.split(";")[0]) for name, reason in result.left_out.items()] == [
+        ("blank.png", "it has almost no detail"),
+        ("cut.jpg", "it is damaged"),
+    ]
+    assert all(reason in result.report.read_text() for reason in result.left_out.values())
     project = open_project(result.project)
     views = {view.name: view for view in project.views}
     found, truth = np.array([views[name].camera.pose for name in names]), np.array([each.pose for each in cameras])
@@ -60,7 +65,7 @@ def test_unrelated_photos_get_one_message_and_leave_nothing(tmp_path, capfd, cou
     assert capfd.readouterr() == ("", "")
 
 
-def test_an_interruption_ends_the_worker(tmp_path, monkeypatch):
+def test_an_interruption_ends_the_worker_and_leaves_no_project(tmp_path, monkeypatch):
     class Interrupting(progress.Reporter):
         @contextmanager
         def task(self, title):
@@ -75,4 +80,4 @@ def test_an_interruption_ends_the_worker(tmp_path, monkeypatch):
     with progress.reporting_to(Interrupting()), pytest.raises(KeyboardInterrupt):
         process(write_noise(tmp_path / "source", 3), project=tmp_path / "project")
     assert workers[0].poll() not in (None, 0)
-    assert not (tmp_path / "project").exists()
+    assert [path.name for path in (tmp_path / "project").iterdir()] == [".process"]

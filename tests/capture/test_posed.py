@@ -55,7 +55,8 @@ def test_colmap_models_are_found_and_undistorted(tmp_path, place, given):
     result = process(source / given, project=tmp_path / "project")
     project = open_project(result.project)
     assert [view.name for view in project.views] == names[:3]
-    assert result.left_out == project.manifest["left_out"] == {"gone.png": "the file is missing"}
+    assert result.left_out == project.manifest["left_out"]
+    assert list(result.left_out) == ["gone.png"] and "missing" in result.left_out["gone.png"]
     assert sky_error(project)[0] < 0.7
     points, colours = project.read_points()
     np.testing.assert_allclose(points[colours[:, 0] == 1][0], (project.source_to_project @ (0.1, 0.2, 0.3, 1))[:3])
@@ -106,3 +107,97 @@ def test_accents_may_be_spelled_differently_on_disk(tmp_path):
     root = imported(source).root
     edit_json(root / "transforms.json", lambda scene: scene["frames"][1].update(file_path="images/e\u0301.png"))
     assert [view.read_picture().shape for view in open_project(root).views] == [(48, 64, 3)] * 2
+
+
+def test_a_file_as_windows_tools_write_it_with_a_lens_for_each_frame(tmp_path):
+    source, frames = tmp_path / "source", []
+    for number, pose in enumerate(ring()):
+        save(source / f"Bilder/{number}.PNG", photograph(pose, 0.1 * number, centre=(30 + number, 24)))
+        lens = {"w": 128, "h": 96, "fl_x": 120, "cx": 60 + 2 * number, "k1": 0.1 * number}
+        frames.append({"file_path": f".\\Bilder\\{number}", "transform_matrix": pose.tolist(), **lens})
+    frames.append(frames[0] | {"file_path": "Bilder\\gone.png"})
+    (source / "transforms.json").write_text(json.dumps({"fl_x": 1, "frames": frames}), encoding="utf-8-sig")
+    project = imported(source)
+    assert (len(project.views), list(project.manifest["left_out"])) == (4, ["gone.png"])
+    assert sky_error(project)[0] < 0.7
+
+
+def test_views_are_in_natural_order_and_names_stay_text(tmp_path):
+    names = ["1.png", "2.png", "11.png", "[bold]x y.PNG", "back/1.png", "Front/1.png", "狐.png"]
+    source = write_transforms_scene(tmp_path / "source", ring(8), [*names[::-1], "gone\x1b[2J.png"])
+    (source / "gone\x1b[2J.png").unlink()
+    project = imported(source)
+    assert [view.name for view in project.views] == names
+    assert (
+        "restore it, unless it was removed on purpose:\n    gone\\x1b[2J.png\n"
+        in (project.root / "report.txt").read_text()
+    )
+
+
+def test_a_stray_camera_is_left_out_and_the_frame_is_that_of_the_rest(tmp_path):
+    poses = ring(9)
+    poses[4][:3, 3] *= 1000
+    project = imported(write_transforms_scene(tmp_path / "source", poses))
+    assert list(project.manifest["left_out"]) == ["4.png"]
+    np.testing.assert_allclose([np.linalg.norm(view.camera.position) for view in project.views], 10**0.5, rtol=0.01)
+
+
+@pytest.mark.parametrize(("up", "vector"), [("-y", (0, -1, 0)), ("X", (1, 0, 0)), ("0, 3, 4", (0, 0.6, 0.8))])
+def test_up_is_what_the_user_says(tmp_path, up, vector):
+    project = imported(write_transforms_scene(tmp_path / "source"), up=up)
+    np.testing.assert_allclose(project.source_to_project[:3, :3] @ vector, (0, 0, 1), atol=1e-9)
+    assert sky_error(project)[1] <= 0.51
+
+
+def test_photos_that_look_straight_down_stand_right_with_up_back(tmp_path):
+    motion = datasets.random_motion(3)
+    poses = [motion @ datasets.look_at((x, y, 5), (x, y, 0), up=(0, 1, 0)) for x in (0, 1) for y in (0, 1)]
+    project = imported(write_transforms_scene(tmp_path / "source", poses), up="back")
+    np.testing.assert_allclose([view.camera.forward for view in project.views], [(0, 0, -1)] * 4, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        *(({"up": up}, "--up cannot be") for up in ("w", "0,0,0", "1,2", "nan,0,1")),
+        ({"lens": "fisheye"}, "its own lenses"),
+        ({"lens": "wide"}, "Choose one of"),
+        ({"frames": 50}, "is for a video"),
+    ],
+)
+def test_options_that_do_not_apply_are_refused(tmp_path, options, words):
+    with pytest.raises(NvsError, match=words):
+        imported(write_transforms_scene(tmp_path / "source"), **options)
+
+
+def write_dtu_scene(source, factor):
+    matrices = {}
+    for number, pose in enumerate(ring()):
+        save(source / f"image/{number:06}.png", photograph(pose, centre=(29, 26)))
+        save(source / f"mask/{number:03}.png", np.tile(np.uint8(255) * (np.arange(64) > number), (48, 1)))
+        lens = np.array([[60, 0, 28.5, 0], [0, 60, 25.5, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
+        matrices[f"world_mat_{number}"] = factor * lens @ np.linalg.inv(pose * (1, -1, -1, 1))
+        matrices[f"scale_mat_{number}"] = np.diag([7.0, 7, 7, 1])
+    np.savez(source / "cameras_sphere.npz", **matrices)
+    return matrices
+
+
+@pytest.mark.parametrize("factor", [1, -2.5])
+def test_a_dtu_scene_keeps_its_cameras_and_its_masks_outline_the_object(tmp_path, factor):
+    write_dtu_scene(tmp_path / "source", factor)
+    project = imported(tmp_path / "source")
+    poses = [view.camera.pose for view in project.views]
+    np.testing.assert_allclose(poses, project.source_to_project @ ring(), atol=1e-9)
+    assert sky_error(project)[1] <= 0.51
+    assert [np.count_nonzero(view.read_picture()[0, :, 3] == 0) for view in project.views] == [1, 2, 3, 4]
+
+
+def test_a_dtu_scene_that_cannot_be_paired_or_holds_no_camera_is_refused(tmp_path):
+    matrices = write_dtu_scene(source := tmp_path / "source", 1)
+    (source / "image/000001.png").unlink()
+    with pytest.raises(NvsError, match="cannot be paired"):
+        imported(source)
+    for matrix, words in [(np.full((4, 4), np.nan), "world_mat_2"), (np.array([{}]), "plain matrices")]:
+        np.savez(source / "cameras_sphere.npz", **matrices | {"world_mat_2": matrix})
+        with pytest.raises(NvsError, match=words):
+            imported(source)

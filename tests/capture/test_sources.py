@@ -13,25 +13,25 @@ def test_a_folder_gives_its_own_photos_in_natural_order(tmp_path):
     for name in ["10.JPG", "2.jpeg", "day 2/1.Png", "._2.jpeg", ".cache/a.jpg", "old/images/a.jpg", "masks/2.png"]:
         save(tmp_path / name, GREY)
     save(tmp_path / "target/a.jpg", GREY)
-    save(tmp_path / "round.jpg", GREY, xmp=b'GPano:ProjectionType="equirectangular"')
-    for name in ["old/nvs.json", "notes.txt", "10.CR2", "phone.heic", "broken.jpg"]:
+    save(tmp_path / "__MACOSX/a.jpg", GREY)
+    for name in ["old/nvs.json", "notes.txt", "10.CR2", "2.MOV", "clip.mp4", "alone.nef", "broken.jpg"]:
         (tmp_path / name).write_text("text")
     capture = read_source(tmp_path, [tmp_path / "target"])
     assert [shot.name for shot in capture.shots] == ["2.jpeg", "10.JPG", "day 2/1.Png"]
-    assert sorted(capture.left_out) == ["broken.jpg", "phone.heic", "round.jpg"]
+    assert sorted(capture.left_out) == ["alone.nef", "broken.jpg", "clip.mp4"]
 
 
 @pytest.mark.parametrize(
     "file, source, message",
     [
-        ("notes.txt", ".", "no JPEG or PNG pictures"),
+        ("notes.txt", ".", "no videos and no JPEG"),
         ("notes.txt", "absent", "does not exist"),
         ("a.jpg", "a.jpg", "single file"),
-        ("a.MOV", "a.MOV", "video is not supported"),
-        ("a.mp4", ".", "video is not supported"),
-        ("a.HEIC", ".", "HEIC is not supported"),
+        ("a.MOV", "a.MOV", "Cannot read the video"),
+        ("a.mp4", ".", "Cannot read the video"),
+        ("a.HEIC", ".", "damaged"),
         ("poses_bounds.npy", ".", "not a plain NumPy array"),
-        ("cameras_sphere.npz", ".", "DTU"),
+        ("cameras_sphere.npz", ".", "not a NumPy archive"),
         ("transforms.json", ".", "not valid JSON"),
     ],
 )
@@ -43,4 +43,12 @@ def test_sources_that_cannot_be_used_say_why(tmp_path, file, source, message):
 
 def test_names_become_unique_and_stay_inside_the_project():
     names = ["a.jpg", "A.png", "a_2.jpg", "b/a.jpg", "../../up.jpg", "/root.jpg", "C:\\x\x1b\udcff.jpg", "v1.2.jpg"]
-    assert list(view_stems(names).values()) == ["a", "A_3", "a_2", "b/a", "up", "root", "C__x__", "v1.2"]
+    assert view_stems(names) == ["a", "A_3", "a_2", "b/a", "up", "root", "C__x__", "v1.2"]
+
+
+def test_too_many_photos_are_refused_before_any_is_opened(tmp_path, monkeypatch):
+    monkeypatch.setattr("nvs.capture.sources.MOST_PHOTOS", 2)
+    for number in range(3):
+        (tmp_path / f"{number}.jpg").touch()
+    with pytest.raises(NvsError, match="the limit is 2"):
+        read_source(tmp_path, [])

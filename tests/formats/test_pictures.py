@@ -3,30 +3,83 @@ import struct
 import cv2
 import numpy as np
 import pytest
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms
 from PIL.PngImagePlugin import PngInfo
 
-from nvs.formats.pictures import UnreadablePicture, copy_without_metadata, read_info, read_picture
-from tests.capture.datasets import save
+from nvs.formats.pictures import UnreadablePicture, decoding_photos, read_info, read_picture
+from nvs.formats.stripping import copy_without_metadata
+from tests.capture.datasets import gps_exif, save
+from tests.formats.samples import display_p3_profile, write_heic
 
 NOISE = np.random.default_rng(0).integers(256, size=(24, 32, 3), dtype=np.uint8)
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
 
-@pytest.mark.parametrize("suffix", [".jpg", ".png"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_pictures_stand_upright_as_pillow_has_them(tmp_path, orientation, suffix):
-    path = save(tmp_path / f"a{suffix}", NOISE, orientation)
-    with Image.open(path) as image:
-        truth = ImageOps.exif_transpose(image)
-    np.testing.assert_array_equal(read_info(path).stand_upright(read_picture(path).pixels), truth)
-    assert read_info(path).upright_size == truth.size
+# How each EXIF orientation stores an upright picture, from the standard's table of where row 0 and column 0 lie.
+STORED = {
+    1: lambda upright: upright,
+    2: lambda upright: upright[:, ::-1],
+    3: lambda upright: upright[::-1, ::-1],
+    4: lambda upright: upright[::-1],
+    5: lambda upright: upright.swapaxes(0, 1),
+    6: lambda upright: upright[:, ::-1].swapaxes(0, 1),
+    7: lambda upright: upright[::-1, ::-1].swapaxes(0, 1),
+    8: lambda upright: upright[::-1].swapaxes(0, 1),
+}
+RAMP = np.dstack([*(7 * np.indices((24, 32))), np.full((24, 32), 90)]).astype(np.uint8)
+P3_ORANGE, SRGB_ORANGE = (204, 102, 51), (219, 94, 31)  # one colour, by the conversion in CSS Color 4
 
 
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tif"])
+@pytest.mark.parametrize("orientation", STORED)
+def test_pictures_stand_upright(tmp_path, orientation, suffix):
+    path = save(tmp_path / f"a{suffix}", STORED[orientation](RAMP), orientation)
+    assert read_info(path).upright_size == (32, 24)
+    np.testing.assert_allclose(read_info(path).stand_upright(read_picture(path).pixels), RAMP.astype(int), atol=12)
+
+
+@pytest.mark.parametrize("turns", [0, 3])
+def test_a_heic_is_turned_once(tmp_path, turns):
+    upright = cv2.resize(RAMP, (128, 64))
+    path = write_heic(tmp_path / "a.HEIC", np.rot90(upright, -turns), turns=turns)
+    assert read_info(path).upright_size == (128, 64)
+    assert np.abs(read_info(path).stand_upright(read_picture(path).pixels) - upright.astype(int)).mean() < 3
+
+
+def test_display_p3_becomes_srgb(tmp_path):
+    orange = np.full((64, 64, 3), P3_ORANGE, np.uint8)
+    paths = [save(tmp_path / name, orange, icc_profile=display_p3_profile()) for name in ("a.jpg", "a.webp", "a.tif")]
+    for path in [*paths, write_heic(tmp_path / "a.heic", orange, primaries=12)]:
+        np.testing.assert_allclose(read_picture(path).pixels[32, 32], SRGB_ORANGE, atol=4, err_msg=path.name)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.tif"])
+def test_cmyk_becomes_rgb(tmp_path, name):
+    Image.new("CMYK", (8, 8), (255, 0, 127, 0)).save(tmp_path / name)
+    picture = read_picture(tmp_path / name)
+    np.testing.assert_allclose(picture.pixels[4, 4], (0, 255, 128), atol=3)
+    assert picture.verbatim_suffixes == ()
+
+
+def test_a_jpeg_is_shrunk_while_decoding_only_by_a_whole_factor(tmp_path):
+    path = save(tmp_path / "a.jpg", RAMP)
+    picture = read_picture(path, 10)
+    np.testing.assert_allclose(picture.pixels, RAMP.reshape(12, 2, 16, 2, 3).mean((1, 3)), atol=3)
+    assert picture.verbatim_suffixes == ()
+    assert read_picture(save(path, RAMP[:23]), 10).pixels.shape == (23, 32, 3)
+
+
+@pytest.mark.parametrize("place", [(-33.85, 151.2, 12.5), (31.5, -35.5, -420.0), (48.1, 11.6, np.nan)])
+def test_gps_is_read_in_every_hemisphere(tmp_path, place):
+    np.testing.assert_allclose(read_info(save(tmp_path / "a.jpg", NOISE, exif=gps_exif(*place))).gps, place, atol=1e-7)
+    assert read_info(save(tmp_path / "b.jpg", NOISE, exif=gps_exif(0, 0, 0))).gps is None
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
 @pytest.mark.parametrize("channels", [1, 3])
-def test_sixteen_bits_are_scaled_and_never_copied(tmp_path, channels):
-    cv2.imwrite(str(tmp_path / "a.png"), NOISE[..., :channels].astype(np.uint16) * 257)
-    picture = read_picture(tmp_path / "a.png")
+def test_sixteen_bits_are_scaled_and_never_copied(tmp_path, channels, name):
+    cv2.imwrite(str(tmp_path / name), NOISE[..., :channels].astype(np.uint16) * 257)
+    picture = read_picture(tmp_path / name)
     np.testing.assert_array_equal(picture.pixels[..., ::-1], np.broadcast_to(NOISE[..., :channels], NOISE.shape))
     assert picture.verbatim_suffixes == ()
 
@@ -76,19 +129,20 @@ def test_a_copy_keeps_the_pixels_and_nothing_else(tmp_path, name, progressive):
     assert (tmp_path / "copy" / name).read_bytes() == plain.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tif", "a.heic"])
+@pytest.mark.filterwarnings("ignore:::PIL")
 def test_a_truncated_picture_is_unreadable(tmp_path, name):
-    content = save(tmp_path / name, NOISE).read_bytes()
+    content = (write_heic if name == "a.heic" else save)(tmp_path / name, np.tile(NOISE, (4, 4, 1))).read_bytes()
     for length in 0, 10, 100, len(content) * 3 // 4:
         (tmp_path / name).write_bytes(content[:length])
         with pytest.raises(UnreadablePicture):
             read_picture(tmp_path / name)
 
 
-def test_a_huge_picture_is_refused_from_its_header(tmp_path):
-    content = save(tmp_path / "a.jpg", NOISE).read_bytes()
-    (tmp_path / "a.jpg").write_bytes(
-        content.replace(struct.pack(">BHH", 8, 24, 32), struct.pack(">BHH", 8, 60000, 60000))
-    )
-    with pytest.raises(UnreadablePicture, match="megapixels"):
-        read_info(tmp_path / "a.jpg")
+def test_a_huge_picture_is_refused_from_its_header_but_a_phones_largest_is_not(tmp_path):
+    content, size = save(tmp_path / "a.jpg", NOISE).read_bytes(), struct.Struct(">BHH")
+    (tmp_path / "a.jpg").write_bytes(content.replace(size.pack(8, 24, 32), size.pack(8, 12240, 16320)))
+    (tmp_path / "b.jpg").write_bytes(content.replace(size.pack(8, 24, 32), size.pack(8, 60000, 60000)))
+    with decoding_photos(), pytest.raises(UnreadablePicture, match=r"b\.jpg.*300 megapixels"):
+        assert read_info(tmp_path / "a.jpg").width == 16320
+        read_info(tmp_path / "b.jpg")

@@ -28,9 +28,9 @@ def test_each_way_of_giving_a_focal_length(tmp_path, top, entry, focals):
     np.testing.assert_allclose((lens.fx, lens.fy, lens.cx, lens.cy), (*focals, 50, 20))
 
 
-def test_paths_splits_and_scaled_poses_are_normalised(tmp_path):
+def test_paths_splits_and_rounded_poses_are_normalised(tmp_path):
     top = {"fl_x": 1, "val_filenames": ["images/a.png"], "test_filenames": ["./images/a.png"]}
-    frame = read_frame(tmp_path, top, {"transform_matrix": [[2, 0, 0, 5], [0, 2, 0, 6], [0, 0, 2, 7]]})
+    frame = read_frame(tmp_path, top, {"transform_matrix": [[1.001, 0, 0, 5], [0, 1, 0, 6], [0, 0, 0.999, 7]]})
     assert (frame.file_path, frame.split) == ("images/a.png", "test")
     np.testing.assert_allclose(frame.pose, [[1, 0, 0, 5], [0, 1, 0, 6], [0, 0, 1, 7], [0, 0, 0, 1]])
 
@@ -48,7 +48,9 @@ def test_a_fisheye_without_coefficients_is_no_pinhole(tmp_path, top):
         ({"fl_x": "12"}, "must be a number"),
         ({"fl_x": float("nan")}, "must be a number"),
         ({"camera_angle_x": 40}, "cannot be 40"),
-        ({"fl_x": 1, "camera_model": "EQUIRECTANGULAR"}, "panoramas"),
+        ({"fl_x": 1, "camera_model": "ORTHOPHOTO"}, "ORTHOPHOTO"),
+        ({"fl_x": 1, "transform_matrix": np.diag([2, 2, 2, 1]).tolist()}, r"a\.png.*scales"),
+        ({"fl_x": 1, "transform_matrix": np.diag([1, np.nan, 1, 1]).tolist()}, r"a\.png.*must be a number"),
         ({"fl_x": 1, "transform_matrix": np.diag([1, 1, -1, 1]).tolist()}, "mirrors"),
         ({"fl_x": 1, "transform_matrix": (np.eye(4) + np.eye(4, k=-3)).tolist()}, "transposed"),
         ({"fl_x": 1, "transform_matrix": [[1, 0], [0]]}, "rows of 4"),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from nvs.geometry.upright import upright_transform
+from nvs.geometry.upright import estimate_up, upright_transform
 from tests.capture.datasets import look_at, random_motion
 
 CLOUD = np.random.default_rng(0).uniform(-1, 1, (600, 3))
@@ -39,7 +39,8 @@ def errors(poses, points, shake, seed, pitches=None):
     poses, motion = np.array(poses), random_motion(seed)
     tremor = np.random.default_rng(seed).normal(0, shake, (len(poses), 3))
     poses[:, :3, :3] = poses[:, :3, :3] @ Rotation.from_rotvec(tremor, degrees=True).as_matrix()
-    total = upright_transform(motion @ poses, points @ motion[:3, :3].T + motion[:3, 3], pitches) @ motion
+    moved = motion @ poses, points @ motion[:3, :3].T + motion[:3, 3]
+    total = upright_transform(*moved, estimate_up(*moved, pitches)) @ motion
     np.testing.assert_allclose(np.linalg.det(total), 1)
     return np.degrees(np.arccos(min(total[2, 2], 1))), np.linalg.norm(total[:3, 3])
 

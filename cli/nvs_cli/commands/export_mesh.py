@@ -43,6 +43,9 @@ def export_mesh(
     frame: Annotated[
         str, Option("--frame", metavar="upright|source", help="source keeps a posed input's own coordinates.")
     ] = "upright",
+    gps: Annotated[
+        bool, Option("--gps", help="State in the file where on Earth its origin is, if the photos' GPS placed it.")
+    ] = False,
     project: options.Project = None,
     run: options.Run = None,
     device: options.Device = "auto",
@@ -59,6 +62,7 @@ def export_mesh(
             resolution=resolution,
             level=level,
             frame=frame,
+            gps=gps,
         )
     at_level = "" if result.level is None else f" and level {result.level:g}"
     lines = [

@@ -12,14 +12,28 @@ def process(
     max_size: options.MaxSize = 1600,
     masks: options.Masks = None,
     object_masks: options.ObjectMasks = None,
+    lens: options.Lens = None,
+    up: options.Up = None,
+    frames: options.VideoFrames = None,
     force: options.Force = False,
     project: options.Project = None,
     as_json: options.Json = False,
 ) -> None:
-    """Estimate or import camera poses, and make a project."""
+    """Estimate or import camera poses, and make a project.
+
+    If it is interrupted, the same command goes on from the last stage that was finished.
+    """
     with working(as_json):
         result = nvs.process(
-            source, project=project, max_size=max_size, masks=masks, object_masks=object_masks, force=force
+            source,
+            project=project,
+            max_size=max_size,
+            masks=masks,
+            object_masks=object_masks,
+            lens=lens,
+            up=up,
+            frames=frames,
+            force=force,
         )
     facts = [
         f"{counted(result.views, 'view')} of up to {result.width}x{result.height}",
@@ -27,7 +41,11 @@ def process(
     ]
     if result.reprojection_error is not None:
         facts.append(f"a reprojection error of {result.reprojection_error:.2f} px")
+    if result.in_metres:
+        facts.append("in metres")
     if result.left_out:
         facts.append(f"{counted(len(result.left_out), 'file')} left out")
-    lines = [f"Wrote the project {result.project}: {', '.join(facts)}."]
+    lines = [f"Wrote the project {result.project}: {', '.join(facts)}.", f"{result.overview} shows the cameras."]
+    if result.left_out:
+        lines.append(f"{result.report} lists what was left out, and what to do about it.")
     conclude(result, as_json, lines, [suggestion("train", project=result.project)])

@@ -37,7 +37,7 @@ def plan_regrowth(table: Tensor, usage: Tensor, target: int, all_views_seen: boo
     if not kept.any():  # there is no way back from an empty model
         kept = table[:, OPACITY_LOGIT].flatten() != VACANT
     # Between the sum over views, which starves what few photos show, and the mean, which favours floaters.
-    need = usage[:, STRAIN] * (usage[:, SIGHTINGS] + 1).rsqrt() * kept
+    need = usage[:, STRAIN].nan_to_num(0, 0, 0) * (usage[:, SIGHTINGS] + 1).rsqrt() * kept
     splits = max(0, min(target - int(kept.sum()), int((need > 0).sum()) // 2))
     copies = kept.long()
     copies[need.argsort(descending=True, stable=True)[:splits]] = 2

@@ -1,0 +1,57 @@
+"""From a capture's videos to shots."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from nvs import progress
+from nvs.capture import frame_choice
+from nvs.capture.shots import Capture, Shot, view_stems
+from nvs.errors import NvsError
+from nvs.formats.files import made_once
+from nvs.formats.footage import open_footage
+from nvs.formats.names import natural_order
+from nvs.formats.pictures import read_info, write_picture
+
+_PANORAMA_GAIN = 3  # a panorama is this many times as long as the views that are cut from it
+
+
+def add_frames(capture: Capture, scratch: Path, count: int | None, long_side: int) -> None:
+    """Choose `count` frames, or as many as the motion calls for, and save them in `scratch`."""
+    folder = made_once(scratch / "frames", lambda folder: _save_frames(capture.videos, folder, count, long_side))
+    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.jpg")}
+    capture.shots = [Shot(name, paths[name], read_info(paths[name])) for name in sorted(paths, key=natural_order)]
+
+
+def _save_frames(videos: dict[str, Path], folder: Path, count: int | None, long_side: int) -> None:
+    measures = [_measured(path) for path in videos.values()]
+    motions = np.array([each.motion for each in measures]) + 1e-9
+    shares = np.rint(np.cumsum([0, *motions]) / motions.sum() * (count or frame_choice.usual_count(motions.sum())))
+    stems = view_stems(list(videos)) if len(videos) > 1 else [""]
+    for stem, path, measured, share in zip(stems, videos.values(), measures, np.diff(shares), strict=True):
+        chosen = set(frame_choice.choose_frames(measured, max(1, int(share))))
+        with open_footage(path) as footage, progress.task("Saving frames") as task:
+            gain = _PANORAMA_GAIN if footage.stream.width == 2 * footage.stream.height else 1
+            for number, frame in zip(range(max(chosen) + 1), footage.frames(), strict=False):
+                if number in chosen:
+                    write_picture(folder / stem / f"frame_{number:06}.jpg", footage.picture(frame, gain * long_side))
+                    task.update(number / len(measured.progress))
+        progress.note(f"Chose {len(chosen)} of the {len(measured.progress):,} frames of {path.name}.")
+
+
+def _measured(path: Path) -> frame_choice.Measures:
+    with open_footage(path) as footage, progress.task("Measuring motion and sharpness") as task:
+
+        def greys() -> Iterator[np.ndarray]:
+            stated = footage.stated_frames
+            for number, frame in enumerate(footage.frames()):
+                task.update(min(1, number / stated) if stated else None, f"frame {number:,}")
+                yield footage.grey(frame, frame_choice.LONG_SIDE)
+
+        measures = frame_choice.measure(greys())
+    if not len(measures.progress):
+        raise NvsError(f"No frame of {path} can be decoded. Copy it from the camera again, or export it as MP4.")
+    if footage.damaged:
+        progress.note(f"{path.name} is damaged or cut short. Going on with the frames that can be read.")
+    return measures

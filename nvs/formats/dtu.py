@@ -1,0 +1,54 @@
+"""The cameras.npz of IDR and NeuS, in which DTU and BlendedMVS are passed around."""
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+from zipfile import BadZipFile
+
+import numpy as np
+from scipy.linalg import rq
+
+from nvs.errors import NvsError
+from nvs.geometry.poses import pose_from_opencv, rigid
+
+CAMERA_FILES = ("cameras.npz", "cameras_sphere.npz")
+
+_MOST_SKEW = 1e-3  # of the focal length
+_MOST_BYTES = 4096  # of one matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    intrinsics: tuple[float, float, float, float]  # fx, fy, cx, cy, with pixel centres at +0.5
+    pose: np.ndarray  # [4, 4], already with OpenGL axes
+
+
+def read_projections(path: Path) -> list[Projection]:
+    """From world_mat_0 onwards. The scale_mat entries only say where the object is, and change no camera."""
+    matrices: list[np.ndarray] = []
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            while (name := f"world_mat_{len(matrices)}") in archive:
+                if archive.zip is None or archive.zip.getinfo(f"{name}.npy").file_size > _MOST_BYTES:
+                    raise ValueError(name)
+                matrices.append(np.array(archive[name], np.float64))
+    except (BadZipFile, ValueError, TypeError, KeyError, EOFError, TokenError, zlib.error) as error:
+        raise NvsError(f"{path} is damaged, or is not a NumPy archive of plain matrices. Export it again.") from error
+    if not matrices:
+        raise NvsError(f'{path} has no "world_mat_0", so it holds no cameras. Export it again.')
+    return [_projection(matrix, f"world_mat_{number} in {path}") for number, matrix in enumerate(matrices)]
+
+
+def _projection(matrix: np.ndarray, label: str) -> Projection:
+    if matrix.shape not in ((3, 4), (4, 4)) or not np.isfinite(matrix).all() or np.linalg.cond(matrix[:3, :3]) > 1e10:
+        raise NvsError(f"{label} is not a camera's projection matrix. Export it again.")
+    matrix = matrix[:3] * np.sign(np.linalg.det(matrix[:3, :3]))  # it counts only up to a factor
+    lens, rotation = rq(matrix[:, :3])
+    signs = np.sign(lens.diagonal())
+    lens, rotation = lens * signs, rotation * signs[:, None]
+    pose = pose_from_opencv(rigid(rotation, np.linalg.solve(lens, matrix[:, 3])))
+    (fx, skew, cx), (_, fy, cy), _ = (lens / lens[2, 2]).tolist()
+    if abs(skew) > _MOST_SKEW * fx:
+        raise NvsError(f"{label} has skewed pixels, which no real camera does. Export it again.")
+    return Projection((fx, fy, cx + 0.5, cy + 0.5), pose)  # the format has whole-number pixel centres

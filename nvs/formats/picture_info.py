@@ -1,0 +1,94 @@
+"""What a picture's EXIF and XMP say about how it was taken."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image
+
+# EXIF orientation: (mirror left to right first, then this many quarter turns anticlockwise)
+_ORIENTATIONS = {1: (False, 0), 2: (True, 0), 3: (False, 2), 4: (True, 2)}
+_ORIENTATIONS |= {5: (True, 1), 6: (False, 3), 7: (True, 3), 8: (False, 1)}
+_MILLIMETRES_PER_UNIT = {2: 25.4, 3: 10.0, 4: 1.0}
+_FULL_FRAME_DIAGONAL = 43.27  # millimetres
+_TURNED_BY_THE_DECODER = ("TIFF", "HEIF")
+
+
+@dataclass(frozen=True)
+class PictureInfo:
+    """Sizes are those of the pixels as they are decoded."""
+
+    width: int
+    height: int
+    mirrored: bool
+    turns: int  # quarter turns anticlockwise that stand it upright, after any mirroring
+    device: str  # equal for pictures from one camera at one zoom
+    focal: float | None  # in pixels
+    pitch: float | None  # a drone gimbal's, in radians above the horizon
+    gps: tuple[float, float, float] | None  # degrees north and east, and metres up or NaN
+    is_panorama: bool  # by its own account; it may cover less than the whole sphere
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.height, self.width) if self.turns % 2 else (self.width, self.height)
+
+    def stand_upright(self, pixels: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(np.rot90(pixels[:, ::-1] if self.mirrored else pixels, self.turns))
+
+
+def describe(image: Image.Image) -> PictureInfo:
+    """From the header alone."""
+    # PNG keeps EXIF anywhere in the file; the base class looks no further than the header.
+    exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
+    tags, tag = {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}, ExifTags.Base
+    orientation = 1 if image.format in _TURNED_BY_THE_DECODER else tags.get(tag.Orientation, 1)
+    xmp = image.info.get("xmp") or b""
+    xmp = xmp.encode() if isinstance(xmp, str) else xmp
+    gimbal = re.search(rb'GimbalPitchDegree(?:="|>)([-+]?\d+(?:\.\d+)?)', xmp)
+    degrees = float(gimbal[1]) if gimbal else 0  # some drones write 0 whatever the truth
+    return PictureInfo(
+        *image.size,
+        *_ORIENTATIONS.get(orientation, (False, 0)),
+        device=repr([tags.get(key) for key in (tag.Make, tag.Model, tag.FocalLength, tag.FocalLengthIn35mmFilm)]),
+        focal=_focal(tags, *image.size),
+        pitch=math.radians(degrees) if 0 < abs(degrees) <= 91 else None,
+        gps=_gps(exif.get_ifd(ExifTags.IFD.GPSInfo)),
+        is_panorama=re.search(rb'ProjectionType(?:="|>)(equirectangular|cylindrical)', xmp) is not None,
+    )
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, ZeroDivisionError):
+        return math.nan
+
+
+def _focal(tags: dict[int, Any], width: int, height: int) -> float | None:
+    def positive(key: int) -> float:
+        return max(0.0, _number(tags.get(key)))
+
+    tag = ExifTags.Base
+    focal = positive(tag.FocalLengthIn35mmFilm) / _FULL_FRAME_DIAGONAL * math.hypot(width, height)
+    if not focal:
+        # The sensor's resolution counts the pixels of the original picture, which may have been larger.
+        original = max(positive(tag.ExifImageWidth), positive(tag.ExifImageHeight)) or max(width, height)
+        unit = _MILLIMETRES_PER_UNIT.get(tags.get(tag.FocalPlaneResolutionUnit, 2), math.inf)
+        focal = positive(tag.FocalLength) * positive(tag.FocalPlaneXResolution) / unit * max(width, height) / original
+    return focal if 0.2 < focal / max(width, height) < 20 else None
+
+
+def _gps(tags: dict[int, Any]) -> tuple[float, float, float] | None:
+    def angle(key: int, side: int, negative: str) -> float:
+        parts = tags[key] if isinstance(tags.get(key), tuple) else (tags.get(key),)
+        degrees = sum(_number(part) / 60**place for place, part in enumerate(parts))
+        return -abs(degrees) if str(tags.get(side)).upper().startswith(negative) else degrees
+
+    tag = ExifTags.GPS
+    north, east = angle(tag.GPSLatitude, tag.GPSLatitudeRef, "S"), angle(tag.GPSLongitude, tag.GPSLongitudeRef, "W")
+    if not (abs(north) <= 90 and abs(east) <= 180) or north == east == 0:  # a receiver without a fix writes zeros
+        return None
+    altitude = _number(tags.get(tag.GPSAltitude)) * (-1 if tags.get(tag.GPSAltitudeRef) in (1, b"\x01") else 1)
+    return north, east, altitude if abs(altitude) < 1e6 else math.nan

@@ -1,0 +1,44 @@
+"""The names in a project directory, and keeping within it."""
+
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from nvs.errors import NvsError
+from nvs.formats.files import read_json
+from nvs.formats.transforms import listed_file
+
+FORMAT_VERSION = 1
+MANIFEST, TRANSFORMS, POINTS, REPORT, OVERVIEW = (
+    "nvs.json",
+    "transforms.json",
+    "points.ply",
+    "report.txt",
+    "cameras.png",
+)
+PROCESS_FILES = (TRANSFORMS, POINTS, REPORT, OVERVIEW)  # with the manifest and the folders, all that `process` writes
+PROCESS_FOLDERS = ("images", "masks", "colmap")
+RUN_LOCK = ".lock"  # in a run's folder; held by the process that trains it
+
+
+def read_manifest(root: Path) -> dict[str, Any] | None:
+    """The content of nvs.json; None if it is missing or damaged. A newer format is an error."""
+    try:
+        manifest = read_json(root / MANIFEST)
+    except NvsError:
+        return None
+    if not isinstance(manifest, dict) or type(manifest.get("format")) is not int:
+        return None
+    if manifest["format"] > FORMAT_VERSION:
+        raise NvsError(
+            f"The project {root} has format {manifest['format']}; this nvs knows only {FORMAT_VERSION}. Upgrade nvs."
+        )
+    return manifest
+
+
+def path_within(root: Path, relative: str) -> Path:
+    """`root / relative`. Raises ValueError if that leads out of `root`, by its name or through a link."""
+    spelled = PureWindowsPath(relative)  # it knows both separators, and drives
+    path = listed_file(root, relative)
+    if spelled.anchor or ".." in spelled.parts or root.resolve() not in path.resolve().parents:
+        raise ValueError(f"the path {relative} leads outside it")
+    return path

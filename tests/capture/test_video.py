@@ -1,0 +1,46 @@
+import cv2
+import numpy as np
+import pytest
+
+from nvs.capture.frame_choice import Measures, choose_frames
+from nvs.capture.sources import read_source
+from nvs.capture.video import add_frames
+from tests.formats.samples import write_video
+
+WALL = cv2.resize(np.random.default_rng(0).integers(256, size=(30, 150, 3), dtype=np.uint8), None, fx=6, fy=6)
+# It trembles in place, then creeps, then sweeps.
+SHIFTS = np.concatenate([np.resize([0, 2], 60), np.arange(0, 120, 2), np.arange(120, 600, 8)])
+
+
+def chosen_from(source, scratch, count):
+    capture = read_source(source, [])
+    add_frames(capture, scratch, count, 1600)
+    return capture.shots
+
+
+def test_frames_are_sharp_evenly_spread_by_motion_and_the_same_every_time(tmp_path):
+    frames = [WALL[:, shift : shift + 240] for shift in SHIFTS]
+    frames = [cv2.blur(frame, (7, 1)) if number % 3 else frame for number, frame in enumerate(frames)]
+    write_video(str(tmp_path / "a.mp4"), frames)
+    first, second = (chosen_from(tmp_path / "a.mp4", tmp_path / name, 12) for name in "12")
+    numbers = np.array([int(shot.name[6:12]) for shot in first])
+    assert not any(numbers % 3)
+    assert np.abs(SHIFTS[numbers] - np.arange(25, 600, 50)).max() <= 30
+    assert [shot.path.read_bytes() for shot in first] == [shot.path.read_bytes() for shot in second]
+
+
+def test_a_folder_of_videos_shares_the_frames_by_motion(tmp_path):
+    for name, speed in (("slow.MOV", 2), ("fast.mp4", 6)):
+        write_video(str(tmp_path / name), [WALL[:, speed * number :][:, :240] for number in range(40)])
+    folders = [shot.name.split("/")[0] for shot in chosen_from(tmp_path, tmp_path / ".scratch", 16)]
+    assert folders == ["fast"] * 12 + ["slow"] * 4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_as_many_frames_are_chosen_as_asked_however_the_camera_moves(seed):
+    random = np.random.default_rng(seed)
+    total, count = random.integers(1, 60, 2)
+    steps = random.exponential(size=total) ** 4 * (random.random(total) < seed / 19)
+    chosen = choose_frames(Measures(random.random(total), np.cumsum(steps) - steps[0]), count)
+    assert chosen == sorted(set(chosen))
+    assert len(chosen) == min(count, total) and chosen[0] >= 0 and chosen[-1] < total
