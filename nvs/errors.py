@@ -6,4 +6,4 @@ class NvsError(Exception):
 
 
 class Setback(NvsError):
-    """A problem that is no fault of the input. The work done so far is kept, and the same command can go on with it."""
+    """A problem that spoils none of the work done so far. That is kept, for the next try to go on from."""

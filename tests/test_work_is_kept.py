@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from contextlib import contextmanager
+import signal
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -13,7 +13,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nvs
-from nvs import progress
 from nvs.models.fields.learner import FieldLearner
 from nvs.models.splats.learner import SplatLearner
 from nvs.project.directory import open_project
@@ -21,9 +20,21 @@ from nvs.project.runs import list_runs
 from nvs.synthetic.still_life import photo_cameras, still_life
 from nvs.training import loop
 from tests.capture.datasets import edit_json, ring, save, sky_error, snapshot, write_transforms_scene
+from tests.cli.running import run_python
+from tests.formats.samples import write_video
 from tests.support.killing import wrecks
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="these fork, and make links")
+
+KILLED_AT_A_STAGE = """
+import os, signal, sys, nvs, nvs.progress
+class Killer(nvs.progress.Reporter):
+    def task(self, title):
+        print(title, flush=True)
+        return os.kill(os.getpid(), signal.SIGKILL) if title == sys.argv[3] else super().task(title)
+with nvs.progress.reporting_to(Killer()):
+    nvs.process(sys.argv[1], project=sys.argv[2])
+"""
 
 
 @pytest.mark.parametrize(("failure", "stride"), [("kill", 1), ("full", 3)])
@@ -72,25 +83,14 @@ def test_a_kill_leaves_the_earlier_output_or_the_later(trained_project, tmp_path
     assert {earlier} <= {(folder / output).read_bytes() for folder in folders} <= {earlier, later}
 
 
-def test_estimating_poses_goes_on_from_its_last_finished_stage(tmp_path):
-    for number, camera in enumerate(photo_cameras(30, (400, 300))[:5]):
-        save(tmp_path / f"source/{number}.png", np.rint(255 * still_life().picture(camera)[..., :3]).astype(np.uint8))
-    stages, begun = ["Finding features", "Matching photos", "Placing cameras", "Writing pictures"], []
-
-    class StopsAtEachStageOnce(progress.Reporter):
-        @contextmanager
-        def task(self, title):
-            begun.append(title)
-            if title in stages and begun.count(title) == 1:
-                raise KeyboardInterrupt
-            yield progress.Task()
-
-    with progress.reporting_to(StopsAtEachStageOnce()):
-        for _ in stages:
-            with pytest.raises(KeyboardInterrupt):
-                nvs.process(tmp_path / "source", project=tmp_path / "project")
-        assert nvs.process(tmp_path / "source", project=tmp_path / "project").views == 5
-    assert [begun.count(stage) for stage in stages] == [2] * 4
+def test_a_video_goes_on_from_its_last_finished_stage(tmp_path):
+    frames = [np.rint(255 * still_life().picture(camera)[..., :3]) for camera in photo_cameras(30, (400, 300))[:5]]
+    write_video(str(video := tmp_path / "a.mp4"), np.uint8(frames))
+    stages = ["Saving frames", "Finding features", "Matching photos", "Placing cameras", "Writing pictures"]
+    for number, stage in enumerate(stages):
+        begun, _ = run_python("-c", KILLED_AT_A_STAGE, video, tmp_path / "project", stage, status=-signal.SIGKILL)
+        assert [title for title in begun.splitlines() if title in stages] == stages[max(number - 1, 0) : number + 1]
+    assert nvs.process(video, project=tmp_path / "project").views == 5
     assert not (tmp_path / "project/.process").exists()
 
 
@@ -139,6 +139,23 @@ def test_many_such_steps_stop_the_run_with_the_last_good_model(trained_project, 
     with pytest.raises(nvs.NvsError, match="last good model is kept"):
         nvs.train(project=trained_project, steps=10**6, device="cpu")
     assert same(seen[5], load_file(trained_project / "runs/splat-2/model.safetensors"))
+
+
+def test_a_model_that_breaks_never_replaces_a_good_checkpoint(trained_project, monkeypatch):
+    take_step = loop.take_step
+
+    def breaking(learner, step):
+        loss = take_step(learner, step)
+        if step.number == 3:
+            learner.model.table.detach()[0, 0, 0] = torch.nan
+        return loss
+
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "take_step", breaking)
+    with pytest.raises(nvs.NvsError, match="last good model is kept"):
+        nvs.train(project=trained_project, steps=6, device="cpu")
+    assert load_file(trained_project / "runs/splat-2/model.safetensors")["positions"].isfinite().all()
+    assert load_file(trained_project / "runs/splat-2/state.safetensors")["spent"][0] == 3
 
 
 @pytest.mark.parametrize(("name", "change"), [("positions", 1e4), ("opacity_logits", -40.0)], ids=["unseen", "faded"])

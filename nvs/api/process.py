@@ -15,7 +15,7 @@ from nvs.capture.placement import parse_up
 from nvs.capture.report import by_reason
 from nvs.capture.shots import Capture, Optics, some_of
 from nvs.capture.sources import FEWEST_PHOTOS, MOST_PHOTOS, list_files, read_source
-from nvs.capture.video import add_frames
+from nvs.capture.video import add_frames, keep_frames
 from nvs.errors import NvsError
 from nvs.formats.pictures import decoding_photos
 from nvs.project.directory import locate_project, open_project
@@ -95,11 +95,15 @@ def process(
             check_destination(root, force=force)
             capture, origin = _read(source, root, mask_folders, options)
             _protect_source(capture, source, root)
-            work = hashlib.sha256(ascii([__version__, origin | {"up": None, "name": None}]).encode()).hexdigest()[:16]
+            frame_size = max(max_size, LARGEST_SEARCH) if capture.videos else 0
+            inputs = [__version__, origin["digest"], lens, frames, frame_size]
+            work = hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]
             with drafting(root, work, force=force) as draft:
                 if capture.videos:
-                    add_frames(capture, draft.scratch, frames, max(max_size, LARGEST_SEARCH))
+                    add_frames(capture, draft.scratch, frames, frame_size)
+                    keep_frames(capture, draft.folder / "frames")
                     attach_masks(capture, *mask_folders)
+                    _protect_source(capture, source, root)
                 if capture.needs_poses:
                     choose_optics(capture, options.lens)
                     estimate_poses(capture, draft.scratch)

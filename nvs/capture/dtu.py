@@ -25,7 +25,9 @@ def read_dtu_scene(cameras_path: Path, passed_over: list[Path]) -> Capture:
     for number, (projection, path) in enumerate(zip(projections, pictures, strict=True)):
         if info := capture.inspect(path.name, path):
             shot = Shot(path.name, path, info, pose=projection.pose, object_mask=masks[number] if masks else None)
-            capture.add_posed(shot, Lens("PINHOLE", info.width, info.height, *projection.intrinsics))
+            capture.add_posed(
+                shot, Lens("PINHOLE", info.width, info.height, *projection.intrinsics), size_is_stated=False
+            )
     return capture
 
 

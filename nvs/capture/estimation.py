@@ -51,7 +51,9 @@ def estimate_poses(capture: Capture, scratch: Path) -> None:
 
     names = {picture.name: name for name, picture in pictures.items()}
     posed = {names[image.name]: replace(image, name=names[image.name]) for image in best.model.images}
-    unposed = {name: _reason(best.evidence[picture.name]) for name, picture in pictures.items() if name not in posed}
+    unposed = {
+        name: _reason(best.evidence[picture.name], capture) for name, picture in pictures.items() if name not in posed
+    }
     if len(posed) < _needed(len(pictures)):
         outcome = f"Only {len(posed)} ({some_of(sorted(posed))})" if posed else "None"
         commonest = max(dict.fromkeys(unposed.values()), key=list(unposed.values()).count)
@@ -99,7 +101,9 @@ def _best_attempt(capture: Capture, staged: dict[str, JobPicture], numbers: dict
     return best
 
 
-def _reason(evidence: Evidence) -> str:
+def _reason(evidence: Evidence, capture: Capture) -> str:
+    if capture.videos and evidence.features >= _FEW_FEATURES:
+        return "it could not be placed among the other frames; take more with --frames, or film again more slowly"
     if evidence.elsewhere:
         return "it belongs to a separate group of photos; take some that show both groups' parts of the scene"
     if evidence.features < _FEW_FEATURES:

@@ -56,6 +56,11 @@ def usual_count(motion: float) -> int:
     return min(max(round(motion / _STRIDE), _FEWEST), _MOST)
 
 
+def is_sparse(motion: float) -> bool:
+    """Whether the usual count leaves more than a stride between frames."""
+    return motion / _STRIDE > _MOST
+
+
 def choose_frames(measures: Measures, count: int) -> list[int]:
     """One frame from each of `count` stretches of equal motion, or all if there are no more."""
     total = len(measures.progress)

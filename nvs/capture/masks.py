@@ -13,6 +13,8 @@ from nvs.errors import NvsError
 from nvs.formats.names import folded
 from nvs.formats.pictures import SUFFIXES, UnreadablePicture, read_info, read_picture
 
+_MOST_LABELS = 100  # a mask that is no brighter numbers its objects
+
 
 def attach_masks(capture: Capture, masks: Path | None, object_masks: Path | None) -> None:
     if masks is not None:
@@ -34,14 +36,16 @@ def attach_masks(capture: Capture, masks: Path | None, object_masks: Path | None
 def read_mask(path: Path, shot: Shot) -> np.ndarray:
     """uint8 [height, width] from black to white, turned like `shot.size` but at its own resolution."""
     try:
-        pixels = read_info(path).stand_upright(read_picture(path).pixels)
+        pixels = read_info(path).stand_upright(read_picture(path, labels=True).pixels)
     except UnreadablePicture as error:
         raise NvsError(f"Cannot use the mask {path}: {error.reason}.") from error
     mask = pixels[..., :3].max(-1)
     if pixels.shape[-1] == 4:  # a cut-out, or black strokes on a clear layer
         alpha = pixels[..., 3]
         mask = alpha if mask[alpha > 127].any() else 255 - alpha
-    if 0 < mask.max() < 255:  # labels, such as 0 and 1
+    if mask.max() <= _MOST_LABELS:
+        mask = (mask > 0).astype(np.uint8) * 255
+    elif mask.max() < 255:
         mask = np.rint(mask * (255 / mask.max())).astype(np.uint8)
     size = mask.shape[1], mask.shape[0]
     if same_shape(size, shot.size):

@@ -6,7 +6,7 @@ import numpy as np
 
 from nvs import progress
 from nvs.capture.shots import Capture, Shot
-from nvs.errors import NvsError
+from nvs.errors import NvsError, Setback
 from nvs.geometry import gps
 from nvs.geometry.poses import rigid, transform_points
 from nvs.geometry.upright import estimate_centre, estimate_up, upright_transform
@@ -63,7 +63,7 @@ def place(capture: Capture, shots: list[Shot], poses: np.ndarray, up: Up | None)
     if isinstance(up, str):
         mean = poses[:, :3, _CAMERA_AXES[up]].mean(0)
         if np.linalg.norm(mean) < 0.2:
-            raise NvsError(f"--up {up} means nothing here, since the cameras face every way. Give an axis instead.")
+            raise Setback(f"--up {up} means nothing here, since the cameras face every way. Give an axis instead.")
         up = mean / np.linalg.norm(mean)
     elif up is not None and capture.needs_poses:  # photos have no axes but those that they get without --up
         up = np.linalg.solve(_placed(capture, shots, poses, None).to_project[:3, :3], up)

@@ -97,10 +97,7 @@ def _name_below(folder: Path, file: Path) -> str:
 
 def _picture_path(folder: Path, frame: Frame) -> Path:
     """Blender scenes and instant-ngp leave the suffix out."""
-    candidates = [
-        _absolute(listed_file(folder, frame.file_path + suffix))
-        for suffix in ("", *SUFFIXES, *map(str.upper, SUFFIXES))
-    ]
+    candidates = [_absolute(listed_file(folder, frame.file_path + suffix)) for suffix in ("", *SUFFIXES)]
     return next((path for path in candidates if path.is_file()), candidates[0])
 
 
@@ -122,7 +119,7 @@ def _add_frame(capture: Capture, name: str, file: Path, frame: Frame, folder: Pa
         time=frame.time,
         depth_bounds=frame.depth_bounds,
     )
-    capture.add_posed(shot, frame.lens(info.width, info.height))
+    capture.add_posed(shot, frame.lens(info.width, info.height), size_is_stated="w" in frame.intrinsics)
 
 
 def _without_repeats(capture: Capture, source: Path) -> Capture:

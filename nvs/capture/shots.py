@@ -13,6 +13,7 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from nvs import progress
+from nvs.errors import NvsError
 from nvs.formats.colmap import SparseModel
 from nvs.formats.names import folded
 from nvs.formats.picture_info import PictureInfo
@@ -24,7 +25,9 @@ Kind = Literal["photos", "video", "colmap", "transforms", "blender", "llff", "dt
 Optics = Literal["perspective", "fisheye", "equirectangular"]
 Result = TypeVar("Result")
 
-_MOST_THREADS = 8  # each holds a full-size picture, several times over
+_MOST_THREADS = 8
+_MOST_PIXELS_AT_ONCE = 64e6  # each thread holds a full-size picture, at up to 30 bytes a pixel
+_OFF_CENTRE = 0.1  # of the side
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +88,14 @@ class Capture:
             self.left_out[name] = error.reason
             return None
 
-    def add_posed(self, shot: Shot, lens: Lens) -> None:
+    def add_posed(self, shot: Shot, lens: Lens, *, size_is_stated: bool = True) -> None:
         """Poses refer to the stored pixels, unless only the upright picture has the camera's shape."""
+        if not size_is_stated and max(abs(lens.cx / lens.width - 0.5), abs(lens.cy / lens.height - 0.5)) > _OFF_CENTRE:
+            raise NvsError(
+                f"{shot.name} is {lens.width}x{lens.height}, but its camera's centre is at {lens.cx:.0f}, "
+                f"{lens.cy:.0f}, so it may have been resized. Use the pictures that were posed, or state their size "
+                'as "w" and "h" in a transforms.json.'
+            )
         for as_stored in (True, False):
             shot = replace(shot, posed_as_stored=as_stored)
             if same_shape(shot.size, (lens.width, lens.height)):
@@ -98,7 +107,8 @@ class Capture:
     def work_through(self, title: str, work: Callable[[Shot], Result]) -> list[Result]:
         """Do `work` on every shot, in threads. Shots whose pictures prove unreadable are left out."""
         results, kept = [], []
-        with thread_pool() as pool:
+        largest = max((shot.info.width * shot.info.height for shot in self.shots), default=1)
+        with thread_pool(int(_MOST_PIXELS_AT_ONCE / largest)) as pool:
             for shot, future in progress.track(title, [(shot, pool.submit(work, shot)) for shot in self.shots]):
                 try:
                     results.append(future.result())
@@ -125,9 +135,9 @@ class Capture:
 
 
 @contextmanager
-def thread_pool() -> Iterator[ThreadPoolExecutor]:
+def thread_pool(most: int = _MOST_THREADS) -> Iterator[ThreadPoolExecutor]:
     """Threads for work on pictures. After an error or Ctrl-C, work that has not begun is dropped."""
-    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS, max(most, 1)))
     try:
         yield pool
     finally:

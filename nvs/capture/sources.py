@@ -16,7 +16,7 @@ from nvs.capture.posed import (
 from nvs.capture.shots import Capture, Shot, some_of
 from nvs.errors import NvsError
 from nvs.formats.dtu import CAMERA_FILES
-from nvs.formats.footage import VIDEO_SUFFIXES, open_footage
+from nvs.formats.footage import VIDEO_SUFFIXES, UnreadableVideo, open_footage
 from nvs.formats.llff import POSES_FILE
 from nvs.formats.names import folded, natural_order
 from nvs.formats.pictures import FORMAT_NAMES, SUFFIXES
@@ -33,7 +33,7 @@ _UNSUPPORTED = {
     }.items()
     for suffix in suffixes.split()
 }
-_COMPANION_FOLDERS = ("mask", "masks", "images_2", "images_4", "images_8")  # the last are small copies of images/
+_SMALL_COPIES = ("images_2", "images_4", "images_8")
 
 
 def read_source(source: Path, passed_over: list[Path]) -> Capture:
@@ -121,11 +121,14 @@ def _read_colmap_or_llff(source: Path, models: list[Path], passed_over: list[Pat
 
 def _read_photos(source: Path, passed_over: list[Path]) -> Capture:
     capture = Capture("photos")
-    companions = [source / name for name in _COMPANION_FOLDERS if (source / name).is_dir()]
-    companions = [folder for folder in companions if folder.name.startswith("mask") or (source / "images").is_dir()]
-    if unasked := [folder.name for folder in companions if folder.resolve() not in map(Path.resolve, passed_over)]:
-        progress.note(f"Not taken for photos: the pictures in {some_of(unasked)}.")
-    files = {path.relative_to(source).as_posix(): path for path in list_files(source, passed_over + companions)}
+    files, unused = {}, set()
+    for path in list_files(source, passed_over):
+        if companion := _companion_folder(source, path):
+            unused.add(companion)
+        else:
+            files[path.relative_to(source).as_posix()] = path
+    if unused:
+        progress.note(f"Not taken for photos: the pictures in {some_of(sorted(unused))}.")
     photos = {name: path for name, path in files.items() if path.suffix.lower() in SUFFIXES}
     _check_count(len(photos))
     photo_stems, videos = {folded(str(path.with_suffix(""))) for path in photos.values()}, {}
@@ -138,18 +141,34 @@ def _read_photos(source: Path, passed_over: list[Path]) -> Capture:
         elif suffix in VIDEO_SUFFIXES and not (is_twin and len(photos) >= FEWEST_PHOTOS):  # nor is its live twin
             videos[name] = path
     if videos and len(capture.shots) < FEWEST_PHOTOS:
-        unused = {
+        stills = {
             shot.name: "it lies beside a video, which is used instead; nothing need be done" for shot in capture.shots
         }
-        return _with_videos(Capture("video", left_out=capture.left_out | unused), videos)
+        return _with_videos(Capture("video", left_out=capture.left_out | stills), videos)
     capture.left_out |= dict.fromkeys(videos, "it is a video among photos; to use it instead, give it as the source")
     return capture
 
 
+def _companion_folder(source: Path, path: Path) -> str | None:
+    """The folder of masks, or of small copies of images/, that the file lies in."""
+    for folder in path.relative_to(source).parents:
+        name = folded(folder.name)
+        if name in ("mask", "masks") or (name in _SMALL_COPIES and (source / folder).with_name("images").is_dir()):
+            return folder.as_posix()
+    return None
+
+
 def _with_videos(capture: Capture, videos: dict[str, Path]) -> Capture:
+    refusals = []
     for name in sorted(videos, key=natural_order):
-        with open_footage(videos[name]):  # to refuse at once what cannot be used
-            capture.videos[name] = videos[name]
+        try:
+            with open_footage(videos[name]):
+                capture.videos[name] = videos[name]
+        except UnreadableVideo as error:
+            capture.left_out[name] = error.reason
+            refusals.append(error)
+    if not capture.videos:
+        raise refusals[0]
     return capture
 
 

@@ -66,6 +66,7 @@ def write_views(shot: Shot, stems: list[str], folder: Path, max_size: int, with_
     if suffix.lower() not in ((".png",) if has_alpha else (".png", *JPEG_SUFFIXES)):
         suffix = ".jpg" if suffix.lower() in LOSSY_SUFFIXES and not has_alpha else ".png"
     pinholes = _faces(shot, layers, max_size) if shot.is_panorama else [_undistorted(shot, layers)]
+    panorama = shot.name if shot.is_panorama else None
     for stem, (camera, made) in zip(stems, pinholes, strict=True):
         name = stem + suffix
         picture_path, mask_path = folder / "images" / name, folder / "masks" / f"{stem}.png" if with_mask else None
@@ -75,7 +76,7 @@ def write_views(shot: Shot, stems: list[str], folder: Path, max_size: int, with_
             write_picture(picture_path, made.pixels)
         if mask_path is not None:
             write_picture(mask_path, np.full(made.pixels.shape[:2], 255, np.uint8) if made.keep is None else made.keep)
-        views.append(View(name, camera, picture_path, mask_path, shot.split, shot.time, shot.depth_bounds))
+        views.append(View(name, camera, picture_path, mask_path, shot.split, shot.time, shot.depth_bounds, panorama))
     return views, has_alpha
 
 

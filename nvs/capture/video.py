@@ -1,5 +1,6 @@
 """From a capture's videos to shots."""
 
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,10 +25,21 @@ def add_frames(capture: Capture, scratch: Path, count: int | None, long_side: in
     capture.shots = [Shot(name, paths[name], read_info(paths[name])) for name in sorted(paths, key=natural_order)]
 
 
+def keep_frames(capture: Capture, folder: Path) -> None:
+    """Copy the frames as they were filmed into `folder`: masks must be drawn on these, not on undistorted ones."""
+    for shot in capture.shots:
+        (folder / shot.name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(shot.path, folder / shot.name)
+
+
 def _save_frames(videos: dict[str, Path], folder: Path, count: int | None, long_side: int) -> None:
     measures = [_measured(path) for path in videos.values()]
     motions = np.array([each.motion for each in measures]) + 1e-9
     shares = np.rint(np.cumsum([0, *motions]) / motions.sum() * (count or frame_choice.usual_count(motions.sum())))
+    if count is None and frame_choice.is_sparse(motions.sum()):
+        progress.note(
+            "The camera moves far for the usual number of frames. If few are placed, take more with --frames."
+        )
     stems = view_stems(list(videos)) if len(videos) > 1 else [""]
     for stem, path, measured, share in zip(stems, videos.values(), measures, np.diff(shares), strict=True):
         chosen = set(frame_choice.choose_frames(measured, max(1, int(share))))

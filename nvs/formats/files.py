@@ -48,4 +48,4 @@ def read_json(path: Path) -> Any:
     except OSError as error:
         raise NvsError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
-        raise NvsError(f"{path} is not valid JSON: {error}.") from error
+        raise NvsError(f"{path} is not valid JSON: {error}. Correct it, or export it again.") from error

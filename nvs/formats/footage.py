@@ -18,11 +18,18 @@ VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mts", ".m2t
 MOST_FRAMES = 216_000  # an hour at 60 a second
 MOST_SIDE = 16_384
 
+_EXPORT = "export it as an ordinary H.264 MP4"
 _CONTAINERS = "mov,matroska,avi,mpegts"  # FFmpeg also knows playlists, which open other files and addresses
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 # Codes of H.273
 _UNSPECIFIED, _BT709, _SRGB_CURVE = 2, 1, 13
 _HDR_CURVES, _WIDE_PRIMARIES = (16, 18), (9, 11, 12)
+
+
+class UnreadableVideo(NvsError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"Cannot read the video {path}: {reason}.")
+        self.reason = reason
 
 
 @dataclass
@@ -95,22 +102,22 @@ def open_footage(path: Path) -> Iterator[Footage]:
         # An absolute path, because FFmpeg reads what comes before a colon as a protocol.
         container = av.open(str(path.absolute()), "r", container_options=options, metadata_errors="replace")
     except av.FFmpegError as error:
-        raise NvsError(
-            f"Cannot read the video {path}: it is damaged, cut short or not a video ({error.strerror}). "
-            "Copy it from the camera again, or export it as MP4."
-        ) from error
+        raise UnreadableVideo(path, "it is damaged, cut short or not a video; copy it from the camera again") from error
     with container:
         streams = [each for each in container.streams.video if each.codec_context and each.width and each.height]
         streams = [each for each in streams if not each.disposition & av.stream.Disposition.attached_pic]
         if not streams:
-            raise NvsError(f"{path} holds no video that can be decoded. Export it as MP4 with H.264 or H.265.")
+            raise UnreadableVideo(path, f"it holds no pictures that can be decoded; {_EXPORT}")
         footage = Footage(path, container, max(streams, key=lambda each: each.width * each.height))
         footage.stream.thread_type = "AUTO"
         if footage.stated_frames > MOST_FRAMES:
             raise _too_long(path)
         if max(footage.stream.width, footage.stream.height) > MOST_SIDE:
             raise NvsError(f"The video {path} is more than {MOST_SIDE} pixels long or high. Export it smaller.")
-        yield footage
+        try:
+            yield footage
+        except av.FFmpegError as error:
+            raise UnreadableVideo(path, f"its kind of colour cannot be converted; {_EXPORT}") from error
 
 
 def _too_long(path: Path) -> NvsError:

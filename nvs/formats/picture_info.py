@@ -2,6 +2,7 @@
 
 import math
 import re
+import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +14,11 @@ _ORIENTATIONS = {1: (False, 0), 2: (True, 0), 3: (False, 2), 4: (True, 2)}
 _ORIENTATIONS |= {5: (True, 1), 6: (False, 3), 7: (True, 3), 8: (False, 1)}
 _MILLIMETRES_PER_UNIT = {2: 25.4, 3: 10.0, 4: 1.0}
 _FULL_FRAME_DIAGONAL = 43.27  # millimetres
-_TURNED_BY_THE_DECODER = ("TIFF", "HEIF")
 
 
 @dataclass(frozen=True)
 class PictureInfo:
-    """Sizes are those of the pixels as they are decoded."""
+    """Sizes are those of the stored pixels. A HEIC counts as stored upright, since its turn is part of its coding."""
 
     width: int
     height: int
@@ -40,23 +40,36 @@ class PictureInfo:
 
 def describe(image: Image.Image) -> PictureInfo:
     """From the header alone."""
-    # PNG keeps EXIF anywhere in the file; the base class looks no further than the header.
-    exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
-    tags, tag = {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}, ExifTags.Base
-    orientation = 1 if image.format in _TURNED_BY_THE_DECODER else tags.get(tag.Orientation, 1)
+    tags, gps_tags = _tags(image)
+    tag, zoom = ExifTags.Base, max(1.0, _number(tags.get(ExifTags.Base.DigitalZoomRatio)))
+    lens = [tags.get(key) for key in (tag.Make, tag.Model, tag.FocalLength, tag.FocalLengthIn35mmFilm)]
+    mirrored, turns = _ORIENTATIONS.get(tags.get(tag.Orientation, 1), (False, 0))
+    width, height = image.size[:: -1 if image.format == "TIFF" and turns % 2 else 1]  # Pillow gives a TIFF's upright
     xmp = image.info.get("xmp") or b""
     xmp = xmp.encode() if isinstance(xmp, str) else xmp
     gimbal = re.search(rb'GimbalPitchDegree(?:="|>)([-+]?\d+(?:\.\d+)?)', xmp)
     degrees = float(gimbal[1]) if gimbal else 0  # some drones write 0 whatever the truth
     return PictureInfo(
-        *image.size,
-        *_ORIENTATIONS.get(orientation, (False, 0)),
-        device=repr([tags.get(key) for key in (tag.Make, tag.Model, tag.FocalLength, tag.FocalLengthIn35mmFilm)]),
+        width,
+        height,
+        mirrored,
+        turns,
+        device=repr([*lens, round(zoom, 2)]),
         focal=_focal(tags, *image.size),
         pitch=math.radians(degrees) if 0 < abs(degrees) <= 91 else None,
-        gps=_gps(exif.get_ifd(ExifTags.IFD.GPSInfo)),
+        gps=_gps(gps_tags),
         is_panorama=re.search(rb'ProjectionType(?:="|>)(equirectangular|cylindrical)', xmp) is not None,
     )
+
+
+def _tags(image: Image.Image) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The general ones, and those of GPS. Sound pixels are worth having even if their EXIF is broken."""
+    try:
+        # PNG keeps EXIF anywhere in the file; the base class looks no further than the header.
+        exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
+        return {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}, exif.get_ifd(ExifTags.IFD.GPSInfo)
+    except (SyntaxError, ValueError, TypeError, OSError, struct.error):
+        return {}, {}
 
 
 def _number(value: Any) -> float:

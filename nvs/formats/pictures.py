@@ -47,20 +47,25 @@ def read_info(path: Path) -> PictureInfo:
         return describe(image)
 
 
-def read_picture(path: Path, enough: int | None = None) -> Picture:
-    """A JPEG may come out shrunk by a whole factor, which is far quicker, but to no less than `enough` pixels long."""
+def read_picture(path: Path, enough: int | None = None, *, labels: bool = False) -> Picture:
+    """A JPEG may come out shrunk by a whole factor, which is far quicker, but to no less than `enough` pixels long.
+
+    With `labels`, 16-bit grey that never passes 255 keeps its values.
+    """
     with _opened(path) as image:
         (width, height), suffixes = image.size, {"PNG": (".png",), "JPEG": JPEG_SUFFIXES, "MPO": JPEG_SUFFIXES}
         fitting = [n for n in (8, 4, 2) if enough and width % n == height % n == 0 and max(width, height) >= n * enough]
         if fitting and image.format in ("JPEG", "MPO"):
             image.draft(None, (width // fitting[0], height // fitting[0]))
+        turned = describe(image) if image.format == "TIFF" else None  # loading stands a TIFF upright
         image.load()
         verbatim = image.mode in ("RGB", "L") and not image.has_transparency_data and not fitting
         alpha = np.asarray(image.convert("RGBA"))[..., 3] if image.has_transparency_data else None
         if image.mode in ("F", "I"):
             raise UnreadablePicture(path, "its pixels have 32 bits", "export it with 8 or 16")
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-            colour = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+            grey = np.asarray(image)
+            colour = Image.fromarray(np.rint(grey / (1 if labels and grey.max() < 256 else 257)).astype(np.uint8))
         else:
             colour = image.convert({"L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"))
         to_srgb = _transform_to_srgb(image.info.get("icc_profile") or b"", colour.mode)
@@ -72,6 +77,8 @@ def read_picture(path: Path, enough: int | None = None) -> Picture:
             pixels = _p3_to_srgb(pixels)
         if alpha is not None and alpha.min() < 255:
             pixels, verbatim = np.dstack([pixels, alpha]), image.mode == "RGBA"
+        if turned is not None:
+            pixels = np.ascontiguousarray(np.rot90(pixels, -turned.turns)[:, :: -1 if turned.mirrored else 1])
         if image.format == "PNG":
             with path.open("rb") as file:
                 verbatim = verbatim and file.read(25)[24] == 8  # the bit depth, which Pillow does not tell
@@ -113,7 +120,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 def _p3_to_srgb(pixels: np.ndarray) -> np.ndarray:
     levels = np.arange(256, dtype=np.float32) / 255
     linear = np.where(levels > 0.04045, ((levels + 0.055) / 1.055) ** 2.4, levels / 12.92)
-    return np.searchsorted((linear[1:] + linear[:-1]) / 2, linear[pixels] @ _P3_TO_SRGB.T).astype(np.uint8)
+    steps = (linear[1:] + linear[:-1]) / 2
+    return np.stack([np.searchsorted(steps, linear[row] @ _P3_TO_SRGB.T).astype(np.uint8) for row in pixels])
 
 
 @lru_cache(maxsize=8)

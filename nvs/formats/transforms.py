@@ -1,9 +1,9 @@
 """transforms.json, in the dialects of nerfstudio, instant-ngp and the Blender scenes."""
 
 import math
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from nvs.errors import NvsError
 from nvs.formats.files import read_json, write_json
+from nvs.formats.names import folded
 from nvs.geometry.lens import Lens
 from nvs.geometry.poses import nearest_rotation, rigid
 
@@ -32,6 +33,7 @@ class Frame:
     split: Split | None = None
     time: float | None = None
     depth_bounds: tuple[float, float] | None = None
+    panorama: str | None = None
 
     def lens(self, width: int, height: int) -> Lens:
         """The lens, at the size that the file states. Where it states none, the picture's own size is used."""
@@ -95,19 +97,33 @@ def write_transforms(path: Path, transforms: Transforms) -> None:
     top["frames"] = []
     for frame in frames:
         entry = {"file_path": frame.file_path, "mask_path": frame.mask_path, **({} if shared else frame.intrinsics)}
-        extras = {"time": frame.time, "depth_bounds": frame.depth_bounds, "transform_matrix": frame.pose.tolist()}
+        extras = {"time": frame.time, "depth_bounds": frame.depth_bounds, "panorama": frame.panorama}
+        extras |= {"transform_matrix": frame.pose.tolist()}
         top["frames"].append({key: value for key, value in (entry | extras).items() if value is not None})
     write_json(path, top)
 
 
 def listed_file(folder: Path, name: str) -> Path:
-    """A dataset that has been on a Mac may spell accents one way in its lists, and the other way on disk."""
-    spellings = [
-        folder / name,
-        folder / unicodedata.normalize("NFC", name),
-        folder / unicodedata.normalize("NFD", name),
-    ]
-    return next((path for path in spellings if path.is_file()), spellings[0])
+    """A dataset from Windows or a Mac may spell letter case or accents one way in its lists, and another on disk."""
+    if (folder / name).is_file():
+        return folder / name
+    path = folder
+    for part in PurePosixPath(name).parts:
+        if not (path / part).exists():
+            twins = _spellings(path, path.stat().st_mtime_ns).get(folded(part), []) if path.is_dir() else []
+            if len(twins) != 1:
+                return folder / name
+            part = twins[0]
+        path = path / part
+    return path
+
+
+@lru_cache(maxsize=8)
+def _spellings(folder: Path, _changed: int) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for path in folder.glob("*"):
+        names.setdefault(folded(path.name), []).append(path.name)
+    return names
 
 
 def _frame(top: dict[str, Any], entry: dict[str, Any], splits: dict[str, Split]) -> Frame:
@@ -135,6 +151,7 @@ def _frame(top: dict[str, Any], entry: dict[str, Any], splits: dict[str, Split])
         split=splits.get(file_path),
         time=_number("time", entry["time"]) if "time" in entry else None,
         depth_bounds=(min(bounds), max(bounds)) if bounds else None,
+        panorama=str(entry["panorama"]) if "panorama" in entry else None,
     )
 
 

@@ -16,7 +16,7 @@ MANIFEST, TRANSFORMS, POINTS, REPORT, OVERVIEW = (
     "cameras.png",
 )
 PROCESS_FILES = (TRANSFORMS, POINTS, REPORT, OVERVIEW)  # with the manifest and the folders, all that `process` writes
-PROCESS_FOLDERS = ("images", "masks", "colmap")
+PROCESS_FOLDERS = ("images", "masks", "colmap", "frames")
 RUN_LOCK = ".lock"  # in a run's folder; held by the process that trains it
 
 
@@ -35,10 +35,13 @@ def read_manifest(root: Path) -> dict[str, Any] | None:
     return manifest
 
 
-def path_within(root: Path, relative: str) -> Path:
-    """`root / relative`. Raises ValueError if that leads out of `root`, by its name or through a link."""
+def path_within(root: Path, relative: str, *, listed: bool = False) -> Path:
+    """`root / relative`. Raises ValueError if that leads out of `root`, by its name or through a link.
+
+    A `listed` file is found however the disk spells it.
+    """
     spelled = PureWindowsPath(relative)  # it knows both separators, and drives
-    path = listed_file(root, relative)
+    path = listed_file(root, relative) if listed else root / relative
     if spelled.anchor or ".." in spelled.parts or root.resolve() not in path.resolve().parents:
         raise ValueError(f"the path {relative} leads outside it")
     return path

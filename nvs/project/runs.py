@@ -4,7 +4,7 @@ import re
 import secrets
 import shutil
 from dataclasses import asdict, dataclass
-from itertools import count
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
@@ -111,13 +111,17 @@ class Run:
 
 
 def held_out_names(project: Project, every: int | None) -> list[str]:
-    """The dataset's own test split, or failing that its validation split; else every Nth view, from the first."""
+    """The dataset's own test split, or failing that its validation split; else every Nth photo, from the first."""
     for split in ("test", "val"):
         if names := [view.name for view in project.views if view.split == split]:
             if every is not None:
                 progress.note(f"The dataset has its own {split} split, which is held out in place of --holdout.")
             return names
-    return [] if every is None else [view.name for view in project.views[::every]]
+    if every is None:
+        return []
+    # The views of a panorama count as one photo: each would give its neighbours away.
+    photos = [list(views) for _, views in groupby(project.views, key=lambda view: view.panorama or view)]
+    return [view.name for views in photos[::every] for view in views]
 
 
 def views_to_train_on(project: Project, held_out: list[str]) -> list[View]:

@@ -20,6 +20,7 @@ class View:
     split: Split | None = None  # the dataset's own
     time: float | None = None
     depth_bounds: tuple[float, float] | None = None
+    panorama: str | None = None  # the name of the one that it was cut from
 
     def read_picture(self) -> np.ndarray:
         """uint8 sRGB [height, width, 3], or [height, width, 4] with straight alpha, where clear means empty space."""

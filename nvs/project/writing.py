@@ -56,6 +56,7 @@ class Draft:
             split=view.split,
             time=view.time,
             depth_bounds=view.depth_bounds,
+            panorama=view.panorama,
         )
 
 

@@ -38,6 +38,11 @@ class Journal:
     def due(self) -> bool:
         return time.perf_counter() - self._reported_at > _INTERVAL
 
+    @property
+    def last_was_good(self) -> bool:
+        """As of the last report."""
+        return not self._in_a_row
+
     def report(self, spent: Spent, summary: dict[str, int]) -> None:
         if not self._pending:
             return

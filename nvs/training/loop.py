@@ -44,12 +44,12 @@ def train_run(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent) 
             checkpoint_due = spent.seconds - saved_at > CHECKPOINT_SECONDS
             if journal.due or checkpoint_due:
                 journal.report(spent, learner.summary())
-            if checkpoint_due and not journal.broken:
+            if checkpoint_due and journal.last_was_good and is_sound(learner.model):
                 save_checkpoint(run, learner, adjustment, spent)
                 journal.save()
                 saved_at = perf_counter() - began
         journal.report(spent, learner.summary())
-        if journal.broken:
+        if journal.broken or not is_sound(learner.model):
             _give_up(run, learner, adjustment, spent, journal)
         if fraction < 1:
             save_checkpoint(run, learner, adjustment, spent)
@@ -60,13 +60,13 @@ def train_run(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent) 
 
 
 def _give_up(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, journal: Journal) -> NoReturn:
-    """Bad steps changed nothing, so the model is that of the last good one, unless it is itself the cause."""
-    if is_sound(learner.model):
+    """Bad steps changed nothing, but the model may be their cause. A checkpoint is known to be good, so it stays."""
+    if not run.has_model and is_sound(learner.model):
         save_checkpoint(run, learner, adjustment, spent)
     journal.save()
     kept = f"The last good model is kept in {run.model_path}. " if run.has_model else ""
     raise NvsError(
-        f"Training broke down near step {spent.steps:,}: the loss is not a number, step after step. "
+        f"Training broke down near step {spent.steps:,}: the model or its loss is no longer a number. "
         f"{kept}Train again with another --seed."
     )
 

@@ -81,3 +81,9 @@ def test_masks_that_do_not_fit_are_refused(tmp_path, option, masks, message):
 def test_pictures_are_not_their_own_masks(tmp_path):
     with pytest.raises(NvsError, match="pictures themselves"):
         process(write_transforms_scene(tmp_path / "source"), project=tmp_path / "p", masks=tmp_path / "source/images")
+
+
+@pytest.mark.parametrize("kind", [np.uint8, np.uint16])
+def test_every_numbered_object_is_kept(tmp_path, kind):
+    project = processed(tmp_path, "masks", {"0.png": (RIGHT // 255 * (1 + np.arange(64) % 3)).astype(kind)})
+    np.testing.assert_array_equal(project.views[0].read_mask(), RIGHT > 0)

@@ -12,6 +12,7 @@ from nvs.capture.panoramas import wraps_round
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import fit_similarity, transform_poses
 from nvs.project.directory import open_project
+from nvs.project.runs import held_out_names
 from nvs.synthetic.still_life import photo_cameras, still_life
 from tests.capture import datasets
 from tests.capture.datasets import ask_pycolmap, look_at, ring, save, sky, sky_error
@@ -72,6 +73,7 @@ def test_posed_panoramas_become_views_that_show_what_they_face(tmp_path, kind):
     project = open_project(process(source, project=tmp_path / "project").project)
     assert [view.name for view in project.views] == [f"{stem}_{face}.png" for stem in "ab" for face in range(8)]
     assert sky_error(project)[0] < 0.7
+    assert held_out_names(project, 2) == [view.name for view in project.views[:8]]
     cameras = [view.camera for view in project.views[:8]]
     rays = sphere_rays(64)[7:-7].reshape(-1, 3) @ (project.source_to_project @ poses[0])[:3, :3].T
     assert np.any([camera.sees(camera.position + rays) for camera in cameras], 0).all()  # to 50 degrees up and down
@@ -136,6 +138,7 @@ def test_a_turned_video_is_posed_with_its_masks(tmp_path):
     result = process(tmp_path / "a.MOV", project=tmp_path / "project", masks=tmp_path / "masks")
     project = open_project(result.project)
     assert (result.kind, result.width, result.height) == ("video", 400, 300)
+    assert len(list(result.project.glob("frames/frame_*.jpg"))) == 8
     np.testing.assert_allclose(poses_in_room(project, np.arange(8)), ROOM_POSES, atol=0.05)
     assert [round(view.read_mask().mean(), 2) for view in project.views[1:3]] == [1, 0.75]
     code = "answer = min(p.xy[0] for i in pycolmap.Reconstruction(sys.argv[1]).images.values() for p in i.points2D"

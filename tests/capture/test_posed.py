@@ -201,3 +201,21 @@ def test_a_dtu_scene_that_cannot_be_paired_or_holds_no_camera_is_refused(tmp_pat
         np.savez(source / "cameras_sphere.npz", **matrices | {"world_mat_2": matrix})
         with pytest.raises(NvsError, match=words):
             imported(source)
+
+
+@pytest.mark.parametrize("orientation", [3, 6])
+def test_poses_refer_to_a_tiffs_stored_pixels(tmp_path, orientation):
+    source = write_transforms_scene(tmp_path / "source", ring(2), ["a.tif", "b.tif"], orientation)
+    assert sky_error(imported(source))[1] <= 0.51
+
+
+def test_smaller_pictures_are_refused_if_the_cameras_state_no_size(tmp_path):
+    source = write_transforms_scene(tmp_path / "source", size=(32, 24), cx=32, cy=24, w=None, h=None)
+    with pytest.raises(NvsError, match="may have been resized"):
+        imported(source)
+
+
+def test_letter_case_may_differ_on_disk(tmp_path):
+    source = write_transforms_scene(tmp_path / "source", ring(2), ["Images/A.JPG", "Images/b.png"])
+    edit_json(source / "transforms.json", lambda scene: scene["frames"][0].update(file_path="images/a.jpg"))
+    assert [view.name for view in imported(source).views] == ["A.JPG", "b.png"]

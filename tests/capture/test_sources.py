@@ -13,7 +13,8 @@ def test_a_folder_gives_its_own_photos_in_natural_order(tmp_path):
     for name in ["10.JPG", "2.jpeg", "day 2/1.Png", "._2.jpeg", ".cache/a.jpg", "old/images/a.jpg", "masks/2.png"]:
         save(tmp_path / name, GREY)
     save(tmp_path / "target/a.jpg", GREY)
-    save(tmp_path / "__MACOSX/a.jpg", GREY)
+    for name in ["__MACOSX/a.jpg", "day 2/Masks/1.png"]:
+        save(tmp_path / name, GREY)
     for name in ["old/nvs.json", "notes.txt", "10.CR2", "2.MOV", "clip.mp4", "alone.nef", "broken.jpg"]:
         (tmp_path / name).write_text("text")
     capture = read_source(tmp_path, [tmp_path / "target"])

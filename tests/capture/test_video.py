@@ -32,6 +32,8 @@ def test_frames_are_sharp_evenly_spread_by_motion_and_the_same_every_time(tmp_pa
 def test_a_folder_of_videos_shares_the_frames_by_motion(tmp_path):
     for name, speed in (("slow.MOV", 2), ("fast.mp4", 6)):
         write_video(str(tmp_path / name), [WALL[:, speed * number :][:, :240] for number in range(40)])
+    (tmp_path / "cut off.mp4").write_bytes((tmp_path / "fast.mp4").read_bytes()[:999])
+    assert list(read_source(tmp_path, []).left_out) == ["cut off.mp4"]
     folders = [shot.name.split("/")[0] for shot in chosen_from(tmp_path, tmp_path / ".scratch", 16)]
     assert folders == ["fast"] * 12 + ["slow"] * 4
 

@@ -146,3 +146,13 @@ def test_a_huge_picture_is_refused_from_its_header_but_a_phones_largest_is_not(t
     with decoding_photos(), pytest.raises(UnreadablePicture, match=r"b\.jpg.*300 megapixels"):
         assert read_info(tmp_path / "a.jpg").width == 16320
         read_info(tmp_path / "b.jpg")
+
+
+def test_digital_zoom_makes_another_lens_and_broken_exif_counts_as_none(tmp_path):
+    devices = []
+    for zoom in (0, 1, 2):
+        exif = Image.Exif()
+        exif.get_ifd(0x8769)[0xA404] = zoom
+        devices.append(read_info(save(tmp_path / "a.jpg", NOISE, exif=exif)).device)
+    assert devices[0] == devices[1] != devices[2]
+    assert read_info(save(tmp_path / "a.webp", NOISE, exif=b"not a TIFF header")).upright_size == (32, 24)

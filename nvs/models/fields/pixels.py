@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as functional
 from torch import Tensor
 
 from nvs.geometry.camera import Camera
@@ -15,6 +16,8 @@ _POOL = {"cpu": 1 << 21, "cuda": 1 << 24}  # pixels drawn in one pass over the p
 # Some pixels are means over squares, which teaches the field what its damped levels should look like from afar.
 _SHARES = {2: 0.05, 4: 0.02, 8: 0.01}  # by the square's side
 _GUIDED_SHARE = 0.08  # of the first pass's pixels, which are chosen for showing a sparse point
+_CELLS = 48  # along a photo's long side
+_EMPTY_CHANCE = 0.1
 _MOST_POINTS = 50_000
 _HIDDEN = 1.1  # a point this many times as far away as one beside it may be behind that one's surface
 
@@ -71,19 +74,37 @@ class PixelPool:
             photo = photos.get(index)
             guided = _guided(photo, points, int(_GUIDED_SHARE * each), random)
             counts[1] = each - guided.shape[1] - sum(counts[side] for side in _SHARES)
-            squares = torch.cat([guided, *(_anywhere(photo, *wanted, generator) for wanted in counts.items())], 1)
+            chances = _chances(photo)
+            squares = torch.cat(
+                [guided, *(_anywhere(photo, chances, *wanted, generator) for wanted in counts.items())], 1
+            )
             pool[:, turn, 0] = index
             pool[:, turn, 1:] = squares.T.contiguous().index_select(0, order.roll(turn))
         return pool.view(-1, 11)
 
 
-def _anywhere(photo: Photo, side: int, count: int, generator: torch.Generator) -> Tensor:
-    sizes, device = (photo.camera.width, photo.camera.height), photo.pixels.device
-    side = min(side, *sizes)
-    left, top = (torch.randint(size - side + 1, (count,), generator=generator, device=device) for size in sizes)
-    if side == 1 and photo.mask is not None and len(kept := photo.mask.nonzero()):  # spend no rays on what is ignored
-        top, left = kept[torch.randint(len(kept), (count,), generator=generator, device=device)].T
-    return _squares(photo, side, left, top, torch.zeros(count, device=device))
+def _chances(photo: Photo) -> Tensor:
+    """[rows, columns] on a coarse grid: rays are not spent on what is ignored, and seldom far from anything solid."""
+    stride = max(1, max(photo.pixels.shape) // (4 * _CELLS))
+    sparse = photo.pixels[-1:, ::stride, ::stride].float()
+    cells = [max(1, round(side * _CELLS / max(sparse.shape))) for side in sparse.shape[1:]]
+    chances = sparse.new_ones(1, *cells)
+    if len(photo.pixels) == 4:
+        near_solid = functional.max_pool2d(functional.adaptive_max_pool2d(sparse, cells), 3, 1, 1) > 0
+        chances = torch.where(near_solid, chances, _EMPTY_CHANCE)
+    if photo.mask is not None:
+        chances = chances * functional.adaptive_max_pool2d(photo.mask[None, ::stride, ::stride].float(), cells) + 1e-6
+    return chances[0]
+
+
+def _anywhere(photo: Photo, chances: Tensor, side: int, count: int, generator: torch.Generator) -> Tensor:
+    (rows, columns), camera, totals = chances.shape, photo.camera, chances.flatten().cumsum(0)
+    side = min(side, camera.width, camera.height)
+    choice, across, down = torch.rand(3, count, generator=generator, device=totals.device)
+    cells = torch.searchsorted(totals, choice * totals[-1])
+    left = ((cells % columns + across) * ((camera.width - side + 1) / columns)).long().clamp(max=camera.width - side)
+    top = ((cells // columns + down) * ((camera.height - side + 1) / rows)).long().clamp(max=camera.height - side)
+    return _squares(photo, side, left, top, torch.zeros_like(choice))
 
 
 def _guided(photo: Photo, points: np.ndarray, count: int, random: np.random.Generator) -> Tensor:
