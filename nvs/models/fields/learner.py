@@ -31,11 +31,11 @@ class Schedule:
     warm_up_steps: int = 20
     cooling_from: float = 0.4
     decay: float = 0.0  # of the encodings' entries, for each unit of the rate
-    first_blur: float = 8.0  # footprints start this many times too wide, so that the coarse levels settle first
-    sharp_from: float = 0.3
-    guidance: float = 0.08  # the pull of the sparse points on the depth
+    first_blur: float = 4.0  # footprints start this many times too wide, so that the coarse levels settle first
+    sharp_from: float = 0.15
+    guidance: float = 0.03  # the pull of the sparse points on the depth
     guided_until: float = 0.5
-    soft_error: float = 0.1  # the loss is squared below this, and linear above
+    soft_error: float = 0.5  # the loss is squared below this, and linear above
 
     def pace(self, step: Step) -> float:
         cooled = max(0.0, step.fraction - self.cooling_from) / (1 - self.cooling_from)

@@ -34,7 +34,7 @@ class Field(Schedule):
     name: ClassVar[str] = "field"
 
     levels: int = 8
-    entries: int = 1 << 18  # in a level, at most
+    entries: int = 1 << 19  # in a level, at most
     coarsest: int = 16
     cells_per_pixel: float = 1.5  # in the finest level, at the typical distance
     density_width: int = 64
@@ -56,7 +56,7 @@ class Field(Schedule):
     proposal_finest: int = 256
     samples: int = 16
     padding: tuple[float, float] = (1.0, 0.2)
-    distortion: float = 0.002
+    distortion: float = 0.001
     proposal_rest: int = 4
 
     def default_seconds(self, data: TrainingSet) -> float:
