@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nvs.kernels.binning import bin_splats
+from nvs.kernels.exposure import expose_planes
 from nvs.kernels.loss import photometric_loss
 from nvs.kernels.projection import project_splats
 from nvs.kernels.rasteriser import rasterise
@@ -13,6 +14,7 @@ from nvs.kernels.splat_layout import ALPHA_PLANE, BLOCK, LOG_SCALE, QUATERNION, 
 _BLOCKS = 4
 _LENS = Lens(fx=40.0, fy=44.0, cx=19.0, cy=17.0, width=41, height=30, near=0.1)
 _BACKGROUND = (0.3, 0.5, 0.7)
+_LOOK = (0.1, -0.2, 0.05, -0.3, 0.1)
 # Of the summed size of a result. Rounding accounts for about 1e-5, and a pixel that falls on the other side of a
 # threshold for up to 1e-3.
 _TOLERANCE = 5e-3
@@ -35,19 +37,23 @@ def step_once(table: Tensor, pose: Tensor, lens: Lens, photo: Tensor, geometry: 
     table = select_splats(table, torch.arange(len(table) * BLOCK, device=table.device).flip(0)).requires_grad_()
     update = AdamUpdate(torch.zeros_like(table), torch.zeros_like(table), Rates(*[0.01] * len(Rates._fields)))
     usage = table.new_zeros(len(table) * BLOCK, USAGE)
+    look = table.new_tensor(_LOOK, requires_grad=True)
+    radii = torch.linspace(0, 1, photo[0].numel(), device=table.device).view(photo[0].shape)
     before = table.detach().clone()
 
     with torch.enable_grad():
         projected = project_splats(table, pose, lens, 3, update)
         planes = rasterise(projected, bin_splats(projected), _BACKGROUND, geometry=geometry, usage=usage)
-        loss, _ = photometric_loss(planes, photo, None, _BACKGROUND, 0.2)
+        colour = expose_planes(planes[: ALPHA_PLANE + 1], look, radii, _BACKGROUND)
+        loss, _ = photometric_loss(colour, photo, None, _BACKGROUND, 0.2)
         (loss + 0.02 * planes[ALPHA_PLANE:].square().mean()).backward()
-    assert pose.grad is not None
+    assert pose.grad is not None and look.grad is not None
     results = {
         "picture": planes,
         "loss": loss,
         "gradient": update.first,
         "pose gradient": pose.grad,
+        "exposure gradient": look.grad,
         "usage": usage,
         "step": table.detach() - before,
     }

@@ -47,6 +47,10 @@ class Appearance(Protocol):
         """
         ...
 
+    def look(self, view: int) -> Tensor:
+        """The same for a whole photo, as the five differentiable numbers that `expose_planes` takes."""
+        ...
+
 
 @dataclass(frozen=True)
 class Step:

@@ -36,6 +36,9 @@ class AppearanceFit:
         log_gains = self.tensor[:-2].view(3, -1).index_select(1, views.flatten()).view(3, *views.shape)
         return gains(log_gains, self.tensor[-2:], squared_radii)
 
+    def look(self, view: int) -> Tensor:
+        return torch.cat([self.tensor[:-2].view(3, -1)[:, view], self.tensor[-2:]])
+
     @property
     def log_gains(self) -> np.ndarray:
         return self.exposures.values @ _AXES

@@ -7,6 +7,7 @@ import torch
 
 from nvs.kernels import splat_layout as layout
 from nvs.kernels.binning import bin_splats
+from nvs.kernels.exposure import expose_planes
 from nvs.kernels.loss import photometric_loss
 from nvs.kernels.projection import project_splats
 from nvs.kernels.rasteriser import rasterise
@@ -189,6 +190,18 @@ def compare_loss(device, seed, width, height, alpha, masked):
     (loss * factor).backward()
     (true_loss * factor).backward()
     assert_close(ours.grad, theirs.grad)
+
+
+def compare_exposure(device, seed, width, height):
+    inputs = noise(4, height, width, seed=seed).sigmoid(), 0.4 * noise(5, seed=seed + 1)
+    radii, weights = noise(height, width, seed=seed + 2).sigmoid(), noise(3, height, width, seed=seed + 3)
+    ours, theirs = [leaf(each, device) for each in inputs], [leaf(each.double(), "cpu") for each in inputs]
+    colour, truth = expose_planes(*ours, radii.to(device), BACKGROUND), twins.expose(*theirs, radii, BACKGROUND)
+    assert_close(colour, truth)
+    (colour * weights.to(device)).sum().backward()
+    (truth * weights).sum().backward()
+    for our, their in zip(ours, theirs, strict=True):
+        assert_close(our.grad, their.grad)
 
 
 def draw(table, pose, lens, update=None):

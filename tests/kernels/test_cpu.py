@@ -36,6 +36,11 @@ def test_loss(width, height, alpha, masked):
     comparisons.compare_loss("cpu", width, width, height, alpha, masked)
 
 
+@pytest.mark.parametrize(("width", "height"), [(1, 1), (7, 30), (200, 171)])
+def test_exposure(width, height):
+    comparisons.compare_exposure("cpu", width, width, height)
+
+
 def test_selection():
     comparisons.compare_selection("cpu", 0)
 

@@ -116,3 +116,10 @@ def photometric_loss(colour, photo, mask, background, ssim_weight):
         (2 * mean_x * mean_y + 1e-4) * (2 * covariance + 9e-4) / ((mean_x**2 + mean_y**2 + 1e-4) * (variances + 9e-4))
     )
     return (1 - ssim_weight) * (x - y).abs().mean() + ssim_weight * (1 - ssim.mean()), (x - y).square().mean()
+
+
+def expose(planes, look, squared_radii, background):
+    behind = (1 - planes[3]) * planes.new_tensor(background)[:, None, None]
+    log_gains = look[:3, None, None] + look[3] * squared_radii + look[4] * squared_radii**2
+    colour = behind + (planes[:3] - behind) * log_gains.exp()
+    return colour + (colour.clamp(max=1) - colour).detach()

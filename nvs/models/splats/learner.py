@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from nvs.kernels.binning import bin_splats
+from nvs.kernels.exposure import expose_planes
 from nvs.kernels.loss import photometric_loss
 from nvs.kernels.projection import project_splats
 from nvs.kernels.rasteriser import rasterise
 from nvs.kernels.selection import select_splats
-from nvs.kernels.splat_layout import ALPHA_PLANE, BLOCK, OPACITY_LOGIT, USAGE, AdamUpdate
+from nvs.kernels.splat_layout import BLOCK, OPACITY_LOGIT, USAGE, AdamUpdate
 from nvs.models.learning import Step, StepLoss, TrainingSet
-from nvs.models.looks import exposed, squared_radii
+from nvs.models.looks import squared_radii
 from nvs.models.splats.densify import plan_regrowth, regrow
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.recipe import Recipe
@@ -74,11 +75,8 @@ class SplatLearner:
         usage = self.usage if self.growth.rounds < recipe.growth_rounds else None
         planes = rasterise(projected, bin_splats(projected), background, usage=usage)
         if step.appearance is not None:
-            view = torch.full((), step.view, device=planes.device)
-            gains = step.appearance.gains(view, squared_radii(photo.camera, planes.device))
-            colour, alpha = planes.split(ALPHA_PLANE)
-            clear = 1 - alpha
-            planes = exposed(colour, gains, torch.cat([clear * level for level in background]))
+            radii = squared_radii(photo.camera, planes.device)
+            planes = expose_planes(planes, step.appearance.look(step.view), radii, background)
         total, squared_error = photometric_loss(planes, photo.pixels, photo.mask, background, recipe.ssim_weight)
         if photo.mask is not None:  # ignored pixels are not perfect ones
             squared_error = squared_error * photo.mask.numel() / photo.mask.count_nonzero().clamp(min=1)

@@ -49,6 +49,10 @@ def test_loss(compare, width, height, alpha, masked):
     compare(comparisons.compare_loss, "cpu", width, width, height, alpha, masked)
 
 
+def test_exposure(compare):
+    compare(comparisons.compare_exposure, "cpu", 0, 37, 20)
+
+
 def test_selection(compare):
     compare(comparisons.compare_selection, "cpu", 0)
 
