@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nvs.kernels.backends import kernels_for
+from nvs.kernels.cpu import buffers
 from nvs.kernels.field_layout import MAX_LAYERS, MAX_WIDTH, WIDTH_UNIT, weight_count
 
 
@@ -36,3 +37,21 @@ class _Mlp(torch.autograd.Function):
         kernels = kernels_for(inputs, "mlp")
         d_inputs, d_weights = kernels.mlp_backward(inputs, weights, widths, d_outputs.contiguous(), mixed)
         return d_inputs, d_weights, None, None, None
+
+
+def side_by_side(learned: Tensor, fixed: Tensor) -> Tensor:
+    """An MLP's inputs [N, A + B], from `learned` [N, A], which they are differentiable by, and `fixed` [N, B]."""
+    return _SideBySide.apply(learned, fixed) if learned.device.type == "cpu" else torch.cat([learned, fixed], 1)
+
+
+class _SideBySide(torch.autograd.Function):
+    """In recycled memory: for a large batch, fresh pages would cost more than the layer that reads them."""
+
+    @staticmethod
+    def forward(ctx: Any, learned: Tensor, fixed: Tensor) -> Tensor:
+        ctx.width = learned.shape[1]
+        return torch.cat([learned, fixed], 1, out=buffers.empty(len(learned), ctx.width + fixed.shape[1]))
+
+    @staticmethod
+    def backward(ctx: Any, d_inputs: Tensor) -> tuple[Tensor, None]:
+        return d_inputs[:, : ctx.width], None

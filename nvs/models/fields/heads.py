@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nvs.kernels.field_layout import weight_count, weight_matrices
-from nvs.kernels.mlp import mlp
+from nvs.kernels.mlp import mlp, side_by_side
 from nvs.models.fields.encodings import DIRECTION_WIDTH, Encoding, direction_harmonics
 from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.warps import Warp
@@ -81,4 +81,4 @@ class ViewColour(nn.Module):
 
     def forward(self, features: Tensor, rays: Rays, samples: Samples) -> Tensor:
         """[N, 3] from 0 to 1."""
-        return self.head(torch.cat([features, samples.rows(direction_harmonics(rays.directions))], 1)).sigmoid()
+        return self.head(side_by_side(features, samples.rows(direction_harmonics(rays.directions)))).sigmoid()

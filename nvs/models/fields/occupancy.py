@@ -15,7 +15,7 @@ from nvs.models.learning import Step
 
 SIDE = 128  # cells
 # Each round probes the rays that still carry light, up to these numbers of samples. A round makes a GPU's host wait.
-_ROUNDS = {"cpu": (0, 12, 24, 48, 96, 192), "cuda": (0, 48)}
+_ROUNDS = {"cpu": (0, 8, 16, 32, 64, 128), "cuda": (0, 48)}
 _PROBE_EFFORT = 0.25  # of a sample that is trained on
 _REFRESH_STEPS = 16
 _MEMORY = 0.7  # of a cell's density, from one refresh to the next
@@ -29,6 +29,22 @@ class Marching:
     faintest: float  # a sample with less weight than this is dropped
     thinnest: float  # a cell whose steps have less alpha than this is empty
     distortion: float
+
+
+@dataclass(frozen=True)
+class _Marched:
+    """Every step in an occupied cell. Most lie inside things, so nothing is worked out for all of them."""
+
+    starts: Tensor  # these three are what `march` returns
+    owners: Tensor
+    numbers: Tensor
+    first: Tensor  # [R]: the distance of each ray's step 0
+    step: float
+
+    def samples(self, places: Tensor, owners: Tensor | None = None) -> Samples:
+        owners = self.owners.index_select(0, places) if owners is None else owners
+        distances = torch.add(self.first.index_select(0, owners), self.numbers.index_select(0, places), alpha=self.step)
+        return Samples(distances, distances.new_full((1,), self.step).expand(len(places)), owners)
 
 
 class OccupancySampler(nn.Module):
@@ -45,32 +61,30 @@ class OccupancySampler(nn.Module):
 
     def forward(self, rays: Rays, density: Density, jitter: Tensor) -> Sampling:
         with torch.no_grad():
-            starts, marched = self._march(rays, jitter)
-            alphas, probed = self._probe(rays, density, starts, marched)
-            kept = (ray_weights(alphas, starts) > self.marching.faintest).nonzero()[:, 0]
-            samples, starts = _select(marched, kept), torch.searchsorted(kept, starts.long()).int()
+            marched = self._march(rays, jitter)
+            counting, probed = self._probe(rays, density, marched)
+            kept = counting.nonzero()[:, 0]
+            samples, starts = marched.samples(kept), torch.searchsorted(kept, marched.starts.long()).int()
 
         def penalty(weights: Tensor) -> Tensor:
             return self.marching.distortion * distortion_loss(weights, samples.distances, samples.lengths, starts)
 
         return Sampling(samples, starts, penalty, len(kept) + int(_PROBE_EFFORT * probed))
 
-    def _march(self, rays: Rays, jitter: Tensor) -> tuple[Tensor, Samples]:
+    def _march(self, rays: Rays, jitter: Tensor) -> _Marched:
         step = self.marching.step
         slowness = 1 / torch.where(rays.directions.abs() < 1e-9, 1e-9, rays.directions)
         middle, half = -rays.origins * slowness, slowness.abs()  # of the stretch between each pair of the cube's walls
         first = (middle - half).amax(0).clamp(min=self.marching.near) + jitter * step
         steps = (((middle + half).amin(0) - first) / step).ceil().clamp(min=0)
         origins = (rays.origins + first * rays.directions + 1) * (SIDE / 2)
-        starts, owners, numbers = march(self.clearance, origins, rays.directions * (step * SIDE / 2), steps)
-        distances = torch.add(first.index_select(0, owners), numbers, alpha=step)
-        return starts, Samples(distances, jitter.new_full((1,), step).expand(len(owners)), owners)
+        return _Marched(*march(self.clearance, origins, rays.directions * (step * SIDE / 2), steps), first, step)
 
-    def _probe(self, rays: Rays, density: Density, starts: Tensor, marched: Samples) -> tuple[Tensor, int]:
-        """The samples' alphas, left at 0 where no light is left to reach them; and how many were looked at."""
-        alphas, probed = torch.zeros_like(marched.distances), 0
-        firsts, counts, light = starts[:-1].long(), starts.diff().long(), torch.ones_like(rays.spreads)
-        for low, high in pairwise((*_ROUNDS[starts.device.type], len(alphas))):
+    def _probe(self, rays: Rays, density: Density, marched: _Marched) -> tuple[Tensor, int]:
+        """bool [N]: the samples that have weight; and how many were looked at before the light was spent."""
+        counting, probed = torch.zeros_like(marched.numbers, dtype=torch.bool), 0
+        firsts, counts, light = marched.starts[:-1].long(), marched.starts.diff().long(), torch.ones_like(rays.spreads)
+        for low, high in pairwise((*_ROUNDS[light.device.type], len(counting))):
             taken = (counts.clamp(max=high) - low).clamp(min=0) * (light > self.marching.faintest)
             ends = taken.cumsum(0)
             total = int(ends[-1])
@@ -78,13 +92,12 @@ class OccupancySampler(nn.Module):
                 break
             owners = torch.repeat_interleave(taken, output_size=total)
             places = (firsts + low + taken - ends).index_select(0, owners) + torch.arange(total, device=ends.device)
-            found, _ = density.alphas(
-                rays, Samples(marched.distances.index_select(0, places), marched.lengths[:total], owners)
-            )
-            alphas.index_copy_(0, places, found)
-            light.scatter_reduce_(0, owners, 1 - found, "prod")
+            alphas, _ = density.alphas(rays, marched.samples(places, owners))
+            weights = ray_weights(alphas, nn.functional.pad(ends, (1, 0)).int()) * light.index_select(0, owners)
+            counting.index_copy_(0, places, weights > self.marching.faintest)
+            light.scatter_reduce_(0, owners, 1 - alphas, "prod")
             probed += total
-        return alphas, probed
+        return counting, probed
 
     def covers(self, points: Tensor) -> Tensor:
         x, y, z = ((points + 1) * (SIDE / 2)).clamp(0, SIDE - 1).long()
@@ -102,9 +115,3 @@ class OccupancySampler(nn.Module):
         self.alphas = torch.maximum(self.alphas * _MEMORY, 1 - (torch.cat(found) * -self.marching.step).exp())
         occupied = self.alphas >= self.alphas.mean().clamp(max=self.marching.thinnest) * 0.999
         self.clearance = clearance_of(self.hull.masked_scatter(self.hull, occupied))
-
-
-def _select(samples: Samples, places: Tensor) -> Samples:
-    assert samples.rays is not None
-    distances, rays = samples.distances.index_select(0, places), samples.rays.index_select(0, places)
-    return Samples(distances, samples.lengths[: len(places)], rays)
