@@ -7,7 +7,7 @@ from tests.benchmarks.figures import Figure
 from tests.benchmarks.measuring import nvs
 from tests.support.disturbed import HOLDOUT, pose_errors, write_disturbed_source
 
-_SECONDS = {"splat": 30, "field": 60}
+_SECONDS = {"splat": 30, "field": 120}
 
 
 def disturbed_poses(bench, folder, *, method):

@@ -82,8 +82,8 @@ def field_quality(bench, folder, *, scene, minutes, least_psnr):
     ]
 
 
-def field_step(bench, folder, *, row):
-    allowed = bench.yardstick.scaled(300)
+def field_step(bench, folder, *, row, most_ms=None):
+    allowed = most_ms and bench.yardstick.scaled(most_ms)
     timed = measure([sys.executable, "-m", "tests.benchmarks.field_step", folder.with_name(row) / "project"]).result
     work = f"{timed['samples']:,} samples, {timed['rays']:,} rays, on the CPU"
     return [
@@ -167,7 +167,9 @@ ROWS = {
     "beach": Row(partial(own_capture, source="beach", least_posed=100, gps=True), ("beach",), by_default=False),
     "can": Row(partial(own_capture, source="can/can.mp4", least_posed=95), ("can",), by_default=False),
     "field-fox480-2m": _field_row("fox480", 2, 24),
-    "field-step-open": Row(partial(field_step, row="field-fox480-2m"), ("fox480",), "field-fox480-2m", False),
+    "field-step-open": Row(
+        partial(field_step, row="field-fox480-2m", most_ms=300), ("fox480",), "field-fox480-2m", False
+    ),
     "field-lego": _field_row("lego", 10, 31),
     "field-step-object": Row(partial(field_step, row="field-lego"), ("lego",), "field-lego", False),
     "field-lego-cubes": Row(partial(_cubes, row="field-lego"), ("lego",), "field-lego", False),

@@ -27,7 +27,7 @@ def refusal(*arguments):
 def test_sources_that_cannot_be_used(command):
     assert "does not exist" in refusal(command, "absent")
     Path("empty").mkdir()
-    assert "no JPEG or PNG pictures in empty" in refusal(command, "empty")
+    assert "or TIFF pictures in empty" in refusal(command, "empty")
     assert "at least 3 photos" in refusal(command, write_noise(Path("two"), 2))
     Path("corrupt").mkdir()
     Path("corrupt/a.jpg").write_bytes(b"not a picture")

@@ -44,7 +44,7 @@ class Density(nn.Module):
     def alphas(self, rays: Rays, samples: Samples) -> tuple[Tensor, Tensor]:
         """The share of light that each sample stops [N], and its features [N, outputs]."""
         features, stretch = self._features(*samples.points(rays))
-        return _Alphas.apply(features, (samples.lengths * stretch).flatten(), self.first_log_density), features
+        return _Alphas.apply(features, (samples.lengths * stretch).flatten(), self.first_log_density)
 
     def _features(self, points: Tensor, footprints: Tensor) -> tuple[Tensor, Tensor | float]:
         warped, stretch = self.warp(points)
@@ -56,20 +56,24 @@ def _density(features: Tensor, shift: float) -> Tensor:
 
 
 class _Alphas(torch.autograd.Function):
-    """The gradient ignores the limits, so that a density that has reached one can still come back."""
+    """The gradient ignores the limits, so that a density that has reached one can still come back.
+
+    The features pass through, so that its one column is added to their gradient without a pass over all the others.
+    """
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, lengths: Tensor, shift: float) -> Tensor:
+    def forward(ctx: Any, features: Tensor, lengths: Tensor, shift: float) -> tuple[Tensor, Tensor]:
         thickness = _density(features, shift).mul_(lengths).clamp_(max=_THICKEST)
         passed = thickness.neg().exp_()
         ctx.save_for_backward(thickness, passed)
-        ctx.width = features.shape[1]
-        return 1 - passed
+        return 1 - passed, features.view_as(features)
 
     @staticmethod
-    def backward(ctx: Any, d_alphas: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, d_alphas: Tensor, d_features: Tensor) -> tuple[Tensor, None, None]:
         thickness, passed = ctx.saved_tensors
-        return nn.functional.pad((d_alphas * thickness).mul_(passed)[:, None], (0, ctx.width - 1)), None, None
+        d_features = d_features.clone(memory_format=torch.contiguous_format)
+        d_features[:, 0] += (d_alphas * thickness).mul_(passed)
+        return d_features, None, None
 
 
 class ViewColour(nn.Module):

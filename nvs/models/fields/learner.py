@@ -33,6 +33,7 @@ class Schedule:
     decay: float = 0.0  # of the encodings' entries, for each unit of the rate
     first_blur: float = 4.0  # footprints start this many times too wide, so that the coarse levels settle first
     sharp_from: float = 0.15
+    patience_for_poses: float = 2.0  # both of those grow by this while poses are fitted, which need the coarse view
     guidance: float = 0.03  # the pull of the sparse points on the depth
     guided_until: float = 0.5
     soft_error: float = 0.5  # the loss is squared below this, and linear above
@@ -42,7 +43,8 @@ class Schedule:
         return min(1.0, (step.number + 1) / self.warm_up_steps) * (1 - 0.98 * cooled)
 
     def blur(self, step: Step) -> float:
-        return self.first_blur ** max(0.0, 1 - step.fraction / self.sharp_from)
+        factor = 1.0 if step.poses is None else self.patience_for_poses
+        return (factor * self.first_blur) ** max(0.0, 1 - step.fraction / (factor * self.sharp_from))
 
     def effort_at(self, step: Step) -> float:
         return self.effort * min(4.0, (1 + 3 * step.number / self.effort_doubles_after) ** 0.5)
