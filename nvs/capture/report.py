@@ -59,7 +59,7 @@ def overview_picture(cameras: Sequence[Camera], points: np.ndarray, colours: np.
             pen.line(outline[:, :2].ravel().tolist(), _CAMERA)
         bar = 10 ** float(np.floor(np.log10(width / 2)))
         pen.line([12, _PANEL - 12, 12 + bar * _PANEL / width, _PANEL - 12], _INK, 2)
-        pen.text((12, _PANEL - 34), f"{bar:g} {unit}", _INK, font)
+        pen.text((12, _PANEL - 34), f"{bar:g} {unit.removesuffix('s') if bar == 1 else unit}", _INK, font)
         pen.text((12, 8), title, _INK, font)
         pen.line([0, 0, 0, _PANEL], _INK)
         panels.append(np.asarray(panel))
