@@ -12,7 +12,7 @@ from nvs.models.learning import TrainingSet
 from nvs.project.photos import Photos
 
 _TOO_FEW_POINTS = 200
-_MOST_VIEWS = 48
+MOST_VIEWS = 48
 _SIDE = 200  # pixels: pictures are compared at about this size
 _DEPTHS = 96
 _NEIGHBOURS = 4
@@ -32,8 +32,8 @@ def surface_points(data: TrainingSet, guesses: int, random: np.random.Generator)
 
 def guess_surface(photos: Photos, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Up to `count` positions [N, 3], and their colours [N, 3] from 0 to 1."""
-    chosen = np.unique(np.linspace(0, len(photos) - 1, _MOST_VIEWS).round().astype(int))
-    cameras, pictures = zip(*(_small_picture(photos, index) for index in chosen), strict=True)
+    chosen = np.unique(np.linspace(0, len(photos) - 1, MOST_VIEWS).round().astype(int))
+    cameras, pictures = zip(*(small_picture(photos, index) for index in chosen), strict=True)
     positions = np.array([camera.position for camera in cameras])
     usual_bounds = _depth_bounds(cameras)
     points, colours = [], []
@@ -65,7 +65,7 @@ def guess_surface(photos: Photos, count: int, random: np.random.Generator) -> tu
     return np.concatenate([np.empty((0, 3)), *points])[:count], np.concatenate([np.empty((0, 3)), *colours])[:count]
 
 
-def _small_picture(photos: Photos, index: int) -> tuple[Camera, np.ndarray]:
+def small_picture(photos: Photos, index: int) -> tuple[Camera, np.ndarray]:
     """The camera, and its picture as float32 [H, W, 4], with NaN where it is masked."""
     full = photos.views[index].camera
     photo = photos.get(index, min(1, _SIDE / max(full.width, full.height)))

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from scipy.spatial import KDTree
 
 from nvs.geometry.camera import Camera
 from nvs.geometry.harmonics import CONSTANT
@@ -14,6 +15,9 @@ from nvs.models.interface import Viewpoint
 from nvs.models.splats.densify import plan_regrowth, regrow
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.table import pack, unpack
+from nvs.models.surface_gaps import fill_gaps
+from nvs.project.directory import open_project
+from nvs.project.photos import Photos
 
 CAMERA = Camera(64, 48, 70, 60, 22.5, 30.5, np.eye(4))  # off centre, and looking down -z
 
@@ -100,3 +104,14 @@ def test_regrowth_drops_the_faint_and_the_unused_and_splits_the_most_strained_al
 def test_regrowth_never_leaves_nothing():
     model = splats([[0, 0, -5]] * 3, [0.1] * 3, opacity=1e-4)
     assert plan_regrowth(model.table, torch.zeros(16, USAGE), 100, all_views_seen=True).count == 3
+
+
+def test_parts_of_the_photos_without_sparse_points_get_some_near_their_surface(trained_project):
+    project = open_project(trained_project)
+    photos, points = Photos(project.views, torch.device("cpu")), project.read_points()[0]
+    floor = np.quantile(points[:, 2], 0.05)
+    hole = (np.linalg.norm(points[:, :2], axis=1) < 2.9) & (points[:, 2] < floor + 0.01)
+    added, _ = fill_gaps(photos, points[~hole], np.random.default_rng(0))
+    assert len(added) > 5 * len(fill_gaps(photos, points, np.random.default_rng(0))[0]) + 20
+    reach = np.linalg.norm(points[:, :2], axis=1).max()
+    assert np.median(KDTree(points).query(added)[0]) < 0.15 * reach

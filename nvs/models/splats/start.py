@@ -10,6 +10,7 @@ from nvs.models.interface import WHITE, Colour
 from nvs.models.learning import TrainingSet
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.table import pack
+from nvs.models.surface_gaps import fill_gaps
 from nvs.models.surface_guess import surface_points
 
 _GUESSED_POINTS = 20_000
@@ -23,6 +24,10 @@ def first_splats(data: TrainingSet, most: int, random: np.random.Generator) -> S
     """One round splat on each of up to `most` points, about as large as the gaps between them."""
     points, colours = surface_points(data, min(_GUESSED_POINTS, most), random)
     chosen = random.permutation(len(points))[:most]
+    if len(points) == len(data.points):  # guessed ones leave no gaps
+        added, added_colours = fill_gaps(data.photos, points, random)
+        chosen = np.concatenate([len(points) + np.arange(len(added)), chosen])[:most]
+        points, colours = np.concatenate([points, added]), np.concatenate([colours, added_colours])
     chosen = chosen[_morton_order(points[chosen])]
     points, colours = points[chosen], colours[chosen]
 
