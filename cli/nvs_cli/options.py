@@ -7,7 +7,7 @@ reason paths have `readable=False`, which only turns typer's own check off.
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 Project = Annotated[
     Path | None,
@@ -69,3 +69,24 @@ Steps = Annotated[int | None, Option("--steps", metavar="N", help="How many step
 Holdout = Annotated[
     int | None, Option("--holdout", metavar="N", help="Keep every Nth photo out of training, for `nvs eval`.")
 ]
+
+Frame = Annotated[
+    str, Option("--frame", metavar="upright|source", help="source keeps a posed input's own coordinates.")
+]
+Bounds = Annotated[
+    str | None,
+    Option(
+        "--bounds",
+        metavar="X0,Y0,Z0,X1,Y1,Z1",
+        help="Keep only this box: two corners in the project frame, or in the source's with --frame source.",
+    ),
+]
+Crop = Annotated[bool, Option("--crop/--no-crop", help="Use the box that `nvs view` saved, if there is one.")]
+
+
+def corners(bounds: str | None) -> tuple[float, ...] | None:
+    """The numbers of --bounds."""
+    try:
+        return None if bounds is None else tuple(map(float, bounds.split(",")))
+    except ValueError:
+        raise BadParameter("it must be six numbers with commas between them", param_hint="--bounds") from None
