@@ -1,0 +1,44 @@
+"""One .html file that shows a scene offline: page.html, with page.js and the splats as .spz inside it."""
+
+import base64
+import hashlib
+import html
+import io
+import json
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from nvs.formats.files import replacing
+from nvs.formats.splats.notes import Notes, Setting
+from nvs.formats.splats.spz import write_spz
+from nvs.formats.splats.values import Splats
+
+
+def write_page(path: Path, splats: Splats, setting: Setting, title: str, *, distance: float, variance: float) -> None:
+    """The splats are in the project frame, and are drawn anti-aliased with a blur of `variance` square pixels.
+
+    The page opens at the setting's first camera, and turns about a point `distance` ahead of it.
+    """
+    packed, lens = io.BytesIO(), setting.cameras[0]
+    write_spz(packed, splats.with_all_terms(), Notes(antialiased=True))
+    scene = {
+        "poses": [camera.pose[:3].T.tolist() for camera in setting.cameras],
+        "lens": {"width": lens.width, "height": lens.height, "focal": lens.fy},
+        "background": setting.background,
+        "near": setting.near,
+        "distance": distance,
+        "variance": variance,
+    }
+    template, script = (
+        files("nvs.formats.splats").joinpath(name).read_text("utf-8") for name in ("page.html", "page.js")
+    )
+    page = Template(template).substitute(
+        title=html.escape(title),
+        scene=json.dumps(scene),  # numbers only
+        splats=base64.b64encode(packed.getvalue()).decode(),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    with replacing(path) as temporary:
+        temporary.write_bytes(page.encode())

@@ -1,0 +1,87 @@
+"""Opening a splat file, from nvs or any other tool, as a model with cameras to look from."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nvs.errors import NvsError
+from nvs.formats.splats.files import SPLAT_FORMATS, read_splats
+from nvs.formats.splats.values import Splats
+from nvs.geometry.camera import Camera
+from nvs.geometry.paths import look_at
+from nvs.geometry.poses import rigid
+from nvs.models.interface import Model
+from nvs.models.splats.baking import unbaked
+from nvs.models.splats.exchange import model_of
+from nvs.models.splats.widened import WidenedSplats
+
+# For each axis of a file that may be up, the rows of a rotation that takes it to Z.
+_STANDING = {
+    "x": [[0, 1, 0], [0, 0, 1], [1, 0, 0]],
+    "-x": [[0, 1, 0], [0, 0, -1], [-1, 0, 0]],
+    "y": [[1, 0, 0], [0, 0, -1], [0, 1, 0]],
+    "-y": [[1, 0, 0], [0, 0, 1], [0, -1, 0]],
+    "z": [[1, 0, 0], [0, 1, 0], [0, 0, 1]],
+    "-z": [[1, 0, 0], [0, -1, 0], [0, 0, -1]],
+}
+_LENS = Camera(1280, 720, 770.0, 770.0, 640.0, 360.0, np.eye(4))  # 50 degrees from top to bottom
+_FAR_OUT = 1000  # times its own size from the origin: a scene in map coordinates, which float32 would blur
+
+
+@dataclass(frozen=True, eq=False)
+class SplatScene:
+    """Z is up. For a .ply or .spz from nvs, the frame is that of the project that it came from."""
+
+    model: Model
+    cameras: list[Camera]  # some of the photos' if the file names them, else a ring round the scene
+    centre: np.ndarray  # [3] of the bulk of the splats
+    distance: float  # from the cameras to there
+    from_file: np.ndarray  # [4, 4] rigid, from the file's coordinates, with any offset that it states added
+    splats: int
+
+
+def open_splat_file(path: Path, device: torch.device, up: str | None = None) -> SplatScene:
+    """`up` is the file's axis that points up, such as "-y"; by default what the file states, or its format's custom."""
+    if up is not None and up not in _STANDING:
+        raise NvsError(f"--up cannot be {up!r}. Choose one of: {', '.join(_STANDING)}.")
+    splats, notes = read_splats(path)
+    setting = notes.setting
+    if setting is not None:
+        splats = unbaked(splats.transformed(setting.to_project), setting)
+        from_file = setting.to_project @ rigid(np.eye(3), -setting.offset)
+        if up is None:
+            centre = _bulk(splats)[0]
+            distance = float(np.median([np.linalg.norm(camera.position - centre) for camera in setting.cameras]))
+            own = model_of(splats, setting.near, setting.background, device)
+            return SplatScene(own, setting.cameras, centre, distance or 1.0, from_file, len(splats))
+        splats = splats.transformed(np.linalg.inv(from_file))
+
+    rotation = SPLAT_FORMATS[path.suffix.lower()].upright[:3, :3].T if up is None else np.array(_STANDING[up], float)
+    centre, radius = _bulk(splats)
+    origin = centre * (np.abs(centre).max() > _FAR_OUT * radius)
+    from_file, centre, distance = rigid(rotation, -rotation @ origin), rotation @ (centre - origin), 2.4 * radius
+    model = model_of(splats.transformed(from_file), 0.02 * distance, (0.0, 0.0, 0.0), device)
+    if setting is not None:
+        model = replace(model, background=setting.background)
+    drawn = model if notes.antialiased or setting is not None else WidenedSplats(model)
+    return SplatScene(drawn, _ring(centre, distance), centre, distance, from_file, len(splats))
+
+
+def _bulk(splats: Splats) -> tuple[np.ndarray, float]:
+    """The centre [3] and radius of a ball round most of the opacity. A far background and strays lie outside it."""
+
+    def quantile(values: np.ndarray, share: float) -> float:
+        return float(np.quantile(values, share, weights=splats.opacities, method="inverted_cdf"))
+
+    centre = np.array([(quantile(axis, 0.25) + quantile(axis, 0.75)) / 2 for axis in splats.positions.T])
+    reaches = np.linalg.norm(splats.positions - centre, axis=1) + 2 * np.exp(splats.log_scales.max(1))
+    # A lone object fits whole; a scene with a background is framed on its middle.
+    return centre, min(quantile(reaches, 0.95), 1.5 * quantile(reaches, 0.5))
+
+
+def _ring(centre: np.ndarray, distance: float) -> list[Camera]:
+    bearings, elevation = np.linspace(0, 2 * np.pi, 24, endpoint=False), np.radians(20)
+    outwards = np.column_stack([np.sin(bearings), -np.cos(bearings), np.full(len(bearings), np.tan(elevation))])
+    return [_LENS.at(look_at(centre + distance * np.cos(elevation) * each, centre)) for each in outwards]
