@@ -1,0 +1,207 @@
+"""nerfstudio's camera_path.json, and the files that say which frame such a path is in."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nvs.errors import NvsError
+from nvs.formats.files import read_json, write_json
+from nvs.geometry.keyframes import Keyframe, glide
+from nvs.geometry.poses import nearest_rotation, rigid
+
+FRAME_RATE = 30
+MAX_SIDE = 8192
+MAX_FRAMES = 36_000
+RATES = (0.01, 1000)  # the fewest and the most frames a second
+
+_MARK = {"generator": "nvs"}
+_MOST_KEYFRAMES = 2000  # to glide through
+_SECONDS_A_KEYFRAME = 2
+
+
+@dataclass(frozen=True, eq=False)
+class CameraPath:
+    frames: list[Keyframe]
+    width: int
+    height: int
+    fps: float
+    keyframes: list[Keyframe] = field(default_factory=list)  # what the frames were made from, for editing
+    loop: bool = False
+    ours: bool = True  # false if another program wrote its file
+
+    @property
+    def seconds(self) -> float:
+        return len(self.frames) / self.fps
+
+    def transformed(self, similarity: np.ndarray) -> "CameraPath":
+        frames, keyframes = ([each.transformed(similarity) for each in part] for part in (self.frames, self.keyframes))
+        return replace(self, frames=frames, keyframes=keyframes)
+
+
+def path_through(
+    keyframes: Sequence[Keyframe],
+    size: tuple[int, int],
+    *,
+    seconds: float | None = None,
+    fps: float = FRAME_RATE,
+    loop: bool = False,
+    distance: float | None = None,
+) -> CameraPath:
+    """A smooth path at an even pace, as `glide` makes it; by default two seconds from one keyframe to the next."""
+    if not 1 <= len(keyframes) <= _MOST_KEYFRAMES:
+        raise NvsError(f"A path needs from 1 to {_MOST_KEYFRAMES} keyframes, not {len(keyframes)}.")
+    seconds = _SECONDS_A_KEYFRAME * max(1, len(keyframes) - 1 + loop) if seconds is None else seconds
+    frames = glide(keyframes, frame_count(seconds, fps), loop=loop, distance=distance)
+    return CameraPath(frames, *size, fps, list(keyframes), loop)
+
+
+def frame_count(seconds: float, fps: float) -> int:
+    if not (seconds > 0 and 0 < seconds * fps <= MAX_FRAMES):
+        raise NvsError(f"A path cannot last {seconds:g} s at {fps:g} frames a second. Keep to {MAX_FRAMES:,} frames.")
+    return max(1, round(seconds * fps))
+
+
+def write_camera_path(file: Path, path: CameraPath) -> None:
+    """Only a path that nvs wrote is replaced: any other file may be the user's work."""
+    if file.exists() and not is_marked(file):
+        raise NvsError(f"{file} is in the way, and nvs did not write it. Remove it, or choose another name.")
+
+    def entry(name: str, frame: Keyframe) -> dict[str, Any]:
+        timed = {} if frame.time is None else {"render_time": frame.time}
+        return {name: frame.pose.ravel().tolist(), "fov": frame.fov, "aspect": path.width / path.height, **timed}
+
+    untimed = {"override_transition_enabled": False, "override_transition_sec": None}
+    content = {
+        "camera_type": "perspective",
+        "render_width": path.width,
+        "render_height": path.height,
+        "fps": path.fps,
+        "seconds": path.seconds,
+        "is_cycle": path.loop,
+        "smoothness_value": 0.0,
+        "default_fov": path.frames[0].fov,
+        "default_transition_sec": path.seconds / max(1, len(path.keyframes) - 1 + path.loop),
+        "keyframes": [entry("matrix", each) | untimed for each in path.keyframes],
+        "camera_path": [entry("camera_to_world", each) for each in path.frames],
+    }
+    write_marked(file, content)
+
+
+def write_marked(file: Path, content: dict[str, Any]) -> None:
+    write_json(file, _MARK | content)
+
+
+def is_marked(file: Path) -> bool:
+    try:
+        return _MARK.items() <= _object(file).items()
+    except (NvsError, ValueError, RecursionError):
+        return False
+
+
+def read_camera_path(file: Path) -> CameraPath:
+    """In the file's own frame. One with keyframes alone gets a smooth path through them."""
+    with _explained(file, "a camera path"):
+        content = _object(file)
+        keyframes = _frames(content, "keyframes", "matrix")
+        frames = _frames(content, "camera_path", "camera_to_world")
+        if not frames and not keyframes:
+            raise ValueError('it lists no cameras under "camera_path" or "keyframes"')
+        if str(kind := content.get("camera_type") or "perspective").lower() != "perspective":
+            raise ValueError(f'its "camera_type" is {kind!r:.40}, and nvs renders only "perspective"')
+        width, height = (round(_number(content, f"render_{side}", 1, MAX_SIDE)) for side in ("width", "height"))
+        fps = FRAME_RATE if content.get("fps") is None else _number(content, "fps", *RATES)
+        seconds = None if content.get("seconds") is None else _number(content, "seconds", 1e-3, 1e7)
+        loop, ours = content.get("is_cycle") or False, _MARK.items() <= content.items()
+        if loop not in (True, False):
+            raise ValueError('"is_cycle" must be true or false')
+        if not frames:
+            return replace(path_through(keyframes, (width, height), seconds=seconds, fps=fps, loop=loop), ours=ours)
+        # nerfstudio goes by the duration. The stated rate is the rounder number where the two agree.
+        if seconds is not None and abs(seconds * fps - len(frames)) >= 1:
+            fps = float(np.clip(len(frames) / seconds, *RATES))
+        return CameraPath(frames, width, height, fps, keyframes, loop, ours)
+
+
+def read_dataparser(file: Path) -> np.ndarray:
+    """[4, 4] the similarity in dataparser_transforms.json: from a dataset's original frame to the training frame."""
+    with _explained(file, "nerfstudio's dataparser_transforms.json"):
+        content = _object(file)
+        scale = _number(content, "scale", 1e-12, 1e12)
+        return np.diag([scale, scale, scale, 1]) @ _rigid(content.get("transform"), "transform")
+
+
+def read_applied_transform(file: Path) -> np.ndarray:
+    """[4, 4] from a dataset's original frame to that of the poses in its transforms.json."""
+    with _explained(file, "a dataset's transforms.json"):
+        content = _object(file)
+        if "frames" not in content:
+            raise ValueError('it has no "frames"')
+        scale = _number(content, "applied_scale", 1e-12, 1e12) if "applied_scale" in content else 1
+        applied = _rigid(content.get("applied_transform", np.eye(4)), "applied_transform")
+        return np.diag([scale, scale, scale, 1]) @ applied
+
+
+@contextmanager
+def _explained(file: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        raise NvsError(f"Cannot use {file} as {what}: {error}. Correct it, or export it again.") from error
+
+
+def _object(file: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json(file), dict):
+        raise ValueError("it is not a JSON object")
+    return content
+
+
+def _number(content: dict[str, Any], name: str, least: float, most: float) -> float:
+    if name not in content:
+        raise ValueError(f'"{name}" is missing')
+    if type(value := content[name]) not in (int, float) or not least <= value <= most:
+        raise ValueError(f'"{name}" must be a number from {least:g} to {most:g}, not {value!r:.40}')
+    return float(value)
+
+
+def _frames(content: dict[str, Any], name: str, pose_name: str) -> list[Keyframe]:
+    entries, frames = content.get(name) or [], []
+    if not isinstance(entries, list) or len(entries) > MAX_FRAMES:
+        raise ValueError(f'"{name}" must be a list of at most {MAX_FRAMES:,} cameras')
+    for index, entry in enumerate(entries):
+        try:
+            if not isinstance(entry, dict):
+                raise ValueError("there is no camera")
+            matrix = entry.get(pose_name)
+            if isinstance(matrix, str):  # the older viewer's keyframes: JSON within JSON, by columns
+                matrix = _matrix(json.loads(matrix), pose_name).T
+            defaults = {"fov": content["default_fov"]} if "default_fov" in content else {}
+            time = None if entry.get("render_time") is None else _number(entry, "render_time", -1e9, 1e9)
+            frames.append(Keyframe(_rigid(matrix, pose_name), _number(defaults | entry, "fov", 0.01, 179.99), time))
+        except ValueError as error:
+            raise ValueError(f'in entry {index + 1} of "{name}", {error}') from error
+    return frames
+
+
+def _matrix(values: Any, name: str) -> np.ndarray:
+    """[4, 4], from three or four rows, flat or nested."""
+    cells = np.array(values, object)
+    shaped = cells.shape in ((16,), (12,), (4, 4), (3, 4))
+    if not shaped or not all(type(cell) in (int, float) and abs(cell) < 1e15 for cell in cells.flat):
+        raise ValueError(f'"{name}" must be a matrix of 16 or 12 finite numbers')
+    return np.vstack([cells.astype(float).reshape(-1, 4), np.eye(4)[3]])[:4]
+
+
+def _rigid(values: Any, name: str) -> np.ndarray:
+    matrix = _matrix(values, name)
+    if np.abs(matrix[3] - (0, 0, 0, 1)).max() > 1e-4:
+        raise ValueError(f'"{name}" must be written by rows, and end in 0, 0, 0, 1')
+    rotation = nearest_rotation(matrix[:3, :3])
+    scale = np.sum(rotation * matrix[:3, :3]) / 3  # a camera from Blender can carry its object's scale
+    if not np.abs(matrix[:3, :3] - scale * rotation).max() < 0.02 * scale:
+        raise ValueError(f'"{name}" is mirrored, skewed or flat, not a rotation and a shift')
+    return rigid(rotation, matrix[:3, 3])
