@@ -39,6 +39,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def table(rows: list[dict[str, str]]) -> list[str]:
+    """Aligned lines under the rows' keys. A column with nothing in it is left out."""
+    columns = [[name, *(row[name] or "-" for row in rows)] for name in rows[0] if any(row[name] for row in rows)]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    return ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+
+
 def _is_active(character: str) -> bool:
     return (
         unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")

@@ -8,6 +8,8 @@ from nvs import progress
 from nvs.api.destinations import writing
 from nvs.api.loading import as_photographed, load_run
 from nvs.evaluation.comparison import comparison_picture
+from nvs.evaluation.curves import write_own_curves
+from nvs.evaluation.lpips import DEFAULT_WEIGHTS, Lpips
 from nvs.evaluation.scores import ViewScore, score_fitted_views, score_views
 from nvs.formats.files import write_json
 from nvs.formats.png import write_png
@@ -28,16 +30,30 @@ class EvalResult:
     split: str  # "test", or "train" if the run held nothing out
     psnr: float  # dB; this and ssim are means over the views
     ssim: float
+    lpips: float | None  # the mean too, if it was asked for; lower is better
     views: int
     per_view: list[ViewScore]
     fitted: FittedScores | None  # only for a run with corrected poses or appearance
     metrics: Path
     comparison: Path  # the side-by-side picture
+    curves: Path  # loss and PSNR during training
 
 
-def eval(*, project: str | Path | None = None, run: str | None = None, device: str = "auto") -> EvalResult:
-    """Score a run on its held-out views, or on its training views if it has none, and store the scores with it."""
+def eval(
+    *,
+    project: str | Path | None = None,
+    run: str | None = None,
+    device: str = "auto",
+    lpips: bool = False,
+    lpips_weights: str | Path | None = None,
+) -> EvalResult:
+    """Score a run on its held-out views, or on its training views if it has none, and store the scores with it.
+
+    `lpips` adds that measure, and needs the extra of the same name. `lpips_weights`, which implies it, is VGG16's name
+    on the model hub or a folder with its model.safetensors; by default timm/vgg16.tv_in1k, downloaded once.
+    """
     opened, model = load_run(project, run, device)
+    network = Lpips(lpips_weights or DEFAULT_WEIGHTS, model.device) if lpips or lpips_weights else None
     split, views = ("test", opened.held_out_views) if opened.held_out_views else ("train", opened.training_views)
     if split == "train":
         progress.note(
@@ -45,15 +61,16 @@ def eval(*, project: str | Path | None = None, run: str | None = None, device: s
             "To measure new views, train with --holdout 8."
         )
     model_for = as_photographed(opened, model)
-    scores, fitted = score_views(model_for, views), None
+    scores, fitted = score_views(model_for, views, network), None
     if opened.corrections:
         fitted_scores = score_fitted_views(model_for, views, scores, opened.project.has_alpha)
         fitted = FittedScores(*_means(fitted_scores), fitted_scores)
-    files = opened.metrics_path, opened.folder / "comparison.png"
-    result = EvalResult(opened.name, split, *_means(scores), len(scores), scores, fitted, *files)
-    # No paths or names of folders: a project can be moved.
-    figures = {key: value for key, value in asdict(result).items() if key not in ("run", "metrics", "comparison")}
+    mean_lpips = fmean(score.lpips for score in scores if score.lpips is not None) if network else None
     with writing(opened.folder):
+        files = opened.metrics_path, opened.folder / "comparison.png", write_own_curves(opened)
+        result = EvalResult(opened.name, split, *_means(scores), mean_lpips, len(scores), scores, fitted, *files)
+        # No paths or names of folders: a project can be moved.
+        figures = {key: value for key, value in asdict(result).items() if key != "run" and not isinstance(value, Path)}
         write_json(result.metrics, figures)
         write_png(result.comparison, comparison_picture(model_for, views, scores))
     return result

@@ -8,6 +8,7 @@ import numpy as np
 from nvs import progress
 from nvs.errors import NvsError
 from nvs.evaluation.fitting import fit_camera, fit_exposure
+from nvs.evaluation.lpips import Lpips
 from nvs.evaluation.metrics import on_white, psnr, ssim
 from nvs.models.interface import Model
 from nvs.project.views import View
@@ -19,6 +20,7 @@ class ViewScore:
     name: str
     psnr: float
     ssim: float
+    lpips: float | None = None
 
 
 ModelFor = Callable[[View], Model]  # the model as each view's camera shows it; see nvs.models.looks
@@ -30,12 +32,13 @@ def read_pair(model: Model, view: View) -> tuple[np.ndarray, np.ndarray, np.ndar
     return photo, on_white(colour_picture(model, viewpoint_of(view))), mask
 
 
-def score_views(model_for: ModelFor, views: Sequence[View]) -> list[ViewScore]:
+def score_views(model_for: ModelFor, views: Sequence[View], lpips: Lpips | None = None) -> list[ViewScore]:
     scores = []
     for view in progress.track("Scoring views", views):
         photo, picture, mask = read_pair(model_for(view), view)
         if mask.any():
-            scores.append(ViewScore(view.name, psnr(picture, photo, mask), ssim(picture, photo, mask)))
+            pair = picture, photo, mask
+            scores.append(ViewScore(view.name, psnr(*pair), ssim(*pair), lpips(*pair) if lpips else None))
         else:
             progress.note(f"{view.name} is not scored: its mask is all black.")
     if not scores:
@@ -56,7 +59,7 @@ def score_fitted_views(
         behind = (1 - rendering.alpha.cpu().numpy()[..., None]) * has_alpha
         picture = np.rint(255 * fit_exposure(colour, behind, photo, mask).clip(0, 1)) / 255
         fitted = ViewScore(view.name, psnr(picture, photo, mask), ssim(picture, photo, mask))
-        scores.append(fitted if fitted.psnr > score.psnr else score)
+        scores.append(fitted if fitted.psnr > score.psnr else replace(score, lpips=None))
     return scores
 
 

@@ -1,10 +1,14 @@
 import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageColor
 
 import nvs
+from nvs.formats.plot import COLOURS
 from tests.cli.running import interrupt_training_at
 
 
@@ -44,3 +48,17 @@ def test_damage_to_what_only_describes_a_project_is_passed_over(trained_project)
     (trained_project / "runs/splat-1/metrics.json").write_text('{"psnr": "high"}')
     held = nvs.info(project=trained_project).project
     assert (held.source, held.left_out, held.runs[0].psnr) == (None, {}, None)
+
+
+def test_curves_show_each_run_and_replace_no_other_picture(trained_project, tmp_path):
+    shutil.copytree(trained_project / "runs/splat-1", trained_project / "runs/second")
+    lines = [json.dumps({"step": step, "seconds": step, "loss": 1 / step, "psnr": step}) for step in (1, 50)]
+    (trained_project / "runs/second/log.jsonl").write_text("\n".join([*lines, '{"step": 6', "[]"]))
+    result = nvs.info(project=trained_project, curves=tmp_path / "curves.png")
+    assert {run.name: run.steps for run in result.project.runs} == {"splat-1": 80, "second": 50}
+    for picture, count in ((result.curves, 2), (nvs.eval(project=trained_project, run="second").curves, 1)):
+        below_legend = np.array(Image.open(picture))[40:]
+        assert sum((below_legend == ImageColor.getrgb(colour)).all(2).any() for colour in COLOURS) == count
+    Image.new("RGB", (4, 4)).save(tmp_path / "photo.png")
+    with pytest.raises(nvs.NvsError, match="in the way"):
+        nvs.info(project=trained_project, curves=tmp_path / "photo.png")

@@ -1,5 +1,9 @@
 """`nvs eval`"""
 
+from typing import Annotated
+
+from typer import Option
+
 import nvs
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
@@ -8,6 +12,13 @@ from nvs_cli.text import counted
 
 
 def eval(
+    lpips: Annotated[
+        bool, Option("--lpips", help="Also measure LPIPS. It needs the lpips extra, and downloads 530 MB once.")
+    ] = False,
+    lpips_weights: Annotated[
+        str | None,
+        Option("--lpips-weights", metavar="NAME|DIR", help="VGG16 for LPIPS: its name on the model hub, or a folder."),
+    ] = None,
     project: options.Project = None,
     run: options.Run = None,
     device: options.Device = "auto",
@@ -15,17 +26,19 @@ def eval(
 ) -> None:
     """Score a model on the photos that it held out."""
     with working(as_json):
-        result = nvs.eval(project=project, run=run, device=device)
+        result = nvs.eval(project=project, run=run, device=device, lpips=lpips, lpips_weights=lpips_weights)
     views = counted(result.views, "held-out view" if result.split == "test" else "training view")
     worst = min(result.per_view, key=lambda score: score.psnr)
     lines = [
         f"{result.run}: PSNR {result.psnr:.2f} dB and SSIM {result.ssim:.3f} on {views}.",
         f"The worst is {worst.name}, at {worst.psnr:.2f} dB.",
     ]
+    if result.lpips is not None:
+        lines.insert(1, f"LPIPS is {result.lpips:.3f}; lower is better.")
     if fitted := result.fitted:
         lines.append(
             f"With each view's pose and exposure first fitted to its own photo, which flatters the model: "
             f"PSNR {fitted.psnr:.2f} dB and SSIM {fitted.ssim:.3f}."
         )
-    lines.append(f"Wrote {result.metrics} and {result.comparison}")
+    lines.append(f"Wrote {result.metrics}, {result.comparison} and {result.curves}")
     conclude(result, as_json, lines, [suggestion("render", "--path", "orbit", project=project, run=result.run)])

@@ -1,13 +1,16 @@
 """`nvs info`"""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
 
 import nvs
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
-from nvs_cli.text import counted
+from nvs_cli.text import counted, duration, table
 
 if TYPE_CHECKING:
     from nvs.api.info import InfoResult, ProjectSummary, RunSummary
@@ -15,12 +18,19 @@ if TYPE_CHECKING:
 _MOST_LEFT_OUT = 10
 
 
-def info(project: options.Project = None, as_json: options.Json = False) -> None:
+def info(
+    curves: Annotated[
+        Path | None, Option("--curves", metavar="FILE.png", readable=False, help="Draw all runs' loss and PSNR curves.")
+    ] = None,
+    project: options.Project = None,
+    as_json: options.Json = False,
+) -> None:
     """Show what the project holds and what this machine can do."""
     with working(as_json):
-        result = nvs.info(project=project)
+        result = nvs.info(project=project, curves=curves)
     held = ["There is no project here."] if result.project is None else _project_lines(result.project)
-    conclude(result, as_json, [*_machine_lines(result), *held], _next_commands(result.project))
+    wrote = [] if result.curves is None else [f"Wrote {result.curves}"]
+    conclude(result, as_json, [*_machine_lines(result), *held, *wrote], _next_commands(result.project))
 
 
 def _machine_lines(result: "InfoResult") -> Iterator[str]:
@@ -43,19 +53,33 @@ def _project_lines(project: "ProjectSummary") -> Iterator[str]:
         yield f"  left out  {name}: {reason}"
     if len(project.left_out) > _MOST_LEFT_OUT:
         yield f"  left out  {len(project.left_out) - _MOST_LEFT_OUT} more, which --json lists"
-    for run in project.runs:
-        yield f"  run       {run.name}: {', '.join(_run_facts(run))}"
     for path in project.outputs:
         yield f"  output    {path}"
+    if project.runs:
+        yield "Runs"
+        yield from (f"  {line}" for line in table([_run_cells(run) for run in project.runs]))
+    if any(run.state == "outdated" for run in project.runs):
+        yield "  An outdated run was trained before the cameras changed."
 
 
-def _run_facts(run: "RunSummary") -> Iterator[str]:
-    yield "trained before the cameras changed" if run.state == "outdated" else run.state
-    yield f"{run.method} for {run.budget}"
-    if run.held_out:
-        yield f"{counted(run.held_out, 'view')} held out"
-    if run.psnr is not None:
-        yield f"{run.psnr:.2f} dB on {'those' if run.held_out else 'its training views'}"
+def _run_cells(run: "RunSummary") -> dict[str, str]:
+    def shown(value: float | None, style: str) -> str:
+        return "" if value is None else format(value, style)
+
+    return {
+        "run": run.name,
+        "method": run.method,
+        "state": run.state,
+        "budget": run.budget,
+        "steps": shown(run.steps, ","),
+        "time": "" if run.seconds is None else duration(run.seconds),
+        "MB": shown(run.model_bytes and run.model_bytes / 1e6, ".1f"),
+        "splats": shown(run.counts.get("splats"), ","),
+        "held out": str(run.held_out),
+        "PSNR": shown(run.psnr, ".2f") + (" (train)" if run.psnr is not None and not run.held_out else ""),
+        "SSIM": shown(run.ssim, ".3f"),
+        "LPIPS": shown(run.lpips, ".3f"),
+    }
 
 
 def _next_commands(project: "ProjectSummary | None") -> list[str]:

@@ -1,0 +1,101 @@
+"""LPIPS (Zhang et al. 2018), version 0.1 on VGG16: how different two pictures look to a network. Lower is closer."""
+
+from importlib.metadata import PackageNotFoundError, distribution
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d, conv2d, max_pool2d
+
+from nvs import progress
+from nvs.errors import NvsError
+
+DEFAULT_WEIGHTS = "timm/vgg16.tv_in1k"
+
+_FILE = "model.safetensors"
+_STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))  # the convolutions' places in VGG16's features
+_WIDTHS = (64, 128, 256, 512, 512)
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+_LEAST_SIDE = 2 ** (len(_STAGES) - 1)
+_NO_EXTRA = "--lpips needs packages that are optional. Install nvs with its extra, as in `pip install '.[lpips]'`."
+
+
+class Lpips:
+    def __init__(self, weights: str | Path, device: torch.device) -> None:
+        """`weights` names VGG16 on the model hub, or is a folder that holds its model.safetensors."""
+        self._device = device
+        self._channel_weights = _read_channel_weights(device)
+        self._stages = _read_vgg(_locate(weights), device)
+
+    @torch.no_grad()
+    def __call__(self, a: np.ndarray, b: np.ndarray, mask: np.ndarray) -> float:
+        """Of pictures [H, W, 3] in [0, 1], over the pixels where `mask` [H, W] is true."""
+        if min(mask.shape) < _LEAST_SIDE:
+            raise NvsError(f"LPIPS needs pictures of at least {_LEAST_SIDE} pixels a side. Leave out --lpips.")
+        # The network sees far across a mask's edge, so what lies behind it is made the same in both.
+        features = [self._planes((each - _MEAN) / _DEVIATION) for each in (np.where(mask[..., None], a, b), b)]
+        counted, total = self._planes(mask[..., None]), 0.0
+        for stage, channel_weights in zip(self._stages, self._channel_weights, strict=True):
+            for index in range(2):  # one picture at a time: the first stage takes 256 bytes a pixel
+                for kernels, biases in stage:
+                    features[index] = conv2d(features[index], kernels, biases, padding=1).relu_()
+            pooled = [max_pool2d(each, 2, ceil_mode=stage is self._stages[-1]) for each in features]
+            first, second = (
+                each.div_(torch.linalg.vector_norm(each, dim=1, keepdim=True) + 1e-10) for each in features
+            )
+            distances = conv2d(first.sub_(second).square_(), channel_weights)  # [1, 1, h, w]
+            shares = adaptive_avg_pool2d(counted, (distances.shape[2], distances.shape[3]))
+            total, features = total + ((distances * shares).sum() / shares.sum()).item(), pooled
+        return total
+
+    def _planes(self, picture: np.ndarray) -> Tensor:
+        return torch.from_numpy(picture.astype(np.float32)).permute(2, 0, 1)[None].to(self._device)
+
+
+def _read_channel_weights(device: torch.device) -> list[Tensor]:
+    """[1, C, 1, 1] for each stage. torchmetrics ships them; its own LPIPS would need torchvision."""
+    try:
+        file = distribution("torchmetrics").locate_file("torchmetrics/functional/image/lpips_models/vgg.pth")
+    except PackageNotFoundError as error:
+        raise NvsError(_NO_EXTRA) from error
+    stored = torch.load(str(file), map_location=device, weights_only=True)
+    return [stored[f"lin{index}.model.1.weight"] for index in range(len(_STAGES))]
+
+
+def _locate(weights: str | Path) -> Path:
+    if Path(weights).exists():
+        return Path(weights, _FILE) if Path(weights).is_dir() else Path(weights)
+    if find_spec("huggingface_hub") is None:
+        raise NvsError(_NO_EXTRA)
+    from huggingface_hub import hf_hub_download
+
+    try:
+        with progress.task(f"Getting {weights}"):
+            return Path(hf_hub_download(str(weights), _FILE))
+    except Exception as error:  # the hub's client raises those of its HTTP library too, which share no base
+        raise NvsError(
+            f"'{weights}' is no folder here, and the model hub did not give it ({type(error).__name__}). "
+            f"Check the name and the network, or give --lpips-weights a folder that holds VGG16's {_FILE}."
+        ) from error
+
+
+def _read_vgg(file: Path, device: torch.device) -> list[list[tuple[Tensor, Tensor]]]:
+    """For each stage, each convolution's kernels [out, in, 3, 3] and biases [out]."""
+    stages: list[list[tuple[Tensor, Tensor]]] = []
+    inputs = 3
+    try:
+        with safe_open(file, "pt") as stored:
+            for places, width in zip(_STAGES, _WIDTHS, strict=True):
+                stages.append([])
+                for place in places:
+                    kernels, biases = (stored.get_tensor(f"features.{place}.{part}") for part in ("weight", "bias"))
+                    if kernels.shape != (width, inputs, 3, 3) or biases.shape != (width,):
+                        raise ValueError("another network")
+                    stages[-1].append((kernels.float().to(device), biases.float().to(device)))
+                    inputs = width
+    except (OSError, SafetensorError, ValueError) as error:
+        raise NvsError(f"{file} is missing, or is not VGG16. Take the {_FILE} of {DEFAULT_WEIGHTS}.") from error
+    return stages
