@@ -1,6 +1,7 @@
 """Photos to camera poses, a radiance field, novel views and a mesh.
 
-Each command of `nvs` is the function of the same name here. They are imported on first use, since most load torch.
+Each command of `nvs` is the function of the same name here, and `load` gives a model to draw from any camera.
+They are imported on first use, since most load torch.
 """
 
 from importlib import import_module
@@ -9,23 +10,46 @@ from typing import TYPE_CHECKING
 from nvs.errors import NvsError
 
 __version__ = "0.1.0"
-__all__ = ["NvsError", "__version__", "demo", "eval", "export_mesh", "info", "process", "render", "run", "train"]
+__all__ = [
+    "Camera",
+    "NvsError",
+    "Picture",
+    "Scene",
+    "__version__",
+    "demo",
+    "eval",
+    "export_mesh",
+    "export_splats",
+    "info",
+    "load",
+    "look_at",
+    "process",
+    "render",
+    "run",
+    "train",
+]
+
+_HOMES = {"Camera": "nvs.geometry.camera", "Picture": "nvs.api.load", "Scene": "nvs.api.load"}
 
 if TYPE_CHECKING:
     from nvs.api.demo import demo
     from nvs.api.eval import eval
     from nvs.api.export_mesh import export_mesh
+    from nvs.api.export_splats import export_splats
     from nvs.api.info import info
+    from nvs.api.load import Picture, Scene, load
+    from nvs.api.look_at import look_at
     from nvs.api.process import process
     from nvs.api.render import render
     from nvs.api.run import run
     from nvs.api.train import train
+    from nvs.geometry.camera import Camera
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'nvs' has no attribute {name!r}")
-        return getattr(import_module(f"nvs.api.{name}"), name)
+        return getattr(import_module(_HOMES.get(name, f"nvs.api.{name}")), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -1,4 +1,4 @@
-"""`nvs render`: a video or pictures of a trained run."""
+"""`nvs render`: a video or pictures of a trained run, or of a splat file."""
 
 import re
 from collections.abc import Iterator
@@ -8,117 +8,153 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from nvs import progress
-from nvs.api.arguments import check_choice, check_count
+from nvs.api.arguments import check_choice
 from nvs.api.destinations import check_destination, writing
 from nvs.api.loading import as_photographed, load_run
+from nvs.api.routes import SPLITS, Route, Shots, plan
+from nvs.api.subjects import Subject, check_one_subject
 from nvs.errors import NvsError
+from nvs.formats import gif
+from nvs.formats.camera_path import CameraPath, write_camera_path
 from nvs.formats.video import write_video
+from nvs.geometry.keyframes import Keyframe
 from nvs.geometry.paths import reframed, typical_camera
-from nvs.project.runs import Run
-from nvs.project.views import View
-from nvs.rendering.flights import FLIGHTS, FRAME_RATE, plan_flight
 from nvs.rendering.folders import frame_names, frames_in, write_pictures
-from nvs.rendering.pictures import CHANNELS, colour_picture, viewpoint_of
+from nvs.rendering.pictures import CHANNELS, colour_picture
+from nvs.rendering.raw_depth import write_raw_depth
+from nvs.training.budget import parse_duration
 
-MAX_SIDE = 8192
-MAX_FRAMES = 36_000
-
-_SPLITS = ("train", "test")
-_PHOTOS_PER_SECOND = 4
+_RAW_DEPTH = "raw-depth"
+_FOLDER, _MP4, _GIF, _JSON = "", ".mp4", ".gif", ".json"
+_EDITABLE_KEYFRAMES = 12  # in a written path that was not made from any
 
 
 @dataclass(frozen=True)
 class RenderResult:
-    run: str
+    run: str | None  # None for a splat file
     path: str
     channel: str
-    output: Path  # the video, or the folder of pictures
+    output: Path  # the video, the folder of pictures, or the path file
     frames: int
     width: int  # of the first frame
     height: int
+    fps: float
 
 
 def render(
+    file: str | Path | None = None,
     *,
     project: str | Path | None = None,
     run: str | None = None,
     device: str = "auto",
-    path: str = "orbit",
+    path: str | Path = "orbit",
     output: str | Path | None = None,
     channel: str = "rgb",
     size: tuple[int, int] | None = None,
     frames: int | None = None,
+    duration: str | float | None = None,
+    fps: float | None = None,
+    radius: float | None = None,
+    height: float | None = None,
+    path_frame: str | Path = "project",
+    dataparser: str | Path | None = None,
+    up: str | None = None,
 ) -> RenderResult:
-    """Render a run along a camera path.
+    """Render a run, or the splat `file`, along a camera path.
 
-    `path` is orbit, spiral or interpolate, or train or test for the photos' own cameras. `output` is an .mp4 file or
-    a folder for PNGs; by default it lies in the project's renders/, and is a folder for train and test. `channel` is
-    rgb, depth, normal or alpha. `size` is (width, height), by default the photos'.
+    path        orbit, spiral or interpolate; train or test for the photos' own cameras; or a camera_path.json.
+    output      An .mp4 or .gif, a folder for pictures, or a .json to save the path and render nothing. By default
+                it lies in the project's renders/, or for a `file` in the current folder.
+    channel     rgb, depth, normal or alpha; or raw-depth, for a folder of .npy arrays.
+    size        (width, height); by default the photos', or the path file's.
+    frames, duration, fps
+                Any two set the third. `duration` is seconds, or text such as "90s".
+    radius      For orbit and spiral: a factor on the camera's distance from what it looks at.
+    height      For those too: how far to raise the camera, as a share of that distance.
+    path_frame  The coordinates of the path file: project, source, or the source's transforms.json for those before
+                its applied_transform.
+    dataparser  nerfstudio's dataparser_transforms.json, which leads from there to the frame of its viewer.
+    up          The `file`'s axis that points up, such as "z" or "-y".
     """
-    _check_arguments(path, channel, size, frames)
-    as_video = path not in _SPLITS if output is None else _is_video(Path(output))
-    opened, model = load_run(project, run, device)
+    seconds = None if duration is None else parse_duration(duration)
+    route = Route(str(path), size, frames, seconds, fps, radius, height, path_frame, dataparser)
+    check_choice("--channel", channel, [*CHANNELS, _RAW_DEPTH])
+    check_one_subject(file, project, run, up)
+    kind = _kind_of_output(output, route, channel)
+    subject = (
+        Subject.of_run(*load_run(project, run, device)) if file is None else Subject.of_file(Path(file), device, up)
+    )
+    home = subject.run.project if subject.run else None
     if output is None:
-        name = f"{opened.name}-{path}" + ("" if channel == "rgb" else f"-{channel}") + (".mp4" if as_video else "")
-        output = opened.project.renders_folder / name
+        name = f"{subject.name}-{Path(path).stem}" + ("" if channel == "rgb" else f"-{channel}") + kind
+        output = home.renders_folder / name if home else name
     output = Path(output)
-    check_destination(opened.project, output, is_folder=not as_video)
+    check_destination(home, output, is_folder=kind == _FOLDER)
 
-    if path in _SPLITS:
-        views = _views_of(opened, path)
-        viewpoints = [viewpoint_of(view) for view in views]
-        names = [str(PurePosixPath(view.name).with_suffix(".png")) for view in views]
-        # A picture's own path can lead from a harmless folder into one that is not.
-        for folder in {(output / name).parent for name in names} if not as_video else ():
-            check_destination(opened.project, folder, is_folder=True)
-    else:
-        viewpoints = plan_flight(path, model, opened.training_views, frames)
-        names = frame_names(len(viewpoints))
-    if size is None and as_video:
-        usual = typical_camera([viewpoint.camera for viewpoint in viewpoints])
-        size = (usual.width, usual.height)
-    if size is not None:
-        viewpoints = [replace(viewpoint, camera=reframed(viewpoint.camera, *size)) for viewpoint in viewpoints]
-
-    in_turn = progress.track("Rendering", viewpoints)
-    if path in _SPLITS and channel == "rgb":  # the pictures that `eval` scores
-        models = map(as_photographed(opened, model), views)
-        pictures: Iterator[np.ndarray] = (colour_picture(next(models), viewpoint) for viewpoint in in_turn)
-    else:
-        pictures = map(CHANNELS[channel](model, viewpoints), in_turn)
-    size = (viewpoints[0].camera.width, viewpoints[0].camera.height)
+    shots = plan(route, subject, gif.USUAL_RATE if kind == _GIF else None)
+    if kind != _FOLDER and size is None:
+        shots = _at_one_size(shots, gif.USUAL_SIDE if kind == _GIF else None)
+    count, size = len(shots.viewpoints), (shots.viewpoints[0].camera.width, shots.viewpoints[0].camera.height)
     with writing(output):
-        if as_video:
-            size = write_video(output, pictures, size, _PHOTOS_PER_SECOND if path in _SPLITS else FRAME_RATE)
+        if kind == _JSON:
+            to_file = np.eye(4) if route.is_file else np.linalg.inv(route.file_to_scene(subject))
+            write_camera_path(output, _as_path(shots, size).transformed(to_file))
+        elif kind == _MP4:
+            size = write_video(output, _pictures(subject, shots, channel), size, shots.fps)
+        elif kind == _GIF:
+            gif.write_gif(output, _pictures(subject, shots, channel), count, size, shots.fps)
         else:
-            write_pictures(output, names, pictures, stale=[] if path in _SPLITS else frames_in(output))
-    return RenderResult(opened.name, path, channel, output, len(viewpoints), *size)
+            _fill_folder(output, subject, shots, channel)
+    return RenderResult(subject.run.name if subject.run else None, str(path), channel, output, count, *size, shots.fps)
 
 
-def _check_arguments(path: str, channel: str, size: tuple[int, int] | None, frames: int | None) -> None:
-    check_choice("--path", path, [*FLIGHTS, *_SPLITS])
-    check_choice("--channel", channel, CHANNELS)
-    if size is not None:
-        if not isinstance(size, tuple | list) or len(size) != 2:
-            raise NvsError(f"The size must be a width and a height, such as (1280, 720), not {size!r}.")
-        for side in size:
-            check_count("Each side of --size", side, 1, MAX_SIDE)
-    if frames is not None:
-        if path in _SPLITS:
-            raise NvsError(f"--path {path} renders one picture for each photo. Leave out --frames.")
-        check_count("--frames", frames, 1, MAX_FRAMES)
+def _kind_of_output(output: str | Path | None, route: Route, channel: str) -> str:
+    kind = _FOLDER if route.path in SPLITS or channel == _RAW_DEPTH else _MP4
+    if output is not None:
+        suffix = Path(output).suffix.lower()
+        kind = suffix if suffix in (_MP4, _GIF, _JSON) else _FOLDER
+        if kind == _FOLDER and re.fullmatch(r"\.[a-z][a-z0-9]{2,3}", suffix) and not Path(output).is_dir():
+            raise NvsError(
+                f"Cannot render to a {suffix} file. Give -o a name ending in .mp4, .gif or .json, or a folder."
+            )
+    if channel == _RAW_DEPTH and kind != _FOLDER:
+        raise NvsError(f"--channel {channel} writes an array for each frame. Give -o a folder, or use --channel depth.")
+    if (route.dataparser is not None or str(route.path_frame) != "project") and not route.is_file and kind != _JSON:
+        raise NvsError(
+            "--dataparser and --path-frame describe a path file. Name one with --path, or write one with -o."
+        )
+    return kind
 
 
-def _is_video(output: Path) -> bool:
-    if output.suffix.lower() == ".mp4":
-        return True
-    if re.fullmatch(r"\.[a-z][a-z0-9]{2,3}", output.suffix.lower()) and not output.is_dir():
-        raise NvsError(f"Cannot render to a {output.suffix} file. Give -o a name ending in .mp4, or a folder for PNGs.")
-    return False
+def _at_one_size(shots: Shots, longest: int | None) -> Shots:
+    usual = typical_camera([viewpoint.camera for viewpoint in shots.viewpoints])
+    usual = usual.scaled(min(1, longest / max(usual.width, usual.height))) if longest else usual
+    viewpoints = [replace(each, camera=reframed(each.camera, usual.width, usual.height)) for each in shots.viewpoints]
+    return replace(shots, viewpoints=viewpoints)
 
 
-def _views_of(run: Run, split: str) -> list[View]:
-    views = run.training_views if split == "train" else run.held_out_views
-    if not views:
-        raise NvsError(f"The run '{run.name}' held no photos out. Use --path train, or `nvs train --holdout 8` first.")
-    return views
+def _pictures(subject: Subject, shots: Shots, channel: str) -> Iterator[np.ndarray]:
+    in_turn = progress.track("Rendering", shots.viewpoints)
+    if subject.run and shots.views and channel == "rgb":  # the pictures that `eval` scores
+        models = map(as_photographed(subject.run, subject.model), shots.views)
+        return (colour_picture(next(models), viewpoint) for viewpoint in in_turn)
+    return map(CHANNELS[channel](subject.model, shots.viewpoints), in_turn)
+
+
+def _fill_folder(folder: Path, subject: Subject, shots: Shots, channel: str) -> None:
+    names = [str(PurePosixPath(view.name).with_suffix(".png")) for view in shots.views]
+    # A picture's own path can lead from a harmless folder into one that is not.
+    for inner in {(folder / name).parent for name in names}:
+        check_destination(subject.run.project if subject.run else None, inner, is_folder=True)
+    names = names or frame_names(len(shots.viewpoints))
+    if channel == _RAW_DEPTH:
+        write_raw_depth(folder, names, subject.model, shots.viewpoints)
+    else:
+        write_pictures(folder, names, _pictures(subject, shots, channel), [] if shots.views else frames_in(folder))
+
+
+def _as_path(shots: Shots, size: tuple[int, int]) -> CameraPath:
+    frames = [Keyframe.of(viewpoint.camera, viewpoint.time) for viewpoint in shots.viewpoints]
+    spaced = np.linspace(0, len(frames) - (not shots.loop), _EDITABLE_KEYFRAMES, endpoint=not shots.loop)
+    keyframes = shots.keyframes or [frames[index] for index in np.unique(spaced.astype(int))]
+    return CameraPath(frames, *size, shots.fps, keyframes, shots.loop)

@@ -1,6 +1,7 @@
 """Writing H.264 that browsers play."""
 
 from collections.abc import Iterable
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ _BT709 = 1  # H.273's code for its primaries, its transfer curve and its matrix 
 _MARK = "nvs render"
 
 
-def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], rate: int) -> tuple[int, int]:
+def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], rate: float) -> tuple[int, int]:
     """Encode uint8 RGB frames [height, width, 3] to an MP4 as they come, and return its (width, height).
 
     H.264 needs even sizes, so an odd one grows by a copy of the last row or column. Only a video that was written
@@ -30,7 +31,9 @@ def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int],
         av.open(str(temporary), "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
         container.metadata["comment"] = _MARK
-        stream = container.add_stream("libx264", rate=rate, options={"crf": "18", "preset": "veryfast"})
+        stream = container.add_stream(
+            "libx264", rate=Fraction(rate).limit_denominator(1001), options={"crf": "18", "preset": "veryfast"}
+        )
         assert isinstance(stream, av.VideoStream)
         stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
         codec = stream.codec_context

@@ -39,6 +39,20 @@ def spiral(poses: np.ndarray, distance: float, frames: int) -> np.ndarray:
     return np.array([track(2 * phase, np.sin(phase)) for phase in np.linspace(0, 2 * np.pi, frames, endpoint=False)])
 
 
+def resized(loop: np.ndarray, poses: np.ndarray, distance: float, radius: float, height: float) -> np.ndarray:
+    """An orbit or spiral [frames, 4, 4] of the poses, `radius` times as far from what it looks at, and then raised by
+    `height` times that far. It still looks at the same things."""
+    subject = find_subject(poses) if _round_subject(poses) else None
+
+    def moved(pose: np.ndarray) -> np.ndarray:
+        reach = distance if subject is None else np.linalg.norm(pose[:3, 3] - subject.point)
+        target, back = pose[:3, 3] - reach * pose[:3, 2], pose[:3, 2]
+        up = UP if subject or abs(back[2]) < _STEEP else pose[:3, 1]
+        return look_at(target + radius * reach * (back + height * UP), target, up)
+
+    return np.array([moved(pose) for pose in loop])
+
+
 def _choose_track(poses: np.ndarray, distance: float) -> Track:
     return _round_subject(poses) or _pan(poses, distance) or _small_loop(poses, distance)
 

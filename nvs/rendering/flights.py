@@ -1,34 +1,44 @@
-"""The viewpoints of the camera paths that nvs makes up from a capture."""
+"""The camera paths that nvs makes up from a capture."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from nvs.errors import NvsError
-from nvs.geometry.orbit import orbit, spiral
-from nvs.geometry.paths import interpolate, typical_camera, visiting_order
+from nvs.formats.camera_path import FRAME_RATE
+from nvs.geometry.orbit import orbit, resized, spiral
+from nvs.geometry.paths import interpolate, visiting_order
 from nvs.models.interface import Model, Viewpoint
-from nvs.project.views import View
-from nvs.rendering.pictures import viewpoint_of
 from nvs.rendering.survey import depth_percentile, survey
 
-FRAME_RATE = 30
 
-# From the photos' poses [N, 4, 4], their distance from the scene and the number of frames, if given, to poses.
-FLIGHTS: dict[str, Callable[[np.ndarray, float, int | None], np.ndarray]] = {
-    "orbit": lambda poses, distance, frames: orbit(poses, distance, frames or 6 * FRAME_RATE),
-    "spiral": lambda poses, distance, frames: spiral(poses, distance, frames or 10 * FRAME_RATE),
-    "interpolate": lambda poses, distance, frames: interpolate(
-        poses[visiting_order(poses, distance)], distance, frames
+@dataclass(frozen=True)
+class Flight:
+    # From the photos' poses [N, 4, 4], their distance from the scene and the number of frames, if given, to poses.
+    poses: Callable[[np.ndarray, float, int | None], np.ndarray]
+    loops: bool  # if so, it has a radius and a height
+
+
+FLIGHTS = {
+    "orbit": Flight(lambda poses, distance, frames: orbit(poses, distance, frames or 6 * FRAME_RATE), True),
+    "spiral": Flight(lambda poses, distance, frames: spiral(poses, distance, frames or 10 * FRAME_RATE), True),
+    "interpolate": Flight(
+        lambda poses, distance, frames: interpolate(poses[visiting_order(poses, distance)], distance, frames), False
     ),
 }
 
 
-def plan_flight(name: str, model: Model, views: Sequence[View], frames: int | None) -> list[Viewpoint]:
-    views = views
-    distance = depth_percentile(survey(model, [viewpoint_of(view) for view in views], faint=True), 50)
+def viewing_distance(model: Model, viewpoints: Sequence[Viewpoint]) -> float:
+    distance = depth_percentile(survey(model, viewpoints, faint=True), 50)
     if distance is None:
         raise NvsError("The model shows no surface from the photos' cameras. Train for longer with `nvs train --time`.")
-    camera = typical_camera([view.camera for view in views])
-    poses = FLIGHTS[name](np.array([view.camera.pose for view in views]), distance, frames)
-    return [Viewpoint(camera.at(pose)) for pose in poses]
+    return distance
+
+
+def plan_flight(
+    name: str, poses: np.ndarray, distance: float, frames: int | None, radius: float = 1, height: float = 0
+) -> np.ndarray:
+    """[frames, 4, 4] from the photos' poses. Without `frames`, as many as suit FRAME_RATE."""
+    flown = FLIGHTS[name].poses(poses, distance, frames)
+    return flown if (radius, height) == (1, 0) else resized(flown, poses, distance, radius, height)

@@ -34,8 +34,12 @@ def write_pictures(folder: Path, names: Sequence[str], pictures: Iterable[np.nda
     with TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
         for name, picture in zip(names, pictures, strict=True):
             write_png(Path(staging, name), picture, _MARK)
-        for path in stale:
-            path.unlink(missing_ok=True)
-        for name in names:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            Path(staging, name).replace(folder / name)
+        move_in(Path(staging), folder, names, stale)
+
+
+def move_in(staging: Path, folder: Path, names: Sequence[str], stale: Sequence[Path]) -> None:
+    for path in stale:
+        path.unlink(missing_ok=True)
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).replace(folder / name)

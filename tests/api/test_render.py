@@ -132,7 +132,7 @@ def test_the_test_path_needs_held_out_views(run, monkeypatch):
         ({"frames": 0}, "from 1 to"),
         ({"frames": 2.5}, "whole number"),
         ({"path": "test", "frames": 3}, "Leave out --frames"),
-        ({"output": "a.gif"}, "ending in .mp4"),
+        ({"output": "a.avi"}, "ending in .mp4"),
     ],
 )
 def test_bad_arguments_are_refused_before_a_project_is_opened(tmp_path, arguments, message):

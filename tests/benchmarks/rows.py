@@ -11,6 +11,7 @@ from tests.benchmarks.corrections import disturbed_exposures, disturbed_poses
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.measuring import measure, nvs
 from tests.benchmarks.references import Scorer, Yardstick
+from tests.benchmarks.splat_files import splat_files
 
 _MOST_GB = 3
 _MOST_FIELD_GB = 4
@@ -166,6 +167,7 @@ ROWS = {
     "banana": Row(partial(own_capture, source="banana", least_posed=100), ("banana",), by_default=False),
     "beach": Row(partial(own_capture, source="beach", least_posed=100, gps=True), ("beach",), by_default=False),
     "can": Row(partial(own_capture, source="can/can.mp4", least_posed=95), ("can",), by_default=False),
+    "splat-files": Row(partial(splat_files, row="garden"), ("garden",), "garden", False),
     "field-fox480-2m": _field_row("fox480", 2, 24),
     "field-step-open": Row(
         partial(field_step, row="field-fox480-2m", most_ms=300), ("fox480",), "field-fox480-2m", False

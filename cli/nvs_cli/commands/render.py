@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import Argument, BadParameter, Option
 
 import nvs
 from nvs_cli import options
@@ -14,22 +14,62 @@ from nvs_cli.text import counted
 
 
 def render(
+    file: Annotated[
+        Path | None,
+        Argument(metavar="[FILE]", readable=False, help="A .ply, .splat or .spz file, in place of a project's model."),
+    ] = None,
     path: Annotated[
-        str, Option("--path", metavar="NAME", help="orbit, spiral or interpolate; or the photos' own: train or test.")
+        str,
+        Option(
+            "--path",
+            metavar="NAME|FILE.json",
+            help="orbit, spiral or interpolate; the photos' own: train or test; or a camera_path.json.",
+        ),
     ] = "orbit",
     output: Annotated[
         Path | None,
         Option(
             "--output",
             "-o",
-            metavar="FILE.mp4|DIR",
+            metavar="FILE|DIR",
             readable=False,
-            help="A video, or a folder for PNGs. By default in the project's renders/.",
+            help="An .mp4 or .gif, a folder for PNGs, or a .json to save the path. By default in renders/.",
         ),
     ] = None,
-    channel: Annotated[str, Option("--channel", metavar="NAME", help="rgb, depth, normal or alpha.")] = "rgb",
+    channel: Annotated[
+        str, Option("--channel", metavar="NAME", help="rgb, depth, normal, alpha, or raw-depth for .npy arrays.")
+    ] = "rgb",
     size: Annotated[str | None, Option("--size", metavar="WxH", help="By default the photos' size.")] = None,
     frames: Annotated[int | None, Option("--frames", metavar="N", help="By default it follows the path.")] = None,
+    duration: Annotated[str | None, Option("--duration", metavar="8s", help="By default it follows the path.")] = None,
+    fps: Annotated[float | None, Option("--fps", metavar="N", help="Frames a second. By default 30.")] = None,
+    radius: Annotated[
+        float | None, Option("--radius", metavar="X", help="Orbit at this many times the usual distance.")
+    ] = None,
+    height: Annotated[
+        float | None,
+        Option("--height", metavar="X", help="Raise the orbit by this share of its distance, or lower it."),
+    ] = None,
+    path_frame: Annotated[
+        str,
+        Option(
+            "--path-frame",
+            metavar="NAME|FILE",
+            help="A path file's coordinates: project, source, or the transforms.json that nerfstudio trained on.",
+        ),
+    ] = "project",
+    dataparser: Annotated[
+        Path | None,
+        Option(
+            "--dataparser",
+            metavar="FILE",
+            readable=False,
+            help="dataparser_transforms.json, for a path from or for nerfstudio's viewer.",
+        ),
+    ] = None,
+    up: Annotated[
+        str | None, Option("--up", metavar="AXIS", help="FILE's up: z, y, -y and so on. By default its format's.")
+    ] = None,
     project: options.Project = None,
     run: options.Run = None,
     device: options.Device = "auto",
@@ -39,6 +79,7 @@ def render(
     sides = None if size is None else _parse_size(size)
     with working(as_json):
         result = nvs.render(
+            file,
             project=project,
             run=run,
             device=device,
@@ -47,9 +88,21 @@ def render(
             channel=channel,
             size=sides,
             frames=frames,
+            duration=duration,
+            fps=fps,
+            radius=radius,
+            height=height,
+            path_frame=path_frame,
+            dataparser=dataparser,
+            up=up,
         )
     lines = [f"Wrote {result.output}: {counted(result.frames, 'frame')} of {result.width}x{result.height}."]
-    conclude(result, as_json, lines, [suggestion("export-mesh", project=project, run=result.run)])
+    if result.output.suffix.lower() == ".json" and dataparser is None and path_frame == "project":
+        shown = [] if file is None else [str(file), *(["--up", up] if up else [])]
+        then = [suggestion("render", *shown, "--path", str(result.output), project=project, run=result.run)]
+    else:
+        then = [] if result.run is None else [suggestion("export-mesh", project=project, run=result.run)]
+    conclude(result, as_json, lines, then)
 
 
 def _parse_size(size: str) -> tuple[int, int]:

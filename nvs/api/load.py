@@ -1,0 +1,112 @@
+"""`nvs.load`: a trained model in memory, to draw from any camera."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from nvs.api.arguments import check_count, check_number
+from nvs.api.loading import load_run
+from nvs.api.subjects import Subject, check_one_subject
+from nvs.errors import NvsError
+from nvs.formats.camera_path import MAX_SIDE
+from nvs.geometry.camera import Camera
+from nvs.geometry.poses import transform_poses
+from nvs.models.interface import Model, Viewpoint
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    rgb: NDArray[np.float32]  # [H, W, 3] sRGB from 0 to 1, over the background
+    alpha: NDArray[np.float32]  # [H, W]
+    depth: NDArray[np.float32] | None  # [H, W] the median, along the optical axis; 0 where there is no surface
+    normal: NDArray[np.float32] | None  # [H, W, 3] unit, in the scene's frame; 0 where nothing was hit
+
+    @property
+    def pixels(self) -> NDArray[np.uint8]:
+        """`rgb` as bytes, for saving."""
+        return np.rint(255 * self.rgb).astype(np.uint8)
+
+
+class Scene:
+    """What `nvs.load` returns. Its frame has Z up, and for a run it is the project frame."""
+
+    def __init__(self, model: Model, cameras: Mapping[str, Camera], from_source: np.ndarray) -> None:
+        self.cameras = dict(cameras)  # by photo, as the run refined them; for a splat file, "0", "1" and so on
+        self._model, self._from_source = model, from_source
+
+    def from_source(self, camera: Camera) -> Camera:
+        """Carry a camera here from a posed input's own coordinates, or from the splat file's."""
+        return camera.at(transform_poses(self._from_source, _checked(camera).pose))
+
+    def render(
+        self,
+        camera: Camera,
+        *,
+        geometry: bool = False,
+        background: tuple[float, float, float] | None = None,
+        time: float | None = None,
+    ) -> Picture:
+        """Depth and normals come only with `geometry`. `background` is RGB from 0 to 1; by default the model's own."""
+        if background is not None:
+            red, green, blue = _numbers(background, (3,), "The background must be red, green and blue, from 0 to 1.")
+            background = float(red), float(green), float(blue)
+        drawn = self._model.render(Viewpoint(_checked(camera), time, background), geometry=geometry)
+        rgb, alpha = _array(drawn.colour.clamp(0, 1).permute(1, 2, 0)), _array(drawn.alpha)
+        if drawn.geometry is None:
+            return Picture(rgb, alpha, None, None)
+        return Picture(rgb, alpha, _array(drawn.geometry.depth), _array(drawn.geometry.normal.permute(1, 2, 0)))
+
+
+def load(
+    file: str | Path | None = None,
+    *,
+    project: str | Path | None = None,
+    run: str | None = None,
+    device: str = "auto",
+    up: str | None = None,
+) -> Scene:
+    """Open a project's run, by default its latest, or else a .ply, .splat or .spz `file` whose axis `up` points up."""
+    check_one_subject(file, project, run, up)
+    if file is not None:
+        subject = Subject.of_file(Path(file), device, up)
+        cameras = {str(index): viewpoint.camera for index, viewpoint in enumerate(subject.viewpoints)}
+        return Scene(subject.model, cameras, subject.from_source)
+    opened, model = load_run(project, run, device)
+    corrections = opened.corrections
+    cameras = {view.name: corrections.moved(view).camera for view in opened.project.views}
+    return Scene(model, cameras, opened.project.source_to_project)
+
+
+def _checked(camera: Camera) -> Camera:
+    if not isinstance(camera, Camera):
+        raise NvsError(f"A camera must be an nvs.Camera, not {type(camera).__name__}. Take one from `scene.cameras`.")
+    for side in (camera.width, camera.height):
+        check_count("Each side of a camera's picture", side, 1, MAX_SIDE)
+    for focal in (camera.fx, camera.fy):
+        check_number("A camera's focal length", focal, 1e-3, 1e9)
+    _numbers((camera.cx, camera.cy), (2,), "A camera's cx and cy must be finite numbers.")
+    message = "A camera's pose must be a [4, 4] camera-to-world matrix of a rotation and a shift, with OpenGL axes."
+    pose = _numbers(camera.pose, (4, 4), message)
+    rotation = pose[:3, :3]
+    if np.abs(rotation.T @ rotation - np.eye(3)).max() > 1e-2 or np.linalg.det(rotation) < 0 or pose[3, :3].any():
+        raise NvsError(message)
+    fx, fy, cx, cy = map(float, (camera.fx, camera.fy, camera.cx, camera.cy))
+    return Camera(int(camera.width), int(camera.height), fx, fy, cx, cy, pose)
+
+
+def _numbers(values: ArrayLike, shape: tuple[int, ...], message: str) -> np.ndarray:
+    try:
+        array = np.asarray(values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise NvsError(message) from error
+    if array.shape != shape or not np.isfinite(array).all():
+        raise NvsError(message)
+    return array
+
+
+def _array(values: Tensor) -> NDArray[np.float32]:
+    return values.float().nan_to_num(0, 0, 0).contiguous().cpu().numpy()

@@ -1,0 +1,50 @@
+"""What `render` and `load` draw: a project's run or a splat file, behind one face."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nvs.errors import NvsError
+from nvs.kernels.devices import choose_device
+from nvs.models.interface import Model, Viewpoint
+from nvs.models.splats.opening import open_splat_file
+from nvs.project.runs import Run
+from nvs.rendering.flights import viewing_distance
+from nvs.rendering.pictures import viewpoint_of
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    name: str
+    model: Model
+    viewpoints: list[Viewpoint]  # from which it is known to look right
+    from_source: np.ndarray  # [4, 4] from a posed input's or the file's own coordinates
+    run: Run | None = None
+    known_distance: float | None = None
+
+    @classmethod
+    def of_run(cls, run: Run, model: Model) -> "Subject":
+        return cls(run.name, model, list(map(viewpoint_of, run.training_views)), run.project.source_to_project, run)
+
+    @classmethod
+    def of_file(cls, file: Path, device: str, up: str | None) -> "Subject":
+        scene = open_splat_file(file, choose_device(device), up)
+        return cls(file.stem, scene.model, list(map(Viewpoint, scene.cameras)), scene.from_file, None, scene.distance)
+
+    @property
+    def poses(self) -> np.ndarray:
+        """[N, 4, 4]"""
+        return np.array([viewpoint.camera.pose for viewpoint in self.viewpoints])
+
+    def distance(self) -> float:
+        return self.known_distance or viewing_distance(self.model, self.viewpoints)
+
+
+def check_one_subject(file: str | Path | None, project: str | Path | None, run: str | None, up: str | None) -> None:
+    if file is None and up is not None:
+        raise NvsError("--up is for a splat file. To stand a project up another way, use `nvs process --up`.")
+    if file is not None and (project is not None or run is not None):
+        raise NvsError("A splat file needs no project. Leave out --project and --run, or leave out the file.")
+    if file is not None and Path(file).is_dir():
+        raise NvsError(f"{file} is a folder, not a splat file. Name a project with --project.")

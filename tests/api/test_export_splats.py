@@ -1,0 +1,167 @@
+import base64
+import gzip
+import hashlib
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import nvs
+from nvs.formats.splats.files import read_splats, write_splats
+from nvs.formats.splats.notes import Notes
+from nvs.geometry.box import Box
+from nvs.geometry.poses import rigid, transform_points
+from nvs.models.splats.exchange import model_of
+from nvs.project.crop import write_crop
+from nvs.project.directory import open_project
+from nvs.synthetic.still_life import still_life
+from tests.cli.running import invoke, suggested
+from tests.support.exact_model import ExactModel
+from tests.support.exact_run import exact_run, exact_views, serve
+from tests.support.splats import plain_picture, psnr, random_splats
+
+EXACT = ExactModel(still_life(backdrop=False))
+TO_Y_DOWN = np.array([[1.0, 0, 0, 0], [0, 0, -1, 0], [0, 1, 0, 0], [0, 0, 0, 1]])
+BLACK = (0.0, 0.0, 0.0)
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """Makes a run of any splats, and returns it as `nvs.load` does."""
+
+    def start(splats, source_to_project=None, name="exact"):
+        views = exact_views(EXACT, tmp_path / "project", count=3, size=(48, 36))
+        run = replace(exact_run(EXACT, tmp_path / "project", views, (), source_to_project), name=name)
+        for module in ("export_splats", "load"):
+            serve(monkeypatch, module, run, model_of(splats, 0.1, BLACK, torch.device("cpu")))
+        return nvs.load()
+
+    return start
+
+
+@pytest.mark.parametrize("frame", ["upright", "source"])
+@pytest.mark.parametrize(("suffix", "least"), [("ply", 70), ("spz", 42)])
+def test_an_export_read_back_matches_the_model(trained_project, tmp_path, frame, suffix, least):
+    file = nvs.export_splats(project=trained_project, output=tmp_path / f"a.{suffix}", frame=frame).output
+    model, again = nvs.load(project=trained_project), nvs.load(file)
+    for camera in list(model.cameras.values())[::4]:
+        assert psnr(again.render(camera).rgb, model.render(camera).rgb) > least
+    np.testing.assert_allclose(again.cameras["0"].pose, model.cameras["01.png"].pose, atol=0.02)
+    assert str(tmp_path).encode() not in file.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "axes", "least"), [("ply", TO_Y_DOWN, 30), ("spz", TO_Y_DOWN.T, 30), ("splat", TO_Y_DOWN, 22)]
+)
+def test_another_viewer_sees_the_scene_upright(served, tmp_path, suffix, axes, least):
+    scene = served(random_splats(100, log_scales=(-2.5, -1.5)))
+    camera, stored = (
+        scene.cameras["ring/1.png"],
+        read_splats(nvs.export_splats(output=tmp_path / f"a.{suffix}").output)[0],
+    )
+    assert psnr(plain_picture(stored, camera.at(axes @ camera.pose)), scene.render(camera).rgb) > least
+
+
+def test_baking_helps_a_viewer_that_does_not_anti_alias(served, tmp_path):
+    scene = served(random_splats(600, log_scales=(-5, -2.5)))
+    camera, scores = scene.cameras["ring/1.png"], {}
+    for bake in (True, False):
+        stored, notes = read_splats(nvs.export_splats(output=tmp_path / "a.ply", bake=bake).output)
+        scores[bake] = psnr(plain_picture(stored, camera.at(TO_Y_DOWN @ camera.pose)), scene.render(camera).rgb)
+        assert notes.antialiased != bake
+    assert scores[True] > scores[False] + 3
+
+
+def test_a_file_from_elsewhere_is_drawn_as_its_own_viewer_draws_it(tmp_path):
+    splats, camera = random_splats(300, log_scales=(-6, -3)), nvs.look_at((1, -4, 1), (0, 0, 0), size=(48, 36))
+    scores = {}
+    for antialiased in (False, True):
+        write_splats(tmp_path / "a.ply", splats, Notes(antialiased))
+        scores[antialiased] = psnr(
+            nvs.load(tmp_path / "a.ply", up="z").render(camera).rgb, plain_picture(splats, camera)
+        )
+    assert scores[False] > max(32, scores[True] + 10)
+
+
+@pytest.mark.parametrize("up", ["x", "-x", "y", "-y", "z", "-z"])
+def test_up_stands_a_file_up(tmp_path, up):
+    write_splats(tmp_path / "a.ply", random_splats(5), Notes())
+    position = float(up[:-1] + "1") * np.eye(3)["xyz".index(up[-1])]
+    moved = nvs.load(tmp_path / "a.ply", up=up).from_source(nvs.look_at(position, (0, 0, 0)))
+    np.testing.assert_allclose(moved.position, (0, 0, 1), atol=1e-9)
+    assert np.linalg.det(moved.pose) == pytest.approx(1)
+
+
+def test_a_file_is_rendered_without_a_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    splats = random_splats(300)
+    write_splats(tmp_path / "far.splat", replace(splats, positions=splats.positions + 5000), Notes())
+    result = json.loads(invoke("render", "far.splat", "--frames", 3, "--size", "64x36", "--json").stdout)
+    assert (result["run"], result["output"]) == (None, "far-orbit.mp4")
+    for frame in nvs.render("far.splat", frames=3, size=(64, 36), channel="alpha", output="frames").output.iterdir():
+        alpha = np.array(Image.open(frame))[..., 0]
+        assert alpha[14:22, 28:36].mean() > 200 and not alpha[:, [0, -1]].any()
+    with pytest.raises(nvs.NvsError, match="no photos"):
+        nvs.render("far.splat", path="test")
+    with pytest.raises(nvs.NvsError, match="needs no project"):
+        nvs.render("far.splat", run="splat-1")
+
+
+def test_broken_and_invisible_splats_are_left_out(served):
+    splats = random_splats(8)
+    splats.positions[0, 0], splats.harmonics[1, 9, 2], splats.log_scales[2, 1] = np.nan, np.nan, np.inf
+    splats.quaternions[3], splats.opacity_logits[4], splats.opacity_logits[5] = 0, -7, np.nan
+    served(splats)
+    result = nvs.export_splats()
+    header, body = result.output.read_bytes().split(b"end_header\n")
+    rows = np.frombuffer(body, "<f4").reshape(-1, 62)
+    assert result.splats == 2 and b"element vertex 2\n" in header and np.isfinite(rows).all()
+    np.testing.assert_allclose(rows[:, :3], transform_points(TO_Y_DOWN, splats.positions[6:]), atol=1e-6)
+
+
+def test_map_coordinates_keep_their_detail(served, tmp_path):
+    splats, origin = random_splats(50), np.array([500_000.25, 5_400_000.5, 300])
+    scene = served(splats, rigid(np.eye(3), -origin))
+    for name in ("a.ply", "a.spz"):
+        result = nvs.export_splats(output=tmp_path / name, frame="source")
+        stored, notes = read_splats(result.output)
+        assert tuple(notes.setting.offset) == result.offset
+        np.testing.assert_allclose(stored.positions + result.offset, splats.positions + origin, rtol=0, atol=1e-5)
+    on_the_map = nvs.look_at(origin + 3, origin)
+    np.testing.assert_allclose(scene.from_source(on_the_map).position, 3)
+    with pytest.raises(nvs.NvsError, match="cannot state an offset"):
+        nvs.export_splats(output=tmp_path / "a.splat", frame="source")
+
+
+def test_cropping(trained_project, monkeypatch):
+    monkeypatch.chdir(trained_project)
+    whole = nvs.export_splats()
+    above = int((read_splats(whole.output)[0].positions[:, 1] <= 0).sum())
+    write_crop(open_project(), Box.between(np.array([-1e3, -1e3, 0]), np.full(3, 1e3)))
+    assert 0 < nvs.export_splats().splats == above < whole.splats == nvs.export_splats(crop=False).splats
+    done = invoke("export-splats", "--bounds", "-1e3,-1e3,-1e3,1e3,1e3,0")
+    assert f"{whole.splats - above:,} splats" in done.stdout
+    invoke(*suggested(done.stdout)[0], "--frames", 1)
+    assert "No splat lies" in invoke("export-splats", "--bounds", "900,900,900,901,901,901", status=1).stderr
+    with pytest.raises(nvs.NvsError, match="project's own"):
+        nvs.export_splats(output="points.ply")
+
+
+def test_a_model_without_splats_is_refused(tmp_path, monkeypatch):
+    serve(monkeypatch, "export_splats", exact_run(EXACT, tmp_path, exact_views(EXACT, tmp_path, 1)), EXACT)
+    with pytest.raises(nvs.NvsError, match="--method splat"):
+        nvs.export_splats()
+
+
+def test_the_page_holds_all_that_it_needs_and_its_title_stays_text(served, tmp_path):
+    scene = served(random_splats(20), name="</title><script>$splats")
+    page = nvs.export_splats(output=tmp_path / "a.html").output.read_text(encoding="utf-8")
+    stated, packed, script = re.findall(r"<script[^>]*>(.*?)</script>", page, re.DOTALL)
+    assert "<title>&lt;/title&gt;&lt;script&gt;$splats</title>" in page and "://" not in page
+    assert f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'" in page
+    assert len(gzip.decompress(base64.b64decode(packed))) == 16 + 20 * 65
+    np.testing.assert_allclose(json.loads(stated)["poses"][0][3], scene.cameras["ring/0.png"].position)
