@@ -27,6 +27,7 @@ __all__ = [
     "render",
     "run",
     "train",
+    "view",
 ]
 
 _HOMES = {"Camera": "nvs.geometry.camera", "Picture": "nvs.api.load", "Scene": "nvs.api.load"}
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from nvs.api.render import render
     from nvs.api.run import run
     from nvs.api.train import train
+    from nvs.api.view import view
     from nvs.geometry.camera import Camera
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
 

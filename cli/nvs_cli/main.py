@@ -18,6 +18,7 @@ from nvs_cli.commands.process import process
 from nvs_cli.commands.render import render
 from nvs_cli.commands.run import run
 from nvs_cli.commands.train import train
+from nvs_cli.commands.view import view
 from nvs_cli.text import printable
 
 
@@ -40,7 +41,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (process, train, render, export_mesh, export_splats, eval, info, run, demo):
+for command in (process, train, view, render, export_mesh, export_splats, eval, info, run, demo):
     app.command()(command)
 
 

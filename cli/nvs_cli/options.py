@@ -70,6 +70,18 @@ Holdout = Annotated[
     int | None, Option("--holdout", metavar="N", help="Keep every Nth photo out of training, for `nvs eval`.")
 ]
 
+SplatFile = Annotated[
+    Path | None,
+    Argument(metavar="[FILE]", readable=False, help="A .ply, .splat or .spz file, in place of a project's model."),
+]
+FileUp = Annotated[
+    str | None, Option("--up", metavar="AXIS", help="FILE's up: z, y, -y and so on. By default its format's.")
+]
+Host = Annotated[
+    str, Option("--host", metavar="ADDRESS", help="Where the viewer listens. 0.0.0.0 lets anyone on the network in.")
+]
+Port = Annotated[int, Option("--port", metavar="N", help="The viewer's port, or the next that is free.")]
+
 Frame = Annotated[
     str, Option("--frame", metavar="upright|source", help="source keeps a posed input's own coordinates.")
 ]

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from nvs import progress
 from nvs.api.arguments import MOST_COUNT, check_count
+from nvs.api.watching import viewer_address, watched
 from nvs.errors import NvsError
 from nvs.kernels.devices import choose_device
 from nvs.models.learning import Learner, Method, TrainingSet
@@ -25,6 +26,7 @@ from nvs.training.budget import Budget, parse_duration
 from nvs.training.checkpoints import Spent, load_checkpoint, load_model
 from nvs.training.defaults import choose_corrections
 from nvs.training.loop import train_run
+from nvs.viewer.address import HOST, PORT, Address
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ def train(
     seed: int | None = None,
     refine_poses: bool | None = None,
     appearance: bool | None = None,
+    view: bool = False,
+    host: str = HOST,
+    port: int = PORT,
     device: str = "auto",
 ) -> TrainResult:
     """Fit a model to the project's photos, as a new run.
@@ -72,9 +77,11 @@ def train(
     refine_poses, appearance
               Also fit a correction to each photo's pose; each photo's exposure and white balance, and vignetting.
               By default these follow the capture, or `from_run`.
+    view      Show the run in a browser while it trains, at `host` and `port` as for `nvs.view`.
 
     Ctrl-C ends training after the step in hand, saves the run, and returns a result that is not `finished`.
     """
+    address = viewer_address(view, host, port)
     if resume:
         options = {"method": method, "time": time, "steps": steps, "from": from_run, "holdout": holdout, "seed": seed}
         for option, switch in (("refine-poses", refine_poses), ("appearance", appearance)):
@@ -84,7 +91,7 @@ def train(
                 f"--resume keeps a run's own settings, so leave out {' and '.join(given)}. "
                 "To train a model further with others, use --from RUN."
             )
-        return _resume(open_run(open_project(project), name, needs_model=False), device)
+        return _resume(open_run(open_project(project), name, needs_model=False), device, address)
 
     if time is not None and steps is not None:
         raise NvsError("Give --time or --steps, not both.")
@@ -131,10 +138,10 @@ def train(
     )
     run = create_run(opened, name, config)
     with _only_writer(run):
-        return _spend(run, learner, Adjustment(run, data, inherited), Spent())
+        return _spend(run, learner, Adjustment(run, data, inherited), Spent(), address)
 
 
-def _resume(run: Run, device: str) -> TrainResult:
+def _resume(run: Run, device: str, address: Address | None) -> TrainResult:
     config = run.config
     with _only_writer(run):
         if run.finished:
@@ -150,9 +157,9 @@ def _resume(run: Run, device: str) -> TrainResult:
         if not run.state_path.exists():  # it was killed before its first checkpoint
             parent = None if config.parent is None else open_run(run.project, config.parent)
             adjustment = Adjustment(run, data, _corrections_of(parent))
-            return _spend(run, _start(method, data, config.seed, parent), adjustment, Spent())
+            return _spend(run, _start(method, data, config.seed, parent), adjustment, Spent(), address)
         data.photos.preload()
-        return _spend(run, *load_checkpoint(run, method, data))
+        return _spend(run, *load_checkpoint(run, method, data), address)
 
 
 def _training_set(project: Project, held_out: list[str], device: torch.device) -> TrainingSet:
@@ -172,9 +179,10 @@ def _corrections_of(parent: Run | None) -> Corrections:
     return Corrections.none() if parent is None else parent.corrections
 
 
-def _spend(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent) -> TrainResult:
+def _spend(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, address: Address | None) -> TrainResult:
     run.metrics_path.unlink(missing_ok=True)  # scores of a checkpoint say nothing of the model to come
-    outcome = train_run(run, learner, adjustment, spent)
+    with watched(learner, run, address) as shown:
+        outcome = train_run(run, shown, adjustment, spent)
     return TrainResult(
         project=run.project.root,
         run=run.name,

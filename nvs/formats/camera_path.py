@@ -70,13 +70,16 @@ def write_camera_path(file: Path, path: CameraPath) -> None:
     """Only a path that nvs wrote is replaced: any other file may be the user's work."""
     if file.exists() and not is_marked(file):
         raise NvsError(f"{file} is in the way, and nvs did not write it. Remove it, or choose another name.")
+    write_json(file, path_as_json(path))
 
+
+def path_as_json(path: CameraPath) -> dict[str, Any]:
     def entry(name: str, frame: Keyframe) -> dict[str, Any]:
         timed = {} if frame.time is None else {"render_time": frame.time}
         return {name: frame.pose.ravel().tolist(), "fov": frame.fov, "aspect": path.width / path.height, **timed}
 
     untimed = {"override_transition_enabled": False, "override_transition_sec": None}
-    content = {
+    return _MARK | {
         "camera_type": "perspective",
         "render_width": path.width,
         "render_height": path.height,
@@ -89,7 +92,6 @@ def write_camera_path(file: Path, path: CameraPath) -> None:
         "keyframes": [entry("matrix", each) | untimed for each in path.keyframes],
         "camera_path": [entry("camera_to_world", each) for each in path.frames],
     }
-    write_marked(file, content)
 
 
 def write_marked(file: Path, content: dict[str, Any]) -> None:

@@ -145,7 +145,7 @@ def test_cropping(trained_project, monkeypatch):
     assert 0 < nvs.export_splats().splats == above < whole.splats == nvs.export_splats(crop=False).splats
     done = invoke("export-splats", "--bounds", "-1e3,-1e3,-1e3,1e3,1e3,0")
     assert f"{whole.splats - above:,} splats" in done.stdout
-    invoke(*suggested(done.stdout)[0], "--frames", 1)
+    assert suggested(done.stdout) == [["view", str(whole.output)]]
     assert "No splat lies" in invoke("export-splats", "--bounds", "900,900,900,901,901,901", status=1).stderr
     with pytest.raises(nvs.NvsError, match="project's own"):
         nvs.export_splats(output="points.ply")

@@ -46,4 +46,4 @@ def export_splats(
         lines.append("Open it in a browser. It needs no network and no other file.")
         conclude(result, as_json, lines, [suggestion("info", project=project)])
     else:
-        conclude(result, as_json, lines, [suggestion("render", str(result.output), project=None)])
+        conclude(result, as_json, lines, [suggestion("view", str(result.output), project=None)])

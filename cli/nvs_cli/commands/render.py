@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 
 import nvs
 from nvs_cli import options
@@ -14,10 +14,7 @@ from nvs_cli.text import counted
 
 
 def render(
-    file: Annotated[
-        Path | None,
-        Argument(metavar="[FILE]", readable=False, help="A .ply, .splat or .spz file, in place of a project's model."),
-    ] = None,
+    file: options.SplatFile = None,
     path: Annotated[
         str,
         Option(
@@ -67,9 +64,7 @@ def render(
             help="dataparser_transforms.json, for a path from or for nerfstudio's viewer.",
         ),
     ] = None,
-    up: Annotated[
-        str | None, Option("--up", metavar="AXIS", help="FILE's up: z, y, -y and so on. By default its format's.")
-    ] = None,
+    up: options.FileUp = None,
     project: options.Project = None,
     run: options.Run = None,
     device: options.Device = "auto",

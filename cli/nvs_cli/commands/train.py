@@ -42,6 +42,9 @@ def train(
             help="Fit each photo's exposure and white balance, and vignetting. The default follows the capture.",
         ),
     ] = None,
+    view: Annotated[bool, Option("--view", help="Show the run in a browser while it trains.")] = False,
+    host: options.Host = "127.0.0.1",
+    port: options.Port = 8080,
     project: options.Project = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
@@ -64,6 +67,9 @@ def train(
             seed=seed,
             refine_poses=refine_poses,
             appearance=appearance,
+            view=view,
+            host=host,
+            port=port,
             device=device,
         )
     facts = [f"{counted(result.steps, 'step')} in {duration(result.seconds)}"]

@@ -1,0 +1,38 @@
+"""`nvs view`"""
+
+from typing import Annotated
+
+from typer import Option
+
+import nvs
+from nvs_cli import options
+from nvs_cli.outcome import conclude, working
+from nvs_cli.suggestions import suggestion
+
+
+def view(
+    file: options.SplatFile = None,
+    up: options.FileUp = None,
+    host: options.Host = "127.0.0.1",
+    port: options.Port = 8080,
+    browser: Annotated[bool, Option("--browser/--no-browser", help="Open the page in the default browser.")] = True,
+    project: options.Project = None,
+    run: options.Run = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Look round the scene in a browser, set a camera path, and crop the exports. Ctrl-C ends it."""
+    with working(as_json):
+        result = nvs.view(file, project=project, run=run, device=device, up=up, host=host, port=port, browser=browser)
+    lines = [f"Wrote {path}" for path in result.paths]
+    if result.crop is not None:
+        lines.append(f"Exports are cropped to the box in {result.crop}")
+    if file is not None:
+        then = [suggestion("render", str(file), *(["--up", up] if up else []), project=None)]
+    elif result.run is None:
+        then = [suggestion("train", project=project)]
+    else:
+        path = str(result.paths[-1]) if result.paths else "orbit"
+        commands = (["render", "--path", path], ["export-mesh"])
+        then = [suggestion(*words, project=project, run=result.run) for words in commands]
+    conclude(result, as_json, lines, then)

@@ -1,0 +1,74 @@
+"""`nvs view`: a project or a splat file in a browser."""
+
+import webbrowser
+from dataclasses import dataclass
+from pathlib import Path
+
+from nvs import progress
+from nvs.api.loading import load_run
+from nvs.api.subjects import Subject, check_one_subject
+from nvs.models.interface import Model
+from nvs.project.crop import CROP
+from nvs.project.directory import open_project
+from nvs.project.runs import Run, list_runs
+from nvs.training.interrupts import deferred_interrupts
+from nvs.viewer.address import HOST, PORT, Address
+from nvs.viewer.exhibit import Exhibit
+from nvs.viewer.server import listening
+from nvs.viewer.viewer import Viewer
+
+
+@dataclass(frozen=True)
+class ViewResult:
+    run: str | None  # None for a splat file, or before any training
+    url: str
+    paths: list[Path]  # those that were saved in the project
+    crop: Path | None  # the project's box, if it now has one
+
+
+def view(
+    file: str | Path | None = None,
+    *,
+    project: str | Path | None = None,
+    run: str | None = None,
+    device: str = "auto",
+    up: str | None = None,
+    host: str = HOST,
+    port: int = PORT,
+    browser: bool = True,
+) -> ViewResult:
+    """Show a project, with its latest run if it has one, or the splat `file`, until Ctrl-C.
+
+    up       The `file`'s axis that points up, such as "z" or "-y".
+    host     The address to listen on. Any other than the default lets other machines in, with no password.
+    port     The first to try; 0 lets the system choose.
+    browser  Open the page in the default browser.
+    """
+    check_one_subject(file, project, run, up)
+    address = Address.checked(host, port)
+    exhibit, model, shown = _open(project, run, device) if file is None else _open_file(Path(file), device, up)
+    with listening(address) as (server, url):
+        with progress.task("Preparing the viewer"):
+            viewer = Viewer(server, exhibit, model)
+        if browser:
+            webbrowser.open(url)
+        with deferred_interrupts() as interrupt:
+            progress.note(f"The viewer is at {url} until you press Ctrl-C.")
+            viewer.serve(interrupt.is_set)
+    crop = exhibit.project and exhibit.project.root / CROP
+    return ViewResult(shown.name if shown else None, url, viewer.paths.saved, crop if crop and crop.exists() else None)
+
+
+def _open(project: str | Path | None, run: str | None, device: str) -> tuple[Exhibit, Model | None, Run | None]:
+    opened = open_project(project)
+    if run is None and not any(each.fits_project and each.has_model for each in list_runs(opened)):
+        progress.note("The project has no trained model yet, so this shows its cameras and sparse points.")
+        return Exhibit.of_project(opened), None, None
+    shown, model = load_run(project, run, device)
+    return Exhibit.of_project(opened, shown), model, shown
+
+
+def _open_file(file: Path, device: str, up: str | None) -> tuple[Exhibit, Model, None]:
+    subject = Subject.of_file(file, device, up)
+    cameras = [viewpoint.camera for viewpoint in subject.viewpoints]
+    return Exhibit(file.name, cameras, subject.distance()), subject.model, None

@@ -1,0 +1,34 @@
+"""`nvs train --view`"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nvs import progress
+from nvs.errors import NvsError
+from nvs.models.learning import Learner
+from nvs.project.runs import Run
+from nvs.viewer.address import HOST, PORT, Address
+
+
+def viewer_address(view: bool, host: str, port: int) -> Address | None:
+    if not view and (host, port) != (HOST, PORT):
+        raise NvsError("--host and --port are the viewer's. Add --view, or leave them out.")
+    return Address.checked(host, port) if view else None
+
+
+@contextmanager
+def watched(learner: Learner, run: Run, address: Address | None) -> Iterator[Learner]:
+    """The learner to train, shown at the address if there is one."""
+    if address is None:
+        yield learner
+        return
+    # Not at the top: training alone needs no viser.
+    from nvs.viewer.exhibit import Exhibit
+    from nvs.viewer.server import listening
+    from nvs.viewer.viewer import Viewer
+    from nvs.viewer.watching import Watched
+
+    with listening(address) as (server, url):
+        viewer = Viewer(server, Exhibit.of_project(run.project, run), learner.model)
+        progress.note(f"The viewer is at {url} while this trains.")
+        yield Watched(learner, viewer)

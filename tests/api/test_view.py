@@ -1,0 +1,131 @@
+import json
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from time import monotonic
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import nvs
+from nvs import progress
+from nvs.viewer.viewer import Viewer
+from tests.cli.running import invoke, suggested
+from tests.support.splats import psnr
+from tests.support.visitor import Visitor
+
+SIZE = (96, 72)
+
+
+def wait(visitor, condition):
+    deadline = monotonic() + 60
+    while not condition():
+        assert monotonic() < deadline
+        visitor.receive(0.05)
+
+
+@contextmanager
+def entering(url):
+    with Visitor(url) as visitor:
+        wait(visitor, lambda: visitor.got("ReplayDoneMessage"))
+        visitor.look(*visitor.placed(), SIZE)
+        yield visitor
+
+
+@pytest.fixture
+def browse(monkeypatch):
+    """Runs `nvs view` with `act(visitor)` in place of the user, who then presses Ctrl-C. Returns both results."""
+
+    def run(act, *arguments):
+        def user(url):
+            try:
+                with entering(url) as visitor:
+                    return act(visitor)
+            finally:
+                signal.raise_signal(signal.SIGINT)
+
+        serve, urls, visits = Viewer.serve, [], []
+        monkeypatch.setattr("webbrowser.open", urls.append)
+        with ThreadPoolExecutor(1) as pool:
+            monkeypatch.setattr(Viewer, "serve", lambda *own: (visits.append(pool.submit(user, urls[0])), serve(*own)))
+            return invoke("view", *arguments, "--port", 0, "--json"), visits[0].result()
+
+    return run
+
+
+def save_a_path(visitor):
+    wait(visitor, lambda: SIZE in [each.size for each in visitor.pictures()])
+    for label, value in (("Add keyframe", True), ("Seconds", 0.1), ("Size", SIZE), ("Save path", True)):
+        visitor.set(label, value)
+    wait(visitor, lambda: visitor.notices() or visitor.got("FileTransferPart"))
+    return visitor
+
+
+def test_what_is_seen_is_what_the_saved_path_renders(browse, trained_project, monkeypatch):
+    monkeypatch.chdir(trained_project)
+    done, visitor = browse(save_a_path)
+    result = json.loads(done.stdout)
+    assert (result["run"], result["paths"], result["crop"]) == ("splat-1", ["paths/path-1.json"], None)
+    assert result["url"].startswith("http://127.0.0.1:")
+    invoke(*suggested(done.stderr)[0], "-o", "frames")
+    seen, rendered = visitor.pictures()[-1], Image.open("frames/frame_00000.png")
+    assert psnr(*(np.array(each.convert("L")) / 255 for each in (seen, rendered))) > 38
+
+
+def test_a_file_has_a_name_that_stays_text_and_its_path_is_downloaded(browse, trained_project, tmp_path):
+    file = nvs.export_splats(project=trained_project, output=tmp_path / "<b>[a](b).spz").output
+    done, visitor = browse(save_a_path, file)
+    assert json.loads(done.stdout)["paths"] == []
+    assert [each["type"] for each in visitor.messages if "<b>" in str(each.get("label", each.get("props")))] == [
+        "SetGuiPanelLabelMessage"
+    ]
+    (part,) = visitor.got("FileTransferPart")
+    assert len(json.loads(part["content"])["camera_path"]) == 3
+
+
+def test_a_project_without_a_model_is_shown_too(browse, posed_source, tmp_path):
+    nvs.process(posed_source, project=tmp_path / "new")
+    done, frusta = browse(lambda visitor: visitor.got("CameraFrustumMessage"), "-p", tmp_path / "new")
+    assert (len(frusta), suggested(done.stderr)[0][0]) == (12, "train")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["view", "--host", "a" * 99], "Cannot listen on --host"),
+        (["view", "--port", 70_000], "--port must be"),
+        (["view", "--run", "absent"], "no run called"),
+        (["train", "--view", "--host", "a" * 99], "Cannot listen on --host"),
+        (["train", "--port", 9000], "Add --view"),
+    ],
+)
+def test_mistakes(trained_project, arguments, message):
+    assert message in invoke(*arguments, "-p", trained_project, status=1).stderr
+    assert [run.name for run in (trained_project / "runs").iterdir()] == ["splat-1"]
+
+
+def test_training_is_shown_live_and_watching_changes_nothing(trained_project, monkeypatch):
+    visitors, watch, steps = [], Viewer.watch, iter(range(99))
+
+    class Joining(progress.Reporter):
+        def note(self, text):
+            if found := re.search(r"http://\S+", text):
+                visitors.append(stack.enter_context(entering(found[0])))
+
+    def watch_until_shown(viewer, model):
+        if next(steps) in (0, 29):
+            before = len(visitors[0].pictures())
+            wait(visitors[0], lambda: watch(viewer, model) or len(visitors[0].pictures()) > before)
+
+    monkeypatch.setattr(Viewer, "watch", watch_until_shown)
+    plain = nvs.train(project=trained_project, steps=30, device="cpu")
+    with ExitStack() as stack, progress.reporting_to(Joining()):
+        watched = nvs.train(project=trained_project, steps=30, device="cpu", view=True, port=0)
+    assert watched.model.read_bytes() == plain.model.read_bytes()
+
+    sent = visitors[0].pictures()
+    photo = Image.open(trained_project / "images/00.png").convert("L").resize((32, 24))
+    first, last = (each.convert("L").resize((32, 24)) for each in (sent[0], sent[-1]))
+    assert psnr(np.array(last) / 255, np.array(photo) / 255) > psnr(np.array(first) / 255, np.array(photo) / 255) + 3

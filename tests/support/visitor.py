@@ -1,0 +1,76 @@
+"""A stand-in for the viewer's page: it speaks viser's messages over a websocket."""
+
+import io
+from contextlib import suppress
+
+import msgspec
+import numpy as np
+import viser
+import zstandard
+from PIL import Image
+from scipy.spatial.transform import Rotation
+from websockets import ConnectionClosed
+from websockets.sync.client import connect
+
+
+class Visitor:
+    def __init__(self, url, **options):
+        protocols = [f"viser-v{viser.__version__}"]
+        self.socket = connect(
+            url.replace("http", "ws"), subprotocols=protocols, max_size=None, max_queue=None, proxy=None, **options
+        )
+        self.messages = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.socket.close()
+
+    def send(self, kind, **fields):
+        self.socket.send(msgspec.msgpack.encode({"type": kind, **fields}))
+
+    def receive(self, timeout=0):
+        """Wait so long for something, and take all that has come."""
+        with suppress(TimeoutError, ConnectionClosed):
+            while packet := self.socket.recv(timeout):
+                packed, timeout = packet[16 : 16 + int.from_bytes(packet[8:16], "little")], 0
+                self.messages += msgspec.msgpack.decode(zstandard.decompress(packed))["messages"]
+
+    def got(self, kind, **fields):
+        self.receive()
+        return [each for each in self.messages if each["type"] == kind and fields.items() <= each.items()]
+
+    def pictures(self):
+        """Not yet decoded, so that their sizes cost nothing."""
+        shown = self.got("BackgroundImageMessage")
+        return [Image.open(io.BytesIO(each["rgb_data"])) for each in shown if each["rgb_data"]]
+
+    def notices(self):
+        return [each["props"]["body"] for each in self.got("NotificationShowMessage")]
+
+    def placed(self):
+        """Where the server last put the camera: its position, what it looks at, and its angle of view."""
+        fields = {"Position": "position", "LookAt": "look_at", "Fov": "fov"}
+        return [self.got(f"SetCamera{kind}Message")[-1][field] for kind, field in fields.items()]
+
+    def look(self, position, target, fov, size):
+        """In the browser's frame, with Z up."""
+        forward = np.subtract(target, position)
+        right = np.cross(forward, (0, 0, 1))
+        axes = np.column_stack([right, np.cross(forward, right), forward])
+        turn = Rotation.from_matrix(axes / np.linalg.norm(axes, axis=0)).as_quat()
+        lens = {"fov": float(fov), "near": 0.05, "far": 1000.0, "image_width": size[0], "image_height": size[1]}
+        vectors = {"wxyz": np.roll(turn, 1), "position": position, "look_at": target, "up_direction": (0, 0, 1)}
+        self.send("ViewerCameraMessage", **lens, **{name: list(map(float, each)) for name, each in vectors.items()})
+
+    def set(self, label, value=True):
+        """Also presses a button."""
+        self.receive()
+        (uuid,) = {each["uuid"] for each in self.messages if each.get("props", {}).get("label") == label}
+        self.send("GuiUpdateMessage", uuid=uuid, updates={"value": value})
+
+    def drag(self, name, position, wxyz=(1, 0, 0, 0)):
+        self.send("TransformControlsDragStartMessage", name=name)
+        self.send("TransformControlsUpdateMessage", name=name, wxyz=wxyz, position=list(map(float, position)))
+        self.send("TransformControlsDragEndMessage", name=name)

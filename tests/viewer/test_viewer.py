@@ -1,0 +1,208 @@
+import io
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import trimesh
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+import nvs
+from nvs.formats.camera_path import read_camera_path
+from nvs.geometry.box import Box
+from nvs.models.interface import Viewpoint
+from nvs.project.crop import read_crop, write_crop
+from nvs.project.directory import open_project
+from nvs.rendering.pictures import CHANNELS
+from nvs.synthetic.still_life import still_life
+from nvs.viewer import pace, screen
+from nvs.viewer.address import Address
+from nvs.viewer.exhibit import Exhibit
+from tests.support.exact_model import ExactModel
+from tests.support.splats import psnr
+from tests.support.visitor import Visitor
+
+MODEL = ExactModel(still_life(backdrop=False))
+CAMERAS = [nvs.look_at(position, (0, 0, 0.3), fov=40, size=(96, 72)) for position in [(3, 1, 2), (-1, 3, 1)]]
+BARE = Exhibit("scene", CAMERAS, 3.5)
+
+
+@pytest.fixture
+def project(posed_source, tmp_path):
+    return open_project(nvs.process(posed_source, project=tmp_path / "project").project)
+
+
+@pytest.fixture
+def exhibit(project):
+    return replace(BARE, project=project, views=project.views)
+
+
+def likeness(picture, channel, camera):
+    truth = CHANNELS[channel](MODEL, list(map(Viewpoint, CAMERAS)))(Viewpoint(camera))
+    return psnr(np.array(picture.convert("L")) / 255, np.array(Image.fromarray(truth).convert("L")) / 255)
+
+
+def stand_at(visitor, camera):
+    space = BARE.space
+    visitor.look(*space.enter(camera.position + np.outer([0, 1], camera.forward)), np.radians(40), visitor.size)
+
+
+def test_the_picture_is_coarse_and_then_that_of_the_visitors_camera(visit):
+    visitor = visit(BARE, MODEL)
+    assert likeness(visitor.sharp_picture(), "rgb", CAMERAS[0]) > 38
+    assert visitor.pictures()[0].width < 96
+    assert likeness(visitor.sharp_picture(lambda: stand_at(visitor, CAMERAS[1])), "rgb", CAMERAS[1]) > 38
+    assert likeness(visitor.sharp_picture(lambda: visitor.set("Show", "Depth")), "depth", CAMERAS[1]) > 38
+    assert likeness(visitor.sharp_picture(lambda: visitor.set("Show", "Normals")), "normal", CAMERAS[1]) > 38
+
+
+def test_a_slow_model_gets_sharp_band_by_band(visit, monkeypatch):
+    monkeypatch.setattr(screen, "_LONGEST_WAIT", 1e-9)
+    camera = CAMERAS[0].resized(1024, 6)
+    visitor = visit(BARE, MODEL, (1024, 6))
+    visitor.until(lambda: sum(each.size == visitor.size for each in visitor.pictures()) == 6)
+    scores = [likeness(each, "rgb", replace(camera, fx=camera.fy)) for each in visitor.pictures()[-6:]]
+    assert scores[-1] > max(38, scores[0] + 5)
+
+
+@pytest.mark.parametrize(("overhead", "rate", "seconds"), [(0.01, 1e7, 1 / 20), (0.002, 1e5, 1 / 20), (0.2, 1e7, 0.4)])
+def test_the_pace_settles_on_the_frame_rate_or_on_twice_the_overhead(overhead, rate, seconds):
+    learnt = pace.Pace(overhead)
+    for _ in range(12):
+        learnt.record(learnt.pixels, overhead + learnt.pixels / rate)
+    assert overhead + learnt.pixels / rate == pytest.approx(seconds, rel=0.05)
+
+
+def test_before_training_it_shows_the_cameras_with_their_photos_and_the_points(visit, project):
+    exhibit = Exhibit.of_project(project)
+    visitor, view = visit(exhibit, None), project.views[3]
+
+    def thumbnails():
+        updates = [each["updates"] for each in visitor.got("SceneNodeUpdateMessage", name="/cameras/3")]
+        return [each["_image_data"] for each in updates if "_image_data" in each]
+
+    visitor.until(thumbnails)
+    photo = np.array(Image.open(view.picture_path).convert("RGB"))
+    assert psnr(np.array(Image.open(io.BytesIO(thumbnails()[0]))) / 255, photo / 255) > 22
+    assert len(visitor.got("CameraFrustumMessage")) == 12
+    assert visitor.got("PointCloudMessage")[0]["name"] == "/points"
+    turn = Rotation.from_quat(np.roll(visitor.got("SetOrientationMessage", name="/cameras/3")[-1]["wxyz"], -1))
+    np.testing.assert_allclose(turn.apply([0, 0, 1]), view.camera.forward, atol=1e-6)
+
+    there = exhibit.space.enter(view.camera.position + np.outer([0, exhibit.distance], view.camera.forward))
+    visitor.set("Go to photo", view.name)
+    visitor.until(lambda: np.allclose(visitor.placed()[:2], there))
+
+
+def test_keyframes_become_a_path_that_can_be_opened_again(visit, exhibit, project):
+    visitor = visit(exhibit, None)
+    for index, camera in enumerate((CAMERAS[0], CAMERAS[0], CAMERAS[1])):
+        stand_at(visitor, camera)
+        visitor.set("Add keyframe")
+        visitor.until(partial(visitor.got, "CameraFrustumMessage", name=f"/path/{index}"))
+    visitor.set("Keyframe", "2")
+    visitor.set("Remove keyframe")
+    visitor.set("Seconds", 0.5)
+    assert "paths/path-1.json" in visitor.notice("Save path")
+    path = read_camera_path(project.root / "paths/path-1.json")
+    assert (len(path.keyframes), len(path.frames), path.width, path.frames[0].fov) == (2, 15, 1280, pytest.approx(40))
+    np.testing.assert_allclose([path.frames[0].pose, path.frames[-1].pose], [each.pose for each in CAMERAS], atol=1e-5)
+
+    later = visit(exhibit, None)
+    later.set("Open", "path-1.json")
+    assert "paths/path-2.json" in later.notice("Save path")
+    again = read_camera_path(project.root / "paths/path-2.json")
+    np.testing.assert_allclose(again.frames[7].pose, path.frames[7].pose, atol=1e-9)
+
+
+def test_the_crop_box_is_dragged_dimmed_and_saved(visit, exhibit, project):
+    write_crop(project, Box.between(np.full(3, -2.0), np.full(3, 2.0)))
+    visitor = visit(exhibit, MODEL)
+    whole = np.array(visitor.sharp_picture().convert("L"), float)
+    visitor.sharp_picture(lambda: visitor.set("Edit box"))
+    visitor.drag("/crop/side-5", exhibit.space.enter(np.array([9, 9, 0.4])))
+    visitor.until(lambda: read_crop(project).size[2] < 4)
+    np.testing.assert_allclose(read_crop(project).corners()[[0, -1]], [(-2, -2, -2), (2, 2, 0.4)], atol=1e-9)
+
+    shares = np.array(visitor.sharp_picture().convert("L")) / whole.clip(1)
+    depth = MODEL.scene.surface(CAMERAS[0]).depth
+    heights = CAMERAS[0].position[2] + depth * CAMERAS[0].directions(CAMERAS[0].pixel_centres())[..., 2]
+    above, below = (np.median(shares[(depth > 0) & side]) for side in (heights > 0.4, heights < 0.4))
+    assert (above, below) == pytest.approx((0.3, 1), abs=0.03)
+
+    visitor.drag("/crop/centre", exhibit.space.enter(np.array([1, 2, 3])), (0.5**0.5, 0.5**0.5, 0, 0))
+    visitor.until(lambda: read_crop(project).centre[0] > 0.5)
+    np.testing.assert_allclose(np.ptp(read_crop(project).corners(), axis=0), (4, 2.4, 4))
+    visitor.set("Crop exports", False)
+    visitor.until(lambda: read_crop(project) is None)
+    visitor.set("Crop exports", True)
+    visitor.until(lambda: read_crop(project))
+    np.testing.assert_allclose(read_crop(project).centre, (1, 2, 3))
+
+
+@pytest.mark.parametrize(("name", "upright"), [("box.glb", (1, -3, 2)), ("box.ply", (1, 2, 3))])
+def test_the_mesh_is_placed_in_the_scene(visit, exhibit, project, name, upright):
+    visitor = visit(exhibit, None)
+    assert "nvs export-mesh" in visitor.notice("Show", "Mesh")
+    project.exports_folder.mkdir()
+    trimesh.creation.box().export(project.exports_folder / name)
+    visitor.set("Show", "Nothing")
+
+    def is_shown_at(place):
+        """The file's point (1, 2, 3)."""
+        sent = [visitor.got(f"{kind}Message", name="/mesh") for kind in ("Glb", "SetOrientation", "SetPosition")]
+        sent[1].insert(0, {"wxyz": (1, 0, 0, 0)})  # which viser does not send
+        if not all(sent):
+            return False
+        mesh, turn, shift = (each[-1] for each in sent)
+        turned = Rotation.from_quat(np.roll(turn["wxyz"], -1)).apply(mesh["props"]["scale"] * np.array([1, 2, 3]))
+        return np.allclose(exhibit.space.leave(turned + shift["position"]), place, atol=1e-5)
+
+    visitor.set("Show", "Mesh")
+    visitor.until(lambda: is_shown_at(upright))
+    visitor.set("Source frame")
+    visitor.until(lambda: is_shown_at((project.source_to_project @ (1, 2, 3, 1))[:3]))
+
+
+def test_nothing_is_written_outside_the_project_and_nonsense_is_survived(visit, exhibit, project, tmp_path):
+    visitor, outside = visit(exhibit, MODEL), tmp_path / "outside"
+    outside.mkdir()
+    (project.root / "paths").symlink_to(outside)
+    (project.root / "crop.json").symlink_to(outside / "crop.json")
+    visitor.set("Add keyframe")
+    assert "leads out of the project" in visitor.notice("Save path")
+    assert "leads out of the project" in visitor.notice("Crop exports")
+    assert "cannot go there" in visitor.answer(lambda: visitor.drag("/crop/centre", [np.nan] * 3), visitor.notices)
+    assert "did not work" in visitor.notice("Go to photo", "../../a.png")
+    visitor.look((1, 1, 1), (0, 0, 0), float("nan"), (0, 0))
+    visitor.set("Edit box", False)
+    assert likeness(visitor.sharp_picture(lambda: stand_at(visitor, CAMERAS[1])), "rgb", CAMERAS[1]) > 38
+    assert not list(outside.iterdir())
+
+
+def test_another_sites_page_gets_nothing_and_nobody_gets_a_tunnel(visit, monkeypatch):
+    tunnels = []
+    monkeypatch.setattr("viser._viser.ViserTunnel", lambda *place: tunnels.append(place))
+    visitor = visit(BARE, MODEL)
+    with Visitor(visitor.url, origin="http://site.invalid") as stranger:
+        stranger.receive(30)
+        assert (stranger.socket.close_code, stranger.messages) == (1008, [])
+    visitor.sharp_picture(lambda: visitor.send("ShareUrlRequest"))
+    assert not tunnels
+
+
+@pytest.mark.parametrize(
+    ("listening", "origin", "host", "admitted"),
+    [
+        ("127.0.0.1", "http://localhost:9000", "localhost:9000", True),  # through ssh
+        ("127.0.0.1", "http://localhost:3000", "localhost:8080", False),
+        ("127.0.0.1", "null", "127.0.0.1:8080", False),
+        ("127.0.0.1", "http://site.invalid:8080", "site.invalid:8080", False),
+        ("::1", "http://[::1]:8080", "[::1]:8080", True),
+        ("0.0.0.0", "http://desk.invalid:8080", "desk.invalid:8080", True),
+        ("0.0.0.0", "http://site.invalid", "desk.invalid:8080", False),
+    ],
+)
+def test_which_pages_are_admitted(listening, origin, host, admitted):
+    assert Address(listening, 8080).admits(origin, host) == admitted
