@@ -12,6 +12,7 @@ from tests.benchmarks.figures import Figure
 from tests.benchmarks.measuring import measure, nvs
 from tests.benchmarks.references import Scorer, Yardstick
 from tests.benchmarks.splat_files import splat_files
+from tests.benchmarks.viewer import in_chromium, viewer_speed, watching_cost
 
 _MOST_GB = 3
 _MOST_FIELD_GB = 4
@@ -168,6 +169,9 @@ ROWS = {
     "beach": Row(partial(own_capture, source="beach", least_posed=100, gps=True), ("beach",), by_default=False),
     "can": Row(partial(own_capture, source="can/can.mp4", least_posed=95), ("can",), by_default=False),
     "splat-files": Row(partial(splat_files, row="garden"), ("garden",), "garden", False),
+    "viewer-speed": Row(partial(viewer_speed, row="garden"), ("garden",), "garden", False),
+    "viewer-browser": Row(partial(in_chromium, row="garden"), ("garden",), "garden", False),
+    "train-view": Row(partial(watching_cost, row="fox480"), ("fox480",), "fox480", False),
     "field-fox480-2m": _field_row("fox480", 2, 24),
     "field-step-open": Row(
         partial(field_step, row="field-fox480-2m", most_ms=300), ("fox480",), "field-fox480-2m", False

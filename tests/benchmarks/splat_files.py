@@ -23,7 +23,7 @@ def splat_files(bench, folder, *, row):
     import nvs
     from nvs.formats.splats.files import read_splats
 
-    project, modules = folder.with_name(row) / "project", _node_modules()
+    project, modules = folder.with_name(row) / "project", node_modules()
     files = {kind: folder / f"scene.{kind}" for kind in (*_LEAST_PSNR, "html")}
     exported = {kind: nvs.export_splats(project=project, output=file) for kind, file in files.items()}
     plain = nvs.export_splats(project=project, output=folder / "plain.ply", bake=False).output
@@ -36,10 +36,10 @@ def splat_files(bench, folder, *, row):
             [each.render(camera, background=setting.background).rgb for each in (model, again)] for camera in cameras
         )
         note = f"the worst of {len(cameras)} views; {exported[kind].bytes / 1e6:.1f} MB"
-        figures.append(Figure(f".{kind} read back, dB", min(_psnr(*pair) for pair in pairs), at_least=least, note=note))
+        figures.append(Figure(f".{kind} read back, dB", min(psnr(*pair) for pair in pairs), at_least=least, note=note))
         converted = folder / f"from-{kind}.ply"
         measure(
-            [_program("node"), modules / "@playcanvas/splat-transform/bin/cli.mjs", "-q", "-w", files[kind], converted]
+            [program("node"), modules / "@playcanvas/splat-transform/bin/cli.mjs", "-q", "-w", files[kind], converted]
         )
         share = 100 * len(read_splats(converted)[0]) / exported[kind].splats
         figures.append(Figure("  splats that splat-transform reads, %", share, at_least=99.9))
@@ -56,9 +56,9 @@ def splat_files(bench, folder, *, row):
     pictures = screenshots(folder, modules, camera, setting.background, [shot[:2] for shot in shots.values()])
     truth = model.render(camera).rgb
     for (name, (_, _, least)), picture in zip(shots.items(), pictures, strict=True):
-        figures.append(Figure(f"{name}, dB", _psnr(picture, truth), at_least=least))
-    dragged = _read(folder / f"shot-{len(shots) - 1}-dragged.png")
-    return [*figures, Figure("  against itself after a drag, dB", _psnr(dragged, pictures[-1]), at_most=25)]
+        figures.append(Figure(f"{name}, dB", psnr(picture, truth), at_least=least))
+    dragged = read_picture(folder / f"shot-{len(shots) - 1}-dragged.png")
+    return [*figures, Figure("  against itself after a drag, dB", psnr(dragged, pictures[-1]), at_most=25)]
 
 
 def screenshots(folder, modules, camera, background, shots):
@@ -71,31 +71,31 @@ def screenshots(folder, modules, camera, background, shots):
         | {"file": file.resolve(), "name": file.name, "settings": settings, "picture": folder / f"shot-{index}.png"}
         for index, (file, settings) in enumerate(shots)
     ]
-    job = {"modules": modules, "chromium": _program("chromium"), "shots": listed}
+    job = {"modules": modules, "chromium": program("chromium"), "shots": listed}
     (folder / "job.json").write_text(json.dumps(job, default=os.fspath))
-    done = measure([_program("node"), Path(__file__).with_name("browser.mjs"), folder / "job.json"])
+    done = measure([program("node"), Path(__file__).with_name("browser.mjs"), folder / "job.json"])
     if problems := done.result["problems"]:
         raise BenchError(f"in the browser: {'; '.join(problems)}")
-    return [_read(shot["picture"]) for shot in listed]
+    return [read_picture(shot["picture"]) for shot in listed]
 
 
-def _node_modules():
+def node_modules():
     if given := os.environ.get("NVS_NODE_MODULES"):
         return Path(given).resolve()
     folder = CHECKOUT / ".bench/node"
-    measure([_program("npm"), "install", "--prefix", folder, "--ignore-scripts", "--no-audit", *_PACKAGES])
+    measure([program("npm"), "install", "--prefix", folder, "--ignore-scripts", "--no-audit", *_PACKAGES])
     return folder / "node_modules"
 
 
-def _program(name):
+def program(name):
     if (found := shutil.which(name)) is None:
         raise BenchError(f"{name} is not on the PATH")
     return found
 
 
-def _read(path):
+def read_picture(path):
     return np.array(Image.open(path).convert("RGB")) / 255
 
 
-def _psnr(a, b):
+def psnr(a, b):
     return float(-10 * np.log10(max(np.mean((a - b) ** 2), 1e-10)))

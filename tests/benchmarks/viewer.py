@@ -1,0 +1,132 @@
+"""The viewer: its frame rate, its page in a real browser, and what it costs a run that nobody watches."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from tests.benchmarks.figures import Figure
+from tests.benchmarks.measuring import BenchError, measure, nvs
+from tests.benchmarks.splat_files import node_modules, program, psnr, read_picture
+
+_SPLATS = 250_000
+_WINDOW = (1280, 720)
+_CANVAS = (876, 720)  # what the panel leaves of the window in viewer.mjs
+_WARM_UP, _LAP = 2, 10  # seconds
+_STEPS = 1000
+
+
+def viewer_speed(bench, folder, *, row):
+    """A client that draws nothing circles the scene, sending its camera 50 times a second as the page does."""
+    from tests.support.visitor import Visitor
+
+    file = _topped_up(folder.with_name(row) / "project", folder / "scene.ply")
+    with _viewing(file, "--device", bench.device) as url, Visitor(url) as visitor:
+        while not visitor.got("ReplayDoneMessage"):
+            visitor.receive(1)
+        (position, target, fov), began = visitor.placed(), time.perf_counter()
+        for until in (_WARM_UP, _WARM_UP + _LAP):
+            visitor.receive()
+            visitor.messages.clear()
+            while (now := time.perf_counter() - began) < until:
+                turn = Rotation.from_euler("z", 2 * np.pi * now / _LAP)
+                visitor.look(turn.apply(position), turn.apply(target), fov, _WINDOW)
+                time.sleep(0.02)
+        widths, stopped = np.array([picture.width for picture in visitor.pictures()]), time.perf_counter()
+        while visitor.pictures()[-1].size != _WINDOW and time.perf_counter() < stopped + 30:
+            visitor.receive(0.1)
+        sharp = time.perf_counter() - stopped
+    return [
+        Figure("frames a second, 640x360 or more", (widths >= 640).sum() / _LAP, 15, note=f"{_SPLATS:,} splats"),
+        Figure("frames a second, any size", len(widths) / _LAP),
+        Figure("median width, pixels", float(np.median(widths))),
+        Figure("from rest to 1280x720, s", sharp),
+    ]
+
+
+def in_chromium(bench, folder, *, row):
+    """Its screenshots stay in the row's folder, to be looked at."""
+    import nvs as api
+    from nvs.formats.camera_path import read_camera_path
+    from nvs.project.crop import read_crop
+    from nvs.project.directory import open_project
+    from nvs.project.runs import open_run
+    from nvs.viewer.exhibit import Exhibit, standing_at
+
+    project = shutil.copytree(folder.with_name(row) / "project", folder / "project")
+    exhibit = Exhibit.of_project(opened := open_project(project), open_run(opened))
+    start, centre = standing_at(exhibit.cameras[0]), exhibit.space.centre
+    level = api.look_at(start.pose[:3, 3], start.pose[:3, 3] - start.pose[:3, 2], fov=start.fov, size=_CANVAS)
+    arrow = level.project(centre + np.array([0, 0, 0.36 / exhibit.space.scale]))[0].tolist()  # the box's, upwards
+
+    def shoot(name, kind="shoot"):
+        return [["wait", 4], [kind, folder / f"{name}.png"]]
+
+    steps = [*shoot("scene", "shootScene"), ["press", "Add keyframe"], ["tick", "Show path"]]
+    steps += [["tick", "Crop exports"], *shoot("crop"), ["drag", *arrow, 0, -40], *shoot("crop-moved")]
+    steps += [["tick", "Edit box"], ["drag", 300, 600, 60, 0], ["wait", 2], ["press", "Add keyframe"]]
+    steps += [["press", "Save path"], ["read", "path-1.json in the project"], ["tick", "Show path"]]
+    steps += [["choose", "Show", "Normals"], ["tick", "Sparse points"], *shoot("normals")]
+    with _viewing("-p", project, "--device", bench.device) as url:
+        job = {"modules": node_modules(), "chromium": program("chromium"), "url": url, "steps": steps}
+        (folder / "job.json").write_text(json.dumps(job, default=os.fspath))
+        done = measure([program("node"), Path(__file__).with_name("viewer.mjs"), folder / "job.json"])
+
+    shown, scene = read_picture(folder / "scene.png"), api.load(project=project, device=bench.device)
+    camera = read_camera_path(project / "paths/path-1.json").frames[0].camera(*shown.shape[1::-1])
+    raised = (camera.project(centre)[0] - camera.project(read_crop(opened).centre)[0])[1]
+    problems = done.result["problems"]
+    return [
+        Figure("page errors and outside requests", len(problems), at_most=0, note="; ".join(problems)),
+        Figure("screenshot against the saved path, dB", psnr(shown, scene.render(camera).rgb), at_least=33),
+        Figure("the saved box after a drag of 40, pixels", raised, 30, 50),
+    ]
+
+
+def watching_cost(bench, folder, *, row):
+    """The quickest of three runs each way, taken in turn."""
+    project = shutil.copytree(folder.with_name(row) / "project", folder / "project")
+    common = ("train", "-p", project, "--steps", _STEPS, "--device", bench.device)
+    runs = [[nvs(*common, *more).result["seconds"] for more in ((), ("--view", "--port", 0))] for _ in range(3)]
+    plain, watched = np.min(runs, axis=0).tolist()
+    return [
+        Figure("the loop with --view, % longer", 100 * (watched / plain - 1), at_most=5),
+        Figure("the loop without, s", plain, note=f"{_STEPS:,} steps"),
+    ]
+
+
+def _topped_up(project, file):
+    """The project's splats as a file, with some left out or repeated a little way off, so that there are _SPLATS."""
+    import nvs as api
+    from nvs.formats.splats.files import read_splats, write_splats
+
+    splats, notes = read_splats(api.export_splats(project=project, output=file).output)
+    random = np.random.default_rng(0)
+    chosen = splats[np.sort(np.resize(random.permutation(len(splats)), _SPLATS))]
+    shifts = random.normal(size=(_SPLATS, 3)) * np.exp(chosen.log_scales.min(1, keepdims=True))
+    write_splats(file, replace(chosen, positions=chosen.positions + shifts), notes)
+    return file
+
+
+@contextmanager
+def _viewing(*arguments):
+    """The URL of `nvs view`, in a process of its own."""
+    from tests.cli.running import start_python
+
+    with start_python("-m", "nvs_cli", "view", *arguments, "--no-browser", "--port", 0) as child:
+        try:
+            url = next((found[0] for line in child.stderr if (found := re.search(r"http://\S+", line))), None)
+            if url is None:
+                raise BenchError("nvs view did not start")
+            yield url
+        finally:
+            child.send_signal(signal.SIGTERM)
+            child.communicate()
