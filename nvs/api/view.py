@@ -1,5 +1,7 @@
 """`nvs view`: a project or a splat file in a browser."""
 
+import os
+import sys
 import webbrowser
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,7 +44,7 @@ def view(
     up       The `file`'s axis that points up, such as "z" or "-y".
     host     The address to listen on. Any other than the default lets other machines in, with no password.
     port     The first to try; 0 lets the system choose.
-    browser  Open the page in the default browser.
+    browser  Open the page in the default browser, if there is a desktop.
     """
     check_one_subject(file, project, run, up)
     address = Address.checked(host, port)
@@ -50,13 +52,18 @@ def view(
     with listening(address) as (server, url):
         with progress.task("Preparing the viewer"):
             viewer = Viewer(server, exhibit, model)
-        if browser:
+        if browser and _has_desktop():
             webbrowser.open(url)
         with deferred_interrupts() as interrupt:
             progress.note(f"The viewer is at {url} until you press Ctrl-C.")
             viewer.serve(interrupt.is_set)
     crop = exhibit.project and exhibit.project.root / CROP
     return ViewResult(shown.name if shown else None, url, viewer.paths.saved, crop if crop and crop.exists() else None)
+
+
+def _has_desktop() -> bool:
+    """Without one, `webbrowser` would start a text browser and wait for it to end."""
+    return sys.platform in ("darwin", "win32") or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
 
 
 def _open(project: str | Path | None, run: str | None, device: str) -> tuple[Exhibit, Model | None, Run | None]:

@@ -4,6 +4,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from time import monotonic
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -48,6 +49,7 @@ def browse(monkeypatch):
 
         serve, urls, visits = Viewer.serve, [], []
         monkeypatch.setattr("webbrowser.open", urls.append)
+        monkeypatch.setenv("BROWSER", "any")
         with ThreadPoolExecutor(1) as pool:
             monkeypatch.setattr(Viewer, "serve", lambda *own: (visits.append(pool.submit(user, urls[0])), serve(*own)))
             return invoke("view", *arguments, "--port", 0, "--json"), visits[0].result()
@@ -89,6 +91,15 @@ def test_a_project_without_a_model_is_shown_too(browse, posed_source, tmp_path):
     nvs.process(posed_source, project=tmp_path / "new")
     done, frusta = browse(lambda visitor: visitor.got("CameraFrustumMessage"), "-p", tmp_path / "new")
     assert (len(frusta), suggested(done.stderr)[0][0]) == (12, "train")
+
+
+def test_without_a_desktop_it_only_prints_the_address(trained_project, monkeypatch):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("nvs.api.view.sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr("webbrowser.open", pytest.fail)
+    monkeypatch.setattr(Viewer, "serve", lambda *_: None)
+    assert "The viewer is at http://127.0.0.1:" in invoke("view", "-p", trained_project, "--port", 0).stderr
 
 
 @pytest.mark.parametrize(
