@@ -16,7 +16,6 @@ const STEPS = {
   tick: (page, label) => page.getByLabel(label, { exact: true }).click(),
   press: (page, name) => page.getByRole("button", { name }).click(),
   read: (page, text) => page.getByText(text).first().waitFor(),
-  click: (page, x, y) => page.mouse.click(x, y),
   async choose(page, label, name) {
     await page.getByLabel(label, { exact: true }).first().click();
     await page.getByRole("option", { name, exact: true }).click();
@@ -39,7 +38,6 @@ try {
   const page = await browser.newPage({ viewport: { width: 1200, height: 720 } });
   page.setDefaultTimeout(60_000);
   page.on("pageerror", (error) => problems.push(error.message));
-  page.on("download", (download) => download.saveAs(join(job.downloads, download.suggestedFilename())));
   await page.route(
     (url) => url.origin !== job.url && !["blob:", "data:"].includes(url.protocol),
     (route) => (problems.push(`request: ${route.request().url()}`), route.abort()),

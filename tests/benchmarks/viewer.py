@@ -100,7 +100,25 @@ def watching_cost(bench, folder, *, row):
     return [
         Figure("the loop with --view, % longer", 100 * (watched / plain - 1), at_most=5),
         Figure("the loop without, s", plain, note=f"{_STEPS:,} steps"),
+        Figure("the idle viewer, % of one core", 100 * _idle_share(project, plain), at_most=5),
     ]
+
+
+def _idle_share(project, seconds):
+    """Processor time for a run's turns without its steps, the server's threads included. Wall times drift far more."""
+    from nvs.api.loading import load_run
+    from nvs.viewer.address import HOST, Address
+    from nvs.viewer.exhibit import Exhibit
+    from nvs.viewer.server import listening
+    from nvs.viewer.viewer import Viewer
+
+    run, model = load_run(project, None, "cpu")
+    with listening(Address(HOST, 0)) as (server, _):
+        viewer, began = Viewer(server, Exhibit.of_project(run.project, run), model), time.process_time()
+        for _ in range(_STEPS):
+            viewer.watch(model)
+            time.sleep(seconds / _STEPS)
+        return (time.process_time() - began) / seconds
 
 
 def _topped_up(project, file):
