@@ -57,6 +57,7 @@ def train(
     from_run: str | None = None,
     holdout: int | None = None,
     seed: int | None = None,
+    surface: bool = False,
     refine_poses: bool | None = None,
     appearance: bool | None = None,
     view: bool = False,
@@ -74,6 +75,7 @@ def train(
     resume    Spend what is left of the budget of the run `name`, or of the latest unfinished one.
     from_run  Start from this run's model and corrections, and hold out the same views.
     holdout   Keep every Nth photo by name, starting with the first, for `eval`. A dataset's own test split wins.
+    surface   Train for an accurate mesh: slower steps, and slightly worse pictures. A run from such a run does too.
     refine_poses, appearance
               Also fit a correction to each photo's pose; each photo's exposure and white balance, and vignetting.
               By default these follow the capture, or `from_run`.
@@ -84,6 +86,7 @@ def train(
     address = viewer_address(view, host, port)
     if resume:
         options = {"method": method, "time": time, "steps": steps, "from": from_run, "holdout": holdout, "seed": seed}
+        options["surface"] = surface or None
         for option, switch in (("refine-poses", refine_poses), ("appearance", appearance)):
             options[option if switch else f"no-{option}"] = switch
         if given := [f"--{option}" for option, value in options.items() if value is not None]:
@@ -114,6 +117,7 @@ def train(
     inherited = _corrections_of(parent)
 
     chosen = make_method(method or "splat", None if parent is None else parent.config.settings)
+    chosen = chosen.for_surfaces() if surface else chosen
     data = _training_set(opened, held_out, choose_device(device))
     if steps is None and seconds is None:
         seconds = chosen.default_seconds(data)

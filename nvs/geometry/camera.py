@@ -47,6 +47,11 @@ class Camera:
             pixels = local[..., :2] / depth[..., None] * (self.fx, -self.fy) + (self.cx, self.cy)
         return pixels, depth
 
+    def projection(self) -> np.ndarray:
+        """[3, 4], from a world point to (x depth, y depth, depth)."""
+        lens = np.array([[self.fx, 0, -self.cx], [0, -self.fy, -self.cy], [0, 0, -1]])
+        return lens @ np.linalg.inv(self.pose)[:3]
+
     def sees(self, points: np.ndarray) -> np.ndarray:
         """Whether each world point [..., 3] is in front of the camera and inside its picture."""
         pixels, depth = self.project(points)

@@ -14,6 +14,7 @@ import torch
 from nvs import progress
 from nvs.errors import NvsError
 from nvs.kernels.field_trial import run_field_trial
+from nvs.kernels.fusion_trial import run_fusion_trial
 from nvs.kernels.trial import disagreement, run_trial
 
 _CPU = torch.device("cpu")
@@ -96,16 +97,17 @@ def _try_kernels(device: torch.device) -> str | None:
     """What is wrong with the kernels on `device`.
 
     Those for splats run in every process, which shows that Triton still works. The comparison is made only once, and
-    after that the kernels for fields are left to whoever needs them.
+    after that the others are left to whoever needs them.
     """
-    trials: list[_Trial] = [partial(run_trial, geometry=False), partial(run_trial, geometry=True), run_field_trial]
+    trials: list[_Trial] = [partial(run_trial, geometry=geometry) for geometry in (False, True)]
+    others = [run_field_trial, run_fusion_trial]
     try:
         with progress.task("Compiling or loading the GPU kernels"):
-            results = [trial(device) for trial in trials[:-1]]
+            results = [trial(device) for trial in trials]
             certificate = _certificate(device)
             if certificate is not None and certificate.exists():
                 return None
-            results.append(trials[-1](device))
+            results += [trial(device) for trial in others]
     except Exception as error:  # from the compiler, the C toolchain or the driver, with no base class in common
         cause = (str(error).strip() or type(error).__name__).splitlines()
         return (
@@ -113,7 +115,7 @@ def _try_kernels(device: torch.device) -> str | None:
             "They need free GPU memory, a C compiler and Python's headers."
         )
     with progress.task("Checking the GPU against the CPU, this once"):
-        for trial, result in zip(trials, results, strict=True):
+        for trial, result in zip([*trials, *others], results, strict=True):
             if fault := disagreement(result, trial(_CPU)):
                 return f"Its results are not the CPU's: {fault}. Another version of Triton or the driver may help."
     if certificate is not None:

@@ -26,7 +26,7 @@ def project_splats(table: Tensor, pose: Tensor, lens: Lens, degree: int, update:
     if update is not None and not update.first.shape == update.second.shape == table.shape:
         raise ValueError("the moments must be shaped like the table")
     records, boxes, depths = _Projection.apply(table, pose[:3].float().contiguous(), lens, (degree + 1) ** 2, update)
-    return Projected(records, boxes, depths, lens.width, lens.height)
+    return Projected(records, boxes, depths, lens)
 
 
 class _Projection(torch.autograd.Function):

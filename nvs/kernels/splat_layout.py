@@ -23,15 +23,16 @@ ROWS = HARMONICS + 3 * MAX_TERMS
 RECORD = 16
 ELLIPSE = 0  # x, y, a, b, c, log_opacity: see formulas.projection
 COLOUR = 6
-DEPTH = 9
-NORMAL = 10
+# Each ray meets a splat where it is densest along the ray, and those points lie in a plane: see formulas.planes.
+CLOSENESS = 9  # one over that plane's distance from the camera
+NORMAL = 10  # its unit normal, facing the camera, in the camera's axes
 
 # The rasteriser's planes: 3 of colour over the background, then alpha. With geometry, also these.
 ALPHA_PLANE = 3
 COLOUR_PLANES = 4
-DEPTH_PLANE = 4  # the sum of weight x depth
+NEARNESS_PLANE = 4  # the sum of weight x nearness, which is one over the depth at which the ray meets the splat
 NORMAL_PLANE = 5  # 3 planes: the sum of weight x normal
-MEDIAN_PLANE = 8  # the depth of the splat that takes transmittance to one half or less; 0 if none does
+MEDIAN_PLANE = 8  # the nearness of the splat that takes transmittance to one half or less; 0 if none does
 GEOMETRY_PLANES = 9
 
 # How the pictures use each splat: float32 [splats, USAGE], to which the rasteriser's backward pass adds.
@@ -44,6 +45,7 @@ LOG_MIN_ALPHA = math.log2(1 / 255)  # a splat ends where its alpha falls below t
 MAX_OPACITY = 0.999  # a factor on all opacities, so that 1 - alpha can be divided by
 MIN_TRANSMITTANCE = 1e-3  # a pixel takes no more splats once this little light gets through
 PIXEL_VARIANCE = 0.1  # the pixel's own blur, in square pixels; a box filter has 1/12
+LEAST_THICKNESS = 0.02  # a variance in square pixels, which bounds the depths of a splat that is seen edge on
 SLOPE_MARGIN = 0.15  # how far outside the picture, as a share of its size, the projection's Jacobian is exact
 
 
@@ -68,6 +70,13 @@ class Rates(NamedTuple):
     harmonics: float
 
 
+class Smoothing(NamedTuple):
+    """The settings of the consistency loss."""
+
+    normals: float  # the weight of the splats' disagreement with the depth map's normal
+    median_share: float  # of the depth map, whose rest is the mean
+
+
 @dataclass(frozen=True)
 class AdamUpdate:
     first: Tensor  # the moments, shaped like the table
@@ -81,9 +90,16 @@ class Projected:
 
     records: Tensor  # float32 [splats, RECORD]; differentiable
     boxes: Tensor  # int32 [4, splats]: left, top, right, bottom, in pixels, the last two excluded; all 0 if empty
-    depths: Tensor  # float32 [splats], a compact copy to sort by
-    width: int
-    height: int
+    depths: Tensor  # float32 [splats], of the centres, to sort by
+    lens: Lens
+
+    @property
+    def width(self) -> int:
+        return self.lens.width
+
+    @property
+    def height(self) -> int:
+        return self.lens.height
 
 
 @dataclass(frozen=True)

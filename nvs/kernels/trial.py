@@ -4,12 +4,24 @@ import torch
 from torch import Tensor
 
 from nvs.kernels.binning import bin_splats
+from nvs.kernels.consistency import consistency_loss
 from nvs.kernels.exposure import expose_planes
 from nvs.kernels.loss import photometric_loss
 from nvs.kernels.projection import project_splats
 from nvs.kernels.rasteriser import rasterise
 from nvs.kernels.selection import select_splats
-from nvs.kernels.splat_layout import ALPHA_PLANE, BLOCK, LOG_SCALE, QUATERNION, ROWS, USAGE, AdamUpdate, Lens, Rates
+from nvs.kernels.splat_layout import (
+    ALPHA_PLANE,
+    BLOCK,
+    LOG_SCALE,
+    QUATERNION,
+    ROWS,
+    USAGE,
+    AdamUpdate,
+    Lens,
+    Rates,
+    Smoothing,
+)
 
 _BLOCKS = 4
 _LENS = Lens(fx=40.0, fy=44.0, cx=19.0, cy=17.0, width=41, height=30, near=0.1)
@@ -46,6 +58,8 @@ def step_once(table: Tensor, pose: Tensor, lens: Lens, photo: Tensor, geometry: 
         planes = rasterise(projected, bin_splats(projected), _BACKGROUND, geometry=geometry, usage=usage)
         colour = expose_planes(planes[: ALPHA_PLANE + 1], look, radii, _BACKGROUND)
         loss, _ = photometric_loss(colour, photo, None, _BACKGROUND, 0.2)
+        if geometry:
+            loss = loss + consistency_loss(planes, lens, Smoothing(0.1, 0.3))[1]
         (loss + 0.02 * planes[ALPHA_PLANE:].square().mean()).backward()
     assert pose.grad is not None and look.grad is not None
     results = {

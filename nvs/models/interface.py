@@ -22,7 +22,7 @@ class Viewpoint:
 @dataclass(frozen=True)
 class Geometry:
     depth: Tensor  # [H, W] along the optical axis, where the ray's opacity passes one half; 0 if it never does
-    mean_depth: Tensor  # [H, W] the opacity-weighted mean; 0 where nothing was hit
+    mean_depth: Tensor  # [H, W] a mean by opacity, plain or harmonic; 0 where nothing was hit
     normal: Tensor  # [3, H, W] unit, in the project frame, facing the camera; 0 where nothing was hit
 
 
@@ -67,3 +67,13 @@ class Volumetric(Protocol):
     """A model that marching cubes can mesh."""
 
     def scalar_field(self) -> ScalarField: ...
+
+
+@runtime_checkable
+class Sunken(Protocol):
+    """A model whose depth typically lies behind the true surface. Meshing makes up for it."""
+
+    @property
+    def sunk(self) -> float:
+        """By how much, in footprints of the photos' pixels."""
+        ...

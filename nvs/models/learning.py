@@ -100,6 +100,10 @@ class Method(Protocol):
     name: ClassVar[str]
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
+    def for_surfaces(self) -> "Method":
+        """The same, with all that it has to make the geometry right, at some cost in time and in picture quality."""
+        ...
+
     def default_seconds(self, data: TrainingSet) -> float:
         """The budget for this capture and device when the user gives none."""
         ...

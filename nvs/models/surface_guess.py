@@ -65,10 +65,10 @@ def guess_surface(photos: Photos, count: int, random: np.random.Generator) -> tu
     return np.concatenate([np.empty((0, 3)), *points])[:count], np.concatenate([np.empty((0, 3)), *colours])[:count]
 
 
-def small_picture(photos: Photos, index: int) -> tuple[Camera, np.ndarray]:
+def small_picture(photos: Photos, index: int, side: int = _SIDE) -> tuple[Camera, np.ndarray]:
     """The camera, and its picture as float32 [H, W, 4], with NaN where it is masked."""
     full = photos.views[index].camera
-    photo = photos.get(index, min(1, _SIDE / max(full.width, full.height)))
+    photo = photos.get(index, min(1, side / max(full.width, full.height)))
     picture = np.ones((photo.camera.height, photo.camera.width, 4), np.float32)
     picture[..., : len(photo.pixels)] = photo.pixels.cpu().numpy().transpose(1, 2, 0) / 255
     if photo.mask is not None:

@@ -29,7 +29,9 @@ def compare_with_twins(device):
     for width, height in ((1, 1), (7, 30), (96, 16), (200, 270)):
         for alpha, masked in ((False, False), (True, False), (True, True)):
             comparisons.compare_loss(device, width, width, height, alpha, masked)
+        comparisons.compare_consistency(device, width, width, height)
         comparisons.compare_exposure(device, width, width, height)
+    comparisons.compare_fusion(device, 0, 100)
     comparisons.compare_selection(device, 0)
     comparisons.compare_broken_splats(device)
     comparisons.compare_nothing_in_view(device)

@@ -7,7 +7,9 @@ import torch
 
 from nvs.kernels import splat_layout as layout
 from nvs.kernels.binning import bin_splats
+from nvs.kernels.consistency import consistency_loss
 from nvs.kernels.exposure import expose_planes
+from nvs.kernels.fusion import fuse_depth
 from nvs.kernels.loss import photometric_loss
 from nvs.kernels.projection import project_splats
 from nvs.kernels.rasteriser import rasterise
@@ -56,7 +58,8 @@ def compare_projection(device, seed, degree):
     our_table, our_pose = leaf(table, device), leaf(pose, device)
     true_table, true_pose = leaf(table.double(), "cpu"), leaf(pose.double(), "cpu")
     projected = project_splats(our_table, our_pose, lens, degree)
-    records, in_front = twins.project(true_table, true_pose, lens, degree)
+    records, depths = twins.project(true_table, true_pose, lens, degree)
+    in_front = depths > lens.near
     left, top, right, bottom = projected.boxes.cpu()[:, :, None, None]
     seen = right.flatten() > 0
     assert 20 < seen.sum() < len(seen)
@@ -64,7 +67,7 @@ def compare_projection(device, seed, degree):
     assert not projected.boxes.cpu()[:, ~seen].any()
     for field in range(layout.RECORD):
         assert_close(projected.records.cpu()[seen, field], records[seen, field])
-    assert_close(projected.depths.cpu()[seen], records[seen, layout.DEPTH])
+    assert_close(projected.depths.cpu()[seen], depths[seen])
 
     x, y = torch.arange(lens.width), torch.arange(lens.height)[:, None]
     boxed = (x >= left) & (x < right) & (y >= top) & (y < bottom)
@@ -150,7 +153,7 @@ def compare_rasteriser(device, seed, geometry, **scene):
     true_records = leaf(records.cpu()[order].double(), "cpu")
     power = twins.powers(true_records, lens.width, lens.height)
     power.retain_grad()
-    true_planes, weight = twins.blend(power, true_records, BACKGROUND)
+    true_planes, weight = twins.blend(power, true_records, lens, BACKGROUND)
     assert len(planes) == (layout.GEOMETRY_PLANES if geometry else layout.COLOUR_PLANES)
 
     # A pixel that sits on a threshold may round to either side, so those few are left out.
@@ -202,6 +205,39 @@ def compare_exposure(device, seed, width, height):
     (truth * weights).sum().backward()
     for our, their in zip(ours, theirs, strict=True):
         assert_close(our.grad, their.grad)
+
+
+def compare_consistency(device, seed, width, height):
+    lens, smoothing = layout.Lens(40, 50, 0.3 * width, 0.6 * height, width, height, 0), layout.Smoothing(0.7, 0.3)
+    planes = noise(layout.GEOMETRY_PLANES, height, width, seed=seed)
+    planes[3] = (planes[3] + 1.5).sigmoid()
+    planes[4], planes[8] = planes[3] * (0.4 + 0.02 * planes[4]), 0.4 + 0.02 * planes[8]
+    planes[8, :, width // 2 :] *= 3  # an outline
+    ours, theirs, weights = leaf(planes, device), leaf(planes.double(), "cpu"), 1e-3 * noise(4, height, width)
+    (colour, loss), truth = consistency_loss(ours, lens, smoothing), twins.consistency_loss(theirs, lens, smoothing)
+    assert_close(loss, truth)
+    (3 * loss + (colour * weights.to(device)).sum()).backward()
+    (3 * truth + (theirs[:4] * weights).sum()).backward()
+    for plane in range(layout.GEOMETRY_PLANES):
+        assert_close(ours.grad[plane], theirs.grad[plane], 1e-3)
+
+
+def compare_fusion(device, seed, blocks):
+    """Blocks lie all round the camera. Those that are not chosen keep their totals."""
+    _, pose, _ = random_scene(seed)
+    lens = torch.tensor([[21.0, 0, -15], [0, -19, -11], [0, 0, -1]])
+    projection = lens @ pose.inverse()[:3]
+    corners = (noise(blocks, 3, seed=seed) * torch.tensor([6, 6, 14]) - torch.tensor([0, 0, 20])) @ pose[:3, :3].T
+    depth = torch.where(noise(20, 27, seed=1) > 1.5, 1e9, 24 + 2 * noise(20, 27, seed=2))
+    depth = torch.nn.functional.pad(depth, (1,) * 4, value=-1e9)
+    trust, before = (255 * noise(22, 29, seed=3).sigmoid()).byte(), noise(blocks, 2, 512, seed=4)
+    chosen, totals = torch.arange(1, blocks), before.clone().to(device)
+    fuse_depth(totals, *(part.to(device) for part in (corners, chosen, projection, depth, trust)), 3.5)
+    points = (corners[1:, None].double() + torch.cartesian_prod(*[torch.arange(8)] * 3)).view(-1, 3)
+    *added, unclear = twins.fuse_depth(points, projection.double(), depth, trust, 3.5)
+    assert 0.1 < (added[1] > 0).double().mean() < 0.9 and torch.equal(totals[0].cpu(), before[0])
+    for row, truth in enumerate(added):
+        assert_close((totals.cpu() - before)[1:, row].flatten()[~unclear], truth[~unclear], 1e-3)
 
 
 def draw(table, pose, lens, update=None):

@@ -41,6 +41,16 @@ def test_exposure(width, height):
     comparisons.compare_exposure("cpu", width, width, height)
 
 
+@pytest.mark.parametrize(("width", "height"), [(1, 1), (7, 30), (48, 16), (101, 37)])
+def test_consistency(width, height):
+    comparisons.compare_consistency("cpu", width, width, height)
+
+
+@pytest.mark.parametrize("blocks", [9, 100])
+def test_fusion(blocks):
+    comparisons.compare_fusion("cpu", blocks, blocks)
+
+
 def test_selection():
     comparisons.compare_selection("cpu", 0)
 

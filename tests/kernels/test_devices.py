@@ -8,6 +8,7 @@ from nvs.errors import NvsError
 from nvs.kernels import devices
 from nvs.kernels.cpu import compiling
 from nvs.kernels.field_trial import run_field_trial
+from nvs.kernels.fusion_trial import run_fusion_trial
 from nvs.kernels.trial import run_trial
 
 CPU = torch.device("cpu")
@@ -47,6 +48,7 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, name, function)
     monkeypatch.setattr(devices, "run_trial", trial)
     monkeypatch.setattr(devices, "run_field_trial", field_trial)
+    monkeypatch.setattr(devices, "run_fusion_trial", lambda device: run_fusion_trial(CPU))
     monkeypatch.setattr(devices, "_triton_version", lambda: state.triton)
     monkeypatch.setattr(compiling, "cache_folder", lambda: tmp_path)
     devices._try_kernels.cache_clear()

@@ -38,7 +38,7 @@ def rotation_matrices(quaternions):
 
 
 def project(table, pose, lens, degree):
-    """The records [splats, RECORD], and which splats are beyond the near plane."""
+    """The records [splats, RECORD], and the depths of the splats' centres."""
     rows = rows_of(table)
     position, scale = rows[:, :3], rows[:, 3:6].exp()
     to_camera = (pose[:3, :3] * torch.tensor([1.0, -1.0, -1.0])).T  # OpenCV axes
@@ -61,11 +61,13 @@ def project(table, pose, lens, degree):
     terms = (degree + 1) ** 2
     basis = real_harmonics(functional.normalize(offset, dim=1))[:, :terms]
     colour = (0.5 + (basis[:, :, None] * rows[:, 11:].view(-1, 16, 3)[:, :terms]).sum(1)).clamp(min=0)
-    normal = rotation[torch.arange(len(rows)), :, scale.argmin(1)]
-    normal = torch.where((normal * offset).sum(1, keepdim=True) > 0, -normal, normal)
+    thickness = layout.LEAST_THICKNESS * offset.square().sum(1) / (lens.fx * lens.fy)
+    covariance = (rotation * scale[:, None] ** 2) @ rotation.mT + thickness[:, None, None] * torch.eye(3)
+    normal = -functional.normalize(torch.linalg.solve(covariance, offset), dim=1, eps=0)
+    plane = torch.cat([-1 / (normal * offset).sum(1, keepdim=True), normal @ pose[:3, :3]], 1)
     centre = [lens.fx * x / z + lens.cx, lens.fy * y / z + lens.cy]
     ellipse = torch.stack([*centre, whitening[:, 0, 0], whitening[:, 1, 0], whitening[:, 1, 1], opacity.log2()], 1)
-    return torch.cat([ellipse, colour, z[:, None], normal, torch.zeros_like(normal)], 1), z > lens.near
+    return torch.cat([ellipse, colour, plane, torch.zeros_like(normal)], 1), z
 
 
 def powers(records, width, height):
@@ -86,17 +88,25 @@ def bin_splats(boxes, depths, width, height, size):
     ]
 
 
-def blend(power, records, background):
+def rays(lens):
+    """[3, height, width] in the camera's axes, each as far as depth 1."""
+    y, x = torch.meshgrid(torch.arange(lens.height) + 0.5, torch.arange(lens.width) + 0.5, indexing="ij")
+    return torch.stack([(x - lens.cx) / lens.fx, (lens.cy - y) / lens.fy, -torch.ones_like(x)]).double()
+
+
+def blend(power, records, lens, background):
     """All the planes, and the weights [splats, height, width]. The splats must be in order of depth."""
     alpha = torch.where(power >= layout.LOG_MIN_ALPHA, power.exp2(), 0)
     after = (1 - alpha).cumprod(0)
     before = after / (1 - alpha)
     weight = torch.where(before > layout.MIN_TRANSMITTANCE, alpha * before, 0)
     coverage = weight.sum(0, keepdim=True)
-    sums = torch.einsum("nhw,nc->chw", weight, records[:, layout.COLOUR : layout.NORMAL + 3])
-    median = (((before > 0.5) & (after <= 0.5)) * records[:, layout.DEPTH, None, None]).sum(0, keepdim=True)
-    colour = sums[:3] + (1 - coverage) * torch.tensor(background, dtype=torch.float64)[:, None, None]
-    return torch.cat([colour, coverage, sums[3:], median]), weight
+    normals = records[:, layout.NORMAL : layout.NORMAL + 3]
+    nearness = -torch.einsum("nc,chw->nhw", normals, rays(lens)) * records[:, layout.CLOSENESS, None, None]
+    colour = torch.einsum("nhw,nc->chw", weight, records[:, layout.COLOUR : layout.COLOUR + 3])
+    colour = colour + (1 - coverage) * torch.tensor(background, dtype=torch.float64)[:, None, None]
+    mean, median = ((shares * nearness).sum(0, keepdim=True) for shares in (weight, (before > 0.5) & (after <= 0.5)))
+    return torch.cat([colour, coverage, mean, torch.einsum("nhw,nc->chw", weight, normals), median]), weight
 
 
 def photometric_loss(colour, photo, mask, background, ssim_weight):
@@ -123,3 +133,38 @@ def expose(planes, look, squared_radii, background):
     log_gains = look[:3, None, None] + look[3] * squared_radii + look[4] * squared_radii**2
     colour = behind + (planes[:3] - behind) * log_gains.exp()
     return colour + (colour.clamp(max=1) - colour).detach()
+
+
+def consistency_loss(planes, lens, smoothing):
+    alpha, total, normals, median = planes[3], planes[4], planes[5:8], planes[8]
+    mean = total / alpha
+    nearness = torch.lerp(mean, median, smoothing.median_share)
+    x, y, _ = rays(lens)[:, 1:-1, 1:-1]
+    by_x = (nearness[1:-1, 2:] - nearness[1:-1, :-2]) / 2 * lens.fx
+    by_y = (nearness[:-2, 1:-1] - nearness[2:, 1:-1]) / 2 * lens.fy
+    # The surface is ray / nearness, and these are its tangents, less a common factor.
+    here, ray = nearness[1:-1, 1:-1], torch.stack([x, y, -torch.ones_like(x)])
+    along_x, along_y = (torch.eye(3)[axis, :, None, None] * here - ray * by for axis, by in enumerate((by_x, by_y)))
+    facing = functional.normalize(torch.linalg.cross(along_x, along_y, dim=0), dim=0)
+    solid = alpha > 0.5
+    counts = solid[1:-1, 1:-1] & solid[1:-1, 2:] & solid[1:-1, :-2] & solid[2:, 1:-1] & solid[:-2, 1:-1]
+    counts &= (facing * ray).sum(0).abs() > 0.1
+    disagreement = (alpha[1:-1, 1:-1] - (facing * normals[:, 1:-1, 1:-1]).sum(0))[counts].sum()
+    return smoothing.normals * disagreement / alpha.numel()
+
+
+def fuse_depth(points, projection, depth, trust, truncation):
+    """For points [N, 3]: weight x distance, the weight, and which of them are too near a threshold to compare."""
+    x, y, z = projection[:, :3] @ points.T + projection[:, 3:]
+    size = torch.tensor(depth.shape[::-1])
+    pixels = torch.stack([x / z, y / z], 1)
+
+    def sample(picture, mode, shift=(0, 0)):
+        places = (2 * (pixels + torch.tensor(shift)) / size - 1)[None, None]
+        return functional.grid_sample(picture[None, None].double(), places, mode, "border", False).flatten()
+
+    square = torch.stack([sample(depth, "nearest", (dx, dy)) for dx in (-0.5, 0.5) for dy in (-0.5, 0.5)])
+    smooth = square.amax(0) - square.amin(0) < 2 * truncation
+    distance = (torch.where(smooth, sample(depth, "bilinear"), sample(depth, "nearest")) - z) / truncation
+    weight = (2 * distance + 2).clamp(0, 1) * sample(trust, "nearest") * (z > 0)
+    return weight * distance.clamp(-1, 1), weight, ((2 * pixels - (2 * pixels).round()).abs() < 1e-3).any(1)

@@ -49,8 +49,12 @@ def test_a_tilted_disc_gives_its_depth_and_normal():
     half_turn = math.radians(15)
     disc = splats([[0, 0, -3]], [0.4, 0.4, 0.001], quaternion=(math.cos(half_turn), 0, math.sin(half_turn), 0))
     geometry = disc.render(Viewpoint(CAMERA), geometry=True).geometry
-    assert [geometry.depth[30, 22], geometry.mean_depth[30, 22]] == pytest.approx([3, 3])
-    assert geometry.normal[:, 30, 22].tolist() == pytest.approx([0.5, 0, math.sqrt(0.75)], abs=1e-5)
+    rays, hit = CAMERA.directions(CAMERA.pixel_centres()), geometry.depth.numpy() > 0
+    in_its_plane = 3 * math.sqrt(0.75) / -(rays @ (0.5, 0, math.sqrt(0.75)))
+    assert np.ptp(in_its_plane[hit]) > 0.3
+    for depth in (geometry.depth, geometry.mean_depth):
+        assert depth.numpy()[hit] == pytest.approx(in_its_plane[hit], abs=1e-3)
+    assert geometry.normal[:, 30, 22].tolist() == pytest.approx([0.5, 0, math.sqrt(0.75)], abs=2e-3)
     assert geometry.depth[0, 63] == geometry.mean_depth[0, 63] == geometry.normal[:, 0, 63].abs().sum() == 0
 
 

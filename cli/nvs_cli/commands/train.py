@@ -31,6 +31,9 @@ def train(
     seed: Annotated[
         int | None, Option("--seed", metavar="N", help="By default 0. With --steps, a run repeats exactly on the CPU.")
     ] = None,
+    surface: Annotated[
+        bool, Option("--surface", help="Train for an accurate mesh. Steps are slower, and pictures slightly worse.")
+    ] = False,
     refine_poses: Annotated[
         bool | None,
         Option("--refine-poses/--no-refine-poses", help="Correct each photo's pose. The default follows the capture."),
@@ -65,6 +68,7 @@ def train(
             from_run=from_run,
             holdout=holdout,
             seed=seed,
+            surface=surface,
             refine_poses=refine_poses,
             appearance=appearance,
             view=view,

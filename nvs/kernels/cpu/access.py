@@ -68,6 +68,20 @@ def broadcast(typing: Any, memory: Any, at: Any) -> Any:
 
 
 @intrinsic
+def gather(typing: Any, memory: Any, places: Any) -> Any:
+    """A float32 or uint8 for each lane, from its own place."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = ir.Constant(ir.VectorType(context.get_data_type(memory.dtype), LANES), None)
+        for lane in range(LANES):
+            single = _load(context, builder, memory, arguments[0], builder.extract_element(arguments[1], INT(lane)), 1)
+            values = builder.insert_element(values, builder.extract_element(single, INT(0)), INT(lane))
+        return values if memory.dtype == types.float32 else builder.uitofp(values, FLOATS)
+
+    return vector(memory, integers), lower
+
+
+@intrinsic
 def load_quads(typing: Any, memory: Any, at: Any, stride: Any) -> Any:
     """Four runs of four float32, `stride` apart."""
 

@@ -23,8 +23,8 @@ from nvs.kernels.cpu.simd import Vec, absolute, any_lane, full, maximum, where
 from nvs.kernels.formulas import adam, projection, vectors
 from nvs.kernels.splat_layout import (
     BLOCK,
+    CLOSENESS,
     COLOUR,
-    DEPTH,
     ELLIPSE,
     HARMONICS,
     LOG_SCALE,
@@ -110,15 +110,15 @@ def _forward(
         for block in range(job * _JOB, min(job * _JOB + _JOB, blocks)):
             at = block * _BLOCK_FLOATS
             splats = _load_splats(table, at)
-            ellipse, depth, normal = _project(splats, pose, lens)
+            ellipse, depth, closeness, normal = _project(splats, pose, lens)
             box, seen = _pixel_box(ellipse, depth, lens)
             if any_lane(seen):
                 red, green, blue = _colour(table, at, _harmonics(_view_direction(splats[0], pose)[0]), terms)
-                seen = seen & _is_finite(red + green + blue)
+                seen = seen & _is_finite(red + green + blue + closeness + normal[2])
                 store_three(fields, ELLIPSE * BLOCK, ellipse[:3])
                 store_three(fields, (ELLIPSE + 3) * BLOCK, ellipse[3:])
                 store_three(fields, COLOUR * BLOCK, (maximum(red, 0), maximum(green, 0), maximum(blue, 0)))
-                store(fields, DEPTH * BLOCK, depth)
+                store(fields, CLOSENESS * BLOCK, closeness)
                 store_three(fields, NORMAL * BLOCK, normal)
                 transpose(fields, 0, records, block * _RECORDS_FLOATS)
                 store(depths, block * BLOCK, depth)
@@ -197,7 +197,7 @@ def _backward(
             distance = 1.0 / nearness
             d_direction = _colour_backward(table, at, direction, terms, load_three(d_fields, COLOUR * BLOCK), d_block)
             d_ellipse = load_three(d_fields, ELLIPSE * BLOCK) + load_three(d_fields, (ELLIPSE + 3) * BLOCK)
-            d_projected = d_ellipse, load(d_fields, DEPTH * BLOCK), load_three(d_fields, NORMAL * BLOCK)
+            d_projected = d_ellipse, load(d_fields, CLOSENESS * BLOCK), load_three(d_fields, NORMAL * BLOCK)
             d_splats, d_pose = _project_backward(splats, pose, lens, d_projected, d_direction)
             _store_splats(d_block, d_splats)
             used = used & _is_finite(_magnitude(d_block, HARMONICS + 3))

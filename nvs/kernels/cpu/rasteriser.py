@@ -26,6 +26,7 @@ from nvs.kernels.cpu.tile import (
     PATCH_X,
     PATCH_Y,
     PATCHES,
+    aim,
     fill,
     find_patches,
     light_up,
@@ -34,15 +35,15 @@ from nvs.kernels.cpu.tile import (
 )
 from nvs.kernels.splat_layout import (
     ALPHA_PLANE,
+    CLOSENESS,
     COLOUR,
     COLOUR_PLANES,
-    DEPTH,
-    DEPTH_PLANE,
     ELLIPSE,
     GEOMETRY_PLANES,
     LOG_MIN_ALPHA,
     MEDIAN_PLANE,
     MIN_TRANSMITTANCE,
+    NEARNESS_PLANE,
     NORMAL,
     NORMAL_PLANE,
     RECORD,
@@ -51,8 +52,10 @@ from nvs.kernels.splat_layout import (
 )
 
 # The state has one layer for each plane. Until the tile is finished, alpha's layer holds the transmittance.
+# Two more have the x and y of `towards`.
 _LIGHT = ALPHA_PLANE * LAYER
-_STATE_FLOATS = GEOMETRY_PLANES * LAYER
+_EYE_LAYER = GEOMETRY_PLANES
+_STATE_FLOATS = (GEOMETRY_PLANES + 2) * LAYER
 
 
 @inline
@@ -82,11 +85,13 @@ def _blend(
         for channel in range(3):
             accumulate(state, channel * LAYER + here, weight * colour[channel])
         if geometry:
-            depth = broadcast(records, at + DEPTH)
-            accumulate(state, DEPTH_PLANE * LAYER + here, weight * depth)
-            accumulate(state, MEDIAN_PLANE * LAYER + here, where((light > 0.5) & (light_after <= 0.5), depth, 0.0))
+            normal, eye = broadcast_three(records, at + NORMAL), _EYE_LAYER * LAYER + here
+            facing = normal[0] * load(state, eye) + normal[1] * load(state, eye + LAYER) + normal[2]
+            nearness = facing * broadcast(records, at + CLOSENESS)
+            accumulate(state, NEARNESS_PLANE * LAYER + here, weight * nearness)
+            accumulate(state, MEDIAN_PLANE * LAYER + here, where((light > 0.5) & (light_after <= 0.5), nearness, 0.0))
             for axis in range(3):
-                accumulate(state, (NORMAL_PLANE + axis) * LAYER + here, weight * broadcast(records, at + NORMAL + axis))
+                accumulate(state, (NORMAL_PLANE + axis) * LAYER + here, weight * normal[axis])
         coloured |= bit & -int(any_lane(counts))
         lit ^= bit & int(any_lane(light_after > MIN_TRANSMITTANCE)) - 1
     return coloured, lit
@@ -109,6 +114,7 @@ def _forward(
     splats: Memory,
     width: int,
     height: int,
+    lens: Memory,
     background: Memory,
     planes: Memory,
     patches: Memory,
@@ -122,6 +128,8 @@ def _forward(
         for layer in range(plane_count):
             fill(state, layer, 0.0)
         lit = light_up(state, ALPHA_PLANE, region)
+        if plane_count == GEOMETRY_PLANES:
+            aim(state, _EYE_LAYER, region, lens)
         first, end = np.int64(starts[tile]), np.int64(starts[tile + 1])
         while lit and first < end:
             last = min(first + LANES, end)
@@ -152,8 +160,6 @@ def rasterise(
     planes = buffers.empty(plane_count, height, width)
     patches = buffers.empty(len(tiles.splats), dtype=torch.int64)
     ends = buffers.empty(tile_count, dtype=torch.int32)
-    behind = np.array(background, np.float32)
-    _forward(
-        projected.records, tiles.starts, tiles.splats, width, height, behind, planes, patches, ends, jobs=tile_count
-    )
+    picture = width, height, np.array(projected.lens, np.float32), np.array(background, np.float32)
+    _forward(projected.records, tiles.starts, tiles.splats, *picture, planes, patches, ends, jobs=tile_count)
     return planes, (patches, ends)

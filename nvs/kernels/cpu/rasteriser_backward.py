@@ -26,20 +26,32 @@ from nvs.kernels.cpu.binning import SlottedTiles
 from nvs.kernels.cpu.compiling import Kernel, bind, inline
 from nvs.kernels.cpu.jobs import Jobs
 from nvs.kernels.cpu.simd import LANES, Vec, absolute, exp2, full, lane_sums, where
-from nvs.kernels.cpu.tile import LANE_X, LANE_Y, LAYER, PATCH_X, PATCH_Y, PATCHES, fill, light_up, place, read_plane
+from nvs.kernels.cpu.tile import (
+    LANE_X,
+    LANE_Y,
+    LAYER,
+    PATCH_X,
+    PATCH_Y,
+    PATCHES,
+    aim,
+    fill,
+    light_up,
+    place,
+    read_plane,
+)
 from nvs.kernels.formulas import vectors
 from nvs.kernels.splat_layout import (
     ALPHA_PLANE,
+    CLOSENESS,
     COLOUR,
     COLOUR_PLANES,
     COVERAGE,
-    DEPTH,
-    DEPTH_PLANE,
     ELLIPSE,
     GEOMETRY_PLANES,
     LOG_MIN_ALPHA,
     MEDIAN_PLANE,
     MIN_TRANSMITTANCE,
+    NEARNESS_PLANE,
     NORMAL,
     NORMAL_PLANE,
     RECORD,
@@ -52,7 +64,8 @@ from nvs.kernels.splat_layout import (
 # The state has the gradient of each plane in the layer of that number, and then these.
 _LIGHT_LAYER = GEOMETRY_PLANES
 _BEHIND_LAYER = GEOMETRY_PLANES + 1
-_STATE_FLOATS = (GEOMETRY_PLANES + 2) * LAYER
+_EYE_LAYER = GEOMETRY_PLANES + 2  # and the next: the x and y of `towards`
+_STATE_FLOATS = (GEOMETRY_PLANES + 4) * LAYER
 
 # A pair's usage travels in the unused lanes of its gradient.
 _STRAIN_LANE = NORMAL + 3
@@ -99,7 +112,7 @@ def _pair_gradient(
     corner_dy = load(LANE_Y, 0) + (region[1] - broadcast(records, at + ELLIPSE + 1))
     corner_u, corner_v = a * corner_dx + b * corner_dy, c * corner_dy
     # Sums over pixels of d loss / d ln alpha, alone and times what their names say.
-    by_one = by_u = by_v = by_ux = by_uy = by_vy = d_depth = strain = coverage = full(0)
+    by_one = by_u = by_v = by_ux = by_uy = by_vy = d_closeness = strain = coverage = full(0)
     d_colour = d_normal = full(0), full(0), full(0)
     while todo:
         patch = trailing_zeros(todo)
@@ -119,13 +132,16 @@ def _pair_gradient(
         worth = _dot(d_pixel, colour)
         d_colour = _plus(d_colour, _scaled(d_pixel, weight))
         if geometry:
-            d_pixel_depth = load(state, DEPTH_PLANE * LAYER + here)
+            normal, closeness = broadcast_three(records, at + NORMAL), broadcast(records, at + CLOSENESS)
+            eye = load(state, _EYE_LAYER * LAYER + here), load(state, (_EYE_LAYER + 1) * LAYER + here), full(1)
+            facing = _dot(normal, eye)
+            d_pixel_nearness = load(state, NEARNESS_PLANE * LAYER + here)
             d_pixel_normal = _three_layers(state, NORMAL_PLANE, here)
-            worth += d_pixel_depth * broadcast(records, at + DEPTH)
-            worth += _dot(d_pixel_normal, broadcast_three(records, at + NORMAL))
+            worth += d_pixel_nearness * closeness * facing + _dot(d_pixel_normal, normal)
             d_median = where((light > 0.5) & (light_after <= 0.5), load(state, MEDIAN_PLANE * LAYER + here), 0.0)
-            d_depth += d_pixel_depth * weight + d_median
-            d_normal = _plus(d_normal, _scaled(d_pixel_normal, weight))
+            d_nearness = d_pixel_nearness * weight + d_median
+            d_closeness += d_nearness * facing
+            d_normal = _plus(_plus(d_normal, _scaled(d_pixel_normal, weight)), _scaled(eye, d_nearness * closeness))
         own = worth * weight
         behind = load(state, _BEHIND_LAYER * LAYER + here) - own
         store(state, _BEHIND_LAYER * LAYER + here, behind)
@@ -150,7 +166,7 @@ def _pair_gradient(
         (by_vy + by_v * corner_dy) * -fall,
         by_one * _LN_2,
     )
-    return lane_sums(d_ellipse + d_colour + (d_depth,) + d_normal + (strain, coverage))
+    return lane_sums(d_ellipse + d_colour + (d_closeness,) + d_normal + (strain, coverage))
 
 
 @Kernel
@@ -164,6 +180,7 @@ def _backward(
     patches: Memory,
     width: int,
     height: int,
+    lens: Memory,
     planes: Memory,
     d_planes: Memory,
     d_slots: Memory,
@@ -177,6 +194,8 @@ def _backward(
             continue
         region = place(tile, width, height)
         _begin(state, region, planes, d_planes, plane_count)
+        if plane_count == GEOMETRY_PLANES:
+            aim(state, _EYE_LAYER, region, lens)
         for pair in range(first, end):
             coming = np.uint64(min(pair + _AHEAD, end - 1))  # type: ignore[arg-type]
             prefetch(records, splats[coming] * RECORD)
@@ -223,8 +242,8 @@ def rasterise_backward(
     count, pairs = len(projected.records), len(tiles.splats)
     d_slots, filled = buffers.empty(pairs, RECORD), np.zeros(pairs, np.uint8)
     pairing = (tiles.starts, ends, tiles.splats, tiles.slots, patches)
-    size = (projected.width, projected.height)
-    _backward(projected.records, *pairing, *size, planes, d_planes, d_slots, filled, jobs=len(ends))
+    picture = projected.width, projected.height, np.array(projected.lens, np.float32)
+    _backward(projected.records, *pairing, *picture, planes, d_planes, d_slots, filled, jobs=len(ends))
     d_records = buffers.empty(count, RECORD)
     usage = torch.empty(0, device="cpu") if usage is None else usage
     _gather(tiles.first_slots, d_slots, filled, d_records, usage, jobs=-(-count // _JOB))

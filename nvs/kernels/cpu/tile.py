@@ -8,6 +8,7 @@ import numpy as np
 
 from nvs.kernels.cpu.access import (
     Memory,
+    broadcast,
     load,
     load_quads,
     load_row,
@@ -22,6 +23,7 @@ from nvs.kernels.cpu.binning import TILE
 from nvs.kernels.cpu.compiling import bind, inline
 from nvs.kernels.cpu.simd import LANES, any_lane, exp2, floor, where
 from nvs.kernels.formulas import ellipse as ellipse_formulas
+from nvs.kernels.formulas import planes as plane_formulas
 from nvs.kernels.formulas import vectors
 from nvs.kernels.splat_layout import ELLIPSE, RECORD
 
@@ -43,6 +45,7 @@ _HALF_ROWS = SIDE // 2 * LANES
 _SLACK = 0.01  # pixels, so that rounding never hides a patch that is touched
 
 _span = bind(ellipse_formulas.span)
+_towards = bind(plane_formulas.towards)
 _clamp = bind(vectors.clamp)
 
 
@@ -69,6 +72,17 @@ def light_up(state: Memory, layer: int, region: tuple[int, int, int, int]) -> in
         store(state, layer * LAYER + patch * LANES, where(inside, 1.0, 0.0))
         lit |= int(any_lane(inside)) << patch
     return lit
+
+
+@inline
+def aim(state: Memory, layer: int, region: tuple[int, int, int, int], lens: Memory) -> None:
+    """Set two layers to the x and y of `towards`."""
+    pinhole = broadcast(lens, 0), broadcast(lens, 1), broadcast(lens, 2), broadcast(lens, 3)
+    for patch in range(PATCHES):
+        x, y = load(LANE_X, 0) + PATCH_X[patch] + region[0], load(LANE_Y, 0) + PATCH_Y[patch] + region[1]
+        across, up, _ = _towards(x, y, pinhole)
+        store(state, layer * LAYER + patch * LANES, across)
+        store(state, (layer + 1) * LAYER + patch * LANES, up)
 
 
 @inline

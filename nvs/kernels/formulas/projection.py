@@ -10,6 +10,7 @@ Unlike the usual conic, this triangular form loses no precision on long thin spl
 """
 
 from nvs.kernels.formulas.operations import Lanes, absolute, exp2, floor, log2, maximum, sqrt, where
+from nvs.kernels.formulas.planes import meeting_plane, meeting_plane_backward
 from nvs.kernels.formulas.vectors import (
     Vector,
     along_axes,
@@ -78,20 +79,8 @@ def _covariance(across: Vector, down: Vector) -> Lanes:
     return (a, -a * dot(across, down) / yy, _WHITENING / sqrt(yy)), (yy, blurred, sharp)
 
 
-def _normal(axes: Lanes, scale: Vector, offset: Vector) -> Vector:
-    """The splat's shortest axis, turned to face the camera."""
-    first = (scale[0] <= scale[1]) & (scale[0] <= scale[2])
-    second = scale[1] <= scale[2]
-    shortest = (
-        where(first, axes[0][0], where(second, axes[1][0], axes[2][0])),
-        where(first, axes[0][1], where(second, axes[1][1], axes[2][1])),
-        where(first, axes[0][2], where(second, axes[1][2], axes[2][2])),
-    )
-    return scaled(shortest, where(dot(shortest, offset) > 0.0, -1.0, 1.0))
-
-
 def project(splat: Lanes, pose: Lanes, lens: Lanes) -> Lanes:
-    """(ellipse, depth, normal)."""
+    """(ellipse, the centre's depth, closeness, normal)."""
     centre, _slopes, rows = _perspective(splat[0], pose, lens)
     axes, scale, across, down = _footprint(splat, rows)
     shape, moments = _covariance(across, down)
@@ -100,7 +89,8 @@ def project(splat: Lanes, pose: Lanes, lens: Lanes) -> Lanes:
     # The second term is 0, or NaN for a broken splat: the clamps and the logarithm might make a number of that.
     log_opacity = log2(opacity) + (opacity + splat[3] + splat[1][0] + splat[1][1] + splat[1][2]) * 0.0
     ellipse = centre[0] * lens[0] + lens[2], centre[1] * lens[1] + lens[3], shape[0], shape[1], shape[2], log_opacity
-    return ellipse, centre[2], _normal(axes, scale, minus(splat[0], pose[3]))
+    closeness, normal = meeting_plane(axes, scale, minus(splat[0], pose[3]), lens)
+    return ellipse, centre[2], closeness, along_axes((pose[0], pose[1], pose[2]), normal)
 
 
 def pixel_box(ellipse: Lanes, depth: Lanes, lens: Lanes) -> Lanes:
@@ -140,8 +130,8 @@ def _covariance_backward(across: Vector, down: Vector, d_ellipse: Lanes) -> tupl
     return d_across, d_down
 
 
-def _perspective_backward(position: Vector, pose: Lanes, lens: Lanes, d_centre: Vector, d_rows: Lanes) -> Lanes:
-    """(d_position, (d_right, d_up, d_back)), from the gradients by (pixel x, pixel y, depth) and by the Jacobian."""
+def _perspective_backward(position: Vector, pose: Lanes, lens: Lanes, d_centre: Lanes, d_rows: Lanes) -> Lanes:
+    """(d_position, (d_right, d_up, d_back)), from the gradients by (pixel x, pixel y) and by the Jacobian."""
     right, up, back, eye = pose
     centre, slopes, rows = _perspective(position, pose, lens)
     x, y, depth = centre
@@ -151,7 +141,7 @@ def _perspective_backward(position: Vector, pose: Lanes, lens: Lanes, d_centre: 
     d_x = d_centre[0] * lens[0] + where(slopes[0] == x, dot(d_unscaled_x, back), 0.0)
     d_y = d_centre[1] * lens[1] + where(slopes[1] == y, dot(d_unscaled_y, back), 0.0)
     d_ln_inverse = dot(d_rows[0], rows[0]) + dot(d_rows[1], rows[1]) + d_x * x + d_y * y
-    d_local = d_x * inverse, -d_y * inverse, d_ln_inverse * inverse - d_centre[2]
+    d_local = d_x * inverse, -d_y * inverse, d_ln_inverse * inverse
     offset = minus(position, eye)
     d_right = plus(scaled(offset, d_local[0]), d_unscaled_x)
     d_up = minus(scaled(offset, d_local[1]), d_unscaled_y)
@@ -160,21 +150,29 @@ def _perspective_backward(position: Vector, pose: Lanes, lens: Lanes, d_centre: 
 
 
 def project_backward(splat: Lanes, pose: Lanes, lens: Lanes, d_projected: Lanes, d_direction: Vector) -> Lanes:
-    """(d_splat, d_pose), from the gradients by the results of `project` and by the view direction."""
-    d_ellipse, d_depth, d_normal = d_projected
+    """(d_splat, d_pose), from the gradients by (ellipse, closeness, normal) and by the view direction."""
+    d_ellipse, d_closeness, d_normal = d_projected
     _centre, _slopes, rows = _perspective(splat[0], pose, lens)
     axes, scale, across, down = _footprint(splat, rows)
     d_across, d_down = _covariance_backward(across, down, d_ellipse)
     d_log_scale = plus(times(d_across, across), times(d_down, down))
     d_rows = from_axes(axes, times(d_across, scale)), from_axes(axes, times(d_down, scale))
 
-    normal = _normal(axes, scale, minus(splat[0], pose[3]))
-    torque = plus(plus(cross(d_rows[0], rows[0]), cross(d_rows[1], rows[1])), cross(normal, d_normal))
+    offset = minus(splat[0], pose[3])
+    d_turned = from_axes((pose[0], pose[1], pose[2]), d_normal)
+    by_plane = meeting_plane_backward(axes, scale, offset, lens, d_closeness, d_turned)
+    torque = plus(plus(cross(d_rows[0], rows[0]), cross(d_rows[1], rows[1])), by_plane[2])
     d_opacity_logit = d_ellipse[5] * LOG2_E / (1.0 + _exp(splat[3]))
 
-    d_centre = d_ellipse[0], d_ellipse[1], d_depth
-    d_position, d_turn = _perspective_backward(splat[0], pose, lens, d_centre, d_rows)
+    d_position, d_turn = _perspective_backward(splat[0], pose, lens, (d_ellipse[0], d_ellipse[1]), d_rows)
     direction, nearness = view_direction(splat[0], pose)
     d_position = plus(d_position, mix(d_direction, nearness, direction, -nearness * dot(direction, d_direction)))
-    d_splat = d_position, d_log_scale, quaternion_gradient(splat[2], torque), d_opacity_logit
-    return d_splat, (d_turn[0], d_turn[1], d_turn[2], (-d_position[0], -d_position[1], -d_position[2]))
+    d_position = plus(d_position, by_plane[0])
+    d_splat = d_position, plus(d_log_scale, by_plane[1]), quaternion_gradient(splat[2], torque), d_opacity_logit
+    normal = meeting_plane(axes, scale, offset, lens)[1]
+    return d_splat, (
+        plus(d_turn[0], scaled(normal, d_normal[0])),
+        plus(d_turn[1], scaled(normal, d_normal[1])),
+        plus(d_turn[2], scaled(normal, d_normal[2])),
+        scaled(d_position, -1.0),
+    )

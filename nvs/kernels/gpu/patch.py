@@ -11,7 +11,7 @@ from nvs.kernels.formulas.operations import Lanes
 from nvs.kernels.gpu.access import load_ellipse, load_three
 from nvs.kernels.gpu.binning import TILE
 from nvs.kernels.gpu.compiling import Pointer
-from nvs.kernels.splat_layout import COLOUR, DEPTH, LOG_MIN_ALPHA, MIN_TRANSMITTANCE, NORMAL, RECORD
+from nvs.kernels.splat_layout import CLOSENESS, COLOUR, LOG_MIN_ALPHA, MIN_TRANSMITTANCE, NORMAL, RECORD
 
 WARPS = 1
 PATCHES = 2  # of a tile, one above the other. More keep a large GPU busy on small pictures; fewer do less work.
@@ -35,13 +35,12 @@ def own_splats(starts: Pointer, splats: Pointer) -> Lanes:
 
 
 def load_record(records: Pointer, splat: Lanes, wanted: Lanes) -> Lanes:
-    """(ellipse, colour, depth, normal). The compiler drops the loads of those that are not used."""
+    """(ellipse, colour, closeness, normal). The compiler drops the loads of those that are not used."""
     record = records + splat.to(tl.int64) * RECORD
-    depth = tl.load(record + DEPTH, wanted, 0.0)
     return (
         load_ellipse(record, wanted),
         load_three(record + COLOUR, 1, wanted),
-        depth,
+        tl.load(record + CLOSENESS, wanted, 0.0),
         load_three(record + NORMAL, 1, wanted),
     )
 

@@ -16,8 +16,8 @@ from nvs.kernels.gpu.access import load_ellipse, load_three, own_items, side_by_
 from nvs.kernels.gpu.compiling import Pointer, kernel, pieces
 from nvs.kernels.splat_layout import (
     BLOCK,
+    CLOSENESS,
     COLOUR,
-    DEPTH,
     HARMONICS,
     LOG_SCALE,
     MAX_TERMS,
@@ -87,15 +87,15 @@ def _project(
     rows = table + table_offset(splat)
     pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near)
     splats = _load_splats(rows, present)
-    ellipse, depth, normal = project_lanes(splats, pose, lens)
+    ellipse, depth, closeness, normal = project_lanes(splats, pose, lens)
     box, seen = pixel_box(ellipse, depth, lens)
     seen = seen & present
     red, green, blue = _colour(rows, harmonics(view_direction(splats[0], pose)[0]), terms, seen)
-    seen = seen & is_finite(red + green + blue)
+    seen = seen & is_finite(red + green + blue + closeness + normal[2])
 
     colour = tl.maximum(red, 0.0), tl.maximum(green, 0.0), tl.maximum(blue, 0.0)
     zero = tl.zeros_like(depth)
-    fields = side_by_side(ellipse + colour + (depth,) + normal + (zero, zero, zero))
+    fields = side_by_side(ellipse + colour + (closeness,) + normal + (zero, zero, zero))
     tl.store(records + splat[:, None] * RECORD + tl.arange(0, RECORD)[None, :], fields, seen[:, None])
     tl.store(depths + splat, depth, present)
     for side in tl.static_range(4):
@@ -157,8 +157,8 @@ def _project_backward(
     seen = tl.load(right_sides + splat, splat < count, 0) > 0
     d_record = d_records + splat * RECORD
     d_ellipse, d_clamped = load_ellipse(d_record, seen), load_three(d_record + COLOUR, 1, seen)
-    d_depth, d_normal = tl.load(d_record + DEPTH, seen, 0.0), load_three(d_record + NORMAL, 1, seen)
-    used = _size(d_ellipse) + _size(d_clamped) + tl.abs(d_depth) + _size(d_normal) > 0.0
+    d_closeness, d_normal = tl.load(d_record + CLOSENESS, seen, 0.0), load_three(d_record + NORMAL, 1, seen)
+    used = _size(d_ellipse) + _size(d_clamped) + tl.abs(d_closeness) + _size(d_normal) > 0.0
 
     at = table_offset(splat)
     pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near)
@@ -174,7 +174,7 @@ def _project_backward(
     d_direction = slopes[0]  # zero
     for term in tl.static_range(1, MAX_TERMS):
         d_direction = plus(d_direction, scaled(slopes[term], dot(d_colour, _load_term(table + at, term, terms, used))))
-    d_splats, d_pose = project_lanes_backward(splats, pose, lens, (d_ellipse, d_depth, d_normal), d_direction)
+    d_splats, d_pose = project_lanes_backward(splats, pose, lens, (d_ellipse, d_closeness, d_normal), d_direction)
     d_position, d_log_scale, d_quaternion, d_opacity = d_splats
     size = _size(d_position) + _size(d_log_scale) + _size(d_quaternion) + tl.abs(d_opacity) + _size(d_colour)
     used = used & is_finite(size)

@@ -3,14 +3,15 @@
 import triton.language as tl
 from torch import Tensor
 
-from nvs.kernels.formulas.vectors import plus, scaled
+from nvs.kernels.formulas.planes import towards
+from nvs.kernels.formulas.vectors import dot, plus, scaled
 from nvs.kernels.gpu.compiling import Pointer, kernel
 from nvs.kernels.gpu.patch import PATCHES, WARPS, any_lit, load_record, own_pixels, own_splats, splat_alpha
 from nvs.kernels.splat_layout import (
     ALPHA_PLANE,
-    DEPTH_PLANE,
     GEOMETRY_PLANES,
     MEDIAN_PLANE,
+    NEARNESS_PLANE,
     NORMAL_PLANE,
     Projected,
     Tiles,
@@ -25,6 +26,10 @@ def _rasterise(
     planes: Pointer,
     width: int,
     height: int,
+    fx: float,
+    fy: float,
+    cx: float,
+    cy: float,
     red: float,
     green: float,
     blue: float,
@@ -34,11 +39,12 @@ def _rasterise(
     light = tl.where(inside, 1.0, 0.0)
     zero = tl.zeros_like(light)
     colour, normal = (zero, zero, zero), (zero, zero, zero)
-    depth, median = zero, zero
+    nearness, median = zero, zero
+    eye = towards(centres[0], centres[1], (fx, fy, cx, cy))
     queue, waiting, first, following = own_splats(starts, splats)
     record = load_record(records, first, waiting > 0)
     while (waiting > 0) & any_lit(light):
-        ellipse, own_colour, own_depth, own_normal = record
+        ellipse, own_colour, closeness, own_normal = record
         record = load_record(records, following, waiting > 1)
         following = tl.load(queue + 2, waiting > 2, 0)
         queue, waiting = queue + 1, waiting - 1
@@ -46,8 +52,9 @@ def _rasterise(
         weight = splat_alpha(ellipse, centres, light)[0] * light
         colour = plus(colour, scaled(own_colour, weight))
         if geometry:
-            depth += own_depth * weight
-            median = tl.where(light > 0.5, own_depth, median)
+            own_nearness = dot(eye, own_normal) * closeness
+            nearness += own_nearness * weight
+            median = tl.where(light > 0.5, own_nearness, median)
             normal = plus(normal, scaled(own_normal, weight))
         light -= weight
 
@@ -57,7 +64,7 @@ def _rasterise(
         tl.store(pixels + plane * channel, colour[channel], inside)
     tl.store(pixels + plane * ALPHA_PLANE, 1.0 - light, inside)
     if geometry:
-        tl.store(pixels + plane * DEPTH_PLANE, depth, inside)
+        tl.store(pixels + plane * NEARNESS_PLANE, nearness, inside)
         tl.store(pixels + plane * MEDIAN_PLANE, tl.where(light > 0.5, 0.0, median), inside)
         for axis in tl.static_range(3):
             tl.store(pixels + plane * (NORMAL_PLANE + axis), normal[axis], inside)
@@ -68,7 +75,7 @@ def rasterise(
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The planes, and an empty trace: the backward pass needs only the planes."""
     planes = projected.records.new_empty(plane_count, projected.height, projected.width)
-    settings = projected.width, projected.height, *background, plane_count == GEOMETRY_PLANES
+    settings = projected.width, projected.height, *projected.lens[:4], *background, plane_count == GEOMETRY_PLANES
     programs = (len(tiles.starts) - 1) * PATCHES
     _rasterise(projected.records, tiles.starts, tiles.splats, planes, *settings, programs=programs)
     return planes, ()

@@ -8,19 +8,20 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.formulas.vectors import Vector, dot
+from nvs.kernels.formulas.planes import towards
+from nvs.kernels.formulas.vectors import Vector, dot, mix
 from nvs.kernels.gpu.access import own_items
 from nvs.kernels.gpu.compiling import Pointer, kernel, pieces
 from nvs.kernels.gpu.patch import PATCHES, WARPS, any_lit, load_record, own_pixels, own_splats, splat_alpha
 from nvs.kernels.splat_layout import (
     ALPHA_PLANE,
+    CLOSENESS,
     COLOUR,
     COVERAGE,
-    DEPTH,
-    DEPTH_PLANE,
     ELLIPSE,
     GEOMETRY_PLANES,
     MEDIAN_PLANE,
+    NEARNESS_PLANE,
     NORMAL,
     NORMAL_PLANE,
     RECORD,
@@ -80,6 +81,10 @@ def _rasterise_backward(
     d_records: Pointer,
     width: int,
     height: int,
+    fx: float,
+    fy: float,
+    cx: float,
+    cy: float,
     geometry: tl.constexpr,
 ) -> None:
     centres, places, inside = own_pixels(width, height)
@@ -90,17 +95,18 @@ def _rasterise_backward(
     behind = d_alpha * (tl.load(pixels + plane * ALPHA_PLANE, inside, 0.0) - 1.0)
     behind += dot(d_pixel_colour, _three_planes(pixels, plane, inside))
     if geometry:
-        d_pixel_depth = tl.load(d_pixels + plane * DEPTH_PLANE, inside, 0.0)
+        eye = towards(centres[0], centres[1], (fx, fy, cx, cy))
+        d_pixel_nearness = tl.load(d_pixels + plane * NEARNESS_PLANE, inside, 0.0)
         d_pixel_normal = _three_planes(d_pixels + plane * NORMAL_PLANE, plane, inside)
         d_pixel_median = tl.load(d_pixels + plane * MEDIAN_PLANE, inside, 0.0)
-        behind += d_pixel_depth * tl.load(pixels + plane * DEPTH_PLANE, inside, 0.0)
+        behind += d_pixel_nearness * tl.load(pixels + plane * NEARNESS_PLANE, inside, 0.0)
         behind += dot(d_pixel_normal, _three_planes(pixels + plane * NORMAL_PLANE, plane, inside))
 
     light = tl.where(inside, 1.0, 0.0)
     queue, waiting, splat, following = own_splats(starts, splats)
     record = load_record(records, splat, waiting > 0)
     while (waiting > 0) & any_lit(light):
-        ellipse, colour, depth, normal = record
+        ellipse, colour, closeness, normal = record
         d_record = d_records + splat.to(tl.int64) * RECORD + tl.arange(0, RECORD)
         record = load_record(records, following, waiting > 1)
         splat, following = following, tl.load(queue + 2, waiting > 2, 0)
@@ -112,10 +118,13 @@ def _rasterise_backward(
         worth = dot(d_pixel_colour, colour)
         share = _with_fields(tl.zeros((RECORD,), tl.float32), COLOUR, _weighted_sums(d_pixel_colour, weight))
         if geometry:
-            worth += d_pixel_depth * depth + dot(d_pixel_normal, normal)
+            facing = dot(eye, normal)
+            worth += d_pixel_nearness * closeness * facing + dot(d_pixel_normal, normal)
             d_median = tl.where((light > 0.5) & (light_after <= 0.5), d_pixel_median, 0.0)
-            share = _with_fields(share, DEPTH, (tl.sum(d_pixel_depth * weight + d_median),))
-            share = _with_fields(share, NORMAL, _weighted_sums(d_pixel_normal, weight))
+            d_nearness = d_pixel_nearness * weight + d_median
+            share = _with_fields(share, CLOSENESS, (tl.sum(d_nearness * facing),))
+            d_normal = mix(d_pixel_normal, weight, eye, d_nearness * closeness)
+            share = _with_fields(share, NORMAL, _weighted_sums(d_normal, 1.0))
         light = light_after
         behind -= worth * weight
         root = tl.rsqrt(1.0 - alpha)  # squared, this is a reciprocal in fewer instructions than a division
@@ -151,7 +160,7 @@ def rasterise_backward(
 ) -> Tensor:
     records, count = projected.records, len(projected.records)
     d_records = torch.zeros_like(records)
-    settings = projected.width, projected.height, len(planes) == GEOMETRY_PLANES
+    settings = projected.width, projected.height, *projected.lens[:4], len(planes) == GEOMETRY_PLANES
     programs = (len(tiles.starts) - 1) * PATCHES
     _rasterise_backward(records, tiles.starts, tiles.splats, planes, d_planes, d_records, *settings, programs=programs)
     totals = d_records if usage is None else usage

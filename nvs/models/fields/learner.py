@@ -1,6 +1,7 @@
 """A field in training."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,8 +11,10 @@ from nvs.models.fields.model import FieldModel, Trace
 from nvs.models.fields.optimiser import Optimiser
 from nvs.models.fields.pixels import PixelPool, Pixels
 from nvs.models.fields.rays import rays_through
+from nvs.models.fields.surface import surface_losses
 from nvs.models.learning import Step, StepLoss, TrainingSet
 from nvs.models.looks import exposed
+from nvs.models.stereo import Stereo
 
 _FEWEST_RAYS = 256
 _MOST_RAYS = 1 << 17
@@ -37,6 +40,9 @@ class Schedule:
     guidance: float = 0.03  # the pull of the sparse points on the depth
     guided_until: float = 0.5
     soft_error: float = 0.5  # the loss is squared below this, and linear above
+    normal_weight: float = 0.0  # this and the next: see surface_losses
+    stereo_weight: float = 0.0
+    surface_from: float = 0.15
 
     def pace(self, step: Step) -> float:
         cooled = max(0.0, step.fraction - self.cooling_from) / (1 - self.cooling_from)
@@ -69,6 +75,10 @@ class FieldLearner:
         learner.optimiser.moments = {name: state[f"moments.{name}"] for name in learner.optimiser.moments}
         return learner
 
+    @cached_property
+    def _stereo(self) -> Stereo:
+        return Stereo(self.data)
+
     def state(self) -> dict[str, Tensor]:
         moments = {f"moments.{name}": both for name, both in self.optimiser.moments.items()}
         counts = torch.tensor([self.rays, self.samples, *self.pool.state()], device="cpu")
@@ -93,6 +103,9 @@ class FieldLearner:
         total = total + trace.sampling.penalty(trace.weights) / len(rays)
         if (guided := min(self.pool.guides_left, 1 - step.fraction / schedule.guided_until)) > 0:
             total = total + schedule.guidance * guided * self._straying(pixels, trace)
+        if (schedule.normal_weight or schedule.stereo_weight) and step.fraction >= schedule.surface_from:
+            inconsistency, mismatch = surface_losses(model, self._stereo, step, self.data.photos.get(step.view))
+            total = total + schedule.normal_weight * inconsistency + schedule.stereo_weight * mismatch
 
         effort = schedule.effort_at(step) * (1 if poses.device.type == "cpu" else _GPU_EFFORT)
         affordable = min(len(rays) * effort / max(trace.sampling.effort, 1), 2 * len(rays), _MOST_RAYS)

@@ -1,7 +1,7 @@
 """The method `field`: a damped hash grid with small heads, and a sampler to suit the capture."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -58,6 +58,9 @@ class Field(Schedule):
     padding: tuple[float, float] = (1.0, 0.2)
     distortion: float = 0.001
     proposal_rest: int = 4
+
+    def for_surfaces(self) -> "Field":
+        return replace(self, normal_weight=5e-4, stereo_weight=5e-3)
 
     def default_seconds(self, data: TrainingSet) -> float:
         return usual_seconds(data, 0.06)

@@ -71,10 +71,10 @@ class FieldModel(nn.Module):
         if not geometry:
             return torch.cat([trace.colour, trace.alpha[None]])
         median, mean = _distances(trace)
-        normal = self._normals(rays, torch.where(median > 0, median, mean))
+        normal = self.normals(rays, torch.where(median > 0, median, mean))
         return torch.cat([trace.colour, torch.stack([trace.alpha, median, mean]), normal])
 
-    def _normals(self, rays: Rays, distances: Tensor) -> Tensor:
+    def normals(self, rays: Rays, distances: Tensor) -> Tensor:
         """[3, R]: the way that the density's logarithm falls, between the corners of a small tetrahedron."""
         corners = distances.new_tensor(_TETRAHEDRON)
         reach = _NORMAL_REACH * (rays.spreads * distances).clamp(min=self.stage.footprint)

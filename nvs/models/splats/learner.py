@@ -1,25 +1,40 @@
 """Splats in training."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from nvs.kernels.binning import bin_splats
+from nvs.kernels.consistency import consistency_loss
 from nvs.kernels.exposure import expose_planes
+from nvs.kernels.formulas.planes import blended_nearness
 from nvs.kernels.loss import photometric_loss
 from nvs.kernels.projection import project_splats
 from nvs.kernels.rasteriser import rasterise
 from nvs.kernels.selection import select_splats
-from nvs.kernels.splat_layout import BLOCK, OPACITY_LOGIT, USAGE, AdamUpdate
+from nvs.kernels.splat_layout import (
+    ALPHA_PLANE,
+    BLOCK,
+    MEDIAN_PLANE,
+    NEARNESS_PLANE,
+    NORMAL_PLANE,
+    OPACITY_LOGIT,
+    USAGE,
+    AdamUpdate,
+)
 from nvs.models.learning import Step, StepLoss, TrainingSet
 from nvs.models.looks import squared_radii
 from nvs.models.splats.densify import plan_regrowth, regrow
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.recipe import Recipe
 from nvs.models.splats.table import VACANT
+from nvs.models.stereo import Stereo, choose_pixels
+from nvs.project.photos import Photo
 
 _FEWEST_STEPS_IN_A_ROUND = 10
+_STEREO_PIXELS = 4096
 
 
 @dataclass
@@ -51,6 +66,10 @@ class SplatLearner:
         learner.usage = state["usage"]
         return learner
 
+    @cached_property
+    def _stereo(self) -> Stereo:
+        return Stereo(self.data)
+
     def state(self) -> dict[str, Tensor]:
         return self.model.scene_tensors() | {
             "table": self.model.table.detach(),
@@ -73,14 +92,29 @@ class SplatLearner:
         pose = photo.pose if step.poses is None else step.poses[step.view]
         projected = project_splats(model.table, pose, model.lens(photo.camera), recipe.degree(detail), update)
         usage = self.usage if self.growth.rounds < recipe.growth_rounds else None
-        planes = rasterise(projected, bin_splats(projected), background, usage=usage)
+        smoothing = recipe.smoothing(step, detail)
+        planes = rasterise(projected, bin_splats(projected), background, geometry=smoothing is not None, usage=usage)
+        penalties = []
+        if smoothing is not None:
+            if recipe.stereo_weight:
+                penalties.append(recipe.stereo_weight * self._mismatch(step, photo, planes))
+            planes, inconsistency = consistency_loss(planes, projected.lens, smoothing)
+            penalties.append(inconsistency)
         if step.appearance is not None:
             radii = squared_radii(photo.camera, planes.device)
             planes = expose_planes(planes, step.appearance.look(step.view), radii, background)
         total, squared_error = photometric_loss(planes, photo.pixels, photo.mask, background, recipe.ssim_weight)
         if photo.mask is not None:  # ignored pixels are not perfect ones
             squared_error = squared_error * photo.mask.numel() / photo.mask.count_nonzero().clamp(min=1)
-        return StepLoss(total, squared_error)
+        return StepLoss(sum(penalties, total), squared_error)
+
+    def _mismatch(self, step: Step, photo: Photo, planes: Tensor) -> Tensor:
+        """How unlike the neighbouring photos look, through the surface that `planes` show."""
+        x, y = choose_pixels(step, photo, _STEREO_PIXELS)
+        values = planes.flatten(1).index_select(1, y * photo.camera.width + x)
+        alpha, normals = values[ALPHA_PLANE], values[NORMAL_PLANE : NORMAL_PLANE + 3]
+        nearness = blended_nearness((alpha, values[NEARNESS_PLANE], values[MEDIAN_PLANE]), self.recipe.median_share)
+        return self._stereo.mismatch(step, photo, x, y, nearness, normals, alpha.detach() > 0.5)
 
     @torch.no_grad()
     def advance(self, step: Step) -> None:

@@ -1,6 +1,6 @@
 """The method `splat`: 3D Gaussian splatting (Kerbl et al. 2023), anti-aliased, on a short schedule under a cap."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -21,18 +21,25 @@ _FIRST_CAP_STEPS = 500  # training starts with no more splats than so short a ru
 class Splat(Recipe):
     name: ClassVar[str] = "splat"
 
+    def for_surfaces(self) -> "Splat":
+        return replace(
+            self, dense_start=True, smoothing_from=0.1, smoothing_every=1, normal_weight=0.05, stereo_weight=0.5
+        )
+
     def default_seconds(self, data: TrainingSet) -> float:
-        return usual_seconds(data, 0.035)
+        return usual_seconds(data, 0.07 if self.stereo_weight else 0.035)
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatLearner:
-        run_trial(data.device)
+        run_trial(data.device, geometry=True)
         if parent is not None:
             return SplatLearner(self, data, self.load(parent), inherited=True)
-        model = first_splats(data, self.cap(data.solid_pixels, _FIRST_CAP_STEPS), np.random.default_rng(seed))
+        model = first_splats(
+            data, self.cap(data.solid_pixels, _FIRST_CAP_STEPS), self.dense_start, np.random.default_rng(seed)
+        )
         return SplatLearner(self, data, model, inherited=False)
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> SplatLearner:
-        run_trial(data.device)
+        run_trial(data.device, geometry=True)
         return SplatLearner.from_state(self, data, state)
 
     def load(self, tensors: dict[str, Tensor]) -> SplatModel:

@@ -1,6 +1,7 @@
 """A scene of 3D Gaussians, and how it is drawn."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from nvs.geometry.camera import Camera
 from nvs.kernels.binning import bin_splats
 from nvs.kernels.projection import project_splats
 from nvs.kernels.rasteriser import rasterise
-from nvs.kernels.splat_layout import ALPHA_PLANE, DEPTH_PLANE, MEDIAN_PLANE, NORMAL_PLANE, Lens
+from nvs.kernels.splat_layout import ALPHA_PLANE, MEDIAN_PLANE, NEARNESS_PLANE, NORMAL_PLANE, Lens
 from nvs.models.interface import Colour, Geometry, Rendering, ScalarField, Viewpoint
 from nvs.models.splats.density import SplatDensity
 from nvs.models.splats.table import pack, unpack
@@ -22,6 +23,7 @@ class SplatModel:
     table: Tensor  # see nvs.kernels.splat_layout; in the project frame
     near: float  # splats nearer to a camera than this are not drawn
     background: Colour
+    sunk: ClassVar[float] = 0.45  # measured on exact scenes: a splat's densest plane lies within the skin that it draws
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "SplatModel":
@@ -53,7 +55,8 @@ class SplatModel:
         alpha = planes[ALPHA_PLANE]
         if not geometry:
             return Rendering(planes[:3], alpha)
-        mean_depth = planes[DEPTH_PLANE] / alpha.clamp(min=1e-6)
-        normal = planes[NORMAL_PLANE : NORMAL_PLANE + 3]
+        normal = (pose[:3, :3] @ planes[NORMAL_PLANE : NORMAL_PLANE + 3].flatten(1)).view(3, *alpha.shape)
         normal = normal * normal.square().sum(0).clamp(min=1e-20).rsqrt()
-        return Rendering(planes[:3], alpha, Geometry(planes[MEDIAN_PLANE], mean_depth, normal))
+        median, total = planes[MEDIAN_PLANE], planes[NEARNESS_PLANE]
+        depths = torch.where(median > 0, 1 / median, 0), torch.where(total > 0, alpha / total, 0)
+        return Rendering(planes[:3], alpha, Geometry(*depths, normal))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from nvs.kernels.splat_layout import Rates
+from nvs.kernels.splat_layout import Rates, Smoothing
 from nvs.models.learning import Step
 from nvs.models.splats.model import MAX_DEGREE
 
@@ -15,6 +15,7 @@ class Recipe:
     """Times are fractions of the budget."""
 
     ssim_weight: float = 0.2
+    dense_start: bool = False  # whether plane sweeping adds to the sparse points
 
     # Step sizes for a short run, which needs far larger ones than the published 30,000-step schedule.
     position_rate: float = 0.35  # over the root of the number of splats: about their spacing, seen from a camera
@@ -37,6 +38,18 @@ class Recipe:
     growth_rounds: int = 14
     growth_power: float = 1.3
     fading: float = 0.96  # of all opacities, in each round
+
+    # Geometry. A step that renders depth and normals takes half as long again.
+    smoothing_from: float = 0.35
+    smoothing_every: int = 4  # steps
+    normal_weight: float = 0.1  # of depth-normal consistency
+    median_share: float = 0.6  # of the depth that the losses see; the rest is the mean, which reaches more splats
+    stereo_weight: float = 0.0  # of multi-view consistency
+
+    def smoothing(self, step: Step, fraction: float) -> Smoothing | None:
+        if fraction < self.smoothing_from or not self.smoothing_every or step.number % self.smoothing_every:
+            return None
+        return Smoothing(self.normal_weight, self.median_share)
 
     def rates(self, step: Step, splats: int) -> Rates:
         gentle = min(1.0, (_SHORT_RUN / step.expected_total) ** self.patience)

@@ -8,6 +8,7 @@ from nvs.geometry.harmonics import CONSTANT
 from nvs.kernels.splat_layout import MAX_TERMS
 from nvs.models.interface import WHITE, Colour
 from nvs.models.learning import TrainingSet
+from nvs.models.plane_sweep import sweep_surface
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.table import pack
 from nvs.models.surface_gaps import fill_gaps
@@ -20,11 +21,15 @@ _LARGEST = 0.05  # of the distance to the nearest camera
 _NEAR = 0.05  # of the points' typical distance to the nearest camera
 
 
-def first_splats(data: TrainingSet, most: int, random: np.random.Generator) -> SplatModel:
+def first_splats(data: TrainingSet, most: int, dense: bool, random: np.random.Generator) -> SplatModel:
     """One round splat on each of up to `most` points, about as large as the gaps between them."""
     points, colours = surface_points(data, min(_GUESSED_POINTS, most), random)
+    guessed = len(points) > len(data.points)  # those leave no gaps
+    if dense:
+        swept, swept_colours = sweep_surface(data.photos, points)
+        points, colours = np.concatenate([points, swept]), np.concatenate([colours, swept_colours])
     chosen = random.permutation(len(points))[:most]
-    if len(points) == len(data.points):  # guessed ones leave no gaps
+    if not guessed:
         added, added_colours = fill_gaps(data.photos, points, random)
         chosen = np.concatenate([len(points) + np.arange(len(added)), chosen])[:most]
         points, colours = np.concatenate([points, added]), np.concatenate([colours, added_colours])

@@ -25,6 +25,7 @@ from nvs.kernels.binning import bin_splats
 from nvs.kernels.compositing import distortion_loss, ray_sums, ray_weights
 from nvs.kernels.field_layout import FEATURES, grid_levels, weight_count
 from nvs.kernels.field_trial import NETWORKS, run_field_trial
+from nvs.kernels.fusion_trial import run_fusion_trial
 from nvs.kernels.gpu.compiling import Kernel, Pointer
 from nvs.kernels.hash_grid import grid_features
 from nvs.kernels.histograms import interlevel_loss, resample
@@ -85,6 +86,7 @@ def compile_launches(target, work):
 def trials():
     for geometry in (False, True):
         run_trial(torch.device("cpu"), geometry=geometry)
+    run_fusion_trial(torch.device("cpu"))
     run_field_trial(torch.device("cpu"), (*NETWORKS, *_FLOAT32_NETWORKS))
 
 

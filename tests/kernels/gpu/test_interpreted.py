@@ -53,6 +53,14 @@ def test_exposure(compare):
     compare(comparisons.compare_exposure, "cpu", 0, 37, 20)
 
 
+def test_consistency(compare):
+    compare(comparisons.compare_consistency, "cpu", 0, 37, 20)
+
+
+def test_fusion(compare):
+    compare(comparisons.compare_fusion, "cpu", 9, 9)
+
+
 def test_selection(compare):
     compare(comparisons.compare_selection, "cpu", 0)
 

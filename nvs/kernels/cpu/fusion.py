@@ -1,0 +1,65 @@
+"""Fusion on the CPU: one vector is two rows of a block."""
+
+import numpy as np
+from torch import Tensor
+
+from nvs.kernels.cpu.access import Memory, accumulate, broadcast, gather, load
+from nvs.kernels.cpu.compiling import Kernel, bind, inline
+from nvs.kernels.cpu.integers import truncated
+from nvs.kernels.cpu.jobs import Jobs
+from nvs.kernels.cpu.simd import LANES, Vec, any_lane, floor, full
+from nvs.kernels.formulas import fusion
+from nvs.kernels.volume_layout import SIDE, VOXELS
+
+_JOB = 32  # blocks
+_WITHIN = np.indices((SIDE,) * 3, np.float32).ravel()
+
+_pixel_square, _verdict = bind(fusion.pixel_square), bind(fusion.verdict)
+
+
+@inline
+def _row(matrix: Memory, at: int, x: Vec, y: Vec, z: Vec) -> Vec:
+    partial = broadcast(matrix, at + 3) + broadcast(matrix, at) * x
+    return partial + broadcast(matrix, at + 1) * y + broadcast(matrix, at + 2) * z
+
+
+@Kernel
+def _fuse(
+    jobs: Jobs,
+    totals: Memory,
+    corners: Memory,
+    chosen: Memory,
+    projection: Memory,
+    depth: Memory,
+    trust: Memory,
+    width: int,
+    truncation: float,
+) -> None:
+    columns, rows = full(width), full(len(depth) // width)
+    for job in jobs:
+        for block in chosen[job * _JOB : job * _JOB + _JOB]:
+            for voxel in range(0, VOXELS, LANES):
+                x = load(_WITHIN, voxel) + broadcast(corners, 3 * block)
+                y = load(_WITHIN, VOXELS + voxel) + broadcast(corners, 3 * block + 1)
+                z = load(_WITHIN, 2 * VOXELS + voxel) + broadcast(corners, 3 * block + 2)
+                projected = _row(projection, 0, x, y, z), _row(projection, 4, x, y, z), _row(projection, 8, x, y, z)
+                (column, row), fractions = _pixel_square(projected, columns, rows)
+                at = truncated(row) * width + truncated(column)
+                square = (
+                    gather(depth, at),
+                    gather(depth, at + 1),
+                    gather(depth, at + width),
+                    gather(depth, at + width + 1),
+                )
+                distance, weight = _verdict(square, fractions, projected[2], full(truncation))
+                if any_lane(weight > 0.0):
+                    nearest = at + truncated(floor(fractions[1] + 0.5) * columns + floor(fractions[0] + 0.5))
+                    weight *= gather(trust, nearest)
+                    accumulate(totals, 2 * VOXELS * block + voxel, weight * distance)
+                    accumulate(totals, 2 * VOXELS * block + VOXELS + voxel, weight)
+
+
+def fuse_depth(
+    totals: Tensor, corners: Tensor, chosen: Tensor, projection: Tensor, depth: Tensor, trust: Tensor, truncation: float
+) -> None:
+    _fuse(totals, corners, chosen, projection, depth, trust, depth.shape[1], truncation, jobs=-(-len(chosen) // _JOB))
