@@ -19,6 +19,7 @@ __all__ = [
     "demo",
     "eval",
     "export_mesh",
+    "export_points",
     "export_splats",
     "info",
     "load",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from nvs.api.demo import demo
     from nvs.api.eval import eval
     from nvs.api.export_mesh import export_mesh
+    from nvs.api.export_points import export_points
     from nvs.api.export_splats import export_splats
     from nvs.api.info import info
     from nvs.api.load import Picture, Scene, load

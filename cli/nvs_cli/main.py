@@ -12,6 +12,7 @@ import nvs
 from nvs_cli.commands.demo import demo
 from nvs_cli.commands.eval import eval
 from nvs_cli.commands.export_mesh import export_mesh
+from nvs_cli.commands.export_points import export_points
 from nvs_cli.commands.export_splats import export_splats
 from nvs_cli.commands.info import info
 from nvs_cli.commands.process import process
@@ -41,7 +42,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (process, train, view, render, export_mesh, export_splats, eval, info, run, demo):
+for command in (process, train, view, render, export_mesh, export_splats, export_points, eval, info, run, demo):
     app.command()(command)
 
 

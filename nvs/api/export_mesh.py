@@ -1,23 +1,33 @@
-"""`nvs export-mesh`: a coloured triangle mesh of a trained run."""
+"""`nvs export-mesh`: a textured triangle mesh of a trained run."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from pathlib import Path
 
 import numpy as np
 
-from nvs.api.arguments import check_choice, check_count
+from nvs.api.arguments import MOST_COUNT, check_choice, check_count
+from nvs.api.cropping import choose_box
 from nvs.api.destinations import check_destination, writing
 from nvs.api.loading import load_run
+from nvs.api.surfaces import check_gps, check_surface_options, for_file, surface_of
 from nvs.errors import NvsError
-from nvs.formats.mesh import MESH_FORMATS, write_mesh
+from nvs.formats.mesh import Texture
+from nvs.formats.mesh_files import MESH_FORMATS, MeshFormat
+from nvs.formats.png import write_png
+from nvs.meshing.atlas import MAX_SIDE, MIN_SIDE
 from nvs.meshing.finishing import Reconstruction
 from nvs.meshing.marching_cubes import mesh_by_marching_cubes
-from nvs.meshing.sightings import MAX_RESOLUTION, MIN_RESOLUTION
+from nvs.meshing.review import review_mesh
+from nvs.meshing.shots import PhotoShots
+from nvs.meshing.sightings import Wishes
 from nvs.meshing.tsdf import mesh_by_tsdf
 
+_FEWEST_FACES = 100
+_TEXTURED_FACES, _PLAIN_FACES = 400_000, 1_000_000  # by default; without a texture, vertices must carry the detail
 _METHODS: dict[str, Callable[..., Reconstruction]] = {"tsdf": mesh_by_tsdf, "marching-cubes": mesh_by_marching_cubes}
 
 
@@ -32,6 +42,13 @@ class ExportMeshResult:
     resolution: int
     voxel_size: float  # in the scene's units
     level: float | None  # of the model's density or distance; None for tsdf
+    texture_size: int | None  # None if the colours are at the vertices
+    size: tuple[float, float, float]  # along the file's axes, in the scene's units
+    bytes: int  # with any material and texture files
+    preview: Path
+    split: str  # test or train: the photos that the next two compare it with
+    psnr: float | None  # dB, where it covers them; None if it covers none
+    coverage: float  # the share of their solid pixels that it covers
 
 
 def export_mesh(
@@ -43,42 +60,88 @@ def export_mesh(
     output: str | Path | None = None,
     resolution: int | None = None,
     level: float | None = None,
+    faces: int | None = None,
+    watertight: bool = False,
+    texture: bool = True,
+    texture_size: int | None = None,
+    bounds: Sequence[float] | None = None,
+    crop: bool = True,
     frame: str = "upright",
     gps: bool = False,
 ) -> ExportMeshResult:
-    """Write a run's surface, with vertex colours, to a .glb, .obj or .ply file; by default exports/RUN.glb.
+    """Write a run's surface to a .glb, .obj or .ply file, by default exports/RUN.glb, and a preview picture beside it.
 
     `resolution` is the number of voxels along the scene's longest side; by default it follows the photos' detail.
     `method` is tsdf, which fuses rendered depth, or marching-cubes, which follows one `level` of the model's density;
     by default the level that agrees best with rendered depth.
+    `faces` is the most that it may have. `watertight` closes it, for printing.
+    `texture` bakes the photos into a square of `texture_size` texels. Without it, and in a .ply, vertices hold colours.
+    `bounds` is a box to keep, (x0, y0, z0, x1, y1, z1), in the project frame or with `frame` source in the source's.
+    Without it, `crop` says whether to use the box that the viewer saved.
     `frame` is upright, for the axes customary in the format, or source, for a posed input's own coordinates.
     `gps` writes where on Earth the origin is into the file, which otherwise gives no place away.
     """
-    check_choice("--method", method, _METHODS)
-    check_choice("--frame", frame, ("upright", "source"))
-    if resolution is not None:
-        check_count("--resolution", resolution, MIN_RESOLUTION, MAX_RESOLUTION)
-    if level is not None and method != "marching-cubes":
-        raise NvsError(f"--level means nothing to --method {method}. Leave it out, or add --method marching-cubes.")
-    if level is not None and not (isinstance(level, Real) and math.isfinite(level)):
-        raise NvsError(f"--level must be a finite number, not {level!r}. Leave it out to have one chosen.")
-    if output is not None and Path(output).suffix.lower() not in MESH_FORMATS:
-        raise NvsError(f"Cannot tell a mesh format from the name {output}. End it in one of {', '.join(MESH_FORMATS)}.")
+    check_surface_options(frame, resolution, bounds)
+    build, file_format = _method(method, level), _format_of(output)
+    textured = texture and file_format.holds_texture
+    if faces is not None:
+        check_count("--faces", faces, _FEWEST_FACES, MOST_COUNT)
+    if texture_size is not None:
+        check_count("--texture-size", texture_size, MIN_SIDE, MAX_SIDE)
+        if not textured:
+            raise NvsError("--texture-size needs a texture, which --no-texture and .ply files lack. Leave it out.")
     opened, model = load_run(project, run, device)
-    if gps and opened.project.gps_origin is None:
-        raise NvsError("The project has no GPS position: its photos had none that could place it. Leave out --gps.")
+    check_gps(opened.project, gps)
     output = opened.project.exports_folder / f"{opened.name}.glb" if output is None else Path(output)
-    check_destination(opened.project, output, is_folder=False)
+    files = [output, *(file_format.companions(output) if textured else ())]
+    preview = output.with_name(f"{output.name}.preview.png")
+    for path in (*files, preview):
+        check_destination(opened.project, path, is_folder=False)
 
-    options: dict[str, float] = {} if level is None else {"level": float(level)}
-    built = _METHODS[method](model, opened.training_views, resolution, has_alpha=opened.project.has_alpha, **options)
-    upright = MESH_FORMATS[output.suffix.lower()].upright
-    mesh = built.mesh.transformed(upright if frame == "upright" else np.linalg.inv(opened.project.source_to_project))
-    if gps:
-        mesh = replace(mesh, facts={"gps_origin": opened.project.gps_origin})
+    box = choose_box(opened.project, bounds, frame, crop)
+    wishes = Wishes(resolution, box, faces or (_TEXTURED_FACES if textured else _PLAIN_FACES), watertight)
+    painter = surface_of(opened, model, build, wishes)
+    mesh = painter.with_texture(texture_size) if textured else painter.with_vertex_colours()
+    review = review_mesh(mesh, PhotoShots(opened.held_out_views or opened.training_views, opened.corrections))
+    mesh = for_file(mesh, opened.project, frame, file_format.upright, gps)
     with writing(output):
-        write_mesh(output, mesh)
-    counts = len(mesh.vertices), len(mesh.faces)
+        file_format.write(output, mesh)
+    with writing(preview):
+        write_png(preview, review.picture)
+    x, y, z = np.ptp(mesh.vertices, axis=0).tolist()
     return ExportMeshResult(
-        opened.name, method, frame, output, *counts, built.resolution, built.voxel_size, built.level
+        run=opened.name,
+        method=method,
+        frame=frame,
+        output=output,
+        vertices=len(mesh.vertices),
+        faces=len(mesh.faces),
+        resolution=painter.surface.resolution,
+        voxel_size=painter.surface.voxel_size,
+        level=painter.surface.level,
+        texture_size=len(mesh.colours.picture) if isinstance(mesh.colours, Texture) else None,
+        size=(x, y, z),
+        bytes=sum(path.stat().st_size for path in files),
+        preview=preview,
+        split="test" if opened.config.held_out else "train",
+        psnr=review.psnr,
+        coverage=review.coverage,
     )
+
+
+def _method(name: str, level: float | None) -> Callable[..., Reconstruction]:
+    check_choice("--method", name, _METHODS)
+    if level is None:
+        return _METHODS[name]
+    if name != "marching-cubes":
+        raise NvsError(f"--level means nothing to --method {name}. Leave it out, or add --method marching-cubes.")
+    if not (isinstance(level, Real) and math.isfinite(level)):
+        raise NvsError(f"--level must be a finite number, not {level!r}. Leave it out to have one chosen.")
+    return partial(_METHODS[name], level=float(level))
+
+
+def _format_of(output: str | Path | None) -> MeshFormat:
+    suffix = ".glb" if output is None else Path(output).suffix.lower()
+    if suffix not in MESH_FORMATS:
+        raise NvsError(f"Cannot tell a mesh format from the name {output}. End it in one of {', '.join(MESH_FORMATS)}.")
+    return MESH_FORMATS[suffix]

@@ -16,6 +16,7 @@ from PIL import Image, ImageCms
 from nvs.errors import NvsError
 from nvs.formats.files import replacing
 from nvs.formats.picture_info import PictureInfo, describe
+from nvs.formats.srgb import to_linear
 
 JPEG_SUFFIXES = (".jpg", ".jpeg")
 LOSSY_SUFFIXES = (*JPEG_SUFFIXES, ".heic", ".heif", ".hif", ".webp")
@@ -119,7 +120,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 def _p3_to_srgb(pixels: np.ndarray) -> np.ndarray:
     levels = np.arange(256, dtype=np.float32) / 255
-    linear = np.where(levels > 0.04045, ((levels + 0.055) / 1.055) ** 2.4, levels / 12.92)
+    linear = to_linear(levels)
     steps = (linear[1:] + linear[:-1]) / 2
     return np.stack([np.searchsorted(steps, linear[row] @ _P3_TO_SRGB.T).astype(np.uint8) for row in pixels])
 

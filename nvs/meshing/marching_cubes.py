@@ -6,15 +6,16 @@ the field decides.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.meshing.finishing import Reconstruction, finish_mesh
+from nvs.meshing.finishing import Reconstruction, finish_surface
 from nvs.meshing.level import Level, settle_level, shortfall
-from nvs.meshing.sightings import Sightings, gather_sightings
+from nvs.meshing.sightings import Sightings, Wishes, gather_sightings
 from nvs.meshing.tsdf import fused_volume
 from nvs.meshing.volume import BLOCK, Volume
 from nvs.models.interface import Model, ScalarField, Volumetric
@@ -29,7 +30,7 @@ _BLOCKS_AT_ONCE = 4096
 def mesh_by_marching_cubes(
     model: Model,
     views: Sequence[View],
-    resolution: int | None = None,
+    wishes: Wishes,
     *,
     has_alpha: bool = False,
     level: float | None = None,
@@ -40,12 +41,12 @@ def mesh_by_marching_cubes(
     field = model.scalar_field()
     if level is not None and field.level is None and level <= 0:
         raise NvsError(f"--level is a density, so it must be above 0, not {level:g}. Leave it out to have one chosen.")
-    sightings = gather_sightings(model, views, resolution, has_alpha)
+    sightings = gather_sightings(model, views, wishes, has_alpha)
     volume = fused_volume(sightings)
     with progress.task("Comparing levels with depth"):
         settled = settle_level(field, sightings, volume.truncation, level)
     _impose_field(volume, field, settled, sightings)
-    return Reconstruction(finish_mesh(volume, sightings), sightings.resolution, sightings.grid.voxel, settled.value)
+    return replace(finish_surface(volume, sightings, wishes), level=settled.value)
 
 
 def _impose_field(volume: Volume, field: ScalarField, level: Level, sightings: Sightings) -> None:

@@ -4,27 +4,40 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from nvs import progress
 from nvs.errors import NvsError
+from nvs.geometry.box import Box
 from nvs.geometry.paths import most_varied
 from nvs.meshing.depth_maps import DepthMap, Grid, render_depth_map
 from nvs.meshing.region import Region, find_region
-from nvs.models.interface import Model
+from nvs.models.interface import Model, Sunken
 from nvs.project.views import View
 from nvs.rendering.pictures import viewpoint_of
 from nvs.rendering.survey import depth_percentile, survey
 
 MIN_RESOLUTION, MAX_RESOLUTION = 32, 1024
 
-_MOST_BY_DEFAULT = 512
-_PIXELS_PER_VOXEL = 2
+_PIXELS_PER_VOXEL = 1.25
+_MOST_CELLS = 1e6  # of the surface, by default: squares of a voxel's side, each of which makes two or three faces
+_CELLS_PER_FACE = 20  # finer voxels would only add small tunnels, on which decimation must spend faces
 _MOST_VIEWS = 120
-# Of all depth maps together, up to the largest default resolution. A field takes microseconds to draw each, and among
-# many views, four times as many hardly change the mesh.
-_MOST_PIXELS = 10e6
+# Of all depth maps together, for that many cells. A field takes microseconds to draw each, and among many views, four
+# times as many hardly change the mesh.
+_MOST_PIXELS = 24e6
 _MOST_PIXELS_EACH = 2e6
 _TRAIN_LONGER = "Train for longer with `nvs train --time`"
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user asks of a surface."""
+
+    resolution: int | None = None  # by default, voxels are as fine as the photos can tell apart
+    crop: Box | None = None
+    faces: int | None = None  # at most
+    watertight: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,15 +46,24 @@ class Sightings:
     region: Region
     grid: Grid
     resolution: int  # voxels along the region's longest side
+    sunk: float  # voxels by which the maps typically lie behind the true surface
 
     @property
     def least_views(self) -> int:
-        """What only one of many views shows is a floater, or too poorly placed to keep."""
-        return 2 if len(self.maps) >= 8 else 1
+        """What only one or two of many views show is a floater, or too poorly placed to keep."""
+        return min(1 + len(self.maps) // 8, 3)
+
+    def witnesses(self, points: np.ndarray, reach: float) -> np.ndarray:
+        """[N]: how many maps have a surface within `reach` of points [N, 3]. In grid space."""
+        planar = self.maps[0].on_device(np.ascontiguousarray(points.T))
+        counts = torch.zeros_like(planar[0], dtype=torch.int16)
+        for depth_map in self.maps:
+            counts += depth_map.gaps(planar).abs_() < reach
+        return counts.cpu().numpy()
 
 
-def gather_sightings(model: Model, views: Sequence[View], resolution: int | None, has_alpha: bool) -> Sightings:
-    """Without a resolution, voxels are as fine as the photos can tell apart. `has_alpha` is the project's."""
+def gather_sightings(model: Model, views: Sequence[View], wishes: Wishes, has_alpha: bool) -> Sightings:
+    """`has_alpha` is the project's."""
     faint = not has_alpha
     with progress.task("Finding the scene's bounds"):
         distance = depth_percentile(survey(model, [viewpoint_of(view) for view in views], faint=faint), 50)
@@ -51,23 +73,29 @@ def gather_sightings(model: Model, views: Sequence[View], resolution: int | None
         glances = survey(model, [viewpoint_of(view) for view in views], _MOST_VIEWS // 2, faint=faint)
         if not any((glance.depth > 0).any() for glance in glances):
             raise NvsError(f"There is nothing to mesh: the model is not opaque anywhere. {_TRAIN_LONGER}.")
-        region = find_region(glances)
-    if resolution is None:
-        pixel = region.distance / np.median([view.camera.fx for view in views])
-        resolution = int(np.clip(region.longest_side / (_PIXELS_PER_VOXEL * pixel), MIN_RESOLUTION, _MOST_BY_DEFAULT))
-    grid = Grid(region.low, region.longest_side / resolution)
+        region = find_region(glances, wishes.crop)
+    pixel = region.distance / float(np.median([view.camera.fx for view in views]))
+    resolution = wishes.resolution or _usual_resolution(region, pixel, wishes.faces)
+    voxel = region.longest_side / resolution
+    grid = Grid(region.low - 1.5 * voxel, voxel)  # so that a closed surface has voxels outside it
     maps = [
         render_depth_map(model, view, _map_scale(view, len(views), region, grid), grid, faint)
         for view in progress.track("Rendering depth", views)
     ]
-    return Sightings(maps, region, grid, resolution)
+    return Sightings(maps, region, grid, resolution, model.sunk * pixel / voxel if isinstance(model, Sunken) else 0)
+
+
+def _usual_resolution(region: Region, pixel: float, faces: int | None) -> int:
+    cells = min(_MOST_CELLS, _CELLS_PER_FACE * (faces or np.inf))
+    voxel = max(_PIXELS_PER_VOXEL * pixel, (region.area / cells) ** 0.5)
+    return int(np.clip(region.longest_side / voxel, MIN_RESOLUTION, MAX_RESOLUTION))
 
 
 def _map_scale(view: View, view_count: int, region: Region, grid: Grid) -> float:
     """Of a depth map against its photo. More pixels than the voxels can use would cost time and add nothing."""
     camera = view.camera
     wanted = _PIXELS_PER_VOXEL * region.distance / (grid.voxel * camera.fx)
-    in_all = _MOST_PIXELS * max(1, region.longest_side / grid.voxel / _MOST_BY_DEFAULT) ** 2
+    in_all = _MOST_PIXELS * float(np.clip(region.area / grid.voxel**2 / _MOST_CELLS, 1, 3))
     affordable = min(in_all / view_count, _MOST_PIXELS_EACH) / (camera.width * camera.height)
     return min(wanted, affordable**0.5)
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from nvs.errors import NvsError
-from nvs.meshing.finishing import Reconstruction, finish_mesh
-from nvs.meshing.sightings import Sightings, gather_sightings, require_some
+from nvs.meshing.finishing import Reconstruction, finish_surface
+from nvs.meshing.sightings import Sightings, Wishes, gather_sightings, require_some
 from nvs.meshing.volume import Volume, choose_truncation, find_blocks, fuse
 from nvs.models.interface import Model
 from nvs.project.views import View
@@ -12,11 +12,9 @@ from nvs.project.views import View
 _MOST_BLOCKS = 262_144  # all of a 512^3 grid, at 4 kB each
 
 
-def mesh_by_tsdf(
-    model: Model, views: Sequence[View], resolution: int | None = None, *, has_alpha: bool = False
-) -> Reconstruction:
-    sightings = gather_sightings(model, views, resolution, has_alpha)
-    return Reconstruction(finish_mesh(fused_volume(sightings), sightings), sightings.resolution, sightings.grid.voxel)
+def mesh_by_tsdf(model: Model, views: Sequence[View], wishes: Wishes, *, has_alpha: bool = False) -> Reconstruction:
+    sightings = gather_sightings(model, views, wishes, has_alpha)
+    return finish_surface(fused_volume(sightings), sightings, wishes)
 
 
 def fused_volume(sightings: Sightings) -> Volume:

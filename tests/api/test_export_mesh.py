@@ -3,8 +3,10 @@ import json
 import numpy as np
 import pytest
 import trimesh
+from PIL import Image
 
 from nvs.api.export_mesh import export_mesh
+from nvs.api.export_points import export_points
 from nvs.errors import NvsError
 from nvs.synthetic.still_life import still_life
 from tests.cli.running import invoke
@@ -29,13 +31,40 @@ def test_each_format_stands_in_its_frame(run, tmp_path, name, frame):
     result = export_mesh(output=name and tmp_path / name, resolution=48, frame=frame)
     assert result.output == tmp_path / (name or "exports/exact.glb")
     mesh = trimesh.load_mesh(result.output, process=False)
-    assert (len(mesh.vertices), len(mesh.faces)) == (result.vertices, result.faces)
+    assert (len(np.unique(mesh.vertices, axis=0)), len(mesh.faces)) == (result.vertices, result.faces)
+    assert result.size == pytest.approx(mesh.extents, rel=1e-3) and (result.texture_size is None) == (name == "a.PLY")
     points = mesh.vertices
     if frame == "source":
         points = trimesh.transform_points(points, np.linalg.inv(PROJECT_TO_MAP))
     elif name != "a.PLY":
         points = points[:, [0, 2, 1]] * (1, -1, 1)
     assert np.percentile(MODEL.scene.distance(points), 95) < result.voxel_size
+
+
+def test_it_reports_how_well_it_matches_the_photos_and_keeps_to_its_faces(run):
+    fine, coarse = export_mesh(resolution=96), export_mesh(faces=100, texture=False)
+    assert fine.psnr > 21 > coarse.psnr and fine.coverage > 0.9 and 90 <= coarse.faces <= 100
+    assert coarse.bytes == coarse.output.stat().st_size and np.array(Image.open(coarse.preview)).std() > 10
+
+
+def test_bounds_are_in_the_frame_asked_for(run, tmp_path):
+    low = PROJECT_TO_MAP[:3, 3]
+    result = export_mesh(output=tmp_path / "a.ply", resolution=32, frame="source", bounds=(*(low - 0.25), *(low + 0.3)))
+    mesh = trimesh.load_mesh(result.output)
+    assert (np.abs(mesh.bounds - low - 0.025) <= 0.275 + 1e-6).all() and mesh.extents.min() > 0.4
+
+
+def test_points_lie_on_the_surface_and_face_out_of_it(run, monkeypatch):
+    serve(monkeypatch, "export_points", run, MODEL)
+    result = export_points(resolution=64)
+    cloud = trimesh.load(result.output)
+    rows = cloud.metadata["_ply_raw"]["vertex"]["data"]
+    outside = cloud.vertices + 0.5 * result.voxel_size * np.column_stack([rows["nx"], rows["ny"], rows["nz"]])
+    assert len(cloud.vertices) == result.points > 4000 and cloud.colors[:, :3].std() > 30
+    assert np.percentile(MODEL.scene.distance(cloud.vertices), 90) < 0.5 * result.voxel_size
+    assert np.mean(np.min([solid.shape.signed_distance(outside.T) for solid in MODEL.scene.solids], 0) > 0) > 0.95
+    with pytest.raises(NvsError, match=r"in \.ply"):
+        export_points(output="cloud.las")
 
 
 def test_marching_cubes_reports_a_level_that_repeats_the_mesh(run, monkeypatch):
@@ -69,6 +98,10 @@ def test_the_projects_points_are_not_written_over(run, tmp_path):
         ({"method": "marching-cubes", "level": "high"}, "finite number"),
         ({"frame": "world"}, "upright, source"),
         ({"resolution": 4096}, "from 32 to 1024"),
+        ({"faces": 3}, "--faces"),
+        ({"texture_size": 100_000}, "from 256 to 8192"),
+        ({"texture_size": 512, "output": "a.ply"}, "needs a texture"),
+        ({"bounds": (0, 0, 0, 1, 1)}, "--bounds"),
         ({"output": "a.stl"}, ".glb, .obj, .ply"),
     ],
 )

@@ -1,4 +1,4 @@
-// Screenshots in headless Chromium: of splat files as Spark draws them, and of the pages that nvs exports.
+// Screenshots in headless Chromium: of splat files as Spark draws them, of meshes as three.js does, and of the pages that nvs exports.
 // Usage: node browser.mjs JOB.json, where the job is { modules, chromium, shots }. Prints what went wrong as JSON.
 
 import { readFileSync } from "node:fs";
@@ -23,7 +23,7 @@ async function drawWithSpark({ name, width, height, fov, pose, background, setti
   const scene = new three.Scene(), camera = new three.PerspectiveCamera(fov, width / height, 0.1, 1e5);
   scene.background = new three.Color().setRGB(...background, three.SRGBColorSpace);
   new three.Matrix4().set(...pose).decompose(camera.position, camera.quaternion, camera.scale);
-  const spark = new SparkRenderer({ renderer, ...settings }), mesh = new SplatMesh({ url: `/splats/${name}` });
+  const spark = new SparkRenderer({ renderer, ...settings }), mesh = new SplatMesh({ url: `/files/${name}` });
   // Y is up in three.js. This half turn is what Spark's users give a .ply or .splat, and nothing else is turned.
   if (!name.endsWith(".spz")) mesh.quaternion.set(1, 0, 0, 0);
   scene.add(spark, mesh);
@@ -34,15 +34,27 @@ async function drawWithSpark({ name, width, height, fov, pose, background, setti
   renderer.render(scene, camera);
 }
 
-async function sparkShot(page, shot) {
+async function drawMesh({ name, width, height, fov, pose, background }) {
+  const [three, { GLTFLoader }] = await Promise.all([import("three"), import("three/addons/loaders/GLTFLoader.js")]);
+  const renderer = new three.WebGLRenderer({ antialias: true, preserveDrawingBuffer: true });
+  renderer.setSize(width, height);
+  document.body.append(renderer.domElement);
+  const { scene } = await new GLTFLoader().loadAsync(`/files/${name}`);
+  const camera = new three.PerspectiveCamera(fov, width / height, 0.1, 1e3);
+  new three.Matrix4().set(...pose).decompose(camera.position, camera.quaternion, camera.scale);
+  renderer.setClearColor(new three.Color().setRGB(...background, three.SRGBColorSpace));
+  renderer.render(scene, camera);
+}
+
+async function threeShot(page, shot) {
   await page.route("**/*", (route) => {
     const path = new URL(route.request().url()).pathname;
-    if (path !== "/") return route.fulfill({ path: path.startsWith("/splats/") ? shot.file : join(job.modules, path) });
+    if (path !== "/") return route.fulfill({ path: path.startsWith("/files/") ? shot.file : join(job.modules, path) });
     const body = `<script type="importmap">${JSON.stringify({ imports: IMPORTS })}</script><body style="margin:0">`;
     return route.fulfill({ contentType: "text/html", body });
   });
   await page.goto(ORIGIN);
-  await page.evaluate(drawWithSpark, shot);
+  await page.evaluate(shot.name.endsWith(".glb") ? drawMesh : drawWithSpark, shot);
   await page.screenshot({ path: shot.picture });
 }
 
@@ -70,7 +82,7 @@ try {
     const page = await browser.newPage({ viewport: { width: shot.width, height: shot.height } });
     page.setDefaultTimeout(120_000);
     page.on("pageerror", (error) => problems.push(error.message));
-    await (shot.name.endsWith(".html") ? pageShot : sparkShot)(page, shot);
+    await (shot.name.endsWith(".html") ? pageShot : threeShot)(page, shot);
     await page.close();
   }
 } finally {

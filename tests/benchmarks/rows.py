@@ -10,6 +10,7 @@ from tests.benchmarks.captures import own_capture
 from tests.benchmarks.corrections import disturbed_exposures, disturbed_poses
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.measuring import measure, nvs
+from tests.benchmarks.meshes import default_export, demo_surface, lego_mesh, lego_surface, lego_texture
 from tests.benchmarks.references import Scorer, Yardstick
 from tests.benchmarks.splat_files import splat_files
 from tests.benchmarks.viewer import in_chromium, viewer_speed, watching_cost
@@ -94,19 +95,6 @@ def field_step(bench, folder, *, row, most_ms=None):
     ]
 
 
-def lego_mesh(bench, folder, *, row, method, least_on_surface, most_stray=None):
-    common, mesh = ("-p", folder.with_name(row) / "project", "--device", bench.device), folder / "mesh.ply"
-    exported = nvs("export-mesh", "--method", method, "--frame", "source", "-o", mesh, *common)
-    score = bench.scorer.score("mesh", mesh, bench.data / "lego")
-    return [
-        Figure("on the surface, %", score.get("on_surface_pct"), at_least=least_on_surface),
-        Figure("stray, %", score.get("stray_pct"), at_most=most_stray),
-        Figure("faces", exported.result["faces"]),
-        Figure("wall time, s", exported.seconds),
-        Figure("peak memory, GB", exported.peak_gb),
-    ]
-
-
 def main_job(bench, folder):
     allowed, device = bench.yardstick.scaled(15 * 60), ("--device", bench.device)
     commands = {
@@ -161,10 +149,18 @@ ROWS = {
     "fox480": Row(partial(quality, scene="fox480", least_psnr=30.8), ("fox480",)),
     "garden": Row(partial(quality, scene="garden", least_psnr=26.2), ("garden",)),
     "lego": Row(partial(quality, scene="lego", least_psnr=34.3), ("lego",)),
-    "lego-mesh": Row(partial(lego_mesh, row="lego", method="tsdf", least_on_surface=82), ("lego",), "lego"),
+    "lego-mesh": Row(
+        partial(lego_mesh, row="lego", method="tsdf", least_on_surface=86, most_stray=0.7), ("lego",), "lego"
+    ),
     "lego-cubes": Row(partial(_cubes, row="lego"), ("lego",), "lego"),
     "demo": Row(demo, ()),
     "fox-main-job": Row(main_job, ("fox",), by_default=False),
+    "lego-export": Row(partial(default_export, row="lego"), ("lego",), "lego", False),
+    "lego-texture": Row(partial(lego_texture, row="lego-export"), ("lego",), "lego-export", False),
+    "garden-export": Row(partial(default_export, row="garden"), ("garden",), "garden", False),
+    "fox-export": Row(partial(default_export, row="fox-main-job"), ("fox",), "fox-main-job", False),
+    "lego-surface": Row(partial(lego_surface, method="splat", least_on_surface=90), ("lego",), by_default=False),
+    "demo-surface": Row(demo_surface, (), by_default=False),
     "banana": Row(partial(own_capture, source="banana", least_posed=100), ("banana",), by_default=False),
     "beach": Row(partial(own_capture, source="beach", least_posed=100, gps=True), ("beach",), by_default=False),
     "can": Row(partial(own_capture, source="can/can.mp4", least_posed=95), ("can",), by_default=False),
@@ -179,6 +175,7 @@ ROWS = {
     "field-lego": _field_row("lego", 10, 31),
     "field-step-object": Row(partial(field_step, row="field-lego"), ("lego",), "field-lego", False),
     "field-lego-cubes": Row(partial(_cubes, row="field-lego"), ("lego",), "field-lego", False),
+    "field-lego-surface": Row(partial(lego_surface, method="field", least_on_surface=None), ("lego",), None, False),
     "field-fern": _field_row("fern", 10, 23.5),
     "field-garden": _field_row("garden", 10, 23),
     "field-fox480": _field_row("fox480", 10, 27),

@@ -14,7 +14,13 @@ from PIL import Image
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.measuring import CHECKOUT, BenchError, measure
 
-_PACKAGES = ("@playcanvas/splat-transform@2.7.1", "@sparkjsdev/spark@2.4.0", "three@0.188.0", "playwright-core@1.66.1")
+_PACKAGES = (
+    "@playcanvas/splat-transform@2.7.1",
+    "@sparkjsdev/spark@2.4.0",
+    "three@0.188.0",
+    "playwright-core@1.66.1",
+    "gltf-validator@2.0.0-dev.3.10",
+)
 _LEAST_PSNR = {"ply": 45, "spz": 35, "splat": None}
 _AS_MOST_VIEWERS = {"preBlurAmount": 0.3, "blurAmount": 0, "sortRadial": False}  # Spark's default is to anti-alias
 

@@ -2,10 +2,15 @@ import numpy as np
 import pytest
 import trimesh
 
-from nvs.formats.mesh import Mesh, write_mesh
+from nvs.formats.mesh import Mesh, Texture
+from nvs.formats.mesh_files import MESH_FORMATS
 
 BALL = trimesh.creation.icosphere(1)
 COLOURS = np.random.default_rng(0).integers(0, 256, (len(BALL.vertices), 3), np.uint8)
+
+
+def write_mesh(path, mesh):
+    MESH_FORMATS[path.suffix].write(path, mesh)
 
 
 @pytest.mark.parametrize("suffix", [".ply", ".obj", ".glb"])
@@ -25,3 +30,15 @@ def test_gltf_colours_are_linear_under_a_plain_white_material(tmp_path):
     np.testing.assert_allclose(read.visual.vertex_attributes["color"][0], (1, 0.21586, 0.003035), rtol=1e-3)
     assert (read.visual.material.baseColorFactor == 255).all() and read.visual.material.metallicFactor == 0
     np.testing.assert_allclose(read.vertex_normals, BALL.vertices, atol=0.02)
+
+
+@pytest.mark.parametrize("name", ["a.glb", "a.obj", "-my scan #2 ü.obj"])
+def test_another_reader_finds_each_corner_its_colour_in_the_texture(tmp_path, name):
+    picture = np.kron([[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [90, 90, 90]]], np.ones((16, 16, 1))).astype(np.uint8)
+    quarters = np.random.default_rng(0).integers(0, 2, (BALL.faces.size, 2))  # column, row
+    texture = Texture(picture, 0.25 + quarters / 2, np.arange(BALL.faces.size).reshape(-1, 3))
+    write_mesh(tmp_path / name, Mesh(BALL.vertices, BALL.faces, texture))
+    read = trimesh.load_mesh(tmp_path / name, process=False)
+    np.testing.assert_allclose(read.triangles, BALL.triangles, atol=1e-5)
+    colours = read.visual.to_color().vertex_colors[read.faces.ravel(), :3]
+    np.testing.assert_allclose(colours, picture[16 * quarters[:, 1], 16 * quarters[:, 0]], atol=3)

@@ -13,9 +13,9 @@ from nvs.synthetic.shapes import Sphere
 from tests.support.exact_model import ExactModel
 
 
-def plain(*shapes):
+def plain(*shapes, texel=0.1):
     """A model whose colour tells the position."""
-    return ExactModel(Scene([Solid(shape, lambda points: 0.5 + 0.3 * np.sin(points), 0.1) for shape in shapes]))
+    return ExactModel(Scene([Solid(shape, lambda points: 0.5 + 0.3 * np.sin(points), texel) for shape in shapes]))
 
 
 def views_from(positions, targets):

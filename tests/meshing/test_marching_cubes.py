@@ -5,8 +5,9 @@ import pytest
 
 from nvs import progress
 from nvs.errors import NvsError
+from nvs.meshing.fragments import in_cavities
 from nvs.meshing.marching_cubes import mesh_by_marching_cubes
-from nvs.meshing.surface import in_cavities
+from nvs.meshing.sightings import Wishes
 from nvs.synthetic.shapes import Box
 from tests.meshing.scenes import ALL_ROUND, BALL, as_trimesh, plain, views_from
 from tests.support.exact_model import ExactVolume, soft_edge
@@ -16,15 +17,15 @@ SCENE = plain(BALL).scene
 
 
 def ball(profile, fixed_level=None, **options):
-    return mesh_by_marching_cubes(ExactVolume(SCENE, profile, fixed_level), VIEWS, 64, **options)
+    return mesh_by_marching_cubes(ExactVolume(SCENE, profile, fixed_level), VIEWS, Wishes(64), **options)
 
 
 def radii(built):
-    return np.linalg.norm(built.mesh.vertices, axis=1)
+    return np.linalg.norm(built.vertices, axis=1)
 
 
 def assert_one_closed_surface(built):
-    surface = as_trimesh(built.mesh)
+    surface = as_trimesh(built)
     assert surface.is_watertight and surface.body_count == 1 and surface.euler_number == 2
     assert surface.volume == pytest.approx(4 / 3 * np.pi, rel=0.1)
 
@@ -36,7 +37,6 @@ def test_the_level_is_the_density_at_the_rendered_surface(at_surface):
     errors = np.abs(radii(built) - 1) / built.voxel_size
     assert np.median(errors) < 0.1 and errors.max() < 0.6
     assert_one_closed_surface(built)
-    assert np.median(np.abs(built.mesh.colours - 255 * SCENE.skins[0].at(built.mesh.vertices.T).T)) < 4
 
 
 @pytest.mark.parametrize("depth", [-0.03, 0.04])
@@ -79,8 +79,8 @@ def test_fog_that_the_cameras_see_through_or_never_see_is_left_out():
 
     positions = np.array([(x, -3, z) for x in np.linspace(-2, 2, 5) for z in (0, 0.4)])
     model = ExactVolume(plain(Box((0, 1, 0), (9, 1, 3))).scene, profile)
-    built = mesh_by_marching_cubes(model, views_from(positions, np.add(positions, (0, 1, 0))), 160)
-    surface = as_trimesh(built.mesh)
+    built = mesh_by_marching_cubes(model, views_from(positions, np.add(positions, (0, 1, 0))), Wishes(160))
+    surface = as_trimesh(built)
     np.testing.assert_allclose(surface.vertices[:, 1], 0, atol=0.3 * built.voxel_size)
     assert (surface.face_normals[:, 1] < -0.9).all() and surface.extents[0] > 6
 
@@ -88,7 +88,7 @@ def test_fog_that_the_cameras_see_through_or_never_see_is_left_out():
 def test_the_level_follows_the_scenes_scale():
     model = ExactVolume(SCENE, soft_edge(20, width=0.1), scale=1e-3, shift=(0.01, 0, 0))
     views = [replace(view, camera=model.placed(view.camera)) for view in VIEWS]
-    assert mesh_by_marching_cubes(model, views, 48).level == pytest.approx(20e3, rel=0.1)
+    assert mesh_by_marching_cubes(model, views, Wishes(48)).level == pytest.approx(20e3, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ from PIL import Image
 from scipy.spatial import KDTree
 
 from nvs.errors import NvsError
+from nvs.geometry.box import Box as Crop
+from nvs.meshing.sightings import Wishes
 from nvs.meshing.tsdf import mesh_by_tsdf
 from nvs.synthetic.shapes import Box, Sphere
 from nvs.synthetic.still_life import still_life
@@ -16,33 +18,33 @@ from tests.support.exact_run import exact_views
 
 
 def test_a_ball_comes_out_closed_outward_and_true_to_size():
-    built = mesh_by_tsdf(plain(BALL), ALL_ROUND, 90)
-    surface = as_trimesh(built.mesh)
+    built = mesh_by_tsdf(plain(BALL), ALL_ROUND, Wishes(90))
+    surface = as_trimesh(built)
     assert surface.is_watertight and surface.is_winding_consistent and surface.euler_number == 2
     assert surface.volume == pytest.approx(4 / 3 * np.pi, rel=0.03)
     assert np.abs(np.linalg.norm(surface.vertices, axis=1) - 1).max() < built.voxel_size
 
 
-def test_the_still_life_is_accurate_complete_and_rightly_coloured_without_its_backdrop():
+def test_the_still_life_is_accurate_and_complete():
     model = ExactModel(still_life())
     views = exact_views(model, Path(), 16, (160, 120))
-    built = mesh_by_tsdf(model, views, 160)
-    errors = model.scene.distance(built.mesh.vertices) / built.voxel_size
+    built = mesh_by_tsdf(model, views, Wishes(160))
+    errors = model.scene.distance(built.vertices) / built.voxel_size
     assert np.median(errors) < 0.15 and np.percentile(errors, 99) < 1.5
-    assert np.linalg.norm(built.mesh.vertices[:, :2], axis=1).max() < 3
 
     camera = exact_views(model, Path(), 7, (80, 60))[3].camera
     points = camera.position + camera.directions(camera.pixel_centres()) * model.scene.surface(camera).depth[..., None]
     subject = np.linalg.norm(points[..., :2], axis=-1) < 1.01
-    gaps, nearest = KDTree(built.mesh.vertices).query(points[subject])
+    gaps, _ = KDTree(built.vertices).query(points[subject])
     assert np.mean(gaps < 1.2 * built.voxel_size) > 0.97
-    assert np.median(np.abs(built.mesh.colours[nearest] - 255 * model.scene.picture(camera)[subject, :3])) < 12
 
 
 def test_a_wall_seen_from_one_side_has_no_back():
     positions = np.array([(x, -3, z) for x in np.linspace(-4, 4, 9) for z in (0, 0.4)])
-    built = mesh_by_tsdf(plain(Box((0, 1, 0), (9, 1, 3))), views_from(positions, np.add(positions, (0, 1, 0))), 100)
-    surface = as_trimesh(built.mesh)
+    built = mesh_by_tsdf(
+        plain(Box((0, 1, 0), (9, 1, 3))), views_from(positions, np.add(positions, (0, 1, 0))), Wishes(100)
+    )
+    surface = as_trimesh(built)
     np.testing.assert_allclose(surface.vertices[:, 1], 0, atol=0.05 * built.voxel_size)
     assert (surface.face_normals[:, 1] < -0.9).all()
     assert surface.extents[0] > 8
@@ -62,29 +64,29 @@ class Flawed:
 
 
 def test_views_that_disagree_by_many_voxels_still_give_one_surface():
-    surface = as_trimesh(mesh_by_tsdf(Flawed(plain(BALL), error=0.025), ALL_ROUND, 100).mesh)
+    surface = as_trimesh(mesh_by_tsdf(Flawed(plain(BALL), error=0.025), ALL_ROUND, Wishes(100)))
     assert surface.area == pytest.approx(4 * np.pi, rel=0.1)
     assert np.abs(np.linalg.norm(surface.vertices, axis=1) - 1).max() < 0.1
 
 
 def test_a_translucent_surface_is_empty_space_only_if_the_capture_has_alpha():
     model = Flawed(plain(BALL), opacity=0.4)  # solid only from above
-    assert as_trimesh(mesh_by_tsdf(model, ALL_ROUND, 32).mesh).volume == pytest.approx(4 / 3 * np.pi, rel=0.1)
+    assert as_trimesh(mesh_by_tsdf(model, ALL_ROUND, Wishes(32))).volume == pytest.approx(4 / 3 * np.pi, rel=0.1)
     with pytest.raises(NvsError, match="nothing to mesh"):
-        mesh_by_tsdf(model, ALL_ROUND, 32, has_alpha=True)
+        mesh_by_tsdf(model, ALL_ROUND, Wishes(32), has_alpha=True)
 
 
 def test_a_room_seen_from_along_its_walls_keeps_its_walls():
     bearings = np.linspace(0, 2 * np.pi, 20, endpoint=False)
     views = views_from(1.5 * np.column_stack([np.cos(bearings), np.sin(bearings), 0 * bearings]), np.zeros(3))
-    surface = as_trimesh(mesh_by_tsdf(plain(Box((0, 0, 0), (2, 2, 1), hollow=True)), views, 48).mesh)
+    surface = as_trimesh(mesh_by_tsdf(plain(Box((0, 0, 0), (2, 2, 1), hollow=True)), views, Wishes(48)))
     np.testing.assert_allclose(surface.extents, (4, 4, 2), atol=0.15)
     assert np.mean((surface.face_normals * surface.triangles_center).sum(1) < 0) > 0.99
 
 
 def test_specks_go_but_separate_objects_stay():
     model = plain(Sphere((0, 0, 0), (0.8,) * 3), Sphere((1.2, 0, 0), (0.2,) * 3), Sphere((0, 1.05, 0), (0.05,) * 3))
-    assert as_trimesh(mesh_by_tsdf(model, ALL_ROUND, 80).mesh).body_count == 2
+    assert as_trimesh(mesh_by_tsdf(model, ALL_ROUND, Wishes(80))).body_count == 2
 
 
 def test_a_floater_before_one_camera_changes_neither_the_bounds_nor_the_mesh():
@@ -96,16 +98,16 @@ def test_a_floater_before_one_camera_changes_neither_the_bounds_nor_the_mesh():
             haunted = np.allclose(viewpoint.camera.pose, ALL_ROUND[0].camera.pose)
             return (floater if haunted else clean).render(viewpoint, geometry=geometry)
 
-    built = mesh_by_tsdf(Haunted(), ALL_ROUND, 40)
-    assert built.voxel_size == pytest.approx(mesh_by_tsdf(clean, ALL_ROUND, 40).voxel_size, rel=0.02)
-    assert np.linalg.norm(built.mesh.vertices, axis=1).max() < 1.05
+    built = mesh_by_tsdf(Haunted(), ALL_ROUND, Wishes(40))
+    assert built.voxel_size == pytest.approx(mesh_by_tsdf(clean, ALL_ROUND, Wishes(40)).voxel_size, rel=0.02)
+    assert np.linalg.norm(built.vertices, axis=1).max() < 1.05
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1e-4, (0, 0, 0)), (300, (4e5, 5e6, 0))])
 def test_scale_and_place_do_not_matter(scale, shift):
     scene = plain(BALL).scene
     usual, moved = (
-        mesh_by_tsdf(model, exact_views(model, Path(), 8)).mesh
+        mesh_by_tsdf(model, exact_views(model, Path(), 8), Wishes())
         for model in (ExactModel(scene), ExactModel(scene, scale, shift))
     )
     assert len(moved.faces) == pytest.approx(len(usual.faces), rel=0.01)
@@ -114,15 +116,45 @@ def test_scale_and_place_do_not_matter(scale, shift):
 
 def test_nothing_to_mesh_is_an_error_that_says_why(tmp_path):
     with pytest.raises(NvsError, match="not opaque anywhere"):
-        mesh_by_tsdf(plain(), ALL_ROUND[:3])
+        mesh_by_tsdf(plain(), ALL_ROUND[:3], Wishes())
     Image.new("L", (80, 80)).save(tmp_path / "black.png")
     with pytest.raises(NvsError, match="outside the masks"):
-        mesh_by_tsdf(plain(BALL), [replace(view, mask_path=tmp_path / "black.png") for view in ALL_ROUND[:3]])
+        mesh_by_tsdf(plain(BALL), [replace(view, mask_path=tmp_path / "black.png") for view in ALL_ROUND[:3]], Wishes())
 
 
 def test_too_much_surface_is_refused_with_a_resolution_that_fits(monkeypatch):
     monkeypatch.setattr("nvs.meshing.tsdf._MOST_BLOCKS", 400)
     with pytest.raises(NvsError, match="Try --resolution") as refusal:
-        mesh_by_tsdf(plain(BALL), ALL_ROUND[:12], 100)
+        mesh_by_tsdf(plain(BALL), ALL_ROUND[:12], Wishes(100))
     fits = int(str(refusal.value).split()[-1].rstrip("."))
-    assert mesh_by_tsdf(plain(BALL), ALL_ROUND[:12], fits).resolution == fits
+    assert mesh_by_tsdf(plain(BALL), ALL_ROUND[:12], Wishes(fits)).resolution == fits
+
+
+def test_a_subject_in_the_open_keeps_its_ground_but_not_the_horizon():
+    model = plain(Sphere((0, 0, 0.3), (0.4,) * 3), Box((0, 0, -1), (500, 500, 1)), texel=10)
+    reach = np.linalg.norm(mesh_by_tsdf(model, exact_views(model, Path()), Wishes(64)).vertices, axis=1).max()
+    assert 1.5 < reach < 3
+
+
+def test_ground_seen_from_a_drone_is_whole():
+    positions = np.array([(x, y, 30.0) for x in range(0, 100, 8) for y in (0, 8, 16)])
+    views = views_from(positions, positions + np.array([0, 1, -30]))
+    surface = as_trimesh(mesh_by_tsdf(plain(Box((0, 0, -5), (900, 900, 5)), texel=20), views, Wishes(100)))
+    assert surface.euler_number == 1 and surface.extents[0] > 96 and np.abs(surface.vertices[:, 2]).max() < 0.1
+
+
+def test_a_crop_keeps_its_part_at_the_full_resolution():
+    built = mesh_by_tsdf(plain(BALL), ALL_ROUND, Wishes(48, Crop.between(np.array([0, 0, 0.5]), np.full(3, 9.0))))
+    assert (built.vertices >= (0, 0, 0.5)).all() and built.voxel_size < 1.1 / 48
+    assert as_trimesh(built).area == pytest.approx(np.pi / 4, rel=0.12)
+    with pytest.raises(NvsError, match="within the bounds"):
+        mesh_by_tsdf(plain(BALL), ALL_ROUND, Wishes(48, Crop.between(np.full(3, 2.0), np.full(3, 3.0))))
+
+
+def test_watertight_closes_what_no_camera_saw():
+    above = [view for view in ALL_ROUND if view.camera.position[2] > 1.5]
+    model = plain(Box((0, 0, 0), (0.8, 0.6, 0.4)))
+    assert not as_trimesh(mesh_by_tsdf(model, above, Wishes(48))).is_watertight
+    surface = as_trimesh(mesh_by_tsdf(model, above, Wishes(48, faces=600, watertight=True)))
+    assert surface.is_volume and surface.euler_number == 2 and len(surface.faces) <= 600
+    assert surface.volume == pytest.approx(8 * 0.8 * 0.6 * 0.4, rel=0.2)

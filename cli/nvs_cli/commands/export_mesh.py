@@ -10,6 +10,14 @@ from nvs_cli import options
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
 
+Resolution = Annotated[
+    int | None,
+    Option("--resolution", metavar="N", help="Voxels along the longest side. By default it follows the photos."),
+]
+Gps = Annotated[
+    bool, Option("--gps", help="State in the file where on Earth its origin is, if the photos' GPS placed it.")
+]
+
 
 def export_mesh(
     method: Annotated[
@@ -28,10 +36,7 @@ def export_mesh(
             help="A .glb, .obj or .ply file. By default the project's exports/RUN.glb.",
         ),
     ] = None,
-    resolution: Annotated[
-        int | None,
-        Option("--resolution", metavar="N", help="Voxels along the longest side. By default it follows the photos."),
-    ] = None,
+    resolution: Resolution = None,
     level: Annotated[
         float | None,
         Option(
@@ -40,18 +45,29 @@ def export_mesh(
             help="The density that marching-cubes follows. By default the one that best fits rendered depth.",
         ),
     ] = None,
-    frame: Annotated[
-        str, Option("--frame", metavar="upright|source", help="source keeps a posed input's own coordinates.")
-    ] = "upright",
-    gps: Annotated[
-        bool, Option("--gps", help="State in the file where on Earth its origin is, if the photos' GPS placed it.")
-    ] = False,
+    faces: Annotated[
+        int | None,
+        Option("--faces", metavar="N", help="The most faces. By default 400,000, or a million without a texture."),
+    ] = None,
+    watertight: Annotated[bool, Option("--watertight", help="Close the mesh, for printing.")] = False,
+    texture: Annotated[
+        bool, Option("--texture/--no-texture", help="Without a texture, and in a .ply, the vertices hold the colours.")
+    ] = True,
+    texture_size: Annotated[
+        int | None,
+        Option("--texture-size", metavar="PX", help="The texture's side. By default it follows the photos."),
+    ] = None,
+    bounds: options.Bounds = None,
+    crop: options.Crop = True,
+    frame: options.Frame = "upright",
+    gps: Gps = False,
     project: options.Project = None,
     run: options.Run = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Write the model's surface as a coloured mesh."""
+    """Write the model's surface as a textured mesh."""
+    corners = options.corners(bounds)
     with working(as_json):
         result = nvs.export_mesh(
             project=project,
@@ -61,13 +77,25 @@ def export_mesh(
             output=output,
             resolution=resolution,
             level=level,
+            faces=faces,
+            watertight=watertight,
+            texture=texture,
+            texture_size=texture_size,
+            bounds=corners,
+            crop=crop,
             frame=frame,
             gps=gps,
         )
     at_level = "" if result.level is None else f" and level {result.level:g}"
+    colours = "vertex colours" if result.texture_size is None else f"a texture of {result.texture_size} px"
+    photos = "held-out photos" if result.split == "test" else "training photos"
+    match = "" if result.psnr is None else f", and matches them there at {result.psnr:.1f} dB"
     lines = [
         f"Wrote {result.output}: {result.faces:,} faces and {result.vertices:,} vertices, "
         f"at resolution {result.resolution}{at_level}.",
+        f"It measures {' x '.join(f'{side:.3g}' for side in result.size)}, has {colours}, "
+        f"and takes {result.bytes / 1e6:.1f} MB.",
+        f"It covers {result.coverage:.0%} of the {photos}{match}: see {result.preview}.",
         "Open it in Blender or any other mesh viewer.",
     ]
     conclude(result, as_json, lines, [suggestion("info", project=project)])

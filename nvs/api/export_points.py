@@ -1,0 +1,58 @@
+"""`nvs export-points`: a dense point cloud of a trained run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from nvs.api.cropping import choose_box
+from nvs.api.destinations import check_destination, writing
+from nvs.api.loading import load_run
+from nvs.api.surfaces import check_gps, check_surface_options, for_file, surface_of
+from nvs.errors import NvsError
+from nvs.formats.mesh_files import write_ply
+from nvs.meshing.sightings import Wishes
+from nvs.meshing.tsdf import mesh_by_tsdf
+
+
+@dataclass(frozen=True)
+class ExportPointsResult:
+    run: str
+    frame: str
+    output: Path
+    points: int
+    resolution: int
+    voxel_size: float  # in the scene's units; about the points' spacing
+
+
+def export_points(
+    *,
+    project: str | Path | None = None,
+    run: str | None = None,
+    device: str = "auto",
+    output: str | Path | None = None,
+    resolution: int | None = None,
+    bounds: Sequence[float] | None = None,
+    crop: bool = True,
+    frame: str = "upright",
+    gps: bool = False,
+) -> ExportPointsResult:
+    """Write evenly spaced points of a run's surface, with colours and normals; by default exports/RUN-points.ply.
+
+    The arguments are those of `export_mesh`.
+    """
+    check_surface_options(frame, resolution, bounds)
+    if output is not None and Path(output).suffix.lower() != ".ply":
+        raise NvsError(f"Points are written as PLY, so end the name {output} in .ply.")
+    opened, model = load_run(project, run, device)
+    check_gps(opened.project, gps)
+    output = opened.project.exports_folder / f"{opened.name}-points.ply" if output is None else Path(output)
+    check_destination(opened.project, output, is_folder=False)
+
+    wishes = Wishes(resolution, choose_box(opened.project, bounds, frame, crop))
+    painter = surface_of(opened, model, mesh_by_tsdf, wishes)
+    mesh, surface = for_file(painter.with_vertex_colours(), opened.project, frame, np.eye(4), gps), painter.surface
+    with writing(output):
+        write_ply(output, mesh, as_points=True)
+    return ExportPointsResult(opened.name, frame, output, len(mesh.vertices), surface.resolution, surface.voxel_size)

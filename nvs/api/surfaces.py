@@ -1,0 +1,48 @@
+"""What `export_mesh` and `export_points` share: a run's surface, and a file of it in the frame asked for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nvs import progress
+from nvs.api.arguments import check_choice, check_count
+from nvs.api.cropping import FRAMES, check_bounds, project_to_file
+from nvs.errors import NvsError
+from nvs.formats.mesh import Mesh
+from nvs.meshing.finishing import Reconstruction
+from nvs.meshing.painting import Painter
+from nvs.meshing.sightings import MAX_RESOLUTION, MIN_RESOLUTION, Wishes
+from nvs.models.interface import Model
+from nvs.project.directory import Project
+from nvs.project.runs import Run
+
+
+def check_surface_options(frame: str, resolution: int | None, bounds: Sequence[float] | None) -> None:
+    check_choice("--frame", frame, FRAMES)
+    check_bounds(bounds)
+    if resolution is not None:
+        check_count("--resolution", resolution, MIN_RESOLUTION, MAX_RESOLUTION)
+
+
+def check_gps(project: Project, gps: bool) -> None:
+    if gps and project.gps_origin is None:
+        raise NvsError("The project has no GPS position: its photos had none that could place it. Leave out --gps.")
+
+
+def surface_of(run: Run, model: Model, method: Callable[..., Reconstruction], wishes: Wishes) -> Painter:
+    """Decimation keeps every tunnel and piece. If those need too many faces, coarser voxels close and drop some."""
+    views = run.training_views
+    while True:
+        surface = method(model, views, wishes, has_alpha=run.project.has_alpha)
+        if wishes.faces is None or len(surface.faces) <= wishes.faces:
+            return Painter.of(surface, model, views, run.corrections)
+        if surface.resolution == MIN_RESOLUTION:
+            raise NvsError(f"This scene has too many parts for so few faces. Try --faces {len(surface.faces)}.")
+        wishes = replace(wishes, resolution=max(MIN_RESOLUTION, surface.resolution // 2))
+        progress.note(f"That is too intricate for {wishes.faces:,} faces. Trying resolution {wishes.resolution}.")
+
+
+def for_file(mesh: Mesh, project: Project, frame: str, upright: np.ndarray, gps: bool) -> Mesh:
+    facts = {"gps_origin": project.gps_origin} if gps else {}
+    return replace(mesh.transformed(project_to_file(project, frame, upright)), facts=facts)

@@ -1,0 +1,70 @@
+"""Pictures to colour a mesh from: the photos, and the model's own for what no photo shows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import torch
+
+from nvs.geometry.camera import Camera
+from nvs.geometry.paths import look_at
+from nvs.models.interface import Model, Viewpoint
+from nvs.models.looks import gains, squared_radii
+from nvs.project.corrections import Corrections
+from nvs.project.photos import Photos
+from nvs.project.views import View
+from nvs.rendering.survey import surface_depth
+
+_CPU = torch.device("cpu")
+_CACHE = 512 * 2**20  # bytes
+_MODEL_SIDE = 384  # pixels
+_AGREEMENT = 0.02  # of the depth
+
+
+@dataclass(frozen=True, eq=False)
+class Shot:
+    camera: Camera
+    colour: np.ndarray  # float32 [H, W, 3] in the scene's own light; 1 is white
+    alpha: np.ndarray  # float32 [H, W]
+    kept: np.ndarray  # bool [H, W]: false where it is to be ignored
+
+
+class PhotoShots:
+    """The photos, with the exposure and vignetting that the run found for each taken out."""
+
+    def __init__(self, views: Sequence[View], corrections: Corrections) -> None:
+        self.views, self._corrections = views, corrections
+        self._photos = Photos(views, _CPU, _CACHE)
+
+    def get(self, index: int, scale: float = 1.0) -> Shot:
+        photo = self._photos.get(index, scale)
+        planes = photo.pixels.numpy() * np.float32(1 / 255)
+        if (look := self._corrections.look(self.views[index])) is not None:
+            log_gains, vignetting = (torch.tensor(part, device=_CPU) for part in (look.log_gains, look.vignetting))
+            planes[:3] /= gains(log_gains[:, None, None], vignetting, squared_radii(photo.camera, _CPU)).numpy()
+        alpha = planes[3] if len(planes) == 4 else np.ones_like(planes[0])
+        kept = np.ones(alpha.shape, bool) if photo.mask is None else photo.mask.numpy()
+        return Shot(photo.camera, np.stack(list(planes[:3]), -1), alpha, kept)
+
+
+def cameras_all_round(vertices: np.ndarray, views: Sequence[View]) -> list[Camera]:
+    """Small ones: some of the photos' own, since they may be masked, and others from every side."""
+    own = [view.camera for view in views[:: -(-len(views) // 6)]]
+    cameras = [camera.scaled(min(1, _MODEL_SIDE / max(camera.width, camera.height))) for camera in own]
+    side = max(cameras[0].width, cameras[0].height)
+    centre = (vertices.min(0) + vertices.max(0)) / 2
+    radius = np.linalg.norm(vertices - centre, axis=1).max()
+    for way in map(np.array, product((-1, 0, 1), repeat=3)):
+        if np.abs(way).sum() in (1, 3):
+            pose = look_at(centre + 2.2 * radius * way / np.linalg.norm(way), centre)
+            cameras.append(Camera(2, 2, 2, 2, 1, 1, pose).resized(side, side))
+    return cameras
+
+
+def model_shot(model: Model, camera: Camera, nearness: np.ndarray) -> Shot:
+    """It is kept where the model's surface is the one whose `nearness` [H, W] is given."""
+    rendering = model.render(Viewpoint(camera, background=(0, 0, 0)), geometry=True)
+    colour = (rendering.colour / rendering.alpha.clamp(min=0.1)).nan_to_num(0).clamp(0, 1).permute(1, 2, 0)
+    kept = np.abs(surface_depth(rendering, faint=True).cpu().numpy() * nearness - 1) < _AGREEMENT
+    return Shot(camera, colour.contiguous().cpu().numpy(), rendering.alpha.nan_to_num(0).cpu().numpy(), kept)
