@@ -15,6 +15,7 @@ from nvs.api.train import train
 from nvs.errors import NvsError
 from nvs.formats.files import read_json, write_json
 from nvs.kernels.devices import choose_device
+from nvs.project.crop import CROP
 from nvs.project.directory import Project, locate_project, open_project
 from nvs.project.runs import Run, held_out_names, list_runs, open_run
 from nvs.training.budget import Budget, parse_duration
@@ -79,9 +80,10 @@ def run(
         return RunResult(root, name, False, skipped, trained.model_path, None, None)
 
     video, mesh = opened.renders_folder / f"{name}-orbit.mp4", opened.exports_folder / f"{name}.glb"
-    if _kept_or_made(trained, video, lambda: render(project=root, run=name, device=device, output=video)):
+    if _kept_or_made(trained, video, lambda: render(project=root, run=name, device=device, output=video), []):
         skipped.append("render")
-    if _kept_or_made(trained, mesh, lambda: export_mesh(project=root, run=name, device=device, output=mesh)):
+    crop = [root / CROP] if (root / CROP).is_file() else []
+    if _kept_or_made(trained, mesh, lambda: export_mesh(project=root, run=name, device=device, output=mesh), crop):
         skipped.append("export-mesh")
     return RunResult(root, name, True, skipped, trained.model_path, video, mesh)
 
@@ -114,9 +116,9 @@ def _budget_of(trained: Run) -> Budget:
     return Budget(trained.config.steps, trained.config.seconds)
 
 
-def _kept_or_made(trained: Run, output: Path, make: Callable[[], object]) -> bool:
-    """True if `output` is, byte for byte, what was made from this model. Otherwise make it."""
-    model = _digest(trained.model_path)
+def _kept_or_made(trained: Run, output: Path, make: Callable[[], object], settings: list[Path]) -> bool:
+    """True if `output` is, byte for byte, what was made from this model and `settings`. Otherwise make it."""
+    model = " ".join(map(_digest, [trained.model_path, *settings]))
     if output.is_file() and _receipts(trained).get(output.name) == {"model": model, "file": _digest(output)}:
         progress.note(f"{output} is up to date.")
         return True

@@ -12,6 +12,7 @@ from nvs.errors import NvsError
 from nvs.formats.mesh import Mesh
 from nvs.meshing.finishing import Reconstruction
 from nvs.meshing.painting import Painter
+from nvs.meshing.shots import PhotoShots
 from nvs.meshing.sightings import MAX_RESOLUTION, MIN_RESOLUTION, Wishes
 from nvs.models.interface import Model
 from nvs.project.directory import Project
@@ -36,9 +37,9 @@ def surface_of(run: Run, model: Model, method: Callable[..., Reconstruction], wi
     while True:
         surface = method(model, views, wishes, has_alpha=run.project.has_alpha)
         if wishes.faces is None or len(surface.faces) <= wishes.faces:
-            return Painter.of(surface, model, views, run.corrections)
+            return Painter(surface, model, PhotoShots(surface.views, run.corrections))
         if surface.resolution == MIN_RESOLUTION:
-            raise NvsError(f"This scene has too many parts for so few faces. Try --faces {len(surface.faces)}.")
+            raise NvsError(f"This scene is too intricate for so few faces. Try --faces {len(surface.faces)}.")
         wishes = replace(wishes, resolution=max(MIN_RESOLUTION, surface.resolution // 2))
         progress.note(f"That is too intricate for {wishes.faces:,} faces. Trying resolution {wishes.resolution}.")
 

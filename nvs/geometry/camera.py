@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+Window = tuple[int, int, int, int]  # left, top, right, bottom, in pixels; the last two excluded
+
 
 @dataclass(frozen=True, eq=False)
 class Camera:
@@ -35,6 +37,11 @@ class Camera:
 
     def scaled(self, factor: float) -> "Camera":
         return self.resized(max(1, round(self.width * factor)), max(1, round(self.height * factor)))
+
+    def cut(self, window: Window) -> "Camera":
+        """The camera of a part of the picture."""
+        left, top, right, bottom = window
+        return replace(self, width=right - left, height=bottom - top, cx=self.cx - left, cy=self.cy - top)
 
     def at(self, pose: np.ndarray) -> "Camera":
         return replace(self, pose=pose)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as functional
 from torch import Tensor
 
-from nvs.geometry.camera import Camera
+from nvs.geometry.camera import Camera, Window
 from nvs.models.interface import Model, Rendering
 from nvs.project.views import View
 from nvs.rendering.pictures import viewpoint_of
@@ -77,16 +77,17 @@ class DepthMap:
         return back @ pixels * depth[rows, columns] + self.on_device(self.camera.position)[:, None]
 
 
-def render_depth_map(model: Model, view: View, scale: float, grid: Grid, faint: bool) -> DepthMap:
-    """At `scale` times the photo's size. `faint` is as for `surface_depth`."""
-    camera = view.camera.scaled(scale)
+def render_depth_map(model: Model, view: View, window: Window, scale: float, grid: Grid, faint: bool) -> DepthMap:
+    """Of a `window` of the photo, at `scale` times its size. `faint` is as for `surface_depth`."""
+    camera = view.camera.cut(window).scaled(scale)
     rendering = model.render(replace(viewpoint_of(view), camera=camera), geometry=True)
     depth = surface_depth(rendering, faint)
     trust = _trust(rendering, depth, camera).clamp_(_LEAST_TRUST, 1).mul_(255).byte()
     depth = torch.where(depth > 0, depth / grid.voxel, EMPTY).clamp(max=EMPTY)
     if (mask := view.read_mask()) is not None:
         # Training never looked at these pixels, so the model may show anything there.
-        kept = torch.as_tensor(mask, dtype=torch.float32, device=depth.device)
+        left, top, right, bottom = window
+        kept = torch.as_tensor(mask[top:bottom, left:right], dtype=torch.float32, device=depth.device)
         depth[functional.adaptive_avg_pool2d(kept[None], (camera.height, camera.width))[0] < 0.5] = UNKNOWN
     pose = camera.pose.copy()
     pose[:3, 3] = grid.to_grid(camera.position)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.meshing.sightings import Sightings, require_some
+from nvs.meshing.sightings import Sightings
 from nvs.models.interface import ScalarField
 
 _RAYS = 6000
@@ -69,7 +69,7 @@ def _sample_rays(sightings: Sightings) -> tuple[np.ndarray, np.ndarray]:
         hits.append(points[random.permutation(len(points))[: _RAYS // len(sightings.maps)]])
         rays.append(hits[-1] - depth_map.camera.position)
     directions = np.concatenate(rays)
-    require_some(directions)
+    sightings.require_some(directions)
     return np.concatenate(hits), directions / np.linalg.norm(directions, axis=1, keepdims=True)
 
 

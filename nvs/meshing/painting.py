@@ -1,6 +1,5 @@
 """Colour for a surface: at its vertices, or baked into a texture."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -9,17 +8,13 @@ from scipy.spatial import KDTree
 
 from nvs import progress
 from nvs.formats.mesh import Mesh, Texture, face_areas, vertex_normals
-from nvs.geometry.paths import most_varied
 from nvs.meshing.atlas import texel_points, unwrap
 from nvs.meshing.drawing import draw
 from nvs.meshing.finishing import Reconstruction
 from nvs.meshing.gathering import Gathering
 from nvs.meshing.shots import PhotoShots, cameras_all_round, model_shot
 from nvs.models.interface import Model
-from nvs.project.corrections import Corrections
-from nvs.project.views import View
 
-_MOST_VIEWS = 120
 _MOST_DONORS = 200_000
 
 
@@ -28,11 +23,6 @@ class Painter:
     surface: Reconstruction
     model: Model
     photos: PhotoShots
-
-    @classmethod
-    def of(cls, surface: Reconstruction, model: Model, views: Sequence[View], corrections: Corrections) -> "Painter":
-        chosen = most_varied(np.array([view.camera.pose for view in views]), surface.distance, _MOST_VIEWS)
-        return cls(surface, model, PhotoShots([views[index] for index in chosen], corrections))
 
     def with_vertex_colours(self) -> Mesh:
         vertices, faces = self.surface.vertices, self.surface.faces

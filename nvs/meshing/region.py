@@ -10,10 +10,16 @@ from nvs.geometry.box import Box
 from nvs.geometry.subject import find_subject
 from nvs.rendering.survey import Glance
 
+NOTHING_IN_BOUNDS = (
+    "There is nothing to mesh: the photos show too little surface within the bounds. Widen --bounds, or the box in "
+    "`nvs view`; --no-crop ignores that box."
+)
+
 _SAMPLES = 40_000
 _FAR = 2.5  # times the median depth; what lies beyond is background
 _AGREEMENT = 0.04  # of the depth
 _MARGIN = 0.08  # of the longest side, for thin parts that a glance misses
+_MOST_MARGIN = 0.5
 _SEVERAL = 3  # cameras
 _ENCLOSED = 0.88  # if this share of a subject's surroundings is seen well, they are a room, and belong to the scene
 _SLANT = 1.5  # a surface's area, over what it shows to a typical camera
@@ -47,14 +53,14 @@ class Region:
         return self.excess(points) <= 0
 
 
-def find_region(glances: Sequence[Glance], crop: Box | None) -> Region:
-    """What several cameras saw well, or else all that they saw within `crop`. Some glance shows a surface."""
+def find_region(glances: Sequence[Glance], crop: Box | None, solid_base: bool) -> Region:
+    """What several cameras saw well, or else all that they saw within `crop`. Some glance shows a surface.
+
+    With `solid_base`, it reaches further beyond the surface if `crop` does.
+    """
     points, depths, areas = _sample_surfaces(glances, crop)
     if not len(points):
-        raise NvsError(
-            "There is nothing to mesh: no photo shows a surface within the bounds. Widen --bounds, or the box in "
-            "`nvs view`; --no-crop ignores that box."
-        )
+        raise NvsError(NOTHING_IN_BOUNDS)
     found, missed = _sightings(points, glances)
     solid = missed <= 2 * found  # or it is a floater, which far more cameras look straight through
     well_seen = solid & (found >= min(_SEVERAL, len(glances) // 4))
@@ -67,7 +73,7 @@ def find_region(glances: Sequence[Glance], crop: Box | None) -> Region:
     kept = next(choice for choice in (near & well_seen, near & solid, near) if choice.any())
     low, high = np.percentile(points[kept], [0.05, 99.95], axis=0)
     distance = float(np.median(depths[kept]))
-    margin = max(_MARGIN * (high - low).max(), 0.01 * distance)
+    margin = max((_MOST_MARGIN if solid_base and crop is not None else _MARGIN) * (high - low).max(), 0.01 * distance)
     low, high = np.maximum(low - margin, centre - radius), np.minimum(high + margin, centre + radius)
     if crop is not None:
         low, high = np.maximum(low, crop.corners().min(0)), np.minimum(high, crop.corners().max(0))
@@ -93,9 +99,7 @@ def _sample_surfaces(glances: Sequence[Glance], crop: Box | None) -> tuple[np.nd
     """Points [N, 3], the depths [N] at which they were seen, and the area [N] that each stands for in its glance."""
     rows = []
     for glance in glances:
-        camera, hit = glance.camera, glance.depth > 0
-        depths = glance.depth[hit].astype(float)
-        points = camera.position + camera.directions(camera.pixel_centres()[hit]) * depths[:, None]
+        camera, (points, depths) = glance.camera, glance.surface()
         seen = np.column_stack([points, depths, depths**2 / (camera.fx * camera.fy)])
         rows.append(seen if crop is None else seen[crop.holds(points)])
     total = sum(map(len, rows))

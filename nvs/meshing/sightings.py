@@ -1,7 +1,7 @@
 """What a model shows the photos' cameras: the region worth a mesh, a grid on it, and depth maps to suit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,20 +9,21 @@ import torch
 from nvs import progress
 from nvs.errors import NvsError
 from nvs.geometry.box import Box
-from nvs.geometry.paths import most_varied
+from nvs.geometry.camera import Camera
 from nvs.meshing.depth_maps import DepthMap, Grid, render_depth_map
-from nvs.meshing.region import Region, find_region
+from nvs.meshing.region import NOTHING_IN_BOUNDS, Region, find_region
+from nvs.meshing.view_choice import choose_views, window_on
 from nvs.models.interface import Model, Sunken
 from nvs.project.views import View
 from nvs.rendering.pictures import viewpoint_of
-from nvs.rendering.survey import depth_percentile, survey
+from nvs.rendering.survey import survey
 
 MIN_RESOLUTION, MAX_RESOLUTION = 32, 1024
 
 _PIXELS_PER_VOXEL = 1.25
 _MOST_CELLS = 1e6  # of the surface, by default: squares of a voxel's side, each of which makes two or three faces
 _CELLS_PER_FACE = 20  # finer voxels would only add small tunnels, on which decimation must spend faces
-_MOST_VIEWS = 120
+_FEWEST_GLANCES = 60
 # Of all depth maps together, for that many cells. A field takes microseconds to draw each, and among many views, four
 # times as many hardly change the mesh.
 _MOST_PIXELS = 24e6
@@ -42,6 +43,7 @@ class Wishes:
 
 @dataclass(frozen=True, eq=False)
 class Sightings:
+    views: Sequence[View]
     maps: Sequence[DepthMap]
     region: Region
     grid: Grid
@@ -52,6 +54,15 @@ class Sightings:
     def least_views(self) -> int:
         """What only one or two of many views show is a floater, or too poorly placed to keep."""
         return min(1 + len(self.maps) // 8, 3)
+
+    def require_some(self, found: np.ndarray) -> None:
+        if not len(found) and self.region.crop is not None:
+            raise NvsError(NOTHING_IN_BOUNDS)
+        if not len(found):
+            raise NvsError(
+                "There is nothing to mesh: the model's views do not agree on any surface outside the masks. "
+                f"{_TRAIN_LONGER}, or try a lower --resolution."
+            )
 
     def witnesses(self, points: np.ndarray, reach: float) -> np.ndarray:
         """[N]: how many maps have a surface within `reach` of points [N, 3]. In grid space."""
@@ -64,25 +75,29 @@ class Sightings:
 
 def gather_sightings(model: Model, views: Sequence[View], wishes: Wishes, has_alpha: bool) -> Sightings:
     """`has_alpha` is the project's."""
-    faint = not has_alpha
+    faint, crop = not has_alpha, wishes.crop
     with progress.task("Finding the scene's bounds"):
-        distance = depth_percentile(survey(model, [viewpoint_of(view) for view in views], faint=faint), 50)
-        if distance is not None:
-            poses = np.array([view.camera.pose for view in views])
-            views = [views[index] for index in most_varied(poses, distance, _MOST_VIEWS)]
-        glances = survey(model, [viewpoint_of(view) for view in views], _MOST_VIEWS // 2, faint=faint)
-        if not any((glance.depth > 0).any() for glance in glances):
+        windows = {view.name: window for view in views if (window := window_on(crop, view.camera)) is not None}
+        if not windows:
+            raise NvsError(NOTHING_IN_BOUNDS)
+        views = choose_views(model, [view for view in views if view.name in windows], faint)
+        cameras = [view.camera.cut(windows[view.name]) for view in views]
+        viewpoints = [replace(viewpoint_of(view), camera=camera) for view, camera in zip(views, cameras, strict=True)]
+        glances = survey(model, viewpoints, max(_FEWEST_GLANCES, len(views) // 2), faint=faint)
+        if crop is None and not any((glance.depth > 0).any() for glance in glances):
             raise NvsError(f"There is nothing to mesh: the model is not opaque anywhere. {_TRAIN_LONGER}.")
-        region = find_region(glances, wishes.crop)
+        region = find_region(glances, crop, wishes.watertight)
     pixel = region.distance / float(np.median([view.camera.fx for view in views]))
     resolution = wishes.resolution or _usual_resolution(region, pixel, wishes.faces)
     voxel = region.longest_side / resolution
     grid = Grid(region.low - 1.5 * voxel, voxel)  # so that a closed surface has voxels outside it
+    scales = [_map_scale(camera, len(views), region, grid) for camera in cameras]
     maps = [
-        render_depth_map(model, view, _map_scale(view, len(views), region, grid), grid, faint)
-        for view in progress.track("Rendering depth", views)
+        render_depth_map(model, view, windows[view.name], scale, grid, faint)
+        for view, scale in progress.track("Rendering depth", list(zip(views, scales, strict=True)))
     ]
-    return Sightings(maps, region, grid, resolution, model.sunk * pixel / voxel if isinstance(model, Sunken) else 0)
+    sunk = model.sunk * pixel / voxel if isinstance(model, Sunken) else 0
+    return Sightings(views, maps, region, grid, resolution, sunk)
 
 
 def _usual_resolution(region: Region, pixel: float, faces: int | None) -> int:
@@ -91,18 +106,9 @@ def _usual_resolution(region: Region, pixel: float, faces: int | None) -> int:
     return int(np.clip(region.longest_side / voxel, MIN_RESOLUTION, MAX_RESOLUTION))
 
 
-def _map_scale(view: View, view_count: int, region: Region, grid: Grid) -> float:
+def _map_scale(camera: Camera, view_count: int, region: Region, grid: Grid) -> float:
     """Of a depth map against its photo. More pixels than the voxels can use would cost time and add nothing."""
-    camera = view.camera
     wanted = _PIXELS_PER_VOXEL * region.distance / (grid.voxel * camera.fx)
     in_all = _MOST_PIXELS * float(np.clip(region.area / grid.voxel**2 / _MOST_CELLS, 1, 3))
     affordable = min(in_all / view_count, _MOST_PIXELS_EACH) / (camera.width * camera.height)
     return min(wanted, affordable**0.5)
-
-
-def require_some(found: np.ndarray) -> None:
-    if not len(found):
-        raise NvsError(
-            "There is nothing to mesh: the model's views do not agree on any surface outside the masks. "
-            f"{_TRAIN_LONGER}, or try a lower --resolution."
-        )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nvs.errors import NvsError
 from nvs.meshing.finishing import Reconstruction, finish_surface
-from nvs.meshing.sightings import Sightings, Wishes, gather_sightings, require_some
+from nvs.meshing.sightings import Sightings, Wishes, gather_sightings
 from nvs.meshing.volume import Volume, choose_truncation, find_blocks, fuse
 from nvs.models.interface import Model
 from nvs.project.views import View
@@ -23,5 +23,5 @@ def fused_volume(sightings: Sightings) -> Volume:
     if len(blocks) > _MOST_BLOCKS:
         fits = int(0.9 * sightings.resolution * (_MOST_BLOCKS / len(blocks)) ** 0.5)
         raise NvsError(f"This scene has too much surface for that resolution. Try --resolution {fits}.")
-    require_some(blocks)
+    sightings.require_some(blocks)
     return fuse(maps, blocks, choose_truncation(maps, region, grid))

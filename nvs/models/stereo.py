@@ -5,6 +5,8 @@ A radiance field can match every photo with a wrong surface, by painting it diff
 and their correlation makes as much of faint texture as of bold.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -31,10 +33,12 @@ def choose_pixels(step: Step, photo: Photo, count: int) -> tuple[Tensor, Tensor]
 
 
 class Stereo:
-    def __init__(self, data: TrainingSet) -> None:
+    def __init__(self, data: TrainingSet, scale_of: Callable[[Step], float] = lambda _: 1.0) -> None:
+        """`scale_of` gives the size at which a step reads photos."""
+        self._scale_of = scale_of
         self._photos = data.photos
-        self._cameras = [view.camera for view in data.photos.views]
-        self._partners = Partners(self._cameras, typical_depths(self._cameras, data.points))
+        cameras = [view.camera for view in data.photos.views]
+        self._partners = Partners(cameras, typical_depths(cameras, data.points))
         steps = torch.arange(_SIDE, device=data.device) - _SIDE // 2
         self._patch = steps.repeat(_SIDE)[:, None], steps.repeat_interleave(_SIDE)[:, None]  # x and y, [samples, 1]
 
@@ -65,7 +69,7 @@ class Stereo:
 
         costs = []
         for index in step.random.permutation(self._partners.of(step.view, _CANDIDATES))[:_NEIGHBOURS].tolist():
-            other = self._photos.get(index, camera.width / self._cameras[step.view].width)
+            other = self._photos.get(index, self._scale_of(step))
             poses = (photo.pose, other.pose) if step.poses is None else step.poses.detach()[[step.view, index]]
             seen, inside = _look(other, _relative(*poses) @ points)
             cost = 1 - (own * _standardised(seen.view_as(own), weights)).sum(0)

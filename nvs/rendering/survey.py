@@ -19,6 +19,12 @@ class Glance:
     camera: Camera  # reduced
     depth: np.ndarray  # [H, W]; 0 where there is no surface
 
+    def surface(self) -> tuple[np.ndarray, np.ndarray]:
+        """The points [N, 3] that it shows, and their depths [N]."""
+        camera, hit = self.camera, self.depth > 0
+        depths = self.depth[hit].astype(float)
+        return camera.position + camera.directions(camera.pixel_centres()[hit]) * depths[:, None], depths
+
 
 def surface_depth(rendering: Rendering, faint: bool) -> Tensor:
     """[H, W] the median depth, or 0. With `faint`, surfaces too translucent to have one count at their mean depth.

@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+import trimesh
 from PIL import Image, ImageOps
 
 import nvs
@@ -25,6 +26,13 @@ def test_only_what_is_missing_is_done(posed_source, trained_project):
     first.mesh.unlink()
     assert nvs.run(posed_source, project=trained_project).skipped == ALL[:3]
     assert snapshot(trained_project) == before
+
+
+def test_a_new_crop_box_makes_a_new_mesh(posed_source, trained_project):
+    whole = trimesh.load_mesh(nvs.run(posed_source, project=trained_project).mesh)
+    (trained_project / "crop.json").write_text('{"centre": [0, 0, 0], "size": [1, 1, 9]}')
+    again = nvs.run(posed_source, project=trained_project)
+    assert again.skipped == ALL[:3] and trimesh.load_mesh(again.mesh).extents[0] < 1.01 < whole.extents[0]
 
 
 def test_a_copy_of_a_project_is_as_done_as_the_original(posed_source, trained_project, tmp_path):

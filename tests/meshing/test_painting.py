@@ -13,6 +13,7 @@ from nvs.meshing.atlas import texel_points, unwrap
 from nvs.meshing.drawing import draw
 from nvs.meshing.finishing import Reconstruction
 from nvs.meshing.painting import Painter
+from nvs.meshing.shots import PhotoShots
 from nvs.project.corrections import Corrections
 from nvs.synthetic.scene import Scene, Solid
 from nvs.synthetic.shapes import Sphere
@@ -76,8 +77,10 @@ def painter(tmp_path):
     views = [replace(view, picture_path=tmp_path / view.name) for view in ALL_ROUND if view.camera.position[2] > 1.5]
     exact_run(balls(COLOURS), tmp_path, views)
     mesh = trimesh.util.concatenate([trimesh.creation.icosphere(3, r).apply_translation(at) for at, r in BALLS.items()])
-    surface = Reconstruction(np.array(mesh.vertices), mesh.faces.astype(np.int32), 64, 0.03, 3.0)
-    return Painter.of(surface, balls([lambda points: 0 * points + [[0], [1], [0]]] * 2), views, Corrections.none())
+    surface = Reconstruction(np.array(mesh.vertices), mesh.faces.astype(np.int32), 64, 0.03, 3.0, views)
+    return Painter(
+        surface, balls([lambda points: 0 * points + [[0], [1], [0]]] * 2), PhotoShots(views, Corrections.none())
+    )
 
 
 def colours_at_vertices(painter, textured):
@@ -103,5 +106,16 @@ def test_colour_comes_from_the_photos_that_show_a_place_and_else_from_the_model(
 def test_masked_pixels_give_no_colour(painter, tmp_path):
     Image.new("L", (80, 80)).save(tmp_path / "black.png")
     views = [replace(view, mask_path=tmp_path / "black.png") for view in painter.photos.views]
-    masked = Painter.of(painter.surface, painter.model, views, Corrections.none())
-    assert (masked.with_vertex_colours().colours[:, 0] < 10).all()
+    red, green, _ = replace(painter, photos=PhotoShots(views, Corrections.none())).with_vertex_colours().colours.T
+    assert red.max() < 10 and green.min() > 50
+
+
+def test_each_photos_exposure_is_taken_out(painter):
+    views = painter.photos.views
+    brighter = Corrections({}, {view.name: np.log([2, 1, 1.25]) for view in views}, np.zeros(2))
+    usual, found = (
+        replace(painter, photos=photos).with_vertex_colours()
+        for photos in (painter.photos, PhotoShots(views, brighter))
+    )
+    seen = usual.vertices[:, 2] > 0
+    np.testing.assert_allclose(found.colours[seen], usual.colours[seen] / (2, 1, 1.25), atol=1.5)

@@ -3,13 +3,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import trimesh
 from PIL import Image
 from scipy.spatial import KDTree
 
 from nvs.errors import NvsError
 from nvs.geometry.box import Box as Crop
+from nvs.geometry.camera import Camera
 from nvs.meshing.sightings import Wishes
 from nvs.meshing.tsdf import mesh_by_tsdf
+from nvs.models.interface import Geometry, Rendering
+from nvs.project.views import View
 from nvs.synthetic.shapes import Box, Sphere
 from nvs.synthetic.still_life import still_life
 from tests.meshing.scenes import ALL_ROUND, BALL, as_trimesh, plain, views_from
@@ -136,11 +141,32 @@ def test_a_subject_in_the_open_keeps_its_ground_but_not_the_horizon():
     assert 1.5 < reach < 3
 
 
-def test_ground_seen_from_a_drone_is_whole():
-    positions = np.array([(x, y, 30.0) for x in range(0, 100, 8) for y in (0, 8, 16)])
-    views = views_from(positions, positions + np.array([0, 1, -30]))
-    surface = as_trimesh(mesh_by_tsdf(plain(Box((0, 0, -5), (900, 900, 5)), texel=20), views, Wishes(100)))
-    assert surface.euler_number == 1 and surface.extents[0] > 96 and np.abs(surface.vertices[:, 2]).max() < 0.1
+class Ground:
+    """The plane z = 0, for cameras that look straight down."""
+
+    def render(self, viewpoint, geometry):
+        alpha = torch.ones(viewpoint.camera.height, viewpoint.camera.width)
+        depth = alpha * viewpoint.camera.position[2]
+        return Rendering(alpha.expand(3, -1, -1), alpha, Geometry(depth, depth, alpha.expand(3, -1, -1)))
+
+
+def flight(side):
+    """A square of photos, each of which shows a unit square and overlaps the next by 70%."""
+    poses = [trimesh.transformations.translation_matrix((0.3 * x, 0.3 * y, 1)) for x, y in np.ndindex(side, side)]
+    return [View(f"{i}.png", Camera(32, 32, 32, 32, 16, 16, pose), Path()) for i, pose in enumerate(poses)]
+
+
+def test_the_ground_under_a_long_flight_is_whole_and_so_is_a_small_crop_of_it():
+    surface = as_trimesh(mesh_by_tsdf(Ground(), flight(24), Wishes(100)))
+    assert surface.euler_number == 1 and surface.area > (23 * 0.3) ** 2 and np.abs(surface.vertices[:, 2]).max() < 0.01
+    part = mesh_by_tsdf(Ground(), flight(24), Wishes(40, Crop(np.array([3.0, 4, 0]), np.full(3, 0.5))))
+    assert as_trimesh(part).area == pytest.approx(0.25, rel=0.1) and len(part.views) < 100
+
+
+def test_watertight_ground_is_as_thick_as_its_bounds():
+    crop = Crop.between(np.array([0, 0, -0.3]), np.ones(3))
+    slab = as_trimesh(mesh_by_tsdf(Ground(), flight(5), Wishes(40, crop, watertight=True)))
+    assert slab.is_volume and slab.volume == pytest.approx(0.3, rel=0.05)
 
 
 def test_a_crop_keeps_its_part_at_the_full_resolution():

@@ -8,6 +8,7 @@ import torch
 
 import nvs
 from nvs.api.loading import load_run
+from nvs.models import methods
 from nvs.models.interface import Viewpoint
 from nvs.models.learning import TrainingSet
 from nvs.models.plane_sweep import sweep_surface
@@ -17,6 +18,7 @@ from nvs.project.photos import Photos
 from nvs.synthetic.still_life import still_life
 from nvs.training.loop import plan_step
 from tests.kernels.gpu.watchers import no_default_device
+from tests.support.small_field import SmallField
 from tests.support.small_project import small_project
 
 SCENE = still_life()
@@ -84,6 +86,12 @@ def depth_error(project, **options):
 
 def test_splats_trained_for_surfaces_lie_nearer_the_truth(project):
     assert depth_error(project, steps=200, surface=True) < 0.7 * depth_error(project, steps=200)
+
+
+def test_a_fields_surface_losses_bring_it_nearer_the_truth(project, monkeypatch):
+    monkeypatch.setitem(methods.METHODS, "field", SmallField)
+    plain, pulled = (depth_error(project, method="field", steps=150, surface=surface) for surface in (False, True))
+    assert pulled < 0.95 * plain
 
 
 def test_a_run_keeps_its_surface_settings(project):

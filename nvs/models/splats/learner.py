@@ -68,7 +68,10 @@ class SplatLearner:
 
     @cached_property
     def _stereo(self) -> Stereo:
-        return Stereo(self.data)
+        return Stereo(self.data, lambda step: self.recipe.picture_scale(self._detail(step)))
+
+    def _detail(self, step: Step) -> float:
+        return 1.0 if self.growth.inherited else step.fraction
 
     def state(self) -> dict[str, Tensor]:
         return self.model.scene_tensors() | {
@@ -84,7 +87,7 @@ class SplatLearner:
 
     def loss(self, step: Step) -> StepLoss:
         recipe, model = self.recipe, self.model
-        detail = 1.0 if self.growth.inherited else step.fraction
+        detail = self._detail(step)
         photo = self.data.photos.get(step.view, recipe.picture_scale(detail))
         # Only true emptiness and solidity match every colour. Against a fixed one, walls stay half transparent.
         background = (step.random.random(), step.random.random(), step.random.random())
