@@ -1,6 +1,7 @@
 """nvs.train"""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -124,8 +125,10 @@ def train(
     progress.note(
         f"Training for {Budget(steps, seconds)} on {len(data.photos)} photos, on {_device_name(data.device)}."
     )
-    learner = _start(chosen, data, seed or 0, parent)
-    refine_poses, appearance = choose_corrections(opened, data, refine_poses, appearance)
+    with ThreadPoolExecutor(1) as aside:  # loading the kernels leaves the other cores idle
+        corrections = aside.submit(choose_corrections, opened, data, refine_poses, appearance)
+        learner = _start(chosen, data, seed or 0, parent)
+    refine_poses, appearance = corrections.result()
     config = RunConfig(
         method=chosen.name,
         settings=asdict(chosen),

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nvs.kernels.backends import kernels_for
+from nvs.kernels import backends
 
 
 def photometric_loss(
@@ -35,7 +35,9 @@ class _PhotometricLoss(torch.autograd.Function):
         background: tuple[float, float, float],
         ssim_weight: float,
     ) -> tuple[Tensor, Tensor]:
-        figures, d_planes = kernels_for(planes, "loss").photometric_loss(planes, photo, mask, background, ssim_weight)
+        figures, d_planes = backends.kernels_for(planes, "loss").photometric_loss(
+            planes, photo, mask, background, ssim_weight
+        )
         loss, squared_error = figures.unbind()
         ctx.save_for_backward(d_planes)
         ctx.mark_non_differentiable(squared_error)
@@ -45,5 +47,6 @@ class _PhotometricLoss(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (d_planes,) = ctx.saved_tensors
         # Looking at the factor is free on the CPU and saves a pass over the picture. On a GPU it would mean a wait.
-        unscaled = d_loss.device.type == "cpu" and d_loss.item() == 1
-        return d_planes if unscaled else d_planes * d_loss, None, None, None, None
+        if backends.backend_name(d_loss) != "cpu" or d_loss.item() != 1:
+            d_planes[:3].mul_(d_loss)  # the rest are zero; autograd refuses a second pass
+        return d_planes, None, None, None, None

@@ -12,7 +12,7 @@ from nvs.project.photos import Photos
 _TRIES = 600  # pixels of each photo
 _GAP = 0.05  # of the long side: a pixel this far from every point is in one
 _NEIGHBOURS = 8
-_MOST_POINTS = 50_000
+_MOST_POINTS = 12_000
 
 
 def fill_gaps(photos: Photos, points: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

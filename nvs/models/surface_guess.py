@@ -4,7 +4,10 @@ Each point lies on the ray of a random pixel, at the depth where neighbouring ph
 where no photo shows empty space. Many guesses are wrong; training only needs enough of them to be near.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
+import torch
 
 from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
@@ -13,7 +16,7 @@ from nvs.project.photos import Photos
 
 _TOO_FEW_POINTS = 200
 MOST_VIEWS = 48
-_SIDE = 200  # pixels: pictures are compared at about this size
+_SIDE = 160  # pixels: pictures are compared at about this size
 _DEPTHS = 96
 _NEIGHBOURS = 4
 _UNSEEN_COST = 0.25  # what a neighbour that cannot see a point counts as, and the most that any mismatch does
@@ -36,11 +39,13 @@ def guess_surface(photos: Photos, count: int, random: np.random.Generator) -> tu
     cameras, pictures = zip(*(small_picture(photos, index) for index in chosen), strict=True)
     positions = np.array([camera.position for camera in cameras])
     usual_bounds = _depth_bounds(cameras)
-    points, colours = [], []
-    for own, (camera, picture) in enumerate(zip(cameras, pictures, strict=True)):
+    outlining = [index for index, picture in enumerate(pictures) if (picture[..., 3] == 0).any()]
+
+    def guess(own: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        camera, picture = cameras[own], pictures[own]
         solid = np.argwhere(picture[..., 3] > 0.5)[:, ::-1]
         if not len(solid):
-            continue
+            return np.empty((0, 3)), np.empty((0, 3))
         pixels = random.choice(solid, -(-count // len(cameras)))
         colour = picture[pixels[:, 1], pixels[:, 0], :3]
         near, far = photos.views[chosen[own]].depth_bounds or usual_bounds
@@ -50,9 +55,8 @@ def guess_surface(photos: Photos, count: int, random: np.random.Generator) -> tu
         candidates = (camera.position + rays[:, None] * depths[..., None]).reshape(-1, 3)
 
         possible = np.arange(len(candidates))
-        for other, other_picture in zip(cameras, pictures, strict=True):
-            if (other_picture[..., 3] == 0).any():
-                possible = possible[_look(other, other_picture, candidates[possible])[:, 3] != 0]
+        for other in outlining:
+            possible = possible[_look(cameras[other], pictures[other], candidates[possible])[:, 3] != 0]
         cost = np.full(len(candidates), np.inf)
         cost[possible] = 0
         for other in np.argsort(np.linalg.norm(positions - camera.position, axis=1))[1 : _NEIGHBOURS + 1]:
@@ -60,15 +64,17 @@ def guess_surface(photos: Photos, count: int, random: np.random.Generator) -> tu
             cost[possible] += np.fmin(np.abs(seen - colour[possible // _DEPTHS]).mean(1), _UNSEEN_COST)
         cost = cost.reshape(-1, _DEPTHS) + 0.02 * steps  # of equals, the nearest is the one that is seen
         found = np.isfinite(cost).any(1)
-        points.append(candidates.reshape(-1, _DEPTHS, 3)[found, cost[found].argmin(1)])
-        colours.append(colour[found])
-    return np.concatenate([np.empty((0, 3)), *points])[:count], np.concatenate([np.empty((0, 3)), *colours])[:count]
+        return candidates.reshape(-1, _DEPTHS, 3)[found, cost[found].argmin(1)], colour[found]
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        points, colours = zip(*pool.map(guess, range(len(cameras)), random.spawn(len(cameras))), strict=True)
+    return np.concatenate(points)[:count], np.concatenate(colours)[:count]
 
 
-def small_picture(photos: Photos, index: int, side: int = _SIDE) -> tuple[Camera, np.ndarray]:
+def small_picture(photos: Photos, index: int) -> tuple[Camera, np.ndarray]:
     """The camera, and its picture as float32 [H, W, 4], with NaN where it is masked."""
     full = photos.views[index].camera
-    photo = photos.get(index, min(1, side / max(full.width, full.height)))
+    photo = photos.get(index, min(1, _SIDE / max(full.width, full.height)))
     picture = np.ones((photo.camera.height, photo.camera.width, 4), np.float32)
     picture[..., : len(photo.pixels)] = photo.pixels.cpu().numpy().transpose(1, 2, 0) / 255
     if photo.mask is not None:
@@ -78,11 +84,14 @@ def small_picture(photos: Photos, index: int, side: int = _SIDE) -> tuple[Camera
 
 def _look(camera: Camera, picture: np.ndarray, points: np.ndarray) -> np.ndarray:
     """The picture's value [N, 4] at each point, or NaN where it does not show the point."""
-    pixels, depth = camera.project(points)
-    x, y = pixels.T
-    inside = (depth > 0) & (x >= 0) & (x < camera.width) & (y >= 0) & (y < camera.height)
-    values = np.full((len(points), 4), np.nan, np.float32)
-    values[inside] = picture[y[inside].astype(int), x[inside].astype(int)]
+    matrix = camera.projection()
+    x, y, depth = matrix[:, :3] @ points.T + matrix[:, 3:]
+    inside = (x >= 0) & (x < camera.width * depth) & (y >= 0) & (y < camera.height * depth)
+    depth[~inside] = np.inf
+    values = picture.reshape(-1, 4).take(
+        (y / depth).astype(int) * camera.width + (x / depth).astype(int), 0, mode="clip"
+    )
+    values[~inside] = np.nan
     return values
 
 

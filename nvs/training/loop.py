@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import NoReturn
 
 import numpy as np
+import torch
 
 from nvs import progress
 from nvs.errors import NvsError
@@ -80,7 +81,8 @@ def plan_step(seed: int, number: int, fraction: float, views: int) -> Step:
 def take_step(learner: Learner, step: Step) -> StepLoss:
     loss = learner.loss(step)
     # A loss that is not finite makes every gradient NaN, and optimisers drop those: the step is skipped without a wait.
-    loss.total.backward(loss.total.detach() * 0 + 1)
+    # Giving `backward` that factor as an argument would make torch import sympy, which takes a third of a second.
+    (loss.total * torch.rsub(loss.total.detach(), 1, alpha=0)).backward()
     learner.advance(step)
     return loss
 

@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 from nvs.kernels.cpu import buffers
 from nvs.kernels.loss import photometric_loss
-from tests.kernels import comparisons
+from tests.kernels import comparisons, twins
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -87,3 +88,26 @@ def test_memory_is_recycled_only_after_its_last_view_is_gone():
     assert second.data_ptr() != address
     del view
     assert buffers.empty(123_000).data_ptr() == address
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_loss_is_the_same_where_it_skips_empty_space(seed):
+    random, background = np.random.default_rng(seed), comparisons.BACKGROUND
+    planes, photo = (
+        torch.tensor(background)[:, None, None].repeat(1, 300, 230),
+        torch.zeros(4, 300, 230, dtype=torch.uint8),
+    )
+    for picture in (planes, photo):
+        for y, x in random.integers(0, (300, 230), (seed, 2)):
+            picture[:, y : y + 3, x : x + 3] = 200 if picture is photo else 0.9
+    ours, theirs = planes.requires_grad_(), planes.detach().double().requires_grad_()
+    loss, truth = (
+        photometric_loss(ours, photo, None, background, 0.2)[0],
+        twins.photometric_loss(theirs, photo, None, tuple(torch.tensor(background).tolist()), 0.2)[0],
+    )
+    assert loss.item() == pytest.approx(truth.item(), abs=1e-5)
+    torch.testing.assert_close(
+        *(300 * 230 * torch.autograd.grad(*pair)[0].float() for pair in ((loss, ours), (truth, theirs))),
+        atol=2e-3,
+        rtol=1e-3,
+    )

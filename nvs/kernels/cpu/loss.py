@@ -13,7 +13,7 @@ from nvs.kernels.cpu import buffers
 from nvs.kernels.cpu.access import Memory, broadcast, load, load_row, scratch, store, store_row
 from nvs.kernels.cpu.compiling import Kernel, bind, inline
 from nvs.kernels.cpu.jobs import Jobs
-from nvs.kernels.cpu.simd import LANES, Vec, absolute, full, lane_sums, where
+from nvs.kernels.cpu.simd import LANES, Vec, absolute, any_lane, full, lane_sums, where
 from nvs.kernels.formulas import similarity
 from nvs.kernels.formulas.similarity import WINDOW
 
@@ -75,14 +75,32 @@ def _blur_down(ring: Memory, maps: int, columns: int, newest_row: int, plane: in
 
 
 @inline
+def _agreeing_rows(pictures: Memory, channel: int, left: int, first: int, step: int, most: int) -> int:
+    """How many rows, from `first` on, have no difference within reach: around an object, most of the picture."""
+    for row in range(most + 4 * _RADIUS):
+        for x in range(left - 2 * _RADIUS, left - 2 * _RADIUS + _WIDE, LANES):
+            rendered, wanted, _ = _pixels(pictures, channel, first + step * (row - 2 * _RADIUS), x)
+            if any_lane(where(absolute(rendered - wanted) <= 0.0, 0.0, 1.0) > 0.0):  # also if it is not a number
+                return max(0, row - 4 * _RADIUS)
+    return most
+
+
+@inline
 def _strip(pictures: Memory, channel: int, left: int, top: int, bottom: int, weights: Vec, d_colour: Memory) -> Vec:
     """Write one job's gradient. Returns its sums of absolute error, SSIM and squared error, in the first lanes."""
     width, height = pictures[4:]
     ssim_weight, scale = weights
     right = min(left + _STRIP, width)
     line, moments, slopes = scratch(_LINE_FLOATS), scratch(_MOMENTS_FLOATS), scratch(_SLOPES_FLOATS)
-    absolute_sum = ssim_sum = squared_sum = full(0)
-    for row in range(bottom - top + 4 * _RADIUS):
+    above = _agreeing_rows(pictures, channel, left, top, 1, bottom - top)
+    below = _agreeing_rows(pictures, channel, left, bottom - 1, -1, bottom - top - above)
+    for skipped in range(above + below):
+        y = top + skipped if skipped < above else bottom - 1 - (skipped - above)
+        for x in range(left, right, LANES):
+            store_row(d_colour, (channel * height + y) * width, x, width, full(0))
+    top, bottom = top + above, bottom - below
+    absolute_sum, ssim_sum, squared_sum = full(0), full((above + below) * (right - left) / LANES), full(0)
+    for row in range(bottom - top + 4 * _RADIUS if top < bottom else 0):
         y = top - 2 * _RADIUS + row
         for x in range(0, _WIDE, LANES):
             rendered, wanted, _ = _pixels(pictures, channel, y, left - 2 * _RADIUS + x)

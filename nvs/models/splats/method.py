@@ -22,9 +22,7 @@ class Splat(Recipe):
     name: ClassVar[str] = "splat"
 
     def for_surfaces(self) -> "Splat":
-        return replace(
-            self, dense_start=True, smoothing_from=0.1, smoothing_every=1, normal_weight=0.05, stereo_weight=0.5
-        )
+        return replace(self, smoothing_from=0.1, smoothing_every=1, normal_weight=0.05, stereo_weight=0.5)
 
     def default_seconds(self, data: TrainingSet) -> float:
         return usual_seconds(data, 0.07 if self.stereo_weight else 0.035)
@@ -33,9 +31,7 @@ class Splat(Recipe):
         run_trial(data.device, geometry=True)
         if parent is not None:
             return SplatLearner(self, data, self.load(parent), inherited=True)
-        model = first_splats(
-            data, self.cap(data.solid_pixels, _FIRST_CAP_STEPS), self.dense_start, np.random.default_rng(seed)
-        )
+        model = first_splats(data, self.cap(data.solid_pixels, _FIRST_CAP_STEPS), np.random.default_rng(seed))
         return SplatLearner(self, data, model, inherited=False)
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> SplatLearner:

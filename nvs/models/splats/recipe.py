@@ -15,7 +15,6 @@ class Recipe:
     """Times are fractions of the budget."""
 
     ssim_weight: float = 0.2
-    dense_start: bool = False  # whether plane sweeping adds to the sparse points
 
     # Step sizes for a short run, which needs far larger ones than the published 30,000-step schedule.
     position_rate: float = 0.35  # over the root of the number of splats: about their spacing, seen from a camera

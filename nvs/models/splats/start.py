@@ -21,17 +21,15 @@ _LARGEST = 0.05  # of the distance to the nearest camera
 _NEAR = 0.05  # of the points' typical distance to the nearest camera
 
 
-def first_splats(data: TrainingSet, most: int, dense: bool, random: np.random.Generator) -> SplatModel:
+def first_splats(data: TrainingSet, most: int, random: np.random.Generator) -> SplatModel:
     """One round splat on each of up to `most` points, about as large as the gaps between them."""
     points, colours = surface_points(data, min(_GUESSED_POINTS, most), random)
-    guessed = len(points) > len(data.points)  # those leave no gaps
-    if dense:
+    chosen = random.permutation(len(points))[:most]
+    if len(points) == len(data.points):  # guessed ones are dense already
         swept, swept_colours = sweep_surface(data.photos, points)
         points, colours = np.concatenate([points, swept]), np.concatenate([colours, swept_colours])
-    chosen = random.permutation(len(points))[:most]
-    if not guessed:
         added, added_colours = fill_gaps(data.photos, points, random)
-        chosen = np.concatenate([len(points) + np.arange(len(added)), chosen])[:most]
+        chosen = np.concatenate([len(points) + np.arange(len(added)), random.permutation(len(points))])[:most]
         points, colours = np.concatenate([points, added]), np.concatenate([colours, added_colours])
     chosen = chosen[_morton_order(points[chosen])]
     points, colours = points[chosen], colours[chosen]
