@@ -33,7 +33,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m tests.benchmarks --data "$(DATA)" $(if $(PROTOTYPE),--prototype "$(PROTOTYPE)") \
 		$(if $(SCORER),--scorer "$(SCORER)") $(if $(SHARE),--share $(SHARE)) $(if $(DEVICE),--device $(DEVICE)) \
-		$(if $(FRESH),--fresh) $(ROWS)
+		$(if $(OPENSPLAT),--opensplat "$(OPENSPLAT)") $(if $(FRESH),--fresh) $(ROWS)
 
 # GPU machines are often bare and offline, so this installs nothing.
 gpu-check:

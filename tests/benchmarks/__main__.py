@@ -7,7 +7,7 @@ from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
 
-from tests.benchmarks import store
+from tests.benchmarks import curves, store
 from tests.benchmarks.figures import table
 from tests.benchmarks.measuring import BenchError
 from tests.benchmarks.references import Scorer, Yardstick
@@ -27,7 +27,8 @@ def main():
         except BenchError as error:
             remarks.append(f"{name} FAILED: {error}.")
             failed = True
-    print("", table(results), "", *remarks, sep="\n")
+    remarks += curves.plot(results, store.STORE)
+    print("", table(results), "", curves.table(results), "", *remarks, sep="\n")
     return int(failed or any(figure.verdict == "MISSED" for figures in results.values() for figure in figures))
 
 
@@ -39,6 +40,7 @@ def _read_arguments():
     parser.add_argument("--scorer", type=Path, help="by default DATA/../tools/score.py")
     parser.add_argument("--share", type=Fraction, default="1/3", help="of the yardstick's seconds, to train for")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--opensplat", type=Path, help="an OpenSplat binary; by default the one on the PATH, if any")
     parser.add_argument("--fresh", action="store_true", help="measure again even what is stored")
     given = parser.parse_args()
     names = [name for word in given.rows for name in word.split(",") if name]
@@ -51,7 +53,11 @@ def _read_arguments():
     yardstick = Yardstick(prototype if prototype.suffix == ".py" else prototype / "train.py")
     scorer = Scorer((given.scorer or data.parent / "tools/score.py").resolve())
     chosen = [name for name, row in ROWS.items() if (name in names if names else row.by_default)]
-    return Bench(data, yardstick, scorer, float(given.share), given.device), chosen, given.fresh
+    return (
+        Bench(data, yardstick, scorer, float(given.share), given.device, given.opensplat or shutil.which("opensplat")),
+        chosen,
+        given.fresh,
+    )
 
 
 def _obtain(name, bench, fresh, results, remarks):
@@ -64,7 +70,7 @@ def _obtain(name, bench, fresh, results, remarks):
         _obtain(row.after, bench, False, results, remarks)
 
     def current_key():
-        settings = [bench.share, bench.device, repr(results.get(row.after))]
+        settings = [bench.share, bench.device, str(bench.opensplat), repr(results.get(row.after))]
         return store.key_of(settings, scenes, [*bench.yardstick.files, *bench.scorer.files])
 
     key = current_key()

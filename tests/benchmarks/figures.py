@@ -10,6 +10,7 @@ class Figure:
     at_least: float | None = None
     at_most: float | None = None
     note: str = ""
+    curve: tuple[str, str, float] | None = None  # for a held-out PSNR: its scene, who reached it, and in what seconds
 
     @property
     def target(self):
@@ -34,6 +35,10 @@ def table(rows):
         for index, figure in enumerate(figures):
             value = "" if figure.value is None else _number(figure.value)
             cells.append(("" if index else row, figure.name, value, figure.target, figure.verdict, figure.note))
+    return aligned(cells)
+
+
+def aligned(cells):
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 

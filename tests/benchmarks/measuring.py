@@ -44,7 +44,21 @@ def measure(command, environment=None):
 
 def nvs(*arguments, kernel_cache=None):
     """The checkout's own command line. An empty `kernel_cache` folder makes it a first use, which compiles."""
-    environment = {"PYTHONPATH": os.pathsep.join([str(CHECKOUT), str(CHECKOUT / "cli")])}
-    if kernel_cache is not None:
-        environment["NVS_CACHE_DIR"] = str(kernel_cache)
-    return measure([sys.executable, "-m", "nvs_cli", *arguments, "--json"], environment)
+    return module("nvs_cli", *arguments, "--json", **({} if kernel_cache is None else {"NVS_CACHE_DIR": kernel_cache}))
+
+
+def module(name, *arguments, **environment):
+    """One of the checkout's, as a program."""
+    environment["PYTHONPATH"] = os.pathsep.join([str(CHECKOUT), str(CHECKOUT / "cli")])
+    return measure([sys.executable, "-m", name, *arguments], {key: str(value) for key, value in environment.items()})
+
+
+def peak(*measurements):
+    return max((each.peak_gb for each in measurements if each.peak_gb is not None), default=None)
+
+
+def work(trained):
+    """What a measured `nvs train` got done, in words."""
+    counts = {"steps": trained.result["steps"], **trained.result["counts"]}
+    fitted = [option for option in ("refine_poses", "appearance") if trained.result[option]]
+    return ", ".join([*(f"{count:,} {name}" for name, count in counts.items()), *fitted])

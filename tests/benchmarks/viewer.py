@@ -28,7 +28,7 @@ def viewer_speed(bench, folder, *, row):
     """A client that draws nothing circles the scene, sending its camera 50 times a second as the page does."""
     from tests.support.visitor import Visitor
 
-    file = _topped_up(folder.with_name(row) / "project", folder / "scene.ply")
+    file = topped_up(folder.with_name(row) / "project", folder / "scene.ply")
     with _viewing(file, "--device", bench.device) as url, Visitor(url) as visitor:
         while not visitor.got("ReplayDoneMessage"):
             visitor.receive(1)
@@ -121,7 +121,7 @@ def _idle_share(project, seconds):
         return (time.process_time() - began) / seconds
 
 
-def _topped_up(project, file):
+def topped_up(project, file):
     """The project's splats as a file, with some left out or repeated a little way off, so that there are _SPLATS."""
     import nvs as api
     from nvs.formats.splats.files import read_splats, write_splats

@@ -1,0 +1,84 @@
+"""Time the late steps of a project's run, by stage. Prints JSON. A field's steps have 2**18 samples.
+
+python -m tests.benchmarks.step_profile PROJECT [RUN]
+"""
+
+import json
+import os
+import sys
+from collections import Counter
+from time import perf_counter
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+import torch
+
+from nvs.api.loading import load_run
+from nvs.kernels.cpu.compiling import Kernel
+from nvs.models.fields.learner import FieldLearner
+from nvs.models.learning import TrainingSet
+from nvs.models.methods import make_method
+from nvs.models.splats.learner import SplatLearner
+from nvs.project.photos import Photos
+from nvs.training.loop import plan_step, take_step
+
+_SAMPLES = 1 << 18
+_WARM_UP, _STEPS = 8, 64  # multiples of the periods of all upkeep
+_STAGES = {  # by a kernel's module and name, or by its module alone
+    "projection._forward": "projection",
+    "projection": "projection, backward, and Adam",
+    "binning": "binning",
+    "rasteriser": "rasterising",
+    "rasteriser_backward": "rasterising, backward",
+    "loss": "L1 and SSIM",
+    "exposure": "exposure",
+    "consistency": "depth-normal consistency",
+    "hash_grid._look_up": "hash grid",
+    "hash_grid": "hash grid, backward",
+    "mlp._mlp": "MLPs",
+    "mlp": "MLPs, backward",
+    "marching": "marching or resampling",
+    "histograms": "marching or resampling",
+    "compositing": "compositing",
+    "adam": "Adam",
+}
+
+
+def timing_kernels():
+    """From now on, the seconds in each stage are added to the result."""
+    spent, launch = Counter(), Kernel.__call__
+
+    def timed(kernel, *arguments, jobs):
+        began, function = perf_counter(), kernel.compiled.py_func
+        launch(kernel, *arguments, jobs=jobs)
+        module = function.__module__.rpartition(".")[2]
+        spent[_STAGES.get(f"{module}.{function.__name__}") or _STAGES.get(module, module)] += perf_counter() - began
+
+    Kernel.__call__ = timed
+    return spent
+
+
+def main(project, name=None):
+    torch.set_num_threads(int(os.environ.get("THREADS", torch.get_num_threads())))  # even more than there are cores
+    run, model = load_run(project, name, "cpu")
+    data = TrainingSet(Photos(run.training_views, model.device), *run.project.read_points(), run.project.has_alpha)
+    data.photos.preload()
+    learner = make_method(run.config.method, run.config.settings).start(data, 0, model.tensors())
+    if isinstance(learner, SplatLearner):
+        learner.growth.rounds = learner.recipe.growth_rounds  # they are over
+    spent, rays = timing_kernels(), 4096
+    for number in range(_WARM_UP + _STEPS):
+        if number == _WARM_UP:
+            spent.clear()
+            began = perf_counter()
+        if isinstance(learner, FieldLearner):
+            learner.rays = rays = round(rays * _SAMPLES / (learner.samples or _SAMPLES))
+        take_step(learner, plan_step(0, 10_000 + number, 0.99, len(data.photos)))
+    whole = perf_counter() - began
+    spent["Python and torch"] = whole - spent.total()
+    stages = {name: seconds / _STEPS for name, seconds in spent.items()}
+    print(json.dumps({"seconds": whole / _STEPS, "counts": learner.summary(), "stages": stages}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
