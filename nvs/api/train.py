@@ -119,33 +119,33 @@ def train(
 
     chosen = make_method(method or "splat", None if parent is None else parent.config.settings)
     chosen = chosen.for_surfaces() if surface else chosen
-    data = _training_set(opened, held_out, choose_device(device))
-    if steps is None and seconds is None:
-        seconds = chosen.default_seconds(data)
-    progress.note(
-        f"Training for {Budget(steps, seconds)} on {len(data.photos)} photos, on {_device_name(data.device)}."
-    )
-    with ThreadPoolExecutor(1) as aside:  # loading the kernels leaves the other cores idle
-        corrections = aside.submit(choose_corrections, opened, data, refine_poses, appearance)
-        learner = _start(chosen, data, seed or 0, parent)
-    refine_poses, appearance = corrections.result()
-    config = RunConfig(
-        method=chosen.name,
-        settings=asdict(chosen),
-        steps=steps,
-        seconds=seconds,
-        seed=seed or 0,
-        held_out=held_out,
-        parent=from_run,
-        cameras_digest=opened.cameras_digest,
-        source_digest=opened.source_digest,
-        created=datetime.now(UTC).isoformat(timespec="microseconds"),
-        refine_poses=refine_poses,
-        appearance=appearance,
-    )
-    run = create_run(opened, name, config)
-    with _only_writer(run):
-        return _spend(run, learner, Adjustment(run, data, inherited), Spent(), address)
+    with _training_set(opened, held_out, choose_device(device)) as data:
+        if steps is None and seconds is None:
+            seconds = chosen.default_seconds(data)
+        progress.note(
+            f"Training for {Budget(steps, seconds)} on {len(data.photos)} photos, on {_device_name(data.device)}."
+        )
+        with ThreadPoolExecutor(1) as aside:  # loading the kernels leaves the other cores idle
+            corrections = aside.submit(choose_corrections, opened, data, refine_poses, appearance)
+            learner = _start(chosen, data, seed or 0, parent)
+        refine_poses, appearance = corrections.result()
+        config = RunConfig(
+            method=chosen.name,
+            settings=asdict(chosen),
+            steps=steps,
+            seconds=seconds,
+            seed=seed or 0,
+            held_out=held_out,
+            parent=from_run,
+            cameras_digest=opened.cameras_digest,
+            source_digest=opened.source_digest,
+            created=datetime.now(UTC).isoformat(timespec="microseconds"),
+            refine_poses=refine_poses,
+            appearance=appearance,
+        )
+        run = create_run(opened, name, config)
+        with _only_writer(run):
+            return _spend(run, learner, Adjustment(run, data, inherited), Spent(), address)
 
 
 def _resume(run: Run, device: str, address: Address | None) -> TrainResult:
@@ -159,25 +159,26 @@ def _resume(run: Run, device: str, address: Address | None) -> TrainResult:
                 "Start a new run with `nvs train`, or from this one's model with --from."
             )
         method = make_method(config.method, config.settings)
-        data = _training_set(run.project, config.held_out, choose_device(device))
-        progress.note(f"Resuming '{run.name}', a run of {Budget(config.steps, config.seconds)}.")
-        if not run.state_path.exists():  # it was killed before its first checkpoint
-            parent = None if config.parent is None else open_run(run.project, config.parent)
-            adjustment = Adjustment(run, data, _corrections_of(parent))
-            return _spend(run, _start(method, data, config.seed, parent), adjustment, Spent(), address)
-        data.photos.preload()
-        return _spend(run, *load_checkpoint(run, method, data), address)
+        with _training_set(run.project, config.held_out, choose_device(device)) as data:
+            progress.note(f"Resuming '{run.name}', a run of {Budget(config.steps, config.seconds)}.")
+            if not run.state_path.exists():  # it was killed before its first checkpoint
+                parent = None if config.parent is None else open_run(run.project, config.parent)
+                adjustment = Adjustment(run, data, _corrections_of(parent))
+                return _spend(run, _start(method, data, config.seed, parent), adjustment, Spent(), address)
+            return _spend(run, *load_checkpoint(run, method, data), address)
 
 
-def _training_set(project: Project, held_out: list[str], device: torch.device) -> TrainingSet:
+@contextmanager
+def _training_set(project: Project, held_out: list[str], device: torch.device) -> Iterator[TrainingSet]:
     views = views_to_train_on(project, held_out)
     if not views:
         raise NvsError("No photo is left to train on: all are held out, or in the dataset's test split.")
-    return TrainingSet(Photos(views, device), *project.read_points(), project.has_alpha)
+    photos = Photos(views, device)
+    with photos.reading_ahead():
+        yield TrainingSet(photos, *project.read_points(), project.has_alpha)
 
 
 def _start(method: Method, data: TrainingSet, seed: int, parent: Run | None) -> Learner:
-    data.photos.preload()
     with progress.task("Preparing the model"):
         return method.start(data, seed, None if parent is None else load_model(parent, data.device).tensors())
 

@@ -27,7 +27,7 @@ class TrainingSet:
     def solid_pixels(self) -> float:
         """About how many pixels of the photos are neither empty nor ignored: a measure of the capture's size."""
         shares = []
-        for index in range(0, len(self.photos), -(-len(self.photos) // 8)):
+        for index in self.photos.sample[::3]:
             photo = self.photos.get(index)
             solid = (
                 photo.pixels[3] > 0 if len(photo.pixels) == 4 else torch.ones_like(photo.pixels[0], dtype=torch.bool)

@@ -17,9 +17,8 @@ from nvs.geometry.partners import Partners
 from nvs.models.surface_guess import small_picture
 from nvs.project.photos import Photos
 
-_VIEWS = 32
-_PLANES = 96
-_PARTNERS = 4
+_PLANES = 48
+_PARTNERS = 3
 _WINDOW = 5, 5
 _NOISE = (2 / 255) ** 2  # a variance: smaller differences say little
 _LEAST_LIKENESS = 0.35
@@ -53,8 +52,7 @@ def sweep_surface(photos: Photos, points: np.ndarray) -> tuple[np.ndarray, np.nd
     cameras, points = [view.camera for view in photos.views], points[:: len(points) // _MOST_POINTS + 1]
     depths = typical_depths(cameras, points)
     partners = Partners(cameras, depths)
-    chosen = np.unique(np.linspace(0, len(photos) - 1, _VIEWS).round().astype(int))
-    groups = [[view, *partners.of(view, _PARTNERS)] for view in chosen]
+    groups = [[view, *partners.of(view, _PARTNERS)] for view in photos.sample]
     pictures = {view: small_picture(photos, view) for view in sorted({*np.concatenate(groups)})}
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         found = pool.map(lambda group: _sweep([pictures[view] for view in group], points), groups)

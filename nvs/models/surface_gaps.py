@@ -6,7 +6,7 @@ Splitting only refines splats that exist, so without these such parts stay blurr
 import numpy as np
 from scipy.spatial import KDTree
 
-from nvs.models.surface_guess import MOST_VIEWS, small_picture
+from nvs.models.surface_guess import small_picture
 from nvs.project.photos import Photos
 
 _TRIES = 600  # pixels of each photo
@@ -19,7 +19,7 @@ def fill_gaps(photos: Photos, points: np.ndarray, random: np.random.Generator) -
     """Positions [N, 3], and colours [N, 3] from 0 to 1. Each lies as deep as the farther of the `points` around it."""
     points = points[:: len(points) // _MOST_POINTS + 1]
     added, colours = np.empty((0, 3)), np.empty((0, 3))
-    for index in np.unique(np.linspace(0, len(photos) - 1, MOST_VIEWS).round().astype(int)):
+    for index in photos.sample:
         camera, picture = small_picture(photos, index)
         known, depths = camera.project(points[camera.sees(points)])
         if len(known) < _NEIGHBOURS:

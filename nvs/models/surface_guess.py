@@ -15,7 +15,6 @@ from nvs.models.learning import TrainingSet
 from nvs.project.photos import Photos
 
 _TOO_FEW_POINTS = 200
-MOST_VIEWS = 48
 _SIDE = 160  # pixels: pictures are compared at about this size
 _DEPTHS = 96
 _NEIGHBOURS = 4
@@ -35,7 +34,7 @@ def surface_points(data: TrainingSet, guesses: int, random: np.random.Generator)
 
 def guess_surface(photos: Photos, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Up to `count` positions [N, 3], and their colours [N, 3] from 0 to 1."""
-    chosen = np.unique(np.linspace(0, len(photos) - 1, MOST_VIEWS).round().astype(int))
+    chosen = photos.sample
     cameras, pictures = zip(*(small_picture(photos, index) for index in chosen), strict=True)
     positions = np.array([camera.position for camera in cameras])
     usual_bounds = _depth_bounds(cameras)

@@ -1,7 +1,8 @@
 """The views' pictures as training wants them: on the device, at the size in use, in a cache of bounded size."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import cv2
@@ -9,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvs import progress
 from nvs.geometry.camera import Camera
 from nvs.project.views import View
 
 _HOST_LIMIT = 1536 * 2**20  # bytes
 _GPU_SHARE = 0.3  # of its memory
+_SAMPLE = 24  # views
 
 
 @dataclass(frozen=True)
@@ -44,19 +45,30 @@ class Photos:
         self._room = limit
         self._full: dict[int, Photo] = {}
         self._small: dict[int, Photo] = {}
+        self._coming: dict[int, Future[Photo]] = {}
 
     def __len__(self) -> int:
         return len(self.views)
 
-    def preload(self) -> None:
-        """Decode, on all cores, what fits in two thirds of the cache. The rest is room for smaller sizes."""
-        sizes = np.cumsum([4 * view.camera.width * view.camera.height for view in self.views])
-        fitting = range(int(np.searchsorted(sizes, self._room * 2 / 3)))
-        pool = ThreadPoolExecutor(torch.get_num_threads())
+    @property
+    def sample(self) -> list[int]:
+        """Evenly spaced views, for a first look at the capture."""
+        return np.unique(np.linspace(0, len(self) - 1, _SAMPLE).round().astype(int)).tolist()
+
+    @contextmanager
+    def reading_ahead(self) -> Iterator[None]:
+        """Meanwhile the other cores decode what fits in two thirds of the cache, starting with the sample.
+
+        The rest is room for smaller sizes.
+        """
+        order = list(dict.fromkeys([*self.sample, *range(len(self))]))
+        sizes = np.cumsum([self._most_bytes(index) for index in order])
+        pool = ThreadPoolExecutor(max(1, torch.get_num_threads() - 1))
         try:
-            decoded = pool.map(self._read, fitting)
-            for index in progress.track("Reading photos", fitting):
-                self._keep(self._full, index, next(decoded))
+            for index in order[: np.searchsorted(sizes, self._room * 2 / 3)]:
+                self._coming[index] = pool.submit(self._read, index)
+                self._room -= self._most_bytes(index)
+            yield
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -67,13 +79,23 @@ class Photos:
                 return shelf[index]
         if index in self._small:
             self._room += self._small.pop(index).bytes
-        full = self._full[index] if index in self._full else self._read(index)
+        full = self._full[index] if index in self._full else self._collect(index)
         if full.pixels.shape[1:] == (camera.height, camera.width):
             return self._keep(self._full, index, full)
         return self._keep(self._small, index, _shrink(full, camera))
 
+    def _most_bytes(self, index: int) -> int:
+        view = self.views[index]
+        return (4 if view.mask_path is None else 5) * view.camera.width * view.camera.height
+
+    def _collect(self, index: int) -> Photo:
+        if (coming := self._coming.pop(index, None)) is None:
+            return self._read(index)
+        self._room += self._most_bytes(index)
+        return self._keep(self._full, index, self._read(index) if coming.cancel() else coming.result())
+
     def _keep(self, shelf: dict[int, Photo], index: int, photo: Photo) -> Photo:
-        if photo.bytes <= self._room:
+        if index not in shelf and photo.bytes <= self._room:
             self._room -= photo.bytes
             shelf[index] = photo
         return photo

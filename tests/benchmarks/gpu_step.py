@@ -57,7 +57,7 @@ def count(number):
     camera = Camera(_WIDTH, _HEIGHT, 1500, 1500, _WIDTH / 2, _HEIGHT / 2, np.eye(4))
     view = SimpleNamespace(camera=camera, read_picture=lambda: picture, read_mask=lambda: None)
     data = TrainingSet(Photos([view], torch.device("cpu")), np.empty((0, 3)), np.empty((0, 3)), False)
-    data.photos.preload()
+    data.photos.get(0)
     learner = SplatLearner(Splat(), data, SplatModel(torch.zeros(_SPLATS // BLOCK, ROWS, BLOCK), 0.1, (0, 0, 0)), True)
     learner.growth.rounds = learner.recipe.growth_rounds
     with (

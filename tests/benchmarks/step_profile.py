@@ -62,7 +62,8 @@ def main(project, name=None):
     torch.set_num_threads(int(os.environ.get("THREADS", torch.get_num_threads())))  # even more than there are cores
     run, model = load_run(project, name, "cpu")
     data = TrainingSet(Photos(run.training_views, model.device), *run.project.read_points(), run.project.has_alpha)
-    data.photos.preload()
+    for index in range(len(data.photos)):
+        data.photos.get(index)
     learner = make_method(run.config.method, run.config.settings).start(data, 0, model.tensors())
     if isinstance(learner, SplatLearner):
         learner.growth.rounds = learner.recipe.growth_rounds  # they are over

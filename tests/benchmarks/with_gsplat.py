@@ -55,8 +55,7 @@ def matrices_of(camera, device):
 def main(project, steps, device, output):
     run = open_run(open_project(project), None)
     photos = Photos(run.training_views, device)
-    photos.preload()
-    matrices = [matrices_of(view.camera, device) for view in photos.views]
+    matrices = [matrices_of(photos.get(index).camera, device) for index in range(len(photos))]
     positions = np.array([view.camera.position for view in photos.views])
     extent = 1.1 * np.linalg.norm(positions - positions.mean(0), axis=1).max()
     first = first_splats(*run.project.read_points(), extent)

@@ -44,10 +44,10 @@ def test_the_cache_keeps_to_its_limit_and_gives_the_same_photos(tmp_path):
     random = np.random.default_rng(0)
     views = [view_of(tmp_path, index, random.integers(256, size=(8, 8, 3), dtype=np.uint8)) for index in range(6)]
     bounded, roomy = Photos(views, CPU, limit=2 * 8 * 8 * 3), Photos(views, CPU)
-    bounded.preload()
-    for scale in (0.25, 0.5, 1):
-        for index in range(6):
-            assert torch.equal(bounded.get(index, scale).pixels, roomy.get(index, scale).pixels)
+    with bounded.reading_ahead():
+        for scale in (0.25, 0.5, 1):
+            for index in range(6):
+                assert torch.equal(bounded.get(index, scale).pixels, roomy.get(index, scale).pixels)
     for view in views:
         view.picture_path.unlink()
     assert (cached(bounded), cached(roomy)) == (2, 6)

@@ -35,7 +35,7 @@ def first_splats(data: TrainingSet, most: int, random: np.random.Generator) -> S
     points, colours = points[chosen], colours[chosen]
 
     distances = KDTree([view.camera.position for view in data.photos.views]).query(points)[0]
-    gaps = KDTree(points).query(points, 4, workers=-1)[0][:, 1:].mean(1)
+    gaps = KDTree(points, balanced_tree=False).query(points, 4, eps=0.5, workers=-1)[0][:, 1:].mean(1)
     typical = float(np.median(distances))
     sizes = np.clip(_SIZE * gaps, 1e-4 * typical, _LARGEST * np.maximum(distances, 0.1 * typical))
     harmonics = np.zeros((len(points), MAX_TERMS, 3), np.float32)

@@ -90,5 +90,4 @@ def test_training_with_densification_agrees_with_the_cpu(interpreter_worker, pro
 
 
 def test_a_step_waits_for_the_gpu_once(interpreter_worker, project):
-    # The pair count; and the loss's backward pass, which looks at its factor only because that is on the CPU here.
-    assert interpreter_worker(scenarios.waits_in_a_step, project) == ["_local_scalar_dense"] * 2
+    assert interpreter_worker(scenarios.waits_in_a_step, project) == ["_local_scalar_dense"]  # the number of pairs
