@@ -1,5 +1,6 @@
 """The entry point, and the table of commands."""
 
+import gc
 import io
 import os
 import sys
@@ -73,6 +74,8 @@ def _overview(
 def main() -> None:
     # Read once, when torch loads. Threads that spin while they wait starve the kernels' own on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Importing torch and Numba makes half a million lasting objects, and searching those again takes a quarter second.
+    gc.set_threshold(700, 1000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for names that the encoding lacks
     app(prog_name="nvs")

@@ -55,7 +55,9 @@ def guess_surface(photos: Photos, count: int, random: np.random.Generator) -> tu
 
         possible = np.arange(len(candidates))
         for other in outlining:
-            possible = possible[_look(cameras[other], pictures[other], candidates[possible])[:, 3] != 0]
+            possible = possible[
+                _look(cameras[other], pictures[other][..., 3:], candidates.take(possible, 0))[:, 0] != 0
+            ]
         cost = np.full(len(candidates), np.inf)
         cost[possible] = 0
         for other in np.argsort(np.linalg.norm(positions - camera.position, axis=1))[1 : _NEIGHBOURS + 1]:
@@ -82,12 +84,12 @@ def small_picture(photos: Photos, index: int) -> tuple[Camera, np.ndarray]:
 
 
 def _look(camera: Camera, picture: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The picture's value [N, 4] at each point, or NaN where it does not show the point."""
+    """The picture's value [N, C] at each point, or NaN where it does not show the point."""
     matrix = camera.projection()
     x, y, depth = matrix[:, :3] @ points.T + matrix[:, 3:]
     inside = (x >= 0) & (x < camera.width * depth) & (y >= 0) & (y < camera.height * depth)
     depth[~inside] = np.inf
-    values = picture.reshape(-1, 4).take(
+    values = picture.reshape(-1, picture.shape[2]).take(
         (y / depth).astype(int) * camera.width + (x / depth).astype(int), 0, mode="clip"
     )
     values[~inside] = np.nan

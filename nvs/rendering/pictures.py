@@ -21,7 +21,7 @@ def viewpoint_of(view: View) -> Viewpoint:
 
 def to_bytes(planes: Tensor) -> Tensor:
     """[C, H, W], where 1 is white, to uint8 [H, W, C]."""
-    return (planes.nan_to_num(0).clamp(0, 1) * 255).round().to(torch.uint8).permute(1, 2, 0).contiguous()
+    return torch.stack(planes.nan_to_num(0).clamp_(0, 1).mul_(255).round_().to(torch.uint8).unbind(), -1)
 
 
 def colour_picture(model: Model, viewpoint: Viewpoint) -> np.ndarray:

@@ -1,23 +1,27 @@
-"""Run `nvs train` on a project, and print the clock's time when its first step is over."""
+"""Run the command line, and print the clock's time when the first step of training is over."""
 
 import os
-import sys
 import time
 
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-
-from nvs.training import loop
-from nvs_cli.main import app
-
-take_step = loop.take_step
+import nvs
+from nvs_cli.main import main
 
 
-def take_one_step(learner, step):
-    take_step(learner, step).total.item()
-    print(time.time(), flush=True)
-    os._exit(0)
+def train_one_step(**options):
+    from nvs.api.train import train
+    from nvs.training import loop
+
+    take_step = loop.take_step
+
+    def take_one_step(learner, step):
+        take_step(learner, step).total.item()
+        print(time.time(), flush=True)
+        os._exit(0)
+
+    loop.take_step = take_one_step
+    train(**options)
 
 
 if __name__ == "__main__":
-    loop.take_step = take_one_step
-    app(["train", "-p", sys.argv[1], "--device", sys.argv[2]])
+    nvs.train = train_one_step
+    main()

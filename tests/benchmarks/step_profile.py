@@ -58,8 +58,8 @@ def timing_kernels():
     return spent
 
 
-def main(project, name=None):
-    torch.set_num_threads(int(os.environ.get("THREADS", torch.get_num_threads())))  # even more than there are cores
+def late_learner(project, name=None):
+    """One that goes on from the run's model, with its photos in memory."""
     run, model = load_run(project, name, "cpu")
     data = TrainingSet(Photos(run.training_views, model.device), *run.project.read_points(), run.project.has_alpha)
     for index in range(len(data.photos)):
@@ -67,6 +67,16 @@ def main(project, name=None):
     learner = make_method(run.config.method, run.config.settings).start(data, 0, model.tensors())
     if isinstance(learner, SplatLearner):
         learner.growth.rounds = learner.recipe.growth_rounds  # they are over
+    return learner
+
+
+def late_step(learner, number):
+    take_step(learner, plan_step(0, 10_000 + number, 0.99, len(learner.data.photos)))
+
+
+def main(project, name=None):
+    torch.set_num_threads(int(os.environ.get("THREADS", torch.get_num_threads())))  # even more than there are cores
+    learner = late_learner(project, name)
     spent, rays = timing_kernels(), 4096
     for number in range(_WARM_UP + _STEPS):
         if number == _WARM_UP:
@@ -74,7 +84,7 @@ def main(project, name=None):
             began = perf_counter()
         if isinstance(learner, FieldLearner):
             learner.rays = rays = round(rays * _SAMPLES / (learner.samples or _SAMPLES))
-        take_step(learner, plan_step(0, 10_000 + number, 0.99, len(data.photos)))
+        late_step(learner, number)
     whole = perf_counter() - began
     spent["Python and torch"] = whole - spent.total()
     stages = {name: seconds / _STEPS for name, seconds in spent.items()}

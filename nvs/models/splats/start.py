@@ -26,8 +26,9 @@ def first_splats(data: TrainingSet, most: int, random: np.random.Generator) -> S
     points, colours = surface_points(data, min(_GUESSED_POINTS, most), random)
     chosen = random.permutation(len(points))[:most]
     if len(points) == len(data.points):  # guessed ones are dense already
-        swept, swept_colours = sweep_surface(data.photos, points)
-        points, colours = np.concatenate([points, swept]), np.concatenate([colours, swept_colours])
+        if len(points) < most:
+            swept, swept_colours = sweep_surface(data.photos, points)
+            points, colours = np.concatenate([points, swept]), np.concatenate([colours, swept_colours])
         added, added_colours = fill_gaps(data.photos, points, random)
         chosen = np.concatenate([len(points) + np.arange(len(added)), random.permutation(len(points))])[:most]
         points, colours = np.concatenate([points, added]), np.concatenate([colours, added_colours])
