@@ -90,13 +90,20 @@ class Kernel:
 
     def __call__(self, *arguments: Any, jobs: int) -> None:
         flat = [value.detach().view(-1).numpy() if isinstance(value, torch.Tensor) else value for value in arguments]
-        flat.insert(0, Jobs(jobs))
+        threads = max(1, min(torch.get_num_threads(), jobs))
+        shares = [Jobs(jobs * share // threads, jobs * (share + 1) // threads) for share in range(threads)]
         if not self.compiled.overloads:
             with event.install_listener("numba:compile", _notice):
-                self.compiled.compile(tuple(numba.typeof(value) for value in flat))
-        others = [_helpers.submit(self.compiled, *flat) for _ in range(min(torch.get_num_threads(), jobs) - 1)]
+                self.compiled.compile(tuple(numba.typeof(value) for value in (shares[0], *flat)))
+
+        def work(own: int) -> None:
+            """Neighbouring jobs touch the same memory, so a thread keeps to its own run of them while that lasts."""
+            for share in filter(None, shares[own:] + shares[:own]):
+                self.compiled(share, *flat)
+
+        others = [_helpers.submit(work, own) for own in range(1, threads)]
         try:
-            self.compiled(*flat)
+            work(0)
         finally:
             # A helper that has not woken yet would find no job left.
             wait([other for other in others if not other.cancel()])

@@ -9,14 +9,18 @@ from numba.core.imputils import RefType, iternext_impl
 from numba.extending import NativeValue, lower_builtin, models, register_model, typeof_impl, unbox
 
 _INT64 = ir.IntType(64)
+_PADDING = (0,) * 14  # so that no two counters share a cache line
 
 
 class Jobs:
-    """The numbers from 0 to count - 1, each handed out once."""
+    """The numbers from `first` up to `end`, each handed out once."""
 
-    def __init__(self, count: int) -> None:
-        self._counter = np.array([0, count], np.int64)
+    def __init__(self, first: int, end: int) -> None:
+        self._counter = np.array([first, end, *_PADDING], np.int64)
         self.address = self._counter.ctypes.data
+
+    def __bool__(self) -> bool:
+        return bool(self._counter[0] < self._counter[1])
 
     def __iter__(self) -> Any:
         raise TypeError("jobs can be taken only inside a kernel")
