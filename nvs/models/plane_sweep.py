@@ -37,19 +37,29 @@ class _Sweep:
     step: float  # in nearness, between the planes
 
     def confirms(self, points: np.ndarray) -> np.ndarray:
-        """bool [N]: whether it found a surface at `points` [3, N]."""
+        """[N, 4]: where it found a surface at `points` [3, N], its colour and 1; elsewhere zeros."""
         matrix, (height, width) = self.camera.projection(), self.nearness.shape
         x, y, depths = matrix[:, :3] @ points + matrix[:, 3:]
         nearness = 1 / depths.clip(1e-30)
         x, y = x * nearness, y * nearness
         inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-        found = self.nearness.take(np.where(inside, np.floor(y) * width + x, 0).astype(int), mode="clip")
-        return inside & (np.abs(found - nearness) < _AGREEMENT * self.step)
+        pixels = np.where(inside, np.floor(y) * width + x, 0).astype(int)
+        agreed = inside & (np.abs(self.nearness.take(pixels, mode="clip") - nearness) < _AGREEMENT * self.step)
+        found = np.zeros((len(agreed), 4), np.float32)
+        found[agreed, :3], found[agreed, 3] = self.picture.reshape(-1, 4).take(pixels[agreed], 0, mode="clip")[:, :3], 1
+        return found
+
+    def exposure(self, points: np.ndarray, colours: np.ndarray) -> np.ndarray:
+        """[3]: the logarithm of how much brighter it shows `points` [N, 3] than their `colours` [N, 3] are."""
+        found = self.confirms(points.T)
+        ratios = np.log((found[:, :3] + 0.02) / (colours + 0.02))[found[:, 3] > 0]
+        return np.median(ratios, 0) if len(ratios) else np.zeros(3)
 
 
-def sweep_surface(photos: Photos, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Positions [N, 3] that several photos agree on, and colours [N, 3] from 0 to 1. `points` bound the search."""
-    cameras, points = [view.camera for view in photos.views], points[:: len(points) // _MOST_POINTS + 1]
+def sweep_surface(photos: Photos, points: np.ndarray, point_colours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Positions [N, 3] that several photos agree on, and colours [N, 3] from 0 to 1. The sparse points guide both."""
+    cameras, stride = [view.camera for view in photos.views], len(points) // _MOST_POINTS + 1
+    points, point_colours = points[::stride], point_colours[::stride]
     depths = typical_depths(cameras, points)
     partners = Partners(cameras, depths)
     groups = [[view, *partners.of(view, _PARTNERS)] for view in photos.sample]
@@ -58,17 +68,22 @@ def sweep_surface(photos: Photos, points: np.ndarray) -> tuple[np.ndarray, np.nd
         found = pool.map(lambda group: _sweep([pictures[view] for view in group], points), groups)
         sweeps = [sweep for sweep in found if sweep is not None]
 
+    # Colours that kept their photos' exposures would be mistaken for the scene's own.
+    exposures = np.array([sweep.exposure(points, point_colours) for sweep in sweeps])
+    for sweep, exposure in zip(sweeps, exposures, strict=True):
+        sweep.picture[..., :3] *= np.exp(np.clip(exposures.mean(0) - exposure, -0.5, 0.5))
+
     positions, colours = [np.empty((0, 3))], [np.empty((0, 3))]
     for number, sweep in enumerate(sweeps):
         camera, matched = sweep.camera, ~np.isnan(sweep.nearness)
         rays = camera.directions(camera.pixel_centres()[matched])
         own = camera.position + rays / sweep.nearness[matched, None]
-        confirmed = np.array([other.confirms(own.T) for other in sweeps])
+        totals = np.sum([other.confirms(own.T) for other in sweeps], 0)
         # Each photo that shows a place gives its share of the points there.
-        witnesses = confirmed.sum(0)
+        witnesses = totals[:, 3]
         kept = (witnesses >= 2) & (np.random.default_rng(number).random(len(own)) * witnesses < 2)
         positions.append(own[kept])
-        colours.append(sweep.picture[matched][kept, :3])
+        colours.append(totals[kept, :3] / witnesses[kept, None])
     return np.concatenate(positions), np.concatenate(colours)
 
 
@@ -95,7 +110,7 @@ def _sweep(group: list[tuple[Camera, np.ndarray]], points: np.ndarray) -> _Sweep
     winner = scores[1:-1].argmax(0)[None] + 1
     before, peak, after = (np.take_along_axis(scores, winner + shift, 0)[0] for shift in (-1, 0, 1))
     offset = (after - before) / np.maximum(2 * (2 * peak - before - after), 1e-6)
-    picture, step = picture[1::2, 1::2], planes[1] - planes[0]
+    picture, step = picture[1::2, 1::2].copy(), planes[1] - planes[0]
     matched = (peak > _LEAST_LIKENESS) & (np.abs(offset) <= 0.5) & (picture[..., 3] > 0.5)
     sampled = Camera(
         picture.shape[1],

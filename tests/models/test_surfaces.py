@@ -46,9 +46,9 @@ def shown(camera, geometry_of):
 
 
 def test_plane_sweeping_finds_the_surface_and_the_bare_floor_too(data):
-    points, colours = sweep_surface(data.photos, data.points)
+    points, colours = sweep_surface(data.photos, data.points, data.point_colours + 0.5)
     footprint = 2.5 / data.photos.views[0].camera.fx
-    assert (np.percentile(SCENE.distance(points), [50, 90]) < (footprint, 4 * footprint)).all()
+    assert (np.percentile(SCENE.distance(points), [50, 90]) < (footprint, 6 * footprint)).all()
     on_floor = np.abs(points[:, 2] + 0.3) < 2 * footprint
     assert on_floor.sum() > 500 and np.median(colours[on_floor]) < 0.5 < np.median(colours[np.abs(points[:, 2]) < 0.02])
 

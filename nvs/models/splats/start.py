@@ -27,7 +27,7 @@ def first_splats(data: TrainingSet, most: int, random: np.random.Generator) -> S
     chosen = random.permutation(len(points))[:most]
     if len(points) == len(data.points):  # guessed ones are dense already
         if len(points) < most:
-            swept, swept_colours = sweep_surface(data.photos, points)
+            swept, swept_colours = sweep_surface(data.photos, points, colours)
             points, colours = np.concatenate([points, swept]), np.concatenate([colours, swept_colours])
         added, added_colours = fill_gaps(data.photos, points, random)
         chosen = np.concatenate([len(points) + np.arange(len(added)), random.permutation(len(points))])[:most]
