@@ -11,8 +11,6 @@ import nvs
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command line does, before torch loads
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start out ignoring it
 
-DEMO_STEPS = 1500
-
 
 @pytest.fixture(scope="session")
 def posed_source(tmp_path_factory):
@@ -34,9 +32,3 @@ def _trained_original(posed_source, tmp_path_factory):
 def trained_project(_trained_original, tmp_path):
     """`posed_source` in tmp_path/nvs-project, with the run splat-1: 80 steps, two views held out."""
     return shutil.copytree(_trained_original, tmp_path / "nvs-project")
-
-
-@pytest.fixture(scope="session")
-def demo_result(tmp_path_factory):
-    """The demo, through the real COLMAP, on a budget of steps so that it does not depend on the machine's speed."""
-    return nvs.demo(project=tmp_path_factory.mktemp("demo"), steps=DEMO_STEPS, device="cpu")

@@ -1,6 +1,7 @@
 """Photos to a mesh through the real COLMAP, held against the exact scene that the photos were generated from."""
 
 import json
+import shutil
 from pathlib import Path
 
 import av
@@ -10,9 +11,18 @@ import trimesh
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
+import nvs
 from nvs.synthetic.still_life import photo_cameras, still_life
+from tests.cli.running import interrupt_training_at, invoke, suggested
+from tests.cli.sources import snapshot
 
 TRUE_POSES = np.array([camera.pose for camera in photo_cameras()])
+
+
+@pytest.fixture(scope="module")
+def demo_result(tmp_path_factory):
+    """The demo, through the real COLMAP, on a budget of steps so that it does not depend on the machine's speed."""
+    return nvs.demo(project=tmp_path_factory.mktemp("demo"), steps=1500, device="cpu")
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +96,31 @@ def test_the_video_goes_round_and_comes_back(demo_result):
     opposite, closing = (np.abs(frames[index] - frames[0]).mean() for index in (len(frames) // 2, -1))
     assert len(frames) == 180
     assert closing < 0.6 * opposite
+
+
+def test_the_score_is_of_photos_that_were_held_out(demo_result):
+    metrics = json.loads(demo_result.model.with_name("metrics.json").read_text())
+    assert (metrics["split"], metrics["psnr"], demo_result.views) == ("test", demo_result.psnr, 4)
+    assert [view["name"][:9] for view in metrics["per_view"]] == [f"photo_{index:03}" for index in (0, 8, 16, 24)]
+
+
+def test_an_interrupted_demo_stops_and_leaves_the_current_project_alone(demo_result, trained_project, monkeypatch):
+    monkeypatch.chdir(trained_project)
+    before = snapshot(trained_project)
+    shutil.copytree(demo_result.project, "nvs-demo")
+    interrupt_training_at(monkeypatch, 0)
+    stopped = nvs.demo()
+    assert (stopped.run, stopped.finished, stopped.psnr, stopped.video) == ("splat-2", False, None, None)
+    shutil.rmtree("nvs-demo")
+    assert snapshot(trained_project) == before
+
+
+def test_a_second_demo_keeps_the_work_of_the_first(demo_result, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(demo_result.project, "nvs-demo")
+    steps = json.loads(Path("nvs-demo/runs/splat-1/config.json").read_text())["steps"]
+    output = invoke("demo", "--steps", steps, "--device", "cpu").stdout
+    assert output.count("Kept") == 3
+    assert f"PSNR {demo_result.psnr:.2f} dB" in output
+    assert suggested(output) == [["render", "--path", "spiral", "-p", "nvs-demo"]]
+    assert [path.name for path in Path().iterdir()] == ["nvs-demo"]

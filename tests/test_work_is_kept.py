@@ -95,15 +95,15 @@ def test_a_video_goes_on_from_its_last_finished_stage(tmp_path):
 
 
 def test_a_run_can_be_read_while_it_trains(trained_project, monkeypatch):
-    take_step, scores = loop.take_step, []
+    take_steps, scores = loop.take_steps, []
 
-    def read_meanwhile(learner, step):
-        if step.number == 2:
+    def read_meanwhile(learner, batch):
+        if batch.first.number == 2:
             scores.append(nvs.eval(project=trained_project))
-        return take_step(learner, step)
+        return take_steps(learner, batch)
 
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(loop, "take_step", read_meanwhile)
+    monkeypatch.setattr(loop, "take_steps", read_meanwhile)
     assert nvs.train(project=trained_project, steps=4, device="cpu").run == scores[0].run
 
 
@@ -142,16 +142,16 @@ def test_many_such_steps_stop_the_run_with_the_last_good_model(trained_project, 
 
 
 def test_a_model_that_breaks_never_replaces_a_good_checkpoint(trained_project, monkeypatch):
-    take_step = loop.take_step
+    take_steps = loop.take_steps
 
-    def breaking(learner, step):
-        loss = take_step(learner, step)
-        if step.number == 3:
+    def breaking(learner, batch):
+        loss = take_steps(learner, batch)
+        if batch.first.number == 3:
             learner.model.table.detach()[0, 0, 0] = torch.nan
         return loss
 
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(loop, "take_step", breaking)
+    monkeypatch.setattr(loop, "take_steps", breaking)
     with pytest.raises(nvs.NvsError, match="last good model is kept"):
         nvs.train(project=trained_project, steps=6, device="cpu")
     assert load_file(trained_project / "runs/splat-2/model.safetensors")["positions"].isfinite().all()

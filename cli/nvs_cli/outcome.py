@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -18,12 +18,12 @@ FAILED, INTERRUPTED = 1, 130
 
 
 @contextmanager
-def working(as_json: bool) -> Iterator[None]:
+def working(as_json: bool, *, silently: bool = False) -> Iterator[None]:
     """Wraps a command's call. Any error that is not explained here is a bug in nvs, and keeps its traceback."""
     try:
         from nvs_cli.reporters import showing_progress  # not at the top: --help has no use for rich
 
-        with showing_progress(), reliable_interrupts():
+        with nullcontext() if silently else showing_progress(), reliable_interrupts():
             yield
     except KeyboardInterrupt:
         _stop("Interrupted.", as_json, INTERRUPTED)

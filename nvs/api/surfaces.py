@@ -14,6 +14,7 @@ from nvs.meshing.finishing import Reconstruction
 from nvs.meshing.painting import Painter
 from nvs.meshing.shots import PhotoShots
 from nvs.meshing.sightings import MAX_RESOLUTION, MIN_RESOLUTION, Wishes
+from nvs.meshing.tsdf import TooMuchSurface
 from nvs.models.interface import Model
 from nvs.project.directory import Project
 from nvs.project.runs import Run
@@ -33,9 +34,16 @@ def check_gps(project: Project, gps: bool) -> None:
 
 def surface_of(run: Run, model: Model, method: Callable[..., Reconstruction], wishes: Wishes) -> Painter:
     """Decimation keeps every tunnel and piece. If those need too many faces, coarser voxels close and drop some."""
-    views = run.training_views
+    views, resolution_is_given = run.training_views, wishes.resolution is not None
     while True:
-        surface = method(model, views, wishes, has_alpha=run.project.has_alpha)
+        try:
+            surface = method(model, views, wishes, has_alpha=run.project.has_alpha)
+        except TooMuchSurface as shortage:
+            if resolution_is_given or shortage.fits < MIN_RESOLUTION:
+                raise
+            wishes = replace(wishes, resolution=shortage.fits)
+            progress.note(f"The free memory limits the resolution to {shortage.fits}.")
+            continue
         if wishes.faces is None or len(surface.faces) <= wishes.faces:
             return Painter(surface, model, PhotoShots(surface.views, run.corrections))
         if surface.resolution == MIN_RESOLUTION:

@@ -1,33 +1,35 @@
 """nvs.train"""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 
 from nvs import progress
 from nvs.api.arguments import MOST_COUNT, check_count
 from nvs.api.watching import viewer_address, watched
 from nvs.errors import NvsError
-from nvs.kernels.devices import choose_device
-from nvs.models.learning import Learner, Method, TrainingSet
+from nvs.models.learning import Capped, Learner, Method, TrainingSet
 from nvs.models.methods import make_method
+from nvs.models.team import Team
 from nvs.project.corrections import Corrections
-from nvs.project.directory import Project, open_project
-from nvs.project.layout import RUN_LOCK
-from nvs.project.photos import Photos
-from nvs.project.runs import Run, RunConfig, check_name_is_free, create_run, held_out_names, open_run, views_to_train_on
+from nvs.project.directory import open_project
+from nvs.project.runs import Run, RunConfig, check_name_is_free, create_run, held_out_names, open_run
 from nvs.training.adjustment import Adjustment
 from nvs.training.budget import Budget, parse_duration
-from nvs.training.checkpoints import Spent, load_checkpoint, load_model
+from nvs.training.checkpoints import Spent, load_checkpoint, load_model, only_writer, save_checkpoint
 from nvs.training.defaults import choose_corrections
-from nvs.training.loop import train_run
+from nvs.training.follower import follow
+from nvs.training.loop import Outcome, batch_size, train_run
+from nvs.training.material import training_set
+from nvs.training.ranks import MOST_RANKS, joined
 from nvs.viewer.address import HOST, PORT, Address
+
+_MOST_BATCH = 1024
+_CAP_LIMITS = 16, 100_000_000
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class TrainResult:
     counts: dict[str, int]  # such as splats
     refine_poses: bool  # this and the next: whether the run fits them, by request or by default
     appearance: bool
+    ranks: int  # processes, in this sitting
+    batch: int
 
 
 def train(
@@ -61,6 +65,9 @@ def train(
     surface: bool = False,
     refine_poses: bool | None = None,
     appearance: bool | None = None,
+    max_splats: int | None = None,
+    gpus: int | None = None,
+    batch: int | None = None,
     view: bool = False,
     host: str = HOST,
     port: int = PORT,
@@ -80,14 +87,29 @@ def train(
     refine_poses, appearance
               Also fit a correction to each photo's pose; each photo's exposure and white balance, and vignetting.
               By default these follow the capture, or `from_run`.
+    max_splats
+              The cap that the number of splats grows to. By default it follows the capture, budget and free memory.
+    gpus      Train in this many processes, each on a GPU; with device="cpu", on the CPU. Under torchrun, leave it out
+              and call this function in every process.
+    batch     How many steps start from the same model, shared among the processes; by default one for each.
     view      Show the run in a browser while it trains, at `host` and `port` as for `nvs.view`.
 
     Ctrl-C ends training after the step in hand, saves the run, and returns a result that is not `finished`.
     """
     address = viewer_address(view, host, port)
+    for option, value, *limits in (
+        ("steps", steps, 0, MOST_COUNT),
+        ("holdout", holdout, 2, MOST_COUNT),
+        ("seed", seed, 0, MOST_COUNT),
+        ("max-splats", max_splats, *_CAP_LIMITS),
+        ("gpus", gpus, 1, MOST_RANKS),
+        ("batch", batch, 1, _MOST_BATCH),
+    ):
+        if value is not None:
+            check_count(f"--{option}", value, *limits)
     if resume:
         options = {"method": method, "time": time, "steps": steps, "from": from_run, "holdout": holdout, "seed": seed}
-        options["surface"] = surface or None
+        options |= {"surface": surface or None, "max-splats": max_splats, "batch": batch}
         for option, switch in (("refine-poses", refine_poses), ("appearance", appearance)):
             options[option if switch else f"no-{option}"] = switch
         if given := [f"--{option}" for option, value in options.items() if value is not None]:
@@ -95,13 +117,10 @@ def train(
                 f"--resume keeps a run's own settings, so leave out {' and '.join(given)}. "
                 "To train a model further with others, use --from RUN."
             )
-        return _resume(open_run(open_project(project), name, needs_model=False), device, address)
+        return _resume(open_run(open_project(project), name, needs_model=False), device, gpus, address)
 
     if time is not None and steps is not None:
         raise NvsError("Give --time or --steps, not both.")
-    for option, value, least in (("steps", steps, 0), ("holdout", holdout, 2), ("seed", seed, 0)):
-        if value is not None:
-            check_count(f"--{option}", value, least, MOST_COUNT)
     seconds = None if time is None else parse_duration(time)
     opened = open_project(project)
     check_name_is_free(opened, name)
@@ -119,11 +138,19 @@ def train(
 
     chosen = make_method(method or "splat", None if parent is None else parent.config.settings)
     chosen = chosen.for_surfaces() if surface else chosen
-    with _training_set(opened, held_out, choose_device(device)) as data:
+    if max_splats is not None:
+        if not isinstance(chosen, Capped):
+            raise NvsError(f"The method '{chosen.name}' has no splats. Leave out --max-splats.")
+        chosen = chosen.capped_at(max_splats)
+    with ExitStack() as stack:
+        team, own_device = stack.enter_context(joined(opened.root, device, gpus))
+        if not team.leads:
+            return _result(*follow(opened, team, own_device), team)
+        data = stack.enter_context(training_set(opened, held_out, own_device))
         if steps is None and seconds is None:
             seconds = chosen.default_seconds(data)
         progress.note(
-            f"Training for {Budget(steps, seconds)} on {len(data.photos)} photos, on {_device_name(data.device)}."
+            f"Training for {Budget(steps, seconds)} on {len(data.photos)} photos, {_where(own_device, team)}."
         )
         with ThreadPoolExecutor(1) as aside:  # loading the kernels leaves the other cores idle
             corrections = aside.submit(choose_corrections, opened, data, refine_poses, appearance)
@@ -142,40 +169,38 @@ def train(
             created=datetime.now(UTC).isoformat(timespec="microseconds"),
             refine_poses=refine_poses,
             appearance=appearance,
+            batch=batch,
         )
         run = create_run(opened, name, config)
-        with _only_writer(run):
-            return _spend(run, learner, Adjustment(run, data, inherited), Spent(), address)
+        with only_writer(run):
+            return _spend(run, learner, Adjustment(run, data, inherited), Spent(), team, address)
 
 
-def _resume(run: Run, device: str, address: Address | None) -> TrainResult:
+def _resume(run: Run, device: str, gpus: int | None, address: Address | None) -> TrainResult:
     config = run.config
-    with _only_writer(run):
-        if run.finished:
-            raise NvsError(f"The run '{run.name}' has finished. To train it further, use --from with its name.")
-        if not run.learnt_these_pictures:
-            raise NvsError(
-                f"The project's pictures or masks have changed since '{run.name}' began. "
-                "Start a new run with `nvs train`, or from this one's model with --from."
-            )
-        method = make_method(config.method, config.settings)
-        with _training_set(run.project, config.held_out, choose_device(device)) as data:
-            progress.note(f"Resuming '{run.name}', a run of {Budget(config.steps, config.seconds)}.")
+    method = make_method(config.method, config.settings)
+    with joined(run.project.root, device, gpus) as (team, own_device):
+        if not team.leads:
+            return _result(*follow(run.project, team, own_device), team)
+        with only_writer(run), training_set(run.project, config.held_out, own_device) as data:
+            _check_resumable(run)
+            budget = Budget(config.steps, config.seconds)
+            progress.note(f"Resuming '{run.name}', a run of {budget}, {_where(own_device, team)}.")
             if not run.state_path.exists():  # it was killed before its first checkpoint
                 parent = None if config.parent is None else open_run(run.project, config.parent)
                 adjustment = Adjustment(run, data, _corrections_of(parent))
-                return _spend(run, _start(method, data, config.seed, parent), adjustment, Spent(), address)
-            return _spend(run, *load_checkpoint(run, method, data), address)
+                return _spend(run, _start(method, data, config.seed, parent), adjustment, Spent(), team, address)
+            return _spend(run, *load_checkpoint(run, method, data), team, address)
 
 
-@contextmanager
-def _training_set(project: Project, held_out: list[str], device: torch.device) -> Iterator[TrainingSet]:
-    views = views_to_train_on(project, held_out)
-    if not views:
-        raise NvsError("No photo is left to train on: all are held out, or in the dataset's test split.")
-    photos = Photos(views, device)
-    with photos.reading_ahead():
-        yield TrainingSet(photos, *project.read_points(), project.has_alpha)
+def _check_resumable(run: Run) -> None:
+    if run.finished:
+        raise NvsError(f"The run '{run.name}' has finished. To train it further, use --from with its name.")
+    if not run.learnt_these_pictures:
+        raise NvsError(
+            f"The project's pictures or masks have changed since '{run.name}' began. "
+            "Start a new run with `nvs train`, or from this one's model with --from."
+        )
 
 
 def _start(method: Method, data: TrainingSet, seed: int, parent: Run | None) -> Learner:
@@ -187,10 +212,18 @@ def _corrections_of(parent: Run | None) -> Corrections:
     return Corrections.none() if parent is None else parent.corrections
 
 
-def _spend(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, address: Address | None) -> TrainResult:
+def _spend(
+    run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, team: Team, address: Address | None
+) -> TrainResult:
     run.metrics_path.unlink(missing_ok=True)  # scores of a checkpoint say nothing of the model to come
+    if team.size > 1:  # the others start from the checkpoint
+        save_checkpoint(run, learner, adjustment, spent)
+        team.announce(run.name)
     with watched(learner, run, address) as shown:
-        outcome = train_run(run, shown, adjustment, spent)
+        return _result(run, learner, train_run(run, shown, adjustment, spent, team), team)
+
+
+def _result(run: Run, learner: Learner, outcome: Outcome, team: Team) -> TrainResult:
     return TrainResult(
         project=run.project.root,
         run=run.name,
@@ -205,21 +238,11 @@ def _spend(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, add
         counts=learner.summary(),
         refine_poses=run.config.refine_poses,
         appearance=run.config.appearance,
+        ranks=team.size,
+        batch=batch_size(run, team),
     )
 
 
-@contextmanager
-def _only_writer(run: Run) -> Iterator[None]:
-    try:
-        held = FileLock(run.folder / RUN_LOCK).acquire(blocking=False)
-    except Timeout as error:
-        raise NvsError(f"The run '{run.name}' is being trained by another process. Wait for it, or stop it.") from error
-    with held:
-        for pattern in (".partial-*.safetensors", ".tmp*"):  # half a checkpoint, left by a kill
-            for leftover in run.folder.glob(pattern):
-                leftover.unlink()
-        yield
-
-
-def _device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+def _where(device: torch.device, team: Team) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    return f"on {name}" if team.size == 1 else f"in {team.size} processes, each on {name}"

@@ -1,9 +1,7 @@
 """Estimating the poses of photos: preparing them for COLMAP, running it, and trying harder when few are posed."""
 
 import json
-import os
 import subprocess
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby
@@ -20,6 +18,7 @@ from nvs.errors import NvsError, Setback
 from nvs.formats.colmap import SparseModel, holds_model, read_model
 from nvs.formats.files import read_json, write_json
 from nvs.formats.pictures import write_picture
+from nvs.formats.programs import last_words, python_module
 
 LARGEST_SEARCH = 1600  # pixels
 
@@ -166,9 +165,7 @@ def _attempt(folder: Path, pictures: list[JobPicture], effort: Effort, masks: st
 
 
 def _run_worker(folder: Path) -> None:
-    # The worker must find the same packages as this process, and none in the folder that it starts in: hence -P.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
-    command, log_path = [sys.executable, "-P", "-m", "nvs.capture.sfm_worker"], folder / "worker.log"
+    (command, environment), log_path = python_module("nvs.capture.sfm"), folder / "worker.log"
     with (
         log_path.open("wb") as log,
         subprocess.Popen(
@@ -186,8 +183,7 @@ def _run_worker(folder: Path) -> None:
         finally:
             worker.kill()
     if worker.returncode != 0:
-        lines = log_path.read_text(encoding="utf-8", errors="replace").strip().splitlines() or ["nothing"]
         raise Setback(
-            f"Estimating poses stopped with status {worker.returncode}; its last words were: {lines[-1][:300]}\n"
+            f"Estimating poses stopped with status {worker.returncode}; its last words were: {last_words(log_path)}\n"
             "Check that there is free memory and disk space, and that pycolmap is installed. The same command goes on."
         )

@@ -1,4 +1,4 @@
-"""What `estimation` asks of `sfm_worker`, and what comes back. Paths are relative to the attempt's folder."""
+"""What `estimation` asks of the program `sfm`, and what comes back. Paths are relative to the attempt's folder."""
 
 from dataclasses import dataclass
 

@@ -20,13 +20,14 @@ from nvs.formats.picture_info import PictureInfo
 from nvs.formats.pictures import UnreadablePicture, read_info
 from nvs.formats.transforms import Split
 from nvs.geometry.lens import Lens
+from nvs.resources import affordable_threads
 
 Kind = Literal["photos", "video", "colmap", "transforms", "blender", "llff", "dtu"]
 Optics = Literal["perspective", "fisheye", "equirectangular"]
 Result = TypeVar("Result")
 
-_MOST_THREADS = 8
-_MOST_PIXELS_AT_ONCE = 64e6  # each thread holds a full-size picture, at up to 30 bytes a pixel
+_MOST_THREADS = 16
+_BYTES_A_PIXEL = 30  # of a full-size picture, while it is worked on
 _OFF_CENTRE = 0.1  # of the side
 
 
@@ -108,7 +109,7 @@ class Capture:
         """Do `work` on every shot, in threads. Shots whose pictures prove unreadable are left out."""
         results, kept = [], []
         largest = max((shot.info.width * shot.info.height for shot in self.shots), default=1)
-        with thread_pool(int(_MOST_PIXELS_AT_ONCE / largest)) as pool:
+        with thread_pool(_BYTES_A_PIXEL * largest) as pool:
             for shot, future in progress.track(title, [(shot, pool.submit(work, shot)) for shot in self.shots]):
                 try:
                     results.append(future.result())
@@ -135,9 +136,9 @@ class Capture:
 
 
 @contextmanager
-def thread_pool(most: int = _MOST_THREADS) -> Iterator[ThreadPoolExecutor]:
+def thread_pool(bytes_each: float) -> Iterator[ThreadPoolExecutor]:
     """Threads for work on pictures. After an error or Ctrl-C, work that has not begun is dropped."""
-    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS, max(most, 1)))
+    pool = ThreadPoolExecutor(affordable_threads(min(usable_cores(), _MOST_THREADS), bytes_each))
     try:
         yield pool
     finally:

@@ -10,9 +10,11 @@ from nvs import progress
 from nvs.capture.features import TOLERANCE, Features, find_features, match_features
 from nvs.capture.pairs import choose_posed_pairs
 from nvs.capture.shots import thread_pool
+from nvs.geometry.selection import evenly
 from nvs.project.views import View
 
 _MOST_VIEWS = 600  # their features are all held at once, at half a megabyte each
+_SEARCH_BYTES = 200e6  # for the features of one
 _LEAST_PARALLAX = np.radians(1.5)  # between rays that are closer, depth is mostly noise
 _ROUNDS = 8
 _MOST_EMPTY = 0.3  # the share of views that may show empty space at a point, for masks are never exact
@@ -28,11 +30,11 @@ class SparsePoints:
 def triangulate(views: list[View]) -> SparsePoints:
     """Points that the views agree on; possibly none. A dataset's own test and validation views are not read."""
     views = [view for view in views if view.split in (None, "train")]
-    views = [views[index] for index in np.linspace(0, len(views) - 1, min(len(views), _MOST_VIEWS), dtype=int)]
+    views = [views[index] for index in evenly(len(views), _MOST_VIEWS)]
     pairs = choose_posed_pairs(np.array([view.camera.pose for view in views]).reshape(-1, 4, 4))
     if not pairs:
         return SparsePoints(np.empty((0, 3)), np.empty((0, 3), np.uint8), np.empty(0))
-    with thread_pool() as pool:
+    with thread_pool(_SEARCH_BYTES) as pool:
         searches = [pool.submit(find_features, view) for view in views]
         features = [search.result() for search in progress.track("Finding features", searches)]
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from nvs.kernels.backends import kernels_for
-from nvs.kernels.splat_layout import BLOCK, ROWS, AdamUpdate, Lens, Projected
+from nvs.kernels.cpu import buffers
+from nvs.kernels.splat_layout import BLOCK, RECORD, ROWS, AdamUpdate, Lens, Projected
 
 
 def project_splats(table: Tensor, pose: Tensor, lens: Lens, degree: int, update: AdamUpdate | None = None) -> Projected:
@@ -29,6 +30,22 @@ def project_splats(table: Tensor, pose: Tensor, lens: Lens, degree: int, update:
     return Projected(records, boxes, depths, lens)
 
 
+def step_splats(
+    table: Tensor, pose: Tensor, lens: Lens, degree: int, update: AdamUpdate, splats: Tensor, d_records: Tensor
+) -> Tensor | None:
+    """The backward pass of `project_splats` alone, given the gradient [M, RECORD] of the `splats` int64 [M].
+
+    Returns the gradient [3, 4] of the pose, if that requires one.
+    """
+    count, wants_pose = len(table) * BLOCK, pose.requires_grad
+    table, pose = table.detach(), pose.detach()[:3].float().contiguous()
+    seen = table.new_zeros(count, dtype=torch.int32).index_fill_(0, splats, 1)
+    d_all = buffers.empty(count, RECORD) if table.device.type == "cpu" else table.new_empty(count, RECORD)
+    d_all.index_copy_(0, splats, d_records)
+    kernels = kernels_for(table, "projection")
+    return kernels.project_backward(table, pose, lens, (degree + 1) ** 2, seen, d_all, update, wants_pose)[1]
+
+
 class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -46,7 +63,7 @@ class _Projection(torch.autograd.Function):
         table, pose, boxes = ctx.saved_tensors
         lens, terms, update = ctx.settings
         d_table, d_pose = kernels_for(table, "projection").project_backward(
-            table, pose, lens, terms, boxes, d_records.contiguous(), update, ctx.needs_input_grad[1]
+            table, pose, lens, terms, boxes[2], d_records.contiguous(), update, ctx.needs_input_grad[1]
         )
         if update is not None:  # so that autograd refuses another pass that saved the old values
             torch.autograd.graph.increment_version(table)

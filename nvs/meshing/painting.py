@@ -70,6 +70,7 @@ class Painter:
         """What the photos show at points `spacing` apart."""
         scale = min(1, 2 * self._pixel / spacing)  # finer detail would only alias
         for index in progress.track("Colouring from the photos", range(len(self.photos.views))):
+            self.photos.expect(index + 1, scale)
             shot = self.photos.get(index, scale)
             drawing = draw(self.surface.vertices, self.surface.faces, shot.camera)
             gathering.add(shot.camera, shot.colour, shot.alpha * shot.kept, drawing.nearness)

@@ -7,6 +7,7 @@ import numpy as np
 
 from nvs import progress
 from nvs.formats.mesh import Mesh, Texture, vertex_normals
+from nvs.geometry.selection import evenly
 from nvs.meshing.drawing import Drawing, draw
 from nvs.meshing.shots import PhotoShots, Shot
 
@@ -24,10 +25,10 @@ class Review:
 
 def review_mesh(mesh: Mesh, photos: PhotoShots) -> Review:
     """The mesh is in the project frame."""
-    chosen = np.unique(np.linspace(0, len(photos.views) - 1, _MOST_VIEWS).round().astype(int))
+    chosen = evenly(len(photos.views), _MOST_VIEWS)
     shown, normals = chosen[:: -(-len(chosen) // _SHOWN)], vertex_normals(mesh.vertices, mesh.faces)
     scores, rows, covered, solid = [], [], 0.0, 0.0
-    for index in progress.track("Comparing with the photos", chosen.tolist()):
+    for index in progress.track("Comparing with the photos", chosen):
         shot = photos.get(index)
         drawing = draw(mesh.vertices, mesh.faces, shot.camera)
         colour, photo = _colour(mesh, drawing), _on_white(shot.colour, shot.alpha)

@@ -15,6 +15,7 @@ from nvs.project.corrections import Corrections
 from nvs.project.photos import Photos
 from nvs.project.views import View
 from nvs.rendering.survey import surface_depth
+from nvs.resources import free_host_memory
 
 _CPU = torch.device("cpu")
 _CACHE = 512 * 2**20  # bytes
@@ -35,7 +36,11 @@ class PhotoShots:
 
     def __init__(self, views: Sequence[View], corrections: Corrections) -> None:
         self.views, self._corrections = views, corrections
-        self._photos = Photos(views, _CPU, _CACHE)
+        self._photos = Photos(views, _CPU, min(_CACHE, free_host_memory() // 8))
+
+    def expect(self, index: int, scale: float) -> None:
+        if index < len(self.views):
+            self._photos.expect(index, scale)
 
     def get(self, index: int, scale: float = 1.0) -> Shot:
         photo = self._photos.get(index, scale)

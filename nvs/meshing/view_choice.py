@@ -7,6 +7,7 @@ import numpy as np
 from nvs.geometry.box import Box
 from nvs.geometry.camera import Camera, Window
 from nvs.geometry.paths import most_varied
+from nvs.geometry.selection import usual_witnesses
 from nvs.models.interface import Model
 from nvs.project.views import View
 from nvs.rendering.pictures import viewpoint_of
@@ -15,7 +16,6 @@ from nvs.rendering.survey import survey
 _USUAL_VIEWS = 120
 _WITNESSES = 12  # of a typical place: a flight or a walk needs more views than a subject does
 _SAMPLES = 500
-_FAR = 2.0  # times the median depth: a camera further from a place adds little, if it sees it at all
 _MARGIN = 0.15  # of a window's size; splats far outside a picture are drawn less exactly
 
 
@@ -28,8 +28,8 @@ def choose_views(model: Model, views: Sequence[View], faint: bool) -> Sequence[V
     if not len(points):
         return views[:_USUAL_VIEWS]
     points, distance = np.random.default_rng(0).choice(points, _SAMPLES), float(np.median(depths))
-    showing = sum(view.camera.sees(points) & (view.camera.project(points)[1] < _FAR * distance) for view in views)
-    count = max(_USUAL_VIEWS, int(len(views) * _WITNESSES / max(np.median(showing), 1)))
+    witnesses = usual_witnesses([view.camera for view in views], points, distance)
+    count = max(_USUAL_VIEWS, int(len(views) * _WITNESSES / witnesses))
     return [views[index] for index in most_varied(np.array([view.camera.pose for view in views]), distance, count)]
 
 

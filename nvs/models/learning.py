@@ -1,15 +1,22 @@
 """What the training loop knows of a method."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nvs.geometry.depths import typical_depths
+from nvs.geometry.selection import evenly, usual_witnesses
 from nvs.models.interface import Model
+from nvs.models.team import ALONE, Team
 from nvs.project.photos import Photos
+
+_ENOUGH_WITNESSES = 100  # more photos of one place show no more detail there
+_SAMPLED_POINTS = 200
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class TrainingSet:
 
     @cached_property
     def solid_pixels(self) -> float:
-        """About how many pixels of the photos are neither empty nor ignored: a measure of the capture's size."""
+        """About how many pixels of the photos are neither empty, ignored nor superfluous: the capture's size."""
         shares = []
         for index in self.photos.sample[::3]:
             photo = self.photos.get(index)
@@ -34,7 +41,16 @@ class TrainingSet:
             )
             shares.append(int((solid if photo.mask is None else solid & photo.mask).sum()) / solid.numel())
         pixels = sum(view.camera.width * view.camera.height for view in self.photos.views)
-        return pixels * max(sum(shares) / len(shares), 0.01)
+        return pixels * max(sum(shares) / len(shares), 0.01) * _ENOUGH_WITNESSES / self._witnesses()
+
+    def _witnesses(self) -> float:
+        """How many photos show a typical place, if that is more than enough. Without points, all are taken to."""
+        cameras = [view.camera for view in self.photos.views]
+        if len(cameras) <= _ENOUGH_WITNESSES or not len(self.points):
+            return max(len(cameras), _ENOUGH_WITNESSES)
+        depth = float(np.median(typical_depths([cameras[index] for index in self.photos.sample], self.points)))
+        points = self.points[evenly(len(self.points), _SAMPLED_POINTS)]
+        return max(usual_witnesses(cameras, points, depth), _ENOUGH_WITNESSES)
 
 
 class Appearance(Protocol):
@@ -68,21 +84,56 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """Consecutive steps that all start from the same model, and are dealt out to the ranks in turn. Usually one."""
+
+    steps: Sequence[Step]
+    team: Team = ALONE
+    coming: Sequence[tuple[int, int]] = ()  # the number and view of steps that this rank takes soon, to read ahead
+
+    @property
+    def own(self) -> Sequence[Step]:
+        return self.steps[self.team.rank :: self.team.size]
+
+    @property
+    def first(self) -> Step:
+        return self.steps[0]
+
+    @property
+    def number(self) -> int:
+        """How many batches came before, if all were this large."""
+        return self.first.number // len(self.steps)
+
+
+@dataclass(frozen=True)
 class StepLoss:
     total: Tensor  # what to minimise
     squared_error: Tensor  # of colour, for the display
 
 
 class Learner(Protocol):
-    """A model in training. For each step the loop calls `loss`, runs its backward pass, and calls `advance`."""
+    """A model in training.
+
+    For each batch the loop calls `prepare`; then `loss` and its backward pass for each of this rank's steps; and then
+    `advance`, which alone may call the team. Between batches, all ranks have the same state.
+    """
 
     @property
     def model(self) -> Model: ...
 
+    def prepare(self, batch: Batch) -> None: ...
+
     def loss(self, step: Step) -> StepLoss: ...
 
-    def advance(self, step: Step) -> None:
-        """Apply the gradients, and react to progress."""
+    def advance(self, batch: Batch) -> None:
+        """Apply the gradients of all ranks, and react to progress."""
+        ...
+
+    def make_room(self) -> str:
+        """Memory ran out during a batch. Forget that batch, need less from now on, and say how, in a sentence.
+
+        Raises MemoryError if nothing is left to give up.
+        """
         ...
 
     def summary(self) -> dict[str, int]:
@@ -117,3 +168,10 @@ class Method(Protocol):
     def load(self, tensors: dict[str, Tensor]) -> Model:
         """The reverse of `Model.tensors`."""
         ...
+
+
+@runtime_checkable
+class Capped(Protocol):
+    """A method that grows splats up to a cap."""
+
+    def capped_at(self, splats: int) -> Method: ...

@@ -5,8 +5,7 @@ A radiance field can match every photo with a wrong surface, by painting it diff
 and their correlation makes as much of faint texture as of bold.
 """
 
-from collections.abc import Callable
-
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -33,22 +32,33 @@ def choose_pixels(step: Step, photo: Photo, count: int) -> tuple[Tensor, Tensor]
 
 
 class Stereo:
-    def __init__(self, data: TrainingSet, scale_of: Callable[[Step], float] = lambda _: 1.0) -> None:
-        """`scale_of` gives the size at which a step reads photos."""
-        self._scale_of = scale_of
+    def __init__(self, data: TrainingSet) -> None:
         self._photos = data.photos
         cameras = [view.camera for view in data.photos.views]
         self._partners = Partners(cameras, typical_depths(cameras, data.points))
         steps = torch.arange(_SIDE, device=data.device) - _SIDE // 2
         self._patch = steps.repeat(_SIDE)[:, None], steps.repeat_interleave(_SIDE)[:, None]  # x and y, [samples, 1]
 
+    def neighbours(self, number: int, view: int) -> list[int]:
+        """The photos that a step compares its own with. They are known in advance, so they can be read ahead."""
+        return np.random.default_rng(number).permutation(self._partners.of(view, _CANDIDATES))[:_NEIGHBOURS].tolist()
+
     def mismatch(
-        self, step: Step, photo: Photo, x: Tensor, y: Tensor, nearness: Tensor, normals: Tensor, solid: Tensor
+        self,
+        step: Step,
+        scale: float,
+        photo: Photo,
+        x: Tensor,
+        y: Tensor,
+        nearness: Tensor,
+        normals: Tensor,
+        solid: Tensor,
     ) -> Tensor:
         """The mean, over the pixels (x, y) [N] of the step's `photo`, of 1 - correlation with its neighbours.
 
-        It is differentiable by `nearness` [N], one over the surface's depth, and by its `normals` [3, N], which face
-        the camera, in its axes, and have any length. Only pixels that are `solid` [N] count.
+        They are read at `scale`, as it was. The result is differentiable by `nearness` [N], one over the surface's
+        depth, and by its `normals` [3, N], which face the camera, in its axes, and have any length. Only pixels that
+        are `solid` [N] count.
         """
         camera, stride = photo.camera, int(step.random.choice(_STRIDES))
         columns = (x + stride * self._patch[0]).clamp(0, camera.width - 1)  # [samples, N]
@@ -68,8 +78,8 @@ class Stereo:
         points = torch.cat([rays, (facing * (nearness / torch.where(counts, central, 1)))[None]]).flatten(1)
 
         costs = []
-        for index in step.random.permutation(self._partners.of(step.view, _CANDIDATES))[:_NEIGHBOURS].tolist():
-            other = self._photos.get(index, self._scale_of(step))
+        for index in self.neighbours(step.number, step.view):
+            other = self._photos.get(index, scale)
             poses = (photo.pose, other.pose) if step.poses is None else step.poses.detach()[[step.view, index]]
             seen, inside = _look(other, _relative(*poses) @ points)
             cost = 1 - (own * _standardised(seen.view_as(own), weights)).sum(0)

@@ -11,11 +11,17 @@ import torch
 from torch import Tensor
 
 from nvs.geometry.camera import Camera
+from nvs.geometry.selection import evenly
 from nvs.project.views import View
+from nvs.resources import free_memory
 
 _HOST_LIMIT = 1536 * 2**20  # bytes
-_GPU_SHARE = 0.3  # of its memory
+_MEMORY_SHARE = 0.25  # of what is free on the device
+_LARGE = 2**30  # bytes of a whole capture
 _SAMPLE = 24  # views
+AHEAD = 8  # how many turns before its use a photo is worth announcing
+
+_Key = tuple[int, int, int]  # a view's index, and a width and height
 
 
 @dataclass(frozen=True)
@@ -31,21 +37,27 @@ class Photo:
 
 
 class Photos:
-    """Keeps as many views as fit, at full size and at the one smaller size last asked for; the rest are read each time.
+    """Keeps the views that fit, at full size and at the one smaller size last asked for; the rest are read each time.
 
-    Training visits all views in turn, so dropping the least recently used one would make every visit a miss.
+    Training visits all views in turn, so dropping the least recently used one would make every visit a miss. What
+    `get` returns never depends on the limit, or on what was asked before.
     """
 
     def __init__(self, views: Sequence[View], device: torch.device, limit: int | None = None) -> None:
         self.views = views
         self.device = device
         if limit is None:
-            on_gpu = device.type == "cuda"
-            limit = int(torch.cuda.mem_get_info(device)[1] * _GPU_SHARE) if on_gpu else _HOST_LIMIT
-        self._room = limit
-        self._full: dict[int, Photo] = {}
-        self._small: dict[int, Photo] = {}
-        self._coming: dict[int, Future[Photo]] = {}
+            limit = int(_MEMORY_SHARE * free_memory(device))
+            limit = limit if device.type == "cuda" else min(limit, _HOST_LIMIT)
+        self.limit = self._room = limit  # bytes
+        total = sum(_most_bytes(self._key(index, 1)) for index in range(len(views)))
+        self._large = total > _LARGE
+        # Then each file is decoded only once. The last third is room for the smaller sizes.
+        self._held_whole = not self._large and total <= limit * 2 / 3
+        self._kept: dict[_Key, Photo] = {}
+        self._small: dict[int, _Key] = {}
+        self._coming: dict[_Key, Future[Photo]] = {}
+        self._readers = ThreadPoolExecutor(max(1, torch.get_num_threads() - 1))  # they start when first needed
 
     def __len__(self) -> int:
         return len(self.views)
@@ -53,79 +65,99 @@ class Photos:
     @property
     def sample(self) -> list[int]:
         """Evenly spaced views, for a first look at the capture."""
-        return np.unique(np.linspace(0, len(self) - 1, _SAMPLE).round().astype(int)).tolist()
+        return evenly(len(self), _SAMPLE)
 
     @contextmanager
     def reading_ahead(self) -> Iterator[None]:
-        """Meanwhile the other cores decode what fits in two thirds of the cache, starting with the sample.
-
-        The rest is room for smaller sizes.
-        """
-        order = list(dict.fromkeys([*self.sample, *range(len(self))]))
-        sizes = np.cumsum([self._most_bytes(index) for index in order])
-        pool = ThreadPoolExecutor(max(1, torch.get_num_threads() - 1))
+        """Meanwhile the other cores decode all photos, if they fit. Afterwards, nothing more is read ahead."""
+        for index in [*self.sample, *range(len(self))] if self._held_whole else ():
+            self.expect(index)
         try:
-            for index in order[: np.searchsorted(sizes, self._room * 2 / 3)]:
-                self._coming[index] = pool.submit(self._read, index)
-                self._room -= self._most_bytes(index)
             yield
         finally:
-            pool.shutdown(cancel_futures=True)
+            self._readers.shutdown(cancel_futures=True)
+
+    def expect(self, index: int, scale: float = 1.0) -> None:
+        """Have another core decode a photo that will be asked for soon."""
+        key = self._key(index, 1 if self._held_whole else scale)
+        if key in self._kept or key in self._coming:
+            return
+        most = len(self) if self._held_whole else min(8 * AHEAD, self.limit // _most_bytes(key))
+        while len(self._coming) > most:  # the oldest was never asked for
+            self._coming.pop(next(iter(self._coming))).cancel()
+        self._coming[key] = self._readers.submit(self._read, key)
+
+    def in_turn(self, indices: Sequence[int], scale: float = 1.0) -> Iterator[Photo]:
+        """Each is decoded while those before it are used."""
+        for turn, index in enumerate(indices):
+            for coming in indices[turn + 1 : turn + 1 + AHEAD]:
+                self.expect(coming, scale)
+            yield self.get(index, scale)
 
     def get(self, index: int, scale: float = 1.0) -> Photo:
-        camera = self.views[index].camera.scaled(scale)
-        for shelf in (self._full, self._small):
-            if index in shelf and shelf[index].pixels.shape[1:] == (camera.height, camera.width):
-                return shelf[index]
+        key, full = self._key(index, scale), self._key(index, 1)
+        if key in self._kept:
+            return self._kept[key]
         if index in self._small:
-            self._room += self._small.pop(index).bytes
-        full = self._full[index] if index in self._full else self._collect(index)
-        if full.pixels.shape[1:] == (camera.height, camera.width):
-            return self._keep(self._full, index, full)
-        return self._keep(self._small, index, _shrink(full, camera))
-
-    def _most_bytes(self, index: int) -> int:
-        view = self.views[index]
-        return (4 if view.mask_path is None else 5) * view.camera.width * view.camera.height
-
-    def _collect(self, index: int) -> Photo:
-        if (coming := self._coming.pop(index, None)) is None:
-            return self._read(index)
-        self._room += self._most_bytes(index)
-        return self._keep(self._full, index, self._read(index) if coming.cancel() else coming.result())
-
-    def _keep(self, shelf: dict[int, Photo], index: int, photo: Photo) -> Photo:
-        if index not in shelf and photo.bytes <= self._room:
+            self._room += self._kept.pop(self._small.pop(index)).bytes
+        if self._held_whole and key != full:
+            photo = _shrink(self.get(index), *key[1:])
+        else:
+            coming = self._coming.pop(key, None)
+            photo = self._read(key) if coming is None or coming.cancel() else coming.result()
+        # Where most visits would miss anyway, the memory is better left to the model.
+        if photo.bytes <= min(self._room, 2 * self.limit / len(self)):
             self._room -= photo.bytes
-            shelf[index] = photo
+            self._kept[key] = photo
+            self._small |= {} if key == full else {index: key}
         return photo
 
-    def _read(self, index: int) -> Photo:
-        view = self.views[index]
-        pixels, mask = np.ascontiguousarray(view.read_picture().transpose(2, 0, 1)), view.read_mask()
-        return Photo(
-            view.camera,
-            torch.from_numpy(view.camera.pose).to(self.device, torch.float32),
-            torch.from_numpy(pixels).to(self.device),
-            None if mask is None else torch.from_numpy(mask).to(self.device),
-        )
+    def release(self) -> None:
+        """Memory is short: drop all photos, and keep half as much from now on."""
+        for coming in self._coming.values():
+            coming.cancel()
+        self._kept, self._small, self._coming, self._held_whole = {}, {}, {}, False
+        self.limit = self._room = self.limit // 2
+
+    def _key(self, index: int, scale: float) -> _Key:
+        camera = self.views[index].camera.scaled(scale)
+        return index, camera.width, camera.height
+
+    def _read(self, key: _Key) -> Photo:
+        index, width, height = key
+        view, is_full = self.views[index], key == self._key(index, 1)
+        pixels = view.read_reduced(width, height) if self._large and not is_full else None
+        planes, mask = np.stack(cv2.split(view.read_picture() if pixels is None else pixels)), view.read_mask()
+        pose = torch.from_numpy(view.camera.pose).to(self.device, torch.float32)
+        return _photo(view.camera, pose, planes, mask, width, height)
 
 
-def _shrink(photo: Photo, camera: Camera) -> Photo:
-    """Each new pixel is the mean over its area. Colour is weighted by alpha, and any ignored part spoils a pixel."""
+def _most_bytes(key: _Key) -> int:
+    return 4 * key[1] * key[2]
+
+
+def _shrink(photo: Photo, width: int, height: int) -> Photo:
+    mask = None if photo.mask is None else photo.mask.cpu().numpy()
+    return _photo(photo.camera, photo.pose, photo.pixels.cpu().numpy(), mask, width, height)
+
+
+def _photo(camera: Camera, pose: Tensor, planes: np.ndarray, mask: np.ndarray | None, width: int, height: int) -> Photo:
+    """At that size, on the pose's device. Each new pixel is the mean over its area.
+
+    Colour is weighted by alpha, and any ignored part spoils a pixel.
+    """
 
     def mean(plane: np.ndarray) -> np.ndarray:
-        return cv2.resize(plane, (camera.width, camera.height), interpolation=cv2.INTER_AREA)
+        return cv2.resize(plane, (width, height), interpolation=cv2.INTER_AREA)
 
-    planes = list(photo.pixels.cpu().numpy())
-    if len(planes) == 4:
-        alpha = mean(planes[3])
-        weighted = (mean(cv2.multiply(plane, planes[3], scale=1 / 255)) for plane in planes[:3])
-        planes = [*(cv2.divide(plane, alpha, scale=255) for plane in weighted), alpha]
-    else:
-        planes = [mean(plane) for plane in planes]
-    device = photo.pixels.device
-    mask = None
-    if photo.mask is not None:
-        mask = torch.from_numpy(mean(photo.mask.cpu().numpy().astype(np.float32)) > 0.9999).to(device)
-    return Photo(camera, photo.pose, torch.from_numpy(np.stack(planes)).to(device), mask)
+    if planes.shape[1:] != (height, width):
+        if len(planes) == 4:
+            alpha = mean(planes[3])
+            weighted = (mean(cv2.multiply(plane, planes[3], scale=1 / 255)) for plane in planes[:3])
+            planes = np.stack([*(cv2.divide(plane, alpha, scale=255) for plane in weighted), alpha])
+        else:
+            planes = np.stack([mean(plane) for plane in planes])
+    if mask is not None and mask.shape != (height, width):
+        mask = mean(mask.astype(np.float32)) > 0.9999
+    kept = None if mask is None else torch.from_numpy(mask).to(pose.device)
+    return Photo(camera.resized(width, height), pose, torch.from_numpy(planes).to(pose.device), kept)

@@ -35,10 +35,13 @@ class RunConfig:
     created: str  # ISO 8601, UTC
     refine_poses: bool
     appearance: bool
+    batch: int | None = None  # steps that start from the same model; None: one for each rank
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.seconds is None) or min(self.steps or 0, self.seconds or 0, self.seed) < 0:
             raise TypeError('it needs one of "steps" and "seconds", and neither that nor "seed" can be negative')
+        if self.batch is not None and self.batch < 1:
+            raise TypeError('"batch" must be 1 or more')
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """A view: one photo of the project, with its camera."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,19 +26,32 @@ class View:
 
     def read_picture(self) -> np.ndarray:
         """uint8 sRGB [height, width, 3], or [height, width, 4] with straight alpha, where clear means empty space."""
-        return self._read(self.picture_path, None)
+        with self._open(self.picture_path) as image:
+            mode = "RGBA" if image.has_transparency_data else "RGB"
+            return np.array(image if image.mode == mode else image.convert(mode))
+
+    def read_reduced(self, width: int, height: int) -> np.ndarray | None:
+        """uint8 sRGB [height, width, 3], without decoding the whole picture. None if its format cannot do that."""
+        with self._open(self.picture_path) as image:
+            if (draft := image.draft("RGB", (width, height))) is None:
+                return None
+            # The box leaves out the padding that a reduced JPEG has where its sides do not divide evenly.
+            return np.array(image.convert("RGB").resize((width, height), Image.Resampling.BICUBIC, box=draft[1]))
 
     def read_mask(self) -> np.ndarray | None:
         """bool [height, width], false where the picture is to be ignored."""
-        return None if self.mask_path is None else self._read(self.mask_path, "L") > 127
+        if self.mask_path is None:
+            return None
+        with self._open(self.mask_path) as image:
+            return np.array(image.convert("L")) > 127
 
-    def _read(self, path: Path, mode: str | None) -> np.ndarray:
+    @contextmanager
+    def _open(self, path: Path) -> Iterator[Image.Image]:
         remedy = "Restore it, or run `nvs process` again with --force."
         try:
             with Image.open(path) as image:
-                pixels = np.array(image.convert(mode or ("RGBA" if image.has_transparency_data else "RGB")))
+                if image.size != (self.camera.width, self.camera.height):
+                    raise NvsError(f"The project's picture {path} is not the size that transforms.json gives. {remedy}")
+                yield image
         except (OSError, SyntaxError, ValueError) as error:
             raise NvsError(f"The project's picture {path} is missing or damaged. {remedy}") from error
-        if pixels.shape[:2] != (self.camera.height, self.camera.width):
-            raise NvsError(f"The project's picture {path} is not the size that transforms.json gives. {remedy}")
-        return pixels

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nvs.geometry.camera import Camera
+from nvs.geometry.selection import evenly
 from nvs.models.interface import Model, Rendering, Viewpoint
 
 _LONG_SIDE = 128
@@ -42,7 +43,7 @@ def surface_depth(rendering: Rendering, faint: bool) -> Tensor:
 def survey(model: Model, viewpoints: Sequence[Viewpoint], count: int = 16, *, faint: bool = False) -> list[Glance]:
     """Small depth maps from up to `count` of the viewpoints, evenly spaced."""
     glances = []
-    for index in np.linspace(0, len(viewpoints) - 1, min(count, len(viewpoints))).round().astype(int):
+    for index in evenly(len(viewpoints), count):
         camera = viewpoints[index].camera
         camera = camera.scaled(min(1, _LONG_SIDE / max(camera.width, camera.height)))
         rendering = model.render(replace(viewpoints[index], camera=camera), geometry=True)

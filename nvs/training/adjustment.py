@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nvs.geometry.depths import typical_depths
-from nvs.models.learning import Step, TrainingSet
+from nvs.models.learning import Batch, TrainingSet
 from nvs.project.corrections import Corrections
 from nvs.project.runs import Run
 from nvs.training.appearance import AppearanceFit
@@ -44,19 +44,27 @@ class Adjustment:
         for fit in self._fitted.values():
             fit.tensor.requires_grad_().grad = torch.zeros_like(fit.tensor)
 
-    def applied_to(self, step: Step) -> Step:
+    def applied_to(self, batch: Batch) -> Batch:
         if self._poses is None and self._appearance is None:
-            return step
-        return replace(step, poses=None if self._poses is None else self._poses.tensor, appearance=self._appearance)
+            return batch
+        poses = None if self._poses is None else self._poses.tensor
+        return replace(batch, steps=[replace(step, poses=poses, appearance=self._appearance) for step in batch.steps])
 
-    def advance(self, step: Step) -> None:
-        """Call after the step's backward pass."""
+    def advance(self, batch: Batch) -> None:
+        """Call after the batch's backward passes. Ranks never hold gradients back, or their states would differ."""
+        step, alone = batch.first, len(batch.steps) == batch.team.size == 1
         period = min(max(int(step.expected_total / _UPDATES), _FEWEST_STEPS), _MOST_STEPS)
-        if (step.number + 1) % period:
+        if not self._fitted or (alone and (step.number + 1) % period):
             return
+        batch.team.add_up([_gradient(fit) for fit in self._fitted.values()])
         for fit in self._fitted.values():
             fit.update(_gradient(fit).cpu().numpy().astype(np.float64), step.fraction)
             fit.publish()
+            _gradient(fit).zero_()
+
+    def forget(self) -> None:
+        """Clear the gradients of a batch that was not finished."""
+        for fit in self._fitted.values():
             _gradient(fit).zero_()
 
     def corrections(self) -> Corrections:

@@ -23,6 +23,10 @@ class Budget:
             return min(1.0, steps / self.steps) if self.steps else 1.0
         return min(1.0, seconds / self.seconds) if self.seconds else 1.0
 
+    def steps_within(self, taken: int, wanted: int) -> int:
+        """As many of the `wanted` further steps as it allows."""
+        return wanted if self.steps is None else min(wanted, self.steps - taken)
+
     def __str__(self) -> str:
         if self.steps is not None:
             return f"{self.steps:,} steps"

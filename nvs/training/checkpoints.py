@@ -1,12 +1,13 @@
 """A run's model, its corrections and its state to resume from, on disk."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -15,17 +16,39 @@ from nvs.formats.files import replacing
 from nvs.models.interface import Model
 from nvs.models.learning import Learner, Method, TrainingSet
 from nvs.models.methods import make_method
+from nvs.models.team import Team
 from nvs.project.corrections import write_corrections
+from nvs.project.layout import RUN_LOCK
 from nvs.project.runs import Run
 from nvs.training.adjustment import Adjustment
 
 _ADJUSTMENT = "adjustment."  # begins the names of that part of the state
+_LOCK_SECONDS = 2.0  # for a dead leader's lock to come free
 
 
 @dataclass
 class Spent:
     steps: int = 0
     seconds: float = 0.0
+
+
+class RunIsBusy(NvsError):
+    """Another process is writing it."""
+
+
+@contextmanager
+def only_writer(run: Run, patience: float = 0) -> Iterator[None]:
+    try:
+        held = FileLock(run.folder / RUN_LOCK).acquire(timeout=patience)
+    except Timeout as error:
+        raise RunIsBusy(
+            f"The run '{run.name}' is being trained by another process. Wait for it, or stop it."
+        ) from error
+    with held:
+        for pattern in (".partial-*.safetensors", ".tmp*"):  # half a checkpoint, left by a kill
+            for leftover in run.folder.glob(pattern):
+                leftover.unlink()
+        yield
 
 
 def is_sound(model: Model) -> bool:
@@ -45,6 +68,19 @@ def save_finished(run: Run, model: Model, adjustment: Adjustment) -> None:
     _save_corrections(run, adjustment)
     _save(run.model_path, model.tensors())
     run.state_path.unlink(missing_ok=True)
+
+
+def rescue(
+    run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, save_log: Callable[[], None], team: Team
+) -> None:
+    """Save what a broken team had reached. All ranks have it, so if the leader is gone, the quickest other one does."""
+    with suppress(RunIsBusy), nullcontext() if team.leads else only_writer(run, _LOCK_SECONDS):
+        with safe_open(run.state_path, "pt") as state:
+            saved_steps = state.get_tensor("spent")[0]
+        if spent.steps > saved_steps and is_sound(learner.model):
+            adjustment.forget()
+            save_checkpoint(run, learner, adjustment, spent)
+            save_log()
 
 
 def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> tuple[Learner, Adjustment, Spent]:

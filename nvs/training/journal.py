@@ -27,12 +27,12 @@ class Journal:
         self._path, self._budget, self._task = path, budget, task
         self._lines = _lines_until(path, spent.steps)
         self._pending: list[torch.Tensor] = []
-        self._reported_at = time.perf_counter()
+        self._reported_at, self._reported_step = time.perf_counter(), spent.steps
         self._logged_fraction = -1.0
         self._skipped = self._in_a_row = 0
 
-    def add(self, loss: StepLoss) -> None:
-        self._pending += [loss.total.detach(), loss.squared_error]
+    def add(self, losses: list[StepLoss]) -> None:
+        self._pending += [figure for loss in losses for figure in (loss.total, loss.squared_error)]
 
     @property
     def due(self) -> bool:
@@ -48,7 +48,8 @@ class Journal:
             return
         losses, errors = torch.stack(self._pending).view(-1, 2).cpu().T
         now, good = time.perf_counter(), losses.isfinite() & errors.isfinite()
-        pace, self._pending, self._reported_at = (now - self._reported_at) / len(losses), [], now
+        pace = (now - self._reported_at) / max(spent.steps - self._reported_step, 1)
+        self._pending, self._reported_at, self._reported_step = [], now, spent.steps
         self._count_skipped(good.tolist())
         if not good.any():
             return

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from nvs.models.interface import Model
-from nvs.models.learning import Learner, Step, StepLoss
+from nvs.models.learning import Batch, Learner, Step, StepLoss
 from nvs.viewer.viewer import Viewer
 
 
@@ -20,12 +20,18 @@ class Watched:
     def model(self) -> Model:
         return self.learner.model
 
+    def prepare(self, batch: Batch) -> None:
+        self.learner.prepare(batch)
+
     def loss(self, step: Step) -> StepLoss:
         return self.learner.loss(step)
 
-    def advance(self, step: Step) -> None:
-        self.learner.advance(step)
+    def advance(self, batch: Batch) -> None:
+        self.learner.advance(batch)
         self.viewer.watch(self.learner.model)
+
+    def make_room(self) -> str:
+        return self.learner.make_room()
 
     def summary(self) -> dict[str, int]:
         return self.learner.summary()

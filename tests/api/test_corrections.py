@@ -62,16 +62,16 @@ def test_poses_exposures_and_vignetting_are_found(disturbed, project, method):
 
 @pytest.mark.parametrize("method", ["splat", "field"])
 def test_resuming_is_exact_and_held_out_photos_have_no_influence(project, monkeypatch, method):
-    whole, take_step = train(project, method=method, steps=30, **BOTH), loop.take_step
+    whole, take_steps = train(project, method=method, steps=30, **BOTH), loop.take_steps
     for path in sorted((project / "images").iterdir())[::HOLDOUT]:
         Image.new("RGB", (160, 120), "red").save(path)
 
-    def interrupted(learner, step):
-        if step.number == 14:  # between two updates, so that a gradient is pending
+    def interrupted(learner, batch):
+        if batch.first.number == 14:  # between two updates, so that a gradient is pending
             signal.raise_signal(signal.SIGINT)
-        return take_step(learner, step)
+        return take_steps(learner, batch)
 
-    monkeypatch.setattr(loop, "take_step", interrupted)
+    monkeypatch.setattr(loop, "take_steps", interrupted)
     assert not train(project, method=method, steps=30, **BOTH).finished
     assert files_of(nvs.train(project=project, resume=True, device="cpu")) == files_of(whole)
 

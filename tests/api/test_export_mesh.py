@@ -127,3 +127,11 @@ def test_trained_splats_are_meshed_by_marching_cubes_from_the_command_line(train
     assert len(trimesh.load_mesh(result["output"], process=False).faces) == result["faces"] > 1000
     lower = f"{result['level'] / 2:g}"
     assert f"and level {lower}." in invoke(*options, "--level", lower).stdout
+
+
+def test_the_default_resolution_gives_way_to_free_memory_and_a_given_one_does_not(run, tmp_path, monkeypatch):
+    roomy = export_mesh(output=tmp_path / "a.ply").resolution
+    monkeypatch.setattr("nvs.meshing.tsdf.free_memory", lambda device: 1e6)
+    assert export_mesh(output=tmp_path / "a.ply").resolution < roomy
+    with pytest.raises(NvsError, match="free memory"):
+        export_mesh(output=tmp_path / "a.ply", resolution=roomy)

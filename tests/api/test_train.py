@@ -31,15 +31,15 @@ def project(pristine, tmp_path):
 
 
 def at_step(monkeypatch, number, action):
-    take_step = loop.take_step
+    take_steps = loop.take_steps
 
-    def watched(learner, step):
-        if step.number == number:
-            monkeypatch.setattr(loop, "take_step", take_step)
+    def watched(learner, batch):
+        if batch.first.number == number:
+            monkeypatch.setattr(loop, "take_steps", take_steps)
             action()
-        return take_step(learner, step)
+        return take_steps(learner, batch)
 
-    monkeypatch.setattr(loop, "take_step", watched)
+    monkeypatch.setattr(loop, "take_steps", watched)
 
 
 def ctrl_c():
@@ -100,16 +100,16 @@ def test_the_seed_matters(project):
 
 
 def test_a_time_budget_is_spent_once_over_all_sittings(project, monkeypatch):
-    clock, fractions, take_step = [0.0], [], loop.take_step
+    clock, fractions, take_steps = [0.0], [], loop.take_steps
 
-    def one_second_step(learner, step):
+    def one_second_step(learner, batch):
         clock[0] += 1
-        fractions.append(step.fraction)
-        if step.number == 9:
+        fractions.append(batch.first.fraction)
+        if batch.first.number == 9:
             ctrl_c()
-        return take_step(learner, step)
+        return take_steps(learner, batch)
 
-    monkeypatch.setattr(loop, "take_step", one_second_step)
+    monkeypatch.setattr(loop, "take_steps", one_second_step)
     monkeypatch.setattr(loop, "perf_counter", lambda: clock[0])
     assert not train(project=project, time="0.5m", device="cpu").finished
     clock[0] += 1000

@@ -59,16 +59,16 @@ def test_its_mesh_lies_on_the_subject(trained, tmp_path, method):
 
 
 def test_resuming_ends_as_an_unbroken_run_does_and_a_new_run_can_start_from_it(trained, tmp_path, monkeypatch):
-    project, take_step = shutil.copytree(trained, tmp_path / "project"), loop.take_step
+    project, take_steps = shutil.copytree(trained, tmp_path / "project"), loop.take_steps
     monkeypatch.setitem(pixels._POOL, "cpu", 4000)  # so that it is drawn several times
     whole = nvs.train(project=project, method="field", steps=36, device="cpu")
 
-    def interrupted(learner, step):
-        if step.number == 20:
+    def interrupted(learner, batch):
+        if batch.first.number == 20:
             signal.raise_signal(signal.SIGINT)
-        return take_step(learner, step)
+        return take_steps(learner, batch)
 
-    monkeypatch.setattr(loop, "take_step", interrupted)
+    monkeypatch.setattr(loop, "take_steps", interrupted)
     assert nvs.train(project=project, method="field", steps=36, device="cpu").steps == 21
     resumed = nvs.train(project=project, resume=True, device="cpu")
     child = nvs.train(project=project, from_run=resumed.run, steps=0, device="cpu")

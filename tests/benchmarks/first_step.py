@@ -11,14 +11,14 @@ def train_one_step(**options):
     from nvs.api.train import train
     from nvs.training import loop
 
-    take_step = loop.take_step
+    take_steps = loop.take_steps
 
-    def take_one_step(learner, step):
-        take_step(learner, step).total.item()
+    def take_one_step(learner, batch):
+        take_steps(learner, batch)[0].total.item()
         print(time.time(), flush=True)
         os._exit(0)
 
-    loop.take_step = take_one_step
+    loop.take_steps = take_one_step
     train(**options)
 
 

@@ -24,7 +24,7 @@ from nvs.models.splats.learner import SplatLearner
 from nvs.models.splats.method import Splat
 from nvs.models.splats.model import SplatModel
 from nvs.project.photos import Photos
-from nvs.training.loop import plan_step, take_step
+from nvs.training.steps import plan_batch, take_steps
 from tests.kernels.gpu.watchers import HostWaits
 
 _SPLATS, _PAIRS_EACH, _WIDTH, _HEIGHT = 500_000, 6, 1920, 1080
@@ -66,7 +66,7 @@ def count(number):
         HostWaits() as waits,
         _Tally() as tally,
     ):
-        take_step(learner, plan_step(0, number, 0.9, 1))
+        take_steps(learner, plan_batch(0, number, 0.9, 1))
     return dict(tally.counts) | {"waits": len(waits.seen)}
 
 

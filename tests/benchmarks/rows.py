@@ -13,6 +13,7 @@ from tests.benchmarks.measuring import nvs, peak, work
 from tests.benchmarks.meshes import default_export, demo_surface, lego_mesh, lego_surface, lego_texture
 from tests.benchmarks.peers import peers
 from tests.benchmarks.references import Scorer, Yardstick
+from tests.benchmarks.scale import many_photos, many_pictures, many_splats, two_ranks
 from tests.benchmarks.splat_files import splat_files
 from tests.benchmarks.training import long_run, quality, short_runs, step_profile, untuned
 from tests.benchmarks.viewer import in_chromium, viewer_speed, watching_cost
@@ -139,6 +140,10 @@ ROWS = {
     "avx2": _after("garden", narrow_vectors, "garden"),
     "arm": Row(arm, (), by_default=False),
     "gpu-step": Row(gpu_step, (), by_default=False),
+    "many-photos": Row(many_photos, (), by_default=False),
+    "many-pictures": Row(many_pictures, (), by_default=False),
+    "many-splats": Row(many_splats, (), by_default=False),
+    "two-ranks": Row(two_ranks, ("fox480",), by_default=False),
     "field-fox480-2m": _long_row("fox480", "field", 2, 24),
     "field-step-open": _after("field-fox480-2m", step_profile, "fox480", most_ms=300),
     "field-lego": _long_row("lego", "field", 10, 32.5),

@@ -20,7 +20,7 @@ from nvs.models.learning import TrainingSet
 from nvs.models.methods import make_method
 from nvs.models.splats.learner import SplatLearner
 from nvs.project.photos import Photos
-from nvs.training.loop import plan_step, take_step
+from nvs.training.steps import plan_batch, take_steps
 
 _SAMPLES = 1 << 18
 _WARM_UP, _STEPS = 8, 64  # multiples of the periods of all upkeep
@@ -71,7 +71,7 @@ def late_learner(project, name=None):
 
 
 def late_step(learner, number):
-    take_step(learner, plan_step(0, 10_000 + number, 0.99, len(learner.data.photos)))
+    take_steps(learner, plan_batch(0, 10_000 + number, 0.99, len(learner.data.photos)))
 
 
 def main(project, name=None):

@@ -17,7 +17,7 @@ from nvs.kernels.loss import photometric_loss
 from nvs.project.directory import open_project
 from nvs.project.photos import Photos
 from nvs.project.runs import open_run
-from nvs.training.loop import plan_step
+from nvs.training.steps import plan_step
 
 
 def first_splats(points, colours, extent):

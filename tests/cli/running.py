@@ -48,11 +48,11 @@ def suggested(output):
 
 def interrupt_training_at(monkeypatch, number):
     """A real SIGINT during that step. A resumed run starts after it."""
-    take_step = loop.take_step
+    take_steps = loop.take_steps
 
-    def interrupted(learner, step):
-        if step.number == number:
+    def interrupted(learner, batch):
+        if batch.first.number == number:
             signal.raise_signal(signal.SIGINT)
-        return take_step(learner, step)
+        return take_steps(learner, batch)
 
-    monkeypatch.setattr(loop, "take_step", interrupted)
+    monkeypatch.setattr(loop, "take_steps", interrupted)

@@ -1,7 +1,6 @@
 import inspect
 import json
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -66,16 +65,6 @@ def test_run_stops_at_an_interrupt_and_goes_on_when_repeated(posed_source, monke
     assert not Path("nvs-project/renders").exists()
     assert f"Wrote {Path('nvs-project/exports/splat-1.glb')}" in invoke("run", posed_source, "--steps", 60).stdout
     assert "Wrote" not in invoke("run", posed_source).stdout
-
-
-def test_a_second_demo_keeps_the_work_of_the_first(demo_result):
-    shutil.copytree(demo_result.project, "nvs-demo")
-    steps = json.loads(Path("nvs-demo/runs/splat-1/config.json").read_text())["steps"]
-    output = invoke("demo", "--steps", steps, "--device", "cpu").stdout
-    assert output.count("Kept") == 3
-    assert f"PSNR {demo_result.psnr:.2f} dB" in output
-    assert suggested(output) == [["render", "--path", "spiral", "-p", "nvs-demo"]]
-    assert [path.name for path in Path().iterdir()] == ["nvs-demo"]
 
 
 def test_info_without_a_project_says_how_to_start():

@@ -14,7 +14,7 @@ from nvs.kernels.marching import clearance_of, march
 from nvs.kernels.mlp import mlp
 from nvs.kernels.trial import differences
 from nvs.models.methods import make_method
-from nvs.training.loop import plan_step, take_step
+from nvs.training.steps import plan_batch, take_steps
 from tests.gpu_check.measuring import host_waits, stage_times, training_set
 from tests.kernels import field_comparisons as comparisons
 
@@ -59,7 +59,7 @@ def look_for_races(device, sizes):
 def count_host_waits(device, root):
     data = training_set(device, root)
     learner = make_method("field").start(data, 0, None)
-    step = partial(take_step, learner, plan_step(0, 0, 0.0, len(data.photos)))
+    step = partial(take_steps, learner, plan_batch(0, 0, 0.0, len(data.photos)))
     step()
     most = 4 if learner.model.stage.bounded else 0
     assert len(host_waits(step)) <= most, f"a step of this capture should wait at most {most} times"

@@ -12,7 +12,7 @@ from nvs.kernels.rasteriser import rasterise
 from nvs.kernels.splat_layout import USAGE, AdamUpdate, Rates
 from nvs.kernels.trial import differences, step_once
 from nvs.models.methods import make_method
-from nvs.training.loop import plan_step, take_step
+from nvs.training.steps import plan_batch, take_steps
 from tests.gpu_check.measuring import host_waits, stage_times, training_set
 from tests.kernels import comparisons
 
@@ -63,7 +63,7 @@ def look_for_races(device, sizes):
 
 def count_host_waits(device, root):
     data = training_set(device, root)
-    step = partial(take_step, make_method("splat").start(data, 0, None), plan_step(0, 0, 0.0, len(data.photos)))
+    step = partial(take_steps, make_method("splat").start(data, 0, None), plan_batch(0, 0, 0.0, len(data.photos)))
     step()  # brings the photo to the device
     assert len(host_waits(step)) == 1, "a step should wait once, for the number of pairs"
 

@@ -128,7 +128,7 @@ def test_nothing_to_mesh_is_an_error_that_says_why(tmp_path):
 
 
 def test_too_much_surface_is_refused_with_a_resolution_that_fits(monkeypatch):
-    monkeypatch.setattr("nvs.meshing.tsdf._MOST_BLOCKS", 400)
+    monkeypatch.setattr("nvs.meshing.tsdf.free_host_memory", lambda: 8e6)
     with pytest.raises(NvsError, match="Try --resolution") as refusal:
         mesh_by_tsdf(plain(BALL), ALL_ROUND[:12], Wishes(100))
     fits = int(str(refusal.value).split()[-1].rstrip("."))

@@ -16,7 +16,7 @@ from nvs.models.stereo import Stereo, choose_pixels
 from nvs.project.directory import open_project
 from nvs.project.photos import Photos
 from nvs.synthetic.still_life import still_life
-from nvs.training.loop import plan_step
+from nvs.training.steps import plan_step
 from tests.kernels.gpu.watchers import no_default_device
 from tests.support.small_field import SmallField
 from tests.support.small_project import small_project
@@ -63,7 +63,7 @@ def test_patches_match_best_on_the_true_surface_and_pull_a_wrong_one_towards_it(
 
     def mismatch(factor, normals=normals):
         factor, same = torch.tensor(factor, requires_grad=True), replace(step, random=np.random.default_rng(0))
-        cost = Stereo(data).mismatch(same, photo, x, y, nearness * factor, normals, x >= 0)
+        cost = Stereo(data).mismatch(same, 1.0, photo, x, y, nearness * factor, normals, x >= 0)
         return cost.item(), torch.autograd.grad(cost, factor)[0].item()
 
     (far, far_slope), (right, _), (near, near_slope) = map(mismatch, (0.97, 1.0, 1.03))

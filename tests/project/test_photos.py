@@ -1,11 +1,14 @@
+import threading
 from contextlib import suppress
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
+from nvs.project import photos as photos_module
 from nvs.project.photos import Photos
 from nvs.project.views import View
 
@@ -43,11 +46,46 @@ def test_a_smaller_photo_is_the_mean_of_what_the_full_one_shows(tmp_path):
 def test_the_cache_keeps_to_its_limit_and_gives_the_same_photos(tmp_path):
     random = np.random.default_rng(0)
     views = [view_of(tmp_path, index, random.integers(256, size=(8, 8, 3), dtype=np.uint8)) for index in range(6)]
-    bounded, roomy = Photos(views, CPU, limit=2 * 8 * 8 * 3), Photos(views, CPU)
+    bounded, roomy = Photos(views, CPU, limit=3 * 8 * 8 * 3), Photos(views, CPU)
     with bounded.reading_ahead():
         for scale in (0.25, 0.5, 1):
-            for index in range(6):
-                assert torch.equal(bounded.get(index, scale).pixels, roomy.get(index, scale).pixels)
+            for index, photo in enumerate(bounded.in_turn(range(6), scale)):
+                assert torch.equal(photo.pixels, roomy.get(index, scale).pixels)
     for view in views:
         view.picture_path.unlink()
-    assert (cached(bounded), cached(roomy)) == (2, 6)
+    assert (cached(bounded), cached(roomy)) == (3, 6)
+
+
+@pytest.mark.parametrize("size", [(160, 120), (163, 109)])
+@pytest.mark.parametrize("scale", [0.5, 0.25, 0.1])
+def test_a_large_captures_jpegs_are_decoded_small_and_stay_in_place(tmp_path, monkeypatch, size, scale):
+    def waves(camera):
+        x, y = np.moveaxis(camera.pixel_centres() / (camera.width, camera.height), -1, 0)
+        return 128 + 50 * np.sin(7 * x) + 50 * np.sin(6 * y)
+
+    view = View("a.jpg", Camera(*size, 10, 12, 3, 5, np.eye(4)), tmp_path / "a.jpg")
+    Image.fromarray(np.uint8(waves(view.camera).round())).save(view.picture_path, quality=98)
+    monkeypatch.setattr(photos_module, "_LARGE", 0)
+    monkeypatch.delattr(View, "read_picture")
+    photo = Photos([view], CPU).get(0, scale)
+    assert np.abs(photo.pixels.numpy() - waves(photo.camera))[:, 1:-1, 1:-1].mean() < 0.8
+
+
+def test_what_is_expected_is_decoded_once_by_another_thread_and_its_faults_reach_the_reader(tmp_path, monkeypatch):
+    views = [view_of(tmp_path, index, np.zeros((8, 8, 3), np.uint8)) for index in range(9)]
+    photos, read, readers, begun = Photos(views, CPU, limit=600), View.read_picture, [], threading.Semaphore(0)
+
+    def noting(view):
+        readers.append(threading.current_thread())
+        begun.release()
+        return read(view)
+
+    monkeypatch.setattr(View, "read_picture", noting)
+    views[1].picture_path.unlink()
+    for index in (0, 1):
+        photos.expect(index, 0.5)
+        assert begun.acquire(timeout=60)
+    assert photos.get(0, 0.5).pixels.shape == (3, 4, 4)
+    with pytest.raises(NvsError, match="missing"):
+        photos.get(1, 0.5)
+    assert len(readers) == 2 and threading.current_thread() not in readers

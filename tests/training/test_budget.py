@@ -2,7 +2,7 @@ import pytest
 
 from nvs.errors import NvsError
 from nvs.training.budget import Budget, parse_duration
-from nvs.training.loop import plan_step
+from nvs.training.steps import plan_step
 
 
 @pytest.mark.parametrize(

@@ -173,8 +173,10 @@ def test_nothing_is_written_outside_the_project_and_nonsense_is_survived(visit, 
     visitor.set("Add keyframe")
     assert "leads out of the project" in visitor.notice("Save path")
     assert "leads out of the project" in visitor.notice("Crop exports")
-    assert "cannot go there" in visitor.answer(lambda: visitor.drag("/crop/centre", [np.nan] * 3), visitor.notices)
-    assert "did not work" in visitor.notice("Go to photo", "../../a.png")
+    visitor.drag("/crop/centre", [np.nan] * 3)  # each of its messages is refused
+    visitor.set("Go to photo", "../../a.png")
+    visitor.until(lambda: "did not work" in visitor.notices()[-1])
+    assert set(visitor.notices()[2:-1]) == {"The box cannot go there."}
     visitor.look((1, 1, 1), (0, 0, 0), float("nan"), (0, 0))
     visitor.set("Edit box", False)
     assert likeness(visitor.sharp_picture(lambda: stand_at(visitor, CAMERAS[1])), "rgb", CAMERAS[1]) > 38

@@ -1,5 +1,6 @@
 """`nvs train`"""
 
+import os
 from typing import Annotated
 
 from typer import Option
@@ -45,6 +46,20 @@ def train(
             help="Fit each photo's exposure and white balance, and vignetting. The default follows the capture.",
         ),
     ] = None,
+    max_splats: Annotated[
+        int | None,
+        Option(
+            "--max-splats", metavar="N", help="Grow to this many. By default it follows the budget and free memory."
+        ),
+    ] = None,
+    gpus: Annotated[
+        int | None,
+        Option("--gpus", metavar="N", help="Train on this many GPUs; with --device cpu, in as many processes."),
+    ] = None,
+    batch: Annotated[
+        int | None,
+        Option("--batch", metavar="N", help="Steps that are taken at once. By default one for each process."),
+    ] = None,
     view: Annotated[bool, Option("--view", help="Show the run in a browser while it trains.")] = False,
     host: options.Host = "127.0.0.1",
     port: options.Port = 8080,
@@ -57,7 +72,8 @@ def train(
     Without --time or --steps, the budget follows the capture and the device. Ctrl-C leaves a model that can be used,
     and resumed.
     """
-    with working(as_json):
+    quiet = _follows_a_leader()
+    with working(as_json and not quiet, silently=quiet):
         result = nvs.train(
             project=project,
             method=method,
@@ -71,11 +87,16 @@ def train(
             surface=surface,
             refine_poses=refine_poses,
             appearance=appearance,
+            max_splats=max_splats,
+            gpus=gpus,
+            batch=batch,
             view=view,
             host=host,
             port=port,
             device=device,
         )
+    if quiet:
+        return
     facts = [f"{counted(result.steps, 'step')} in {duration(result.seconds)}"]
     facts += [f"{count:,} {what}" for what, count in result.counts.items()]
     if result.training_psnr is not None:
@@ -90,3 +111,8 @@ def train(
     elif result.held_out:
         then.append(suggestion("eval", project=result.project, run=result.run))
     conclude(result, as_json, lines, then, finished=result.finished)
+
+
+def _follows_a_leader() -> bool:
+    """Under torchrun, only the first process tells of progress and of the result."""
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get("RANK", "0") != "0"

@@ -168,7 +168,7 @@ def _backward(
     camera_pose: Memory,
     camera_lens: Memory,
     terms: int,
-    boxes: Memory,
+    right_sides: Memory,
     d_records: Memory,
     d_poses: Memory,
     d_table: Memory,
@@ -183,7 +183,7 @@ def _backward(
     d_block = scratch(_BLOCK_FLOATS)
     for job in jobs:
         for block in range(job * _JOB, min(job * _JOB + _JOB, blocks)):
-            seen = load(boxes, (2 * blocks + block) * BLOCK) > 0
+            seen = load(right_sides, block * BLOCK) > 0
             if not any_lane(seen):
                 continue
             transpose(d_records, block * _RECORDS_FLOATS, d_fields, 0)
@@ -235,7 +235,7 @@ def project_backward(
     pose: Tensor,
     lens: Lens,
     terms: int,
-    boxes: Tensor,
+    right_sides: Tensor,
     d_records: Tensor,
     update: AdamUpdate | None,
     wants_pose: bool,
@@ -249,7 +249,7 @@ def project_backward(
     else:
         d_table = None
         outputs = (nothing, update.first, update.second, _rates_by_row(update.rates))
-    _backward(table, pose, np.array(lens, np.float32), terms, boxes, d_records, d_poses, *outputs, jobs=jobs)
+    _backward(table, pose, np.array(lens, np.float32), terms, right_sides, d_records, d_poses, *outputs, jobs=jobs)
     # numpy sums on one thread, and so always in the same order.
     return d_table, torch.from_numpy(d_poses.numpy().sum(axis=(0, 3))) if wants_pose else None
 

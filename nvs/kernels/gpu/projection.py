@@ -211,7 +211,7 @@ def project_backward(
     pose: Tensor,
     lens: Lens,
     terms: int,
-    boxes: Tensor,
+    right_sides: Tensor,
     d_records: Tensor,
     update: AdamUpdate | None,
     wants_pose: bool,
@@ -226,5 +226,5 @@ def project_backward(
         d_table = None
         outputs, rates = (table, update.first, update.second), update.rates
     settings = count, terms, wants_pose, update is not None, *lens, *rates
-    _project_backward(table, pose, boxes[2], d_records, d_poses, *outputs, *settings, programs=programs)
+    _project_backward(table, pose, right_sides, d_records, d_poses, *outputs, *settings, programs=programs)
     return d_table, d_poses.sum(0) if wants_pose else None

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from nvs.geometry.camera import Camera
+from nvs.geometry.selection import evenly
 from nvs.geometry.subject import find_subject
-from nvs.project.photos import Photos
+from nvs.project.photos import Photo, Photos
 
 _MOST_VIEWS = 64
 _SIDE = 400  # pixels: silhouettes are taken at about this size
@@ -39,8 +40,7 @@ def visual_hull(photos: Photos, points: np.ndarray, side: int) -> Hull | None:
     """
     if find_subject(np.array([view.camera.pose for view in photos.views])) is None:
         return None
-    chosen = np.unique(np.linspace(0, len(photos) - 1, _MOST_VIEWS).round().astype(int))
-    silhouettes = [_silhouette(photos, index) for index in chosen]
+    silhouettes = [_silhouette(photo) for photo in photos.in_turn(evenly(len(photos), _MOST_VIEWS))]
     rims = [np.concatenate([gaps[0], gaps[-1], gaps[:, 0], gaps[:, -1]]) for _, gaps in silhouettes]
     if np.mean(np.concatenate(rims) != 0) < 0.5:  # alpha hides only a part of the surroundings, such as the sky
         return None
@@ -62,9 +62,8 @@ def visual_hull(photos: Photos, points: np.ndarray, side: int) -> Hull | None:
     return Hull(centre, radius, grid) if grid.any() else None
 
 
-def _silhouette(photos: Photos, index: int) -> tuple[Camera, np.ndarray]:
+def _silhouette(photo: Photo) -> tuple[Camera, np.ndarray]:
     """The camera, and each pixel's distance from any that may show something: 0 if it is solid, -1 if ignored."""
-    photo = photos.get(index)
     solid = photo.pixels[3] > 2 if len(photo.pixels) == 4 else torch.ones_like(photo.pixels[0], dtype=torch.bool)
     possible = (solid if photo.mask is None else solid | ~photo.mask).cpu().numpy().astype(np.float32)
     camera = photo.camera.scaled(min(1, _SIDE / max(possible.shape)))

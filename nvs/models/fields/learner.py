@@ -12,7 +12,7 @@ from nvs.models.fields.optimiser import Optimiser
 from nvs.models.fields.pixels import PixelPool, Pixels
 from nvs.models.fields.rays import rays_through
 from nvs.models.fields.surface import surface_losses
-from nvs.models.learning import Step, StepLoss, TrainingSet
+from nvs.models.learning import Batch, Step, StepLoss, TrainingSet
 from nvs.models.looks import exposed
 from nvs.models.stereo import Stereo
 
@@ -44,9 +44,9 @@ class Schedule:
     stereo_weight: float = 0.0
     surface_from: float = 0.15
 
-    def pace(self, step: Step) -> float:
-        cooled = max(0.0, step.fraction - self.cooling_from) / (1 - self.cooling_from)
-        return min(1.0, (step.number + 1) / self.warm_up_steps) * (1 - 0.98 * cooled)
+    def pace(self, batch: Batch) -> float:
+        cooled = max(0.0, batch.first.fraction - self.cooling_from) / (1 - self.cooling_from)
+        return min(1.0, (batch.number + 1) / self.warm_up_steps) * (1 - 0.98 * cooled)
 
     def blur(self, step: Step) -> float:
         factor = 1.0 if step.poses is None else self.patience_for_poses
@@ -62,6 +62,9 @@ class FieldLearner:
         self.optimiser = Optimiser(model)
         self.rays = _FEWEST_RAYS  # of the next step
         self.samples = 0  # of the latest
+        self._first = 0  # the number of the batch's first step
+        self._effort = 0  # spent by this rank in the batch
+        self._most_rays = _MOST_RAYS
         poses = [torch.from_numpy(view.camera.pose) for view in data.photos.views]
         self._poses = torch.stack(poses).to(data.device, torch.float32)
 
@@ -87,10 +90,17 @@ class FieldLearner:
     def summary(self) -> dict[str, int]:
         return {"rays a step": self.rays, "samples a step": self.samples}
 
+    def prepare(self, batch: Batch) -> None:
+        self._first, self._effort = batch.first.number, 0
+        self.model.sampler.prepare(batch, self.model.density)
+        self.pool.deal(self.rays)
+        for number, view in batch.coming if self.schedule.stereo_weight else ():
+            for index in [view, *self._stereo.neighbours(number, view)]:
+                self.data.photos.expect(index)
+
     def loss(self, step: Step) -> StepLoss:
         schedule, model = self.schedule, self.model
-        model.sampler.prepare(step, model.density)
-        pixels = self.pool.deal(self.rays)
+        pixels = self.pool.pixels(step.number - self._first)
         poses = (self._poses if step.poses is None else step.poses).index_select(0, pixels.views)
         rays = rays_through(poses.permute(1, 2, 0).contiguous(), pixels.slopes, pixels.spreads * schedule.blur(step))
         generator = torch.Generator(poses.device).manual_seed(int(step.random.integers(2**62)))
@@ -107,14 +117,25 @@ class FieldLearner:
             inconsistency, mismatch = surface_losses(model, self._stereo, step, self.data.photos.get(step.view))
             total = total + schedule.normal_weight * inconsistency + schedule.stereo_weight * mismatch
 
-        effort = schedule.effort_at(step) * (1 if poses.device.type == "cpu" else _GPU_EFFORT)
-        affordable = min(len(rays) * effort / max(trace.sampling.effort, 1), 2 * len(rays), _MOST_RAYS)
-        self.rays, self.samples = max(_FEWEST_RAYS, int(affordable)), len(trace.weights)
+        self._effort, self.samples = self._effort + trace.sampling.effort, len(trace.weights)
         return StepLoss(total, squared.detach().mean() / pixels.kept.mean().clamp(min=1e-6))
 
-    def advance(self, step: Step) -> None:
-        schedule, pace = self.schedule, self.schedule.pace(step)
+    def advance(self, batch: Batch) -> None:
+        """One step of Adam for the whole batch: every step's rays come from all over the scene anyway."""
+        schedule, pace, steps = self.schedule, self.schedule.pace(batch), len(batch.steps)
+        spent = max(batch.team.totals(self._effort)[0] / steps, 1)
+        self.optimiser.average(batch.team, steps)
         self.optimiser.step(schedule.rate * pace, schedule.head_rate * pace, schedule.decay)
+        effort = schedule.effort_at(batch.first) * (1 if self.data.device.type == "cpu" else _GPU_EFFORT)
+        self.rays = max(_FEWEST_RAYS, int(min(self.pool.hand * min(effort / spent, 2), self._most_rays)))
+
+    def make_room(self) -> str:
+        if self.rays <= _FEWEST_RAYS:
+            raise MemoryError
+        self.data.photos.release()
+        self.optimiser.forget()
+        self.rays = self._most_rays = max(_FEWEST_RAYS, self.rays // 2)
+        return f"Going on with at most {self.rays:,} rays a step."
 
     def _errors(self, step: Step, pixels: Pixels, trace: Trace, noise: Tensor) -> Tensor:
         """[3, R], over a random background: only true emptiness and solidity match every colour.

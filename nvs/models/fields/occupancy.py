@@ -11,7 +11,7 @@ from nvs.kernels.marching import clearance_of, march
 from nvs.models.fields.heads import Density
 from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.sampling import Sampling
-from nvs.models.learning import Step
+from nvs.models.learning import Batch
 
 SIDE = 128  # cells
 # Each round probes the rays that still carry light, up to these numbers of samples. A round makes a GPU's host wait.
@@ -104,12 +104,12 @@ class OccupancySampler(nn.Module):
         return (self.clearance[z, y, x] == 0) & (points.abs().amax(0) < 1)
 
     @torch.no_grad()
-    def prepare(self, step: Step, density: Density) -> None:
+    def prepare(self, batch: Batch, density: Density) -> None:
         """Now and then, look at one random point in every cell of the hull."""
-        if (step.number + 1) % _REFRESH_STEPS:
+        if (batch.number + 1) % _REFRESH_STEPS:
             return
         cells = self.hull.nonzero().T.flip(0)
-        shift = torch.from_numpy(step.random.random((3, 1), "float32")).to(cells.device)
+        shift = torch.from_numpy(batch.first.random.random((3, 1), "float32")).to(cells.device)
         points = (cells + shift) * (2 / SIDE) - 1
         found = [density(part, torch.full_like(part[0], self.marching.step)) for part in points.split(_CHUNK, 1)]
         self.alphas = torch.maximum(self.alphas * _MEMORY, 1 - (torch.cat(found) * -self.marching.step).exp())

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from nvs.kernels.adam import sparse_adam_step
+from nvs.models.team import Team
 
 
 class Optimiser:
@@ -16,9 +17,25 @@ class Optimiser:
             values.grad = torch.zeros_like(values)
             self.moments[name] = values.new_zeros(2, *values.shape)
 
+    def average(self, team: Team, steps: int) -> None:
+        """Make the gradients the mean over a batch of `steps`. Only the entries that some rank touched travel."""
+        gradients = [_gradient(values) for values in self._parameters.values()]
+        team.add_up([each for each in gradients if each.ndim != 2], [each for each in gradients if each.ndim == 2])
+        for gradient in gradients if steps > 1 else ():
+            gradient.div_(steps)
+
     def step(self, encoding_rate: float, head_rate: float, encoding_decay: float) -> None:
         for name, values in self._parameters.items():
-            assert values.grad is not None
             rate, decay = (encoding_rate, encoding_decay) if "encoding" in name.split(".") else (head_rate, 0.0)
             first, second = self.moments[name]
-            sparse_adam_step(values, values.grad, first, second, rate, decay)
+            sparse_adam_step(values, _gradient(values), first, second, rate, decay)
+
+    def forget(self) -> None:
+        """Clear the gradients of a step that was not finished."""
+        for values in self._parameters.values():
+            _gradient(values).zero_()
+
+
+def _gradient(values: Tensor) -> Tensor:
+    assert values.grad is not None
+    return values.grad

@@ -13,6 +13,7 @@ from nvs.models.learning import TrainingSet
 from nvs.project.photos import Photo
 
 _POOL = {"cpu": 1 << 21, "cuda": 1 << 24}  # pixels drawn in one pass over the photos
+_MOST_PHOTOS = 200  # in one pass; each pass takes others, so its cost does not grow with the capture
 # Some pixels are means over squares, which teaches the field what its damped levels should look like from afar.
 _SHARES = {2: 0.05, 4: 0.02, 8: 0.01}  # by the square's side
 _GUIDED_SHARE = 0.08  # of the first pass's pixels, which are chosen for showing a sparse point
@@ -35,11 +36,18 @@ class Pixels:
 
 
 class PixelPool:
-    """Pixels are drawn from one photo after another into a pool, and dealt out with every photo taking its turn."""
+    """Pixels are drawn from one photo after another into a pool, and dealt out with every photo taking its turn.
+
+    Each place in a batch has a pool of its own, so that a rank reads only the photos that its steps need.
+    """
 
     def __init__(self, data: TrainingSet, seed: int, lap: int = 0, dealt: int = 0) -> None:
         self._data, self._seed, self._lap, self._dealt = data, seed, lap, dealt
-        self._pool = self._draw()
+        total = sum(view.camera.width * view.camera.height for view in data.photos.views)
+        self._photos = min(len(data.photos), _MOST_PHOTOS)
+        self._each = -(-min(total, _POOL[data.device.type]) // self._photos)
+        self.hand = 0  # how many were dealt last
+        self._pools = {0: self._draw(0)}
 
     def state(self) -> list[int]:
         """The arguments, after the data, that make a pool go on as this one would."""
@@ -48,30 +56,33 @@ class PixelPool:
     @property
     def guides_left(self) -> float:
         """From 1 to 0 over the first pass, which alone has guides."""
-        return 1 - self._dealt / len(self._pool) if self._lap == 0 and len(self._data.points) else 0.0
+        return 1 - self._dealt / (self._each * self._photos) if self._lap == 0 and len(self._data.points) else 0.0
 
-    def deal(self, count: int) -> Pixels:
-        count = min(count, len(self._pool))
-        if self._dealt + count > len(self._pool):
-            self._lap, self._dealt = self._lap + 1, 0
-            self._pool = self._draw()
-        rows = self._pool[self._dealt : self._dealt + count].T.contiguous()
-        self._dealt += count
+    def deal(self, count: int) -> None:
+        """Move on to the next `count` pixels of every pool."""
+        self.hand = min(count, self._each * self._photos)
+        if self._dealt + self.hand > self._each * self._photos:
+            self._lap, self._dealt, self._pools = self._lap + 1, 0, {}
+        self._dealt += self.hand
+
+    def pixels(self, place: int) -> Pixels:
+        """Those last dealt, for that place in the batch."""
+        if place not in self._pools:
+            self._pools[place] = self._draw(place)
+        rows = self._pools[place][self._dealt - self.hand : self._dealt].T.contiguous()
         return Pixels(rows[0].long(), rows[1:3], rows[3], rows[4], rows[5], rows[6:9], rows[9], rows[10])
 
-    def _draw(self) -> Tensor:
+    def _draw(self, place: int) -> Tensor:
         """float32 [pixels, 11], with the columns in the order of `Pixels`."""
-        photos, device = self._data.photos, self._data.device
-        random = np.random.default_rng([self._seed, 2, self._lap])
+        photos, device, each = self._data.photos, self._data.device, self._each
+        random = np.random.default_rng([self._seed, 2, self._lap, place])
         generator = torch.Generator(device).manual_seed(int(random.integers(2**62)))
-        total = sum(view.camera.width * view.camera.height for view in photos.views)
-        each = -(-min(total, _POOL[device.type]) // len(photos))
         counts = {side: int(share * each) for side, share in _SHARES.items()}
         points = random.permutation(self._data.points)[: 0 if self._lap else _MOST_POINTS]
         order = torch.randperm(each, generator=generator, device=device)
-        pool = torch.empty(each, len(photos), 11, device=device)
-        for turn, index in enumerate(random.permutation(len(photos)).tolist()):
-            photo = photos.get(index)
+        pool = torch.empty(each, self._photos, 11, device=device)
+        chosen = random.permutation(len(photos))[: self._photos].tolist()
+        for turn, (index, photo) in enumerate(zip(chosen, photos.in_turn(chosen), strict=True)):
             guided = _guided(photo, points, int(_GUIDED_SHARE * each), random)
             counts[1] = each - guided.shape[1] - sum(counts[side] for side in _SHARES)
             chances = _chances(photo)

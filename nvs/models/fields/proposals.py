@@ -14,7 +14,7 @@ from nvs.kernels.histograms import interlevel_loss, resample
 from nvs.models.fields.heads import Density
 from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.sampling import Sampling
-from nvs.models.learning import Step
+from nvs.models.learning import Batch
 
 _FARTHEST = 0.999  # as spacing
 _EAGER_STEPS = 200
@@ -73,10 +73,10 @@ class ProposalSampler(nn.Module):
     def covers(self, points: Tensor) -> Tensor:
         return torch.ones_like(points[0], dtype=torch.bool)
 
-    def prepare(self, step: Step, density: Density) -> None:
+    def prepare(self, batch: Batch, density: Density) -> None:
         first, last = self.proposing.padding
-        self._padding = first * (last / first) ** step.fraction
-        self._learning = step.number % min(self.proposing.rest, 1 + step.number // _EAGER_STEPS) == 0
+        self._padding = first * (last / first) ** batch.first.fraction
+        self._learning = batch.number % min(self.proposing.rest, 1 + batch.number // _EAGER_STEPS) == 0
 
     def _samples(self, edges: Tensor) -> Samples:
         distances = edges / (1 - edges) * self.proposing.distance

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nvs.models.fields.heads import Density
 from nvs.models.fields.rays import Rays, Samples
-from nvs.models.learning import Step
+from nvs.models.learning import Batch
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,6 @@ class Sampler(Protocol):
         """bool [N]: whether `points` [3, N] of the stage can be sampled. Elsewhere the density is untrained."""
         ...
 
-    def prepare(self, step: Step, density: Density) -> None:
-        """Get ready for a step of training."""
+    def prepare(self, batch: Batch, density: Density) -> None:
+        """Get ready for a batch of training, in the same way on every rank."""
         ...

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nvs.geometry.camera import Camera
+from nvs.geometry.selection import evenly
 from nvs.models.fields.rays import Rays, pixel_spread
 
 
@@ -52,7 +53,7 @@ def open_stage(cameras: list[Camera], points: np.ndarray, inner_share: float, ne
 
     The near limit is `near_share` of the distance to the nearest points: bare surfaces have none, and may be nearer.
     """
-    points = points[:: -(-len(points) // 20_000)]
+    points, cameras = points[:: -(-len(points) // 20_000)], [cameras[index] for index in evenly(len(cameras), 300)]
     seen = [visible for camera in cameras if len(visible := points[camera.sees(points)])]
     ranges = [np.linalg.norm(points[camera.sees(points)] - camera.position, axis=1) for camera in cameras]
     ranges = [each for each in ranges if len(each)] or [np.linalg.norm(points - cameras[0].position, axis=1)]

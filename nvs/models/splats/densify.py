@@ -63,5 +63,17 @@ def regrow(table: Tensor, plan: Regrowth, fading: float) -> Tensor:
     log_scales += sides.abs() * torch.where(longest, math.log(_SHORTER), math.log(_THINNER))
     opacities = table[:, OPACITY_LOGIT].sigmoid() * torch.where(sides[:, 0] != 0, _FAINTER * fading, fading)
     table[:, OPACITY_LOGIT] = opacities.logit(eps=1e-6)
-    table[-1, OPACITY_LOGIT, (plan.count - 1) % BLOCK + 1 :] = VACANT
+    return _vacated(table, plan.count)
+
+
+def thinned(table: Tensor, most: int) -> Tensor:
+    """A table of the `most` opaque splats, in their order."""
+    logits = table.detach()[:, OPACITY_LOGIT].flatten()
+    count = min(most, int((logits != VACANT).sum()))
+    kept = logits.argsort(descending=True, stable=True)[:count].sort().values
+    return _vacated(select_splats(table, torch.nn.functional.pad(kept, (0, -count % BLOCK))), count)
+
+
+def _vacated(table: Tensor, count: int) -> Tensor:
+    table[-1, OPACITY_LOGIT, (count - 1) % BLOCK + 1 :] = VACANT
     return table

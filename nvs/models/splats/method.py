@@ -8,6 +8,8 @@ from torch import Tensor
 
 from nvs.kernels.trial import run_trial
 from nvs.models.learning import TrainingSet
+from nvs.models.splats.capacity import affordable_splats
+from nvs.models.splats.densify import thinned
 from nvs.models.splats.learner import SplatLearner
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.recipe import Recipe
@@ -24,14 +26,21 @@ class Splat(Recipe):
     def for_surfaces(self) -> "Splat":
         return replace(self, smoothing_from=0.1, smoothing_every=1, normal_weight=0.05, stereo_weight=0.5)
 
+    def capped_at(self, splats: int) -> "Splat":
+        return replace(self, max_splats=splats)
+
     def default_seconds(self, data: TrainingSet) -> float:
         return usual_seconds(data, 0.07 if self.stereo_weight else 0.035)
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatLearner:
         run_trial(data.device, geometry=True)
         if parent is not None:
-            return SplatLearner(self, data, self.load(parent), inherited=True)
-        model = first_splats(data, self.cap(data.solid_pixels, _FIRST_CAP_STEPS), np.random.default_rng(seed))
+            model = self.load(parent)
+            if self.max_splats is not None:
+                model.table = thinned(model.table, self.max_splats)
+            return SplatLearner(self, data, model, inherited=True)
+        most = self.max_splats or min(self.cap(data.solid_pixels, _FIRST_CAP_STEPS), affordable_splats(data))
+        model = first_splats(data, most, np.random.default_rng(seed))
         return SplatLearner(self, data, model, inherited=False)
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> SplatLearner:

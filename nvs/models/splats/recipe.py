@@ -32,7 +32,7 @@ class Recipe:
     full_degree_from: float = 0.2
 
     splat_density: float = 0.7  # the cap, over the root of (pixels in the capture x steps in the run)
-    max_splats: int = 2_000_000  # whatever the capture and the budget
+    max_splats: int | None = None  # the cap, in place of that and of what memory allows
     growth_until: float = 0.7
     growth_rounds: int = 14
     growth_power: float = 1.3
@@ -64,7 +64,7 @@ class Recipe:
 
     def cap(self, pixels: float, steps: float) -> int:
         """More splats repay their cost only when there is both detail to show and time to fit them."""
-        return min(self.max_splats, int(self.splat_density * math.sqrt(pixels * steps)))
+        return self.max_splats or int(self.splat_density * math.sqrt(pixels * steps))
 
     def picture_scale(self, fraction: float) -> float:
         return 0.25 if fraction < self.quarter_size_until else 0.5 if fraction < self.half_size_until else 1.0

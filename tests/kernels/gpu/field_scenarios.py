@@ -12,8 +12,9 @@ from nvs.kernels.mlp import mlp
 from nvs.models.fields import method, occupancy
 from nvs.models.fields.hull import Hull, visual_hull
 from nvs.models.interface import Viewpoint
+from nvs.models.learning import Batch
 from nvs.models.methods import make_method
-from nvs.training.loop import plan_step, take_step
+from nvs.training.steps import plan_batch, plan_step, take_steps
 from tests.kernels.gpu.interpreter import gpu_kernels
 from tests.kernels.gpu.scenarios import training_set
 from tests.kernels.gpu.watchers import HostWaits, no_default_device
@@ -59,8 +60,8 @@ def short_training(root, on_gpu):
         losses = []
         for number in (0, occupancy._REFRESH_STEPS - 1, 100):
             learner.rays = _RAYS
-            step = replace(plan_step(0, number, number / 200, len(views)), poses=poses)
-            losses.append(take_step(learner, step).total.item())
+            batch = Batch([replace(plan_step(0, number, number / 200, len(views)), poses=poses)])
+            losses.append(take_steps(learner, batch)[0].total.item())
         picture = learner.model.render(Viewpoint(views[0].camera.scaled(0.25)), geometry=True)
     results = {"colour": picture.colour, "alpha": picture.alpha, "pose gradient": poses.grad}
     return type(learner.model.sampler).__name__, losses, {name: values.numpy() for name, values in results.items()}
@@ -69,5 +70,5 @@ def short_training(root, on_gpu):
 def waits_in_a_step(root):
     with _tiny_field(root) as (learner, views), gpu_kernels(), HostWaits() as waits:
         learner.rays = _RAYS
-        take_step(learner, plan_step(0, 0, 0.0, len(views)))
+        take_steps(learner, plan_batch(0, 0, 0.0, len(views)))
     return waits.seen

@@ -35,8 +35,10 @@ def views(tmp_path_factory):
     return made
 
 
-def pool_of(views, points):
-    return PixelPool(TrainingSet(Photos(views, torch.device("cpu")), points, np.zeros_like(points), True), 0)
+def pixels_of(views, points, count):
+    pool = PixelPool(TrainingSet(Photos(views, torch.device("cpu")), points, np.zeros_like(points), True), 0)
+    pool.deal(count)
+    return pool.pixels(0)
 
 
 def rays_of(pixels):
@@ -46,7 +48,7 @@ def rays_of(pixels):
 
 def test_each_ray_goes_through_the_pixels_whose_mean_it_carries(views, tmp_path):
     Image.fromarray(np.tile(np.arange(64) >= 30, (48, 1))).save(tmp_path / "mask.png")
-    pixels = pool_of([replace(view, mask_path=tmp_path / "mask.png") for view in views], np.empty((0, 3))).deal(6000)
+    pixels = pixels_of([replace(view, mask_path=tmp_path / "mask.png") for view in views], np.empty((0, 3)), 6000)
     rays, sides = rays_of(pixels), (pixels.spreads / pixel_spread(CAMERAS[0])).round()
     assert set(sides.tolist()) == {1, 2, 4, 8}
     assert pixels.views.bincount().tolist() == [500] * 12
@@ -60,7 +62,7 @@ def test_each_ray_goes_through_the_pixels_whose_mean_it_carries(views, tmp_path)
 
 
 def test_guides_end_on_the_visible_surface_although_most_points_are_hidden(views):
-    pixels = pool_of(views, np.concatenate([surface_points(camera)[::3] for camera in CAMERAS])).deal(20_000)
+    pixels = pixels_of(views, np.concatenate([surface_points(camera)[::3] for camera in CAMERAS]), 20_000)
     guided, errors = pixels.guides > 0, []
     ends = (rays_of(pixels).origins + rays_of(pixels).directions * pixels.guides).T.numpy()
     for index, camera in enumerate(CAMERAS):

@@ -17,7 +17,7 @@ from nvs.models.fields.proposals import ProposalSampler, Proposing
 from nvs.models.fields.rays import camera_rays
 from nvs.models.fields.stage import Stage
 from nvs.models.interface import Viewpoint
-from nvs.training.loop import plan_step
+from nvs.training.steps import plan_batch
 
 CENTRE, RADIUS, SCALE = np.array([5.0, -2.0, 1.0]), 1.5, 3.0  # of the ball, and the stage's radius
 CAMERA = Camera(40, 30, 50, 55, 18, 17, look_at(CENTRE + np.array([4, 3, 2]), CENTRE))
@@ -82,7 +82,7 @@ def test_a_solid_has_its_depth_and_normals(sampler):
 def test_the_occupancy_grid_learns_where_the_ball_is_and_marching_stops_at_it():
     model = model_of(300, "occupancy")
     before = model.render(Viewpoint(CAMERA)).alpha
-    model.sampler.prepare(plan_step(0, 15, 0.5, 1), model.density)
+    model.sampler.prepare(plan_batch(0, 15, 0.5, 1), model.density)
     occupied = (model.sampler.clearance == 0).float().mean().item()
     assert occupied == pytest.approx(math.pi / 6 * (RADIUS / SCALE) ** 3, rel=0.3)
     assert (model.render(Viewpoint(CAMERA)).alpha - before).abs().mean() < 0.005

@@ -1,0 +1,103 @@
+"""From matches to cameras: all at once for a large set, if that proves sound, and otherwise one by one."""
+
+import shutil
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pycolmap
+
+from nvs.capture.sfm.reporting import report
+from nvs.capture.sfm.soundness import disagreements, largest_matched_group
+from nvs.capture.sfm_job import PICTURES, Effort, JobPicture
+
+_LARGE = 300  # pictures; with fewer, there is little time to save
+_TRACKS = 150  # through each picture; with 50, real captures come apart
+_NEARLY_ALL = 0.98
+_TORN, _MISPLACED = 0.25, 0.5  # shares of a picture's partners that disagree with it
+_MOST_TORN = 2  # pictures; the edge of a displaced block has more
+
+
+def map_pictures(
+    database: Path, pictures: list[JobPicture], effort: Effort, threads: int, free_lenses: bool = True
+) -> list[pycolmap.Reconstruction]:
+    """The largest model first."""
+    if len(pictures) >= _LARGE and all(each.optics == "perspective" for each in pictures):
+        models = map_globally(database, threads, free_lenses)
+        if models and passes_check(models[0], database):
+            return models
+    return map_incrementally(database, len(pictures), effort, threads, free_lenses)
+
+
+def map_globally(database: Path, threads: int, free_lenses: bool = True) -> list[pycolmap.Reconstruction]:
+    """The cameras are placed by a few long tracks, and only then do all matches of the largest model become points."""
+    report("Placing all cameras at once", None)
+    calibrated = Path(shutil.copy(database, "calibrated.db"))
+    calibration = pycolmap.ViewGraphCalibrationOptions(random_seed=0, reestimate_relative_pose=False)
+    pycolmap.calibrate_view_graph(calibrated, calibration)
+    options = pycolmap.GlobalPipelineOptions(num_threads=threads, random_seed=0)
+    mapper, adjustment = options.mapper, options.mapper.bundle_adjustment
+    mapper.track_required_tracks_per_view, mapper.ba_num_iterations, mapper.skip_retriangulation = _TRACKS, 2, True
+    adjustment.refine_focal_length = free_lenses
+    adjustment.ceres.solver_options.max_num_iterations, adjustment.ceres.solver_options.function_tolerance = 50, 1e-6
+    models = _largest_first(pycolmap.global_mapping(calibrated, PICTURES, "models", options))
+    if models:
+        report("Finding points", None)
+        finding = pycolmap.IncrementalPipelineOptions(
+            num_threads=threads, random_seed=0, ba_global_max_refinements=1, ba_global_function_tolerance=1e-4
+        )
+        models[0] = pycolmap.triangulate_points(models[0], calibrated, PICTURES, "models", options=finding)
+    calibrated.unlink()
+    return models
+
+
+def passes_check(model: pycolmap.Reconstruction, database: Path) -> bool:
+    """Whether it has nearly all pictures, and no displaced block. A lone misplaced camera is taken out of it."""
+    report("Checking the cameras", None)
+    shares = disagreements(model, database)
+    if np.count_nonzero(np.fromiter(shares.values(), float) >= _TORN) > _MOST_TORN:
+        return False
+    for image_id in [image_id for image_id, share in shares.items() if share > _MISPLACED]:
+        model.deregister_frame(model.image(image_id).frame_id)
+    return bool(model.num_reg_images() >= _NEARLY_ALL * largest_matched_group(database))
+
+
+def map_incrementally(
+    database: Path, total: int, effort: Effort, threads: int, free_lenses: bool = True
+) -> list[pycolmap.Reconstruction]:
+    options = pycolmap.IncrementalPipelineOptions(
+        num_threads=threads,
+        random_seed=0,
+        min_model_size=3,
+        max_num_models=8,
+        ba_refine_focal_length=free_lenses,
+        ba_global_frames_ratio=1.4,
+        ba_global_points_ratio=1.4,
+        ba_global_max_refinements=2,
+        ba_local_max_refinements=1,
+        ba_global_function_tolerance=1e-6,
+        ba_local_function_tolerance=1e-4,
+    )
+    if effort.lenient:
+        options.mapper.init_min_tri_angle, options.mapper.init_max_forward_motion = 8, 1.0
+        options.mapper.abs_pose_min_num_inliers = 20
+    placed = count(3)
+
+    def on_start() -> None:
+        nonlocal placed
+        placed = count(3)
+
+    def on_picture() -> None:
+        done = min(next(placed), total)
+        report("Placing cameras", done / total, f"{done}/{total}")
+
+    report("Placing cameras", 0.0)
+    models = pycolmap.incremental_mapping(
+        database, PICTURES, "models", options, initial_image_pair_callback=on_start, next_image_callback=on_picture
+    )
+    return _largest_first(models)
+
+
+def _largest_first(models: dict[int, pycolmap.Reconstruction]) -> list[pycolmap.Reconstruction]:
+    """The one that was begun first can be a false start."""
+    return sorted(models.values(), key=lambda model: -model.num_reg_images())

@@ -1,0 +1,46 @@
+"""What the ranks other than the leader do. `nvs train --gpus` also runs this file as a program."""
+
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from nvs.errors import NvsError
+from nvs.models.learning import Learner
+from nvs.models.methods import make_method
+from nvs.models.team import Team, TeamBroken
+from nvs.project.directory import Project, open_project
+from nvs.project.runs import Run, open_run
+from nvs.training.checkpoints import load_checkpoint
+from nvs.training.loop import Outcome, train_run
+from nvs.training.material import training_set
+from nvs.training.ranks import device_of_rank, meeting_at
+
+
+def follow(project: Project, team: Team, device: torch.device) -> tuple[Run, Learner, Outcome]:
+    """Wait for the leader to name a run, and train it from its checkpoint."""
+    name = team.announce()
+    if not (project.runs_folder / name).is_dir():
+        raise NvsError(f"This process cannot see the new run '{name}'. All machines must share the project's folder.")
+    run = open_run(project, name)
+    with training_set(project, run.config.held_out, device) as data:
+        learner, adjustment, spent = load_checkpoint(run, make_method(run.config.method, run.config.settings), data)
+        return run, learner, train_run(run, learner, adjustment, spent, team)
+
+
+def main(project: str, device: str, folder: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the leader too
+    try:
+        opened, chosen = open_project(project), device_of_rank(device)
+        sys.stdout.write("ready\n")
+        sys.stdout.flush()
+        with suppress(TeamBroken), meeting_at(Path(folder), chosen) as team:
+            follow(opened, team, chosen)
+    except NvsError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

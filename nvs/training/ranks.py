@@ -1,0 +1,167 @@
+"""Forming a team: joining the one that torchrun started, or starting one on this machine."""
+
+import atexit
+import os
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from nvs import progress
+from nvs.errors import NvsError
+from nvs.formats.programs import last_words, python_module
+from nvs.kernels.devices import choose_device
+from nvs.models.team import ALONE, Team, TeamBroken
+
+MOST_RANKS = 64  # on one machine
+
+_PATIENCE = timedelta(minutes=10)  # with a rank that says nothing; the leader may be compiling, or saving
+_PARTING_SECONDS = 5
+
+
+@contextmanager
+def joined(project: Path, device: str, gpus: int | None) -> Iterator[tuple[Team, torch.device]]:
+    """This process's team and device. With `gpus`, it leads that many ranks, and the others end with the block."""
+    by_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
+    if by_torchrun and gpus is not None:
+        raise NvsError("torchrun has started the processes already. Leave out --gpus.")
+    if by_torchrun:
+        chosen = device_of_rank(device)
+        if not distributed.is_initialized():  # it stays, since a second one could not meet at the same place
+            _meet("env://")
+            atexit.register(distributed.destroy_process_group)
+        yield _team(chosen), chosen
+        return
+    if gpus is not None and device != "cpu":
+        if gpus > (present := torch.cuda.device_count()):
+            raise NvsError(
+                f"--gpus {gpus} needs that many, and PyTorch finds {present}. "
+                "Ask for fewer, or add --device cpu for as many processes on the CPU."
+            )
+        device = "cuda" if device == "auto" else device
+    if gpus is None or gpus == 1:
+        yield ALONE, choose_device(device)
+    else:
+        with _leading(project, device, gpus) as led:
+            yield led
+
+
+def device_of_rank(name: str) -> torch.device:
+    """Each rank of a machine takes the GPU of its own number."""
+    if name.startswith("cuda:"):
+        raise NvsError(f"Several processes cannot share {name}. Choose their GPUs with CUDA_VISIBLE_DEVICES instead.")
+    if name == "cuda" or (name == "auto" and torch.cuda.is_available()):
+        device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+        torch.cuda.set_device(device)
+        return device
+    return choose_device(name)
+
+
+@contextmanager
+def meeting_at(folder: Path, device: torch.device) -> Iterator[Team]:
+    """For ranks of one machine. A private file, unlike torch's usual server, lets nobody else in."""
+    _meet((folder / "store").as_uri())
+    try:
+        yield _team(device)
+    finally:
+        distributed.destroy_process_group()
+
+
+def _meet(place: str) -> None:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    try:
+        distributed.init_process_group("gloo", place, _PATIENCE, size, rank)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise NvsError(f"The {size} processes could not meet: {cause}. Check their addresses and firewalls.") from error
+
+
+def _team(device: torch.device) -> Team:
+    numbers = distributed.new_group(timeout=_PATIENCE, backend="gloo")  # a caller's own default group may be NCCL's
+    team = Team(distributed.get_rank(), distributed.get_world_size(), numbers, numbers)
+    on_gpus = team.totals(device.type == "cuda")[0]
+    if 0 < on_gpus < team.size:
+        raise NvsError(f"Only {on_gpus:.0f} of the {team.size} processes have a GPU. Give each one, or --device cpu.")
+    if not on_gpus:
+        return team
+    return Team(team.rank, team.size, numbers, distributed.new_group(timeout=_PATIENCE, backend="nccl"))
+
+
+@contextmanager
+def _leading(project: Path, device: str, size: int) -> Iterator[tuple[Team, torch.device]]:
+    threads, loopback = torch.get_num_threads(), socket.if_nameindex()[0][1]
+    shared = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
+    shared |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nvs-ranks-")))
+        stack.enter_context(_environment(shared | _numbered(0)))
+        stack.callback(torch.set_num_threads, threads)
+        torch.set_num_threads(max(1, threads // size))
+        chosen = device_of_rank(device)
+        with progress.task(f"Starting {size} processes"):
+            others = [stack.enter_context(_Follower(rank, project, device, folder)) for rank in range(1, size)]
+            for other in others:
+                other.wait_until_ready()
+        try:
+            with meeting_at(folder, chosen) as team:
+                yield team, chosen
+        except TeamBroken as error:
+            raise TeamBroken("\n".join([str(error), *filter(None, (other.fate() for other in others))])) from error
+
+
+def _numbered(rank: int) -> dict[str, str]:
+    return dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    theirs = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(theirs)
+
+
+class _Follower:
+    """A process that runs nvs.training.follower."""
+
+    def __init__(self, rank: int, project: Path, device: str, folder: Path) -> None:
+        self._rank, self._log = rank, folder / f"{rank}.log"
+        command, environment = python_module("nvs.training.follower")
+        environment |= _numbered(rank) | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [*command, project, device, folder], env=environment, stdout=subprocess.PIPE, stderr=log
+            )
+
+    def __enter__(self) -> "_Follower":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._process:
+            self._process.kill()
+
+    def wait_until_ready(self) -> None:
+        """Meeting one that has failed already would take all the patience."""
+        assert self._process.stdout is not None
+        if b"ready" not in (line.strip() for line in self._process.stdout):
+            raise NvsError(self.fate() or f"Process {self._rank} did not start.")
+
+    def fate(self) -> str | None:
+        """Why it ended, unless that was only because another did."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_PARTING_SECONDS)
+        if not (status := self._process.returncode):
+            return None
+        if status < 0:
+            return f"Process {self._rank} was ended by signal {-status}; the system sends 9 when memory runs out."
+        return f"Process {self._rank} stopped with status {status}; its last words were: {last_words(self._log)}"

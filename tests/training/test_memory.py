@@ -1,0 +1,57 @@
+"""Training within the memory that is free."""
+
+import pytest
+import torch
+
+import nvs
+from nvs.models.fields.learner import FieldLearner
+from nvs.models.splats import capacity
+from nvs.models.splats import learner as splat_learner
+from nvs.training import loop
+
+
+def train(project, **options):
+    return nvs.train(project=project, holdout=6, appearance=False, refine_poses=False, device="cpu", **options)
+
+
+def test_the_cap_follows_free_memory_unless_it_is_given(trained_project, monkeypatch):
+    roomy = train(trained_project, steps=80).counts["splats"]
+    monkeypatch.setattr(capacity, "free_memory", lambda device: 0)
+    assert train(trained_project, steps=80).counts["splats"] <= capacity.FEWEST_SPLATS < roomy
+    assert 1.8 * roomy < train(trained_project, steps=80, max_splats=2 * roomy).counts["splats"] <= 2 * roomy
+    assert train(trained_project, steps=0, from_run="splat-1", max_splats=100).counts["splats"] == 100
+    with pytest.raises(nvs.NvsError, match="no splats"):
+        train(trained_project, method="field", max_splats=100)
+
+
+@pytest.mark.parametrize("stage", ["rasterise", "regrow", "select_splats"])
+def test_running_out_anywhere_lowers_the_cap_and_training_goes_on(trained_project, monkeypatch, stage):
+    """As on a card that holds 1,500 splats."""
+    work, take_steps, learners = getattr(splat_learner, stage), loop.take_steps, []
+
+    def cramped(*arguments, **options):
+        if learners[-1].growth.count > 1500:
+            raise torch.OutOfMemoryError
+        return work(*arguments, **options)
+
+    monkeypatch.setattr(loop, "take_steps", lambda *both: learners.append(both[0]) or take_steps(*both))
+    monkeypatch.setattr(splat_learner, stage, cramped)
+    result = train(trained_project, steps=120, from_run="splat-1", max_splats=5000)
+    assert (result.finished, result.steps) == (True, 120) and 900 < result.counts["splats"] <= 1500
+    assert nvs.eval(project=trained_project).psnr > nvs.eval(project=trained_project, run="splat-1").psnr - 1
+
+
+def test_a_field_takes_fewer_rays_and_gives_up_when_that_does_not_help(trained_project, monkeypatch):
+    loss, most = FieldLearner.loss, 600
+
+    def cramped(self, step):
+        if self.rays > most:
+            raise torch.OutOfMemoryError
+        return loss(self, step)
+
+    monkeypatch.setattr(FieldLearner, "loss", cramped)
+    result = train(trained_project, method="field", steps=5)
+    assert result.finished and 256 < result.counts["rays a step"] <= most
+    most = 0
+    with pytest.raises(MemoryError):
+        train(trained_project, method="field", steps=5)
