@@ -24,6 +24,7 @@ __all__ = [
     "info",
     "load",
     "look_at",
+    "methods",
     "process",
     "render",
     "run",
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from nvs.api.info import info
     from nvs.api.load import Picture, Scene, load
     from nvs.api.look_at import look_at
+    from nvs.api.methods import methods
     from nvs.api.process import process
     from nvs.api.render import render
     from nvs.api.run import run

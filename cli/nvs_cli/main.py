@@ -16,6 +16,7 @@ from nvs_cli.commands.export_mesh import export_mesh
 from nvs_cli.commands.export_points import export_points
 from nvs_cli.commands.export_splats import export_splats
 from nvs_cli.commands.info import info
+from nvs_cli.commands.methods import methods
 from nvs_cli.commands.process import process
 from nvs_cli.commands.render import render
 from nvs_cli.commands.run import run
@@ -43,7 +44,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (process, train, view, render, export_mesh, export_splats, export_points, eval, info, run, demo):
+_COMMANDS = process, train, view, render, export_mesh, export_splats, export_points, eval, info, methods, run, demo
+for command in _COMMANDS:
     app.command()(command)
 
 

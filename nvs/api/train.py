@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 from nvs import progress
-from nvs.api.arguments import MOST_COUNT, check_count
+from nvs.api.arguments import MOST_COUNT, check_choice, check_count
 from nvs.api.watching import viewer_address, watched
 from nvs.errors import NvsError
-from nvs.models.learning import Capped, Learner, Method, TrainingSet
+from nvs.models.learning import Capped, Learner, Method, Shrinkable, TrainingSet
 from nvs.models.methods import make_method
 from nvs.models.team import Team
 from nvs.project.corrections import Corrections
@@ -55,6 +55,7 @@ def train(
     *,
     project: str | Path | None = None,
     method: str | None = None,
+    size: str | None = None,
     time: str | float | None = None,
     steps: int | None = None,
     name: str | None = None,
@@ -75,7 +76,8 @@ def train(
 ) -> TrainResult:
     """Fit a model to the project's photos, as a new run.
 
-    method    "splat" unless `from_run` used another.
+    method    "splat" unless `from_run` used another. `nvs.methods()` lists them.
+    size      Of a published method: "paper", the default on a GPU, or "small", the default on a CPU.
     time      The training loop's budget: seconds, or text such as "90s" or "5m".
     steps     The budget in steps instead. With the same `seed` (default 0), this repeats exactly on the CPU.
               With neither, the budget follows the capture and the device.
@@ -109,7 +111,7 @@ def train(
             check_count(f"--{option}", value, *limits)
     if resume:
         options = {"method": method, "time": time, "steps": steps, "from": from_run, "holdout": holdout, "seed": seed}
-        options |= {"surface": surface or None, "max-splats": max_splats, "batch": batch}
+        options |= {"surface": surface or None, "size": size, "max-splats": max_splats, "batch": batch}
         for option, switch in (("refine-poses", refine_poses), ("appearance", appearance)):
             options[option if switch else f"no-{option}"] = switch
         if given := [f"--{option}" for option, value in options.items() if value is not None]:
@@ -137,6 +139,10 @@ def train(
     inherited = _corrections_of(parent)
 
     chosen = make_method(method or "splat", None if parent is None else parent.config.settings)
+    if size is not None:
+        check_choice("--size", size, ("small", "paper"))
+        if parent is not None or not isinstance(chosen, Shrinkable):
+            raise NvsError(f"{'A run from another' if parent else chosen.name} has only one size. Leave out --size.")
     chosen = chosen.for_surfaces() if surface else chosen
     if max_splats is not None:
         if not isinstance(chosen, Capped):
@@ -146,6 +152,9 @@ def train(
         team, own_device = stack.enter_context(joined(opened.root, device, gpus))
         if not team.leads:
             return _result(*follow(opened, team, own_device), team)
+        is_small = size == "small" or (size is None and own_device.type == "cpu")
+        if is_small and parent is None and isinstance(chosen, Shrinkable):
+            chosen = chosen.small()
         data = stack.enter_context(training_set(opened, held_out, own_device))
         if steps is None and seconds is None:
             seconds = chosen.default_seconds(data)

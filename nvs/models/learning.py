@@ -1,8 +1,10 @@
 """What the training loop knows of a method."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
@@ -17,6 +19,7 @@ from nvs.project.photos import Photos
 
 _ENOUGH_WITNESSES = 100  # more photos of one place show no more detail there
 _SAMPLED_POINTS = 200
+_FEW_PHOTOS, _VISITS = 200, 8
 
 
 @dataclass(frozen=True)
@@ -30,18 +33,27 @@ class TrainingSet:
     def device(self) -> torch.device:
         return self.photos.device
 
+    def useful_pixels(self, steps: float = math.inf) -> float:
+        """The capture's size, for a run of so many `steps`. Empty and ignored pixels do not count.
+
+        Nor do photos that only repeat others, or that the run has no time to come back to.
+        """
+        return self._solid_pixels * min(self._distinct_photos, max(_FEW_PHOTOS, steps / _VISITS))
+
     @cached_property
-    def solid_pixels(self) -> float:
-        """About how many pixels of the photos are neither empty, ignored nor superfluous: the capture's size."""
+    def _solid_pixels(self) -> float:
+        """In a typical photo."""
         shares = []
-        for index in self.photos.sample[::3]:
-            photo = self.photos.get(index)
+        for photo in self.photos.in_turn(self.photos.sample[::3]):
             solid = (
                 photo.pixels[3] > 0 if len(photo.pixels) == 4 else torch.ones_like(photo.pixels[0], dtype=torch.bool)
             )
             shares.append(int((solid if photo.mask is None else solid & photo.mask).sum()) / solid.numel())
-        pixels = sum(view.camera.width * view.camera.height for view in self.photos.views)
-        return pixels * max(sum(shares) / len(shares), 0.01) * _ENOUGH_WITNESSES / self._witnesses()
+        return fmean(view.camera.width * view.camera.height for view in self.photos.views) * max(fmean(shares), 0.01)
+
+    @cached_property
+    def _distinct_photos(self) -> float:
+        return len(self.photos.views) * _ENOUGH_WITNESSES / self._witnesses()
 
     def _witnesses(self) -> float:
         """How many photos show a typical place, if that is more than enough. Without points, all are taken to."""
@@ -149,6 +161,7 @@ class Method(Protocol):
     """A frozen dataclass of settings, whose fields are plain JSON values. See nvs.models.methods."""
 
     name: ClassVar[str]
+    purpose: ClassVar[str]  # a line for `nvs methods`
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def for_surfaces(self) -> "Method":
@@ -175,3 +188,10 @@ class Capped(Protocol):
     """A method that grows splats up to a cap."""
 
     def capped_at(self, splats: int) -> Method: ...
+
+
+@runtime_checkable
+class Shrinkable(Protocol):
+    """A method whose defaults are a paper's sizes, which would take a CPU days."""
+
+    def small(self) -> Method: ...

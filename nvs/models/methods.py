@@ -5,10 +5,31 @@ from typing import Any
 from nvs.errors import NvsError
 from nvs.formats.records import record_from_json
 from nvs.models.fields.method import Field
+from nvs.models.fields.published.instant_ngp import InstantNgp
+from nvs.models.fields.published.mip_nerf import MipNerf
+from nvs.models.fields.published.mip_nerf_360 import MipNerf360
+from nvs.models.fields.published.nerf import Nerf
+from nvs.models.fields.published.nerfacto import Nerfacto
+from nvs.models.fields.published.plenoxels import Plenoxels
+from nvs.models.fields.published.tensorf import Tensorf, TensorfCp
+from nvs.models.fields.published.zip_nerf import ZipNerf
 from nvs.models.learning import Method
 from nvs.models.splats.method import Splat
 
-METHODS: dict[str, type[Method]] = {method.name: method for method in (Splat, Field)}
+_ALL: tuple[type[Method], ...] = (
+    Splat,
+    Field,
+    Nerf,
+    MipNerf,
+    MipNerf360,
+    InstantNgp,
+    Nerfacto,
+    ZipNerf,
+    Plenoxels,
+    Tensorf,
+    TensorfCp,
+)
+METHODS: dict[str, type[Method]] = {method.name: method for method in _ALL}
 
 
 def make_method(name: str, settings: dict[str, Any] | None = None) -> Method:

@@ -18,6 +18,7 @@ from nvs.resources import free_memory
 _HOST_LIMIT = 1536 * 2**20  # bytes
 _MEMORY_SHARE = 0.25  # of what is free on the device
 _LARGE = 2**30  # bytes of a whole capture
+_OVERFLOW = 1.5  # times the limit: of a capture that is larger still, nothing is kept
 _SAMPLE = 24  # views
 AHEAD = 8  # how many turns before its use a photo is worth announcing
 
@@ -55,7 +56,7 @@ class Photos:
         # Then each file is decoded only once. The last third is room for the smaller sizes.
         self._held_whole = not self._large and total <= limit * 2 / 3
         self._kept: dict[_Key, Photo] = {}
-        self._small: dict[int, _Key] = {}
+        self._scale = 1.0  # last asked for
         self._coming: dict[_Key, Future[Photo]] = {}
         self._readers = ThreadPoolExecutor(max(1, torch.get_num_threads() - 1))  # they start when first needed
 
@@ -95,33 +96,36 @@ class Photos:
             yield self.get(index, scale)
 
     def get(self, index: int, scale: float = 1.0) -> Photo:
-        key, full = self._key(index, scale), self._key(index, 1)
-        if key in self._kept:
-            return self._kept[key]
-        if index in self._small:
-            self._room += self._kept.pop(self._small.pop(index)).bytes
-        if self._held_whole and key != full:
-            photo = _shrink(self.get(index), *key[1:])
-        else:
-            coming = self._coming.pop(key, None)
-            photo = self._read(key) if coming is None or coming.cancel() else coming.result()
-        # Where most visits would miss anyway, the memory is better left to the model.
-        if photo.bytes <= min(self._room, 2 * self.limit / len(self)):
-            self._room -= photo.bytes
-            self._kept[key] = photo
-            self._small |= {} if key == full else {index: key}
-        return photo
+        if scale != self._scale:
+            self._scale = scale
+            for key in [key for key in self._kept if key != self._key(key[0], 1)]:
+                self._room += self._kept.pop(key).bytes
+        return self._fetch(self._key(index, scale))
 
     def release(self) -> None:
         """Memory is short: drop all photos, and keep half as much from now on."""
         for coming in self._coming.values():
             coming.cancel()
-        self._kept, self._small, self._coming, self._held_whole = {}, {}, {}, False
+        self._kept, self._coming, self._held_whole = {}, {}, False
         self.limit = self._room = self.limit // 2
 
     def _key(self, index: int, scale: float) -> _Key:
         camera = self.views[index].camera.scaled(scale)
         return index, camera.width, camera.height
+
+    def _fetch(self, key: _Key) -> Photo:
+        if key in self._kept:
+            return self._kept[key]
+        if self._held_whole and key != (full := self._key(key[0], 1)):
+            photo = _shrink(self._fetch(full), *key[1:])
+        else:
+            coming = self._coming.pop(key, None)
+            photo = self._read(key) if coming is None or coming.cancel() else coming.result()
+        # Where most visits would miss anyway, the memory is better left to the model.
+        if photo.bytes <= min(self._room, _OVERFLOW * self.limit / len(self)):
+            self._room -= photo.bytes
+            self._kept[key] = photo
+        return photo
 
     def _read(self, key: _Key) -> Photo:
         index, width, height = key

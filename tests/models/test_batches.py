@@ -31,14 +31,15 @@ def test_a_step_by_way_of_its_pull_is_the_fused_step(trained_project, fraction):
 
 def test_more_photos_count_for_more_only_if_they_show_more():
     class Photos(SimpleNamespace):
-        def get(self, index):
-            return SimpleNamespace(pixels=torch.ones(3, 1, 1), mask=None)
+        def in_turn(self, indices):
+            return [SimpleNamespace(pixels=torch.ones(3, 1, 1), mask=None)]
 
-    def size(count, sites):
+    def size(count, sites, steps=np.inf):
         shifts = 100.0 * np.arange(sites)[:, None] * (1, 0, 0)
         moves = [np.pad(shift[:, None], ((0, 1), (3, 0))) for shift in shifts]
         views = [SimpleNamespace(camera=each.at(each.pose + move)) for move in moves for each in photo_cameras(count)]
         points = (shifts[:, None] + np.random.default_rng(0).uniform(-0.3, 0.3, (50, 3))).reshape(-1, 3)
-        return TrainingSet(Photos(views=views, sample=[0]), points, points, False).solid_pixels / (512 * 384)
+        return TrainingSet(Photos(views=views, sample=[0]), points, points, False).useful_pixels(steps) / (512 * 384)
 
     assert [size(60, 1), size(400, 1), size(60, 5), size(200, 2)] == pytest.approx([60, 100, 300, 200])
+    assert [size(60, 5, steps) for steps in (10, 2000)] == pytest.approx([200, 250])

@@ -46,14 +46,14 @@ def test_a_smaller_photo_is_the_mean_of_what_the_full_one_shows(tmp_path):
 def test_the_cache_keeps_to_its_limit_and_gives_the_same_photos(tmp_path):
     random = np.random.default_rng(0)
     views = [view_of(tmp_path, index, random.integers(256, size=(8, 8, 3), dtype=np.uint8)) for index in range(6)]
-    bounded, roomy = Photos(views, CPU, limit=3 * 8 * 8 * 3), Photos(views, CPU)
+    bounded, roomy = Photos(views, CPU, limit=4 * 8 * 8 * 3), Photos(views, CPU)
     with bounded.reading_ahead():
         for scale in (0.25, 0.5, 1):
             for index, photo in enumerate(bounded.in_turn(range(6), scale)):
                 assert torch.equal(photo.pixels, roomy.get(index, scale).pixels)
     for view in views:
         view.picture_path.unlink()
-    assert (cached(bounded), cached(roomy)) == (3, 6)
+    assert (cached(bounded), cached(roomy)) == (4, 6)
 
 
 @pytest.mark.parametrize("size", [(160, 120), (163, 109)])

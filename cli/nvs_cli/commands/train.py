@@ -16,7 +16,13 @@ def train(
     method: Annotated[
         str | None,
         Option(
-            "--method", metavar="NAME", help="splat (3D Gaussians, the default) or field (a neural radiance field)."
+            "--method", metavar="NAME", help="splat (3D Gaussians, the default), field, or another of `nvs methods`."
+        ),
+    ] = None,
+    size: Annotated[
+        str | None,
+        Option(
+            "--size", metavar="small|paper", help="Of a published method. By default small on a CPU, else the paper's."
         ),
     ] = None,
     time: options.Time = None,
@@ -77,6 +83,7 @@ def train(
         result = nvs.train(
             project=project,
             method=method,
+            size=size,
             time=time,
             steps=steps,
             name=name,

@@ -1,5 +1,8 @@
 """Encodings: from points of the unit cube, or from directions, to what a head takes."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -11,13 +14,18 @@ from nvs.kernels.field_layout import FEATURES, grid_levels
 from nvs.kernels.hash_grid import grid_features
 
 DIRECTION_WIDTH = 16
+AXES = (1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0)
 
 
 class Encoding(Protocol):
-    width: int
+    @property
+    def width(self) -> int: ...
 
     def __call__(self, points: Tensor, footprints: Tensor) -> Tensor:
-        """[N, width], for `points` [3, N] seen by pixels that are `footprints` [N] wide there."""
+        """[N, width], for `points` [3, N] seen by pixels that are `footprints` [N] wide there.
+
+        One that integrates over Gaussians takes their covariances [3, 3, N] instead.
+        """
         ...
 
 
@@ -37,6 +45,48 @@ class HashGrid(nn.Module):
 
     def forward(self, points: Tensor, footprints: Tensor) -> Tensor:
         return grid_features(self.table, self.levels, points, footprints, self.table.grad)
+
+
+@dataclass(frozen=True)
+class Frequencies:
+    """The coordinates, from -1 to 1, and their sines and cosines at `count` octaves. (Mildenhall et al. 2020)"""
+
+    count: int
+
+    @property
+    def width(self) -> int:
+        return 3 + 6 * self.count
+
+    def __call__(self, points: Tensor, footprints: Tensor) -> Tensor:
+        return self.of_directions(2 * points - 1)
+
+    def of_directions(self, vectors: Tensor) -> Tensor:
+        angles = vectors.T @ _waves(AXES, self.count, vectors)
+        return torch.cat([vectors.T, angles.sin(), angles.cos()], 1)
+
+
+@dataclass(frozen=True)
+class IntegratedFrequencies:
+    """The means of such sines and cosines over Gaussians, along each of some unit `axes`. (Barron et al. 2021)"""
+
+    count: int
+    axes: Sequence[Sequence[float]] = AXES
+
+    @property
+    def width(self) -> int:
+        return 2 * len(self.axes) * self.count
+
+    def __call__(self, points: Tensor, footprints: Tensor) -> Tensor:
+        waves = _waves(self.axes, self.count, points)
+        angles = (2 * points - 1).T @ waves
+        # Doubling the points makes the variances four times as large.
+        fading = (footprints.flatten(0, 1).T @ (-2 * waves[:, None] * waves).flatten(0, 1)).clamp_(-20, 0).exp_()
+        return torch.cat([angles.sin() * fading, angles.cos() * fading], 1)
+
+
+def _waves(axes: Sequence[Sequence[float]], count: int, like: Tensor) -> Tensor:
+    """Wave vectors [3, count x axes]."""
+    return like.new_tensor([[math.pi * 2**k * axis[row] for k in range(count) for axis in axes] for row in range(3)])
 
 
 def direction_harmonics(directions: Tensor) -> Tensor:

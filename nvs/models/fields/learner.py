@@ -1,6 +1,6 @@
 """A field in training."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -11,6 +11,7 @@ from nvs.models.fields.model import FieldModel, Trace
 from nvs.models.fields.optimiser import Optimiser
 from nvs.models.fields.pixels import PixelPool, Pixels
 from nvs.models.fields.rays import rays_through
+from nvs.models.fields.schedule import Schedule
 from nvs.models.fields.surface import surface_losses
 from nvs.models.learning import Batch, Step, StepLoss, TrainingSet
 from nvs.models.looks import exposed
@@ -18,48 +19,14 @@ from nvs.models.stereo import Stereo
 
 _FEWEST_RAYS = 256
 _MOST_RAYS = 1 << 17
-_GPU_EFFORT = 4  # times the CPU's: with less, a GPU would wait for its host
 _GUIDE_WIDTH = 0.05  # of a sparse point's distance
 _GUIDE_DOUBT = 0.05  # bounds what a wrong point can cost
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """How any field is trained. Times are fractions of the budget."""
-
-    effort: int = 1 << 16  # a step has as many rays as cost this many samples
-    effort_doubles_after: int = 1500  # steps; it goes on growing with their root, since large steps waste less
-    rate: float = 0.02  # of the encodings
-    head_rate: float = 0.005
-    warm_up_steps: int = 20
-    cooling_from: float = 0.4
-    decay: float = 0.0  # of the encodings' entries, for each unit of the rate
-    first_blur: float = 4.0  # footprints start this many times too wide, so that the coarse levels settle first
-    sharp_from: float = 0.15
-    patience_for_poses: float = 2.0  # both of those grow by this while poses are fitted, which need the coarse view
-    guidance: float = 0.03  # the pull of the sparse points on the depth
-    guided_until: float = 0.5
-    soft_error: float = 0.5  # the loss is squared below this, and linear above
-    normal_weight: float = 0.0  # this and the next: see surface_losses
-    stereo_weight: float = 0.0
-    surface_from: float = 0.15
-
-    def pace(self, batch: Batch) -> float:
-        cooled = max(0.0, batch.first.fraction - self.cooling_from) / (1 - self.cooling_from)
-        return min(1.0, (batch.number + 1) / self.warm_up_steps) * (1 - 0.98 * cooled)
-
-    def blur(self, step: Step) -> float:
-        factor = 1.0 if step.poses is None else self.patience_for_poses
-        return (factor * self.first_blur) ** max(0.0, 1 - step.fraction / (factor * self.sharp_from))
-
-    def effort_at(self, step: Step) -> float:
-        return self.effort * min(4.0, (1 + 3 * step.number / self.effort_doubles_after) ** 0.5)
 
 
 class FieldLearner:
     def __init__(self, schedule: Schedule, data: TrainingSet, model: FieldModel, pool: PixelPool) -> None:
         self.schedule, self.data, self.model, self.pool = schedule, data, model, pool
-        self.optimiser = Optimiser(model)
+        self.optimiser, self._grids = Optimiser(model), list(model.grids().values())
         self.rays = _FEWEST_RAYS  # of the next step
         self.samples = 0  # of the latest
         self._first = 0  # the number of the batch's first step
@@ -73,7 +40,7 @@ class FieldLearner:
         cls, schedule: Schedule, data: TrainingSet, model: FieldModel, state: dict[str, Tensor]
     ) -> "FieldLearner":
         rays, samples, *pool = state["counts"].tolist()
-        learner = cls(schedule, data, model, PixelPool(data, *pool))
+        learner = cls(schedule, data, model, PixelPool(data, schedule.squares, *pool))
         learner.rays, learner.samples = rays, samples
         learner.optimiser.moments = {name: state[f"moments.{name}"] for name in learner.optimiser.moments}
         return learner
@@ -105,13 +72,14 @@ class FieldLearner:
         rays = rays_through(poses.permute(1, 2, 0).contiguous(), pixels.slopes, pixels.spreads * schedule.blur(step))
         generator = torch.Generator(poses.device).manual_seed(int(step.random.integers(2**62)))
         noise = torch.rand(4, len(rays), generator=generator, device=poses.device)
-        trace = model.trace(model.stage.enter(rays), noise[3])
+        trace = model.trace(replace(model.stage.enter(rays), dice=generator), noise[3])
 
-        squared = self._errors(step, pixels, trace, noise[:3]).square()
-        soft = schedule.soft_error
-        total = 2 * soft * ((squared + soft**2).sqrt().mean() - soft)
-        total = total + trace.sampling.penalty(trace.weights) / len(rays)
-        if (guided := min(self.pool.guides_left, 1 - step.fraction / schedule.guided_until)) > 0:
+        squared = self._errors(step, pixels, trace.colour, trace.alpha, noise[:3]).square()
+        total = self._softened(squared) + trace.sampling.penalty(trace.weights) / len(rays)
+        for weight, draft in trace.sampling.drafts:
+            total = total + weight * self._softened(self._errors(step, pixels, draft[:3], draft[3], noise[:3]).square())
+        total = sum((grid.penalty(generator) for grid in self._grids), total)
+        if schedule.guidance and (guided := min(self.pool.guides_left, 1 - step.fraction / schedule.guided_until)) > 0:
             total = total + schedule.guidance * guided * self._straying(pixels, trace)
         if (schedule.normal_weight or schedule.stereo_weight) and step.fraction >= schedule.surface_from:
             inconsistency, mismatch = surface_losses(model, self._stereo, step, self.data.photos.get(step.view))
@@ -126,8 +94,14 @@ class FieldLearner:
         spent = max(batch.team.totals(self._effort)[0] / steps, 1)
         self.optimiser.average(batch.team, steps)
         self.optimiser.step(schedule.rate * pace, schedule.head_rate * pace, schedule.decay)
-        effort = schedule.effort_at(batch.first) * (1 if self.data.device.type == "cpu" else _GPU_EFFORT)
-        self.rays = max(_FEWEST_RAYS, int(min(self.pool.hand * min(effort / spent, 2), self._most_rays)))
+        wanted = schedule.rays_after(batch.first, spent / self.pool.hand, self.data.device)
+        self.rays = max(_FEWEST_RAYS, int(min(wanted, 2 * self.pool.hand, self._most_rays)))
+        for grid in self._grids:
+            if grid.is_due(batch.first.fraction):
+                batch.team.copy_from_leader(*grid.parameters())  # unlike processors could prune differently
+                with batch.team.together():
+                    grid.grow()
+                    self.optimiser.adopt()
 
     def make_room(self) -> str:
         if self.rays <= _FEWEST_RAYS:
@@ -137,16 +111,19 @@ class FieldLearner:
         self.rays = self._most_rays = max(_FEWEST_RAYS, self.rays // 2)
         return f"Going on with at most {self.rays:,} rays a step."
 
-    def _errors(self, step: Step, pixels: Pixels, trace: Trace, noise: Tensor) -> Tensor:
+    def _softened(self, squared: Tensor) -> Tensor:
+        soft = self.schedule.soft_error
+        return 2 * soft * ((squared + soft**2).sqrt().mean() - soft)
+
+    def _errors(self, step: Step, pixels: Pixels, colour: Tensor, alpha: Tensor, noise: Tensor) -> Tensor:
         """[3, R], over a random background: only true emptiness and solidity match every colour.
 
         Without alpha the randomness comes in slowly, or fog before the cameras would be the quickest way to comply.
         """
-        colour = trace.colour
         if step.appearance is not None:
             colour = exposed(colour, step.appearance.gains(pixels.views, pixels.squared_radii))
         background = noise if self.data.has_alpha else 0.5 + (noise - 0.5) * step.fraction
-        return (colour - pixels.colour + (pixels.alpha - trace.alpha) * background) * pixels.kept
+        return (colour - pixels.colour + (pixels.alpha - alpha) * background) * pixels.kept
 
     def _straying(self, pixels: Pixels, trace: Trace) -> Tensor:
         """How unlikely the rays are to end at the sparse points that their pixels show."""

@@ -6,14 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from nvs.kernels.compositing import ray_sums, ray_weights
-from nvs.models.fields.heads import Density, ViewColour
-from nvs.models.fields.rays import Rays, camera_rays
+from nvs.models.fields.colours import Colouring
+from nvs.models.fields.density import Density
+from nvs.models.fields.grids import GrowingGrid
+from nvs.models.fields.rays import Rays, Samples, camera_rays
 from nvs.models.fields.sampling import Sampler, Sampling
-from nvs.models.fields.stage import Stage
-from nvs.models.interface import Colour, Geometry, Rendering, Viewpoint
+from nvs.models.fields.stage import Scenery
+from nvs.models.interface import Geometry, Rendering, Viewpoint
 
-_RAYS = {"cpu": 1 << 13, "cuda": 1 << 16}  # drawn at a time
-_POINTS = 1 << 18
+_GPU_RAYS = 8  # times as many as the CPU draws at a time
+_POINTS_FOR_A_RAY = 32
 _TETRAHEDRON = ((1.0, 1.0, -1.0, -1.0), (1.0, -1.0, 1.0, -1.0), (1.0, -1.0, -1.0, 1.0))
 _NORMAL_REACH = 3.0  # pixels: the fine levels' own slopes are too rough to show a surface
 
@@ -27,34 +29,45 @@ class Trace:
     weights: Tensor  # [N]
 
 
+def shade(
+    density: Density, colour: Colouring, rays: Rays, samples: Samples, starts: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The rays' colour times alpha, and alpha: [4, R]. Then the samples' alphas and weights [N]."""
+    alphas, features = density.alphas(rays, samples)
+    weights = ray_weights(alphas, starts)
+    return ray_sums(weights, colour(features, rays, samples), starts).T, alphas, weights
+
+
 class FieldModel(nn.Module):
-    def __init__(
-        self, stage: Stage, density: Density, colour: ViewColour, sampler: Sampler, background: Colour
-    ) -> None:
+    def __init__(self, scenery: Scenery, density: Density, colour: Colouring, sampler: Sampler, rays: int) -> None:
+        """It draws so many `rays` at a time on a CPU."""
         super().__init__()
-        self.stage, self.background = stage, background
+        self.scenery, self.stage, self.background, self._rays = scenery, scenery.stage, scenery.background, rays
         self.density, self.colour, self.sampler = density, colour, sampler
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def rays_at_once(self) -> int:
+        return self._rays * (1 if self.device.type == "cpu" else _GPU_RAYS)
+
+    def grids(self) -> dict[str, GrowingGrid]:
+        return {name: part for name, part in self.named_modules() if isinstance(part, GrowingGrid)}
+
     def tensors(self) -> dict[str, Tensor]:
-        background = torch.tensor(self.background, dtype=torch.float64, device="cpu")
-        return self.state_dict() | {"stage": self.stage.to_tensor(), "background": background}
+        return self.state_dict() | self.scenery.tensors()
 
     def trace(self, rays: Rays, jitter: Tensor) -> Trace:
         """Volume rendering of `rays` in the stage's frame, differentiable by them and by the parameters."""
         sampling = self.sampler(rays, self.density, jitter)
-        alphas, features = self.density.alphas(rays, sampling.samples)
-        weights = ray_weights(alphas, sampling.starts)
-        colours = self.colour(features, rays, sampling.samples)
-        sums = ray_sums(weights, colours, sampling.starts).T
+        sums, alphas, weights = shade(self.density, self.colour, rays, sampling.samples, sampling.starts)
         return Trace(sums[:3], sums[3], sampling, alphas, weights)
 
     @torch.no_grad()
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
-        camera, count = viewpoint.camera, _RAYS[self.device.type]
+        camera, count = viewpoint.camera, self.rays_at_once
         rays = self.stage.enter(camera_rays(camera, self.device))
         parts = [self._planes(rays[first : first + count], geometry) for first in range(0, len(rays), count)]
         planes = torch.cat(parts, 1).view(-1, camera.height, camera.width)
@@ -79,7 +92,9 @@ class FieldModel(nn.Module):
         corners = distances.new_tensor(_TETRAHEDRON)
         reach = _NORMAL_REACH * (rays.spreads * distances).clamp(min=self.stage.footprint)
         points = (rays.origins + rays.directions * distances)[:, None] + corners[..., None] * reach
-        falling = corners @ -self.density(points, 4 * reach.expand(4, -1)).log() - 1e-4 * rays.directions
+        falling = (
+            corners @ -self.density(points, 4 * reach.expand(4, -1)).clamp(min=1e-12).log() - 1e-4 * rays.directions
+        )
         facing = torch.where((falling * rays.directions).sum(0) > 0, -1.0, 1.0) * (distances > 0)
         return falling * facing * falling.square().sum(0).clamp(min=1e-20).rsqrt()
 
@@ -95,7 +110,7 @@ class FieldDensity:
     @torch.no_grad()
     def values(self, points: Tensor, spacing: float) -> Tensor:
         stage, found = self.model.stage, []
-        for part in stage.place(points.T).split(_POINTS, 1):
+        for part in stage.place(points.T).split(_POINTS_FOR_A_RAY * self.model.rays_at_once, 1):
             density = self.model.density(part, torch.full_like(part[0], max(spacing / stage.radius, stage.footprint)))
             found.append(density * self.model.sampler.covers(part) / stage.radius)
         return torch.cat(found)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from nvs.kernels.compositing import distortion_loss, ray_weights
 from nvs.kernels.marching import clearance_of, march
-from nvs.models.fields.heads import Density
+from nvs.models.fields.density import Density
 from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.sampling import Sampling
 from nvs.models.learning import Batch
@@ -73,10 +73,9 @@ class OccupancySampler(nn.Module):
 
     def _march(self, rays: Rays, jitter: Tensor) -> _Marched:
         step = self.marching.step
-        slowness = 1 / torch.where(rays.directions.abs() < 1e-9, 1e-9, rays.directions)
-        middle, half = -rays.origins * slowness, slowness.abs()  # of the stretch between each pair of the cube's walls
-        first = (middle - half).amax(0).clamp(min=self.marching.near) + jitter * step
-        steps = (((middle + half).amin(0) - first) / step).ceil().clamp(min=0)
+        entering, leaving = rays.cube_span(self.marching.near)
+        first = entering + jitter * step
+        steps = ((leaving - first) / step).ceil().clamp(min=0)
         origins = (rays.origins + first * rays.directions + 1) * (SIDE / 2)
         return _Marched(*march(self.clearance, origins, rays.directions * (step * SIDE / 2), steps), first, step)
 

@@ -11,11 +11,16 @@ class Optimiser:
     """Gradients live as long as the parameters: backward passes add to them, and a step clears them."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._parameters = dict(module.named_parameters())
+        self._module, self._parameters = module, dict[str, Tensor]()
         self.moments: dict[str, Tensor] = {}  # [2, ...]: the first and the second
-        for name, values in self._parameters.items():
-            values.grad = torch.zeros_like(values)
-            self.moments[name] = values.new_zeros(2, *values.shape)
+        self.adopt()
+
+    def adopt(self) -> None:
+        """Start afresh on the parameters that are new, or have been replaced."""
+        for name, values in self._module.named_parameters():
+            if self._parameters.get(name) is not values:
+                values.grad = torch.zeros_like(values)
+                self.moments[name], self._parameters[name] = values.new_zeros(2, *values.shape), values
 
     def average(self, team: Team, steps: int) -> None:
         """Make the gradients the mean over a batch of `steps`. Only the entries that some rank touched travel."""
@@ -32,6 +37,7 @@ class Optimiser:
 
     def forget(self) -> None:
         """Clear the gradients of a step that was not finished."""
+        self.adopt()
         for values in self._parameters.values():
             _gradient(values).zero_()
 

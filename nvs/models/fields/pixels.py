@@ -1,5 +1,6 @@
 """Batches of pixels from all training photos at once, without needing all the photos in memory at once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +15,6 @@ from nvs.project.photos import Photo
 
 _POOL = {"cpu": 1 << 21, "cuda": 1 << 24}  # pixels drawn in one pass over the photos
 _MOST_PHOTOS = 200  # in one pass; each pass takes others, so its cost does not grow with the capture
-# Some pixels are means over squares, which teaches the field what its damped levels should look like from afar.
-_SHARES = {2: 0.05, 4: 0.02, 8: 0.01}  # by the square's side
 _GUIDED_SHARE = 0.08  # of the first pass's pixels, which are chosen for showing a sparse point
 _CELLS = 48  # along a photo's long side
 _EMPTY_CHANCE = 0.1
@@ -41,7 +40,9 @@ class PixelPool:
     Each place in a batch has a pool of its own, so that a rank reads only the photos that its steps need.
     """
 
-    def __init__(self, data: TrainingSet, seed: int, lap: int = 0, dealt: int = 0) -> None:
+    def __init__(self, data: TrainingSet, squares: Sequence[float], seed: int, lap: int = 0, dealt: int = 0) -> None:
+        """`squares` are the shares of the pixels that are means over squares with sides of 2, 4 and so on."""
+        self._shares = {2 << power: share for power, share in enumerate(squares)}
         self._data, self._seed, self._lap, self._dealt = data, seed, lap, dealt
         total = sum(view.camera.width * view.camera.height for view in data.photos.views)
         self._photos = min(len(data.photos), _MOST_PHOTOS)
@@ -50,7 +51,7 @@ class PixelPool:
         self._pools = {0: self._draw(0)}
 
     def state(self) -> list[int]:
-        """The arguments, after the data, that make a pool go on as this one would."""
+        """The arguments, from the seed on, that make a pool go on as this one would."""
         return [self._seed, self._lap, self._dealt]
 
     @property
@@ -77,14 +78,14 @@ class PixelPool:
         photos, device, each = self._data.photos, self._data.device, self._each
         random = np.random.default_rng([self._seed, 2, self._lap, place])
         generator = torch.Generator(device).manual_seed(int(random.integers(2**62)))
-        counts = {side: int(share * each) for side, share in _SHARES.items()}
+        counts = {side: int(share * each) for side, share in self._shares.items()}
         points = random.permutation(self._data.points)[: 0 if self._lap else _MOST_POINTS]
         order = torch.randperm(each, generator=generator, device=device)
         pool = torch.empty(each, self._photos, 11, device=device)
         chosen = random.permutation(len(photos))[: self._photos].tolist()
         for turn, (index, photo) in enumerate(zip(chosen, photos.in_turn(chosen), strict=True)):
             guided = _guided(photo, points, int(_GUIDED_SHARE * each), random)
-            counts[1] = each - guided.shape[1] - sum(counts[side] for side in _SHARES)
+            counts[1] = each - guided.shape[1] - sum(counts[side] for side in self._shares)
             chances = _chances(photo)
             squares = torch.cat(
                 [guided, *(_anywhere(photo, chances, *wanted, generator) for wanted in counts.items())], 1

@@ -13,12 +13,22 @@ class Rays:
     origins: Tensor  # [3, R]
     directions: Tensor  # [3, R], unit
     spreads: Tensor  # [R]: the pixel's width at a distance of 1
+    dice: torch.Generator | None = None  # in training, for the parts that add noise
 
     def __len__(self) -> int:
         return len(self.spreads)
 
     def __getitem__(self, part: slice) -> "Rays":
-        return Rays(self.origins[:, part], self.directions[:, part], self.spreads[part])
+        return Rays(self.origins[:, part], self.directions[:, part], self.spreads[part], self.dice)
+
+    def detach(self) -> "Rays":
+        return Rays(self.origins.detach(), self.directions.detach(), self.spreads, self.dice)
+
+    def cube_span(self, near: float) -> tuple[Tensor, Tensor]:
+        """The distances [R] at which they enter and leave the cube from -1 to 1. A miss leaves before it enters."""
+        slowness = 1 / torch.where(self.directions.abs() < 1e-9, 1e-9, self.directions)
+        middle, half = -self.origins * slowness, slowness.abs()  # of the stretch between each pair of walls
+        return (middle - half).amax(0).clamp(min=near), (middle + half).amin(0)
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,12 @@ class Samples:
     distances: Tensor  # of their middles
     lengths: Tensor
     rays: Tensor | None = None  # int64 [N]
+
+    @classmethod
+    def between(cls, edges: Tensor) -> "Samples":
+        """From rising distances [R, S + 1]."""
+        lengths = edges.diff()
+        return cls(torch.add(edges[:, :-1], lengths, alpha=0.5), lengths)
 
     def spread(self, values: Tensor) -> Tensor:
         """Each ray's `values` [..., R], so that they broadcast with its samples."""

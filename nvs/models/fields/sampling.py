@@ -1,12 +1,12 @@
 """What a field knows of its sampler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
-from nvs.models.fields.heads import Density
+from nvs.models.fields.density import Density
 from nvs.models.fields.rays import Rays, Samples
 from nvs.models.learning import Batch
 
@@ -17,6 +17,8 @@ class Sampling:
     starts: Tensor  # see nvs.kernels.field_layout
     penalty: Callable[[Tensor], Tensor]  # from the samples' weights [N] to the sampler's own loss, summed over rays
     effort: int  # the number of samples that this costs as much as, in training
+    # The colours and alphas [4, R] of coarser renderings that must match the photos too, each with its loss's weight.
+    drafts: Sequence[tuple[float, Tensor]] = ()
 
 
 class Sampler(Protocol):

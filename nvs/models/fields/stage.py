@@ -7,8 +7,12 @@ import torch
 from torch import Tensor
 
 from nvs.geometry.camera import Camera
+from nvs.geometry.poses import nearest_rotation
 from nvs.geometry.selection import evenly
 from nvs.models.fields.rays import Rays, pixel_spread
+from nvs.models.interface import Colour
+
+_FORWARD = np.cos(np.radians(25))
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,37 @@ class Stage:
 
     def enter(self, rays: Rays) -> Rays:
         return replace(rays, origins=self.place(rays.origins))
+
+
+@dataclass(frozen=True, eq=False)
+class Scenery:
+    """All that a method is told of the capture when it composes a field."""
+
+    stage: Stage
+    background: Colour
+    hull: Tensor | None = None  # of a bounded stage, as the occupancy sampler takes it and stores it
+    outlook: Tensor | None = None  # if all cameras face one way: float64 [3, 4] from the stage to their mean's axes
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> "Scenery":
+        (red, green, blue), outlook = tensors["background"].tolist(), tensors.get("outlook")
+        if outlook is not None and (outlook.shape != (3, 4) or not outlook.isfinite().all()):
+            raise ValueError("the outlook must be finite and [3, 4]")
+        return cls(Stage.from_tensor(tensors["stage"]), (red, green, blue), tensors.get("sampler.hull"), outlook)
+
+    def tensors(self) -> dict[str, Tensor]:
+        background = torch.tensor(self.background, dtype=torch.float64, device="cpu")
+        outlook = {} if self.outlook is None else {"outlook": self.outlook}
+        return {"stage": self.stage.to_tensor(), "background": background} | outlook
+
+
+def find_outlook(cameras: list[Camera], stage: Stage) -> Tensor | None:
+    """None unless the cameras face one way, and stand near one plane across it."""
+    poses = np.array([camera.pose for camera in cameras])
+    positions = (poses[:, :3, 3] - (stage.x, stage.y, stage.z)) / stage.radius
+    axes, middle = nearest_rotation(poses[:, :3, :3].mean(0)), positions.mean(0)
+    turned, ahead = poses[:, :3, 2] @ axes[:, 2] < _FORWARD, np.abs((positions - middle) @ axes[:, 2]) > stage.near / 2
+    return None if (turned | ahead).any() else torch.from_numpy(np.column_stack([axes.T, -axes.T @ middle]))
 
 
 def object_stage(cameras: list[Camera], centre: np.ndarray, radius: float) -> Stage:

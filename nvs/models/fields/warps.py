@@ -4,15 +4,12 @@ Each also gives its stretch: how long a unit of the stage becomes there, across 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 Warp = Callable[[Tensor], tuple[Tensor, Tensor | float]]
-
-
-def cube(points: Tensor) -> tuple[Tensor, float]:
-    """For a bounded stage."""
-    return points * 0.5 + 0.5, 0.5
 
 
 def contraction(points: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,3 +20,48 @@ def contraction(points: Tensor) -> tuple[Tensor, Tensor]:
     nearness = points.abs().amax(0).clamp(min=1).reciprocal()
     stretch = nearness * (0.5 - 0.25 * nearness)
     return (points * stretch).add_(0.5), stretch.detach()
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """All within `reach` of the centre, evenly."""
+
+    reach: float
+
+    def __call__(self, points: Tensor) -> tuple[Tensor, float]:
+        return points * (0.5 / self.reach) + 0.5, 0.5 / self.reach
+
+    def of_gaussians(self, means: Tensor, covariances: Tensor) -> tuple[Tensor, Tensor]:
+        warped, stretch = self(means)
+        return warped, covariances * stretch**2
+
+
+@dataclass(frozen=True)
+class DeviceCoordinates:
+    """Normalised device coordinates: two slopes and inverse depth, as seen from the middle of a forward-facing rig.
+
+    Its stretch is the one along the view, where the rays go.
+    """
+
+    outlook: tuple[tuple[float, ...], ...]  # [3, 4] from the stage to that camera's axes
+    near: float
+
+    def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        matrix = points.new_tensor(self.outlook)
+        x, y, z = torch.addmm(matrix[:, 3:], matrix[:, :3], points.flatten(1)).view_as(points)
+        nearness = (-z).clamp(min=self.near / 2).reciprocal()
+        warped = torch.stack([0.5 + 0.5 * x * nearness, 0.5 + 0.5 * y * nearness, 1 - self.near * nearness])
+        return warped, self.near * nearness.detach().square()
+
+
+def contracted_gaussians(means: Tensor, covariances: Tensor) -> tuple[Tensor, Tensor]:
+    """The round contraction, with `covariances` [3, 3, N] carried through its Jacobian at the `means` [3, N]."""
+    nearness = means.square().sum(0).clamp(min=1).rsqrt()
+    across = nearness * (0.5 - 0.25 * nearness)
+    with torch.no_grad():  # the Jacobian is across I + (along - across) u u^T, for the outward direction u
+        outward = means * nearness
+        jacobian = outward[:, None] * outward * (0.25 * nearness.square() - across)
+        jacobian.diagonal().add_(across[:, None])
+        halfway = (jacobian[:, :, None] * covariances).sum(1)
+        covariances = (halfway[:, None] * jacobian).sum(2)
+    return means * across + 0.5, covariances

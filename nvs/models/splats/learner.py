@@ -199,7 +199,7 @@ class SplatLearner:
 
     def _target(self, step: Step, grown: float, team: Team) -> int:
         """The number of splats that is that share of the way to the cap."""
-        wanted, ceiling = self.recipe.cap(self.data.solid_pixels, step.expected_total), team.least(self._ceiling)
+        wanted, ceiling = self.recipe.cap(self.data, step.expected_total), team.least(self._ceiling)
         if ceiling < wanted and not self._ceiling_told:
             progress.note(f"The free memory limits this run to {ceiling:,} splats. --max-splats overrides that.")
             self._ceiling_told = True

@@ -22,6 +22,7 @@ _FIRST_CAP_STEPS = 500  # training starts with no more splats than so short a ru
 @dataclass(frozen=True)
 class Splat(Recipe):
     name: ClassVar[str] = "splat"
+    purpose: ClassVar[str] = "3D Gaussians; by far the fastest to train and to render, so start here"
 
     def for_surfaces(self) -> "Splat":
         return replace(self, smoothing_from=0.1, smoothing_every=1, normal_weight=0.05, stereo_weight=0.5)
@@ -39,7 +40,7 @@ class Splat(Recipe):
             if self.max_splats is not None:
                 model.table = thinned(model.table, self.max_splats)
             return SplatLearner(self, data, model, inherited=True)
-        most = self.max_splats or min(self.cap(data.solid_pixels, _FIRST_CAP_STEPS), affordable_splats(data))
+        most = self.max_splats or min(self.cap(data, _FIRST_CAP_STEPS), affordable_splats(data))
         model = first_splats(data, most, np.random.default_rng(seed))
         return SplatLearner(self, data, model, inherited=False)
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from nvs.kernels.splat_layout import Rates, Smoothing
-from nvs.models.learning import Step
+from nvs.models.learning import Step, TrainingSet
 from nvs.models.splats.model import MAX_DEGREE
 
 _SHORT_RUN = 1000  # steps
@@ -62,9 +62,9 @@ class Recipe:
             harmonics=self.harmonics_rate * cooled,
         )
 
-    def cap(self, pixels: float, steps: float) -> int:
+    def cap(self, data: TrainingSet, steps: float) -> int:
         """More splats repay their cost only when there is both detail to show and time to fit them."""
-        return self.max_splats or int(self.splat_density * math.sqrt(pixels * steps))
+        return self.max_splats or int(self.splat_density * math.sqrt(data.useful_pixels(steps) * steps))
 
     def picture_scale(self, fraction: float) -> float:
         return 0.25 if fraction < self.quarter_size_until else 0.5 if fraction < self.half_size_until else 1.0

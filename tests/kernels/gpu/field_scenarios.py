@@ -9,7 +9,7 @@ import torch
 
 from nvs.kernels.field_trial import run_field_trial
 from nvs.kernels.mlp import mlp
-from nvs.models.fields import method, occupancy
+from nvs.models.fields import composition, occupancy
 from nvs.models.fields.hull import Hull, visual_hull
 from nvs.models.interface import Viewpoint
 from nvs.models.learning import Batch
@@ -37,7 +37,7 @@ def small_hull():
         ball = np.linalg.norm(np.indices((side,) * 3) - side / 2, axis=0) < side / 2
         return visual_hull(photos, points, side) or Hull(np.zeros(3), 1.2, ball)
 
-    with mock.patch.object(occupancy, "SIDE", 16), mock.patch.object(method, "visual_hull", hull_or_ball):
+    with mock.patch.object(occupancy, "SIDE", 16), mock.patch.object(composition, "visual_hull", hull_or_ball):
         yield
 
 

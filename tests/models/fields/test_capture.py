@@ -36,7 +36,9 @@ def views(tmp_path_factory):
 
 
 def pixels_of(views, points, count):
-    pool = PixelPool(TrainingSet(Photos(views, torch.device("cpu")), points, np.zeros_like(points), True), 0)
+    pool = PixelPool(
+        TrainingSet(Photos(views, torch.device("cpu")), points, np.zeros_like(points), True), (0.05, 0.02, 0.01), 0
+    )
     pool.deal(count)
     return pool.pixels(0)
 

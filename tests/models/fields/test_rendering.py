@@ -10,12 +10,15 @@ from torch import nn
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
 from nvs.models.fields import warps
-from nvs.models.fields.heads import Density
+from nvs.models.fields.density import Density
 from nvs.models.fields.model import FieldModel
 from nvs.models.fields.occupancy import SIDE, Marching, OccupancySampler
+from nvs.models.fields.opacities import Exponential
 from nvs.models.fields.proposals import ProposalSampler, Proposing
-from nvs.models.fields.rays import camera_rays
-from nvs.models.fields.stage import Stage
+from nvs.models.fields.rays import Samples, camera_rays
+from nvs.models.fields.readings import AtPoints
+from nvs.models.fields.spacings import Receding
+from nvs.models.fields.stage import Scenery, Stage
 from nvs.models.interface import Viewpoint
 from nvs.training.steps import plan_batch
 
@@ -27,7 +30,9 @@ class Ball(Density):
     """`density` is for each unit of the project. It falls off steeply outside, so that there are normals."""
 
     def __init__(self, density):
-        super().__init__(warps.cube, self.encode, nn.Identity(), math.log(2 * density * SCALE))
+        super().__init__(
+            AtPoints(warps.Scaled(1)), self.encode, nn.Identity(), Exponential(math.log(2 * density * SCALE))
+        )
         self.unused = nn.Parameter(torch.zeros(1))
 
     def encode(self, points, _):
@@ -44,8 +49,8 @@ def model_of(density, sampler):
     if stage.bounded:
         chosen = OccupancySampler(Marching(0.004, 0.1, 1e-5, 1e-4, 0), torch.ones((SIDE,) * 3, dtype=torch.bool))
     else:
-        chosen = ProposalSampler(Proposing(0.1, 1.5, (256, 128), 256, (1, 0.3), 0, 1), Ball(density))
-    return FieldModel(stage, Ball(density), red, chosen, (0, 0, 1))
+        chosen = ProposalSampler(Proposing((256, 128), 256, (1, 0.3), 0, 1), Receding(0.1, 1.5), Ball(density))
+    return FieldModel(Scenery(stage, (0, 0, 1)), Ball(density), red, chosen, 8192)
 
 
 def exact_crossing():
@@ -115,10 +120,11 @@ def test_contraction_keeps_all_space_in_the_cube_and_in_order():
 
 def test_alphas_have_the_gradient_of_their_formula():
     logs = torch.linspace(-4, 1, 12, requires_grad=True)
-    density = Density(warps.cube, lambda *_: logs[:, None].expand(-1, 2), nn.Identity(), 0.3)
-    model = model_of(1, "proposal")
+    density = Density(
+        AtPoints(warps.Scaled(1)), lambda *_: logs[:, None].expand(-1, 2), nn.Identity(), Exponential(0.3)
+    )
     rays = camera_rays(CAMERA, "cpu")[:3]
-    samples = model.sampler._samples(torch.linspace(0.1, 0.7, 5).expand(3, 5))
+    samples = Samples.between(torch.linspace(0.2, 3, 5).expand(3, 5))
     (slopes,) = torch.autograd.grad(density.alphas(rays, samples)[0].sum(), logs)
     (truth,) = torch.autograd.grad((1 - torch.exp(-(logs + 0.3).exp() * samples.lengths.flatten() / 2)).sum(), logs)
     torch.testing.assert_close(slopes, truth)

@@ -1,0 +1,50 @@
+"""A sampler that renders each ray from even samples, and draws finer ones by their weights. (Mildenhall et al. 2020)"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from nvs.models.fields.colours import Colouring
+from nvs.models.fields.density import Density
+from nvs.models.fields.model import shade
+from nvs.models.fields.rays import Rays, Samples
+from nvs.models.fields.sampling import Sampling
+from nvs.models.fields.spacings import Spacing, even_edges, starts_of
+from nvs.models.learning import Batch
+
+Refinement = Callable[[Tensor, Tensor, Tensor], Tensor]  # from the coarse edges and weights, and the jitter, to edges
+
+
+class HierarchicalSampler(nn.Module):
+    def __init__(
+        self,
+        spacing: Spacing,
+        samples: int,
+        coarse: tuple[Density, Colouring],
+        loss_weight: float,
+        refine: Refinement,
+        own: Sequence[nn.Module] = (),
+    ) -> None:
+        """`own` are those of the `coarse` networks that are not also the field's."""
+        super().__init__()
+        self.spacing, self.samples, self.loss_weight = spacing, samples, loss_weight
+        self.coarse, self.refine, self.own = coarse, refine, nn.ModuleList(own)
+
+    def forward(self, rays: Rays, density: Density, jitter: Tensor) -> Sampling:
+        edges = even_edges(self.spacing, self.samples, jitter)
+        draft, _, weights = shade(*self.coarse, rays, Samples.between(self.spacing(rays, edges)), starts_of(edges))
+        edges = self.refine(edges, weights.detach().view(len(rays), -1), jitter)
+        samples = Samples.between(self.spacing(rays, edges))
+        effort = len(weights) + samples.lengths.numel()
+        return Sampling(samples, starts_of(edges), _no_penalty, effort, [(self.loss_weight, draft)])
+
+    def covers(self, points: Tensor) -> Tensor:
+        return torch.ones_like(points[0], dtype=torch.bool)
+
+    def prepare(self, batch: Batch, density: Density) -> None:
+        pass
+
+
+def _no_penalty(weights: Tensor) -> Tensor:
+    return weights.new_zeros(())

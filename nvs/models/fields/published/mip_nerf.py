@@ -1,0 +1,48 @@
+"""mip-NeRF (Barron et al. 2021): cones in place of rays, so that one network serves every scale."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nvs.kernels.histograms import resample
+from nvs.models.fields.composition import Parts
+from nvs.models.fields.encodings import IntegratedFrequencies
+from nvs.models.fields.hierarchy import HierarchicalSampler
+from nvs.models.fields.opacities import Softplus
+from nvs.models.fields.published.nerf import Deep, near_and_far
+from nvs.models.fields.readings import OverGaussians
+from nvs.models.fields.stage import Scenery
+
+
+@dataclass(frozen=True)
+class MipNerf(Deep):
+    name: ClassVar[str] = "mip-nerf"
+    purpose: ClassVar[str] = "nerf without aliasing, for photos at several scales (Barron et al. 2021)"
+
+    frequencies: int = 16
+    coarse: int = 128
+    fine: int = 128
+    coarse_weight: float = 0.1
+    padding: float = 0.01  # of each coarse weight
+
+    def small(self) -> Self:
+        return replace(super().small(), frequencies=10, coarse=24, fine=24)
+
+    def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
+        warp, spacing = near_and_far(scenery.stage)
+        encoding, opacity = IntegratedFrequencies(self.frequencies), Softplus(self.density_gain, -1)
+        network = self.network(OverGaussians(warp.of_gaussians), encoding, opacity, generator)
+        return Parts(*network, HierarchicalSampler(spacing, self.coarse, network, self.coarse_weight, self._refine))
+
+    def _refine(self, edges: Tensor, weights: Tensor, jitter: Tensor) -> Tensor:
+        return resample(edges, envelope(weights), self.fine, jitter, self.padding * self.coarse)
+
+
+def envelope(weights: Tensor) -> Tensor:
+    """[R, S]: each weight becomes the mean of its maxima with either neighbour."""
+    padded = functional.pad(weights, (1, 1), "replicate")
+    maxima = torch.maximum(padded[:, :-1], padded[:, 1:])
+    return (maxima[:, :-1] + maxima[:, 1:]) / 2

@@ -1,0 +1,34 @@
+"""Nerfacto (Tancik et al. 2023): Instant-NGP's field with mip-NeRF 360's contraction, proposals and losses."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import torch
+
+from nvs.models.fields.composition import Parts
+from nvs.models.fields.gridded import Hashed, warp_of
+from nvs.models.fields.published.plain import Plain
+from nvs.models.fields.readings import AtPoints
+from nvs.models.fields.stage import Scenery
+
+
+@dataclass(frozen=True)
+class Nerfacto(Plain, Hashed):
+    name: ClassVar[str] = "nerfacto"
+    purpose: ClassVar[str] = "a hash grid with proposals; quick, for real scenes (Tancik et al. 2023)"
+
+    finest: int = 2048
+    proposals: tuple[int, ...] = (256, 96)
+    proposal_entries: int = 1 << 17
+    proposal_rest: int = 5
+    samples: int = 48
+    distortion: float = 0.002
+    rate: float = 0.01
+    head_rate: float = 0.01
+
+    def small(self) -> Self:
+        return replace(self, entries=1 << 18, proposals=(48, 24), samples=16, rays=1024)
+
+    def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
+        reading, sampler = AtPoints(warp_of(scenery.stage), blur=0), self.proposal_sampler(scenery.stage, generator)
+        return self.hashed_field(reading, self.finest, sampler, self.first_density, generator)
