@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tests.benchmarks import published
 from tests.benchmarks.captures import own_capture
 from tests.benchmarks.corrections import disturbed_exposures, disturbed_poses
 from tests.benchmarks.figures import Figure
@@ -85,6 +86,12 @@ def _long_row(scene, method, minutes, least_psnr):
     return Row(measure, (scene,), by_default=False)
 
 
+def _published(method, minutes, least_psnr):
+    return Row(
+        partial(published.on_lego, method=method, minutes=minutes, least_psnr=least_psnr), ("lego",), None, False
+    )
+
+
 def _after(row, measure, *scenes, **options):
     """A row that runs only by name, on what another has left."""
     return Row(partial(measure, row=row, **options), scenes, row, False)
@@ -92,6 +99,8 @@ def _after(row, measure, *scenes, **options):
 
 _cubes = partial(lego_mesh, method="marching-cubes", least_on_surface=80, most_stray=2)
 _MARKED = "fox480", "garden", "lego"  # the scenes that the yardstick trains
+_TWO_MINUTES = dict.fromkeys(("nerf", "mip-nerf", "mip-nerf-360", "nerfacto", "zip-nerf", "plenoxels", "tensorf-cp"))
+_TWO_MINUTES |= {"instant-ngp": 28, "tensorf": 27}
 
 ROWS = {
     "poses-fox": Row(
@@ -153,6 +162,14 @@ ROWS = {
     "field-fern": _long_row("fern", "field", 10, 23.5),
     "field-garden": _long_row("garden", "field", 10, 23),
     "field-fox480": _long_row("fox480", "field", 10, 27),
+    "nerf": Row(published.nerf, (), by_default=False),
+    "mip-nerf": Row(published.mip_nerf, (), by_default=False),
+    "mip-nerf-360": Row(published.mip_nerf_360, ("garden",), by_default=False),
+    "zip-nerf": Row(published.zip_nerf, ("fox480",), by_default=False),
+    "splat-lego-2m": _long_row("lego", "splat", 2, None),
+    "field-lego-2m": _long_row("lego", "field", 2, None),
+    **{f"{method}-lego-2m": _published(method, 2, least) for method, least in _TWO_MINUTES.items()},
+    "plenoxels-lego-5m": _published("plenoxels", 5, 27),
     "refine-poses": Row(partial(disturbed_poses, method="splat"), (), by_default=False),
     "appearance": Row(partial(disturbed_exposures, method="splat"), (), by_default=False),
     "field-refine-poses": Row(partial(disturbed_poses, method="field"), (), by_default=False),

@@ -1,6 +1,7 @@
 """Colours: from a sample's features and its ray to its colour [N, 3], from 0 to about 1."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -30,11 +31,16 @@ class ViewColour(nn.Module):
         return self.head(side_by_side(features, samples.rows(self.sight(rays.directions.detach())))).sigmoid()
 
 
-def harmonic_colour(features: Tensor, rays: Rays, samples: Samples) -> Tensor:
+@dataclass(frozen=True)
+class HarmonicColour:
     """No network: the features [N, 3 x terms] weigh the first harmonics of the direction, channel by channel."""
-    terms = features.shape[1] // 3
-    basis = samples.rows(torch.stack(harmonics(rays.directions.detach().unbind())[:terms], 1))
-    return ((features.view(-1, 3, terms) * basis[:, None]).sum(2) + 0.5).relu()
+
+    base_gain: float  # of the constant term, which thereby learns that much faster than the others
+
+    def __call__(self, features: Tensor, rays: Rays, samples: Samples) -> Tensor:
+        constant, *others = harmonics(rays.directions.detach().unbind())[: features.shape[1] // 3]
+        basis = samples.rows(torch.stack([self.base_gain * constant, *others], 1))
+        return ((features.view(len(basis), 3, basis.shape[1]) * basis[:, None]).sum(2) + 0.5).relu()
 
 
 class SeparateColour(nn.Module):

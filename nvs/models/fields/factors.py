@@ -20,6 +20,8 @@ _FIRST_SIZE = 0.01  # of a product
 class Factors(GrowingGrid):
     """Its values are the `components` of each product, side by side. `sparsity` weighs the factors' mean size."""
 
+    tables: nn.ParameterList  # [vertices, components] for each factor
+
     def __init__(
         self,
         decomposition: Decomposition,

@@ -10,7 +10,7 @@ from nvs.models.fields.grids import GrowingGrid, blend, corners
 
 _THINNEST = 0.2  # a vertex that has not gained this much density, nor has a neighbour that has, is pruned
 _LEAST_KEPT = 0.02  # of the vertices, however short the run
-_VARIATION_VERTICES = 1 << 12  # looked at in a step
+_VARIATION_VERTICES = 1 << 13  # looked at in a step
 _CHUNK = 1 << 18
 
 

@@ -28,7 +28,7 @@ class InstantNgp(Plain, Hashed):
     distortion: float = 0.0
 
     def small(self) -> Self:
-        return replace(self, finest=1024, entries=1 << 18, shortest_step=3**0.5 / 512)
+        return replace(self, finest=1024, entries=1 << 18, shortest_step=3**0.5 / 512, effort=1 << 15)
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
         reading = AtPoints(warp_of(scenery.stage), blur=0)

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import torch
 from torch import nn
 
-from nvs.models.fields.colours import SeparateColour, harmonic_colour
+from nvs.models.fields.colours import HarmonicColour, SeparateColour
 from nvs.models.fields.composition import Parts
 from nvs.models.fields.density import Density
 from nvs.models.fields.gridded import Gridded, warp_of
@@ -25,10 +25,11 @@ class Plenoxels(Plain, Gridded):
     resolutions: tuple[int, ...] = (256, 512)
     milestones: tuple[float, ...] = (0.3,)  # of pruning and subdivision
     degree: int = 2
-    variation: tuple[float, float] = (1e-4, 1e-3)  # the weights of total variation, for density and for colour
-    density_gain: float = 64.0  # for a unit of the cube; it stands in for the density's far larger step size
+    variation: tuple[float, float] = (0.01, 0.05)  # the weights of total variation, for density and for colour
+    density_gain: float = 128.0  # for a unit of the cube; it stands in for the density's far larger step size
+    base_gain: float = 4.0  # likewise, for the colour that does not depend on direction
     rays: int | None = 5000
-    rate: float = 0.03
+    rate: float = 0.02
     pixels_per_step: float = 0.0
     shortest_step: float = 1 / 1024
     object_distortion: float = 0.0
@@ -36,7 +37,8 @@ class Plenoxels(Plain, Gridded):
     samples: int = 48
 
     def small(self) -> Self:
-        return replace(self, resolutions=(48, 96, 192), milestones=(0.15, 0.4), shortest_step=1 / 256, samples=24)
+        grid = replace(self, resolutions=(48, 96, 192), milestones=(0.1, 0.4))
+        return replace(grid, shortest_step=1 / 256, samples=24, rays=2048)
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
         reading, (sampler, first_density) = AtPoints(warp_of(scenery.stage)), self.suited_sampler(scenery, generator)
@@ -49,5 +51,5 @@ class Plenoxels(Plain, Gridded):
             first_density / self.density_gain,
         )
         opacity = Rectified(self.density_gain)
-        colour = SeparateColour(reading, voxels.colours, nn.Identity(), harmonic_colour)
+        colour = SeparateColour(reading, voxels.colours, nn.Identity(), HarmonicColour(self.base_gain))
         return Parts(Density(reading, voxels, nn.Identity(), opacity), colour, sampler)

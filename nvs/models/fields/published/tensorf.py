@@ -41,7 +41,7 @@ class Tensorf(Plain, Gridded):
 
     def small(self) -> Self:
         sizes = replace(self, density_components=self.density_components // 2, features=16, colour_widths=(64, 64))
-        sizes = replace(sizes, colour_components=self.colour_components // 3, head_rate=5e-3)
+        sizes = replace(sizes, colour_components=self.colour_components // 3, head_rate=5e-3, rays=1024)
         return replace(sizes, resolutions=(64, 128, 256), milestones=(0.1, 0.25), shortest_step=1 / 256, samples=24)
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:

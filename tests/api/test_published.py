@@ -1,0 +1,96 @@
+"""Every published method, through the same commands. No tensor may be made without a device, as on a GPU."""
+
+import json
+import shutil
+from dataclasses import fields, replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import nvs
+from nvs.api.loading import load_run
+from nvs.models.fields import occupancy
+from nvs.models.methods import METHODS
+from tests.cli.running import interrupt_training_at, invoke
+from tests.kernels.gpu.watchers import no_default_device
+from tests.support.balls import write_balls
+from tests.support.flight import Flight
+
+PUBLISHED = [each.name for each in nvs.methods().methods if each.sizes]
+TINY = {"rays": 256, "warm_up_steps": 2, "entries": 1 << 12, "proposal_entries": 1 << 10, "finest": 64, "layers": 2}
+TINY |= {"proposals": (12,), "samples": 8, "coarse": 8, "fine": 8, "frequencies": 3, "shortest_step": 1 / 32}
+TINY |= {"resolutions": (8, 16), "milestones": (0.3,), "density_components": 4, "colour_components": 8}
+
+
+@pytest.fixture(scope="module")
+def projects(tmp_path_factory):
+    """An object, and an open scene whose cameras face one way."""
+    folder, flight = tmp_path_factory.mktemp("published"), Flight(6, width=32)
+    flight.write_photos(folder / "flight/images")
+    sources = write_balls(folder / "balls", (32,), (8, 2)), flight.write_truth(folder / "flight")
+    return [nvs.process(source, project=folder / f"{source.name}-project").project for source in sources]
+
+
+@pytest.fixture
+def method(request, monkeypatch):
+    kind = METHODS[request.param]
+    small, tiny = kind.small, {each.name: TINY[each.name] for each in fields(kind) if each.name in TINY}
+    monkeypatch.setattr(kind, "small", lambda self: replace(small(self), **tiny))
+    monkeypatch.setattr(occupancy, "SIDE", 32)
+    return request.param
+
+
+@pytest.mark.parametrize("method", PUBLISHED, indirect=True)
+def test_it_learns_an_object_resumes_exactly_and_meshes(projects, tmp_path, monkeypatch, method):
+    common = {"project": shutil.copytree(projects[0], tmp_path / "project"), "device": "cpu"}
+    whole = nvs.train(method=method, steps=30, **common)
+    interrupt_training_at(monkeypatch, 0)
+    nvs.train(method=method, steps=30, **common)
+    assert nvs.eval(run=whole.run, **common).psnr > nvs.eval(**common).psnr + 0.5
+    interrupt_training_at(monkeypatch, 20)
+    assert nvs.train(resume=True, **common).steps == 21
+    assert nvs.train(resume=True, **common).model.read_bytes() == whole.model.read_bytes()
+    assert nvs.export_mesh(output=tmp_path / "a.ply", method="marching-cubes", resolution=32, **common).faces > 100
+
+
+@pytest.mark.parametrize("method", PUBLISHED, indirect=True)
+def test_it_takes_an_open_scene_and_every_correction(projects, tmp_path, method):
+    common = {"project": shutil.copytree(projects[1], tmp_path / "project"), "device": "cpu"}
+    with no_default_device():
+        result = nvs.train(method=method, steps=4, surface=True, refine_poses=True, appearance=True, **common)
+        assert nvs.render(path="train", channel="normal", output=tmp_path / "normals", **common).frames == 6
+    run, model = load_run(common["project"], None, "cpu")
+    assert np.isfinite(result.training_psnr) and np.any(list(run.corrections.twists.values()))
+    assert model.scenery.outlook is not None
+
+
+@pytest.mark.parametrize("method", ["plenoxels"], indirect=True)
+@pytest.mark.parametrize(("name", "value"), [("level", torch.tensor(7)), ("kept", torch.ones(3, dtype=torch.bool))])
+def test_a_damaged_grid_is_named(projects, tmp_path, method, name, value):
+    project = shutil.copytree(projects[0], tmp_path / "project")
+    path = nvs.train(project=project, method=method, steps=0, device="cpu").model
+    save_file(
+        {key: values.clone() for key, values in load_file(path).items()} | {f"density.encoding.{name}": value}, path
+    )
+    with pytest.raises(nvs.NvsError, match="damaged"):
+        nvs.eval(project=project, device="cpu")
+
+
+def test_a_cpu_gets_the_small_size_unless_the_papers_is_asked_for(projects, tmp_path):
+    common = {"project": shutil.copytree(projects[0], tmp_path / "project"), "steps": 0, "device": "cpu"}
+
+    def width(**options):
+        return json.loads(nvs.train(**options, **common).model.with_name("config.json").read_text())["settings"][
+            "width"
+        ]
+
+    assert [width(method="nerf"), width(method="nerf", size="paper"), width(from_run="nerf-2")] == [64, 256, 256]
+    for options in ({"size": "small"}, {"method": "nerf", "size": "huge"}, {"from_run": "nerf-1", "size": "paper"}):
+        with pytest.raises(nvs.NvsError, match="--size"):
+            nvs.train(**options, **common)
+
+
+def test_the_command_lists_them_all():
+    assert [line.split()[0] for line in invoke("methods").stdout.splitlines()[1:-1]] == list(METHODS)
