@@ -1,4 +1,4 @@
-"""How much memory this process may still take. Caches, caps and numbers of threads follow from it."""
+"""How much memory and how many cores this process may take. Caches, caps and numbers of threads follow from them."""
 
 import os
 import sys
@@ -26,7 +26,7 @@ def free_host_memory() -> int:
         import psutil
 
         free = psutil.virtual_memory().available
-    return max(free, 0) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(free, 0) // _local_ranks()
 
 
 def free_memory(device: "torch.device") -> int:
@@ -38,16 +38,26 @@ def free_memory(device: "torch.device") -> int:
     return cuda.mem_get_info(device)[0] + cuda.memory_reserved(device) - cuda.memory_allocated(device)
 
 
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // _local_ranks())
+
+
 def affordable_threads(most: int, bytes_each: float) -> int:
     """From 1 to `most`: as many as fit into half of what is free."""
     return max(1, min(most, int(free_host_memory() / 2 / bytes_each)))
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _room_in_control_groups() -> Iterator[int]:
     """Under each limit on this process's group or one above it. Cached files count as free, since they give way."""
     membership = _ROOT / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controller, name = line.split(":", 2)
+        _, controllers, name = line.split(":", 2)
+        controller = "memory" if "memory" in controllers.split(",") else controllers
         if controller not in _GROUP_FILES:
             continue
         mount, limit, use, prefix = _GROUP_FILES[controller]

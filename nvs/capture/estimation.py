@@ -11,7 +11,7 @@ import numpy as np
 
 from nvs import progress
 from nvs.capture.sfm_job import EVIDENCE_FILE, JOB_FILE, PANORAMA_GAIN, RESULT, Effort, Evidence, JobPicture
-from nvs.capture.shots import Capture, Shot, some_of, usable_cores
+from nvs.capture.shots import Capture, Shot, some_of
 from nvs.capture.sources import FEWEST_PHOTOS
 from nvs.capture.undistort import fitted_size, read_layers
 from nvs.errors import NvsError, Setback
@@ -19,6 +19,7 @@ from nvs.formats.colmap import SparseModel, holds_model, read_model
 from nvs.formats.files import read_json, write_json
 from nvs.formats.pictures import write_picture
 from nvs.formats.programs import last_words, python_module
+from nvs.resources import usable_cores
 
 LARGEST_SEARCH = 1600  # pixels
 

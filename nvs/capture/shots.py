@@ -1,7 +1,6 @@
 """What a source holds, as it passes through `process`."""
 
 import hashlib
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,7 @@ from nvs.formats.picture_info import PictureInfo
 from nvs.formats.pictures import UnreadablePicture, read_info
 from nvs.formats.transforms import Split
 from nvs.geometry.lens import Lens
-from nvs.resources import affordable_threads
+from nvs.resources import affordable_threads, usable_cores
 
 Kind = Literal["photos", "video", "colmap", "transforms", "blender", "llff", "dtu"]
 Optics = Literal["perspective", "fisheye", "equirectangular"]
@@ -143,10 +142,6 @@ def thread_pool(bytes_each: float) -> Iterator[ThreadPoolExecutor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def same_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:

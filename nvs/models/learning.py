@@ -127,7 +127,7 @@ class Learner(Protocol):
     """A model in training.
 
     For each batch the loop calls `prepare`; then `loss` and its backward pass for each of this rank's steps; and then
-    `advance`, which alone may call the team. Between batches, all ranks have the same state.
+    `advance`. Only that and `make_room` may call the team. Between batches, all ranks have one state.
     """
 
     @property
@@ -141,7 +141,7 @@ class Learner(Protocol):
         """Apply the gradients of all ranks, and react to progress."""
         ...
 
-    def make_room(self) -> str:
+    def make_room(self, team: Team) -> str:
         """Memory ran out during a batch. Forget that batch, need less from now on, and say how, in a sentence.
 
         Raises MemoryError if nothing is left to give up.

@@ -13,7 +13,7 @@ from torch import Tensor
 from nvs.geometry.camera import Camera
 from nvs.geometry.selection import evenly
 from nvs.project.views import View
-from nvs.resources import free_memory
+from nvs.resources import free_memory, usable_cores
 
 _HOST_LIMIT = 1536 * 2**20  # bytes
 _MEMORY_SHARE = 0.25  # of what is free on the device
@@ -58,7 +58,9 @@ class Photos:
         self._kept: dict[_Key, Photo] = {}
         self._scale = 1.0  # last asked for
         self._coming: dict[_Key, Future[Photo]] = {}
-        self._readers = ThreadPoolExecutor(max(1, torch.get_num_threads() - 1))  # they start when first needed
+        # torchrun gives torch one thread, which could not keep a GPU supplied.
+        cores = usable_cores() if device.type == "cuda" else torch.get_num_threads()
+        self._readers = ThreadPoolExecutor(max(1, cores - 1))  # they start when first needed
 
     def __len__(self) -> int:
         return len(self.views)
@@ -83,7 +85,7 @@ class Photos:
         key = self._key(index, 1 if self._held_whole else scale)
         if key in self._kept or key in self._coming:
             return
-        most = len(self) if self._held_whole else min(8 * AHEAD, self.limit // _most_bytes(key))
+        most = len(self) if self._held_whole else min(12 * AHEAD, self.limit // _most_bytes(key))
         while len(self._coming) > most:  # the oldest was never asked for
             self._coming.pop(next(iter(self._coming))).cancel()
         self._coming[key] = self._readers.submit(self._read, key)

@@ -73,14 +73,19 @@ def save_finished(run: Run, model: Model, adjustment: Adjustment) -> None:
 def rescue(
     run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, save_log: Callable[[], None], team: Team
 ) -> None:
-    """Save what a broken team had reached. All ranks have it, so if the leader is gone, the quickest other one does."""
+    """Save what a run had reached when it failed. If the leader is gone, the quickest other rank does."""
     with suppress(RunIsBusy), nullcontext() if team.leads else only_writer(run, _LOCK_SECONDS):
-        with safe_open(run.state_path, "pt") as state:
-            saved_steps = state.get_tensor("spent")[0]
-        if spent.steps > saved_steps and is_sound(learner.model):
+        if spent.steps > _saved_steps(run) and is_sound(learner.model):
             adjustment.forget()
             save_checkpoint(run, learner, adjustment, spent)
             save_log()
+
+
+def _saved_steps(run: Run) -> int:
+    if not run.state_path.exists():
+        return 0
+    with safe_open(run.state_path, "pt") as state:
+        return int(state.get_tensor("spent")[0])
 
 
 def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> tuple[Learner, Adjustment, Spent]:

@@ -27,6 +27,7 @@ def follow(project: Project, team: Team, device: torch.device) -> tuple[Run, Lea
     run = open_run(project, name)
     with training_set(project, run.config.held_out, device) as data:
         learner, adjustment, spent = load_checkpoint(run, make_method(run.config.method, run.config.settings), data)
+        adjustment.forget()  # gradients that the checkpoint holds back count once, on the leader
         return run, learner, train_run(run, learner, adjustment, spent, team)
 
 

@@ -45,7 +45,7 @@ def train_run(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, 
                 batch = adjustment.applied_to(plan_batch(run.config.seed, spent.steps, fraction, views, size, team))
                 if (losses := _attempt(learner, adjustment, batch)) is None:
                     adjustment.forget()
-                    progress.note(f"Memory ran out. {learner.make_room()}")
+                    progress.note(f"Memory ran out. {learner.make_room(team)}")
                     continue
                 journal.add(losses)
                 spent = Spent(spent.steps + size, perf_counter() - began)
@@ -58,9 +58,11 @@ def train_run(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, 
                     saved_at = perf_counter() - began
                 own = spent.seconds if team.leads else 0, interrupt.is_set(), journal.broken
                 spent.seconds, stopping, broken = team.totals(*own)
-        except TeamBroken as error:
+        except NvsError as error:  # a lost rank, or a lost photo
             rescue(run, learner, adjustment, spent, journal.save, team)
-            raise TeamBroken(f"{error} The run is saved: go on with `nvs train --resume`.") from error
+            if isinstance(error, TeamBroken):
+                raise TeamBroken(f"{error} The run has a good checkpoint: go on with `nvs train --resume`.") from error
+            raise
         journal.report(spent, learner.summary())
         if broken or journal.broken or not is_sound(learner.model):
             _give_up(run, learner, adjustment, spent, journal, team)

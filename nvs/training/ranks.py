@@ -110,7 +110,12 @@ def _leading(project: Path, device: str, size: int) -> Iterator[tuple[Team, torc
                 other.wait_until_ready()
         try:
             with meeting_at(folder, chosen) as team:
-                yield team, chosen
+                try:
+                    yield team, chosen
+                except BaseException as error:
+                    for other in () if isinstance(error, TeamBroken) else others:
+                        other.kill()  # NCCL would wait for them to leave too
+                    raise
         except TeamBroken as error:
             raise TeamBroken("\n".join([str(error), *filter(None, (other.fate() for other in others))])) from error
 
@@ -148,7 +153,10 @@ class _Follower:
 
     def __exit__(self, *_: object) -> None:
         with self._process:
-            self._process.kill()
+            self.kill()
+
+    def kill(self) -> None:
+        self._process.kill()
 
     def wait_until_ready(self) -> None:
         """Meeting one that has failed already would take all the patience."""

@@ -18,7 +18,8 @@ def plan_step(seed: int, number: int, fraction: float, views: int) -> Step:
 def plan_batch(seed: int, first: int, fraction: float, views: int, size: int = 1, team: Team = ALONE) -> Batch:
     """`size` steps, from the number `first` on."""
     numbers = range(first, first + size)
-    coming = [number + AHEAD * size for number in numbers[team.rank :: team.size]]
+    own = numbers[team.rank :: team.size][:AHEAD]
+    coming = [number + AHEAD // len(own) * size for number in own]
     steps = [plan_step(seed, number, fraction, views) for number in numbers]
     return Batch(steps, team, [(number, _view(seed, number, views)) for number in coming])
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from nvs.models.interface import Model
 from nvs.models.learning import Batch, Learner, Step, StepLoss
+from nvs.models.team import Team
 from nvs.viewer.viewer import Viewer
 
 
@@ -30,8 +31,8 @@ class Watched:
         self.learner.advance(batch)
         self.viewer.watch(self.learner.model)
 
-    def make_room(self) -> str:
-        return self.learner.make_room()
+    def make_room(self, team: Team) -> str:
+        return self.learner.make_room(team)
 
     def summary(self) -> dict[str, int]:
         return self.learner.summary()

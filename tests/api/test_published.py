@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import nvs
 from nvs.api.loading import load_run
 from nvs.models.fields import occupancy
+from nvs.models.fields.optimiser import Optimiser
 from nvs.models.methods import METHODS
 from tests.cli.running import interrupt_training_at, invoke
 from tests.kernels.gpu.watchers import no_default_device
@@ -94,3 +95,17 @@ def test_a_cpu_gets_the_small_size_unless_the_papers_is_asked_for(projects, tmp_
 
 def test_the_command_lists_them_all():
     assert [line.split()[0] for line in invoke("methods").stdout.splitlines()[1:-1]] == list(METHODS)
+
+
+@pytest.mark.parametrize("method", ["plenoxels", "tensorf"], indirect=True)
+def test_a_grid_that_memory_is_too_short_for_stays_as_it_was(projects, tmp_path, monkeypatch, method):
+    project, adopt = shutil.copytree(projects[0], tmp_path / "project"), Optimiser.adopt
+
+    def cramped(self):
+        if any(grid.cells > 8 for grid in self._module.grids().values()):
+            raise torch.OutOfMemoryError
+        adopt(self)
+
+    monkeypatch.setattr(Optimiser, "adopt", cramped)
+    assert nvs.train(project=project, method=method, steps=6, batch=2, device="cpu").finished
+    assert {grid.cells for grid in load_run(project, None, "cpu")[1].grids().values()} == {8}

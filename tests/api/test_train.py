@@ -218,3 +218,13 @@ def test_ignored_pixels_do_not_raise_the_training_psnr(posed_source, trained_pro
     process(posed_source, project=trained_project, masks=masks, force=True)
     masked = train(project=trained_project, from_run="splat-1", steps=1, device="cpu")
     assert masked.training_psnr == pytest.approx(whole.training_psnr, abs=0.5)
+
+
+def test_a_photo_that_goes_missing_costs_no_work(project, monkeypatch):
+    def lose_it():
+        raise NvsError("missing")
+
+    at_step(monkeypatch, 7, lose_it)
+    with pytest.raises(NvsError, match="missing"):
+        train(project=project, steps=20, device="cpu")
+    assert load_file(project / "runs/splat-1/state.safetensors")["spent"][0] == 7

@@ -45,7 +45,9 @@ block, one = displaced(json.loads(sys.argv[2])), displaced(json.loads(sys.argv[2
 found = {"centres": {name: centre.tolist() for name, centre in centres.items()}}
 found["block"] = block.num_reg_images(), block.compute_mean_reprojection_error(), mapping.passes_check(block, database)
 found["sound"] = mapping.passes_check(sound, database), sound.num_reg_images()
-mapping._NEARLY_ALL = 0.9
+mapping._MOST_TORN, most_torn = 99, mapping._MOST_TORN
+found["thread"] = mapping.passes_check(copy.deepcopy(block), database)
+mapping._NEARLY_ALL, mapping._MOST_TORN = 0.9, most_torn
 found["one"] = mapping.passes_check(one, database), one.num_reg_images()
 mapping._LARGE, mapping.map_globally, mapping.map_incrementally = 10, lambda *_: [block], lambda *_: ["again"]
 found["fallback"] = mapping.map_pictures(database, pictures, effort, 2)
@@ -73,6 +75,7 @@ def test_global_mapping_finds_the_cameras_and_passes_the_check(mapped):
 def test_a_displaced_block_that_fits_its_own_points_is_caught_and_mapped_again(mapped):
     placed, error, passed = mapped[1]["block"]
     assert placed == 24 and error < 0.5 and not passed
+    assert not mapped[1]["thread"]  # even if its edge were too short to notice
     assert mapped[1]["fallback"] == ["again"]
 
 

@@ -1,8 +1,9 @@
 import pytest
 
 from nvs.errors import NvsError
+from nvs.models.team import Team
 from nvs.training.budget import Budget, parse_duration
-from nvs.training.steps import plan_step
+from nvs.training.steps import plan_batch, plan_step
 
 
 @pytest.mark.parametrize(
@@ -27,3 +28,14 @@ def test_every_lap_visits_every_view_in_a_new_order():
     laps = [[plan_step(0, lap * 9 + turn, 0, 9).view for turn in range(9)] for lap in range(2)]
     assert sorted(laps[0]) == sorted(laps[1]) == list(range(9))
     assert laps[0] != laps[1]
+
+
+@pytest.mark.parametrize(("size", "rank", "ranks"), [(1, 0, 1), (3, 0, 1), (8, 5, 8), (16, 1, 2)])
+def test_each_of_a_ranks_photos_is_announced_shortly_before_its_turn(size, rank, ranks):
+    batches = [plan_batch(0, size * number, 0, 50, size, Team(rank, ranks)) for number in range(30)]
+    announced, turns = (
+        [pair for batch in batches for pair in batch.coming],
+        [step for batch in batches for step in batch.own],
+    )
+    lead = len(turns) - len(following := [(step.number, step.view) for step in turns if step.number >= announced[0][0]])
+    assert 0 < lead <= 8 and announced[: len(following)] == following

@@ -1,6 +1,7 @@
 """From matches to cameras: all at once for a large set, if that proves sound, and otherwise one by one."""
 
 import shutil
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 import pycolmap
 
 from nvs.capture.sfm.reporting import report
-from nvs.capture.sfm.soundness import disagreements, largest_matched_group
+from nvs.capture.sfm.soundness import believed_pairs, judge_pairs, largest_group
 from nvs.capture.sfm_job import PICTURES, Effort, JobPicture
 
 _LARGE = 300  # pictures; with fewer, there is little time to save
@@ -23,9 +24,10 @@ def map_pictures(
 ) -> list[pycolmap.Reconstruction]:
     """The largest model first."""
     if len(pictures) >= _LARGE and all(each.optics == "perspective" for each in pictures):
-        models = map_globally(database, threads, free_lenses)
-        if models and passes_check(models[0], database):
-            return models
+        with suppress(ValueError):  # COLMAP's own checks of its results
+            models = map_globally(database, threads, free_lenses)
+            if models and passes_check(models[0], database):
+                return models
     return map_incrementally(database, len(pictures), effort, threads, free_lenses)
 
 
@@ -52,14 +54,19 @@ def map_globally(database: Path, threads: int, free_lenses: bool = True) -> list
 
 
 def passes_check(model: pycolmap.Reconstruction, database: Path) -> bool:
-    """Whether it has nearly all pictures, and no displaced block. A lone misplaced camera is taken out of it."""
+    """Whether it has nearly all pictures, and no displaced block. A few misplaced cameras are taken out."""
     report("Checking the cameras", None)
-    shares = disagreements(model, database)
-    if np.count_nonzero(np.fromiter(shares.values(), float) >= _TORN) > _MOST_TORN:
+    pairs, agreed = judge_pairs(model, database)
+    partners = np.bincount(pairs.ravel())
+    disagreeing = np.bincount(pairs[~agreed].ravel(), minlength=len(partners)) / partners.clip(1)
+    if np.count_nonzero(disagreeing >= _TORN) > _MOST_TORN:
         return False
-    for image_id in [image_id for image_id, share in shares.items() if share > _MISPLACED]:
-        model.deregister_frame(model.image(image_id).frame_id)
-    return bool(model.num_reg_images() >= _NEARLY_ALL * largest_matched_group(database))
+    held = largest_group(pairs[agreed])  # a block that hangs by a thread has too few pictures at its edge to count
+    for image_id in list(model.reg_image_ids()):
+        if image_id not in held or disagreeing[image_id] > _MISPLACED:
+            model.deregister_frame(model.image(image_id).frame_id)
+    with pycolmap.Database.open(database) as matches:
+        return bool(model.num_reg_images() >= _NEARLY_ALL * len(largest_group(believed_pairs(matches))))
 
 
 def map_incrementally(

@@ -4,7 +4,6 @@ Global mapping can displace a whole block of cameras. The model's own reprojecti
 observations that would show it are dropped. The matches across the block's edge are still in the database.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,31 +31,31 @@ class _Picture:
         return np.nan_to_num(distances, nan=1)  # behind the camera
 
 
-def disagreements(model: pycolmap.Reconstruction, path: Path) -> dict[int, float]:
-    """By image id, the share of its partners whose points do not lie where its matching features are, or vice versa."""
-    verdicts = defaultdict(list)
+def judge_pairs(model: pycolmap.Reconstruction, path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Matched pairs of image ids [P, 2], and whether [P] each one's points lie where the other's features are."""
+    verdicts = []
     with pycolmap.Database.open(path) as database:
         pictures = {image_id: _picture(model, image_id, database) for image_id in model.reg_image_ids()}
-        for pair in _believed_pairs(database).tolist():
+        for pair in believed_pairs(database).tolist():
             if not all(image_id in pictures for image_id in pair):
                 continue
             one, other = (pictures[image_id] for image_id in pair)
             own, theirs = database.read_two_view_geometry(*pair).inlier_matches.T
             misses = np.append(one.misses(own, other.points[theirs]), other.misses(theirs, one.points[own]))
-            for image_id in pair if len(misses) >= _FEWEST_POINTS else ():
-                verdicts[image_id].append(np.median(misses) > _TOLERANCE)
-    return {image_id: float(np.mean(each)) for image_id, each in verdicts.items()}
+            if len(misses) >= _FEWEST_POINTS:
+                verdicts.append((*pair, np.median(misses) <= _TOLERANCE))
+    table = np.array(verdicts, int).reshape(-1, 3)
+    return table[:, :2], table[:, 2] > 0
 
 
-def largest_matched_group(path: Path) -> int:
-    """The most pictures that any model could hold."""
-    with pycolmap.Database.open(path) as database:
-        pairs = _believed_pairs(database)
+def largest_group(pairs: np.ndarray) -> set[int]:
+    """Of the ids that `pairs` [P, 2] connect."""
     graph = coo_array((np.ones(len(pairs)), pairs.T), shape=(pairs.max(initial=0) + 1,) * 2)
-    return int(np.bincount(connected_components(graph, directed=False)[1]).max())
+    groups = connected_components(graph, directed=False)[1]
+    return set(np.flatnonzero(groups == np.bincount(groups).argmax()).tolist())
 
 
-def _believed_pairs(database: pycolmap.Database) -> np.ndarray:
+def believed_pairs(database: pycolmap.Database) -> np.ndarray:
     """int [pairs, 2] of image ids."""
     counted = zip(*database.read_two_view_geometry_num_inliers(), strict=True)
     pairs = [pycolmap.pair_id_to_image_pair(pair) for pair, matches in counted if matches >= _FEWEST_MATCHES]

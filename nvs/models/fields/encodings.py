@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from nvs.geometry.harmonics import harmonics
 from nvs.kernels.field_layout import FEATURES, grid_levels
 from nvs.kernels.hash_grid import grid_features
+from nvs.models.fields.constants import constant
 
 DIRECTION_WIDTH = 16
 AXES = (1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0)
@@ -86,7 +87,8 @@ class IntegratedFrequencies:
 
 def _waves(axes: Sequence[Sequence[float]], count: int, like: Tensor) -> Tensor:
     """Wave vectors [3, count x axes]."""
-    return like.new_tensor([[math.pi * 2**k * axis[row] for k in range(count) for axis in axes] for row in range(3)])
+    rows = zip(*axes, strict=True)
+    return constant(tuple(tuple(math.pi * 2**k * each for k in range(count) for each in row) for row in rows), like)
 
 
 def direction_harmonics(directions: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nvs.models.fields.constants import constant
+
 
 class GrowingGrid(nn.Module):
     """It has resolutions[k] cells along a side once k of the `milestones`, as fractions of the budget, are past."""
@@ -26,7 +28,13 @@ class GrowingGrid(nn.Module):
         level = self.resolutions.index(self.cells) + 1
         self.refine(self.resolutions[level])
         self.cells = self.resolutions[level]
-        self.level.fill_(level)
+        self.level = torch.full_like(self.level, level)
+
+    def go_back(self, earlier: dict[str, Tensor]) -> None:
+        """To an `earlier` state_dict."""
+        self.shape_like(earlier)
+        self.load_state_dict(earlier, assign=True)
+        self.to(earlier["level"].device)
 
     def shape_like(self, stored: dict[str, Tensor]) -> None:
         """Get ready to load its `stored` tensors."""
@@ -36,7 +44,7 @@ class GrowingGrid(nn.Module):
         self.allocate(stored)
 
     def refine(self, cells: int) -> None:
-        """Replace the parameters by ones for that many cells. If memory runs out, nothing may have changed."""
+        """Replace the parameters by ones for that many cells."""
         raise NotImplementedError
 
     def allocate(self, stored: dict[str, Tensor]) -> None:
@@ -53,12 +61,12 @@ def corners(points: Tensor, cells: int) -> tuple[Tensor, Tensor]:
     cell = places.detach().floor().clamp_(max=cells - 1)
     strides = [(cells + 1) ** axis for axis in range(len(points))]
     first = sum((each * stride for each, stride in zip(cell.int()[1:], strides[1:], strict=True)), cell[0].int())
-    offsets = [sum(parts) for parts in product(*((0, stride) for stride in reversed(strides)))]
+    offsets = tuple(map(sum, product(*((0, stride) for stride in reversed(strides)))))
     weights = torch.ones_like(places[:1])
     for fraction in places - cell:
         upper = weights * fraction
         weights = torch.cat([weights - upper, upper])
-    return first[:, None] + first.new_tensor(offsets), weights.T.contiguous()
+    return first[:, None] + constant(offsets, first), weights.T.contiguous()
 
 
 def blend(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:

@@ -6,7 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from nvs import progress
 from nvs.kernels.compositing import ray_sums
+from nvs.models.fields.grids import GrowingGrid
 from nvs.models.fields.model import FieldModel, Trace
 from nvs.models.fields.optimiser import Optimiser
 from nvs.models.fields.pixels import PixelPool, Pixels
@@ -16,6 +18,7 @@ from nvs.models.fields.surface import surface_losses
 from nvs.models.learning import Batch, Step, StepLoss, TrainingSet
 from nvs.models.looks import exposed
 from nvs.models.stereo import Stereo
+from nvs.models.team import Team
 
 _FEWEST_RAYS = 256
 _MOST_RAYS = 1 << 17
@@ -31,7 +34,7 @@ class FieldLearner:
         self.samples = 0  # of the latest
         self._first = 0  # the number of the batch's first step
         self._effort = 0  # spent by this rank in the batch
-        self._most_rays = _MOST_RAYS
+        self._most_rays, self._may_grow = _MOST_RAYS, True  # until memory runs out
         poses = [torch.from_numpy(view.camera.pose) for view in data.photos.views]
         self._poses = torch.stack(poses).to(data.device, torch.float32)
 
@@ -60,7 +63,7 @@ class FieldLearner:
     def prepare(self, batch: Batch) -> None:
         self._first, self._effort = batch.first.number, 0
         self.model.sampler.prepare(batch, self.model.density)
-        self.pool.deal(self.rays)
+        self.pool.deal(self.rays, len(batch.steps), [step.number - self._first for step in batch.own])
         for number, view in batch.coming if self.schedule.stereo_weight else ():
             for index in [view, *self._stereo.neighbours(number, view)]:
                 self.data.photos.expect(index)
@@ -97,13 +100,23 @@ class FieldLearner:
         wanted = schedule.rays_after(batch.first, spent / self.pool.hand, self.data.device)
         self.rays = max(_FEWEST_RAYS, int(min(wanted, 2 * self.pool.hand, self._most_rays)))
         for grid in self._grids:
-            if grid.is_due(batch.first.fraction):
-                batch.team.copy_from_leader(*grid.parameters())  # unlike processors could prune differently
-                with batch.team.together():
-                    grid.grow()
-                    self.optimiser.adopt()
+            if self._may_grow and grid.is_due(batch.first.fraction):
+                self._grow(grid, batch.team)
 
-    def make_room(self) -> str:
+    def _grow(self, grid: GrowingGrid, team: Team) -> None:
+        team.copy_from_leader(*grid.parameters())  # unlike processors could prune differently
+        earlier = grid.state_dict()
+        try:
+            with team.together():
+                grid.grow()
+                self.optimiser.adopt()
+        except MemoryError:
+            grid.go_back(earlier)
+            self.optimiser.adopt()
+            self._may_grow = False
+            progress.note(f"Memory ran out, so the grid stays at {grid.cells} cells a side.")
+
+    def make_room(self, team: Team) -> str:
         if self.rays <= _FEWEST_RAYS:
             raise MemoryError
         self.data.photos.release()

@@ -24,22 +24,26 @@ class Optimiser:
 
     def average(self, team: Team, steps: int) -> None:
         """Make the gradients the mean over a batch of `steps`. Only the entries that some rank touched travel."""
-        gradients = [_gradient(values) for values in self._parameters.values()]
-        team.add_up([each for each in gradients if each.ndim != 2], [each for each in gradients if each.ndim == 2])
-        for gradient in gradients if steps > 1 else ():
+        heads = [_gradient(values) for name, values in self._parameters.items() if not _is_encoding(name)]
+        tables = [_gradient(values) for name, values in self._parameters.items() if _is_encoding(name)]
+        team.add_up(heads, tables)
+        for gradient in heads + tables if steps > 1 else ():
             gradient.div_(steps)
 
     def step(self, encoding_rate: float, head_rate: float, encoding_decay: float) -> None:
         for name, values in self._parameters.items():
-            rate, decay = (encoding_rate, encoding_decay) if "encoding" in name.split(".") else (head_rate, 0.0)
+            rate, decay = (encoding_rate, encoding_decay) if _is_encoding(name) else (head_rate, 0.0)
             first, second = self.moments[name]
             sparse_adam_step(values, _gradient(values), first, second, rate, decay)
 
     def forget(self) -> None:
         """Clear the gradients of a step that was not finished."""
-        self.adopt()
         for values in self._parameters.values():
             _gradient(values).zero_()
+
+
+def _is_encoding(name: str) -> bool:
+    return "encoding" in name.split(".")
 
 
 def _gradient(values: Tensor) -> Tensor:

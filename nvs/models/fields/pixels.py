@@ -14,6 +14,7 @@ from nvs.models.learning import TrainingSet
 from nvs.project.photos import Photo
 
 _POOL = {"cpu": 1 << 21, "cuda": 1 << 24}  # pixels drawn in one pass over the photos
+_MOST_POOLS = 8  # a larger batch shares that many pools' memory
 _MOST_PHOTOS = 200  # in one pass; each pass takes others, so its cost does not grow with the capture
 _GUIDED_SHARE = 0.08  # of the first pass's pixels, which are chosen for showing a sparse point
 _CELLS = 48  # along a photo's long side
@@ -40,31 +41,42 @@ class PixelPool:
     Each place in a batch has a pool of its own, so that a rank reads only the photos that its steps need.
     """
 
-    def __init__(self, data: TrainingSet, squares: Sequence[float], seed: int, lap: int = 0, dealt: int = 0) -> None:
+    def __init__(
+        self, data: TrainingSet, squares: Sequence[float], seed: int, lap: int = 0, dealt: int = 0, thrift: int = 1
+    ) -> None:
         """`squares` are the shares of the pixels that are means over squares with sides of 2, 4 and so on."""
         self._shares = {2 << power: share for power, share in enumerate(squares)}
         self._data, self._seed, self._lap, self._dealt = data, seed, lap, dealt
-        total = sum(view.camera.width * view.camera.height for view in data.photos.views)
+        self._thrift = thrift  # pools are this many times as small as usual
         self._photos = min(len(data.photos), _MOST_PHOTOS)
-        self._each = -(-min(total, _POOL[data.device.type]) // self._photos)
+        self._most = min(
+            sum(view.camera.width * view.camera.height for view in data.photos.views), _POOL[data.device.type]
+        )
         self.hand = 0  # how many were dealt last
         self._pools = {0: self._draw(0)}
 
     def state(self) -> list[int]:
         """The arguments, from the seed on, that make a pool go on as this one would."""
-        return [self._seed, self._lap, self._dealt]
+        return [self._seed, self._lap, self._dealt, self._thrift]
 
     @property
     def guides_left(self) -> float:
         """From 1 to 0 over the first pass, which alone has guides."""
-        return 1 - self._dealt / (self._each * self._photos) if self._lap == 0 and len(self._data.points) else 0.0
+        return 1 - self._dealt / self._size if self._lap == 0 and len(self._data.points) else 0.0
 
-    def deal(self, count: int) -> None:
-        """Move on to the next `count` pixels of every pool."""
-        self.hand = min(count, self._each * self._photos)
-        if self._dealt + self.hand > self._each * self._photos:
+    @property
+    def _size(self) -> int:
+        return -(-self._most // (self._thrift * self._photos)) * self._photos
+
+    def deal(self, count: int, places: int = 1, own: Sequence[int] = (0,)) -> None:
+        """Move on to the next `count` pixels in each of a batch's `places`, of which this rank takes its `own`."""
+        if (thrift := -(-places // _MOST_POOLS)) > self._thrift:
+            self._thrift, self._pools = thrift, {}
+        self.hand = min(count, self._size)
+        if self._dealt + self.hand > self._size:
             self._lap, self._dealt, self._pools = self._lap + 1, 0, {}
         self._dealt += self.hand
+        self._pools = {place: pool for place, pool in self._pools.items() if place in own}
 
     def pixels(self, place: int) -> Pixels:
         """Those last dealt, for that place in the batch."""
@@ -75,7 +87,7 @@ class PixelPool:
 
     def _draw(self, place: int) -> Tensor:
         """float32 [pixels, 11], with the columns in the order of `Pixels`."""
-        photos, device, each = self._data.photos, self._data.device, self._each
+        photos, device, each = self._data.photos, self._data.device, self._size // self._photos
         random = np.random.default_rng([self._seed, 2, self._lap, place])
         generator = torch.Generator(device).manual_seed(int(random.integers(2**62)))
         counts = {side: int(share * each) for side, share in self._shares.items()}

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from nvs.models.fields.constants import constant
 from nvs.models.fields.encodings import Encoding
 from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.warps import Warp
@@ -97,7 +98,7 @@ def multisamples(rays: Rays, samples: Samples) -> tuple[Tensor, Tensor]:
         turns = torch.arange(mean.numel(), device=mean.device).view_as(mean) % 2 / 2
     else:
         turns = 6 * torch.rand(mean.shape, generator=rays.dice, device=mean.device)
-    angles = (mean.new_tensor(_HEXAGON).view(shape) + turns) * (math.pi / 3)
+    angles = (constant(_HEXAGON, mean).view(shape) + turns) * (math.pi / 3)
     origins, along, first, second = (
         samples.spread(each)[:, None] for each in (rays.origins, rays.directions, *_across(rays.directions.detach()))
     )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nvs.models.fields.constants import constant
 from nvs.models.fields.grids import GrowingGrid, blend, corners
 
 _THINNEST = 0.2  # a vertex that has not gained this much density, nor has a neighbour that has, is pruned
@@ -72,11 +73,11 @@ class SparseVoxels(GrowingGrid):
         """The mean length of the slope, for a cell of a grid of 256, at some vertices. Missing neighbours add none."""
         own = torch.randint(len(self.densities), (_VARIATION_VERTICES,), generator=dice, device=self.rows.device)
         side, vertices = self.cells + 1, self._vertices.index_select(0, own)[:, None]
-        strides = vertices.new_tensor([1, side, side**2])
+        strides = constant((1, side, side**2), vertices)
         others = self.rows[torch.where(vertices // strides % side < self.cells, vertices + strides, vertices)]
         own = own.int()[:, None].expand(-1, 3)
         pairs = torch.stack([own, torch.where(others < 0, own, others)], 2).view(-1, 2)
-        signs = self.densities.new_tensor([-1, 1]).repeat(len(pairs), 1) * (self.cells / 256)
+        signs = constant((-1, 1), self.densities).repeat(len(pairs), 1) * (self.cells / 256)
         slopes = [blend(table, pairs, signs).view(len(own), 3, -1) for table in self._tables]
         lengths = [(each.square().sum(1) + 1e-9).sqrt().sum(1).mean() for each in slopes]
         return self.variation[0] * lengths[0] + self.variation[1] * lengths[1]

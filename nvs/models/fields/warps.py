@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nvs.models.fields.constants import constant
+
 Warp = Callable[[Tensor], tuple[Tensor, Tensor | float]]
 
 
@@ -47,7 +49,7 @@ class DeviceCoordinates:
     near: float
 
     def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        matrix = points.new_tensor(self.outlook)
+        matrix = constant(self.outlook, points)
         x, y, z = torch.addmm(matrix[:, 3:], matrix[:, :3], points.flatten(1)).view_as(points)
         nearness = (-z).clamp(min=self.near / 2).reciprocal()
         warped = torch.stack([0.5 + 0.5 * x * nearness, 0.5 + 0.5 * y * nearness, 1 - self.near * nearness])

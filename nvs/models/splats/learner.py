@@ -206,7 +206,7 @@ class SplatLearner:
         first = self.growth.first_count
         return min(int(first + (min(wanted, ceiling) - first) * grown), ceiling)
 
-    def make_room(self) -> str:
+    def make_room(self, team: Team) -> str:
         """The moments go first: that leaves room to work in, and Adam has them back within a few steps."""
         if self.growth.count <= FEWEST_SPLATS:
             raise MemoryError
@@ -214,6 +214,7 @@ class SplatLearner:
         self._pulls, self.moments = None, []
         self._ceiling = self.growth.count = max(FEWEST_SPLATS, int(_AFTER_SHORTAGE * self.growth.count))
         self._ceiling_told = True
+        team.copy_from_leader(self.model.table)  # the rank that ran out may have missed some of Adam's steps
         self.model.table = thinned(self.model.table, self._ceiling)
         self._forget_gradients()
         return f"Going on with at most {self._ceiling:,} splats."

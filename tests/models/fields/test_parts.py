@@ -56,7 +56,9 @@ def test_gaussians_and_multisamples_have_the_frustums_moments(near, far, dice):
     for rays in (RAY, Rays(RAY.origins, RAY.directions, RAY.spreads, dice)):
         six = multisamples(rays, between(near, far))[0].flatten(1).numpy()
         np.testing.assert_allclose(six.mean(1), drawn.mean(1), atol=3e-3)
-        np.testing.assert_allclose(np.cov(six, bias=True), np.cov(drawn), atol=0.05 * np.cov(drawn).max())
+        along = RAY.directions[:, 0].numpy()
+        spreads = [(np.var(along @ each), np.var(each, axis=1).sum() - np.var(along @ each)) for each in (six, drawn)]
+        np.testing.assert_allclose(*spreads, rtol=0.03)
 
 
 @pytest.mark.parametrize("axes", [AXES, icosahedral_axes()], ids=["plain", "off-axis"])
@@ -68,7 +70,7 @@ def test_the_integrated_encoding_is_the_mean_of_the_plain_one(axes):
         angles = np.concatenate([np.pi * 2**k * np.array(axes) @ (2 * points - 1) for k in range(6)])
         return np.concatenate([np.sin(angles), np.cos(angles)]).mean(1)
 
-    gaussian = np.random.default_rng(0).multivariate_normal(mean[:, 0], covariance[..., 0], 40_000).T
+    gaussian = np.random.default_rng(0).multivariate_normal(mean[:, 0].numpy(), covariance[..., 0].numpy(), 40_000).T
     np.testing.assert_allclose(found, mean_encoding(gaussian), atol=0.015)
     # A frustum has edges, so its spectrum rings where the Gaussian's is gone.
     assert np.abs(found - mean_encoding(points_in_frustum(2.0, 2.3, 50_000) / 4 + 0.5)).mean() < 0.03

@@ -42,6 +42,11 @@ class MipNerf360(Deep):
         sizes = replace(super().small(), frequencies=10, off_axis=False, proposal_layers=2, proposal_width=32)
         return replace(sizes, proposals=(32,), samples=16)
 
+    def for_surfaces(self) -> Self:
+        """Its loss of colour pulls about a thirtieth as hard as a squared one."""
+        usual = super().for_surfaces()
+        return replace(usual, normal_weight=usual.normal_weight / 30, stereo_weight=usual.stereo_weight / 30)
+
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
         stage, opacity = scenery.stage, Softplus(self.density_gain, -1)
         reading = OverGaussians(warps.contracted_gaussians)

@@ -77,7 +77,7 @@ class Nerf(Deep):
         return Parts(*fine, HierarchicalSampler(spacing, self.coarse, coarse, 1.0, self._refine, own=coarse))
 
     def _refine(self, edges: Tensor, weights: Tensor, jitter: Tensor) -> Tensor:
-        """The fine network sees the coarse samples too."""
+        """The fine network's intervals keep the coarse edges too."""
         return torch.cat([edges, resample(edges, weights, self.fine - 1, jitter, 1e-3)], 1).sort().values
 
 
