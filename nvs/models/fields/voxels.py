@@ -9,7 +9,6 @@ from torch.nn import functional
 from nvs.models.fields.constants import constant
 from nvs.models.fields.grids import GrowingGrid, blend, corners
 
-_THINNEST = 0.2  # a vertex that has not gained this much density, nor has a neighbour that has, is pruned
 _LEAST_KEPT = 0.02  # of the vertices, however short the run
 _VARIATION_VERTICES = 1 << 13  # looked at in a step
 _CHUNK = 1 << 18
@@ -30,10 +29,15 @@ class SparseVoxels(GrowingGrid):
         variation: tuple[float, float],
         hull: Tensor | None,
         first_density: float,
+        thinnest: float,
     ) -> None:
-        """`variation` weighs the total variation of density and of colour. It starts within any `hull` of cells."""
+        """`variation` weighs the total variation of density and of colour. It starts within any `hull` of cells.
+
+        A vertex is pruned unless it or a neighbour has gained `thinnest` in density.
+        """
         super().__init__(resolutions, milestones)
         self.terms, self.variation, self.first_density = terms, variation, first_density
+        self.thinnest = thinnest
         kept = torch.ones((self.cells + 1,) * 3, dtype=torch.bool, device="cpu")
         if hull is not None:
             kept = _grown(functional.adaptive_max_pool3d(hull[None].float().cpu(), [self.cells + 1] * 3)[0] > 0)
@@ -56,7 +60,7 @@ class SparseVoxels(GrowingGrid):
         """Prune, and then subdivide."""
         densities = self.densities[:, 0]
         least = densities.kthvalue(int((1 - _LEAST_KEPT) * len(densities)) or 1).values.clamp(
-            max=self.first_density + _THINNEST
+            max=self.first_density + self.thinnest
         )
         kept = _grown(self.kept.masked_scatter(self.kept, densities >= least)) & self.kept
         size = [cells + 1] * 3
@@ -70,7 +74,12 @@ class SparseVoxels(GrowingGrid):
         self._lay_out(stored["kept"].cpu())
 
     def penalty(self, dice: torch.Generator) -> Tensor:
-        """The mean length of the slope, for a cell of a grid of 256, at some vertices. Missing neighbours add none."""
+        """The mean length of the slope, for a cell of a grid of 256, at some vertices. Missing neighbours add none.
+
+        It guides the coarse grids, and would only blur the last.
+        """
+        if self.cells == self.resolutions[-1] != self.resolutions[0]:
+            return self.densities.new_zeros(())
         own = torch.randint(len(self.densities), (_VARIATION_VERTICES,), generator=dice, device=self.rows.device)
         side, vertices = self.cells + 1, self._vertices.index_select(0, own)[:, None]
         strides = constant((1, side, side**2), vertices)

@@ -171,7 +171,7 @@ def test_factors_are_their_dense_grid_before_and_after_upsampling(decomposition,
 
 
 def test_voxels_interpolate_and_keep_their_values_where_they_are_subdivided(dice):
-    voxels, points = SparseVoxels((8, 16), (0.5,), 1, (0, 0), None, 0.1), torch.rand(3, 2000, generator=dice)
+    voxels, points = SparseVoxels((8, 16), (0.5,), 1, (0, 0), None, 0.1, 0.2), torch.rand(3, 2000, generator=dice)
     volume = voxels.densities.detach().view(9, 9, 9)
     volume[1:4, 2:5, 5:8] = 1 + torch.rand(3, 3, 3, generator=dice)
     voxels.harmonics.detach().normal_(generator=dice)
@@ -188,7 +188,7 @@ def test_voxels_interpolate_and_keep_their_values_where_they_are_subdivided(dice
 
 
 def test_total_variation_is_the_mean_slope(dice):
-    voxels = SparseVoxels((4,), (), 1, (2.0, 0.0), None, 0.1)
+    voxels = SparseVoxels((4,), (), 1, (2.0, 0.0), None, 0.1, 0.2)
     volume = voxels.densities.detach().normal_(generator=dice).view(5, 5, 5).numpy()
     slopes = [
         math.dist([volume[tuple(np.minimum(at + step, 4))] for step in np.eye(3, dtype=int)], [volume[at]] * 3)
