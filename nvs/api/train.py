@@ -138,16 +138,7 @@ def train(
         appearance = parent.config.appearance if appearance is None else appearance
     inherited = _corrections_of(parent)
 
-    chosen = make_method(method or "splat", None if parent is None else parent.config.settings)
-    if size is not None:
-        check_choice("--size", size, ("small", "paper"))
-        if parent is not None or not isinstance(chosen, Shrinkable):
-            raise NvsError(f"{'A run from another' if parent else chosen.name} has only one size. Leave out --size.")
-    chosen = chosen.for_surfaces() if surface else chosen
-    if max_splats is not None:
-        if not isinstance(chosen, Capped):
-            raise NvsError(f"The method '{chosen.name}' has no splats. Leave out --max-splats.")
-        chosen = chosen.capped_at(max_splats)
+    chosen = _method(method, parent, size, surface, max_splats)
     with ExitStack() as stack:
         team, own_device = stack.enter_context(joined(opened.root, device, gpus))
         if not team.leads:
@@ -183,6 +174,21 @@ def train(
         run = create_run(opened, name, config)
         with only_writer(run):
             return _spend(run, learner, Adjustment(run, data, inherited), Spent(), team, address)
+
+
+def _method(method: str | None, parent: Run | None, size: str | None, surface: bool, max_splats: int | None) -> Method:
+    """Still at the paper's size, if it has several: the default one depends on the device."""
+    chosen = make_method(method or "splat", None if parent is None else parent.config.settings)
+    if size is not None:
+        check_choice("--size", size, ("small", "paper"))
+        if parent is not None or not isinstance(chosen, Shrinkable):
+            raise NvsError(f"{'A run from another' if parent else chosen.name} has only one size. Leave out --size.")
+    chosen = chosen.for_surfaces() if surface else chosen
+    if max_splats is not None:
+        if not isinstance(chosen, Capped):
+            raise NvsError(f"The method '{chosen.name}' has no splats. Leave out --max-splats.")
+        chosen = chosen.capped_at(max_splats)
+    return chosen
 
 
 def _resume(run: Run, device: str, gpus: int | None, address: Address | None) -> TrainResult:

@@ -20,6 +20,7 @@ class SparseVoxels(GrowingGrid):
     width = 1
     kept: Tensor  # bool [cells + 1] * 3, indexed [z, y, x]
     rows: Tensor  # int32, flat: each vertex's row in the tables, or -1
+    _vertices: Tensor  # int64: each row's vertex
 
     def __init__(
         self,
@@ -59,9 +60,8 @@ class SparseVoxels(GrowingGrid):
     def refine(self, cells: int) -> None:
         """Prune, and then subdivide."""
         densities = self.densities[:, 0]
-        least = densities.kthvalue(int((1 - _LEAST_KEPT) * len(densities)) or 1).values.clamp(
-            max=self.first_density + self.thinnest
-        )
+        densest = densities.kthvalue(int((1 - _LEAST_KEPT) * len(densities)) or 1).values
+        least = densest.clamp(max=self.first_density + self.thinnest)
         kept = _grown(self.kept.masked_scatter(self.kept, densities >= least)) & self.kept
         size = [cells + 1] * 3
         kept = functional.interpolate(kept[None, None].float(), size, mode="trilinear", align_corners=True)[0, 0] > 0.49
@@ -103,7 +103,6 @@ class SparseVoxels(GrowingGrid):
             harmonics = densities.new_zeros(len(vertices), 3 * self.terms)
         self.densities, self.harmonics = nn.Parameter(densities), nn.Parameter(harmonics)
         self.register_buffer("kept", kept)
-        self._vertices: Tensor
         self.register_buffer("rows", rows, persistent=False)
         self.register_buffer("_vertices", vertices, persistent=False)
 
