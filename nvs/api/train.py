@@ -259,5 +259,6 @@ def _result(run: Run, learner: Learner, outcome: Outcome, team: Team) -> TrainRe
 
 
 def _where(device: torch.device, team: Team) -> str:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    threads = torch.get_num_threads()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{threads} CPU thread{'s' * (threads > 1)}"
     return f"on {name}" if team.size == 1 else f"in {team.size} processes, each on {name}"

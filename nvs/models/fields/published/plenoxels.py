@@ -26,9 +26,12 @@ class Plenoxels(Plain, Gridded):
     milestones: tuple[float, ...] = (0.3,)  # of pruning and subdivision
     degree: int = 2
     variation: tuple[float, float] = (0.05, 0.2)  # the weights of total variation, for density and for colour
-    density_gain: float = 1000.0  # for a unit of the cube; it stands in for the density's far larger step size
-    pruned_below: float = 20.0  # density gained, for a unit of the cube
-    base_gain: float = 14.0  # likewise, for the colour that does not depend on direction
+    # Densities are kept in units in which they start at this. Then a step is a modest share of them in any scene, where
+    # a larger one would take them below zero, from where nothing brings them back.
+    first_value: float = 0.0128
+    pruned_below: float = 0.02  # gained since the start
+    first_density: float = 3.0
+    base_gain: float = 14.0  # how much faster the constant harmonic learns than the others
     rays: int | None = 5000
     rate: float = 0.003
     pixels_per_step: float = 0.0
@@ -41,11 +44,8 @@ class Plenoxels(Plain, Gridded):
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
         reading, (sampler, first_density) = AtPoints(warp_of(scenery.stage)), self.suited_sampler(scenery, generator)
-        terms, densities = (
-            (self.degree + 1) ** 2,
-            (first_density / self.density_gain, self.pruned_below / self.density_gain),
-        )
-        voxels = SparseVoxels(self.resolutions, self.milestones, terms, self.variation, scenery.hull, *densities)
-        opacity = Rectified(self.density_gain)
+        terms, values = (self.degree + 1) ** 2, (self.first_value, self.pruned_below)
+        voxels = SparseVoxels(self.resolutions, self.milestones, terms, self.variation, scenery.hull, *values)
+        opacity = Rectified(first_density / self.first_value)
         colour = SeparateColour(reading, voxels.colours, nn.Identity(), HarmonicColour(self.base_gain))
         return Parts(Density(reading, voxels, nn.Identity(), opacity), colour, sampler)
