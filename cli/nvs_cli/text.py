@@ -51,3 +51,11 @@ def _is_active(character: str) -> bool:
         unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
         or unicodedata.bidirectional(character) in _REORDERING
     )
+
+
+def holes_lines(share: float | None) -> list[str]:
+    if not share:
+        return []
+    return [
+        f"Holes, which no photo covers, make up {share:.2%} of the pictures. `nvs render --channel alpha` shows them."
+    ]

@@ -13,6 +13,8 @@ from nvs.evaluation.lpips import DEFAULT_WEIGHTS, Lpips
 from nvs.evaluation.scores import ViewScore, score_fitted_views, score_views
 from nvs.formats.files import write_json
 from nvs.formats.png import write_png
+from nvs.models.interface import Relightable
+from nvs.models.wrappers import HoleCount
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,11 @@ class FittedScores:
 class EvalResult:
     run: str
     split: str  # "test", or "train" if the run held nothing out
+    right_half: bool  # whether only that half of each view is scored
     psnr: float  # dB; this and ssim are means over the views
     ssim: float
     lpips: float | None  # the mean too, if it was asked for; lower is better
+    holes: float | None  # the share of a picture that the model has nothing for, if it can tell
     views: int
     per_view: list[ViewScore]
     fitted: FittedScores | None  # only for a run with corrected poses or appearance
@@ -44,11 +48,14 @@ def eval(
     project: str | Path | None = None,
     run: str | None = None,
     device: str = "auto",
+    right_half: bool = False,
     lpips: bool = False,
     lpips_weights: str | Path | None = None,
 ) -> EvalResult:
     """Score a run on its held-out views, or on its training views if it has none, and store the scores with it.
 
+    With `right_half`, only that half of each counts. So it is always for nerf-w's held-out views, whose appearances are
+    fitted to their left halves.
     `lpips` adds that measure, and needs the extra of the same name. `lpips_weights`, which implies it, is VGG16's name
     on the model hub or a folder with its model.safetensors; by default timm/vgg16.tv_in1k, downloaded once.
     """
@@ -60,19 +67,21 @@ def eval(
             "This run held no photos out, so these scores are for photos that it was trained on, and flatter it. "
             "To measure new views, train with --holdout 8."
         )
-    model_for = as_photographed(opened, model)
-    scores, fitted = score_views(model_for, views, network), None
+    half = "right" if right_half or (split == "test" and isinstance(model, Relightable)) else None
+    model_for, holes = as_photographed(opened, model), HoleCount()
+    scores, fitted = score_views(lambda view: holes.watching(model_for(view)), views, network, half), None
     if opened.corrections:
-        fitted_scores = score_fitted_views(model_for, views, scores, opened.project.has_alpha)
+        fitted_scores = score_fitted_views(model_for, views, scores, opened.project.has_alpha, half)
         fitted = FittedScores(*_means(fitted_scores), fitted_scores)
     mean_lpips = fmean(score.lpips for score in scores if score.lpips is not None) if network else None
     with writing(opened.folder):
         files = opened.metrics_path, opened.folder / "comparison.png", write_own_curves(opened)
-        result = EvalResult(opened.name, split, *_means(scores), mean_lpips, len(scores), scores, fitted, *files)
+        means = *_means(scores), mean_lpips, holes.mean
+        result = EvalResult(opened.name, split, bool(half), *means, len(scores), scores, fitted, *files)
         # No paths or names of folders: a project can be moved.
         figures = {key: value for key, value in asdict(result).items() if key != "run" and not isinstance(value, Path)}
         write_json(result.metrics, figures)
-        write_png(result.comparison, comparison_picture(model_for, views, scores))
+        write_png(result.comparison, comparison_picture(model_for, views, scores, half))
     return result
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nvs.api.arguments import MOST_COUNT, check_choice, check_count
+from nvs.api.conditions import stopped
 from nvs.api.cropping import choose_box
 from nvs.api.destinations import check_destination, writing
 from nvs.api.loading import load_run
@@ -68,6 +69,7 @@ def export_mesh(
     crop: bool = True,
     frame: str = "upright",
     gps: bool = False,
+    time: float | None = None,
 ) -> ExportMeshResult:
     """Write a run's surface to a .glb, .obj or .ply file, by default exports/RUN.glb, and a preview picture beside it.
 
@@ -80,6 +82,7 @@ def export_mesh(
     Without it, `crop` says whether to use the box that the viewer saved.
     `frame` is upright, for the axes customary in the format, or source, for a posed input's own coordinates.
     `gps` writes where on Earth the origin is into the file, which otherwise gives no place away.
+    `time` is when a scene that moves is meshed; by default at its first.
     """
     check_surface_options(frame, resolution, bounds)
     build, file_format = _method(method, level), _format_of(output)
@@ -100,7 +103,7 @@ def export_mesh(
 
     box = choose_box(opened.project, bounds, frame, crop)
     wishes = Wishes(resolution, box, faces or (_TEXTURED_FACES if textured else _PLAIN_FACES), watertight)
-    painter = surface_of(opened, model, build, wishes)
+    painter = surface_of(opened, stopped(model, time), build, wishes)
     mesh = painter.with_texture(texture_size) if textured else painter.with_vertex_colours()
     review = review_mesh(mesh, PhotoShots(opened.held_out_views or opened.training_views, opened.corrections))
     mesh = for_file(mesh, opened.project, frame, file_format.upright, gps)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nvs.api.conditions import stopped
 from nvs.api.cropping import choose_box
 from nvs.api.destinations import check_destination, writing
 from nvs.api.loading import load_run
@@ -37,6 +38,7 @@ def export_points(
     crop: bool = True,
     frame: str = "upright",
     gps: bool = False,
+    time: float | None = None,
 ) -> ExportPointsResult:
     """Write evenly spaced points of a run's surface, with colours and normals; by default exports/RUN-points.ply.
 
@@ -51,7 +53,7 @@ def export_points(
     check_destination(opened.project, output, is_folder=False)
 
     wishes = Wishes(resolution, choose_box(opened.project, bounds, frame, crop))
-    painter = surface_of(opened, model, mesh_by_tsdf, wishes)
+    painter = surface_of(opened, stopped(model, time), mesh_by_tsdf, wishes)
     mesh, surface = for_file(painter.with_vertex_colours(), opened.project, frame, np.eye(4), gps), painter.surface
     with writing(output):
         write_ply(output, mesh, as_points=True)

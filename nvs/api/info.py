@@ -25,6 +25,7 @@ class RunSummary:
     state: RunState  # outdated: the project's cameras have changed since
     budget: str
     held_out: int  # views
+    right_half: bool  # whether the scores are of that half of each view
     psnr: float | None  # from `eval`; of training views if nothing was held out
     ssim: float | None
     lpips: float | None
@@ -104,6 +105,7 @@ def _summarise_run(run: Run) -> RunSummary:
         state=_state(run),
         budget=str(Budget(config.steps, config.seconds)),
         held_out=len(config.held_out),
+        right_half=bool(scores.get("right_half")),
         psnr=scores.get("psnr"),
         ssim=scores.get("ssim"),
         lpips=scores.get("lpips"),
@@ -126,7 +128,7 @@ def _scores(run: Run) -> dict[str, float]:
         stored = _mapping(read_json(run.metrics_path))
     except NvsError:
         return {}
-    return {name: value for name, value in stored.items() if isinstance(value, float)}
+    return {name: value for name, value in stored.items() if isinstance(value, float | bool)}
 
 
 def _mapping(value: object) -> dict[str, Any]:

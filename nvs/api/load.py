@@ -1,6 +1,6 @@
 """`nvs.load`: a trained model in memory, to draw from any camera."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from nvs.api.arguments import check_count, check_number
+from nvs.api.conditions import lit
 from nvs.api.loading import load_run
 from nvs.api.subjects import Subject, check_one_subject
 from nvs.errors import NvsError
@@ -17,6 +18,7 @@ from nvs.formats.camera_path import MAX_SIDE
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import transform_poses
 from nvs.models.interface import Model, Viewpoint
+from nvs.project.runs import Run
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +37,11 @@ class Picture:
 class Scene:
     """What `nvs.load` returns. Its frame has Z up, and for a run it is the project frame."""
 
-    def __init__(self, model: Model, cameras: Mapping[str, Camera], from_source: np.ndarray) -> None:
+    def __init__(
+        self, model: Model, cameras: Mapping[str, Camera], from_source: np.ndarray, run: Run | None = None
+    ) -> None:
         self.cameras = dict(cameras)  # by photo, as the run refined them; for a splat file, "0", "1" and so on
-        self._model, self._from_source = model, from_source
+        self._model, self._from_source, self._run = model, from_source, run
 
     def from_source(self, camera: Camera) -> Camera:
         """Carry a camera here from a posed input's own coordinates, or from the splat file's."""
@@ -50,12 +54,18 @@ class Scene:
         geometry: bool = False,
         background: tuple[float, float, float] | None = None,
         time: float | None = None,
+        appearance: str | Sequence[str] | None = None,
+        blend: float | None = None,
     ) -> Picture:
-        """Depth and normals come only with `geometry`. `background` is RGB from 0 to 1; by default the model's own."""
+        """Depth and normals come only with `geometry`. `background` is RGB from 0 to 1; by default the model's own.
+
+        `time` is for a scene that moves. `appearance` and `blend` are as for `nvs.render`.
+        """
         if background is not None:
             red, green, blue = _numbers(background, (3,), "The background must be red, green and blue, from 0 to 1.")
             background = float(red), float(green), float(blue)
-        drawn = self._model.render(Viewpoint(_checked(camera), time, background), geometry=geometry)
+        (viewpoint,) = lit([Viewpoint(_checked(camera), time, background)], self._run, self._model, appearance, blend)
+        drawn = self._model.render(viewpoint, geometry=geometry)
         rgb, alpha = _array(drawn.colour), _array(drawn.alpha)
         rgb.clip(0, 1, out=rgb)
         if drawn.geometry is None:
@@ -80,7 +90,7 @@ def load(
     opened, model = load_run(project, run, device)
     corrections = opened.corrections
     cameras = {view.name: corrections.moved(view).camera for view in opened.project.views}
-    return Scene(model, cameras, opened.project.source_to_project)
+    return Scene(model, cameras, opened.project.source_to_project, opened)
 
 
 def _checked(camera: Camera) -> Camera:

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nvs import progress
+from nvs.evaluation.halves import appearance_by_left_half
 from nvs.kernels.devices import choose_device
-from nvs.models.interface import Model
+from nvs.models.interface import Model, Relightable
 from nvs.models.looks import photographed
+from nvs.models.wrappers import InAppearance
 from nvs.project.directory import open_project
 from nvs.project.runs import Run, open_run
 from nvs.project.views import View
@@ -21,6 +23,20 @@ def load_run(project: str | Path | None, run: str | None, device: str) -> tuple[
 
 
 def as_photographed(run: Run, model: Model) -> Callable[[View], Model]:
-    """For each of the run's views, the model with the exposure and vignetting that the run found for it, if any."""
-    corrections = run.corrections
-    return lambda view: photographed(model, corrections.look(view), run.project.has_alpha)
+    """For each of the run's views, the model with the exposure, vignetting and appearance that the run has for it.
+
+    A held-out view's appearance is fitted to the left half of its photo.
+    """
+    corrections, found = run.corrections, {}
+    if isinstance(model, Relightable):
+        found = dict(zip((view.name for view in run.training_views), model.appearances, strict=True))
+
+    def model_for(view: View) -> Model:
+        look, shown = corrections.look(view), model
+        if isinstance(model, Relightable):
+            if view.name not in found:
+                found[view.name] = appearance_by_left_half(model, view, look)
+            shown = InAppearance(model, found[view.name])
+        return photographed(shown, look, run.project.has_alpha)
+
+    return model_for

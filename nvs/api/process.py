@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from nvs import __version__, progress
-from nvs.api.arguments import check_choice, check_count
+from nvs.api.arguments import check_choice, check_count, check_number
 from nvs.capture.assemble import assemble
 from nvs.capture.estimation import LARGEST_SEARCH, estimate_poses
 from nvs.capture.masks import attach_masks
@@ -15,6 +15,7 @@ from nvs.capture.placement import parse_up
 from nvs.capture.report import by_reason
 from nvs.capture.shots import Capture, Optics, some_of
 from nvs.capture.sources import FEWEST_PHOTOS, MOST_PHOTOS, list_files, read_source
+from nvs.capture.unposed import drop_poses, stands_still
 from nvs.capture.video import add_frames, keep_frames
 from nvs.errors import NvsError
 from nvs.formats.pictures import decoding_photos
@@ -30,6 +31,7 @@ class ProcessResult:
     project: Path
     kind: str  # photos, video, colmap, transforms, blender, llff or dtu
     views: int
+    has_poses: bool
     points: int
     width: int  # of the largest picture
     height: int
@@ -48,6 +50,8 @@ class _Options:
     lens: Any  # Optics, or None
     up: str | None
     frames: int | None
+    poses: bool = True
+    fov: float | None = None
 
     def __post_init__(self) -> None:
         check_count("--max-size", self.max_size, SMALLEST_SIZE, LARGEST_SIZE)
@@ -55,6 +59,14 @@ class _Options:
             check_choice("--lens", self.lens, get_args(Optics))
         if self.frames is not None:
             check_count("--frames", self.frames, FEWEST_PHOTOS, MOST_PHOTOS)
+        if self.fov is not None:
+            check_number("--fov", self.fov, 1, 150)
+            if self.poses:
+                raise NvsError(
+                    "--fov goes with --no-poses. Otherwise the lens is found along with the poses: leave it out."
+                )
+        if self.up is not None and not self.poses:
+            raise NvsError("With --no-poses, up is the top of the photos. Leave out --up.")
 
 
 def process(
@@ -67,6 +79,8 @@ def process(
     lens: str | None = None,
     up: str | None = None,
     frames: int | None = None,
+    poses: bool = True,
+    fov: float | None = None,
     force: bool = False,
 ) -> ProcessResult:
     """Make a project: upright, undistorted pictures with their cameras, and sparse points.
@@ -82,13 +96,15 @@ def process(
         up: An axis such as "z" or "-y", or a vector such as "0,1,1": in a posed source's frame, else in the one that
             the project gets without it. Or "top" or "back", for that side of the cameras.
         frames: How many to take from a video. By default it follows the motion.
+        poses: If false, none are estimated or imported: `train` finds them, for photos that all face about one way.
+        fov: Then, the degrees that the photos span on their long side. By default, what they or the source say.
         force: Replace the pictures and cameras of an existing project. Its runs, renders and exports are kept.
 
     Raises:
         NvsError: If the source cannot be used, or the project cannot be written. Where the source is not at fault, and
             after Ctrl-C or a kill, the same call goes on from the last stage that was finished.
     """
-    source, root, options = Path(source), locate_project(project), _Options(max_size, lens, up, frames)
+    source, root, options = Path(source), locate_project(project), _Options(max_size, lens, up, frames, poses, fov)
     direction, mask_folders = None if up is None else parse_up(up), _paths(masks, object_masks)
     try:
         with decoding_photos():
@@ -106,6 +122,9 @@ def process(
                     _protect_source(capture, source, root)
                 if capture.needs_poses:
                     choose_optics(capture, options.lens)
+                if not poses or stands_still(capture):
+                    drop_poses(capture, fov)
+                elif capture.needs_poses:
                     estimate_poses(capture, draft.scratch)
                 assemble(capture, source, draft, max_size, direction, origin)
     except OSError as error:
@@ -121,6 +140,7 @@ def process(
         project=root,
         kind=capture.kind,
         views=len(made.views),
+        has_poses=made.has_poses,
         points=len(capture.points),
         width=largest.width,
         height=largest.height,

@@ -1,7 +1,7 @@
 """`nvs render`: a video or pictures of a trained run, or of a splat file."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from nvs import progress
 from nvs.api.arguments import check_choice
+from nvs.api.conditions import Times, lit, timed
 from nvs.api.destinations import check_destination, writing
 from nvs.api.loading import as_photographed, load_run
 from nvs.api.routes import SPLITS, Route, Shots, plan
@@ -19,6 +20,7 @@ from nvs.formats.camera_path import CameraPath, write_camera_path
 from nvs.formats.video import write_video
 from nvs.geometry.keyframes import Keyframe
 from nvs.geometry.paths import reframed, typical_camera
+from nvs.models.wrappers import HoleCount
 from nvs.rendering.folders import frame_names, frames_in, write_pictures
 from nvs.rendering.pictures import CHANNELS, colour_picture
 from nvs.rendering.raw_depth import write_raw_depth
@@ -39,6 +41,7 @@ class RenderResult:
     width: int  # of the first frame
     height: int
     fps: float
+    holes: float | None  # the share of a picture that the model has nothing for, if it can tell
 
 
 def render(
@@ -56,13 +59,16 @@ def render(
     fps: float | None = None,
     radius: float | None = None,
     height: float | None = None,
+    time: Times = None,
+    appearance: str | Sequence[str] | None = None,
+    blend: float | None = None,
     path_frame: str | Path = "project",
     dataparser: str | Path | None = None,
     up: str | None = None,
 ) -> RenderResult:
     """Render a run, or the splat `file`, along a camera path.
 
-    path        orbit, spiral or interpolate; train or test for the photos' own cameras; or a camera_path.json.
+    path        orbit, spiral, interpolate or still; train or test for the photos' own cameras; or a camera_path.json.
     output      An .mp4 or .gif, a folder for pictures, or a .json to save the path and render nothing. By default
                 it lies in the project's renders/, or for a `file` in the current folder.
     channel     rgb, depth, normal or alpha; or raw-depth, for a folder of .npy arrays.
@@ -71,6 +77,9 @@ def render(
                 Any two set the third. `duration` is seconds, or text such as "90s".
     radius      For orbit and spiral: a factor on the camera's distance from what it looks at.
     height      For those too: how far to raise the camera, as a share of that distance.
+    time        In a scene that moves: one time, or (from, to). By default the path's own, or else a sweep of all.
+    appearance  For nerf-w: a training photo's name, for its light; or several, to pass from each to the next.
+    blend       Stay at this place among those, from 0 at the first to 1 at the last.
     path_frame  The coordinates of the path file: project, source, or the source's transforms.json for those before
                 its applied_transform.
     dataparser  nerfstudio's dataparser_transforms.json, which leads from there to the frame of its viewer.
@@ -92,6 +101,8 @@ def render(
     check_destination(home, output, is_folder=kind == _FOLDER)
 
     shots = plan(route, subject, gif.USUAL_RATE if kind == _GIF else None)
+    viewpoints = lit(timed(shots.viewpoints, subject.model, time), subject.run, subject.model, appearance, blend)
+    shots, holes = replace(shots, viewpoints=viewpoints), HoleCount()
     if kind != _FOLDER and size is None:
         shots = _at_one_size(shots, gif.USUAL_SIDE if kind == _GIF else None)
     count, size = len(shots.viewpoints), (shots.viewpoints[0].camera.width, shots.viewpoints[0].camera.height)
@@ -100,12 +111,13 @@ def render(
             to_file = np.eye(4) if route.is_file else np.linalg.inv(route.file_to_scene(subject))
             write_camera_path(output, _as_path(shots, size).transformed(to_file))
         elif kind == _MP4:
-            size = write_video(output, _pictures(subject, shots, channel), size, shots.fps)
+            size = write_video(output, _pictures(subject, shots, channel, holes), size, shots.fps)
         elif kind == _GIF:
-            gif.write_gif(output, _pictures(subject, shots, channel), count, size, shots.fps)
+            gif.write_gif(output, _pictures(subject, shots, channel, holes), count, size, shots.fps)
         else:
-            _fill_folder(output, subject, shots, channel)
-    return RenderResult(subject.run.name if subject.run else None, str(path), channel, output, count, *size, shots.fps)
+            _fill_folder(output, subject, shots, channel, holes)
+    run = subject.run.name if subject.run else None
+    return RenderResult(run, str(path), channel, output, count, *size, shots.fps, holes.mean)
 
 
 def _kind_of_output(output: str | Path | None, route: Route, channel: str) -> str:
@@ -133,24 +145,27 @@ def _at_one_size(shots: Shots, longest: int | None) -> Shots:
     return replace(shots, viewpoints=viewpoints)
 
 
-def _pictures(subject: Subject, shots: Shots, channel: str) -> Iterator[np.ndarray]:
+def _pictures(subject: Subject, shots: Shots, channel: str, holes: HoleCount) -> Iterator[np.ndarray]:
     in_turn = progress.track("Rendering", shots.viewpoints)
-    if subject.run and shots.views and channel == "rgb":  # the pictures that `eval` scores
+    # These are the pictures that `eval` scores, unless an appearance was chosen.
+    if subject.run and shots.views and channel == "rgb" and shots.viewpoints[0].appearance is None:
         models = map(as_photographed(subject.run, subject.model), shots.views)
-        return (colour_picture(next(models), viewpoint) for viewpoint in in_turn)
-    return map(CHANNELS[channel](subject.model, shots.viewpoints), in_turn)
+        return (colour_picture(holes.watching(next(models)), viewpoint) for viewpoint in in_turn)
+    return map(CHANNELS[channel](holes.watching(subject.model), shots.viewpoints), in_turn)
 
 
-def _fill_folder(folder: Path, subject: Subject, shots: Shots, channel: str) -> None:
+def _fill_folder(folder: Path, subject: Subject, shots: Shots, channel: str, holes: HoleCount) -> None:
     names = [str(PurePosixPath(view.name).with_suffix(".png")) for view in shots.views]
     # A picture's own path can lead from a harmless folder into one that is not.
     for inner in {(folder / name).parent for name in names}:
         check_destination(subject.run.project if subject.run else None, inner, is_folder=True)
     names = names or frame_names(len(shots.viewpoints))
     if channel == _RAW_DEPTH:
-        write_raw_depth(folder, names, subject.model, shots.viewpoints)
+        write_raw_depth(folder, names, holes.watching(subject.model), shots.viewpoints)
     else:
-        write_pictures(folder, names, _pictures(subject, shots, channel), [] if shots.views else frames_in(folder))
+        write_pictures(
+            folder, names, _pictures(subject, shots, channel, holes), [] if shots.views else frames_in(folder)
+        )
 
 
 def _as_path(shots: Shots, size: tuple[int, int]) -> CameraPath:

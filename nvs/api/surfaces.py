@@ -12,10 +12,10 @@ from nvs.errors import NvsError
 from nvs.formats.mesh import Mesh
 from nvs.meshing.finishing import Reconstruction
 from nvs.meshing.painting import Painter
-from nvs.meshing.shots import PhotoShots
+from nvs.meshing.shots import PhotoShots, RenderedShots
 from nvs.meshing.sightings import MAX_RESOLUTION, MIN_RESOLUTION, Wishes
 from nvs.meshing.tsdf import TooMuchSurface
-from nvs.models.interface import Model
+from nvs.models.interface import Model, Moving, Relightable
 from nvs.project.directory import Project
 from nvs.project.runs import Run
 
@@ -45,6 +45,8 @@ def surface_of(run: Run, model: Model, method: Callable[..., Reconstruction], wi
             progress.note(f"The free memory limits the resolution to {shortage.fits}.")
             continue
         if wishes.faces is None or len(surface.faces) <= wishes.faces:
+            if isinstance(model, Moving | Relightable):
+                return Painter(surface, model, RenderedShots(surface.views, model))
             return Painter(surface, model, PhotoShots(surface.views, run.corrections))
         if surface.resolution == MIN_RESOLUTION:
             raise NvsError(f"This scene is too intricate for so few faces. Try --faces {len(surface.faces)}.")

@@ -9,10 +9,11 @@ from pathlib import Path
 import torch
 
 from nvs import progress
-from nvs.api.arguments import MOST_COUNT, check_choice, check_count
+from nvs.api.arguments import MOST_COUNT, check_count
+from nvs.api.method_choice import choose_method, settle_corrections
 from nvs.api.watching import viewer_address, watched
 from nvs.errors import NvsError
-from nvs.models.learning import Capped, Learner, Method, Shrinkable, TrainingSet
+from nvs.models.learning import Learner, Method, Shrinkable, TrainingSet
 from nvs.models.methods import make_method
 from nvs.models.team import Team
 from nvs.project.corrections import Corrections
@@ -76,7 +77,7 @@ def train(
 ) -> TrainResult:
     """Fit a model to the project's photos, as a new run.
 
-    method    "splat" unless `from_run` used another. `nvs.methods()` lists them.
+    method    "splat" unless `from_run` used another, or "barf" in a project without poses. See `nvs.methods()`.
     size      Of a published method: "paper", the default on a GPU, or "small", the default on a CPU.
     time      The training loop's budget: seconds, or text such as "90s" or "5m".
     steps     The budget in steps instead. With the same `seed` (default 0), this repeats exactly on the CPU.
@@ -138,7 +139,13 @@ def train(
         appearance = parent.config.appearance if appearance is None else appearance
     inherited = _corrections_of(parent)
 
-    chosen = _method(method, parent, size, surface, max_splats)
+    chosen = choose_method(opened, method, parent, size, surface, max_splats)
+    refine_poses, appearance = settle_corrections(opened, chosen, refine_poses, appearance)
+    if not chosen.traits.takes_steps:
+        if parent is not None or gpus not in (None, 1):
+            raise NvsError(f"{chosen.name} does no training, so leave out {'--from' if parent else '--gpus'}.")
+        progress.note(f"{chosen.name} needs no training, so it takes no steps and has no budget.")
+        steps, seconds = 0, None
     with ExitStack() as stack:
         team, own_device = stack.enter_context(joined(opened.root, device, gpus))
         if not team.leads:
@@ -149,9 +156,9 @@ def train(
         data = stack.enter_context(training_set(opened, held_out, own_device))
         if steps is None and seconds is None:
             seconds = chosen.default_seconds(data)
-        progress.note(
-            f"Training for {Budget(steps, seconds)} on {len(data.photos)} photos, {_where(own_device, team)}."
-        )
+        if chosen.traits.takes_steps:
+            budget = Budget(steps, seconds)
+            progress.note(f"Training for {budget} on {len(data.photos)} photos, {_where(own_device, team)}.")
         with ThreadPoolExecutor(1) as aside:  # loading the kernels leaves the other cores idle
             corrections = aside.submit(choose_corrections, opened, data, refine_poses, appearance)
             learner = _start(chosen, data, seed or 0, parent)
@@ -174,21 +181,6 @@ def train(
         run = create_run(opened, name, config)
         with only_writer(run):
             return _spend(run, learner, Adjustment(run, data, inherited), Spent(), team, address)
-
-
-def _method(method: str | None, parent: Run | None, size: str | None, surface: bool, max_splats: int | None) -> Method:
-    """Still at the paper's size, if it has several: the default one depends on the device."""
-    chosen = make_method(method or "splat", None if parent is None else parent.config.settings)
-    if size is not None:
-        check_choice("--size", size, ("small", "paper"))
-        if parent is not None or not isinstance(chosen, Shrinkable):
-            raise NvsError(f"{'A run from another' if parent else chosen.name} has only one size. Leave out --size.")
-    chosen = chosen.for_surfaces() if surface else chosen
-    if max_splats is not None:
-        if not isinstance(chosen, Capped):
-            raise NvsError(f"The method '{chosen.name}' has no splats. Leave out --max-splats.")
-        chosen = chosen.capped_at(max_splats)
-    return chosen
 
 
 def _resume(run: Run, device: str, gpus: int | None, address: Address | None) -> TrainResult:

@@ -43,7 +43,7 @@ def assemble(
     shots = [shot for shot, (own, _) in zip(capture.shots, written, strict=True) for _ in own]
     views = [view for own, _ in written for view in own]
     # A Blender scene's outlines give training a denser start than its features would, and its frame is settled.
-    if capture.kind != "blender" and not len(capture.points):
+    if capture.has_poses and capture.kind != "blender" and not len(capture.points):
         _find_points(capture, views)
 
     placement = place(capture, shots, np.stack([view.camera.pose for view in views]), up)
@@ -69,6 +69,7 @@ def assemble(
         "source_to_project": (np.eye(4) if capture.needs_poses else to_project).tolist(),
         "gps_origin": placement.gps_origin,
         "has_alpha": any(has_alpha for _, has_alpha in written),
+        "has_poses": capture.has_poses,
     }
     draft.publish(views, points, capture.colours, manifest)
 

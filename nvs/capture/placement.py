@@ -58,7 +58,7 @@ def leave_out_strays(capture: Capture) -> None:
 
 def place(capture: Capture, shots: list[Shot], poses: np.ndarray, up: Up | None) -> Placement:
     """`poses` [N, 4, 4] are those of the views, and `shots` what each was made from."""
-    if up is None and capture.kind == "blender":
+    if not capture.has_poses or (up is None and capture.kind == "blender"):
         return Placement(np.eye(4))
     if isinstance(up, str):
         mean = poses[:, :3, _CAMERA_AXES[up]].mean(0)

@@ -72,6 +72,7 @@ class Capture:
     colours: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.uint8))
     reprojection_error: float | None = None  # the mean in pixels, where nvs found the points
     estimated: SparseModel | None = None  # where nvs found the poses; its images are named as the shots are
+    has_poses: bool = True  # if not, the shots all have one pose, for training to start from
 
     @property
     def needs_poses(self) -> bool:

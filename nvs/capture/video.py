@@ -22,7 +22,13 @@ def add_frames(capture: Capture, scratch: Path, count: int | None, long_side: in
     """Choose `count` frames, or as many as the motion calls for, and save them in `scratch`."""
     folder = made_once(scratch / "frames", lambda folder: _save_frames(capture.videos, folder, count, long_side))
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.jpg")}
-    capture.shots = [Shot(name, paths[name], read_info(paths[name])) for name in sorted(paths, key=natural_order)]
+    names = sorted(paths, key=natural_order)
+    numbers = np.array([int(paths[name].stem.removeprefix("frame_")) for name in names])
+    times = (numbers - numbers.min()) / max(np.ptp(numbers), 1)
+    capture.shots = [  # nothing says how the times of several videos relate
+        Shot(name, paths[name], read_info(paths[name]), time=time if len(capture.videos) == 1 else None)
+        for name, time in zip(names, times.tolist(), strict=True)
+    ]
 
 
 def keep_frames(capture: Capture, folder: Path) -> None:

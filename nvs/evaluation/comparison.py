@@ -14,7 +14,9 @@ _CAPTION = 26
 _FULL_ERROR = 0.25  # the error that gets the brightest colour
 
 
-def comparison_picture(model_for: ModelFor, views: Sequence[View], scores: Sequence[ViewScore]) -> np.ndarray:
+def comparison_picture(
+    model_for: ModelFor, views: Sequence[View], scores: Sequence[ViewScore], half: str | None
+) -> np.ndarray:
     """uint8 [H, W, 3]."""
     by_name = {view.name: view for view in views}
     ranked = sorted(scores, key=lambda score: score.psnr)
@@ -24,7 +26,7 @@ def comparison_picture(model_for: ModelFor, views: Sequence[View], scores: Seque
         score = ranked[rank]
         caption = f"photo | render | error      {label}: {score.psnr:.2f} dB, SSIM {score.ssim:.3f}      {score.name}"
         view = by_name[score.name]
-        rows.append(_row(*read_pair(model_for(view), view), caption))
+        rows.append(_row(*read_pair(model_for(view), view, half), caption))
     width = max(row.shape[1] for row in rows)
     return np.vstack([np.pad(row, ((0, 0), (0, width - row.shape[1]), (0, 0))) for row in rows])
 

@@ -59,6 +59,13 @@ class Camera:
         lens = np.array([[self.fx, 0, -self.cx], [0, -self.fy, -self.cy], [0, 0, -1]])
         return lens @ np.linalg.inv(self.pose)[:3]
 
+    def transfer(self, other: "Camera") -> np.ndarray:
+        """[3, 4], from a pixel and its nearness (x, y, 1, 1 / depth) to the other's (x, y, 1) times depth there / here."""
+        projection = other.projection()
+        return np.column_stack(
+            [projection[:, :3] @ np.linalg.inv(self.projection()[:, :3]), projection @ [*self.position, 1]]
+        )
+
     def sees(self, points: np.ndarray) -> np.ndarray:
         """Whether each world point [..., 3] is in front of the camera and inside its picture."""
         pixels, depth = self.project(points)

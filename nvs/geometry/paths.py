@@ -11,6 +11,7 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 from scipy.spatial.transform import Rotation
 
+from nvs.geometry import neighbours
 from nvs.geometry.camera import Camera
 
 UP = np.array([0.0, 0.0, 1.0])
@@ -49,7 +50,7 @@ def most_varied(poses: np.ndarray, distance: float, count: int) -> list[int]:
     """The sorted indices of up to `count` of the poses [N, 4, 4], each as unlike the others as can be."""
     if len(poses) <= count:
         return list(range(len(poses)))
-    places = _places(poses, distance)
+    places = neighbours.places(poses, distance)
     gaps, chosen = np.full(len(poses), np.inf), []
     for _ in range(count):
         chosen.append(int(gaps.argmax()))
@@ -58,17 +59,23 @@ def most_varied(poses: np.ndarray, distance: float, count: int) -> list[int]:
     return sorted(chosen)
 
 
+def middlemost(poses: np.ndarray, distance: float) -> np.ndarray:
+    """The one of the poses [N, 4, 4] that is most like the others."""
+    places = neighbours.places(poses, distance)
+    return poses[_apart(places, places.mean(0)).argmin()]
+
+
 def visiting_order(poses: np.ndarray, distance: float) -> np.ndarray:
     """The poses' own order where it follows the photographer; where it jumps about, a short tour of them."""
-    places = _places(poses, distance)
+    places = neighbours.places(poses, distance)
     given, tour = np.arange(len(poses)), _short_tour(places)
     return given if _steps(places).sum() <= 2 * _steps(places[tour]).sum() else tour
 
 
 def interpolate(poses: np.ndarray, distance: float, frames: int | None = None) -> np.ndarray:
     """[frames, 4, 4] through the poses [N, 4, 4] at an even pace. Without `frames`, as many as make it a calm one."""
-    poses = poses[np.append(True, _steps(_places(poses, distance)) > 1e-6)]
-    knots = np.append(0, _steps(_places(poses, distance)).cumsum())
+    poses = poses[np.append(True, _steps(neighbours.places(poses, distance)) > 1e-6)]
+    knots = np.append(0, _steps(neighbours.places(poses, distance)).cumsum())
     frames = frames or int(np.clip(knots[-1] / _RADIANS_PER_FRAME, _FEWEST_FRAMES, _MOST_FRAMES))
     if len(poses) == 1:
         return poses.repeat(frames, axis=0)
@@ -84,13 +91,8 @@ def interpolate(poses: np.ndarray, distance: float, frames: int | None = None) -
         return result
 
     times = np.linspace(0, knots[-1], 32 * len(poses))
-    travelled = np.append(0, _steps(_places(sample(times), distance)).cumsum())
+    travelled = np.append(0, _steps(neighbours.places(sample(times), distance)).cumsum())
     return sample(np.interp(np.linspace(0, travelled[-1], frames), travelled, times))
-
-
-def _places(poses: np.ndarray, distance: float) -> np.ndarray:
-    """[N, 12] points that lie as far apart as the poses' pictures differ, in about radians."""
-    return np.hstack([poses[:, :3, 3] / distance, poses[:, :3, :3].reshape(-1, 9) / np.sqrt(2)])
 
 
 def _apart(places: np.ndarray, others: np.ndarray) -> np.ndarray:

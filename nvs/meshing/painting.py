@@ -12,7 +12,7 @@ from nvs.meshing.atlas import texel_points, unwrap
 from nvs.meshing.drawing import draw
 from nvs.meshing.finishing import Reconstruction
 from nvs.meshing.gathering import Gathering
-from nvs.meshing.shots import PhotoShots, cameras_all_round, model_shot
+from nvs.meshing.shots import PhotoShots, RenderedShots, cameras_all_round, model_shot
 from nvs.models.interface import Model
 
 _MOST_DONORS = 200_000
@@ -22,7 +22,7 @@ _MOST_DONORS = 200_000
 class Painter:
     surface: Reconstruction
     model: Model
-    photos: PhotoShots
+    photos: PhotoShots | RenderedShots
 
     def with_vertex_colours(self) -> Mesh:
         vertices, faces = self.surface.vertices, self.surface.faces

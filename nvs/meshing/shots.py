@@ -10,7 +10,7 @@ import torch
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
 from nvs.models.interface import Model, Viewpoint
-from nvs.models.looks import gains, squared_radii
+from nvs.models.looks import look_gains
 from nvs.project.corrections import Corrections
 from nvs.project.photos import Photos
 from nvs.project.views import View
@@ -20,6 +20,7 @@ from nvs.resources import free_host_memory
 _CPU = torch.device("cpu")
 _CACHE = 512 * 2**20  # bytes
 _MODEL_SIDE = 384  # pixels
+_MOST_RENDERED = 12e6  # pixels, in place of all photos together
 _AGREEMENT = 0.02  # of the depth
 
 
@@ -46,11 +47,25 @@ class PhotoShots:
         photo = self._photos.get(index, scale)
         planes = photo.pixels.numpy() * np.float32(1 / 255)
         if (look := self._corrections.look(self.views[index])) is not None:
-            log_gains, vignetting = (torch.tensor(part, device=_CPU) for part in (look.log_gains, look.vignetting))
-            planes[:3] /= gains(log_gains[:, None, None], vignetting, squared_radii(photo.camera, _CPU)).numpy()
+            planes[:3] /= look_gains(look, photo.camera, _CPU).numpy()
         alpha = planes[3] if len(planes) == 4 else np.ones_like(planes[0])
         kept = np.ones(alpha.shape, bool) if photo.mask is None else photo.mask.numpy()
         return Shot(photo.camera, np.stack(list(planes[:3]), -1), alpha, kept)
+
+
+class RenderedShots:
+    """The model's pictures from the photos' cameras, where the photos themselves differ in their light or their time."""
+
+    def __init__(self, views: Sequence[View], model: Model) -> None:
+        self.views, self._model = views, model
+
+    def expect(self, index: int, scale: float) -> None:
+        pass
+
+    def get(self, index: int, scale: float = 1.0) -> Shot:
+        cameras = [view.camera for view in self.views]
+        affordable = (_MOST_RENDERED / sum(camera.width * camera.height for camera in cameras)) ** 0.5
+        return model_shot(self._model, cameras[index].scaled(min(scale, affordable)))
 
 
 def cameras_all_round(vertices: np.ndarray, views: Sequence[View]) -> list[Camera]:
@@ -67,9 +82,11 @@ def cameras_all_round(vertices: np.ndarray, views: Sequence[View]) -> list[Camer
     return cameras
 
 
-def model_shot(model: Model, camera: Camera, nearness: np.ndarray) -> Shot:
-    """It is kept where the model's surface is the one whose `nearness` [H, W] is given."""
-    rendering = model.render(Viewpoint(camera, background=(0, 0, 0)), geometry=True)
+def model_shot(model: Model, camera: Camera, nearness: np.ndarray | None = None) -> Shot:
+    """It is kept where the model's surface is the one whose `nearness` [H, W] is given; without that, everywhere."""
+    rendering = model.render(Viewpoint(camera, background=(0, 0, 0)), geometry=nearness is not None)
     colour = (rendering.colour / rendering.alpha.clamp(min=0.1)).nan_to_num(0).clamp(0, 1).permute(1, 2, 0)
-    kept = np.abs(surface_depth(rendering, faint=True).cpu().numpy() * nearness - 1) < _AGREEMENT
+    kept = np.ones((camera.height, camera.width), bool)
+    if nearness is not None:
+        kept = np.abs(surface_depth(rendering, faint=True).cpu().numpy() * nearness - 1) < _AGREEMENT
     return Shot(camera, colour.contiguous().cpu().numpy(), rendering.alpha.nan_to_num(0).cpu().numpy(), kept)

@@ -17,6 +17,7 @@ class Viewpoint:
     camera: Camera
     time: float | None = None
     background: Colour | None = None  # None: the model's own, which is white for captures with alpha
+    appearance: Tensor | None = None  # [C], for a `Relightable` model; None: the mean of its photos'
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Rendering:
     colour: Tensor  # [3, H, W] sRGB over the background; 1 is white, and values are not clipped
     alpha: Tensor  # [H, W]
     geometry: Geometry | None = None
+    holes: Tensor | None = None  # bool [H, W]: where it knows nothing, if the model can tell that from empty space
 
 
 class Model(Protocol):
@@ -67,6 +69,32 @@ class Volumetric(Protocol):
     """A model that marching cubes can mesh."""
 
     def scalar_field(self) -> ScalarField: ...
+
+
+@runtime_checkable
+class Relightable(Protocol):
+    """A model of one shape in each training photo's own light. Any blend of appearances is one too."""
+
+    @property
+    def appearances(self) -> Tensor:
+        """[photos, C]"""
+        ...
+
+    def fit_appearance(self, viewpoint: Viewpoint, photo: Tensor, counted: Tensor) -> Tensor:
+        """[C]: the one that best matches the `counted` [H, W] pixels of a `photo` [3, H, W] of solid things."""
+        ...
+
+
+@runtime_checkable
+class Moving(Protocol):
+    """A model that changes with a viewpoint's time. Without one, it shows its first."""
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """Its first and last time. Outside those, it stands still."""
+        ...
+
+    def stopped_at(self, time: float | None) -> Model: ...
 
 
 @runtime_checkable

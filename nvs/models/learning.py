@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, NoReturn, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nvs.errors import NvsError
 from nvs.geometry.depths import typical_depths
 from nvs.geometry.selection import evenly, usual_witnesses
 from nvs.models.interface import Model
@@ -28,6 +29,7 @@ class TrainingSet:
     points: np.ndarray  # [N, 3] sparse points; N may be 0
     point_colours: np.ndarray  # [N, 3] uint8
     has_alpha: bool
+    has_poses: bool = True  # if not, all cameras stand in one place, and face a scene about one unit away
 
     @property
     def device(self) -> torch.device:
@@ -157,11 +159,40 @@ class Learner(Protocol):
         ...
 
 
+@dataclass(frozen=True)
+class Finished:
+    """The learner of a method that takes no steps."""
+
+    model: Model
+    counts: dict[str, int]
+
+    def summary(self) -> dict[str, int]:
+        return self.counts
+
+    def state(self) -> dict[str, Tensor]:
+        return self.model.tensors()
+
+    def _refuse(self, argument: object, /) -> NoReturn:
+        raise NvsError("This run's method takes no steps, but its config.json asks for some. Run `nvs train` again.")
+
+    prepare = loss = advance = make_room = _refuse
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What `train` must know of a method before it starts."""
+
+    takes_steps: bool = True  # if not, `start` makes the finished model, and nothing is fitted
+    finds_poses: bool = False  # it fits them by default, and can start without any
+    has_own_appearance: bool = False  # so exposure is not fitted by default
+
+
 class Method(Protocol):
     """A frozen dataclass of settings, whose fields are plain JSON values. See nvs.models.methods."""
 
     name: ClassVar[str]
     purpose: ClassVar[str]  # a line for `nvs methods`
+    traits: ClassVar[Traits]
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def for_surfaces(self) -> "Method":

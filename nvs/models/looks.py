@@ -8,12 +8,19 @@ from torch import Tensor
 
 from nvs.geometry.camera import Camera
 from nvs.models.interface import WHITE, Model, Rendering, Viewpoint
+from nvs.models.wrappers import Wrapper
 from nvs.project.corrections import Look
 
 
 def gains(log_gains: Tensor, vignetting: Tensor, squared_radii: Tensor) -> Tensor:
     """[3, ...], from `log_gains` [3, ...] and `vignetting` [2], as `Look` defines them."""
     return log_gains.exp() * (torch.addcmul(vignetting[0], vignetting[1], squared_radii) * squared_radii).exp()
+
+
+def look_gains(look: Look, camera: Camera, device: torch.device) -> Tensor:
+    """The same for a whole picture: [3, H, W]."""
+    radii = squared_radii(camera, device)
+    return gains(radii.new_tensor(look.log_gains)[:, None, None], radii.new_tensor(look.vignetting), radii)
 
 
 def squared_radii(camera: Camera, device: torch.device) -> Tensor:
@@ -39,28 +46,17 @@ def exposed(colour: Tensor, factors: Tensor, behind: Tensor | None = None) -> Te
 
 
 @dataclass(frozen=True)
-class _Photographed:
-    model: Model
+class _Photographed(Wrapper):
     look: Look
     has_alpha: bool
 
-    @property
-    def device(self) -> torch.device:
-        return self.model.device
-
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
         rendering = self.model.render(viewpoint, geometry=geometry)
-        colour, radii = rendering.colour, squared_radii(viewpoint.camera, self.device)
-        factors = gains(
-            colour.new_tensor(self.look.log_gains)[:, None, None], radii.new_tensor(self.look.vignetting), radii
-        )
+        colour, factors = rendering.colour, look_gains(self.look, viewpoint.camera, self.device)
         behind = None
         if self.has_alpha:
             behind = colour.new_tensor(viewpoint.background or WHITE)[:, None, None] * (1 - rendering.alpha)
         return replace(rendering, colour=exposed(colour, factors, behind))
-
-    def tensors(self) -> dict[str, Tensor]:
-        return self.model.tensors()
 
 
 def photographed(model: Model, look: Look | None, has_alpha: bool) -> Model:

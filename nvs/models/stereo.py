@@ -5,6 +5,8 @@ A radiance field can match every photo with a wrong surface, by painting it diff
 and their correlation makes as much of faint texture as of bold.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -42,6 +44,12 @@ class Stereo:
     def neighbours(self, number: int, view: int) -> list[int]:
         """The photos that a step compares its own with. They are known in advance, so they can be read ahead."""
         return np.random.default_rng(number).permutation(self._partners.of(view, _CANDIDATES))[:_NEIGHBOURS].tolist()
+
+    def expect(self, coming: Sequence[tuple[int, int]], scale: float = 1.0) -> None:
+        """Read ahead for the steps with these numbers and views."""
+        for number, view in coming:
+            for index in [view, *self.neighbours(number, view)]:
+                self._photos.expect(index, scale)
 
     def mismatch(
         self,

@@ -6,7 +6,7 @@ Splitting only refines splats that exist, so without these such parts stay blurr
 import numpy as np
 from scipy.spatial import KDTree
 
-from nvs.models.surface_guess import small_picture
+from nvs.models.plane_sweep import small_picture
 from nvs.project.photos import Photos
 
 _TRIES = 600  # pixels of each photo

@@ -12,10 +12,10 @@ import torch
 from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
 from nvs.models.learning import TrainingSet
+from nvs.models.plane_sweep import pixels_under, small_picture
 from nvs.project.photos import Photos
 
 _TOO_FEW_POINTS = 200
-_SIDE = 160  # pixels: pictures are compared at about this size
 _DEPTHS = 96
 _NEIGHBOURS = 4
 _UNSEEN_COST = 0.25  # what a neighbour that cannot see a point counts as, and the most that any mismatch does
@@ -72,26 +72,10 @@ def guess_surface(photos: Photos, count: int, random: np.random.Generator) -> tu
     return np.concatenate(points)[:count], np.concatenate(colours)[:count]
 
 
-def small_picture(photos: Photos, index: int) -> tuple[Camera, np.ndarray]:
-    """The camera, and its picture as float32 [H, W, 4], with NaN where it is masked."""
-    full = photos.views[index].camera
-    photo = photos.get(index, min(1, _SIDE / max(full.width, full.height)))
-    picture = np.ones((photo.camera.height, photo.camera.width, 4), np.float32)
-    picture[..., : len(photo.pixels)] = photo.pixels.cpu().numpy().transpose(1, 2, 0) / 255
-    if photo.mask is not None:
-        picture[~photo.mask.cpu().numpy()] = np.nan
-    return photo.camera, picture
-
-
 def _look(camera: Camera, picture: np.ndarray, points: np.ndarray) -> np.ndarray:
     """The picture's value [N, C] at each point, or NaN where it does not show the point."""
-    matrix = camera.projection()
-    x, y, depth = matrix[:, :3] @ points.T + matrix[:, 3:]
-    inside = (x >= 0) & (x < camera.width * depth) & (y >= 0) & (y < camera.height * depth)
-    depth[~inside] = np.inf
-    values = picture.reshape(-1, picture.shape[2]).take(
-        (y / depth).astype(int) * camera.width + (x / depth).astype(int), 0, mode="clip"
-    )
+    pixels, inside, _ = pixels_under(camera, points.T)
+    values = picture.reshape(-1, picture.shape[2]).take(pixels, 0)
     values[~inside] = np.nan
     return values
 

@@ -51,6 +51,11 @@ class Project:
         return self.root / relative
 
     @property
+    def has_poses(self) -> bool:
+        """If not, all its cameras stand in one place, and a run must find where they were."""
+        return self.manifest.get("has_poses") is not False
+
+    @property
     def gps_origin(self) -> dict[str, float | None] | None:
         """The origin's latitude, longitude and altitude, if the axes are east, north and up, in metres."""
         stated = self.manifest.get("gps_origin")

@@ -122,6 +122,10 @@ def held_out_names(project: Project, every: int | None) -> list[str]:
             return names
     if every is None:
         return []
+    if not project.has_poses:
+        raise NvsError(
+            "The project has no poses, and a photo that is held out would never get one. Leave out --holdout."
+        )
     # The views of a panorama count as one photo: each would give its neighbours away.
     photos = [list(views) for _, views in groupby(project.views, key=lambda view: view.panorama or view)]
     return [view.name for views in photos[::every] for view in views]

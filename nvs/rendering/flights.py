@@ -8,7 +8,7 @@ import numpy as np
 from nvs.errors import NvsError
 from nvs.formats.camera_path import FRAME_RATE
 from nvs.geometry.orbit import orbit, resized, spiral
-from nvs.geometry.paths import interpolate, visiting_order
+from nvs.geometry.paths import interpolate, middlemost, visiting_order
 from nvs.models.interface import Model, Viewpoint
 from nvs.rendering.survey import depth_percentile, survey
 
@@ -25,6 +25,9 @@ FLIGHTS = {
     "spiral": Flight(lambda poses, distance, frames: spiral(poses, distance, frames or 10 * FRAME_RATE), True),
     "interpolate": Flight(
         lambda poses, distance, frames: interpolate(poses[visiting_order(poses, distance)], distance, frames), False
+    ),
+    "still": Flight(
+        lambda poses, distance, frames: np.stack([middlemost(poses, distance)] * (frames or 4 * FRAME_RATE)), False
     ),
 }
 

@@ -27,6 +27,7 @@ class Adjustment:
         self._names = [view.name for view in views]
         held_out = set(config.held_out)
         self._held_out = {view.name: view.camera.pose for view in run.project.views if view.name in held_out}
+        self._most_steps = _MOST_STEPS if data.has_poses else _FEWEST_STEPS
         self._poses: PoseFit | None = None
         self._appearance: AppearanceFit | None = None
         self._fitted: dict[str, PoseFit | AppearanceFit] = {}
@@ -35,7 +36,7 @@ class Adjustment:
         depths = typical_depths([view.camera for view in views], data.points)
         if config.refine_poses or start.twists:
             twists = np.array([start.twists.get(name, np.zeros(6)) for name in self._names])
-            self._poses = PoseFit(views, twists, data.points, depths, device)
+            self._poses = PoseFit(data, twists, depths)
             self._fitted |= {"poses": self._poses} if config.refine_poses else {}
         if config.appearance or start.log_gains:
             log_gains = np.array([start.log_gains.get(name, np.zeros(3)) for name in self._names])
@@ -53,7 +54,7 @@ class Adjustment:
     def advance(self, batch: Batch) -> None:
         """Call after the batch's backward passes. Ranks never hold gradients back, or their states would differ."""
         step, alone = batch.first, len(batch.steps) == batch.team.size == 1
-        period = min(max(int(step.expected_total / _UPDATES), _FEWEST_STEPS), _MOST_STEPS)
+        period = min(max(int(step.expected_total / _UPDATES), _FEWEST_STEPS), self._most_steps)
         if not self._fitted or (alone and (step.number + 1) % period):
             return
         batch.team.add_up([_gradient(fit) for fit in self._fitted.values()])

@@ -38,7 +38,8 @@ def train_run(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, 
     with deferred_interrupts() as interrupt, progress.task("Training") as task:
         journal = Journal(run.log_path, budget, spent, task)
         try:
-            stopping = broken = team.totals(0)[0]  # the clock starts when all ranks are ready
+            team.wait()  # the clock starts when all ranks are ready
+            stopping = broken = 0.0
             began, saved_at = perf_counter() - spent.seconds, spent.seconds
             while (fraction := budget.fraction(spent.steps, spent.seconds)) < 1 and not (stopping or broken):
                 size = budget.steps_within(spent.steps, batch_size(run, team))

@@ -19,4 +19,4 @@ def training_set(project: Project, held_out: list[str], device: torch.device) ->
         raise NvsError("No photo is left to train on: all are held out, or in the dataset's test split.")
     photos = Photos(views, device)
     with photos.reading_ahead():
-        yield TrainingSet(photos, *project.read_points(), project.has_alpha)
+        yield TrainingSet(photos, *project.read_points(), project.has_alpha, project.has_poses)

@@ -1,18 +1,18 @@
 """Refining the training photos' poses."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 
 from nvs.geometry.camera import Camera
 from nvs.geometry.neighbours import guess_from_neighbours
 from nvs.geometry.twists import frame_twists, pixel_motion, twist_gradient, twisted
-from nvs.project.views import View
+from nvs.models.learning import TrainingSet
 from nvs.training.descent import Descent, Strides
 
 # In shares of the picture's long side.
 _STRIDES = Strides(first=5e-4, longest=6e-3, last=1e-4, shortest=1e-5, growth=1.3, shrinkage=0.6)
+# Without poses to start from, cameras have far to go by faint and noisy gradients, which would shrink those to nothing.
+_SEARCHING = Strides(first=3e-3, longest=3e-3, last=2e-4, shortest=1e-5, growth=1.0, shrinkage=1.0)
 _WARM_UP = 0.01  # of the budget; until then the model is too vague to place a camera
 _DAMPING = 0.05  # no twist counts as moving the picture less than this share of what a pan does
 _MOST_POINTS, _FEWEST_POINTS = 2000, 20
@@ -25,10 +25,9 @@ class PoseFit:
     take thousands of updates to find.
     """
 
-    def __init__(
-        self, views: Sequence[View], twists: np.ndarray, points: np.ndarray, depths: np.ndarray, device: torch.device
-    ) -> None:
-        """Start at `twists` [views, 6]. `depths` [views] are typical ones, for views that see too few `points`."""
+    def __init__(self, data: TrainingSet, twists: np.ndarray, depths: np.ndarray) -> None:
+        """Start at `twists` [views, 6]. `depths` [views] are typical ones, for views that see too few points."""
+        views, points, strides = data.photos.views, data.points, _STRIDES if data.has_poses else _SEARCHING
         self._given = np.stack([view.camera.pose for view in views])
         self._depth = float(np.median(depths))
         points = points[:: len(points) // _MOST_POINTS + 1]
@@ -36,8 +35,8 @@ class PoseFit:
         frame = np.linalg.solve(self._units, frame_twists(self._given)).reshape(-1, 7)
         directions, strengths, _ = np.linalg.svd(frame, full_matrices=False)
         self._frame = directions[:, strengths > 1e-9 * strengths[0]]  # [6 views, up to 7], orthonormal
-        self.descent = Descent(np.linalg.solve(self._units, twists[..., None])[..., 0], _STRIDES)
-        self.tensor = torch.empty(len(views), 4, 4, device=device)  # the poses, for the learner
+        self.descent = Descent(np.linalg.solve(self._units, twists[..., None])[..., 0], strides)
+        self.tensor = torch.empty(len(views), 4, 4, device=data.device)  # the poses, for the learner
         self.publish()
 
     @property

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 import nvs
 from nvs.api.loading import load_run
 from nvs.models.fields import occupancy
-from nvs.models.fields.optimiser import Optimiser
 from nvs.models.methods import METHODS
+from nvs.models.optimiser import Optimiser
 from tests.cli.running import interrupt_training_at, invoke
 from tests.kernels.gpu.watchers import no_default_device
 from tests.support.balls import write_balls

@@ -8,10 +8,14 @@ import nvs
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
-from nvs_cli.text import counted
+from nvs_cli.text import counted, holes_lines
 
 
 def eval(
+    right_half: Annotated[
+        bool,
+        Option("--right-half", help="Score only that half of each photo, as nerf-w always is, to compare with it."),
+    ] = False,
     lpips: Annotated[
         bool, Option("--lpips", help="Also measure LPIPS. It needs the lpips extra, and downloads 530 MB once.")
     ] = False,
@@ -26,8 +30,11 @@ def eval(
 ) -> None:
     """Score a model on the photos that it held out."""
     with working(as_json):
-        result = nvs.eval(project=project, run=run, device=device, lpips=lpips, lpips_weights=lpips_weights)
+        result = nvs.eval(
+            project=project, run=run, device=device, right_half=right_half, lpips=lpips, lpips_weights=lpips_weights
+        )
     views = counted(result.views, "held-out view" if result.split == "test" else "training view")
+    views = f"the right halves of {views}" if result.right_half else views
     worst = min(result.per_view, key=lambda score: score.psnr)
     lines = [
         f"{result.run}: PSNR {result.psnr:.2f} dB and SSIM {result.ssim:.3f} on {views}.",
@@ -35,6 +42,7 @@ def eval(
     ]
     if result.lpips is not None:
         lines.insert(1, f"LPIPS is {result.lpips:.3f}; lower is better.")
+    lines += holes_lines(result.holes)
     if fitted := result.fitted:
         lines.append(
             f"With each view's pose and exposure first fitted to its own photo, which flatters the model: "

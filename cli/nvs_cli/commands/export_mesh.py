@@ -14,6 +14,7 @@ Resolution = Annotated[
     int | None,
     Option("--resolution", metavar="N", help="Voxels along the longest side. By default it follows the photos."),
 ]
+Moment = Annotated[float | None, Option("--time", metavar="T", help="In a scene that moves. By default its first.")]
 Gps = Annotated[
     bool, Option("--gps", help="State in the file where on Earth its origin is, if the photos' GPS placed it.")
 ]
@@ -61,6 +62,7 @@ def export_mesh(
     crop: options.Crop = True,
     frame: options.Frame = "upright",
     gps: Gps = False,
+    time: Moment = None,
     project: options.Project = None,
     run: options.Run = None,
     device: options.Device = "auto",
@@ -85,6 +87,7 @@ def export_mesh(
             crop=crop,
             frame=frame,
             gps=gps,
+            time=time,
         )
     at_level = "" if result.level is None else f" and level {result.level:g}"
     colours = "vertex colours" if result.texture_size is None else f"a texture of {result.texture_size} px"

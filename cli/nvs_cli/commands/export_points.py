@@ -7,7 +7,7 @@ from typer import Option
 
 import nvs
 from nvs_cli import options
-from nvs_cli.commands.export_mesh import Gps, Resolution
+from nvs_cli.commands.export_mesh import Gps, Moment, Resolution
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
 
@@ -22,6 +22,7 @@ def export_points(
     crop: options.Crop = True,
     frame: options.Frame = "upright",
     gps: Gps = False,
+    time: Moment = None,
     project: options.Project = None,
     run: options.Run = None,
     device: options.Device = "auto",
@@ -40,6 +41,7 @@ def export_points(
             crop=crop,
             frame=frame,
             gps=gps,
+            time=time,
         )
     lines = [f"Wrote {result.output}: {result.points:,} points, about {result.voxel_size:.2g} apart."]
     conclude(result, as_json, lines, [suggestion("info", project=project)])

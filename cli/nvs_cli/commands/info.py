@@ -76,7 +76,9 @@ def _run_cells(run: "RunSummary") -> dict[str, str]:
         "MB": shown(run.model_bytes and run.model_bytes / 1e6, ".1f"),
         "splats": shown(run.counts.get("splats"), ","),
         "held out": str(run.held_out),
-        "PSNR": shown(run.psnr, ".2f") + (" (train)" if run.psnr is not None and not run.held_out else ""),
+        "PSNR": shown(run.psnr, ".2f")
+        + " (train)" * (run.psnr is not None and not run.held_out)
+        + " (half)" * run.right_half,
         "SSIM": shown(run.ssim, ".3f"),
         "LPIPS": shown(run.lpips, ".3f"),
     }

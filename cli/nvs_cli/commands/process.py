@@ -1,5 +1,9 @@
 """`nvs process`"""
 
+from typing import Annotated
+
+from typer import Option
+
 import nvs
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
@@ -15,6 +19,13 @@ def process(
     lens: options.Lens = None,
     up: options.Up = None,
     frames: options.VideoFrames = None,
+    poses: Annotated[
+        bool, Option("--poses/--no-poses", help="Without poses, `nvs train` finds them, for photos that face one way.")
+    ] = True,
+    fov: Annotated[
+        float | None,
+        Option("--fov", metavar="DEGREES", help="With --no-poses: across the long side. By default from EXIF."),
+    ] = None,
     force: options.Force = False,
     project: options.Project = None,
     as_json: options.Json = False,
@@ -33,11 +44,13 @@ def process(
             lens=lens,
             up=up,
             frames=frames,
+            poses=poses,
+            fov=fov,
             force=force,
         )
     facts = [
         f"{counted(result.views, 'view')} of up to {result.width}x{result.height}",
-        counted(result.points, "point"),
+        counted(result.points, "point") if result.has_poses else "no poses",
     ]
     if result.reprojection_error is not None:
         facts.append(f"a reprojection error of {result.reprojection_error:.2f} px")

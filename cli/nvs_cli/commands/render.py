@@ -10,7 +10,7 @@ import nvs
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
-from nvs_cli.text import counted
+from nvs_cli.text import counted, holes_lines
 
 
 def render(
@@ -20,7 +20,7 @@ def render(
         Option(
             "--path",
             metavar="NAME|FILE.json",
-            help="orbit, spiral or interpolate; the photos' own: train or test; or a camera_path.json.",
+            help="orbit, spiral, interpolate or still; the photos' own: train or test; or a camera_path.json.",
         ),
     ] = "orbit",
     output: Annotated[
@@ -47,6 +47,19 @@ def render(
         float | None,
         Option("--height", metavar="X", help="Raise the orbit by this share of its distance, or lower it."),
     ] = None,
+    time: Annotated[
+        str | None,
+        Option("--time", metavar="T|FROM:TO", help="In a scene that moves. By default the path's own, or a sweep."),
+    ] = None,
+    appearance: Annotated[
+        list[str] | None,
+        Option(
+            "--appearance", metavar="PHOTO", help="For nerf-w: that photo's light. Repeat it to pass among several."
+        ),
+    ] = None,
+    blend: Annotated[
+        float | None, Option("--blend", metavar="X", help="Stay between those appearances: 0 is the first, 1 the last.")
+    ] = None,
     path_frame: Annotated[
         str,
         Option(
@@ -72,6 +85,7 @@ def render(
 ) -> None:
     """Render a video or pictures along a camera path."""
     sides = None if size is None else _parse_size(size)
+    times = None if time is None else _parse_times(time)
     with working(as_json):
         result = nvs.render(
             file,
@@ -87,11 +101,15 @@ def render(
             fps=fps,
             radius=radius,
             height=height,
+            time=times,
+            appearance=appearance,
+            blend=blend,
             path_frame=path_frame,
             dataparser=dataparser,
             up=up,
         )
     lines = [f"Wrote {result.output}: {counted(result.frames, 'frame')} of {result.width}x{result.height}."]
+    lines += holes_lines(result.holes)
     if result.output.suffix.lower() == ".json" and dataparser is None and path_frame == "project":
         shown = [] if file is None else [str(file), *(["--up", up] if up else [])]
         then = [suggestion("render", *shown, "--path", str(result.output), project=project, run=result.run)]
@@ -104,3 +122,13 @@ def _parse_size(size: str) -> tuple[int, int]:
     if sides := re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", size):
         return int(sides[1]), int(sides[2])
     raise BadParameter(f"{size!r} is not a width and a height, such as 1280x720.", param_hint="--size")
+
+
+def _parse_times(text: str) -> tuple[float, float]:
+    first, colon, last = text.partition(":")
+    try:
+        return float(first), float(last if colon else first)
+    except ValueError:
+        raise BadParameter(
+            f"{text!r} is not a time, such as 0.5, or two, such as 0:0.5.", param_hint="--time"
+        ) from None

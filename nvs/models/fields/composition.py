@@ -13,6 +13,7 @@ from nvs.models.fields import occupancy
 from nvs.models.fields.colours import Colouring
 from nvs.models.fields.density import Density
 from nvs.models.fields.hull import visual_hull
+from nvs.models.fields.judges import Judge, Softened
 from nvs.models.fields.learner import FieldLearner
 from nvs.models.fields.model import FieldModel
 from nvs.models.fields.pixels import PixelPool
@@ -20,7 +21,7 @@ from nvs.models.fields.sampling import Sampler
 from nvs.models.fields.schedule import Schedule
 from nvs.models.fields.stage import Scenery, find_outlook, object_stage, open_stage
 from nvs.models.interface import WHITE
-from nvs.models.learning import TrainingSet
+from nvs.models.learning import TrainingSet, Traits
 from nvs.models.surface_guess import surface_points
 from nvs.models.usual_time import usual_seconds
 
@@ -31,12 +32,15 @@ class Parts(NamedTuple):
     density: Density
     colour: Colouring
     sampler: Sampler
+    judge: Judge | None = None  # by default, a softened square
 
 
 @dataclass(frozen=True)
 class Composition(Schedule):
     name: ClassVar[str]
     purpose: ClassVar[str]
+    traits: ClassVar[Traits] = Traits()
+    model_kind: ClassVar[type[FieldModel]] = FieldModel
 
     rays_at_once: int = 1 << 13  # when a CPU draws a picture
     inner_share: float = 0.8  # this and the next: see open_stage
@@ -54,7 +58,10 @@ class Composition(Schedule):
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> FieldLearner:
         run_field_trial(data.device)
-        model = self._model(self._survey(data, seed), seed).to(data.device) if parent is None else self.load(parent)
+        if parent is None:
+            model = self._model(replace(self.survey(data, seed), photos=len(data.photos)), seed).to(data.device)
+        else:
+            model = self.load(parent)
         return FieldLearner(self, data, model, PixelPool(data, self.squares, seed))
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> FieldLearner:
@@ -73,15 +80,23 @@ class Composition(Schedule):
         return model.to(tensors["stage"].device)
 
     def _model(self, scenery: Scenery, seed: int) -> FieldModel:
-        return FieldModel(scenery, *self.compose(scenery, torch.Generator().manual_seed(seed)), self.rays_at_once)
+        density, colour, sampler, judge = self.compose(scenery, torch.Generator().manual_seed(seed))
+        return self.model_kind(scenery, density, colour, sampler, judge or Softened(self.soft_error), self.rays_at_once)
 
-    def _survey(self, data: TrainingSet, seed: int) -> Scenery:
+    def survey(self, data: TrainingSet, seed: int) -> Scenery:
         cameras = [view.camera for view in data.photos.views]
         points, colours = surface_points(data, _GUESSED_POINTS, np.random.default_rng(seed))
-        if data.has_alpha and (hull := visual_hull(data.photos, points, occupancy.SIDE)):
-            return Scenery(object_stage(cameras, hull.centre, hull.radius), WHITE, torch.from_numpy(hull.cells))
+        if data.has_alpha and (scenery := self.about_an_object(data, points)):
+            return scenery
         if data.has_alpha:
             progress.note("The photos do not outline one object from around it, so the field covers all of space.")
         red, green, blue = WHITE if data.has_alpha else colours.mean(0).tolist()
         stage = open_stage(cameras, points, self.inner_share, self.near_share)
         return Scenery(stage, (red, green, blue), outlook=find_outlook(cameras, stage))
+
+    def about_an_object(self, data: TrainingSet, points: np.ndarray) -> Scenery | None:
+        """If the photos outline one. `points` [N, 3] lie near its surface."""
+        if (hull := visual_hull(data.photos, points, occupancy.SIDE)) is None:
+            return None
+        stage = object_stage([view.camera for view in data.photos.views], hull.centre, hull.radius)
+        return Scenery(stage, WHITE, torch.from_numpy(hull.cells))

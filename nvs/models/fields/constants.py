@@ -5,6 +5,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+TETRAHEDRON = (1.0, 1.0, -1.0, -1.0), (1.0, -1.0, 1.0, -1.0), (1.0, -1.0, -1.0, 1.0)  # [3, 4] corners
+
 
 def constant(values: tuple, like: Tensor) -> Tensor:
     """Of the type and on the device of `like`. Shared: do not change it."""

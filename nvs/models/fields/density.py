@@ -1,11 +1,11 @@
-"""Density from position alone."""
+"""Density from position."""
 
 from torch import Tensor, nn
 
 from nvs.models.fields.encodings import Encoding
 from nvs.models.fields.opacities import Opacity
 from nvs.models.fields.rays import Rays, Samples
-from nvs.models.fields.readings import Reading
+from nvs.models.fields.readings import Encoded, Reading
 
 
 class Density(nn.Module):
@@ -15,12 +15,27 @@ class Density(nn.Module):
         super().__init__()
         self.reading, self.encoding, self.head, self.opacity = reading, encoding, head, opacity
 
-    def forward(self, points: Tensor, footprints: Tensor) -> Tensor:
-        """The density [...] for each unit of the stage's length, at its `points` [3, ...]."""
+    def forward(self, points: Tensor, footprints: Tensor, moments: Tensor | None = None) -> Tensor:
+        """The density [...] for each unit of the stage's length, at its `points` [3, ...].
+
+        Their `moments` [...] matter only where the scene moves.
+        """
         encoded, stretch = self.reading.at(self.encoding, points, footprints)
         return self.opacity.density(self.head(encoded)).view(footprints.shape) * stretch
 
     def alphas(self, rays: Rays, samples: Samples) -> tuple[Tensor, Tensor]:
         """The share of light that each sample stops [N], and its features [N, outputs]."""
-        encoded, stretch = self.reading.along(self.encoding, rays, samples)
+        return self.stopping(self.reading.along(self.encoding, rays, samples), rays, samples)
+
+    def stopping(self, read: Encoded, rays: Rays, samples: Samples) -> tuple[Tensor, Tensor]:
+        """The same, from what was `read` for the samples."""
+        encoded, stretch = read
         return self.opacity.alphas(self.head(encoded), (samples.lengths * stretch).flatten(), rays.dice)
+
+    def solidity(self, points: Tensor, footprints: Tensor, moments: Tensor | None = None) -> Tensor:
+        """[...]: what rises about evenly on the way into a surface."""
+        return self(points, footprints, moments).clamp(min=1e-12).log()
+
+    def penalty(self, rays: Rays, samples: Samples, weights: Tensor) -> Tensor | float:
+        """Its own part of a step's loss."""
+        return 0.0

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nvs.geometry.harmonics import harmonics
-from nvs.kernels.field_layout import FEATURES, grid_levels
+from nvs.kernels.field_layout import FEATURES, WIDTH_UNIT, grid_levels
 from nvs.kernels.hash_grid import grid_features
 from nvs.models.fields.constants import constant
 
@@ -64,6 +64,28 @@ class Frequencies:
     def of_directions(self, vectors: Tensor) -> Tensor:
         angles = vectors.T @ _waves(AXES, self.count, vectors)
         return torch.cat([vectors.T, angles.sin(), angles.cos()], 1)
+
+
+class RisingFrequencies(nn.Module):
+    """`Frequencies` that fade in one after another, `between` two fractions of the budget. (Lin et al. 2021)"""
+
+    risen: Tensor  # how many have, from 0 to their count
+
+    def __init__(self, count: int, between: tuple[float, float]) -> None:
+        super().__init__()
+        self.frequencies, self.between, self.width = Frequencies(count), between, Frequencies(count).width
+        self.width += WIDTH_UNIT - self.width % WIDTH_UNIT  # with ones, which give a fused head its biases
+        self.register_buffer("risen", torch.zeros((), device="cpu"))
+
+    def anneal(self, fraction: float) -> None:
+        first, last = self.between
+        self.risen.clamp_(min=self.frequencies.count * min(1, (fraction - first) / (last - first)))
+
+    def forward(self, points: Tensor, footprints: Tensor) -> Tensor:
+        octaves = tuple(k for k in range(self.frequencies.count) for _ in AXES)
+        stages = (self.risen - constant((-1,) * len(AXES) + 2 * octaves, points)).clamp_(0, 1)
+        faded = self.frequencies(points, footprints) * (0.5 - 0.5 * (math.pi * stages).cos())
+        return nn.functional.pad(faded, (0, self.width - faded.shape[1]), value=1.0)
 
 
 @dataclass(frozen=True)

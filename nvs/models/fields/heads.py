@@ -12,16 +12,22 @@ from nvs.kernels.mlp import mlp
 class Mlp(nn.Module):
     """Small, without biases, and fused into one kernel."""
 
-    def __init__(self, widths: tuple[int, ...], outputs: int, generator: torch.Generator) -> None:
+    def __init__(self, widths: tuple[int, ...], outputs: int, generator: torch.Generator, exact: bool = False) -> None:
+        """An `exact` one never rounds to bfloat16, whose steps would show in a distance."""
         super().__init__()
-        self.widths, self.outputs = widths, outputs
+        self.widths, self.outputs, self.exact = widths, outputs, exact
         weights = torch.empty(weight_count(widths), device="cpu")
         for matrix in weight_matrices(weights, widths):
             nn.init.xavier_uniform_(matrix, generator=generator)
         self.weights = nn.Parameter(weights)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return mlp(inputs, self.weights, self.widths, self.outputs)
+        return mlp(inputs, self.weights, self.widths, self.outputs, mixed=not self.exact)
+
+    @torch.no_grad()
+    def silence(self, outputs: int) -> None:
+        """Make that many of the first outputs start at about zero."""
+        weight_matrices(self.weights, self.widths)[-1][:, :outputs] *= 1e-3
 
 
 class Perceptron(nn.Module):

@@ -1,4 +1,4 @@
-"""A sampler that renders each ray from even samples, and draws finer ones by their weights. (Mildenhall et al. 2020)"""
+"""NeRF's samplers: even samples, and finer ones drawn by the weights of those. (Mildenhall et al. 2020)"""
 
 from collections.abc import Callable, Sequence
 
@@ -16,7 +16,24 @@ from nvs.models.learning import Batch
 Refinement = Callable[[Tensor, Tensor, Tensor], Tensor]  # from the coarse edges and weights, and the jitter, to edges
 
 
-class HierarchicalSampler(nn.Module):
+class EvenSampler(nn.Module):
+    def __init__(self, spacing: Spacing, samples: int) -> None:
+        super().__init__()
+        self.spacing, self.samples = spacing, samples
+
+    def forward(self, rays: Rays, density: Density, jitter: Tensor) -> Sampling:
+        edges = even_edges(self.spacing, self.samples, jitter)
+        samples = Samples.between(self.spacing(rays, edges))
+        return Sampling(samples, starts_of(edges), _no_penalty, samples.lengths.numel())
+
+    def covers(self, points: Tensor) -> Tensor:
+        return torch.ones_like(points[0], dtype=torch.bool)
+
+    def prepare(self, batch: Batch, density: Density) -> None:
+        pass
+
+
+class HierarchicalSampler(EvenSampler):
     def __init__(
         self,
         spacing: Spacing,
@@ -27,8 +44,8 @@ class HierarchicalSampler(nn.Module):
         own: Sequence[nn.Module] = (),
     ) -> None:
         """`own` are those of the `coarse` networks that are not also the field's."""
-        super().__init__()
-        self.spacing, self.samples, self.loss_weight = spacing, samples, loss_weight
+        super().__init__(spacing, samples)
+        self.loss_weight = loss_weight
         self.coarse, self.refine, self.own = coarse, refine, nn.ModuleList(own)
 
     def forward(self, rays: Rays, density: Density, jitter: Tensor) -> Sampling:
@@ -38,12 +55,6 @@ class HierarchicalSampler(nn.Module):
         samples = Samples.between(self.spacing(rays, edges))
         effort = len(weights) + samples.lengths.numel()
         return Sampling(samples, starts_of(edges), _no_penalty, effort, [(self.loss_weight, draft)])
-
-    def covers(self, points: Tensor) -> Tensor:
-        return torch.ones_like(points[0], dtype=torch.bool)
-
-    def prepare(self, batch: Batch, density: Density) -> None:
-        pass
 
 
 def _no_penalty(weights: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ _FIRST_CELLS = 16
 _LEAST_SEEN = 0.15  # of the views; a place that fewer can see is outside the capture
 _MOST_MISSED = 0.001  # of a picture's solid pixels, whose rays may miss the cube
 _GROWTH = 1.06
+_ROOM_TO_MOVE = 1.15  # few photos show how far it ever goes, and none shows how far along its own rays
 _DISSENT = 0.03  # of the views that see a place, which may call it empty because of a faulty mask; or one in eight
 _POSE_SLACK = math.radians(1)  # what is carved away never comes back, even if the poses are refined
 _CORNERS = np.indices((2, 2, 2)).reshape(3, -1).T
@@ -38,28 +39,51 @@ def visual_hull(photos: Photos, points: np.ndarray, side: int) -> Hull | None:
     The hull itself runs on for ever behind and below a subject, so the cube starts from `points` [N, 3] near the
     surface, and grows until it fills the silhouettes.
     """
-    if find_subject(np.array([view.camera.pose for view in photos.views])) is None:
+    if (outlined := _outlines(photos)) is None:
         return None
-    silhouettes = [_silhouette(photo) for photo in photos.in_turn(evenly(len(photos), _MOST_VIEWS))]
-    rims = [np.concatenate([gaps[0], gaps[-1], gaps[:, 0], gaps[:, -1]]) for _, gaps in silhouettes]
-    if np.mean(np.concatenate(rims) != 0) < 0.5:  # alpha hides only a part of the surroundings, such as the sky
-        return None
+    silhouettes = outlined[1]
     points = points[_remains(silhouettes, points.T, 0.0)]  # sparse points may lie on the surroundings too
     if len(points) < 4:
         return None
     low, high = np.quantile(points, (0.02, 0.98), axis=0)
     centre = (low + high) / 2
-    reach = float(np.median([np.linalg.norm(camera.position - centre) for camera, _ in silhouettes]))
-    radius = max(float((high - low).max() / 2), 0.01 * reach)
-    while np.quantile([_missed(*silhouette, centre, radius) for silhouette in silhouettes], 0.9) > _MOST_MISSED:
-        radius *= _GROWTH
-        if radius > reach:
-            return None
-    radius *= _GROWTH**2
+    if (radius := _filling_radius(silhouettes, centre, float((high - low).max() / 2))) is None:
+        return None
     grid = np.zeros((side,) * 3, bool)
     x, y, z = _carve(silhouettes, centre, radius, side).T
     grid[z, y, x] = True
     return Hull(centre, radius, grid) if grid.any() else None
+
+
+def cube_of_motion(photos: Photos) -> tuple[np.ndarray, float] | None:
+    """The centre [3] and half the side of a cube that holds something that moves, and so has no hull."""
+    if (outlined := _outlines(photos)) is None:
+        return None
+    centre, silhouettes = outlined
+    radius = _filling_radius(silhouettes, centre, 0.0)
+    return None if radius is None else (centre, _ROOM_TO_MOVE * radius)
+
+
+def _outlines(photos: Photos) -> tuple[np.ndarray, _Silhouettes] | None:
+    """The point [3] that the cameras look at, and some of their silhouettes, if those have space around them."""
+    if (subject := find_subject(np.array([view.camera.pose for view in photos.views]))) is None:
+        return None
+    silhouettes = [_silhouette(photo) for photo in photos.in_turn(evenly(len(photos), _MOST_VIEWS))]
+    rims = [np.concatenate([gaps[0], gaps[-1], gaps[:, 0], gaps[:, -1]]) for _, gaps in silhouettes]
+    if np.mean(np.concatenate(rims) != 0) < 0.5:  # alpha hides only a part of the surroundings, such as the sky
+        return None
+    return subject.point, silhouettes
+
+
+def _filling_radius(silhouettes: _Silhouettes, centre: np.ndarray, least: float) -> float | None:
+    """Half the side of a cube that fills the silhouettes. None if it would have to reach the cameras."""
+    reach = float(np.median([np.linalg.norm(camera.position - centre) for camera, _ in silhouettes]))
+    radius = max(least, 0.01 * reach)
+    while np.quantile([_missed(*silhouette, centre, radius) for silhouette in silhouettes], 0.9) > _MOST_MISSED:
+        radius *= _GROWTH
+        if radius > reach:
+            return None
+    return radius * _GROWTH**2
 
 
 def _silhouette(photo: Photo) -> tuple[Camera, np.ndarray]:

@@ -10,13 +10,14 @@ from nvs import progress
 from nvs.kernels.compositing import ray_sums
 from nvs.models.fields.grids import GrowingGrid
 from nvs.models.fields.model import FieldModel, Trace
-from nvs.models.fields.optimiser import Optimiser
 from nvs.models.fields.pixels import PixelPool, Pixels
 from nvs.models.fields.rays import rays_through
-from nvs.models.fields.schedule import Schedule
+from nvs.models.fields.schedule import Annealed, Schedule
 from nvs.models.fields.surface import surface_losses
+from nvs.models.interface import Moving
 from nvs.models.learning import Batch, Step, StepLoss, TrainingSet
 from nvs.models.looks import exposed
+from nvs.models.optimiser import Optimiser
 from nvs.models.stereo import Stereo
 from nvs.models.team import Team
 
@@ -30,6 +31,7 @@ class FieldLearner:
     def __init__(self, schedule: Schedule, data: TrainingSet, model: FieldModel, pool: PixelPool) -> None:
         self.schedule, self.data, self.model, self.pool = schedule, data, model, pool
         self.optimiser, self._grids = Optimiser(model), list(model.grids().values())
+        self._annealed = [part for part in model.modules() if isinstance(part, Annealed)]
         self.rays = _FEWEST_RAYS  # of the next step
         self.samples = 0  # of the latest
         self._first = 0  # the number of the batch's first step
@@ -37,6 +39,8 @@ class FieldLearner:
         self._most_rays, self._may_grow = _MOST_RAYS, True  # until memory runs out
         poses = [torch.from_numpy(view.camera.pose) for view in data.photos.views]
         self._poses = torch.stack(poses).to(data.device, torch.float32)
+        self._moments = self._poses.new_tensor([model.scenery.moment(view.time) for view in data.photos.views])
+        self._moves = isinstance(model, Moving)
 
     @classmethod
     def from_state(
@@ -62,11 +66,12 @@ class FieldLearner:
 
     def prepare(self, batch: Batch) -> None:
         self._first, self._effort = batch.first.number, 0
+        for part in self._annealed:
+            part.anneal(batch.first.fraction)
         self.model.sampler.prepare(batch, self.model.density)
         self.pool.deal(self.rays, len(batch.steps), [step.number - self._first for step in batch.own])
-        for number, view in batch.coming if self.schedule.stereo_weight else ():
-            for index in [view, *self._stereo.neighbours(number, view)]:
-                self.data.photos.expect(index)
+        if self.schedule.stereo_weight:
+            self._stereo.expect(batch.coming)
 
     def loss(self, step: Step) -> StepLoss:
         schedule, model = self.schedule, self.model
@@ -75,21 +80,36 @@ class FieldLearner:
         rays = rays_through(poses.permute(1, 2, 0).contiguous(), pixels.slopes, pixels.spreads * schedule.blur(step))
         generator = torch.Generator(poses.device).manual_seed(int(step.random.integers(2**62)))
         noise = torch.rand(4, len(rays), generator=generator, device=poses.device)
-        trace = model.trace(replace(model.stage.enter(rays), dice=generator), noise[3])
+        moments = self._moments.index_select(0, pixels.views) if self._moves else None
+        rays = replace(model.stage.enter(rays), dice=generator, views=pixels.views, moments=moments)
+        trace = model.trace(rays, noise[3])
 
-        squared = self._errors(step, pixels, trace.colour, trace.alpha, noise[:3]).square()
-        total = self._softened(squared) + trace.sampling.penalty(trace.weights) / len(rays)
+        # Over a random background, only true emptiness and solidity match every colour. Without alpha the randomness
+        # comes in slowly, or fog before the cameras would be the quickest way to comply.
+        background = noise[:3] if self.data.has_alpha else 0.5 + (noise[:3] - 0.5) * step.fraction
+        wanted = pixels.colour + (1 - pixels.alpha) * background
+
+        def as_photographed(colour: Tensor, alpha: Tensor) -> Tensor:
+            if step.appearance is not None:
+                colour = exposed(colour, step.appearance.gains(pixels.views, pixels.squared_radii))
+            return colour + (1 - alpha) * background
+
+        shown = as_photographed(trace.colour, trace.alpha)
+        total = model.judge(shown, wanted, pixels) + trace.sampling.penalty(trace.weights) / len(rays)
         for weight, draft in trace.sampling.drafts:
-            total = total + weight * self._softened(self._errors(step, pixels, draft[:3], draft[3], noise[:3]).square())
+            total = total + weight * model.judge(as_photographed(draft[:3], draft[3]), wanted, pixels)
+        total = total + model.density.penalty(rays, trace.sampling.samples, trace.weights)
         total = sum((grid.penalty(generator) for grid in self._grids), total)
         if schedule.guidance and (guided := min(self.pool.guides_left, 1 - step.fraction / schedule.guided_until)) > 0:
             total = total + schedule.guidance * guided * self._straying(pixels, trace)
         if (schedule.normal_weight or schedule.stereo_weight) and step.fraction >= schedule.surface_from:
-            inconsistency, mismatch = surface_losses(model, self._stereo, step, self.data.photos.get(step.view))
+            photo, time = self.data.photos.get(step.view), self.data.photos.views[step.view].time
+            inconsistency, mismatch = surface_losses(model, self._stereo, step, photo, time)
             total = total + schedule.normal_weight * inconsistency + schedule.stereo_weight * mismatch
 
+        squared = (shown.detach() - wanted).square() * pixels.kept
         self._effort, self.samples = self._effort + trace.sampling.effort, len(trace.weights)
-        return StepLoss(total, squared.detach().mean() / pixels.kept.mean().clamp(min=1e-6))
+        return StepLoss(total, squared.mean() / pixels.kept.mean().clamp(min=1e-6))
 
     def advance(self, batch: Batch) -> None:
         """One step of Adam for the whole batch: every step's rays come from all over the scene anyway."""
@@ -123,20 +143,6 @@ class FieldLearner:
         self.optimiser.forget()
         self.rays = self._most_rays = max(_FEWEST_RAYS, self.rays // 2)
         return f"Going on with at most {self.rays:,} rays a step."
-
-    def _softened(self, squared: Tensor) -> Tensor:
-        soft = self.schedule.soft_error
-        return 2 * soft * ((squared + soft**2).sqrt().mean() - soft)
-
-    def _errors(self, step: Step, pixels: Pixels, colour: Tensor, alpha: Tensor, noise: Tensor) -> Tensor:
-        """[3, R], over a random background: only true emptiness and solidity match every colour.
-
-        Without alpha the randomness comes in slowly, or fog before the cameras would be the quickest way to comply.
-        """
-        if step.appearance is not None:
-            colour = exposed(colour, step.appearance.gains(pixels.views, pixels.squared_radii))
-        background = noise if self.data.has_alpha else 0.5 + (noise - 0.5) * step.fraction
-        return (colour - pixels.colour + (pixels.alpha - alpha) * background) * pixels.kept
 
     def _straying(self, pixels: Pixels, trace: Trace) -> Tensor:
         """How unlikely the rays are to end at the sparse points that their pixels show."""

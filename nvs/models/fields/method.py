@@ -8,7 +8,7 @@ import torch
 from nvs.models.fields.composition import Parts
 from nvs.models.fields.gridded import Hashed, warp_of
 from nvs.models.fields.readings import AtPoints
-from nvs.models.fields.stage import Scenery
+from nvs.models.fields.stage import Scenery, Stage
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,9 @@ class Field(Hashed):
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
         warp, (sampler, first_density) = warp_of(scenery.stage), self.suited_sampler(scenery, generator)
-        pixel = scenery.stage.footprint * float(warp(torch.zeros(3, device="cpu"))[1])
-        finest = min(max(round(self.cells_per_pixel / pixel), 4 * self.coarsest), 8192)
-        return self.hashed_field(AtPoints(warp), finest, sampler, first_density, generator)
+        return self.hashed_field(AtPoints(warp), self.finest(scenery.stage), sampler, first_density, generator)
+
+    def finest(self, stage: Stage) -> int:
+        """The cells along the side of the grid's finest level."""
+        pixel = stage.footprint * float(warp_of(stage)(torch.zeros(3, device="cpu"))[1])
+        return min(max(round(self.cells_per_pixel / pixel), 4 * self.coarsest), 8192)

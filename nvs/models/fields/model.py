@@ -1,22 +1,23 @@
 """A neural field, and how it is drawn."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from nvs.kernels.compositing import ray_sums, ray_weights
 from nvs.models.fields.colours import Colouring
+from nvs.models.fields.constants import TETRAHEDRON
 from nvs.models.fields.density import Density
 from nvs.models.fields.grids import GrowingGrid
+from nvs.models.fields.judges import Judge
 from nvs.models.fields.rays import Rays, Samples, camera_rays
 from nvs.models.fields.sampling import Sampler, Sampling
 from nvs.models.fields.stage import Scenery
-from nvs.models.interface import Geometry, Rendering, Viewpoint
+from nvs.models.interface import Geometry, Rendering, ScalarField, Viewpoint
 
 _GPU_RAYS = 8  # times as many as the CPU draws at a time
 _POINTS_FOR_A_RAY = 32
-_TETRAHEDRON = ((1.0, 1.0, -1.0, -1.0), (1.0, -1.0, 1.0, -1.0), (1.0, -1.0, -1.0, 1.0))
 _NORMAL_REACH = 3.0  # pixels: the fine levels' own slopes are too rough to show a surface
 
 
@@ -39,11 +40,13 @@ def shade(
 
 
 class FieldModel(nn.Module):
-    def __init__(self, scenery: Scenery, density: Density, colour: Colouring, sampler: Sampler, rays: int) -> None:
+    def __init__(
+        self, scenery: Scenery, density: Density, colour: Colouring, sampler: Sampler, judge: Judge, rays: int
+    ) -> None:
         """It draws so many `rays` at a time on a CPU."""
         super().__init__()
         self.scenery, self.stage, self.background, self._rays = scenery, scenery.stage, scenery.background, rays
-        self.density, self.colour, self.sampler = density, colour, sampler
+        self.density, self.colour, self.sampler, self.judge = density, colour, sampler, judge
 
     @property
     def device(self) -> torch.device:
@@ -65,10 +68,18 @@ class FieldModel(nn.Module):
         sums, alphas, weights = shade(self.density, self.colour, rays, sampling.samples, sampling.starts)
         return Trace(sums[:3], sums[3], sampling, alphas, weights)
 
+    def moments(self, time: float | None, like: Tensor) -> Tensor | None:
+        """What rays or points at that time carry, shaped `like` this. None, in a scene that stands still."""
+        return None
+
+    def rays_of(self, viewpoint: Viewpoint) -> Rays:
+        rays = self.stage.enter(camera_rays(viewpoint.camera, self.device))
+        return replace(rays, moments=self.moments(viewpoint.time, rays.spreads), appearance=viewpoint.appearance)
+
     @torch.no_grad()
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
         camera, count = viewpoint.camera, self.rays_at_once
-        rays = self.stage.enter(camera_rays(camera, self.device))
+        rays = self.rays_of(viewpoint)
         parts = [self._planes(rays[first : first + count], geometry) for first in range(0, len(rays), count)]
         planes = torch.cat(parts, 1).view(-1, camera.height, camera.width)
         background = planes.new_tensor(viewpoint.background or self.background)[:, None, None]
@@ -88,32 +99,35 @@ class FieldModel(nn.Module):
         return torch.cat([trace.colour, torch.stack([trace.alpha, median, mean]), normal])
 
     def normals(self, rays: Rays, distances: Tensor) -> Tensor:
-        """[3, R]: the way that the density's logarithm falls, between the corners of a small tetrahedron."""
-        corners = distances.new_tensor(_TETRAHEDRON)
+        """[3, R]: the way that solidity falls, between the corners of a small tetrahedron."""
+        corners = distances.new_tensor(TETRAHEDRON)
         reach = _NORMAL_REACH * (rays.spreads * distances).clamp(min=self.stage.footprint)
         points = (rays.origins + rays.directions * distances)[:, None] + corners[..., None] * reach
-        falling = (
-            corners @ -self.density(points, 4 * reach.expand(4, -1)).clamp(min=1e-12).log() - 1e-4 * rays.directions
-        )
+        moments = None if rays.moments is None else rays.moments.expand(4, -1)
+        falling = corners @ -self.density.solidity(points, 4 * reach.expand(4, -1), moments) - 1e-4 * rays.directions
         facing = torch.where((falling * rays.directions).sum(0) > 0, -1.0, 1.0) * (distances > 0)
         return falling * facing * falling.square().sum(0).clamp(min=1e-20).rsqrt()
 
-    def scalar_field(self) -> "FieldDensity":
+    def scalar_field(self) -> ScalarField:
         return FieldDensity(self)
 
 
 @dataclass(frozen=True)
 class FieldDensity:
     model: FieldModel
-    level: None = None
+    level: float | None = None
 
     @torch.no_grad()
     def values(self, points: Tensor, spacing: float) -> Tensor:
-        stage, found = self.model.stage, []
-        for part in stage.place(points.T).split(_POINTS_FOR_A_RAY * self.model.rays_at_once, 1):
-            density = self.model.density(part, torch.full_like(part[0], max(spacing / stage.radius, stage.footprint)))
-            found.append(density * self.model.sampler.covers(part) / stage.radius)
-        return torch.cat(found)
+        stage = self.model.stage
+        footprint = max(spacing / stage.radius, stage.footprint)
+        parts = stage.place(points.T).split(_POINTS_FOR_A_RAY * self.model.rays_at_once, 1)
+        return torch.cat([self.on_stage(part, torch.full_like(part[0], footprint)) for part in parts])
+
+    def on_stage(self, points: Tensor, footprints: Tensor) -> Tensor:
+        model = self.model
+        density = model.density(points, footprints, model.moments(None, footprints))
+        return density * model.sampler.covers(points) / model.stage.radius
 
 
 def _distances(trace: Trace) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Rays, and samples along them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,15 +14,20 @@ class Rays:
     directions: Tensor  # [3, R], unit
     spreads: Tensor  # [R]: the pixel's width at a distance of 1
     dice: torch.Generator | None = None  # in training, for the parts that add noise
+    views: Tensor | None = None  # int64 [R], in training: the photo that each is from
+    moments: Tensor | None = None  # [R] from 0 to 1, in a scene that moves
+    appearance: Tensor | None = None  # [C], for all of them, in place of their photos'
 
     def __len__(self) -> int:
         return len(self.spreads)
 
-    def __getitem__(self, part: slice) -> "Rays":
-        return Rays(self.origins[:, part], self.directions[:, part], self.spreads[part], self.dice)
+    def __getitem__(self, part: slice | Tensor) -> "Rays":
+        views, moments = (None if each is None else each[part] for each in (self.views, self.moments))
+        origins, directions = self.origins[:, part], self.directions[:, part]
+        return Rays(origins, directions, self.spreads[part], self.dice, views, moments, self.appearance)
 
     def detach(self) -> "Rays":
-        return Rays(self.origins.detach(), self.directions.detach(), self.spreads, self.dice)
+        return replace(self, origins=self.origins.detach(), directions=self.directions.detach())
 
     def cube_span(self, near: float) -> tuple[Tensor, Tensor]:
         """The distances [R] at which they enter and leave the cube from -1 to 1. A miss leaves before it enters."""

@@ -1,12 +1,20 @@
 """How any field is trained."""
 
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 import torch
 
 from nvs.models.learning import Batch, Step
 
 _GPU_EFFORT = 4  # times the CPU's: with less, a GPU would wait for its host
+
+
+@runtime_checkable
+class Annealed(Protocol):
+    """A part that changes as training goes on. What it changes is among its tensors, so that a checkpoint has it."""
+
+    def anneal(self, fraction: float) -> None: ...
 
 
 @dataclass(frozen=True)

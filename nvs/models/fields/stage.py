@@ -13,6 +13,8 @@ from nvs.models.fields.rays import Rays, pixel_spread
 from nvs.models.interface import Colour
 
 _FORWARD = np.cos(np.radians(25))
+_UNPOSED_NEAR = 0.35
+_MOST_PHOTOS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -54,18 +56,29 @@ class Scenery:
     background: Colour
     hull: Tensor | None = None  # of a bounded stage, as the occupancy sampler takes it and stores it
     outlook: Tensor | None = None  # if all cameras face one way: float64 [3, 4] from the stage to their mean's axes
+    photos: int = 0  # to train on
+    span: tuple[float, float] = (0.0, 1.0)  # the times of the moments 0 and 1
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "Scenery":
         (red, green, blue), outlook = tensors["background"].tolist(), tensors.get("outlook")
         if outlook is not None and (outlook.shape != (3, 4) or not outlook.isfinite().all()):
             raise ValueError("the outlook must be finite and [3, 4]")
-        return cls(Stage.from_tensor(tensors["stage"]), (red, green, blue), tensors.get("sampler.hull"), outlook)
+        (first, last), photos = tensors["span"].tolist(), int(tensors["photos"])
+        if not (0 < last - first < np.inf and 0 <= photos <= _MOST_PHOTOS):
+            raise ValueError("the span of time or the number of photos is out of range")
+        stage = Stage.from_tensor(tensors["stage"])
+        return cls(stage, (red, green, blue), tensors.get("sampler.hull"), outlook, photos, (first, last))
 
     def tensors(self) -> dict[str, Tensor]:
-        background = torch.tensor(self.background, dtype=torch.float64, device="cpu")
+        facts = {"background": self.background, "photos": self.photos, "span": self.span}
+        tensors = {name: torch.tensor(values, dtype=torch.float64, device="cpu") for name, values in facts.items()}
         outlook = {} if self.outlook is None else {"outlook": self.outlook}
-        return {"stage": self.stage.to_tensor(), "background": background} | outlook
+        return {"stage": self.stage.to_tensor()} | tensors | outlook
+
+    def moment(self, time: float | None) -> float:
+        first, last = self.span
+        return 0.0 if time is None else min(max((time - first) / (last - first), 0.0), 1.0)
 
 
 def find_outlook(cameras: list[Camera], stage: Stage) -> Tensor | None:
@@ -75,6 +88,13 @@ def find_outlook(cameras: list[Camera], stage: Stage) -> Tensor | None:
     axes, middle = nearest_rotation(poses[:, :3, :3].mean(0)), positions.mean(0)
     turned, ahead = poses[:, :3, 2] @ axes[:, 2] < _FORWARD, np.abs((positions - middle) @ axes[:, 2]) > stage.near / 2
     return None if (turned | ahead).any() else torch.from_numpy(np.column_stack([axes.T, -axes.T @ middle]))
+
+
+def unposed_scenery(cameras: list[Camera]) -> Scenery:
+    """For cameras that all stand in one place. Photos cannot tell the scale, so the scene is put one unit before them."""
+    x, y, z = (cameras[0].position + cameras[0].forward).tolist()
+    stage = Stage(x, y, z, 1.0, _UNPOSED_NEAR, 1.0, _spread(cameras), bounded=False)
+    return Scenery(stage, (0.5, 0.5, 0.5), outlook=find_outlook(cameras, stage))
 
 
 def object_stage(cameras: list[Camera], centre: np.ndarray, radius: float) -> Stage:

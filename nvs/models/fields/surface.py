@@ -1,5 +1,7 @@
 """Losses that pull a field's density into one surface, in the right place."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,13 +18,15 @@ _REACH = 3.0  # pixels between the three rays that feel the surface at each
 _OUTLINE = 0.1  # a cosine: depth that falls away more steeply is a step, and must stay one
 
 
-def surface_losses(model: FieldModel, stereo: Stereo, step: Step, photo: Photo) -> tuple[Tensor, Tensor]:
+def surface_losses(
+    model: FieldModel, stereo: Stereo, step: Step, photo: Photo, time: float | None
+) -> tuple[Tensor, Tensor]:
     """At some pixels of the step's `photo`: how far the density's normal is from the depth's; and the mismatch."""
     x, y = choose_pixels(step, photo, _PIXELS)
     pose = photo.pose if step.poses is None else step.poses[step.view].detach()
     slopes = pixel_slopes(photo.camera, torch.cat([x, x, x + _REACH]) + 0.5, torch.cat([y, y + _REACH, y]) + 0.5)
     rays = rays_through(pose[..., None], slopes, torch.full_like(slopes[0], pixel_spread(photo.camera)))
-    rays = model.stage.enter(rays)
+    rays = replace(model.stage.enter(rays), moments=model.moments(time, rays.spreads))
     trace = model.trace(rays, torch.full_like(rays.spreads, step.random.random()))
     sums = ray_sums(trace.weights, 1 / trace.sampling.samples.distances.view(-1, 1), trace.sampling.starts)
     solid = (trace.alpha.detach() > 0.5).view(3, -1).all(0)

@@ -111,9 +111,10 @@ class SplatLearner:
 
     def prepare(self, batch: Batch) -> None:
         self._pulls = [] if len(batch.steps) > 1 or batch.team.size > 1 else None
-        for number, view in batch.coming:
-            for index in [view, *(self._stereo.neighbours(number, view) if self.recipe.stereo_weight else ())]:
-                self.data.photos.expect(index, self._scale(batch.first))
+        if self.recipe.stereo_weight:
+            self._stereo.expect(batch.coming, self._scale(batch.first))
+        for _, view in batch.coming:
+            self.data.photos.expect(view, self._scale(batch.first))
 
     def loss(self, step: Step) -> StepLoss:
         recipe, photo = self.recipe, self.data.photos.get(step.view, self._scale(step))

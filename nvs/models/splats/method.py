@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from nvs.kernels.trial import run_trial
-from nvs.models.learning import TrainingSet
+from nvs.models.learning import TrainingSet, Traits
 from nvs.models.splats.capacity import affordable_splats
 from nvs.models.splats.densify import thinned
 from nvs.models.splats.learner import SplatLearner
@@ -23,6 +23,7 @@ _FIRST_CAP_STEPS = 500  # training starts with no more splats than so short a ru
 class Splat(Recipe):
     name: ClassVar[str] = "splat"
     purpose: ClassVar[str] = "3D Gaussians; by far the fastest to train and to render, so start here"
+    traits: ClassVar[Traits] = Traits()
 
     def for_surfaces(self) -> "Splat":
         return replace(self, smoothing_from=0.1, smoothing_every=1, normal_weight=0.05, stereo_weight=0.5)

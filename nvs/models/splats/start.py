@@ -8,8 +8,8 @@ from nvs.geometry.harmonics import CONSTANT
 from nvs.kernels.splat_layout import MAX_TERMS
 from nvs.models.interface import WHITE, Colour
 from nvs.models.learning import TrainingSet
-from nvs.models.plane_sweep import sweep_surface
 from nvs.models.splats.model import SplatModel
+from nvs.models.splats.swept_points import sweep_surface
 from nvs.models.splats.table import pack
 from nvs.models.surface_gaps import fill_gaps
 from nvs.models.surface_guess import surface_points

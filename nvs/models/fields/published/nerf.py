@@ -67,11 +67,8 @@ class Nerf(Deep):
         return replace(super().small(), coarse=16, fine=16)
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
-        warp: warps.Warp
-        (warp, spacing), noise = near_and_far(scenery.stage), 0.0
-        if scenery.outlook is not None:
-            warp = warps.DeviceCoordinates(tuple(map(tuple, scenery.outlook.tolist())), scenery.stage.near)
-            spacing, noise = Disparity(scenery.stage.near), self.density_noise / self.density_gain
+        warp, spacing = suited_space(scenery)
+        noise = 0.0 if scenery.outlook is None else self.density_noise / self.density_gain
         parts = AtPoints(warp), Frequencies(self.frequencies), Rectified(2 * self.density_gain, 0.1, noise)
         coarse, fine = (self.network(*parts, generator) for _ in range(2))
         return Parts(*fine, HierarchicalSampler(spacing, self.coarse, coarse, 1.0, self._refine, own=coarse))
@@ -79,6 +76,13 @@ class Nerf(Deep):
     def _refine(self, edges: Tensor, weights: Tensor, jitter: Tensor) -> Tensor:
         """The fine network's intervals keep the coarse edges too."""
         return torch.cat([edges, resample(edges, weights, self.fine - 1, jitter, 1e-3)], 1).sort().values
+
+
+def suited_space(scenery: Scenery) -> tuple[warps.Warp, Spacing]:
+    if scenery.outlook is None:
+        return near_and_far(scenery.stage)
+    outlook, near = tuple(map(tuple, scenery.outlook.tolist())), scenery.stage.near
+    return warps.DeviceCoordinates(outlook, near), Disparity(near)
 
 
 def near_and_far(stage: Stage) -> tuple[warps.Scaled, Spacing]:

@@ -1,4 +1,4 @@
-"""Adam for the parameters of a field."""
+"""Adam for a module. Parameters with "encoding" in their path are large tables, of which a step touches little."""
 
 import torch
 from torch import Tensor, nn

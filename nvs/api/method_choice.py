@@ -1,0 +1,49 @@
+"""From the options of `nvs train` to a method, and whether that can serve them."""
+
+from nvs.api.arguments import check_choice
+from nvs.errors import NvsError
+from nvs.models.learning import Capped, Method, Shrinkable
+from nvs.models.methods import METHODS, make_method
+from nvs.project.directory import Project
+from nvs.project.runs import Run
+
+
+def choose_method(
+    project: Project, name: str | None, parent: Run | None, size: str | None, surface: bool, max_splats: int | None
+) -> Method:
+    """By default the first that suits the project. It is still at the paper's size, if it has several."""
+    suited = [each for each, kind in METHODS.items() if project.has_poses or kind.traits.finds_poses]
+    chosen = make_method(name or suited[0], None if parent is None else parent.config.settings)
+    if chosen.name not in suited:
+        raise NvsError(
+            f"The project has no poses, and {chosen.name} cannot find them. "
+            f"Use --method {suited[0]}, or run `nvs process --force` without --no-poses."
+        )
+    if size is not None:
+        check_choice("--size", size, ("small", "paper"))
+        if parent is not None or not isinstance(chosen, Shrinkable):
+            raise NvsError(f"{'A run from another' if parent else chosen.name} has only one size. Leave out --size.")
+    chosen = chosen.for_surfaces() if surface else chosen
+    if max_splats is not None:
+        if not isinstance(chosen, Capped):
+            raise NvsError(f"The method '{chosen.name}' has no splats. Leave out --max-splats.")
+        chosen = chosen.capped_at(max_splats)
+    return chosen
+
+
+def settle_corrections(
+    project: Project, method: Method, refine_poses: bool | None, appearance: bool | None
+) -> tuple[bool | None, bool | None]:
+    """Fill in those that the method decides. What stays None follows the capture."""
+    traits = method.traits
+    if not traits.takes_steps:
+        if refine_poses or appearance:
+            option = "--refine-poses" if refine_poses else "--appearance"
+            raise NvsError(f"{method.name} does no training, so it cannot correct the photos. Leave out {option}.")
+        return False, False
+    if refine_poses is False and not project.has_poses:
+        raise NvsError("The project has no poses, so the run must find them. Leave out --no-refine-poses.")
+    return (
+        True if refine_poses is None and traits.finds_poses else refine_poses,
+        False if appearance is None and traits.has_own_appearance else appearance,
+    )

@@ -1,0 +1,52 @@
+"""A capture whose poses are left for training to find."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nvs import progress
+from nvs.capture.shots import Capture, Shot
+from nvs.capture.sources import FEWEST_PHOTOS
+from nvs.errors import NvsError
+from nvs.geometry.lens import Lens
+from nvs.geometry.paths import look_at
+
+USUAL_FOV = 65.0  # degrees across the long side: a phone's main camera
+
+_LEVEL = look_at(np.zeros(3), np.array([0.0, 1.0, 0.0]))
+
+
+def stands_still(capture: Capture) -> bool:
+    """Whether a posed source gives one pose to all its many pictures, which is how a dataset says that it has none."""
+    poses = np.array([shot.pose for shot in capture.shots if shot.pose is not None and shot.time is None])
+    if same := len(poses) >= FEWEST_PHOTOS and bool((poses == poses[0]).all()):
+        progress.note("All the cameras have the same pose, so they are taken to have none.")
+    return same
+
+
+def drop_poses(capture: Capture, fov: float | None) -> None:
+    """Stand every camera at the origin, upright and facing +Y. Of what a posed source knows, only its lenses stay.
+
+    `fov` is in degrees across the long side, and wins over what the source says.
+    """
+    if any(shot.is_panorama or shot.optics == "fisheye" for shot in capture.shots):
+        raise NvsError(
+            "Training can find the poses of ordinary photos, but not of panoramas or fisheyes. Leave out --no-poses."
+        )
+    if fov is None and any(shot.lens is None and shot.info.focal is None for shot in capture.shots):
+        progress.note(
+            f"The photos do not state their focal length, so they are taken to span {USUAL_FOV:g}° on their long side. "
+            "If they do not, give --fov."
+        )
+    capture.shots = [
+        replace(shot, lens=_lens(shot, fov), pose=_LEVEL, split=None, depth_bounds=None) for shot in capture.shots
+    ]
+    capture.points, capture.colours, capture.has_poses = capture.points[:0], capture.colours[:0], False
+
+
+def _lens(shot: Shot, fov: float | None) -> Lens:
+    if fov is None and shot.lens is not None:
+        return shot.lens
+    (width, height), stated = shot.size, shot.info.focal if fov is None else None
+    focal = stated or max(width, height) / 2 / float(np.tan(np.radians(fov or USUAL_FOV) / 2))
+    return Lens("PINHOLE", width, height, focal, focal, width / 2, height / 2)

@@ -1,0 +1,98 @@
+"""A scene that moves: at each moment, points are shifted into one canonical field. (Pumarola et al. 2021)"""
+
+import copy
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nvs.kernels.field_layout import WIDTH_UNIT
+from nvs.models.fields.constants import constant
+from nvs.models.fields.density import Density
+from nvs.models.fields.encodings import HashGrid
+from nvs.models.fields.heads import Mlp
+from nvs.models.fields.model import FieldModel
+from nvs.models.fields.rays import Rays, Samples
+from nvs.models.fields.warps import Warp
+
+_FEELER = 0.1  # of the stage's radius: the length whose stretching is felt
+_HARMONICS = 8  # of time, whose cosines and sines fill one unit of the head's width
+
+
+class Deformation(nn.Module):
+    """A network of a coarse grid's features and of the moment. At moment 0 it shifts nothing."""
+
+    def __init__(
+        self, warp: Warp, cells: tuple[int, int], hidden: tuple[int, ...], gain: float, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        self.warp, self.gain, self.encoding = warp, gain, HashGrid(4, *cells, 1 << 16, generator)
+        self.head = Mlp((self.encoding.width + 2 * _HARMONICS, *hidden, WIDTH_UNIT), 3, generator, exact=True)
+        self.head.silence(3)
+
+    @staticmethod
+    def clock(moments: Tensor) -> Tensor:
+        """[N, C] from `moments` [N]. Quick waves are faint, so that motion is learned smooth first."""
+        orders = constant(tuple(range(_HARMONICS)), moments)
+        angles = moments[:, None] * (math.pi * orders)
+        return torch.cat([angles.cos(), (angles + math.pi * moments[:, None]).sin()], 1) / (1 + orders / 2).repeat(2)
+
+    def forward(self, points: Tensor, moments: Tensor, clock: Tensor) -> Tensor:
+        """Where `points` [3, ...] of the stage were at moment 0. `moments` broadcast; `clock` has a row for each."""
+        warped = self.warp(points)[0].flatten(1)
+        shifts = self.head(torch.cat([self.encoding(warped, torch.zeros_like(warped[0])), clock], 1))
+        return torch.addcmul(points, shifts.T.view_as(points), (8 * moments).tanh(), value=self.gain)
+
+
+class Deformed(Density):
+    """A `canonical` density, looked at through a deformation."""
+
+    def __init__(self, canonical: Density, deformation: Deformation, teaches: bool, stillness: float = 0) -> None:
+        """Only one that `teaches` the deformation holds it as its own."""
+        super().__init__(canonical.reading, canonical.encoding, canonical.head, canonical.opacity)
+        self.deform = deformation if teaches else torch.no_grad()(deformation.forward)
+        self.stillness = stillness
+
+    def forward(self, points: Tensor, footprints: Tensor, moments: Tensor | None = None) -> Tensor:
+        if moments is not None:
+            points = self.deform(points, moments, Deformation.clock(moments.flatten()))
+        return super().forward(points, footprints)
+
+    def alphas(self, rays: Rays, samples: Samples) -> tuple[Tensor, Tensor]:
+        points, footprints = samples.points(rays)
+        if rays.moments is not None:
+            points = self.deform(points, samples.spread(rays.moments), samples.rows(Deformation.clock(rays.moments)))
+        return self.stopping(self.reading.at(self.encoding, points, footprints), rays, samples)
+
+    def penalty(self, rays: Rays, samples: Samples, weights: Tensor) -> Tensor | float:
+        """How much the deformation stretches things, where each ray stops most of its light."""
+        if not self.stillness or rays.moments is None:
+            return 0.0
+        weights = weights.detach().view_as(samples.distances)
+        stops = samples.distances.gather(1, weights.argmax(1, keepdim=True))[:, 0]
+        offsets = functional.normalize(torch.randn(3, len(rays), generator=rays.dice, device=stops.device), dim=0)
+        points = torch.addcmul(rays.origins, rays.directions, stops).detach()
+        ends, moments = (
+            torch.cat([points - _FEELER / 2 * offsets, points + _FEELER / 2 * offsets], 1),
+            rays.moments.repeat(2),
+        )
+        one, other = self.deform(ends, moments, Deformation.clock(moments)).chunk(2, 1)
+        strain = ((one - other).square().sum(0) + 1e-12).sqrt() / _FEELER - 1
+        return self.stillness * (weights.sum(1) * (strain.square() + 1e-4).sqrt()).mean()
+
+
+class MovingField(FieldModel):
+    _stopped: float | None = None  # the one moment that it shows
+
+    @property
+    def span(self) -> tuple[float, float]:
+        return self.scenery.span
+
+    def stopped_at(self, time: float | None) -> "MovingField":
+        stopped = copy.copy(self)
+        stopped._stopped = self.scenery.moment(time)
+        return stopped
+
+    def moments(self, time: float | None, like: Tensor) -> Tensor:
+        return torch.full_like(like, self.scenery.moment(time) if self._stopped is None else self._stopped)

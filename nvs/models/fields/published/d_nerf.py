@@ -1,0 +1,66 @@
+"""D-NeRF (Pumarola et al. 2021), on the hash grid: one canonical field, and a deformation into it for each moment."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+
+from nvs.errors import NvsError
+from nvs.models.fields.composition import Parts
+from nvs.models.fields.deformations import Deformation, Deformed, MovingField
+from nvs.models.fields.gridded import warp_of
+from nvs.models.fields.hull import cube_of_motion
+from nvs.models.fields.method import Field
+from nvs.models.fields.model import FieldModel
+from nvs.models.fields.readings import AtPoints
+from nvs.models.fields.stage import Scenery, object_stage
+from nvs.models.interface import WHITE
+from nvs.models.learning import TrainingSet
+from nvs.models.usual_time import usual_seconds
+
+
+@dataclass(frozen=True)
+class DNerf(Field):
+    name: ClassVar[str] = "d-nerf"
+    purpose: ClassVar[str] = "for a scene that moves, from frames that carry a time (Pumarola et al. 2021)"
+    model_kind: ClassVar[type[FieldModel]] = MovingField
+
+    motion_cells: tuple[int, int] = (4, 24)
+    motion_widths: tuple[int, ...] = (64, 64)
+    motion_gain: float = 0.3
+    stillness: float = 0.0
+    proposals: tuple[int, ...] = (32,)
+    effort: int = 1 << 14
+    first_blur: float = 16.0
+    sharp_from: float = 0.5
+
+    def for_surfaces(self) -> Self:
+        """Patches of other photos show other moments."""
+        return replace(super().for_surfaces(), stereo_weight=0.0)
+
+    def default_seconds(self, data: TrainingSet) -> float:
+        return usual_seconds(data, 0.3)
+
+    def survey(self, data: TrainingSet, seed: int) -> Scenery:
+        times = [view.time for view in data.photos.views if view.time is not None]
+        if len(times) < len(data.photos) or min(times) == max(times):
+            raise NvsError(
+                "d-nerf needs to know when each photo was taken, and these do not all have times that differ. "
+                'Process a video, or a transforms.json that gives each frame a "time".'
+            )
+        span = (0.0, 1.0) if min(times) >= 0 and max(times) <= 1 else (min(times), max(times))
+        return replace(super().survey(data, seed), span=span)
+
+    def about_an_object(self, data: TrainingSet, points: np.ndarray) -> Scenery | None:
+        cube = cube_of_motion(data.photos)
+        return (
+            None if cube is None else Scenery(object_stage([view.camera for view in data.photos.views], *cube), WHITE)
+        )
+
+    def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
+        warp, sampler = warp_of(scenery.stage), self.proposal_sampler(scenery.stage, generator)
+        still = self.hashed_field(AtPoints(warp), self.finest(scenery.stage), sampler, self.first_density, generator)
+        deformation = Deformation(warp, self.motion_cells, self.motion_widths, self.motion_gain, generator)
+        sampler.proposal = Deformed(sampler.proposal, deformation, teaches=False)
+        return still._replace(density=Deformed(still.density, deformation, teaches=True, stillness=self.stillness))

@@ -1,0 +1,37 @@
+"""NeRF in the Wild (Martin-Brualla et al. 2021), on the hash grid: each photo has its own light and its own clutter."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from nvs.models.fields.appearances import LitColour, RelightableField
+from nvs.models.fields.composition import Parts
+from nvs.models.fields.method import Field
+from nvs.models.fields.model import FieldModel
+from nvs.models.fields.stage import Scenery
+from nvs.models.fields.transients import Transients
+from nvs.models.learning import Traits
+
+
+@dataclass(frozen=True)
+class NerfW(Field):
+    name: ClassVar[str] = "nerf-w"
+    purpose: ClassVar[str] = "for photos in changing light, with things in the way (Martin-Brualla et al. 2021)"
+    traits: ClassVar[Traits] = Traits(has_own_appearance=True)
+    model_kind: ClassVar[type[FieldModel]] = RelightableField
+
+    appearance_width: int = 16
+    appearance_noise: float = 0.05
+    transient_cells: int = 48
+    transient_entries: int = 1 << 18
+    least_doubt: float = 0.1
+    transient_price: float = 0.1
+
+    def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
+        sizes = self.features, self.colour_widths, scenery.photos, self.appearance_width
+        colour = LitColour(*sizes, self.appearance_noise, generator)
+        judge = Transients(
+            self.transient_cells, self.transient_entries, self.least_doubt, self.transient_price, generator
+        )
+        return super().compose(scenery, generator)._replace(colour=colour, judge=judge)

@@ -1,0 +1,53 @@
+"""NeuS (Wang et al. 2021), on the hash grid: a signed distance in place of a density, so that there is one surface."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from nvs.models.fields.colours import ViewColour
+from nvs.models.fields.composition import Parts
+from nvs.models.fields.distances import DistanceField, Shaping, SignedDistance
+from nvs.models.fields.encodings import HashGrid
+from nvs.models.fields.gridded import warp_of
+from nvs.models.fields.heads import Mlp
+from nvs.models.fields.method import Field
+from nvs.models.fields.model import FieldModel
+from nvs.models.fields.stage import Scenery
+from nvs.models.learning import TrainingSet
+from nvs.models.usual_time import usual_seconds
+
+
+@dataclass(frozen=True)
+class Neus(Field):
+    name: ClassVar[str] = "neus"
+    purpose: ClassVar[str] = "a signed distance field; for a smooth, true surface (Wang et al. 2021)"
+    model_kind: ClassVar[type[FieldModel]] = DistanceField
+
+    first_sharpness: float = 10.0
+    last_width: float = 1.0  # of the surface, in pixels' footprints, at the end of training
+    eikonal: float = 0.003
+    curvature: float = 0.001
+    gain: float = 0.3
+    reach: float = 1.0
+    effort: int = 1 << 15
+    first_blur: float = 8.0
+    sharp_from: float = 0.4
+
+    def default_seconds(self, data: TrainingSet) -> float:
+        return usual_seconds(data, 0.12)
+
+    def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
+        stage = scenery.stage
+        grid = HashGrid(self.levels, self.coarsest, self.finest(stage), self.entries, generator)
+        head = Mlp((grid.width, self.density_width, self.features), self.features, generator, exact=True)
+        sharpness = self.first_sharpness, 1 / (self.last_width * stage.footprint)
+        distance = SignedDistance(
+            warp_of(stage),
+            stage.bounded,
+            grid,
+            head,
+            Shaping(sharpness, self.eikonal, self.curvature, self.gain, self.reach),
+        )
+        colour = ViewColour.by_harmonics(self.features, self.colour_widths, generator)
+        return Parts(distance, colour, self.proposal_sampler(stage, generator))

@@ -1,0 +1,46 @@
+"""What only one photo shows, such as a passer-by, kept out of the field. (Martin-Brualla et al. 2021)
+
+No other photo can tell how far away such a thing is, so it is one layer in front of the scene. Its embedding is a patch
+of a hash grid, of which each photo has its own.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nvs.kernels.field_layout import WIDTH_UNIT
+from nvs.models.fields.encodings import HashGrid
+from nvs.models.fields.heads import Mlp
+from nvs.models.fields.pixels import Pixels
+
+_PATCHES = 48  # along each side of the cube: room for a patch for each view of the largest project
+_COARSEST = 4  # cells along a patch; it leaves one clear on each side
+_FIRST_THICKNESS = -2.0  # before the softplus
+
+
+class Transients(nn.Module):
+    """A judge that lays each photo's layer over the field, and forgives errors as far as that layer is unsure."""
+
+    def __init__(self, cells: int, entries: int, least_doubt: float, price: float, generator: torch.Generator) -> None:
+        """The layer has `cells` along a photo's diagonal, and pays the `price` for each unit of optical depth."""
+        super().__init__()
+        self.encoding = HashGrid(4, _PATCHES * _COARSEST, 2 * _PATCHES * cells, entries, generator)
+        self.head = Mlp((self.encoding.width, 32, WIDTH_UNIT), 5, generator)
+        self.least_doubt, self.price = least_doubt, price
+
+    def layer(self, pixels: Pixels) -> tuple[Tensor, Tensor, Tensor]:
+        """Its optical depth [R], its colour [3, R], and its doubt [R] where it is opaque."""
+        within = functional.normalize(pixels.slopes, dim=0) * pixels.squared_radii.sqrt().clamp(max=1)
+        patches = torch.stack([pixels.views // _PATCHES**axis % _PATCHES for axis in range(3)])
+        points = (patches + 0.5 + functional.pad(within / 4, (0, 0, 0, 1))) / _PATCHES
+        outputs = self.head(self.encoding(points, torch.zeros_like(pixels.kept))).T
+        return functional.softplus(outputs[0] + _FIRST_THICKNESS), outputs[1:4].sigmoid(), outputs[4].sigmoid()
+
+    def forward(self, shown: Tensor, wanted: Tensor, pixels: Pixels) -> Tensor:
+        """A Gaussian's negative log likelihood, scaled to be the squared error where the layer is clear."""
+        thickness, colour, doubt = self.layer(pixels)
+        alpha = 1 - (-thickness).exp()
+        squared = (torch.lerp(shown, colour, alpha) - wanted).square().mean(0)
+        spread = 1 + alpha * doubt / self.least_doubt
+        losses = squared / spread.square() + 2 * self.least_doubt**2 * (spread.log() + self.price * thickness)
+        return (losses * pixels.kept).mean()
