@@ -26,7 +26,7 @@ def stopped(model: Model, time: float | None) -> Model:
 
 
 def timed(viewpoints: list[Viewpoint], model: Model, time: Times) -> list[Viewpoint]:
-    """At one `time`, or from one to another. By default a model that moves is swept, if the viewpoints have no times."""
+    """At one `time`, or from one to another. By default, viewpoints without times sweep a model that moves."""
     if time is not None:
         ends = list(time) if isinstance(time, tuple | list) and len(time) == 2 else [time, time]
         _check_times(model, ends)
@@ -41,7 +41,7 @@ def timed(viewpoints: list[Viewpoint], model: Model, time: Times) -> list[Viewpo
 def lit(
     viewpoints: list[Viewpoint], run: Run | None, model: Model, names: str | Sequence[str] | None, blend: float | None
 ) -> list[Viewpoint]:
-    """In the appearances of the photos with those `names`, one after another; or all at the place `blend` among them."""
+    """In the appearances of the photos with those `names`, in turn; or all at the place `blend` among them."""
     names = [names] if isinstance(names, str) else list(names or ())
     if blend is not None:
         check_number("--blend", blend, 0, 1)

@@ -60,7 +60,7 @@ class Camera:
         return lens @ np.linalg.inv(self.pose)[:3]
 
     def transfer(self, other: "Camera") -> np.ndarray:
-        """[3, 4], from a pixel and its nearness (x, y, 1, 1 / depth) to the other's (x, y, 1) times depth there / here."""
+        """[3, 4], from a pixel (x, y, 1, 1 / depth) to the other's (x, y, 1) times its depth over the one here."""
         projection = other.projection()
         return np.column_stack(
             [projection[:, :3] @ np.linalg.inv(self.projection()[:, :3]), projection @ [*self.position, 1]]

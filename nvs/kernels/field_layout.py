@@ -26,6 +26,11 @@ MAX_LAYERS = 4
 _HASHING = (-1640531535, 805459861, 0x1FFFF)  # two large odd strides, and the high bits that are folded into the low
 
 
+def even_starts(rays: int, samples: int, device: torch.device) -> Tensor:
+    """For rays that all have as many samples."""
+    return torch.arange(rays + 1, dtype=torch.int32, device=device) * samples
+
+
 def grid_levels(resolutions: Sequence[int], most_entries: int) -> tuple[Tensor, int]:
     """The levels, on the CPU, and the length of their table. A level with more vertices than entries is hashed."""
     if most_entries & (most_entries - 1) or min(resolutions) < 1:

@@ -54,7 +54,7 @@ class PhotoShots:
 
 
 class RenderedShots:
-    """The model's pictures from the photos' cameras, where the photos themselves differ in their light or their time."""
+    """The model's pictures from the photos' cameras, for photos that differ in their light or their time."""
 
     def __init__(self, views: Sequence[View], model: Model) -> None:
         self.views, self._model = views, model

@@ -15,6 +15,7 @@ from torch.nn import functional
 from nvs.geometry.depths import typical_depths
 from nvs.geometry.partners import Partners
 from nvs.models.learning import Step, TrainingSet
+from nvs.models.rays import pixel_slopes
 from nvs.project.photos import Photo
 
 _SIDE = 5  # samples along a patch's side
@@ -75,7 +76,7 @@ class Stereo:
         weights = (own - own[_SIDE**2 // 2]).abs_().mul_(-1 / _OTHER_THING).exp_()
         weights /= weights.sum(0)
         own = _standardised(own, weights) * weights
-        right, up = (columns + (0.5 - camera.cx)) / camera.fx, (camera.cy - 0.5 - rows) / camera.fy
+        right, up = pixel_slopes(camera, columns + 0.5, rows + 0.5)
         rays = torch.stack([right, up, torch.full_like(up, -1)])  # [3, samples, N]
         facing = -(rays * normals[:, None]).sum(0)
         central = facing[_SIDE**2 // 2]

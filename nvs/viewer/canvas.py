@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nvs.geometry.box import Box
 from nvs.geometry.camera import Camera
-from nvs.models.interface import Model, Rendering, Viewpoint
+from nvs.models.interface import Model, Relightable, Rendering, Viewpoint
 from nvs.rendering.pictures import CHANNELS, Painter
 from nvs.rendering.survey import surface_depth
 from nvs.viewer.pace import Pace
@@ -28,6 +28,8 @@ class Canvas:
         self.painter: Painter | None = None
         self._viewpoints = [Viewpoint(camera) for camera in cameras[:: -(-len(cameras) // _SURVEYED)]]
         self._box: Box | None = None
+        self._time: float | None = None
+        self._photo: int | None = None  # whose appearance is shown
         self.pace = Pace(0)
 
     def show(self, channel: str | None) -> None:
@@ -44,6 +46,14 @@ class Canvas:
         self._box = box
         self.edition += 1
 
+    def set_time(self, time: float) -> None:
+        self._time = time
+        self.edition += 1
+
+    def set_appearance(self, photo: int | None) -> None:
+        self._photo = photo
+        self.edition += 1
+
     @property
     def device(self) -> torch.device:
         return self.model.device
@@ -52,6 +62,9 @@ class Canvas:
         return self.model.tensors()
 
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
+        viewpoint = replace(viewpoint, time=self._time)
+        if self._photo is not None and isinstance(self.model, Relightable):
+            viewpoint = replace(viewpoint, appearance=self.model.appearances[self._photo])
         if self._box is None or geometry:
             return self.model.render(viewpoint, geometry=geometry)
         drawn = self.model.render(viewpoint, geometry=True)

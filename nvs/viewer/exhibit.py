@@ -10,7 +10,7 @@ from nvs.geometry.depths import typical_depths
 from nvs.geometry.keyframes import Keyframe
 from nvs.geometry.paths import look_at, reframed
 from nvs.project.directory import Project
-from nvs.project.runs import Run
+from nvs.project.runs import Run, views_to_train_on
 from nvs.project.views import View
 from nvs.viewer.space import Space
 
@@ -25,6 +25,7 @@ class Exhibit:
     project: Project | None = None  # None for a splat file, which has none of the rest either
     views: list[View] = field(default_factory=list)
     held_out: set[str] = field(default_factory=set)
+    trained_on: list[str] = field(default_factory=list)  # in the model's order
 
     @classmethod
     def of_project(cls, project: Project, run: Run | None = None) -> "Exhibit":
@@ -34,7 +35,8 @@ class Exhibit:
         distance = float(np.median(typical_depths(cameras[:: len(cameras) // _MEASURED + 1], project.read_points()[0])))
         if run is None:
             return cls(title, cameras, distance, project, views)
-        return cls(f"{title}: {run.name}", cameras, distance, project, views, set(run.config.held_out))
+        trained_on = [view.name for view in views_to_train_on(project, run.config.held_out)]
+        return cls(f"{title}: {run.name}", cameras, distance, project, views, set(run.config.held_out), trained_on)
 
     @cached_property
     def space(self) -> Space:

@@ -10,6 +10,7 @@ from nvs.geometry.box import Box
 from nvs.models.interface import Model
 from nvs.viewer.canvas import Canvas
 from nvs.viewer.capture_panel import CapturePanel
+from nvs.viewer.conditions_panel import add_conditions
 from nvs.viewer.crop_panel import CropPanel
 from nvs.viewer.desk import Desk, plain
 from nvs.viewer.exhibit import Exhibit, standing_at
@@ -36,6 +37,8 @@ class Viewer:
         choices = [*(_CHANNELS if model else ()), *([_NOTHING, _MESH] if project else ())]
         self._choice = server.gui.add_dropdown("Show", choices)
         self._choice.on_update(self._desk.will(lambda _: self._show()))
+        if self._canvas is not None:
+            add_conditions(server, self._desk, self._canvas, exhibit.trained_on)
         self._mesh = MeshPanel(*parts, project) if project else None
         if project:
             capture = CapturePanel(server, self._desk, exhibit, project)

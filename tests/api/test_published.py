@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -11,18 +10,15 @@ from safetensors.torch import load_file, save_file
 
 import nvs
 from nvs.api.loading import load_run
-from nvs.models.fields import occupancy
 from nvs.models.methods import METHODS
 from nvs.models.optimiser import Optimiser
 from tests.cli.running import interrupt_training_at, invoke
 from tests.kernels.gpu.watchers import no_default_device
 from tests.support.balls import write_balls
 from tests.support.flight import Flight
+from tests.support.tiny import make_tiny
 
-PUBLISHED = [each.name for each in nvs.methods().methods if each.sizes]
-TINY = {"rays": 256, "warm_up_steps": 2, "entries": 1 << 12, "proposal_entries": 1 << 10, "finest": 64, "layers": 2}
-TINY |= {"proposals": (12,), "samples": 8, "coarse": 8, "fine": 8, "frequencies": 3, "shortest_step": 1 / 32}
-TINY |= {"resolutions": (8, 16), "milestones": (0.3,), "density_components": 4, "colour_components": 8}
+PUBLISHED = [name for name in METHODS if name not in ("splat", "field", "warp")]
 
 
 @pytest.fixture(scope="module")
@@ -31,16 +27,17 @@ def projects(tmp_path_factory):
     folder, flight = tmp_path_factory.mktemp("published"), Flight(6, width=32)
     flight.write_photos(folder / "flight/images")
     sources = write_balls(folder / "balls", (32,), (8, 2)), flight.write_truth(folder / "flight")
-    return [nvs.process(source, project=folder / f"{source.name}-project").project for source in sources]
+    roots = [nvs.process(source, project=folder / f"{source.name}-project").project for source in sources]
+    for path in (root / "transforms.json" for root in roots):  # times, for d-nerf
+        content = json.loads(path.read_text())
+        frames = [frame | {"time": number} for number, frame in enumerate(content["frames"])]
+        path.write_text(json.dumps(content | {"frames": frames}))
+    return roots
 
 
 @pytest.fixture
 def method(request, monkeypatch):
-    kind = METHODS[request.param]
-    small, tiny = kind.small, {each.name: TINY[each.name] for each in fields(kind) if each.name in TINY}
-    monkeypatch.setattr(kind, "small", lambda self: replace(small(self), **tiny))
-    monkeypatch.setattr(occupancy, "SIDE", 32)
-    return request.param
+    return make_tiny(monkeypatch, request.param)
 
 
 @pytest.mark.parametrize("method", PUBLISHED, indirect=True)
@@ -53,18 +50,21 @@ def test_it_learns_an_object_resumes_exactly_and_meshes(projects, tmp_path, monk
     interrupt_training_at(monkeypatch, 20)
     assert nvs.train(resume=True, **common).steps == 21
     assert nvs.train(resume=True, **common).model.read_bytes() == whole.model.read_bytes()
-    assert nvs.export_mesh(output=tmp_path / "a.ply", method="marching-cubes", resolution=32, **common).faces > 100
+    how = "tsdf" if method == "mpi" else "marching-cubes"
+    assert nvs.export_mesh(output=tmp_path / "a.ply", method=how, resolution=32, **common).faces > 100
 
 
 @pytest.mark.parametrize("method", PUBLISHED, indirect=True)
 def test_it_takes_an_open_scene_and_every_correction(projects, tmp_path, method):
     common = {"project": shutil.copytree(projects[1], tmp_path / "project"), "device": "cpu"}
     with no_default_device():
-        result = nvs.train(method=method, steps=4, surface=True, refine_poses=True, appearance=True, **common)
+        result = nvs.train(
+            method=method, steps=4, surface=method != "mpi", refine_poses=True, appearance=True, **common
+        )
         assert nvs.render(path="train", channel="normal", output=tmp_path / "normals", **common).frames == 6
     run, model = load_run(common["project"], None, "cpu")
     assert np.isfinite(result.training_psnr) and np.any(list(run.corrections.twists.values()))
-    assert model.scenery.outlook is not None
+    assert method == "mpi" or model.scenery.outlook is not None
 
 
 @pytest.mark.parametrize("method", ["plenoxels"], indirect=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tests.benchmarks import published
+from tests.benchmarks import image_based, published, special_cases
 from tests.benchmarks.captures import own_capture
 from tests.benchmarks.corrections import disturbed_exposures, disturbed_poses
 from tests.benchmarks.figures import Figure
@@ -170,6 +170,15 @@ ROWS = {
     "field-lego-2m": _long_row("lego", "field", 2, None),
     **{f"{method}-lego-2m": _published(method, 2, least) for method, least in _TWO_MINUTES.items()},
     "plenoxels-lego-5m": _published("plenoxels", 5, 27),
+    "nerf-w-statue": Row(special_cases.statue, ("statue",), by_default=False),
+    "nerf-w-occluders": Row(special_cases.occluders, (), by_default=False),
+    "barf": Row(special_cases.barf, (), by_default=False),
+    "d-nerf": Row(special_cases.d_nerf, (), by_default=False),
+    "neus": Row(special_cases.neus, (), by_default=False),
+    "neus-surface": Row(partial(special_cases.neus, options=["--surface"]), (), by_default=False),
+    "warp-cards": Row(image_based.warp_cards, (), by_default=False),
+    "warp-fern": Row(image_based.warp_fern, ("fern",), by_default=False),
+    "mpi-fern": Row(image_based.mpi_fern, ("fern",), by_default=False),
     "refine-poses": Row(partial(disturbed_poses, method="splat"), (), by_default=False),
     "appearance": Row(partial(disturbed_exposures, method="splat"), (), by_default=False),
     "field-refine-poses": Row(partial(disturbed_poses, method="field"), (), by_default=False),

@@ -13,7 +13,7 @@ import torch
 
 from nvs.api.loading import load_run
 from nvs.evaluation.metrics import on_white
-from nvs.models.fields.rays import camera_rays
+from nvs.models.rays import camera_rays
 
 
 @torch.no_grad()

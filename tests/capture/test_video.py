@@ -25,6 +25,7 @@ def test_frames_are_sharp_evenly_spread_by_motion_and_the_same_every_time(tmp_pa
     first, second = (chosen_from(tmp_path / "a.mp4", tmp_path / name, 12) for name in "12")
     numbers = np.array([int(shot.name[6:12]) for shot in first])
     assert not any(numbers % 3)
+    np.testing.assert_allclose([shot.time for shot in first], np.interp(numbers, numbers[[0, -1]], (0, 1)))
     assert np.abs(SHIFTS[numbers] - np.arange(25, 600, 50)).max() <= 30
     assert [shot.path.read_bytes() for shot in first] == [shot.path.read_bytes() for shot in second]
 

@@ -11,8 +11,8 @@ from nvs.api.loading import load_run
 from nvs.models import methods
 from nvs.models.interface import Viewpoint
 from nvs.models.learning import TrainingSet
-from nvs.models.splats.swept_points import sweep_surface
 from nvs.models.stereo import Stereo, choose_pixels
+from nvs.models.swept_points import sweep_surface
 from nvs.project.directory import open_project
 from nvs.project.photos import Photos
 from nvs.synthetic.still_life import still_life

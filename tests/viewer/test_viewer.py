@@ -57,6 +57,23 @@ def test_the_picture_is_coarse_and_then_that_of_the_visitors_camera(visit):
     assert likeness(visitor.sharp_picture(lambda: visitor.set("Show", "Normals")), "normal", CAMERAS[1]) > 38
 
 
+def test_the_visitor_chooses_the_time_and_the_appearance_of_a_model_that_has_them(visit):
+    class Changing(ExactModel):
+        span, appearances, stopped_at, fit_appearance = (10.0, 30.0), np.array([[1.0], [2.0]]), print, print
+
+        def render(self, viewpoint, **options):
+            asked.append((viewpoint.time, None if viewpoint.appearance is None else viewpoint.appearance[0]))
+            return super().render(viewpoint, **options)
+
+    asked = []
+    visitor = visit(replace(BARE, trained_on=["a.png", "b.png"]), Changing(still_life(backdrop=False)))
+    visitor.sharp_picture()
+    assert asked[-1] == (None, None)
+    visitor.sharp_picture(lambda: visitor.set("Time", 0.25))
+    visitor.sharp_picture(lambda: visitor.set("Appearance", "b.png"))
+    assert asked[-1] == (15, 2)
+
+
 def test_a_slow_model_gets_sharp_band_by_band(visit, monkeypatch):
     monkeypatch.setattr(screen, "_LONGEST_WAIT", 1e-9)
     camera = CAMERAS[0].resized(1024, 6)

@@ -10,8 +10,8 @@ from nvs.kernels.compositing import ray_sums, ray_weights
 from nvs.models.fields.encodings import DIRECTION_WIDTH, direction_harmonics
 from nvs.models.fields.heads import small_head
 from nvs.models.fields.model import FieldModel
-from nvs.models.fields.rays import Rays, Samples
 from nvs.models.interface import Viewpoint
+from nvs.models.rays import Rays, Samples
 
 _FITTED_PIXELS, _FITTING_STEPS, _FITTING_RATE = 1024, 60, 0.3  # the last is in the spread of the photos' codes
 

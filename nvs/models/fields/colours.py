@@ -10,8 +10,8 @@ from nvs.geometry.harmonics import harmonics
 from nvs.kernels.mlp import side_by_side
 from nvs.models.fields.encodings import DIRECTION_WIDTH, Encoding, direction_harmonics
 from nvs.models.fields.heads import small_head
-from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.readings import Reading
+from nvs.models.rays import Rays, Samples
 
 Colouring = Callable[[Tensor, Rays, Samples], Tensor]
 

@@ -23,6 +23,7 @@ from nvs.models.fields.stage import Scenery, find_outlook, object_stage, open_st
 from nvs.models.interface import WHITE
 from nvs.models.learning import TrainingSet, Traits
 from nvs.models.surface_guess import surface_points
+from nvs.models.swept_points import sweep_surface
 from nvs.models.usual_time import usual_seconds
 
 _GUESSED_POINTS = 3000  # where there are no sparse ones: enough to place the stage
@@ -45,13 +46,14 @@ class Composition(Schedule):
     rays_at_once: int = 1 << 13  # when a CPU draws a picture
     inner_share: float = 0.8  # this and the next: see open_stage
     near_share: float = 0.5
+    swept_guides: bool = False  # whether points from plane sweeping guide the depth too, for what has little texture
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
         """On the CPU, with all randomness from `generator`."""
         raise NotImplementedError
 
     def for_surfaces(self) -> Self:
-        return replace(self, normal_weight=5e-4, stereo_weight=5e-3)
+        return replace(self, normal_weight=5e-4, stereo_weight=5e-3, swept_guides=True, guidance=0.1, guided_until=1.0)
 
     def default_seconds(self, data: TrainingSet) -> float:
         return usual_seconds(data, 0.06)
@@ -62,11 +64,12 @@ class Composition(Schedule):
             model = self._model(replace(self.survey(data, seed), photos=len(data.photos)), seed).to(data.device)
         else:
             model = self.load(parent)
-        return FieldLearner(self, data, model, PixelPool(data, self.squares, seed))
+        return FieldLearner(self, data, model, PixelPool(self._guiding(data), self.squares, seed))
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> FieldLearner:
         run_field_trial(data.device)
-        return FieldLearner.from_state(self, data, self.load(state), state)
+        pool = PixelPool(self._guiding(data), self.squares, *state["pool"].tolist())
+        return FieldLearner(self, data, self.load(state), pool).restored(state)
 
     def load(self, tensors: dict[str, Tensor]) -> FieldModel:
         model = self._model(Scenery.from_tensors(tensors), 0)
@@ -78,6 +81,13 @@ class Composition(Schedule):
                 raise ValueError(f"{name} must be finite, {values.dtype} and {list(values.shape)}")
         model.load_state_dict({name: tensors[name] for name in model.state_dict()}, assign=True)
         return model.to(tensors["stage"].device)
+
+    def _guiding(self, data: TrainingSet) -> TrainingSet:
+        """With the points that guide the depth."""
+        if not (self.swept_guides and len(data.points)):
+            return data
+        swept, _ = sweep_surface(data.photos, data.points, data.point_colours / 255)
+        return replace(data, points=np.concatenate([data.points, swept]))
 
     def _model(self, scenery: Scenery, seed: int) -> FieldModel:
         density, colour, sampler, judge = self.compose(scenery, torch.Generator().manual_seed(seed))

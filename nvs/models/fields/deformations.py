@@ -13,23 +13,26 @@ from nvs.models.fields.density import Density
 from nvs.models.fields.encodings import HashGrid
 from nvs.models.fields.heads import Mlp
 from nvs.models.fields.model import FieldModel
-from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.warps import Warp
+from nvs.models.rays import Rays, Samples
 
+_SHIFT_GAIN, _TURN_GAIN = 0.3, 0.6  # on the head's outputs, in the stage's radii and in radians
+_ONSET = 8  # the deformation fades in over about one over this of the time
 _FEELER = 0.1  # of the stage's radius: the length whose stretching is felt
 _HARMONICS = 8  # of time, whose cosines and sines fill one unit of the head's width
 
 
 class Deformation(nn.Module):
-    """A network of a coarse grid's features and of the moment. At moment 0 it shifts nothing."""
+    """A network of a coarse grid's features and of the moment. At moment 0 it shifts nothing.
 
-    def __init__(
-        self, warp: Warp, cells: tuple[int, int], hidden: tuple[int, ...], gain: float, generator: torch.Generator
-    ) -> None:
+    It gives a shift and a turn, so that all of a thing that turns can have one output. (Park et al. 2021)
+    """
+
+    def __init__(self, warp: Warp, cells: tuple[int, int], hidden: tuple[int, ...], generator: torch.Generator) -> None:
         super().__init__()
-        self.warp, self.gain, self.encoding = warp, gain, HashGrid(4, *cells, 1 << 16, generator)
-        self.head = Mlp((self.encoding.width + 2 * _HARMONICS, *hidden, WIDTH_UNIT), 3, generator, exact=True)
-        self.head.silence(3)
+        self.warp, self.encoding = warp, HashGrid(4, *cells, 1 << 16, generator)
+        self.head = Mlp((self.encoding.width + 2 * _HARMONICS, *hidden, WIDTH_UNIT), 6, generator, exact=True)
+        self.head.silence(6)
 
     @staticmethod
     def clock(moments: Tensor) -> Tensor:
@@ -41,18 +44,20 @@ class Deformation(nn.Module):
     def forward(self, points: Tensor, moments: Tensor, clock: Tensor) -> Tensor:
         """Where `points` [3, ...] of the stage were at moment 0. `moments` broadcast; `clock` has a row for each."""
         warped = self.warp(points)[0].flatten(1)
-        shifts = self.head(torch.cat([self.encoding(warped, torch.zeros_like(warped[0])), clock], 1))
-        return torch.addcmul(points, shifts.T.view_as(points), (8 * moments).tanh(), value=self.gain)
+        twists = self.head(torch.cat([self.encoding(warped, torch.zeros_like(warped[0])), clock], 1))
+        shift, turn = twists.T.contiguous().view(2, *points.shape)
+        shifts = _SHIFT_GAIN * shift + _TURN_GAIN * torch.linalg.cross(turn, points, dim=0)
+        return torch.addcmul(points, shifts, (_ONSET * moments).tanh())
 
 
 class Deformed(Density):
     """A `canonical` density, looked at through a deformation."""
 
-    def __init__(self, canonical: Density, deformation: Deformation, teaches: bool, stillness: float = 0) -> None:
-        """Only one that `teaches` the deformation holds it as its own."""
+    def __init__(self, canonical: Density, deformation: Deformation, teaches: bool, stiffness: float = 0) -> None:
+        """Only one that `teaches` the deformation holds it as its own. `stiffness` weighs the penalty."""
         super().__init__(canonical.reading, canonical.encoding, canonical.head, canonical.opacity)
         self.deform = deformation if teaches else torch.no_grad()(deformation.forward)
-        self.stillness = stillness
+        self.stiffness = stiffness
 
     def forward(self, points: Tensor, footprints: Tensor, moments: Tensor | None = None) -> Tensor:
         if moments is not None:
@@ -67,19 +72,17 @@ class Deformed(Density):
 
     def penalty(self, rays: Rays, samples: Samples, weights: Tensor) -> Tensor | float:
         """How much the deformation stretches things, where each ray stops most of its light."""
-        if not self.stillness or rays.moments is None:
+        if not self.stiffness or rays.moments is None:
             return 0.0
         weights = weights.detach().view_as(samples.distances)
         stops = samples.distances.gather(1, weights.argmax(1, keepdim=True))[:, 0]
         offsets = functional.normalize(torch.randn(3, len(rays), generator=rays.dice, device=stops.device), dim=0)
         points = torch.addcmul(rays.origins, rays.directions, stops).detach()
-        ends, moments = (
-            torch.cat([points - _FEELER / 2 * offsets, points + _FEELER / 2 * offsets], 1),
-            rays.moments.repeat(2),
-        )
+        ends = torch.cat([points - _FEELER / 2 * offsets, points + _FEELER / 2 * offsets], 1)
+        moments = rays.moments.repeat(2)
         one, other = self.deform(ends, moments, Deformation.clock(moments)).chunk(2, 1)
         strain = ((one - other).square().sum(0) + 1e-12).sqrt() / _FEELER - 1
-        return self.stillness * (weights.sum(1) * (strain.square() + 1e-4).sqrt()).mean()
+        return self.stiffness * (weights.sum(1) * (strain.square() + 1e-4).sqrt()).mean()
 
 
 class MovingField(FieldModel):

@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from nvs.models.fields.encodings import Encoding
 from nvs.models.fields.opacities import Opacity
-from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.readings import Encoded, Reading
+from nvs.models.rays import Rays, Samples
 
 
 class Density(nn.Module):

@@ -14,10 +14,11 @@ from nvs.models.fields.density import Density
 from nvs.models.fields.encodings import Encoding
 from nvs.models.fields.model import FieldDensity, FieldModel
 from nvs.models.fields.opacities import Exponential
-from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.readings import AtPoints
 from nvs.models.fields.warps import Warp
+from nvs.models.rays import Rays, Samples
 
+_GAIN = 0.15  # on the head's output: with more, a step would tear the surface
 _FIRST_RADIUS = 0.5  # of the ball that it starts as
 _FIRST_WALL = 0.93  # of the warped cube: an open scene starts with a room around the ball
 
@@ -36,47 +37,44 @@ def unbiased_alphas(distances: Tensor, lengths: Tensor, sharpness: Tensor) -> Te
 
 @dataclass(frozen=True)
 class Shaping:
-    sharpness: tuple[float, float]  # the least that it may be, at the start and at the end of training
+    sharpness: tuple[float, float]  # one over the surface's width, at the start and at the end of training
     eikonal: float  # this and the next are weights in the loss
     curvature: float
-    gain: float
-    reach: float
 
 
 class SignedDistance(Density):
     """The head's first output corrects the distance that it starts with. It needs as many samples on every ray."""
 
-    least_sharpness: Tensor
+    sharpness: Tensor
 
     def __init__(self, warp: Warp, bounded: bool, encoding: Encoding, head: nn.Module, shaping: Shaping) -> None:
         super().__init__(AtPoints(warp), encoding, head, Exponential(0))
         self.warp, self.bounded, self.shaping = warp, bounded, shaping
         self.side = 1 / float(warp(torch.zeros(3, device="cpu"))[1])  # of the warped cube
-        self.log_sharpness = nn.Parameter(torch.zeros(1, device="cpu"))
-        self.register_buffer("least_sharpness", torch.zeros((), device="cpu"))
+        self.register_buffer("sharpness", torch.zeros((), device="cpu"))
         self.anneal(0)
 
     def anneal(self, fraction: float) -> None:
         first, last = self.shaping.sharpness
-        self.least_sharpness.clamp_(min=first * (last / first) ** fraction)
-
-    @property
-    def sharpness(self) -> Tensor:
-        return self.least_sharpness + self.log_sharpness.exp()
+        self.sharpness.clamp_(min=first * (last / first) ** fraction)
 
     def in_cube(self, points: Tensor, footprints: Tensor) -> tuple[Tensor, Tensor]:
         """The distances [N] and features [N, C] at `points` [3, N] of the unit cube."""
         features, centred = self.head(self.encoding(points, footprints)), points - 0.5
         first = (centred.square().sum(0) + 1e-12).sqrt() * self.side - _FIRST_RADIUS
-        if not self.bounded:
-            first = torch.minimum(first, (_FIRST_WALL / 2 - centred.abs().amax(0)) * self.side)
-        return torch.add(first, features[:, 0], alpha=self.shaping.gain), features
+        if not self.bounded:  # a parabola, since a crease would be left in whatever surface comes to lie across it
+            first = first * (1 - first / (_FIRST_WALL * self.side / 2 - _FIRST_RADIUS))
+        return torch.add(first, features[:, 0], alpha=_GAIN), features
 
     def on_stage(self, points: Tensor, footprints: Tensor) -> tuple[Tensor, Tensor]:
         """The same at `points` [3, ...] of the stage; the distances are [...]."""
         warped, stretch = self.warp(points)
         distances, features = self.in_cube(warped.flatten(1), (footprints * stretch).flatten())
         return distances.view(footprints.shape), features
+
+    def forward(self, points: Tensor, footprints: Tensor, moments: Tensor | None = None) -> Tensor:
+        """The density for a ray that meets the surface head on."""
+        return self.sharpness * (self.sharpness * self.solidity(points, footprints)).sigmoid()
 
     def solidity(self, points: Tensor, footprints: Tensor, moments: Tensor | None = None) -> Tensor:
         return -self.on_stage(points, footprints)[0]
@@ -86,10 +84,10 @@ class SignedDistance(Density):
         return unbiased_alphas(distances, samples.lengths, self.sharpness).flatten(), features
 
     def slopes(self, points: Tensor, footprints: Tensor) -> tuple[Tensor, Tensor]:
-        """By differences about `points` [3, N] of the cube: the gradient [3, N], and how it bends [N] within a footprint."""
-        corners, reach = functional.pad(constant(TETRAHEDRON, points), (0, 1)), self.shaping.reach * footprints
-        around = torch.addcmul(points[:, None], corners[..., None], reach)
-        distances = self.in_cube(around.flatten(1), footprints.repeat(5))[0].view(5, -1) / (reach * self.side)
+        """By differences about `points` [3, N] of the cube: the gradient [3, N], and the bend [N] in a footprint."""
+        corners = functional.pad(constant(TETRAHEDRON, points), (0, 1))  # and the centre
+        around = torch.addcmul(points[:, None], corners[..., None], footprints)
+        distances = self.in_cube(around.flatten(1), footprints.repeat(5))[0].view(5, -1) / (footprints * self.side)
         return corners @ distances / 4, distances[:4].mean(0) - distances[4]
 
     def penalty(self, rays: Rays, samples: Samples, weights: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from nvs.models.fields.opacities import Exponential
 from nvs.models.fields.proposals import ProposalSampler, Proposing, Supervision
 from nvs.models.fields.readings import AtPoints, Reading
 from nvs.models.fields.sampling import Sampler
-from nvs.models.fields.spacings import Receding, WithinCube
+from nvs.models.fields.spacings import whole_way
 from nvs.models.fields.stage import Scenery, Stage
 
 
@@ -58,8 +58,8 @@ class Gridded(Composition):
         grid = HashGrid(4, 16, self.proposal_finest, self.proposal_entries, generator)
         head, opacity = Mlp((grid.width, 16, 16), 1, generator), Exponential(math.log(self.first_density))
         plan = Proposing(self.proposals, self.samples, self.padding, self.distortion, self.proposal_rest)
-        spacing = WithinCube(stage.near) if stage.bounded else Receding(stage.near, stage.distance)
-        return ProposalSampler(plan, spacing, Density(AtPoints(warp_of(stage)), grid, head, opacity), supervision)
+        proposal = Density(AtPoints(warp_of(stage)), grid, head, opacity)
+        return ProposalSampler(plan, whole_way(stage), proposal, supervision)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from nvs.models.fields.colours import Colouring
 from nvs.models.fields.density import Density
 from nvs.models.fields.model import shade
-from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.sampling import Sampling
 from nvs.models.fields.spacings import Spacing, even_edges, starts_of
 from nvs.models.learning import Batch
+from nvs.models.rays import Rays, Samples
 
 Refinement = Callable[[Tensor, Tensor, Tensor], Tensor]  # from the coarse edges and weights, and the jitter, to edges
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,13 +12,13 @@ from nvs.kernels.compositing import ray_sums
 from nvs.models.fields.grids import GrowingGrid
 from nvs.models.fields.model import FieldModel, Trace
 from nvs.models.fields.pixels import PixelPool, Pixels
-from nvs.models.fields.rays import rays_through
 from nvs.models.fields.schedule import Annealed, Schedule
 from nvs.models.fields.surface import surface_losses
 from nvs.models.interface import Moving
 from nvs.models.learning import Batch, Step, StepLoss, TrainingSet
 from nvs.models.looks import exposed
 from nvs.models.optimiser import Optimiser
+from nvs.models.rays import rays_through
 from nvs.models.stereo import Stereo
 from nvs.models.team import Team
 
@@ -42,15 +43,11 @@ class FieldLearner:
         self._moments = self._poses.new_tensor([model.scenery.moment(view.time) for view in data.photos.views])
         self._moves = isinstance(model, Moving)
 
-    @classmethod
-    def from_state(
-        cls, schedule: Schedule, data: TrainingSet, model: FieldModel, state: dict[str, Tensor]
-    ) -> "FieldLearner":
-        rays, samples, *pool = state["counts"].tolist()
-        learner = cls(schedule, data, model, PixelPool(data, schedule.squares, *pool))
-        learner.rays, learner.samples = rays, samples
-        learner.optimiser.moments = {name: state[f"moments.{name}"] for name in learner.optimiser.moments}
-        return learner
+    def restored(self, state: dict[str, Tensor]) -> Self:
+        """The model and the pool are to be made from the `state` too."""
+        self.rays, self.samples = state["counts"].tolist()
+        self.optimiser.moments = {name: state[f"moments.{name}"] for name in self.optimiser.moments}
+        return self
 
     @cached_property
     def _stereo(self) -> Stereo:
@@ -58,8 +55,8 @@ class FieldLearner:
 
     def state(self) -> dict[str, Tensor]:
         moments = {f"moments.{name}": both for name, both in self.optimiser.moments.items()}
-        counts = torch.tensor([self.rays, self.samples, *self.pool.state()], device="cpu")
-        return self.model.tensors() | moments | {"counts": counts}
+        counts, pool = (torch.tensor(each, device="cpu") for each in ([self.rays, self.samples], self.pool.state()))
+        return self.model.tensors() | moments | {"counts": counts, "pool": pool}
 
     def summary(self) -> dict[str, int]:
         return {"rays a step": self.rays, "samples a step": self.samples}
@@ -76,6 +73,9 @@ class FieldLearner:
     def loss(self, step: Step) -> StepLoss:
         schedule, model = self.schedule, self.model
         pixels = self.pool.pixels(step.number - self._first)
+        if (horizon := schedule.horizon(step)) < 1:
+            moments = self._moments.index_select(0, pixels.views)
+            pixels = pixels.only((moments <= moments.min().clamp(min=horizon)).nonzero()[:, 0])
         poses = (self._poses if step.poses is None else step.poses).index_select(0, pixels.views)
         rays = rays_through(poses.permute(1, 2, 0).contiguous(), pixels.slopes, pixels.spreads * schedule.blur(step))
         generator = torch.Generator(poses.device).manual_seed(int(step.random.integers(2**62)))

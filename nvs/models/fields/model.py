@@ -11,10 +11,10 @@ from nvs.models.fields.constants import TETRAHEDRON
 from nvs.models.fields.density import Density
 from nvs.models.fields.grids import GrowingGrid
 from nvs.models.fields.judges import Judge
-from nvs.models.fields.rays import Rays, Samples, camera_rays
 from nvs.models.fields.sampling import Sampler, Sampling
 from nvs.models.fields.stage import Scenery
 from nvs.models.interface import Geometry, Rendering, ScalarField, Viewpoint
+from nvs.models.rays import Rays, Samples, camera_rays
 
 _GPU_RAYS = 8  # times as many as the CPU draws at a time
 _POINTS_FOR_A_RAY = 32

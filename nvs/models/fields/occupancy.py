@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from nvs.kernels.compositing import distortion_loss, ray_weights
 from nvs.kernels.marching import clearance_of, march
 from nvs.models.fields.density import Density
-from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.sampling import Sampling
 from nvs.models.learning import Batch
+from nvs.models.rays import Rays, Samples
 
 SIDE = 128  # cells
 # Each round probes the rays that still carry light, up to these numbers of samples. A round makes a GPU's host wait.

@@ -1,7 +1,7 @@
 """Batches of pixels from all training photos at once, without needing all the photos in memory at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 import torch
@@ -9,8 +9,8 @@ import torch.nn.functional as functional
 from torch import Tensor
 
 from nvs.geometry.camera import Camera
-from nvs.models.fields.rays import pixel_slopes, pixel_spread
 from nvs.models.learning import TrainingSet
+from nvs.models.rays import pixel_slopes, pixel_spread
 from nvs.project.photos import Photo
 
 _POOL = {"cpu": 1 << 21, "cuda": 1 << 24}  # pixels drawn in one pass over the photos
@@ -33,6 +33,10 @@ class Pixels:
     colour: Tensor  # [3, R], multiplied by alpha
     alpha: Tensor  # [R]
     guides: Tensor  # [R]: the distance to the sparse point that the pixel shows; 0 if it shows none
+
+    def only(self, chosen: Tensor) -> "Pixels":
+        """By their indices."""
+        return Pixels(*(getattr(self, each.name).index_select(-1, chosen) for each in fields(self)))
 
 
 class PixelPool:

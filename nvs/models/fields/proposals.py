@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from nvs.kernels.compositing import distortion_loss, ray_weights
 from nvs.kernels.histograms import interlevel_loss, resample
 from nvs.models.fields.density import Density
-from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.sampling import Sampling
 from nvs.models.fields.spacings import Spacing, even_edges, starts_of
 from nvs.models.learning import Batch
+from nvs.models.rays import Rays, Samples
 
 _EAGER_STEPS = 200
 _PROPOSAL_EFFORT = 0.25  # of one of the field's samples

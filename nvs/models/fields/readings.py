@@ -10,8 +10,8 @@ from torch import Tensor
 
 from nvs.models.fields.constants import constant
 from nvs.models.fields.encodings import Encoding
-from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.warps import Warp
+from nvs.models.rays import Rays, Samples
 
 Encoded = tuple[Tensor, Tensor | float]  # [N, width], and the stretch [...] of the stage's lengths there
 GaussianWarp = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # of means [3, N] and covariances [3, 3, N]

@@ -7,8 +7,8 @@ from typing import Protocol
 from torch import Tensor
 
 from nvs.models.fields.density import Density
-from nvs.models.fields.rays import Rays, Samples
 from nvs.models.learning import Batch
+from nvs.models.rays import Rays, Samples
 
 
 @dataclass(frozen=True)

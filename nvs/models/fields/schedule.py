@@ -7,6 +7,7 @@ import torch
 
 from nvs.models.learning import Batch, Step
 
+_FIRST_HORIZON = 0.1
 _GPU_EFFORT = 4  # times the CPU's: with less, a GPU would wait for its host
 
 
@@ -34,6 +35,7 @@ class Schedule:
     patience_for_poses: float = 2.0  # both of those grow by this while poses are fitted, which need the coarse view
     # Shares of the pixels that are means over squares of 2, 4 and 8, to teach damped levels the look from afar.
     squares: tuple[float, float, float] = (0.05, 0.02, 0.01)
+    unfolded_by: float = 0.0  # until then, later moments of a scene that moves are still being let in
     guidance: float = 0.03  # the pull of the sparse points on the depth
     guided_until: float = 0.5
     soft_error: float = 0.5  # the loss is squared below this, and linear above
@@ -48,6 +50,10 @@ class Schedule:
     def blur(self, step: Step) -> float:
         factor = 1.0 if step.poses is None else self.patience_for_poses
         return (factor * self.first_blur) ** max(0.0, 1 - step.fraction / (factor * self.sharp_from))
+
+    def horizon(self, step: Step) -> float:
+        """The last moment that is trained on. Motion that is followed from its start need never be searched for."""
+        return _FIRST_HORIZON + (1 - _FIRST_HORIZON) * step.fraction / self.unfolded_by if self.unfolded_by else 1.0
 
     def rays_after(self, step: Step, effort_of_a_ray: float, device: torch.device) -> float:
         effort = self.effort * min(4.0, (1 + 3 * step.number / self.effort_doubles_after) ** 0.5)

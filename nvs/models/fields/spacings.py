@@ -6,7 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from nvs.models.fields.rays import Rays
+from nvs.kernels.field_layout import even_starts
+from nvs.models.fields.stage import Stage
+from nvs.models.rays import Rays
 
 
 class Spacing(Protocol):
@@ -60,6 +62,11 @@ class Disparity:
         return self.near / (1 - edges)
 
 
+def whole_way(stage: Stage) -> Spacing:
+    """Across an object's cube, or else out to infinity."""
+    return WithinCube(stage.near) if stage.bounded else Receding(stage.near, stage.distance)
+
+
 def even_edges(spacing: Spacing, count: int, jitter: Tensor) -> Tensor:
     """[R, count + 1], each ray's shifted by its `jitter` [R] of an interval."""
     first, last = spacing.limits
@@ -70,4 +77,4 @@ def even_edges(spacing: Spacing, count: int, jitter: Tensor) -> Tensor:
 
 def starts_of(edges: Tensor) -> Tensor:
     """Of the packed samples between `edges` [R, S + 1]."""
-    return torch.arange(len(edges) + 1, dtype=torch.int32, device=edges.device) * (edges.shape[1] - 1)
+    return even_starts(len(edges), edges.shape[1] - 1, edges.device)

@@ -9,8 +9,8 @@ from torch import Tensor
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import nearest_rotation
 from nvs.geometry.selection import evenly
-from nvs.models.fields.rays import Rays, pixel_spread
 from nvs.models.interface import Colour
+from nvs.models.rays import Rays, pixel_spread
 
 _FORWARD = np.cos(np.radians(25))
 _UNPOSED_NEAR = 0.35
@@ -91,7 +91,7 @@ def find_outlook(cameras: list[Camera], stage: Stage) -> Tensor | None:
 
 
 def unposed_scenery(cameras: list[Camera]) -> Scenery:
-    """For cameras that all stand in one place. Photos cannot tell the scale, so the scene is put one unit before them."""
+    """For cameras that all stand in one place. Photos cannot tell the scale, so the scene is put one unit away."""
     x, y, z = (cameras[0].position + cameras[0].forward).tolist()
     stage = Stage(x, y, z, 1.0, _UNPOSED_NEAR, 1.0, _spread(cameras), bounded=False)
     return Scenery(stage, (0.5, 0.5, 0.5), outlook=find_outlook(cameras, stage))

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from nvs.kernels.compositing import ray_sums
 from nvs.models.fields.model import FieldModel
-from nvs.models.fields.rays import pixel_slopes, pixel_spread, rays_through
 from nvs.models.learning import Step
+from nvs.models.rays import pixel_slopes, pixel_spread, rays_through
 from nvs.models.stereo import Stereo, choose_pixels
 from nvs.project.photos import Photo
 

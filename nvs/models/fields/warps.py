@@ -19,7 +19,15 @@ def contraction(points: Tensor) -> tuple[Tensor, Tensor]:
 
     After Barron et al. 2022, but with the largest coordinate as the distance, so that the cube's corners are used.
     """
-    nearness = points.abs().amax(0).clamp(min=1).reciprocal()
+    return _contracted(points, points.abs().amax(0).clamp(min=1).reciprocal())
+
+
+def round_contraction(points: Tensor) -> tuple[Tensor, Tensor]:
+    """The same by the true distance. It leaves the cube's corners unused, but has no creases."""
+    return _contracted(points, points.square().sum(0).clamp(min=1).rsqrt())
+
+
+def _contracted(points: Tensor, nearness: Tensor) -> tuple[Tensor, Tensor]:
     stretch = nearness * (0.5 - 0.25 * nearness)
     return (points * stretch).add_(0.5), stretch.detach()
 
@@ -59,11 +67,11 @@ class DeviceCoordinates:
 def contracted_gaussians(means: Tensor, covariances: Tensor) -> tuple[Tensor, Tensor]:
     """The round contraction, with `covariances` [3, 3, N] carried through its Jacobian at the `means` [3, N]."""
     nearness = means.square().sum(0).clamp(min=1).rsqrt()
-    across = nearness * (0.5 - 0.25 * nearness)
+    warped, across = _contracted(means, nearness)
     with torch.no_grad():  # the Jacobian is across I + (along - across) u u^T, for the outward direction u
         outward = means * nearness
         jacobian = outward[:, None] * outward * (0.25 * nearness.square() - across)
         jacobian.diagonal().add_(across[:, None])
         halfway = (jacobian[:, :, None] * covariances).sum(1)
         covariances = (halfway[:, None] * jacobian).sum(2)
-    return means * across + 0.5, covariances
+    return warped, covariances

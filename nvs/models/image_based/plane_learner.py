@@ -1,6 +1,7 @@
 """Multiplane images in training: each step matches one stack to a band of one photo."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,26 +10,28 @@ from torch.nn import functional
 
 from nvs import progress
 from nvs.geometry.camera import Camera
-from nvs.models.fields.rays import pixel_slopes, rays_through
-from nvs.models.image_based.planes import HALVINGS, MultiplaneModel
-from nvs.models.image_based.rig import pixel_grid
+from nvs.kernels.compositing import distortion_loss
+from nvs.kernels.field_layout import even_starts
+from nvs.models.image_based.planes import HALVINGS, MultiplaneModel, Passage
 from nvs.models.learning import Batch, Step, StepLoss, TrainingSet
 from nvs.models.looks import exposed, squared_radii
 from nvs.models.optimiser import Optimiser
+from nvs.models.rays import pixel_grid, pixel_slopes, rays_through
 from nvs.models.team import Team
 
 _GPU_EFFORT = 8
+_LAST_RATE = 0.05  # of the first
 _FEWEST_RAYS = 1024
 
 
 @dataclass(frozen=True)
 class PlaneSchedule:
-    rays: int = 1 << 15  # in a step
-    rate: float = 0.2
+    rays: int = 1 << 14  # in a step
+    rate: float = 0.4  # at the start
     doublings: tuple[float, float, float] = (0.05, 0.15, 0.4)  # fractions of the budget at which the planes grow
     taught: int = 3  # a photo teaches this many of the nearest stacks
-    pixels_a_texel: float = 1.0
-    cool: float = 0.0
+    distortion: float = 0.002  # this and the next are weights in the loss
+    roughness: float = 0.004
 
 
 class PlaneLearner:
@@ -48,7 +51,7 @@ class PlaneLearner:
     def _scale(self) -> float:
         """Of the photos, to suit the texels."""
         full = self.model.rig.cameras[0]
-        return min(1.0, self.schedule.pixels_a_texel * full.fx * self.model.logits.shape[3] / full.width / self._focal)
+        return min(1.0, full.fx * self.model.logits.shape[3] / full.width / self._focal)
 
     def prepare(self, batch: Batch) -> None:
         for _, view in batch.coming:
@@ -66,7 +69,9 @@ class PlaneLearner:
 
         x, y, _ = pixel_grid(camera, self.data.device)[:, rows].flatten(1)
         pose = photo.pose if step.poses is None else step.poses[step.view]
-        passage = self.model.pass_through(stack, rays_through(pose[..., None], pixel_slopes(camera, x, y), x))
+        passage = self.model.pass_through(
+            stack, rays_through(pose[..., None], pixel_slopes(camera, x, y), torch.zeros_like(x))
+        )
         colour, wanted = passage.planes[:3], photo.pixels[:, rows].flatten(1) / 255
         if step.appearance is not None:
             radii = squared_radii(camera, x.device)[rows].flatten()
@@ -76,12 +81,23 @@ class PlaneLearner:
         background = torch.rand(colour.shape, generator=generator, device=x.device)  # only solidity matches every one
         kept = (passage.cover > 0.5) if photo.mask is None else (passage.cover > 0.5) & photo.mask[rows].flatten()
         squared = ((colour - wanted[:3] * alpha + (alpha - passage.planes[3]) * background).square() * kept).mean()
-        return StepLoss(squared, squared.detach() / kept.float().mean().clamp(min=1e-6))
+        return StepLoss(
+            squared + self._penalty(passage, camera.width), squared.detach() / kept.float().mean().clamp(min=1e-6)
+        )
+
+    def _penalty(self, passage: Passage, width: int) -> Tensor:
+        """Free planes would match each photo with a haze of its own. This asks for thin surfaces, and smooth ones."""
+        (rays, planes), device = passage.weights.shape, passage.weights.device
+        starts = even_starts(rays, planes, device)
+        middles = (torch.arange(planes, device=device) / planes).repeat(rays)
+        spread = distortion_loss(passage.weights.flatten(), middles, torch.zeros_like(middles), starts) / rays
+        roughness = _Roughness.apply(passage.logits.view(-1, width, planes * 4))
+        return self.schedule.distortion * spread + self.schedule.roughness * roughness
 
     def advance(self, batch: Batch) -> None:
         fraction = batch.first.fraction
         self.optimiser.average(batch.team, len(batch.steps))
-        self.optimiser.step(self.schedule.rate * 0.05**fraction, 0, 0)
+        self.optimiser.step(self.schedule.rate * _LAST_RATE**fraction, 0, 0)
         size = plane_size(self.model.rig.cameras[0], sum(fraction >= each for each in self.schedule.doublings))
         if self._may_grow and size > self.model.logits.shape[2:4]:
             self._grow(size, batch.team)
@@ -106,6 +122,25 @@ class PlaneLearner:
         self.optimiser.forget()
         self._rays //= 2
         return f"Going on with at most {self._rays:,} rays a step."
+
+
+class _Roughness(torch.autograd.Function):
+    """The mean squared step between neighbours down and across [H, W, C]. Autograd would keep far more."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        slopes = torch.zeros_like(values)
+        for axis in (0, 1):
+            steps, count = values.diff(dim=axis), values.shape[axis] - 1
+            slopes.narrow(axis, 1, count).add_(steps)
+            slopes.narrow(axis, 0, count).sub_(steps)
+        ctx.save_for_backward(slopes)
+        return slopes.flatten() @ values.flatten() / values.numel()
+
+    @staticmethod
+    def backward(ctx: Any, d_mean: Tensor) -> Tensor:
+        (slopes,) = ctx.saved_tensors
+        return slopes.mul_(2 * d_mean / slopes.numel())
 
 
 def plane_size(full: Camera, doublings: int) -> tuple[int, int]:

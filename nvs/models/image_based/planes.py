@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from nvs.geometry.camera import Camera
 from nvs.kernels.compositing import ray_sums, ray_weights
-from nvs.kernels.field_layout import picture_level
+from nvs.kernels.field_layout import even_starts, picture_level
 from nvs.kernels.hash_grid import grid_features
-from nvs.models.fields.rays import Rays, camera_rays
 from nvs.models.image_based.rig import Rig
 from nvs.models.interface import Rendering, Viewpoint
+from nvs.models.rays import Rays, camera_rays
 
 HALVINGS = 3  # training starts at this many times half the full size
 
@@ -31,6 +31,7 @@ class Passage:
 
     planes: Tensor  # [4, R]: colour times alpha, and alpha
     cover: Tensor  # [R] from 0 to 1: how much of each ray's light stops within the stack's frame
+    logits: Tensor  # [R, P, 4]
     weights: Tensor  # [R, P]
     distances: Tensor  # [R, P] along the rays
 
@@ -93,20 +94,19 @@ class MultiplaneModel(nn.Module):
         )
         inside = x.clamp(0, width - 1), y.clamp(0, height - 1)
         points = torch.stack([inside[0], inside[1] + self._tops, torch.zeros_like(x)]).flatten(1) / self._resolution
-        values = grid_features(
-            self.encoding, self._levels[stack, None], points, points[2], self.encoding.grad
-        ).sigmoid()
+        logits = grid_features(self.encoding, self._levels[stack, None], points, points[2], self.encoding.grad)
+        values = logits.sigmoid()
 
         distances = ((1 / nearness - origins[2, :, None]) / ahead[:, None]).detach()
-        starts = torch.arange(len(rays) + 1, dtype=torch.int32, device=self.device) * count
+        starts = even_starts(len(rays), count, self.device)
         weights = ray_weights(values[:, 3] * (distances > 0).flatten(), starts)
         planes = ray_sums(weights, values[:, :3], starts).T
+        weights = weights.view_as(x)
         with torch.no_grad():
-            weights = weights.view_as(x)
             beyond = torch.maximum((x - inside[0]).abs() / width, (y - inside[1]).abs() / height)
             outside = (weights * beyond).sum(1) / planes[3].clamp(min=1e-6)
             cover = (1 - outside / _FRINGE).clamp(min=0) * (directions[2] > 1e-3) * (distances[:, -1] > 0)
-        return Passage(planes, cover, weights, distances)
+        return Passage(planes, cover, logits.view(*x.shape, 4), weights, distances)
 
     @torch.no_grad()
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
@@ -120,7 +120,7 @@ class MultiplaneModel(nn.Module):
         return self.rig.rendering(viewpoint, sums[:4] / sums[4].clamp(min=1e-12), sums[4] == 0, nearness)
 
     def _blend(self, stacks: list[tuple[int, float]], rays: Rays, camera: Camera, geometry: bool) -> Tensor:
-        """[5 or 9, R] weighted sums: colour and alpha, the weight; the median and the mean nearness, each with its weight."""
+        """[5 or 9, R] weighted sums: colour, alpha and 1; then the rows of `_nearness`."""
         totals = []
         for stack, share in stacks:
             passage = self.pass_through(stack, rays)

@@ -14,6 +14,7 @@ from nvs.geometry.neighbours import places
 from nvs.models.interface import WHITE, Colour, Geometry, Rendering, Viewpoint
 from nvs.models.learning import TrainingSet
 from nvs.models.plane_sweep import nearness_range
+from nvs.models.rays import pixel_grid
 from nvs.models.surface_guess import surface_points
 
 _GUESSED_POINTS = 3000
@@ -54,7 +55,7 @@ class Rig:
         return list(zip(order.tolist(), (weights / weights.sum()).tolist(), strict=False))
 
     def rendering(self, viewpoint: Viewpoint, planes: Tensor, holes: Tensor, nearness: Tensor | None) -> Rendering:
-        """From colour times alpha, and alpha: [4, H, W]. With `nearness` [2, H, W], the median and the mean, geometry."""
+        """From colour times alpha, and alpha: [4, H, W]. Geometry needs the median and mean `nearness` [2, H, W]."""
         background = planes.new_tensor(viewpoint.background or self.background)[:, None, None]
         geometry = None
         if nearness is not None:
@@ -85,12 +86,6 @@ class Extent:
         """The least and the most. An object that alpha outlines has nothing far behind it."""
         least, most = nearness_range(camera, self.points) or (0.2 / self.photos.depth, 3 / self.photos.depth)
         return 2 * least if self.photos.has_alpha else least, most
-
-
-def pixel_grid(camera: Camera, device: torch.device) -> Tensor:
-    """[3, H, W]: (x, y, 1) of each pixel's centre."""
-    y, x = torch.meshgrid(*(torch.arange(n, device=device) + 0.5 for n in (camera.height, camera.width)), indexing="ij")
-    return torch.stack([x, y, torch.ones_like(x)])
 
 
 def _normals(camera: Camera, nearness: Tensor) -> Tensor:

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from nvs.geometry.camera import Camera
-from nvs.models.image_based.rig import Rig, pixel_grid
+from nvs.models.image_based.rig import Rig
 from nvs.models.interface import Rendering, Viewpoint
+from nvs.models.rays import pixel_grid
 
 EMPTY, UNKNOWN = 0.0, -1.0  # in place of a nearness
 
-_SOURCES = 4
+_SOURCES = 6
 _AGREEMENT = 0.025  # of the sum of a nearness and the scene's typical one
 _POINTS_FOR_A_PIXEL = 1.3  # along each side, so that a surface that is stretched a little does not crack
 _MOST_ZOOM = 3.0
@@ -98,7 +99,7 @@ class WarpModel:
         return torch.where(found > 0, found, _widened(found))  # closes cracks; what is wrong is voted down
 
     def _settle(self, candidates: list[Tensor], sources: list[_Source], grid: Tensor) -> Tensor:
-        """[H, W]: the nearest candidate that more of the photos show than see through. Failing that, the least denied."""
+        """[H, W]: the nearest candidate that more photos show than see through. Failing that, the least denied."""
         # A pixel that an outline only grazes was taken by the nearer side. This gives the farther side its chance.
         behind = -_widened(-torch.stack(candidates).amax(0))
         chosen, best = torch.zeros_like(behind), torch.full_like(behind, -torch.inf)

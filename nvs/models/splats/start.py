@@ -9,10 +9,10 @@ from nvs.kernels.splat_layout import MAX_TERMS
 from nvs.models.interface import WHITE, Colour
 from nvs.models.learning import TrainingSet
 from nvs.models.splats.model import SplatModel
-from nvs.models.splats.swept_points import sweep_surface
 from nvs.models.splats.table import pack
 from nvs.models.surface_gaps import fill_gaps
 from nvs.models.surface_guess import surface_points
+from nvs.models.swept_points import sweep_surface
 
 _GUESSED_POINTS = 20_000
 _OPACITY_LOGIT = -1.0
@@ -24,7 +24,6 @@ _NEAR = 0.05  # of the points' typical distance to the nearest camera
 def first_splats(data: TrainingSet, most: int, random: np.random.Generator) -> SplatModel:
     """One round splat on each of up to `most` points, about as large as the gaps between them."""
     points, colours = surface_points(data, min(_GUESSED_POINTS, most), random)
-    chosen = random.permutation(len(points))[:most]
     if len(points) == len(data.points):  # guessed ones are dense already
         if len(points) < most:
             swept, swept_colours = sweep_surface(data.photos, points, colours)
@@ -32,6 +31,8 @@ def first_splats(data: TrainingSet, most: int, random: np.random.Generator) -> S
         added, added_colours = fill_gaps(data.photos, points, random)
         chosen = np.concatenate([len(points) + np.arange(len(added)), random.permutation(len(points))])[:most]
         points, colours = np.concatenate([points, added]), np.concatenate([colours, added_colours])
+    else:
+        chosen = random.permutation(len(points))[:most]
     chosen = chosen[_morton_order(points[chosen])]
     points, colours = points[chosen], colours[chosen]
 

@@ -10,8 +10,8 @@ from scipy.spatial.transform import Rotation
 
 from nvs.models.fields.hull import visual_hull
 from nvs.models.fields.pixels import PixelPool
-from nvs.models.fields.rays import pixel_spread, rays_through
 from nvs.models.learning import TrainingSet
+from nvs.models.rays import pixel_spread, rays_through
 from nvs.project.photos import Photos
 from nvs.project.views import View
 from nvs.synthetic.still_life import photo_cameras, still_life

@@ -19,11 +19,11 @@ from nvs.models.fields.published.mip_nerf import envelope
 from nvs.models.fields.published.mip_nerf_360 import icosahedral_axes
 from nvs.models.fields.published.nerf import Nerf
 from nvs.models.fields.published.zip_nerf import blurred_weights
-from nvs.models.fields.rays import Rays, Samples
 from nvs.models.fields.readings import frustum_gaussians, multisamples
 from nvs.models.fields.spacings import Disparity, WithinCube
 from nvs.models.fields.stage import Scenery, Stage
 from nvs.models.fields.voxels import SparseVoxels
+from nvs.models.rays import Rays, Samples
 
 RAY = Rays(*torch.tensor([[[0.1], [0.2], [-1]], [[0.48], [-0.6], [0.64]]], dtype=torch.float64), torch.tensor([0.2]))
 
@@ -123,7 +123,7 @@ def test_density_noise_is_for_training_alone(dice):
 
 
 def test_nerf_has_the_papers_sizes_and_a_late_direction(dice):
-    density, colour, sampler = Nerf().compose(Scenery(Stage(0, 0, 0, 1, 0.1, 3, 0.01, True), (1, 1, 1)), dice)
+    density, colour, sampler, _ = Nerf().compose(Scenery(Stage(0, 0, 0, 1, 0.1, 3, 0.01, True), (1, 1, 1)), dice)
     assert [len(matrix) for matrix in density.head.matrices] == [63, 256, 256, 256, 256, 319, 256, 256, 256]
     assert [tuple(matrix.shape) for matrix in colour.head.matrices] == [(256 + 27, 128), (128, 3)]
     sampling = sampler(Rays(RAY.origins.float(), RAY.directions.float(), RAY.spreads), density, torch.tensor([0.5]))

@@ -11,15 +11,16 @@ from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
 from nvs.models.fields import warps
 from nvs.models.fields.density import Density
+from nvs.models.fields.judges import Softened
 from nvs.models.fields.model import FieldModel
 from nvs.models.fields.occupancy import SIDE, Marching, OccupancySampler
 from nvs.models.fields.opacities import Exponential
 from nvs.models.fields.proposals import ProposalSampler, Proposing
-from nvs.models.fields.rays import Samples, camera_rays
 from nvs.models.fields.readings import AtPoints
 from nvs.models.fields.spacings import Receding
 from nvs.models.fields.stage import Scenery, Stage
 from nvs.models.interface import Viewpoint
+from nvs.models.rays import Samples, camera_rays
 from nvs.training.steps import plan_batch
 
 CENTRE, RADIUS, SCALE = np.array([5.0, -2.0, 1.0]), 1.5, 3.0  # of the ball, and the stage's radius
@@ -50,7 +51,7 @@ def model_of(density, sampler):
         chosen = OccupancySampler(Marching(0.004, 0.1, 1e-5, 1e-4, 0), torch.ones((SIDE,) * 3, dtype=torch.bool))
     else:
         chosen = ProposalSampler(Proposing((256, 128), 256, (1, 0.3), 0, 1), Receding(0.1, 1.5), Ball(density))
-    return FieldModel(Scenery(stage, (0, 0, 1)), Ball(density), red, chosen, 8192)
+    return FieldModel(Scenery(stage, (0, 0, 1)), Ball(density), red, chosen, Softened(1), 8192)
 
 
 def exact_crossing():

@@ -29,7 +29,7 @@ class Barf(Deep):
     samples: int = 128
     rising: tuple[float, float] = (0.1, 0.5)  # the fractions of the budget between which the frequencies come in
     head_rate: float = 1e-3
-    patience_for_poses: float = 1.0
+    patience_for_poses: float = 1.0  # the frequencies see to that
 
     def small(self) -> Self:
         return replace(super().small(), layers=3, frequencies=7, samples=24, rising=(0.05, 0.7))

@@ -26,18 +26,21 @@ class DNerf(Field):
     purpose: ClassVar[str] = "for a scene that moves, from frames that carry a time (Pumarola et al. 2021)"
     model_kind: ClassVar[type[FieldModel]] = MovingField
 
-    motion_cells: tuple[int, int] = (4, 24)
-    motion_widths: tuple[int, ...] = (64, 64)
-    motion_gain: float = 0.3
-    stillness: float = 0.0
+    motion_cells: tuple[int, int] = (4, 32)  # of the deformation's coarsest and finest level
+    motion_widths: tuple[int, ...] = (32, 32)
+    stiffness: float = 0.05
+    unfolded_by: float = 0.4
+    # Following motion takes many steps, so they are small and cheap.
+    effort: int = 1 << 13
     proposals: tuple[int, ...] = (32,)
-    effort: int = 1 << 14
-    first_blur: float = 16.0
-    sharp_from: float = 0.5
+    samples: int = 12
+    density_width: int = 32
+    colour_widths: tuple[int, ...] = (32,)
+    rate: float = 0.03
 
     def for_surfaces(self) -> Self:
         """Patches of other photos show other moments."""
-        return replace(super().for_surfaces(), stereo_weight=0.0)
+        return replace(super().for_surfaces(), stereo_weight=0.0, swept_guides=False)
 
     def default_seconds(self, data: TrainingSet) -> float:
         return usual_seconds(data, 0.3)
@@ -53,14 +56,12 @@ class DNerf(Field):
         return replace(super().survey(data, seed), span=span)
 
     def about_an_object(self, data: TrainingSet, points: np.ndarray) -> Scenery | None:
-        cube = cube_of_motion(data.photos)
-        return (
-            None if cube is None else Scenery(object_stage([view.camera for view in data.photos.views], *cube), WHITE)
-        )
+        cameras, cube = [view.camera for view in data.photos.views], cube_of_motion(data.photos)
+        return None if cube is None else Scenery(object_stage(cameras, *cube), WHITE)
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
         warp, sampler = warp_of(scenery.stage), self.proposal_sampler(scenery.stage, generator)
         still = self.hashed_field(AtPoints(warp), self.finest(scenery.stage), sampler, self.first_density, generator)
-        deformation = Deformation(warp, self.motion_cells, self.motion_widths, self.motion_gain, generator)
+        deformation = Deformation(warp, self.motion_cells, self.motion_widths, generator)
         sampler.proposal = Deformed(sampler.proposal, deformation, teaches=False)
-        return still._replace(density=Deformed(still.density, deformation, teaches=True, stillness=self.stillness))
+        return still._replace(density=Deformed(still.density, deformation, teaches=True, stiffness=self.stiffness))

@@ -16,7 +16,7 @@ from nvs.models.fields.opacities import Softplus
 from nvs.models.fields.proposals import ProposalSampler, Proposing
 from nvs.models.fields.published.nerf import Deep
 from nvs.models.fields.readings import OverGaussians
-from nvs.models.fields.spacings import Receding, WithinCube
+from nvs.models.fields.spacings import whole_way
 from nvs.models.fields.stage import Scenery
 
 
@@ -45,7 +45,8 @@ class MipNerf360(Deep):
     def for_surfaces(self) -> Self:
         """Its loss of colour pulls about a thirtieth as hard as a squared one."""
         usual = super().for_surfaces()
-        return replace(usual, normal_weight=usual.normal_weight / 30, stereo_weight=usual.stereo_weight / 30)
+        normal, stereo, guidance = (each / 30 for each in (usual.normal_weight, usual.stereo_weight, usual.guidance))
+        return replace(usual, normal_weight=normal, stereo_weight=stereo, guidance=guidance)
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
         stage, opacity = scenery.stage, Softplus(self.density_gain, -1)
@@ -54,8 +55,7 @@ class MipNerf360(Deep):
         head = Perceptron(encoding.width, [self.proposal_width] * self.proposal_layers, 1, generator)
         # The loss of colour here is Charbonnier's times 2 soft_error.
         plan = Proposing(self.proposals, self.samples, self.padding, 2 * self.soft_error * self.distortion, rest=1)
-        spacing = WithinCube(stage.near) if stage.bounded else Receding(stage.near, stage.distance)
-        sampler = ProposalSampler(plan, spacing, Density(reading, encoding, head, opacity))
+        sampler = ProposalSampler(plan, whole_way(stage), Density(reading, encoding, head, opacity))
         return Parts(*self.network(reading, encoding, opacity, generator), sampler)
 
 

@@ -25,8 +25,9 @@ class NerfW(Field):
     appearance_noise: float = 0.05
     transient_cells: int = 48
     transient_entries: int = 1 << 18
-    least_doubt: float = 0.1
-    transient_price: float = 0.1
+    effort: int = 24_000
+    least_doubt: float = 0.06
+    transient_price: float = 0.05
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
         sizes = self.features, self.colour_widths, scenery.photos, self.appearance_width

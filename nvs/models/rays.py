@@ -68,6 +68,12 @@ class Samples:
         return points, self.spread(rays.spreads) * self.distances
 
 
+def pixel_grid(camera: Camera, device: torch.device) -> Tensor:
+    """[3, H, W]: (x, y, 1) of each pixel's centre."""
+    y, x = torch.meshgrid(*(torch.arange(n, device=device) + 0.5 for n in (camera.height, camera.width)), indexing="ij")
+    return torch.stack([x, y, torch.ones_like(x)])
+
+
 def pixel_slopes(camera: Camera, x: Tensor, y: Tensor) -> Tensor:
     """[2, ...]: how far right and up the rays through picture coordinates go for each unit of depth."""
     return torch.stack([(x - camera.cx) / camera.fx, (camera.cy - y) / camera.fy])
@@ -81,7 +87,7 @@ def rays_through(poses: Tensor, slopes: Tensor, spreads: Tensor) -> Rays:
 
 def camera_rays(camera: Camera, device: torch.device) -> Rays:
     """Through every pixel's centre, row by row."""
-    y, x = torch.meshgrid(*(torch.arange(n, device=device) + 0.5 for n in (camera.height, camera.width)), indexing="ij")
+    x, y, _ = pixel_grid(camera, device)
     pose = torch.from_numpy(camera.pose).to(device, torch.float32)
     spreads = pose.new_full((camera.width * camera.height,), pixel_spread(camera))
     return rays_through(pose[..., None], pixel_slopes(camera, x.flatten(), y.flatten()), spreads)

@@ -1,0 +1,164 @@
+"""The maths of nerf-w, barf, d-nerf and neus, against brute force and exact cases."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.integrate import quad
+from scipy.special import expit
+from scipy.stats import norm
+
+import nvs
+from nvs.kernels.compositing import ray_weights
+from nvs.models.fields.distances import unbiased_alphas
+from nvs.models.fields.encodings import Frequencies, RisingFrequencies
+from nvs.models.fields.pixels import Pixels
+from nvs.models.fields.spacings import starts_of
+from nvs.models.fields.stage import Scenery, Stage
+from nvs.models.fields.transients import Transients
+from nvs.models.interface import Viewpoint
+from nvs.models.methods import make_method
+from nvs.models.rays import Rays, Samples
+
+CAMERA = nvs.look_at((1, -5, 2), (0, 0, 0), fov=40, size=(32, 24))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def untrained(name, *, noise=0.0, **settings):
+    """On a stage of radius 2 about the origin. `noise` fills its tables."""
+    stage, method = Stage(0, 0, 0, 2, 0.1, 2.7, 0.02, bounded=name != "nerf-w"), make_method(name)
+    model = replace(method, entries=1 << 12, **settings)._model(Scenery(stage, (1, 1, 1), photos=5), 0)
+    for path, values in model.named_parameters():
+        if noise and "encoding" in path:
+            values.data.normal_(0, noise)
+    return model
+
+
+def weights_along(distance, edges, sharpness):
+    samples = Samples.between(edges[None])
+    alphas = unbiased_alphas(distance(samples.distances), samples.lengths, torch.tensor(sharpness))
+    return ray_weights(alphas.flatten(), starts_of(edges[None])), samples.distances[0]
+
+
+@pytest.mark.parametrize("cosine", [1, 0.5, 0.15])
+def test_weights_centre_on_a_plane_at_any_slant_and_equal_the_integral_of_the_opaque_density(cosine):
+    edges = torch.rand(400).sort().values * 4
+    weights, middles = weights_along(lambda t: (2 - t) * cosine, edges, 40.0)
+    assert float(weights.sum()) == pytest.approx(1, abs=1e-3)
+    assert float(weights @ middles) == pytest.approx(2, abs=2e-3)
+    depths = [quad(lambda t: 40 * cosine * expit(40 * cosine * (t - 2)), edges[0], end)[0] for end in edges.tolist()]
+    np.testing.assert_allclose(weights, -np.diff(np.exp(-np.array(depths))), atol=2e-4)
+
+
+def test_a_surface_hides_the_next_and_leaving_a_solid_stops_no_light():
+    edges = torch.linspace(0, 4, 801)
+    weights, middles = weights_along(lambda t: torch.minimum((t - 1).abs(), (t - 3).abs()) - 0.3, edges, 50.0)
+    assert weights[middles < 1].sum() > 0.999
+    weights, middles = weights_along(lambda t: torch.minimum(t - 0.5, 3 - t), edges, 50.0)
+    assert weights[middles < 2.5].sum() < 1e-4 and float(weights @ middles) == pytest.approx(3, abs=0.01)
+
+
+def test_a_ball_has_its_exact_distance_depth_and_normals_and_no_eikonal_loss():
+    model = untrained("neus", first_sharpness=100.0, samples=128, curvature=0.0, eikonal=1.0)
+    points = torch.randn(200, 3)
+    field = model.scalar_field()
+    assert field.level == 0
+    np.testing.assert_allclose(field.values(points, 0.01), 1 - points.norm(dim=1), atol=1e-3)
+    geometry = model.render(Viewpoint(CAMERA), geometry=True).geometry
+    hit = geometry.depth.numpy() > 0
+    surface = CAMERA.position + CAMERA.directions(CAMERA.pixel_centres())[hit] * geometry.depth.numpy()[hit, None]
+    assert hit.sum() > 50 and np.median(np.abs(np.linalg.norm(surface, axis=1) - 1)) < 0.005
+    assert np.median((geometry.normal.permute(1, 2, 0).numpy()[hit] * surface).sum(1)) > 0.99
+
+    rays = model.rays_of(Viewpoint(CAMERA.scaled(8)))[:4000]
+    samples = Samples.between(torch.linspace(2, 3, 5).expand(len(rays), -1))
+    assert model.density.penalty(rays, samples, None) < 1e-3
+    exact = model.density.in_cube
+    model.density.in_cube = lambda *where: (3 * exact(*where)[0], None)
+    assert model.density.penalty(rays, samples, None).item() == pytest.approx((3 - 1) ** 2, rel=0.02)
+
+
+def test_the_distances_slopes_are_those_of_autograd():
+    distance = untrained("neus", noise=1.0, coarsest=2, cells_per_pixel=0.05).density
+    points, footprints = torch.rand(3, 300, requires_grad=True), torch.full((300,), 1e-4)
+    (exact,) = torch.autograd.grad(distance.in_cube(points, footprints)[0].sum() / distance.side, points)
+    errors = (distance.slopes(points.detach(), footprints)[0] - exact).norm(dim=0) / exact.norm(dim=0)
+    assert errors.median() < 0.01 and (exact.norm(dim=0) - 1).abs().median() > 0.2
+
+
+def test_frequencies_rise_one_after_another_and_never_sink_again():
+    encoding, points = RisingFrequencies(4, (0.1, 0.5)), torch.rand(3, 7)
+    plain = Frequencies(4)(points, None)
+    for fraction, wanted in ((0, [0, 0, 0, 0]), (0.25, [1, 0.5, 0, 0]), (0.1, [1, 0.5, 0, 0]), (0.5, [1, 1, 1, 1])):
+        encoding.anneal(fraction)
+        weights = torch.tensor([1.0] * 3 + 2 * np.repeat(wanted, 3).tolist())
+        torch.testing.assert_close(encoding(points, None)[:, :27], plain * weights)
+
+
+def test_nothing_is_deformed_at_time_0_and_later_the_canonical_field_is_seen_through_the_deformation():
+    model = untrained("d-nerf", noise=1.0)
+    deformation, points, footprints = model.density.deform, torch.rand(3, 50) - 0.5, torch.full((50,), 0.02)
+    deformation.head.weights.data.normal_(0, 0.2)
+    start, later = torch.zeros(50), torch.full((50,), 0.4)
+    assert torch.equal(deformation(points, start, deformation.clock(start)), points)
+    moved = deformation(points, later, deformation.clock(later))
+    assert (moved - points).norm(dim=0).median() > 0.01
+    torch.testing.assert_close(model.density(points, footprints, later), model.density(moved, footprints, start))
+
+    rays = Rays(points, torch.eye(3)[:, :1].expand(3, 50), footprints, moments=later)
+    alphas, _ = model.density.alphas(rays, Samples(torch.ones(50, 1), torch.full((50, 1), 0.1)))
+    torch.testing.assert_close(alphas, 1 - (-0.1 * model.density(points + rays.directions, footprints, later)).exp())
+    at = [model.render(Viewpoint(CAMERA, time)).colour for time in (None, -1, 0.4)]
+    assert torch.equal(at[0], at[1]) and not torch.equal(at[0], at[2])
+    assert torch.equal(model.stopped_at(0.4).render(Viewpoint(CAMERA, 0.9)).colour, at[2])
+
+
+def pixels_of(views):
+    places = torch.rand(2, len(views)) - 0.5
+    ones = torch.ones(len(views))
+    return Pixels(views, places, ones, places.square().sum(0) * 2, ones, None, None, None)
+
+
+def test_the_transient_loss_is_a_gaussians_negative_log_likelihood_and_a_price():
+    judge = Transients(16, 1 << 12, 0.1, 0.3, torch.default_generator)
+    judge.encoding.table.data.normal_(0, 5)
+    pixels, (shown, wanted) = pixels_of(torch.arange(40)), torch.rand(2, 3, 40)
+    thickness, colour, doubt = (each.detach().numpy() for each in judge.layer(pixels))
+    passed = np.exp(-thickness)
+    spread = 0.1 + (1 - passed) * doubt
+    likelihood = norm.logpdf(wanted, passed * shown.numpy() + (1 - passed) * colour, spread) - norm.logpdf(0, 0, 0.1)
+    assert np.ptp(spread) > 0.1
+    expected = 2 * 0.1**2 * (0.3 * thickness.mean() - likelihood.mean())
+    assert judge(shown, wanted, pixels).item() == pytest.approx(expected, rel=1e-4)
+    assert judge(shown, wanted, replace(pixels, kept=0 * pixels.kept)) == 0
+
+
+@pytest.mark.parametrize("other", [8, 7 + 48, 7 + 48**2])
+def test_photos_share_no_cell_of_their_transient_layers(other):
+    judge = Transients(8, 1 << 20, 0.1, 0.3, torch.default_generator)
+    touched = []
+    for view in (7, other):
+        (gradient,) = torch.autograd.grad(
+            judge.layer(pixels_of(torch.full((500,), view)))[0].sum(), judge.encoding.table
+        )
+        touched.append(gradient.any(1))
+    assert touched[0].sum() > 100 and (touched[0] & touched[1]).sum() < 0.02 * touched[0].sum()
+
+
+def test_an_appearance_changes_colour_alone_and_is_found_again_from_half_a_picture():
+    model = untrained("nerf-w", noise=1.0, first_density=20.0)
+    own, usual = (
+        model.render(Viewpoint(CAMERA, appearance=code), geometry=True) for code in (model.appearances[3], None)
+    )
+    assert torch.equal(own.geometry.depth, usual.geometry.depth)
+    photo = (own.colour - (1 - own.alpha)) / own.alpha
+    photo[:, :, 16:] = 0
+    code = model.fit_appearance(Viewpoint(CAMERA), photo, (torch.arange(32) < 16).expand(24, 32))
+    fitted = model.render(Viewpoint(CAMERA, appearance=code))
+    errors = [(each.colour - own.colour)[:, :, 16:].square().mean() for each in (fitted, usual)]
+    assert errors[0] < errors[1] / 4
