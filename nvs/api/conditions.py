@@ -34,7 +34,7 @@ def timed(viewpoints: list[Viewpoint], model: Model, time: Times) -> list[Viewpo
         ends = list(model.span)
     else:
         return viewpoints
-    times = np.linspace(*ends, len(viewpoints)).tolist()
+    times = np.linspace(ends[0], ends[1], len(viewpoints)).tolist()
     return [replace(viewpoint, time=each) for viewpoint, each in zip(viewpoints, times, strict=True)]
 
 
@@ -52,7 +52,7 @@ def lit(
     if run is None or not isinstance(model, Relightable):
         raise NvsError("This model has only one appearance. Leave out --appearance, or train with --method nerf-w.")
     codes = _appearances(run, model, names)
-    places = np.linspace(*((0, 1) if blend is None else (blend, blend)), len(viewpoints)) * (len(names) - 1)
+    places = np.linspace(blend or 0, 1 if blend is None else blend, len(viewpoints)) * (len(names) - 1)
     return [
         replace(viewpoint, appearance=torch.lerp(codes[math.floor(place)], codes[math.ceil(place)], place % 1))
         for viewpoint, place in zip(viewpoints, places.tolist(), strict=True)

@@ -42,7 +42,8 @@ def method(request, monkeypatch):
 
 @pytest.mark.parametrize("method", PUBLISHED, indirect=True)
 def test_it_learns_an_object_resumes_exactly_and_meshes(projects, tmp_path, monkeypatch, method):
-    common = {"project": shutil.copytree(projects[0], tmp_path / "project"), "device": "cpu"}
+    project = projects[method == "mpi"]  # which needs photos that face one way
+    common = {"project": shutil.copytree(project, tmp_path / "project"), "device": "cpu"}
     whole = nvs.train(method=method, steps=30, **common)
     interrupt_training_at(monkeypatch, 0)
     nvs.train(method=method, steps=30, **common)

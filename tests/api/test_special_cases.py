@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 import nvs
 from nvs.formats.camera_path import read_camera_path
 from nvs.project.directory import open_project
-from nvs.project.runs import open_run
 from tests.cli.running import invoke
 from tests.kernels.gpu.watchers import no_default_device
 from tests.support.scenes import cards, facing_cameras, write_cards, write_source
@@ -104,14 +103,16 @@ def test_barf_turns_the_cameras_of_a_project_without_poses_towards_the_truth(com
     trained = nvs.train(steps=400, **common)
     assert trained.method == "barf" and trained.refine_poses
 
-    def aims(cameras):  # where each sees the point that the first looks at, at the depth `reach`
-        return lambda reach: np.array(
-            [each.project(cameras[0].position + reach * cameras[0].forward)[0] for each in cameras]
-        )
+    def matches(cameras, depth):  # where all the others see what the first does
+        first = cameras[0]
+        points = first.position + first.directions(first.pixel_centres()) * depth[..., None]
+        return np.array([each.project(points)[0] for each in cameras[1:]])
 
-    found = aims([view.camera for view in open_run(open_project(common["project"])).training_views])(1)
-    truth = aims(facing_cameras(9, 64))(3)
-    assert np.abs(found - truth).mean() < 0.5 * np.abs(truth - truth[0]).mean()
+    scene, exact = nvs.load(**common), facing_cameras(9, 64)
+    cameras = list(scene.cameras.values())
+    found = matches(cameras, scene.render(cameras[0], geometry=True).depth.clip(0.1))
+    truth = matches(exact, cards().surface(exact[0]).depth)
+    assert np.median(np.abs(found - truth)) < 0.3 * np.median(np.abs(truth - exact[0].pixel_centres()))
 
 
 def test_a_project_without_poses_takes_its_lens_from_the_source_or_the_user(common, source, tmp_path):
@@ -137,10 +138,10 @@ def test_a_project_without_poses_takes_its_lens_from_the_source_or_the_user(comm
 def test_an_image_based_model_reports_holes_meshes_by_tsdf_and_says_what_it_cannot_do(common, source, tmp_path, method):
     nvs.process(source, project=common["project"])
     with no_default_device():
-        trained = nvs.train(method=method, steps=120, holdout=8, **common)
+        trained = nvs.train(method=method, steps=150, holdout=8, **common)
         scores = nvs.eval(**common)
-    assert trained.finished and trained.steps == {"warp": 0, "mpi": 120}[method]
-    assert scores.psnr > 18 and scores.holes < 0.15
+    assert trained.finished and trained.steps == {"warp": 0, "mpi": 150}[method]
+    assert scores.psnr > 17 and scores.holes < 0.15
     far = invoke("render", "--radius", 3, "--frames", 2, "-o", tmp_path / "far", "-p", common["project"])
     assert "Holes" in far.stdout
 

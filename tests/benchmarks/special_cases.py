@@ -92,7 +92,7 @@ def d_nerf(bench, folder):
 
 
 def neus(bench, folder, *, options=()):
-    """From the photos alone, so with COLMAP's errors. A mesh's error is the mean of its distances to the truth and back."""
+    """From the photos alone. A mesh's error is the mean of its distances to the truth and back."""
     write_photos(folder / "source")
     contest, figures = Contest(bench, folder, 150, folder / "source"), []
     for method in ("field", "neus"):

@@ -74,8 +74,8 @@ class FieldLearner:
         schedule, model = self.schedule, self.model
         pixels = self.pool.pixels(step.number - self._first)
         if (horizon := schedule.horizon(step)) < 1:
-            moments = self._moments.index_select(0, pixels.views)
-            pixels = pixels.only((moments <= moments.min().clamp(min=horizon)).nonzero()[:, 0])
+            taken = self._moments.index_select(0, pixels.views)
+            pixels = pixels.only((taken <= taken.min().clamp(min=horizon)).nonzero()[:, 0])
         poses = (self._poses if step.poses is None else step.poses).index_select(0, pixels.views)
         rays = rays_through(poses.permute(1, 2, 0).contiguous(), pixels.slopes, pixels.spreads * schedule.blur(step))
         generator = torch.Generator(poses.device).manual_seed(int(step.random.integers(2**62)))

@@ -15,6 +15,8 @@ from nvs.models.fields.pixels import Pixels
 
 _PATCHES = 48  # along each side of the cube: room for a patch for each view of the largest project
 _COARSEST = 4  # cells along a patch; it leaves one clear on each side
+# The price is concave above this optical depth. An even one makes a faint veil so cheap that it takes over the light.
+_THIN = 0.1
 _FIRST_THICKNESS = -2.0  # before the softplus
 
 
@@ -22,7 +24,7 @@ class Transients(nn.Module):
     """A judge that lays each photo's layer over the field, and forgives errors as far as that layer is unsure."""
 
     def __init__(self, cells: int, entries: int, least_doubt: float, price: float, generator: torch.Generator) -> None:
-        """The layer has `cells` along a photo's diagonal, and pays the `price` for each unit of optical depth."""
+        """The layer has `cells` along a photo's diagonal, and pays a `price` for its optical depth."""
         super().__init__()
         self.encoding = HashGrid(4, _PATCHES * _COARSEST, 2 * _PATCHES * cells, entries, generator)
         self.head = Mlp((self.encoding.width, 32, WIDTH_UNIT), 5, generator)
@@ -42,5 +44,7 @@ class Transients(nn.Module):
         alpha = 1 - (-thickness).exp()
         squared = (torch.lerp(shown, colour, alpha) - wanted).square().mean(0)
         spread = 1 + alpha * doubt / self.least_doubt
-        losses = squared / spread.square() + 2 * self.least_doubt**2 * (spread.log() + self.price * thickness)
+        losses = squared / spread.square() + 2 * self.least_doubt**2 * (
+            spread.log() + self.price * (thickness / _THIN).log1p()
+        )
         return (losses * pixels.kept).mean()

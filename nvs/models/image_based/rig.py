@@ -60,7 +60,9 @@ class Rig:
         geometry = None
         if nearness is not None:
             median, mean = torch.where(nearness > 0, nearness.reciprocal(), 0)
-            geometry = Geometry(median, mean, _normals(viewpoint.camera, torch.where(median > 0, *nearness)))
+            geometry = Geometry(
+                median, mean, _normals(viewpoint.camera, torch.where(median > 0, nearness[0], nearness[1]))
+            )
         return Rendering(
             planes[:3] + (1 - planes[3]) * background, planes[3], geometry, None if self.has_alpha else holes
         )

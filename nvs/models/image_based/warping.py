@@ -125,9 +125,8 @@ class WarpModel:
         picture = source.picture / 255
         picture[:3] *= picture[3]
         if zoom < 0.75:
-            picture = functional.adaptive_avg_pool2d(
-                picture, [max(1, round(zoom * side)) for side in picture.shape[1:]]
-            )
+            size = [max(1, round(zoom * side)) for side in picture.shape[1:]]
+            picture = functional.interpolate(picture[None], size, mode="area")[0]
         weights = source.weight * trust * (self._agree(wanted, found) & (nearness > 0))
         return torch.cat([_sample(picture, places, "bicubic", "border") * weights, weights[None]])
 

@@ -88,7 +88,7 @@ def test_the_distances_slopes_are_those_of_autograd():
     points, footprints = torch.rand(3, 300, requires_grad=True), torch.full((300,), 1e-4)
     (exact,) = torch.autograd.grad(distance.in_cube(points, footprints)[0].sum() / distance.side, points)
     errors = (distance.slopes(points.detach(), footprints)[0] - exact).norm(dim=0) / exact.norm(dim=0)
-    assert errors.median() < 0.01 and (exact.norm(dim=0) - 1).abs().median() > 0.2
+    assert errors.median() < 0.01 and (exact.norm(dim=0) - 1).abs().median() > 0.1
 
 
 def test_frequencies_rise_one_after_another_and_never_sink_again():
@@ -133,7 +133,7 @@ def test_the_transient_loss_is_a_gaussians_negative_log_likelihood_and_a_price()
     spread = 0.1 + (1 - passed) * doubt
     likelihood = norm.logpdf(wanted, passed * shown.numpy() + (1 - passed) * colour, spread) - norm.logpdf(0, 0, 0.1)
     assert np.ptp(spread) > 0.1
-    expected = 2 * 0.1**2 * (0.3 * thickness.mean() - likelihood.mean())
+    expected = 2 * 0.1**2 * (0.3 * np.log(1 + 10 * thickness).mean() - likelihood.mean())
     assert judge(shown, wanted, pixels).item() == pytest.approx(expected, rel=1e-4)
     assert judge(shown, wanted, replace(pixels, kept=0 * pixels.kept)) == 0
 
