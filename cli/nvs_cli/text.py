@@ -54,7 +54,7 @@ def _is_active(character: str) -> bool:
 
 
 def holes_lines(share: float | None) -> list[str]:
-    if not share:
+    if share is None or share < 1e-4:
         return []
     return [
         f"Holes, which no photo covers, make up {share:.2%} of the pictures. `nvs render --channel alpha` shows them."

@@ -64,8 +64,8 @@ def eval(
     split, views = ("test", opened.held_out_views) if opened.held_out_views else ("train", opened.training_views)
     if split == "train":
         progress.note(
-            "This run held no photos out, so these scores are for photos that it was trained on, and flatter it. "
-            "To measure new views, train with --holdout 8."
+            "This run held no photos out, so these scores are for photos that it was trained on, and flatter it."
+            + " To measure new views, train with --holdout 8." * opened.project.has_poses
         )
     half = "right" if right_half or (split == "test" and isinstance(model, Relightable)) else None
     model_for, holes = as_photographed(opened, model), HoleCount()

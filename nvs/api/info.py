@@ -42,6 +42,7 @@ class ProjectSummary:
     source: str | None  # its name
     kind: str | None
     views: int
+    has_poses: bool
     points: int
     width: int  # of the largest picture
     height: int
@@ -88,6 +89,7 @@ def _summarise(project: Project) -> ProjectSummary:
         source=source.get("name"),
         kind=source.get("kind"),
         views=len(project.views),
+        has_poses=project.has_poses,
         points=len(project.read_points()[0]),
         width=largest.width,
         height=largest.height,

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from nvs.api.arguments import check_count, check_number
-from nvs.api.conditions import lit
+from nvs.api.conditions import lit, timed
 from nvs.api.loading import load_run
 from nvs.api.subjects import Subject, check_one_subject
 from nvs.errors import NvsError
@@ -64,7 +64,8 @@ class Scene:
         if background is not None:
             red, green, blue = _numbers(background, (3,), "The background must be red, green and blue, from 0 to 1.")
             background = float(red), float(green), float(blue)
-        (viewpoint,) = lit([Viewpoint(_checked(camera), time, background)], self._run, self._model, appearance, blend)
+        viewpoints = timed([Viewpoint(_checked(camera), background=background)], self._model, time)
+        (viewpoint,) = lit(viewpoints, self._run, self._model, appearance, blend)
         drawn = self._model.render(viewpoint, geometry=geometry)
         rgb, alpha = _array(drawn.colour), _array(drawn.alpha)
         rgb.clip(0, 1, out=rgb)

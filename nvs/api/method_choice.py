@@ -17,7 +17,7 @@ def choose_method(
     if chosen.name not in suited:
         raise NvsError(
             f"The project has no poses, and {chosen.name} cannot find them. "
-            f"Use --method {suited[0]}, or run `nvs process --force` without --no-poses."
+            f"Use --method {suited[0]}, or have `nvs process --force` estimate them from the folder of photos."
         )
     if size is not None:
         check_choice("--size", size, ("small", "paper"))
@@ -32,7 +32,7 @@ def choose_method(
 
 
 def settle_corrections(
-    project: Project, method: Method, refine_poses: bool | None, appearance: bool | None
+    has_poses: bool, method: Method, refine_poses: bool | None, appearance: bool | None
 ) -> tuple[bool | None, bool | None]:
     """Fill in those that the method decides. What stays None follows the capture."""
     traits = method.traits
@@ -41,7 +41,7 @@ def settle_corrections(
             option = "--refine-poses" if refine_poses else "--appearance"
             raise NvsError(f"{method.name} does no training, so it cannot correct the photos. Leave out {option}.")
         return False, False
-    if refine_poses is False and not project.has_poses:
+    if refine_poses is False and not has_poses:
         raise NvsError("The project has no poses, so the run must find them. Leave out --no-refine-poses.")
     return (
         True if refine_poses is None and traits.finds_poses else refine_poses,

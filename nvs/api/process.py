@@ -123,7 +123,7 @@ def process(
                 if capture.needs_poses:
                     choose_optics(capture, options.lens)
                 if not poses or stands_still(capture):
-                    drop_poses(capture, fov)
+                    drop_poses(capture, source, fov)
                 elif capture.needs_poses:
                     estimate_poses(capture, draft.scratch)
                 assemble(capture, source, draft, max_size, direction, origin)

@@ -90,6 +90,8 @@ def render(
     check_choice("--channel", channel, [*CHANNELS, _RAW_DEPTH])
     check_one_subject(file, project, run, up)
     kind = _kind_of_output(output, route, channel)
+    if appearance and kind == _JSON:
+        raise NvsError("A path file cannot hold an appearance. Leave out --appearance, and give it when rendering.")
     subject = (
         Subject.of_run(*load_run(project, run, device)) if file is None else Subject.of_file(Path(file), device, up)
     )
@@ -151,7 +153,9 @@ def _pictures(subject: Subject, shots: Shots, channel: str, holes: HoleCount) ->
     if subject.run and shots.views and channel == "rgb" and shots.viewpoints[0].appearance is None:
         models = map(as_photographed(subject.run, subject.model), shots.views)
         return (colour_picture(holes.watching(next(models)), viewpoint) for viewpoint in in_turn)
-    return map(CHANNELS[channel](holes.watching(subject.model), shots.viewpoints), in_turn)
+    painter = CHANNELS[channel](holes.watching(subject.model), shots.viewpoints)
+    holes.shares.clear()  # of the painter's own look round
+    return map(painter, in_turn)
 
 
 def _fill_folder(folder: Path, subject: Subject, shots: Shots, channel: str, holes: HoleCount) -> None:

@@ -102,7 +102,8 @@ def _photos(route: Route, subject: Subject) -> Shots:
         raise NvsError(f"A splat file has no photos for --path {route.path}. Use orbit, spiral or a path file.")
     views = run.training_views if route.path == "train" else run.held_out_views
     if not views:
-        raise NvsError(f"The run '{run.name}' held no photos out. Use --path train, or `nvs train --holdout 8` first.")
+        otherwise = ", or `nvs train --holdout 8` first" if run.project.has_poses else ""
+        raise NvsError(f"The run '{run.name}' held no photos out. Use --path train{otherwise}.")
     return Shots(list(map(viewpoint_of, views)), route.pace(0, _PHOTOS_PER_SECOND, len(views))[1], views=views)
 
 

@@ -140,7 +140,9 @@ def train(
     inherited = _corrections_of(parent)
 
     chosen = choose_method(opened, method, parent, size, surface, max_splats)
-    refine_poses, appearance = settle_corrections(opened, chosen, refine_poses, appearance)
+    refine_poses, appearance = settle_corrections(
+        opened.has_poses or parent is not None, chosen, refine_poses, appearance
+    )
     if not chosen.traits.takes_steps:
         if parent is not None or gpus not in (None, 1):
             raise NvsError(f"{chosen.name} does no training, so leave out {'--from' if parent else '--gpus'}.")

@@ -1,12 +1,13 @@
 """A capture whose poses are left for training to find."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from nvs import progress
 from nvs.capture.shots import Capture, Shot
-from nvs.capture.sources import FEWEST_PHOTOS
+from nvs.capture.sources import FEWEST_PHOTOS, require_shots
 from nvs.errors import NvsError
 from nvs.geometry.lens import Lens
 from nvs.geometry.paths import look_at
@@ -20,27 +21,31 @@ def stands_still(capture: Capture) -> bool:
     """Whether a posed source gives one pose to all its many pictures, which is how a dataset says that it has none."""
     poses = np.array([shot.pose for shot in capture.shots if shot.pose is not None and shot.time is None])
     if same := len(poses) >= FEWEST_PHOTOS and bool((poses == poses[0]).all()):
-        progress.note("All the cameras have the same pose, so they are taken to have none.")
+        progress.note("All the cameras have the same pose, so they are taken to have none, and to be upright.")
     return same
 
 
-def drop_poses(capture: Capture, fov: float | None) -> None:
+def drop_poses(capture: Capture, source: Path, fov: float | None) -> None:
     """Stand every camera at the origin, upright and facing +Y. Of what a posed source knows, only its lenses stay.
 
     `fov` is in degrees across the long side, and wins over what the source says.
     """
     if any(shot.is_panorama or shot.optics == "fisheye" for shot in capture.shots):
         raise NvsError(
-            "Training can find the poses of ordinary photos, but not of panoramas or fisheyes. Leave out --no-poses."
+            "Training can find the poses of ordinary photos, but not of panoramas or fisheyes. Give their folder, without --no-poses."
         )
     if fov is None and any(shot.lens is None and shot.info.focal is None for shot in capture.shots):
         progress.note(
             f"The photos do not state their focal length, so they are taken to span {USUAL_FOV:g}° on their long side. "
             "If they do not, give --fov."
         )
-    capture.shots = [
-        replace(shot, lens=_lens(shot, fov), pose=_LEVEL, split=None, depth_bounds=None) for shot in capture.shots
-    ]
+    kept_back = [shot.name for shot in capture.shots if shot.split not in (None, "train")]
+    capture.left_out |= dict.fromkeys(
+        kept_back, "it is not for training, so would never get a pose; nothing need be done"
+    )
+    shots = [shot for shot in capture.shots if shot.name not in capture.left_out]
+    capture.shots = [replace(shot, lens=_lens(shot, fov), pose=_LEVEL, split=None, depth_bounds=None) for shot in shots]
+    require_shots(capture, source)
     capture.points, capture.colours, capture.has_poses = capture.points[:0], capture.colours[:0], False
 
 

@@ -27,7 +27,8 @@ class Adjustment:
         self._names = [view.name for view in views]
         held_out = set(config.held_out)
         self._held_out = {view.name: view.camera.pose for view in run.project.views if view.name in held_out}
-        self._most_steps = _MOST_STEPS if data.has_poses else _FEWEST_STEPS
+        searching = not data.has_poses and config.parent is None
+        self._most_steps = _FEWEST_STEPS if searching else _MOST_STEPS
         self._poses: PoseFit | None = None
         self._appearance: AppearanceFit | None = None
         self._fitted: dict[str, PoseFit | AppearanceFit] = {}
@@ -36,7 +37,7 @@ class Adjustment:
         depths = typical_depths([view.camera for view in views], data.points)
         if config.refine_poses or start.twists:
             twists = np.array([start.twists.get(name, np.zeros(6)) for name in self._names])
-            self._poses = PoseFit(data, twists, depths)
+            self._poses = PoseFit(data, twists, depths, searching)
             self._fitted |= {"poses": self._poses} if config.refine_poses else {}
         if config.appearance or start.log_gains:
             log_gains = np.array([start.log_gains.get(name, np.zeros(3)) for name in self._names])

@@ -25,9 +25,9 @@ class PoseFit:
     take thousands of updates to find.
     """
 
-    def __init__(self, data: TrainingSet, twists: np.ndarray, depths: np.ndarray) -> None:
+    def __init__(self, data: TrainingSet, twists: np.ndarray, depths: np.ndarray, searching: bool) -> None:
         """Start at `twists` [views, 6]. `depths` [views] are typical ones, for views that see too few points."""
-        views, points, strides = data.photos.views, data.points, _STRIDES if data.has_poses else _SEARCHING
+        views, points, strides = data.photos.views, data.points, _SEARCHING if searching else _STRIDES
         self._given = np.stack([view.camera.pose for view in views])
         self._depth = float(np.median(depths))
         points = points[:: len(points) // _MOST_POINTS + 1]

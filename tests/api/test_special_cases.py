@@ -1,6 +1,7 @@
 """What nerf-w, barf, d-nerf, warp and mpi add to the commands, and what they refuse."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -11,10 +12,12 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import nvs
+from nvs.api.loading import load_run
 from nvs.formats.camera_path import read_camera_path
 from nvs.project.directory import open_project
 from tests.cli.running import invoke
 from tests.kernels.gpu.watchers import no_default_device
+from tests.support.balls import write_balls
 from tests.support.scenes import cards, facing_cameras, write_cards, write_source
 from tests.support.tiny import make_tiny
 
@@ -90,6 +93,8 @@ def test_d_nerf_follows_a_card_that_slides_and_render_sweeps_or_fixes_the_time(c
     assert np.array_equal(frames(common, time=(130, 100)), swept[::-1])
     invoke("render", "--time", "110:120", "--frames", 3, "-o", tmp_path / "path.json", "-p", common["project"])
     assert [frame.time for frame in read_camera_path(tmp_path / "path.json").frames] == [110, 115, 120]
+    further = nvs.train(from_run="d-nerf-1", steps=1, **common)
+    assert load_file(further.model)["horizon"] == 1
     refuses("from 100.0 to 130.0", frames, common, time=0.5)
     refuses("only one appearance", frames, common, appearance="001.png")
     assert "not a time" in invoke("render", "--time", "noon", "-p", common["project"], status=2).output
@@ -112,6 +117,7 @@ def test_barf_turns_the_cameras_of_a_project_without_poses_towards_the_truth(com
     cameras = list(scene.cameras.values())
     found = matches(cameras, scene.render(cameras[0], geometry=True).depth.clip(0.1))
     truth = matches(exact, cards().surface(exact[0]).depth)
+    assert not nvs.train(from_run=trained.run, steps=0, refine_poses=False, **common).refine_poses
     assert np.median(np.abs(found - truth)) < 0.3 * np.median(np.abs(truth - exact[0].pixel_centres()))
 
 
@@ -143,7 +149,7 @@ def test_an_image_based_model_reports_holes_meshes_by_tsdf_and_says_what_it_cann
     assert trained.finished and trained.steps == {"warp": 0, "mpi": 150}[method]
     assert scores.psnr > 17 and scores.holes < 0.15
     far = invoke("render", "--radius", 3, "--frames", 2, "-o", tmp_path / "far", "-p", common["project"])
-    assert "Holes" in far.stdout
+    assert float(re.search(r"make up ([\d.]+)%", far.stdout)[1]) > 100 * scores.holes + 10
 
     mesh = trimesh.load_mesh(nvs.export_mesh(output=tmp_path / "a.ply", frame="source", **common).output)
     assert np.median(cards().distance(mesh.vertices)) < 0.3
@@ -154,6 +160,29 @@ def test_an_image_based_model_reports_holes_meshes_by_tsdf_and_says_what_it_cann
     tensors = {name: values.clone() for name, values in load_file(trained.model).items()}
     save_file(tensors | {"cameras": torch.cat([tensors["cameras"]] * 2)}, trained.model)
     refuses("damaged", nvs.eval, **common)
+
+
+@pytest.mark.parametrize("method", ["warp", "mpi"])
+def test_an_image_based_model_takes_mixed_sizes_and_shows_nothing_that_is_masked(common, source, tmp_path, method):
+    source = shutil.copytree(source, tmp_path / "source")
+    (tmp_path / "masks").mkdir()
+    for index, path in enumerate(sorted(source.glob("*.png"))):
+        photo = np.array(Image.open(path).resize((48, 36) if index % 2 else (64, 48)))
+        mask = np.full(photo.shape[:2], 255, np.uint8)
+        photo[10:20, 10:30], mask[8:22, 8:32] = (255, 0, 255), 0
+        Image.fromarray(photo).save(path)
+        Image.fromarray(mask).save(tmp_path / "masks" / path.name)
+    nvs.process(source, project=common["project"], masks=tmp_path / "masks")
+    nvs.train(method=method, steps=60, **common)
+    red, green, blue = np.moveaxis(frames(common, path="interpolate"), -1, 0)
+    assert (np.minimum(red, blue) - green).max() < 0.4 and nvs.eval(**common).psnr > 17
+
+
+def test_without_poses_a_test_split_is_left_out_and_empty_space_is_white(common, tmp_path):
+    result = nvs.process(write_balls(tmp_path / "balls", (32,), (4, 2)), project=common["project"], poses=False)
+    assert (result.views, len(result.left_out)) == (4, 2)
+    nvs.train(steps=0, **common)
+    assert load_run(common["project"], None, "cpu")[1].background == (1, 1, 1)
 
 
 def test_methods_say_what_the_photos_or_options_lack(common, source):

@@ -47,7 +47,9 @@ def _project_lines(project: "ProjectSummary") -> Iterator[str]:
     yield f"Project {project.root}"
     if project.source is not None:
         yield f"  source    {project.source} ({project.kind})"
-    yield f"  views     {project.views:,}, of up to {project.width}x{project.height}"
+    yield f"  views     {project.views:,}, of up to {project.width}x{project.height}" + ", without poses" * (
+        not project.has_poses
+    )
     yield f"  points    {project.points:,}"
     for name, reason in list(project.left_out.items())[:_MOST_LEFT_OUT]:
         yield f"  left out  {name}: {reason}"

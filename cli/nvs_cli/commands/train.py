@@ -104,7 +104,7 @@ def train(
         )
     if quiet:
         return
-    facts = [f"{counted(result.steps, 'step')} in {duration(result.seconds)}"]
+    facts = [f"{counted(result.steps, 'step')} in {duration(result.seconds)}" if result.steps else "no steps"]
     facts += [f"{count:,} {what}" for what, count in result.counts.items()]
     if result.training_psnr is not None:
         facts.append(f"{result.training_psnr:.1f} dB on the training photos")

@@ -61,10 +61,10 @@ class Composition(Schedule):
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> FieldLearner:
         run_field_trial(data.device)
         if parent is None:
-            model = self._model(replace(self.survey(data, seed), photos=len(data.photos)), seed).to(data.device)
+            model = self._model(replace(self.survey(data, seed), photos=len(data.photos)), seed)
         else:
             model = self.load(parent)
-        return FieldLearner(self, data, model, PixelPool(self._guiding(data), self.squares, seed))
+        return FieldLearner(self, data, model.to(data.device), PixelPool(self._guiding(data), self.squares, seed))
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> FieldLearner:
         run_field_trial(data.device)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -86,7 +87,12 @@ class Deformed(Density):
 
 
 class MovingField(FieldModel):
-    _stopped: float | None = None  # the one moment that it shows
+    horizon: Tensor  # the last moment that training has let in
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.register_buffer("horizon", torch.zeros((), device="cpu"))
+        self._stopped: float | None = None  # the one moment that it shows
 
     @property
     def span(self) -> tuple[float, float]:

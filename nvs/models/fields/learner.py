@@ -9,12 +9,12 @@ from torch import Tensor
 
 from nvs import progress
 from nvs.kernels.compositing import ray_sums
+from nvs.models.fields.deformations import MovingField
 from nvs.models.fields.grids import GrowingGrid
 from nvs.models.fields.model import FieldModel, Trace
 from nvs.models.fields.pixels import PixelPool, Pixels
 from nvs.models.fields.schedule import Annealed, Schedule
 from nvs.models.fields.surface import surface_losses
-from nvs.models.interface import Moving
 from nvs.models.learning import Batch, Step, StepLoss, TrainingSet
 from nvs.models.looks import exposed
 from nvs.models.optimiser import Optimiser
@@ -41,7 +41,6 @@ class FieldLearner:
         poses = [torch.from_numpy(view.camera.pose) for view in data.photos.views]
         self._poses = torch.stack(poses).to(data.device, torch.float32)
         self._moments = self._poses.new_tensor([model.scenery.moment(view.time) for view in data.photos.views])
-        self._moves = isinstance(model, Moving)
 
     def restored(self, state: dict[str, Tensor]) -> Self:
         """The model and the pool are to be made from the `state` too."""
@@ -65,6 +64,8 @@ class FieldLearner:
         self._first, self._effort = batch.first.number, 0
         for part in self._annealed:
             part.anneal(batch.first.fraction)
+        if isinstance(self.model, MovingField):
+            self.model.horizon.clamp_(min=self.schedule.horizon(batch.first))
         self.model.sampler.prepare(batch, self.model.density)
         self.pool.deal(self.rays, len(batch.steps), [step.number - self._first for step in batch.own])
         if self.schedule.stereo_weight:
@@ -73,14 +74,14 @@ class FieldLearner:
     def loss(self, step: Step) -> StepLoss:
         schedule, model = self.schedule, self.model
         pixels = self.pool.pixels(step.number - self._first)
-        if (horizon := schedule.horizon(step)) < 1:
+        if isinstance(model, MovingField) and schedule.horizon(step) < 1:
             taken = self._moments.index_select(0, pixels.views)
-            pixels = pixels.only((taken <= taken.min().clamp(min=horizon)).nonzero()[:, 0])
+            pixels = pixels.only((taken <= taken.min().clamp(min=model.horizon)).nonzero()[:, 0])
         poses = (self._poses if step.poses is None else step.poses).index_select(0, pixels.views)
         rays = rays_through(poses.permute(1, 2, 0).contiguous(), pixels.slopes, pixels.spreads * schedule.blur(step))
         generator = torch.Generator(poses.device).manual_seed(int(step.random.integers(2**62)))
         noise = torch.rand(4, len(rays), generator=generator, device=poses.device)
-        moments = self._moments.index_select(0, pixels.views) if self._moves else None
+        moments = self._moments.index_select(0, pixels.views) if isinstance(model, MovingField) else None
         rays = replace(model.stage.enter(rays), dice=generator, views=pixels.views, moments=moments)
         trace = model.trace(rays, noise[3])
 

@@ -53,7 +53,9 @@ class Schedule:
 
     def horizon(self, step: Step) -> float:
         """The last moment that is trained on. Motion that is followed from its start need never be searched for."""
-        return _FIRST_HORIZON + (1 - _FIRST_HORIZON) * step.fraction / self.unfolded_by if self.unfolded_by else 1.0
+        if step.fraction >= self.unfolded_by:
+            return 1.0
+        return _FIRST_HORIZON + (1 - _FIRST_HORIZON) * step.fraction / self.unfolded_by
 
     def rays_after(self, step: Step, effort_of_a_ray: float, device: torch.device) -> float:
         effort = self.effort * min(4.0, (1 + 3 * step.number / self.effort_doubles_after) ** 0.5)

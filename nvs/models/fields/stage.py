@@ -9,7 +9,7 @@ from torch import Tensor
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import nearest_rotation
 from nvs.geometry.selection import evenly
-from nvs.models.interface import Colour
+from nvs.models.interface import WHITE, Colour
 from nvs.models.rays import Rays, pixel_spread
 
 _FORWARD = np.cos(np.radians(25))
@@ -90,11 +90,11 @@ def find_outlook(cameras: list[Camera], stage: Stage) -> Tensor | None:
     return None if (turned | ahead).any() else torch.from_numpy(np.column_stack([axes.T, -axes.T @ middle]))
 
 
-def unposed_scenery(cameras: list[Camera]) -> Scenery:
+def unposed_scenery(cameras: list[Camera], has_alpha: bool) -> Scenery:
     """For cameras that all stand in one place. Photos cannot tell the scale, so the scene is put one unit away."""
     x, y, z = (cameras[0].position + cameras[0].forward).tolist()
     stage = Stage(x, y, z, 1.0, _UNPOSED_NEAR, 1.0, _spread(cameras), bounded=False)
-    return Scenery(stage, (0.5, 0.5, 0.5), outlook=find_outlook(cameras, stage))
+    return Scenery(stage, WHITE if has_alpha else (0.5, 0.5, 0.5), outlook=find_outlook(cameras, stage))
 
 
 def object_stage(cameras: list[Camera], centre: np.ndarray, radius: float) -> Stage:

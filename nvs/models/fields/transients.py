@@ -17,7 +17,7 @@ _PATCHES = 48  # along each side of the cube: room for a patch for each view of 
 _COARSEST = 4  # cells along a patch; it leaves one clear on each side
 # The price is concave above this optical depth. An even one makes a faint veil so cheap that it takes over the light.
 _THIN = 0.1
-_FIRST_THICKNESS = -2.0  # before the softplus
+_FIRST_THICKNESS = -0.5  # before the softplus; starting thinner lets the field take in occluders before the layer does
 
 
 class Transients(nn.Module):

@@ -20,8 +20,8 @@ from nvs.models.image_based.rig import Extent
 from nvs.models.learning import TrainingSet, Traits
 from nvs.models.usual_time import usual_seconds
 
-_GPU_TEXELS = 6  # times as many
-_PHOTOS_A_STACK = 5  # at least
+_GPU_TEXELS = 3  # times as many; a checkpoint takes 56 bytes for each
+_PHOTOS_A_STACK = 4  # at least
 _MARGIN = 1.35  # at most: how many times as wide as a photo a stack is
 
 

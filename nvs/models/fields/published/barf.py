@@ -38,7 +38,9 @@ class Barf(Deep):
         return usual_seconds(data, 0.3)
 
     def survey(self, data: TrainingSet, seed: int) -> Scenery:
-        return super().survey(data, seed) if data.has_poses else unposed_scenery([v.camera for v in data.photos.views])
+        if data.has_poses:
+            return super().survey(data, seed)
+        return unposed_scenery([view.camera for view in data.photos.views], data.has_alpha)
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
         (warp, spacing), encoding = suited_space(scenery), RisingFrequencies(self.frequencies, self.rising)

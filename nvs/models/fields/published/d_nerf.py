@@ -52,7 +52,9 @@ class DNerf(Field):
                 "d-nerf needs to know when each photo was taken, and these do not all have times that differ. "
                 'Process a video, or a transforms.json that gives each frame a "time".'
             )
-        span = (0.0, 1.0) if min(times) >= 0 and max(times) <= 1 else (min(times), max(times))
+        # Times usually run from 0 to 1, and still should if the first or the last frame is held out.
+        first, last, slack = min(times), max(times), 0.05 * (max(times) - min(times))
+        span = 0.0 if 0 < first < slack else first, 1.0 if 0 < 1 - last < slack else last
         return replace(super().survey(data, seed), span=span)
 
     def about_an_object(self, data: TrainingSet, points: np.ndarray) -> Scenery | None:

@@ -27,7 +27,7 @@ class NerfW(Field):
     transient_entries: int = 1 << 18
     effort: int = 24_000
     least_doubt: float = 0.06
-    transient_price: float = 0.05
+    transient_price: float = 0.025
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
         sizes = self.features, self.colour_widths, scenery.photos, self.appearance_width
