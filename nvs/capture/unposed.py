@@ -32,7 +32,7 @@ def drop_poses(capture: Capture, source: Path, fov: float | None) -> None:
     """
     if any(shot.is_panorama or shot.optics == "fisheye" for shot in capture.shots):
         raise NvsError(
-            "Training can find the poses of ordinary photos, but not of panoramas or fisheyes. Give their folder, without --no-poses."
+            "Training cannot find the poses of panoramas or fisheyes. Give their folder, without --no-poses."
         )
     if fov is None and any(shot.lens is None and shot.info.focal is None for shot in capture.shots):
         progress.note(

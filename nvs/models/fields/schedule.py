@@ -13,7 +13,7 @@ _GPU_EFFORT = 4  # times the CPU's: with less, a GPU would wait for its host
 
 @runtime_checkable
 class Annealed(Protocol):
-    """A part that changes as training goes on. What it changes is among its tensors, so that a checkpoint has it."""
+    """A part that changes as training goes on. What that does to pictures must be among its tensors."""
 
     def anneal(self, fraction: float) -> None: ...
 

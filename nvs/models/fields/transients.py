@@ -23,12 +23,21 @@ _FIRST_THICKNESS = -0.5  # before the softplus; starting thinner lets the field 
 class Transients(nn.Module):
     """A judge that lays each photo's layer over the field, and forgives errors as far as that layer is unsure."""
 
-    def __init__(self, cells: int, entries: int, least_doubt: float, price: float, generator: torch.Generator) -> None:
-        """The layer has `cells` along a photo's diagonal, and pays a `price` for its optical depth."""
+    def __init__(
+        self, cells: int, entries: int, least_doubt: float, prices: tuple[float, float], generator: torch.Generator
+    ) -> None:
+        """The layer has `cells` along a photo's diagonal, and pays a price for its optical depth.
+
+        That rises between the `prices`: at first the layer must be quicker than the field, and later leave it the rest.
+        """
         super().__init__()
         self.encoding = HashGrid(4, _PATCHES * _COARSEST, 2 * _PATCHES * cells, entries, generator)
         self.head = Mlp((self.encoding.width, 32, WIDTH_UNIT), 5, generator)
-        self.least_doubt, self.price = least_doubt, price
+        self.least_doubt, self.prices, self.price = least_doubt, prices, prices[0]
+
+    def anneal(self, fraction: float) -> None:
+        first, last = self.prices
+        self.price = first * (last / first) ** fraction
 
     def layer(self, pixels: Pixels) -> tuple[Tensor, Tensor, Tensor]:
         """Its optical depth [R], its colour [3, R], and its doubt [R] where it is opaque."""

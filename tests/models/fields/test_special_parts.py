@@ -125,7 +125,7 @@ def pixels_of(views):
 
 
 def test_the_transient_loss_is_a_gaussians_negative_log_likelihood_and_a_price():
-    judge = Transients(16, 1 << 12, 0.1, 0.3, torch.default_generator)
+    judge = Transients(16, 1 << 12, 0.1, (0.3, 1), torch.default_generator)
     judge.encoding.table.data.normal_(0, 5)
     pixels, (shown, wanted) = pixels_of(torch.arange(40)), torch.rand(2, 3, 40)
     thickness, colour, doubt = (each.detach().numpy() for each in judge.layer(pixels))
@@ -140,7 +140,7 @@ def test_the_transient_loss_is_a_gaussians_negative_log_likelihood_and_a_price()
 
 @pytest.mark.parametrize("other", [8, 7 + 48, 7 + 48**2])
 def test_photos_share_no_cell_of_their_transient_layers(other):
-    judge = Transients(8, 1 << 20, 0.1, 0.3, torch.default_generator)
+    judge = Transients(8, 1 << 20, 0.1, (0.3, 1), torch.default_generator)
     touched = []
     for view in (7, other):
         (gradient,) = torch.autograd.grad(

@@ -27,12 +27,12 @@ class NerfW(Field):
     transient_entries: int = 1 << 18
     effort: int = 24_000
     least_doubt: float = 0.06
-    transient_price: float = 0.025
+    transient_prices: tuple[float, float] = (0.015, 0.3)
 
     def compose(self, scenery: Scenery, generator: torch.Generator) -> Parts:
         sizes = self.features, self.colour_widths, scenery.photos, self.appearance_width
         colour = LitColour(*sizes, self.appearance_noise, generator)
         judge = Transients(
-            self.transient_cells, self.transient_entries, self.least_doubt, self.transient_price, generator
+            self.transient_cells, self.transient_entries, self.least_doubt, self.transient_prices, generator
         )
         return super().compose(scenery, generator)._replace(colour=colour, judge=judge)
