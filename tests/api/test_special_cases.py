@@ -51,7 +51,7 @@ def test_nerf_w_shows_each_photos_light_and_is_scored_on_the_half_that_it_did_no
     scene, cameras = cards(0.05), facing_cameras(9, 32)
     pictures = [scene.picture(camera)[..., :3] * TINTS[index % 3] for index, camera in enumerate(cameras)]
     nvs.process(write_source(tmp_path / "source", cameras, pictures), project=common["project"])
-    assert not nvs.train(method=make_tiny(monkeypatch, "nerf-w"), steps=80, holdout=8, **common).appearance
+    assert not nvs.train(method=make_tiny(monkeypatch, "nerf-w"), steps=120, holdout=8, **common).appearance
     passing = frames(common, appearance=["003.png", "001"])
     for picture, index in zip(passing[::2], (3, 1), strict=True):
         np.testing.assert_allclose(picture.mean((0, 1)), pictures[index].mean((0, 1)), atol=0.06)

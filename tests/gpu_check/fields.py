@@ -25,6 +25,7 @@ def compare_with_twins(device):
     for count in (1, 255, 1300):
         comparisons.compare_hash_grid(device, count, count)
     comparisons.compare_broken_points(device)
+    comparisons.compare_picture_level(device)
     for widths in (*(widths for widths, _ in NETWORKS), (48, 32, 64)):
         # In float32 a single ReLU that rounding switches would fail, so those have few rows.
         for count, outputs, mixed in ((1, 1, False), (130, widths[-1], False), (5001, 3, True)):

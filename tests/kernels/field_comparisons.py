@@ -4,7 +4,7 @@ import torch
 
 from nvs.kernels.adam import sparse_adam_step
 from nvs.kernels.compositing import distortion_loss, ray_sums, ray_weights
-from nvs.kernels.field_layout import FEATURES, grid_levels, weight_count
+from nvs.kernels.field_layout import FEATURES, grid_levels, picture_level, weight_count
 from nvs.kernels.hash_grid import grid_features
 from nvs.kernels.histograms import interlevel_loss, resample
 from nvs.kernels.marching import clearance_of, march
@@ -38,6 +38,21 @@ def compare_hash_grid(device, seed, count, resolutions=(1, 5, 11, 40)):
         lambda table, points: grid_features(table, levels.to(device), points, footprints.to(device)),
         lambda table, points: twins.grid_features(table, levels, points, footprints.double()),
         [noise(entries, FEATURES, seed=seed), points],
+    )
+
+
+def compare_picture_level(device):
+    """The second of two pictures of 7x5 in one table, up to its last texel, against torch's own sampling."""
+    (level, resolution), texels = picture_level(7, 5, 35), torch.tensor([[6.0], [4.0]])
+    places = torch.cat([uniform(2, 50) * texels, texels], 1)
+    points, levels = torch.cat([places, 0 * places[:1]]).to(device) / resolution, torch.tensor([level]).int().to(device)
+
+    def sampled(table):
+        picture, grid = table[35:70].T.view(1, FEATURES, 5, 7), (2 * places / texels - 1).T[None, None].double()
+        return torch.nn.functional.grid_sample(picture, grid, align_corners=True)[0, :, 0].T
+
+    compare_both_passes(
+        device, lambda table: grid_features(table, levels, points, points[2]), sampled, [noise(78, FEATURES)]
     )
 
 

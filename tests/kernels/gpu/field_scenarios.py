@@ -9,7 +9,7 @@ import torch
 
 from nvs.kernels.field_trial import run_field_trial
 from nvs.kernels.mlp import mlp
-from nvs.models.fields import composition, occupancy
+from nvs.models.fields import composition, heads, occupancy
 from nvs.models.fields.hull import Hull, visual_hull
 from nvs.models.interface import Viewpoint
 from nvs.models.learning import Batch
@@ -47,7 +47,7 @@ def _tiny_field(root):
     with (
         small_hull(),
         mock.patch.dict(occupancy._ROUNDS, cpu=(0, 4, *occupancy._ROUNDS["cuda"][2:])),
-        mock.patch.dict(mlp.__kwdefaults__, mixed=False),
+        mock.patch.object(heads, "mlp", lambda *arguments, mixed: mlp(*arguments, mixed=False)),
     ):
         data = training_set(root)
         yield make_method("field", _TINY).start(data, 0, None), data.photos.views

@@ -26,6 +26,10 @@ def test_hash_grid(compare, count):
     compare(comparisons.compare_hash_grid, "cpu", count, count)
 
 
+def test_a_level_that_is_a_picture(compare):
+    compare(comparisons.compare_picture_level, "cpu")
+
+
 def test_broken_points(compare):
     compare(comparisons.compare_broken_points, "cpu")
 
