@@ -11,6 +11,7 @@ from nvs import progress
 from nvs.kernels.compositing import ray_sums
 from nvs.models.fields.deformations import MovingField
 from nvs.models.fields.grids import GrowingGrid
+from nvs.models.fields.heads import Mlp
 from nvs.models.fields.model import FieldModel, Trace
 from nvs.models.fields.pixels import PixelPool, Pixels
 from nvs.models.fields.schedule import Annealed, Schedule
@@ -33,6 +34,9 @@ class FieldLearner:
         self.schedule, self.data, self.model, self.pool = schedule, data, model, pool
         self.optimiser, self._grids = Optimiser(model), list(model.grids().values())
         self._annealed = [part for part in model.modules() if isinstance(part, Annealed)]
+        for head in model.modules():
+            if isinstance(head, Mlp):
+                head.warm_up()
         self.rays = _FEWEST_RAYS  # of the next step
         self.samples = 0  # of the latest
         self._first = 0  # the number of the batch's first step
