@@ -113,4 +113,5 @@ class _Inwardness(FieldDensity):
     """The distance into things, in the project's units."""
 
     def on_stage(self, points: Tensor, footprints: Tensor) -> Tensor:
-        return self.model.density.solidity(points, footprints) * self.model.stage.radius
+        stage = self.model.stage  # damping for a larger footprint than the photos' would move the surface
+        return self.model.density.solidity(points, torch.full_like(footprints, stage.footprint)) * stage.radius

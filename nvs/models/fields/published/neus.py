@@ -26,14 +26,17 @@ class Neus(Field):
 
     first_sharpness: float = 30.0
     most_sharpness: float = 800.0  # it ends at one over a pixel's footprint, or at this
-    eikonal: float = 0.001
-    curvature: float = 0.0003
+    eikonal: float = 0.0005
+    curvature: float = 0.002
     # A surface only moves, and cannot condense out of fog. So it is led to its place, and refined late.
     swept_guides: bool = True
-    guidance: float = 0.1
+    guidance: float = 0.06
     guided_until: float = 1.0
     first_blur: float = 8.0
     sharp_from: float = 0.4
+    padding: tuple[float, float] = (1.0, 0.5)
+    distortion: float = 0.004
+    rate: float = 0.015
     inner_share: float = 0.95
     effort: int = 1 << 15
 
