@@ -26,10 +26,8 @@ class Mlp(nn.Module):
 
     def warm_up(self) -> None:
         """A GPU compiles both passes for each shape of network. This has it do so now."""
-        weights = self.weights.detach().requires_grad_()
-        mlp(
-            weights.new_zeros(1, self.widths[0]), weights, self.widths, self.outputs, mixed=not self.exact
-        ).sum().backward()
+        inputs, weights = self.weights.new_zeros(1, self.widths[0]), self.weights.detach().requires_grad_()
+        mlp(inputs, weights, self.widths, self.outputs, mixed=not self.exact).sum().backward()
 
     @torch.no_grad()
     def silence(self, outputs: int) -> None:

@@ -22,7 +22,7 @@ from nvs.models.usual_time import usual_seconds
 
 _GPU_TEXELS = 3  # times as many; a checkpoint takes 56 bytes for each
 _PHOTOS_A_STACK = 4  # at least
-_MARGIN = 1.35  # at most: how many times as wide as a photo a stack is
+_MARGIN = 1.35  # how many times as wide as a photo a stack is
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,8 @@ class Mpi(PlaneSchedule):
         photos, poses = extent.photos.cameras, np.array([each.pose for each in extent.photos.cameras])
         centres = self._centres(poses, extent.photos.depth)
         focal = float(np.median([each.fx for each in photos]))
-        width, height = (
-            _MARGIN * focal * np.median([(each.width / each.fx, each.height / each.fy) for each in photos], 0)
-        ).tolist()
+        spans = np.median([(each.width / each.fx, each.height / each.fy) for each in photos], 0)
+        width, height = (_MARGIN * focal * spans).tolist()
         texels = self.texels * (1 if data.device.type == "cpu" else _GPU_TEXELS) / (self.planes * len(centres))
         full = Camera(round(width), round(height), focal, focal, round(width) / 2, round(height) / 2, centres[0])
         cameras = [full.scaled(min(1, (texels / (width * height)) ** 0.5)).at(pose) for pose in centres]

@@ -69,9 +69,8 @@ class PlaneLearner:
 
         x, y, _ = pixel_grid(camera, self.data.device)[:, rows].flatten(1)
         pose = photo.pose if step.poses is None else step.poses[step.view]
-        passage = self.model.pass_through(
-            stack, rays_through(pose[..., None], pixel_slopes(camera, x, y), torch.zeros_like(x))
-        )
+        rays = rays_through(pose[..., None], pixel_slopes(camera, x, y), torch.zeros_like(x))
+        passage = self.model.pass_through(stack, rays)
         colour, wanted = passage.planes[:3], photo.pixels[:, rows].flatten(1) / 255
         if step.appearance is not None:
             radii = squared_radii(camera, x.device)[rows].flatten()
@@ -81,9 +80,8 @@ class PlaneLearner:
         background = torch.rand(colour.shape, generator=generator, device=x.device)  # only solidity matches every one
         kept = (passage.cover > 0.5) if photo.mask is None else (passage.cover > 0.5) & photo.mask[rows].flatten()
         squared = ((colour - wanted[:3] * alpha + (alpha - passage.planes[3]) * background).square() * kept).mean()
-        return StepLoss(
-            squared + self._penalty(passage, camera.width), squared.detach() / kept.float().mean().clamp(min=1e-6)
-        )
+        total = squared + self._penalty(passage, camera.width)
+        return StepLoss(total, squared.detach() / kept.float().mean().clamp(min=1e-6))
 
     def _penalty(self, passage: Passage, width: int) -> Tensor:
         """Free planes would match each photo with a haze of its own. This asks for thin surfaces, and smooth ones."""

@@ -92,9 +92,8 @@ class WarpModel:
             (each * inverse + 1).clamp_(0, side + 1).long() for each, side in ((x, camera.width), (y, camera.height))
         )
         found = nearness.new_zeros(camera.height + 2, camera.width + 2)
-        found.view(-1).scatter_reduce_(
-            0, (rows * (camera.width + 2) + columns).flatten(), (nearness * inverse * (ratio > 0)).flatten(), "amax"
-        )
+        places, values = rows * (camera.width + 2) + columns, nearness * inverse * (ratio > 0)
+        found.view(-1).scatter_reduce_(0, places.flatten(), values.flatten(), "amax")
         found = found[1:-1, 1:-1]
         return torch.where(found > 0, found, _widened(found))  # closes cracks; what is wrong is voted down
 
