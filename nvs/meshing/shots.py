@@ -9,6 +9,7 @@ import torch
 
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
+from nvs.geometry.selection import evenly
 from nvs.models.interface import Model, Viewpoint
 from nvs.models.looks import look_gains
 from nvs.project.corrections import Corrections
@@ -20,7 +21,7 @@ from nvs.resources import free_host_memory
 _CPU = torch.device("cpu")
 _CACHE = 512 * 2**20  # bytes
 _MODEL_SIDE = 384  # pixels
-_MOST_RENDERED = 12e6  # pixels, in place of all photos together
+_MOST_RENDERED, _RENDERED_PIXELS = 32, 6e6  # pictures in place of the photos, and their pixels together
 _AGREEMENT = 0.02  # of the depth
 
 
@@ -57,14 +58,14 @@ class RenderedShots:
     """The model's pictures from the photos' cameras, for photos that differ in their light or their time."""
 
     def __init__(self, views: Sequence[View], model: Model) -> None:
-        self.views, self._model = views, model
+        self.views, self._model = [views[index] for index in evenly(len(views), _MOST_RENDERED)], model
 
     def expect(self, index: int, scale: float) -> None:
         pass
 
     def get(self, index: int, scale: float = 1.0) -> Shot:
         cameras = [view.camera for view in self.views]
-        affordable = (_MOST_RENDERED / sum(camera.width * camera.height for camera in cameras)) ** 0.5
+        affordable = (_RENDERED_PIXELS / sum(camera.width * camera.height for camera in cameras)) ** 0.5
         return model_shot(self._model, cameras[index].scaled(min(scale, affordable)))
 
 

@@ -75,8 +75,11 @@ def barf(bench, folder):
     figures = []
     for seed in range(3):
         cameras = write_cards(folder / f"{seed}/source", seed=seed)
-        contest = Contest(bench, folder / str(seed), 90, folder / f"{seed}/source", "--no-poses")
-        note, exact = contest.train("barf"), {f"{index:03}.png": each.pose for index, each in enumerate(cameras)}
+        contest = Contest(bench, folder / str(seed), None, folder / f"{seed}/source", "--no-poses")
+        note, exact = (
+            contest.train("barf", "--steps", 12_000),
+            {f"{index:03}.png": each.pose for index, each in enumerate(cameras)},
+        )
         turned, _ = pose_errors(contest.run.training_views, exact)
         figures.append(Figure("mean rotation error, degrees", turned, at_most=1, note=note))
     return figures
