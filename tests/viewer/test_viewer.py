@@ -76,10 +76,18 @@ def test_the_visitor_chooses_the_time_and_the_appearance_of_a_model_that_has_the
 
 def test_a_slow_model_gets_sharp_band_by_band(visit, monkeypatch):
     monkeypatch.setattr(screen, "_LONGEST_WAIT", 1e-9)
-    camera = CAMERAS[0].resized(1024, 6)
+    camera, sent, send = CAMERAS[0].resized(1024, 6), [], screen.Screen._send
+    wanted = replace(camera, fx=camera.fy)
+
+    def noted(self, picture, quality):  # here, since one that a newer picture overtakes never reaches the visitor
+        sent.append(Image.fromarray(picture.copy()))
+        send(self, picture, quality)
+
+    monkeypatch.setattr(screen.Screen, "_send", noted)
     visitor = visit(BARE, MODEL, (1024, 6))
-    visitor.until(lambda: sum(each.size == visitor.size for each in visitor.pictures()) == 6)
-    scores = [likeness(each, "rgb", replace(camera, fx=camera.fy)) for each in visitor.pictures()[-6:]]
+    visitor.until(lambda: sum(each.size == visitor.size for each in sent) == 6)
+    visitor.until(lambda: any(likeness(each, "rgb", wanted) > 38 for each in visitor.pictures() if each.width == 1024))
+    scores = [likeness(each, "rgb", wanted) for each in sent[-6:]]
     assert scores[-1] > max(38, scores[0] + 5)
 
 
