@@ -67,6 +67,9 @@ class Capture:
     kind: Kind
     shots: list[Shot] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # name: why, and what to do
+    used: dict[str, str] = field(default_factory=dict)  # every file that is read and is no picture: what it gives
+    passed_over: dict[str, str] = field(default_factory=dict)  # every other file that is not read: why
+    stated_up: np.ndarray | None = None  # a unit vector in the source's frame, if the source says which way is up
     videos: dict[str, Path] = field(default_factory=dict)  # by name; their frames become shots later
     points: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))
     colours: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.uint8))
