@@ -1,7 +1,6 @@
 """What a source holds, as it passes through `process`."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ import numpy as np
 from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.colmap import SparseModel
-from nvs.formats.names import folded
+from nvs.formats.names import folded, portable_name
 from nvs.formats.picture_info import PictureInfo
 from nvs.formats.pictures import UnreadablePicture, read_info
 from nvs.formats.transforms import Split
@@ -177,4 +176,4 @@ def some_of(names: Iterable[str], most: int = 3) -> str:
 def _safe_stem(name: str) -> str:
     path = PurePosixPath(name)
     parts = [part for part in (*path.parent.parts, path.stem) if part not in ("/", "..")]
-    return "/".join(re.sub(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff<>:"\\|?*]', "_", part) for part in parts)
+    return "/".join(map(portable_name, parts))
