@@ -50,7 +50,7 @@ def _save_frames(videos: dict[str, Path], folder: Path, count: int | None, long_
     for stem, path, measured, share in zip(stems, videos.values(), measures, np.diff(shares), strict=True):
         chosen = set(frame_choice.choose_frames(measured, max(1, int(share))))
         with open_footage(path) as footage, progress.task("Saving frames") as task:
-            gain = _PANORAMA_GAIN if footage.stream.width == 2 * footage.stream.height else 1
+            gain = _PANORAMA_GAIN if footage.size[0] == 2 * footage.size[1] else 1
             for number, frame in zip(range(max(chosen) + 1), footage.frames(), strict=False):
                 if number in chosen:
                     write_picture(folder / stem / f"frame_{number:06}.jpg", footage.picture(frame, gain * long_side))

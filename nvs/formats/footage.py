@@ -1,5 +1,6 @@
 """Reading people's videos."""
 
+import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,6 +46,10 @@ class Footage:
         self._to_grey, self._to_colour = VideoReformatter(), VideoReformatter()  # each keeps its tables
 
     @property
+    def size(self) -> tuple[int, int]:
+        return _size(self.stream)
+
+    @property
     def stated_frames(self) -> int:
         """0 if the file does not say."""
         seconds = (self.container.duration or 0) / av.time_base
@@ -72,7 +77,7 @@ class Footage:
 
     def grey(self, frame: av.VideoFrame, long_side: int) -> np.ndarray:
         """uint8 [H, W], as stored and of one size throughout: quick, and only for comparing frames."""
-        width, height = _fitted(self.stream.width, self.stream.height, long_side)
+        width, height = _fitted(*self.size, long_side)
         return self._to_grey.reformat(frame, width, height, "gray", interpolation=Interpolation.AREA).to_ndarray()
 
     def picture(self, frame: av.VideoFrame, long_side: int) -> np.ndarray:
@@ -95,29 +100,40 @@ class Footage:
         return np.ascontiguousarray(pixels[:: -1 if y_to_y < 0 else 1, :: -1 if x_to_x < 0 else 1])
 
 
+def open_container(path: Path) -> av.container.InputContainer:
+    """Open a local video file with FFmpeg, whatever the encoding of its metadata."""
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+    # PyAV 18 must be told to tolerate metadata that is not UTF-8. PyAV 19 always does, and has no such argument.
+    lenient: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+    # An absolute path, because FFmpeg reads what comes before a colon as a protocol.
+    return av.open(str(path.absolute()), "r", container_options=options, **lenient)
+
+
 @contextmanager
 def open_footage(path: Path) -> Iterator[Footage]:
-    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
     try:
-        # An absolute path, because FFmpeg reads what comes before a colon as a protocol.
-        container = av.open(str(path.absolute()), "r", container_options=options, metadata_errors="replace")
+        container = open_container(path)
     except av.FFmpegError as error:
         raise UnreadableVideo(path, "it is damaged, cut short or not a video; copy it from the camera again") from error
     with container:
-        streams = [each for each in container.streams.video if each.codec_context and each.width and each.height]
+        streams = [each for each in container.streams.video if each.codec_context and min(_size(each))]
         streams = [each for each in streams if not each.disposition & av.stream.Disposition.attached_pic]
         if not streams:
             raise UnreadableVideo(path, f"it holds no pictures that can be decoded; {_EXPORT}")
-        footage = Footage(path, container, max(streams, key=lambda each: each.width * each.height))
-        footage.stream.thread_type = "AUTO"
+        footage = Footage(path, container, max(streams, key=lambda each: math.prod(_size(each))))
+        footage.stream.codec_context.thread_type = "AUTO"
         if footage.stated_frames > MOST_FRAMES:
             raise _too_long(path)
-        if max(footage.stream.width, footage.stream.height) > MOST_SIDE:
+        if max(footage.size) > MOST_SIDE:
             raise NvsError(f"The video {path} is more than {MOST_SIDE} pixels long or high. Export it smaller.")
         try:
             yield footage
         except av.FFmpegError as error:
             raise UnreadableVideo(path, f"its kind of colour cannot be converted; {_EXPORT}") from error
+
+
+def _size(stream: Any) -> tuple[int, int]:
+    return stream.codec_context.width, stream.codec_context.height
 
 
 def _too_long(path: Path) -> NvsError:

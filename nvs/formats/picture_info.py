@@ -4,6 +4,7 @@ import math
 import re
 import struct
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ class PictureInfo:
     pitch: float | None  # a drone gimbal's, in radians above the horizon
     gps: tuple[float, float, float] | None  # degrees north and east, and metres up or NaN
     is_panorama: bool  # by its own account; it may cover less than the whole sphere
+    taken: float | None = None  # seconds since 1970 on the camera's own clock, so only for ordering one device's photos
 
     @property
     def upright_size(self) -> tuple[int, int]:
@@ -59,6 +61,7 @@ def describe(image: Image.Image) -> PictureInfo:
         pitch=math.radians(degrees) if 0 < abs(degrees) <= 91 else None,
         gps=_gps(gps_tags),
         is_panorama=re.search(rb'ProjectionType(?:="|>)(equirectangular|cylindrical)', xmp) is not None,
+        taken=_taken(tags),
     )
 
 
@@ -77,6 +80,18 @@ def _number(value: Any) -> float:
         return float(value)
     except (TypeError, ValueError, ZeroDivisionError):
         return math.nan
+
+
+def _taken(tags: dict[int, Any]) -> float | None:
+    """Read DateTimeOriginal and SubSecTimeOriginal. A camera whose clock was never set writes zeros or blanks."""
+    fields = re.findall(r"[0-9]+", str(tags.get(ExifTags.Base.DateTimeOriginal)))
+    try:
+        year, month, day, hour, minute, second = map(int, fields[:6])
+        whole = datetime(year, month, day, hour, minute, second, tzinfo=UTC).timestamp()
+    except (ValueError, OverflowError):
+        return None
+    decimals = re.match(r"\s*([0-9]+)", str(tags.get(ExifTags.Base.SubsecTimeOriginal)))
+    return whole + (float(f"0.{decimals[1]}") if decimals else 0)
 
 
 def _focal(tags: dict[int, Any], width: int, height: int) -> float | None:
@@ -103,5 +118,7 @@ def _gps(tags: dict[int, Any]) -> tuple[float, float, float] | None:
     north, east = angle(tag.GPSLatitude, tag.GPSLatitudeRef, "S"), angle(tag.GPSLongitude, tag.GPSLongitudeRef, "W")
     if not (abs(north) <= 90 and abs(east) <= 180) or north == east == 0:  # a receiver without a fix writes zeros
         return None
-    altitude = _number(tags.get(tag.GPSAltitude)) * (-1 if tags.get(tag.GPSAltitudeRef) in (1, b"\x01") else 1)
+    # EXIF 3.0 has 0 and 1 for above and below the ellipsoid, and 2 and 3 for above and below sea level.
+    below = tags.get(tag.GPSAltitudeRef) in (1, 3, b"\x01", b"\x03")
+    altitude = -abs(_number(tags.get(tag.GPSAltitude))) if below else _number(tags.get(tag.GPSAltitude))
     return north, east, altitude if abs(altitude) < 1e6 else math.nan

@@ -20,7 +20,7 @@ def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int],
     here is replaced: any other may be the user's footage.
     """
     import av
-    from av.video.reformatter import ColorRange, Colorspace
+    from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
     if path.exists() and path.stat().st_size and _comment(path) != _MARK:
         raise NvsError(f"{path} is in the way, and `nvs render` did not write it. Remove it, or choose another -o.")
@@ -35,14 +35,19 @@ def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int],
             "libx264", rate=Fraction(rate).limit_denominator(1001), options={"crf": "18", "preset": "veryfast"}
         )
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
         codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
         codec.color_primaries = codec.color_trc = codec.colorspace = _BT709
         codec.color_range = ColorRange.MPEG
+        # `frame.reformat` shares a converter between calls. Its worker threads do not survive a fork, so a forked
+        # process would wait for them for ever.
+        to_yuv = VideoReformatter()
         for pixels in frames:
             padded = np.pad(pixels, ((0, height - size[1]), (0, width - size[0]), (0, 0)), mode="edge")
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(padded), format="rgb24")
-            frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
+            frame = to_yuv.reformat(
+                frame, format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+            )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return width, height
@@ -51,8 +56,10 @@ def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int],
 def _comment(path: Path) -> str | None:
     import av
 
+    from nvs.formats.footage import open_container
+
     try:
-        with av.open(str(path.absolute()), "r", format="mp4", metadata_errors="replace") as container:
+        with open_container(path) as container:
             return container.metadata.get("comment")
     except av.FFmpegError:
         return None

@@ -18,9 +18,10 @@ def write_video(path, frames, codec="libx264", pixels="yuv444p", rotation=None, 
                 av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24") if hasattr(frame, "ndim") else frame
             )
             if number == 0:
-                stream.width, stream.height, stream.pix_fmt = frame.width, frame.height, pixels
+                context = stream.codec_context
+                context.width, context.height, context.pix_fmt = frame.width, frame.height, pixels
                 for name, value in (tags | ({"sample_aspect_ratio": aspect} if aspect else {})).items():
-                    setattr(stream.codec_context, name, value)
+                    setattr(context, name, value)
                 if rotation:
                     stream.set_display_rotation(rotation[0], hflip=rotation[1])
             container.mux(stream.encode(frame))

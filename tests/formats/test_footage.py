@@ -57,3 +57,11 @@ def test_a_playlist_is_no_video_and_a_long_one_is_refused_at_once(tmp_path, monk
     for name, words in (("list.mp4", "not a video"), ("a.mp4", "more than 4 frames")):
         with pytest.raises(NvsError, match=words), open_footage(tmp_path / name):
             pass
+
+
+def test_metadata_need_not_be_utf8(tmp_path):
+    write_video(str(path := tmp_path / "a.mp4"), [RAMP])
+    content = path.read_bytes()
+    assert b"VideoHandler" in content and b"Lavf" in content
+    path.write_bytes(content.replace(b"VideoHandler", b"Vid\xe9oHandler").replace(b"Lavf", b"L\xe0vf"))
+    np.testing.assert_allclose(first_picture(path), RAMP, atol=6)

@@ -156,3 +156,27 @@ def test_digital_zoom_makes_another_lens_and_broken_exif_counts_as_none(tmp_path
         devices.append(read_info(save(tmp_path / "a.jpg", NOISE, exif=exif)).device)
     assert devices[0] == devices[1] != devices[2]
     assert read_info(save(tmp_path / "a.webp", NOISE, exif=b"not a TIFF header")).upright_size == (32, 24)
+
+
+@pytest.mark.parametrize(("reference", "altitude"), [(0, 400), (1, -400), (2, 400), (3, -400)])
+def test_every_altitude_reference_has_its_sign(tmp_path, reference, altitude):
+    exif = gps_exif(31.5, 35.5, 400)
+    exif.get_ifd(0x8825)[5] = bytes([reference])
+    assert read_info(save(tmp_path / "a.jpg", NOISE, exif=exif)).gps[2] == altitude
+
+
+@pytest.mark.parametrize(
+    ("tags", "taken"),
+    [
+        ({0x9003: "2001:09:09 01:46:40"}, 1e9),
+        ({0x9003: "2001:09:09 01:46:41", 0x9291: "05 "}, 1e9 + 1.05),
+        ({0x9003: "2001-09-09T01:46:40+02:00", 0x9291: "   "}, 1e9),
+        ({0x9003: "0000:00:00 00:00:00"}, None),
+        ({0x9003: "    :  :     :  :  "}, None),
+        ({}, None),
+    ],
+)
+def test_the_time_of_capture_comes_from_exif(tmp_path, tags, taken):
+    exif = Image.Exif()
+    exif.get_ifd(0x8769).update(tags)
+    assert read_info(save(tmp_path / "a.jpg", NOISE, exif=exif)).taken == taken

@@ -1,3 +1,5 @@
+import multiprocessing
+
 import av
 import numpy as np
 import pytest
@@ -43,3 +45,15 @@ def test_other_footage_is_never_replaced(tmp_path):
     with pytest.raises(NvsError, match="did not write it"):
         write_video(tmp_path / "a.mp4", [RED], (47, 33), 30)
     assert (tmp_path / "a.mp4").read_bytes() == b"the only copy"
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_writes_a_video_after_its_parent_did(tmp_path):
+    arguments = [np.zeros((240, 320, 3), np.uint8)] * 2, (320, 240), 30
+    write_video(tmp_path / "parent.mp4", *arguments)
+    child = multiprocessing.get_context("fork").Process(target=write_video, args=(tmp_path / "child.mp4", *arguments))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert (tmp_path / "child.mp4").read_bytes() == (tmp_path / "parent.mp4").read_bytes()
