@@ -1,10 +1,13 @@
-"""Making Ctrl-C count wherever it lands."""
+"""Making Ctrl-C, a request to terminate and a hang-up count wherever they land."""
 
 import _thread
+import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from nvs.training.interrupts import handling, stop_signals
 
 _RETRY_SECONDS = 0.05
 
@@ -15,6 +18,8 @@ def reliable_interrupts() -> Iterator[None]:
 
     While kernels compile, that is where it usually lands. Such a one is raised again a moment later, and an error that
     the abandoned callback causes in the meantime counts as the interrupt.
+
+    Signals that would end the process on the spot act as Ctrl-C, so that it removes its partial files and its children.
     """
     theirs, retries = sys.unraisablehook, []
 
@@ -26,8 +31,10 @@ def reliable_interrupts() -> Iterator[None]:
             theirs(unraisable)
 
     sys.unraisablehook = hook
+    fatal = [number for number in stop_signals() if signal.getsignal(number) == signal.SIG_DFL]
     try:
-        yield
+        with handling(fatal, signal.default_int_handler):
+            yield
     except Exception:
         if not retries:
             raise

@@ -1,9 +1,7 @@
 """The entry point, and the table of commands."""
 
 import gc
-import io
 import os
-import sys
 from typing import Annotated, Any
 
 import typer
@@ -22,6 +20,7 @@ from nvs_cli.commands.render import render
 from nvs_cli.commands.run import run
 from nvs_cli.commands.train import train
 from nvs_cli.commands.view import view
+from nvs_cli.streams import unbreakable_streams
 from nvs_cli.text import printable
 
 
@@ -78,6 +77,5 @@ def main() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Importing torch and Numba makes half a million lasting objects, and searching those again takes a quarter second.
     gc.set_threshold(700, 1000)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for names that the encoding lacks
-    app(prog_name="nvs")
+    with unbreakable_streams():
+        app(prog_name="nvs")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
@@ -10,7 +9,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from nvs.errors import NvsError
+from nvs.errors import NvsError, explaining_memory
 from nvs_cli.interrupts import reliable_interrupts
 from nvs_cli.text import say
 
@@ -21,10 +20,11 @@ FAILED, INTERRUPTED = 1, 130
 def working(as_json: bool, *, silently: bool = False) -> Iterator[None]:
     """Wraps a command's call. Any error that is not explained here is a bug in nvs, and keeps its traceback."""
     try:
-        from nvs_cli.reporters import showing_progress  # not at the top: --help has no use for rich
+        with explaining_memory():
+            from nvs_cli.reporters import showing_progress  # not at the top: --help has no use for rich
 
-        with nullcontext() if silently else showing_progress(), reliable_interrupts():
-            yield
+            with nullcontext() if silently else showing_progress(), reliable_interrupts():
+                yield
     except KeyboardInterrupt:
         _stop("Interrupted.", as_json, INTERRUPTED)
     except Exception as error:
@@ -46,14 +46,11 @@ def conclude(
 
 
 def _explanation(error: Exception) -> str | None:
-    torch = sys.modules.get("torch")
     if isinstance(error, NvsError):
         return str(error)
     if isinstance(error, OSError):
         cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
         return f"{cause}. Check the path, permissions and free space, then run the command again."
-    if isinstance(error, MemoryError) or (torch is not None and isinstance(error, torch.OutOfMemoryError)):
-        return "Out of memory. Close other programs, or use smaller pictures with `nvs process --max-size`."
     if isinstance(error, ModuleNotFoundError):
         return f"This needs the Python module '{error.name}', which is missing. Install nvs with its dependencies."
     return None

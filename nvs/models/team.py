@@ -10,9 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, distributed
 
-from nvs.errors import NvsError
-
-OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
+from nvs.errors import NvsError, is_out_of_memory
 
 _LONGEST_TEXT = 1024  # bytes
 
@@ -51,7 +49,7 @@ class Team:
         return bytes(map(int, self.totals(*padded))).rstrip(b"\0").decode()
 
     def copy_from_leader(self, *tensors: Tensor) -> None:
-        with _talking():
+        with talking():
             for tensor in tensors if self.size > 1 else ():
                 distributed.broadcast(tensor.detach(), 0, self.tensors)
 
@@ -67,7 +65,7 @@ class Team:
                 own[turn // self.size] if turn % self.size == self.rank else like.new_empty(int(rows), *like.shape)
                 for turn, rows in enumerate(totals)
             ]
-        with _talking():
+        with talking():
             sending = [
                 distributed.broadcast(part, turn % self.size, self.tensors, async_op=True)
                 for turn, part in enumerate(parts)
@@ -83,14 +81,14 @@ class Team:
             return
         with self.together():
             marks = [values.any(1).to(torch.uint8) for values in sparse]
-        with _talking():
+        with talking():
             for mark in marks:
                 distributed.all_reduce(mark, distributed.ReduceOp.MAX, self.tensors)
         with self.together():
             rows = [mark.nonzero()[:, 0] for mark in marks]
             parts = [*dense, *(values.index_select(0, some) for values, some in zip(sparse, rows, strict=True))]
             message = torch.cat([part.flatten() for part in parts])
-        with _talking():
+        with talking():
             distributed.all_reduce(message, group=self.tensors)
         sums = message.split([part.numel() for part in parts])
         for values, total in zip(dense, sums, strict=False):
@@ -104,14 +102,16 @@ class Team:
         short = False
         try:
             yield
-        except OUT_OF_MEMORY:
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
             short = True
         if self.totals(short)[0]:
             raise MemoryError
 
     def _combined(self, values: Sequence[float], how: "distributed.ReduceOp.RedOpType") -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        with _talking():
+        with talking():
             distributed.all_reduce(tensor, how, self.numbers)
         return tensor.tolist()
 
@@ -120,7 +120,8 @@ ALONE = Team()
 
 
 @contextmanager
-def _talking() -> Iterator[None]:
+def talking() -> Iterator[None]:
+    """Report a failed exchange between the ranks as `TeamBroken`."""
     try:
         yield
     except RuntimeError as error:  # gloo raises no narrower kind

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import cv2
@@ -88,7 +88,8 @@ class Photos:
         most = len(self) if self._held_whole else min(12 * AHEAD, self.limit // _most_bytes(key))
         while len(self._coming) > most:  # the oldest was never asked for
             self._coming.pop(next(iter(self._coming))).cancel()
-        self._coming[key] = self._readers.submit(self._read, key)
+        with suppress(RuntimeError):  # there is no room for another thread, so `get` will decode it
+            self._coming[key] = self._readers.submit(self._read, key)
 
     def in_turn(self, indices: Sequence[int], scale: float = 1.0) -> Iterator[Photo]:
         """Each is decoded while those before it are used."""

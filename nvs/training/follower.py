@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from nvs.errors import NvsError
+from nvs.errors import NvsError, explaining_memory
 from nvs.models.learning import Learner
 from nvs.models.methods import make_method
 from nvs.models.team import Team, TeamBroken
@@ -34,11 +34,12 @@ def follow(project: Project, team: Team, device: torch.device) -> tuple[Run, Lea
 def main(project: str, device: str, folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the leader too
     try:
-        opened, chosen = open_project(project), device_of_rank(device)
-        sys.stdout.write("ready\n")
-        sys.stdout.flush()
-        with suppress(TeamBroken), meeting_at(Path(folder), chosen) as team:
-            follow(opened, team, chosen)
+        with explaining_memory():
+            opened, chosen = open_project(project), device_of_rank(device)
+            sys.stdout.write("ready\n")
+            sys.stdout.flush()
+            with suppress(TeamBroken), meeting_at(Path(folder), chosen) as team:
+                follow(opened, team, chosen)
     except NvsError as error:
         sys.exit(str(error))
 

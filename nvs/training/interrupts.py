@@ -1,19 +1,32 @@
-"""Letting Ctrl-C wait for the end of a step."""
+"""Letting Ctrl-C, a request to terminate and a hang-up wait for the end of a step."""
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+
+
+def stop_signals() -> list[int]:
+    """The signals that ask a program to stop. A hang-up that is ignored, as under nohup, is not among them."""
+    hang_ups = [getattr(signal, name) for name in ("SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+    return [signal.SIGINT, signal.SIGTERM, *(each for each in hang_ups if signal.getsignal(each) != signal.SIG_IGN)]
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[..., object]) -> Iterator[None]:
+    """Give those signals to `handler` inside the block. Only the main thread can, so in others this does nothing."""
+    is_main = threading.current_thread() is threading.main_thread()
+    theirs = {number: signal.signal(number, handler) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        for number, earlier in theirs.items():
+            signal.signal(number, earlier)
 
 
 @contextmanager
 def deferred_interrupts() -> Iterator[threading.Event]:
-    """Inside the block, Ctrl-C and a request to terminate only set the event, so that no step or save is cut short."""
+    """Inside the block, the stop signals only set the event, so that no step or save is cut short."""
     requested = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    theirs = {number: signal.signal(number, lambda *_: requested.set()) for number in numbers}
-    try:
+    with handling(stop_signals(), lambda *_: requested.set()):
         yield requested
-    finally:
-        for number, handler in theirs.items():
-            signal.signal(number, handler)

@@ -6,9 +6,9 @@ from time import perf_counter
 from typing import NoReturn
 
 from nvs import progress
-from nvs.errors import NvsError
+from nvs.errors import NvsError, is_out_of_memory
 from nvs.models.learning import Batch, Learner, StepLoss
-from nvs.models.team import OUT_OF_MEMORY, Team, TeamBroken
+from nvs.models.team import Team, TeamBroken
 from nvs.project.runs import Run, views_to_train_on
 from nvs.training.adjustment import Adjustment
 from nvs.training.budget import Budget
@@ -83,7 +83,9 @@ def _attempt(learner: Learner, adjustment: Adjustment, batch: Batch) -> list[Ste
     try:
         losses = take_steps(learner, batch)
         adjustment.advance(batch)
-    except OUT_OF_MEMORY:
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
         return None
     return losses
 

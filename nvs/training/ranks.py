@@ -17,11 +17,12 @@ from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.programs import last_words, python_module
 from nvs.kernels.devices import choose_device
-from nvs.models.team import ALONE, Team, TeamBroken
+from nvs.models.team import ALONE, Team, TeamBroken, talking
 
 MOST_RANKS = 64  # on one machine
 
 _PATIENCE = timedelta(minutes=10)  # with a rank that says nothing; the leader may be compiling, or saving
+_MEETING = timedelta(seconds=30)  # for ranks of one machine, which have all said that they are ready
 _PARTING_SECONDS = 5
 
 
@@ -34,7 +35,7 @@ def joined(project: Path, device: str, gpus: int | None) -> Iterator[tuple[Team,
     if by_torchrun:
         chosen = device_of_rank(device)
         if not distributed.is_initialized():  # it stays, since a second one could not meet at the same place
-            _meet("env://")
+            _meet(None)
             atexit.register(distributed.destroy_process_group)
         yield _team(chosen), chosen
         return
@@ -66,24 +67,32 @@ def device_of_rank(name: str) -> torch.device:
 @contextmanager
 def meeting_at(folder: Path, device: torch.device) -> Iterator[Team]:
     """For ranks of one machine. A private file, unlike torch's usual server, lets nobody else in."""
-    _meet((folder / "store").as_uri())
+    _meet(folder / "store")
     try:
         yield _team(device)
     finally:
         distributed.destroy_process_group()
 
 
-def _meet(place: str) -> None:
+def _meet(file: Path | None) -> None:
+    """Through the file, or else at torchrun's address. torch does not decode a file:// URL, so it gets the store."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     try:
-        distributed.init_process_group("gloo", place, _PATIENCE, size, rank)
+        if file is None:
+            distributed.init_process_group("gloo", "env://", _PATIENCE, size, rank)
+        else:
+            store = distributed.FileStore(os.fsencode(file), size)  # type: ignore[arg-type]  # a path need not be UTF-8
+            store.set_timeout(_MEETING)
+            distributed.init_process_group("gloo", None, _MEETING, size, rank, store)
     except (RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[0]
-        raise NvsError(f"The {size} processes could not meet: {cause}. Check their addresses and firewalls.") from error
+        remedy = "Check their addresses and firewalls." if file is None else "Run the command again."
+        raise TeamBroken(f"The {size} processes could not meet: {cause}. {remedy}") from error
 
 
 def _team(device: torch.device) -> Team:
-    numbers = distributed.new_group(timeout=_PATIENCE, backend="gloo")  # a caller's own default group may be NCCL's
+    with talking():
+        numbers = distributed.new_group(timeout=_PATIENCE, backend="gloo")  # a caller's default group may be NCCL's
     team = Team(distributed.get_rank(), distributed.get_world_size(), numbers, numbers)
     on_gpus = team.totals(device.type == "cuda")[0]
     if 0 < on_gpus < team.size:
