@@ -15,6 +15,14 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # threads that share
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start out ignoring it
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_folder(tmp_path_factory):
+    """The record of written files is kept there, and tests must not add to the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def posed_source(tmp_path_factory):
     """Twelve small photos of the demo scene, with exact cameras and points on its surface. Read only."""

@@ -63,6 +63,9 @@ VideoFrames = Annotated[
 Force = Annotated[
     bool, Option("--force", help="Replace an existing project's pictures and cameras. Its runs and outputs are kept.")
 ]
+Overwrite = Annotated[
+    bool, Option("--force", help="Replace files that nvs did not write, or that have been changed since.")
+]
 
 Time = Annotated[str | None, Option("--time", metavar="90s|5m", help="How long to train.")]
 Steps = Annotated[int | None, Option("--steps", metavar="N", help="How many steps to train, in place of --time.")]
@@ -78,7 +81,12 @@ FileUp = Annotated[
     str | None, Option("--up", metavar="AXIS", help="FILE's up: z, y, -y and so on. By default its format's.")
 ]
 Host = Annotated[
-    str, Option("--host", metavar="ADDRESS", help="Where the viewer listens. 0.0.0.0 lets anyone on the network in.")
+    str,
+    Option(
+        "--host",
+        metavar="ADDRESS",
+        help="Where the viewer listens. 0.0.0.0 lets in other machines that have its address.",
+    ),
 ]
 Port = Annotated[int, Option("--port", metavar="N", help="The viewer's port, or the next that is free.")]
 

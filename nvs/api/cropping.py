@@ -1,12 +1,11 @@
 """Which box an export is cut to, and which frame it is written in."""
 
-import math
 from collections.abc import Sequence
-from numbers import Real
 
 import numpy as np
 
 from nvs import progress
+from nvs.api.arguments import check_number
 from nvs.errors import NvsError
 from nvs.geometry.box import Box
 from nvs.project.crop import CROP, read_crop
@@ -14,13 +13,17 @@ from nvs.project.directory import Project
 
 FRAMES = ("upright", "source")
 
+# Beyond any map's coordinates. A box is kept as a centre and a size, so one far larger would blur its nearer sides.
+_MAX_COORDINATE = 1e10
+
 
 def check_bounds(bounds: Sequence[float] | None) -> None:
     if bounds is None:
         return
-    numbers = isinstance(bounds, Sequence | np.ndarray) and len(bounds) == 6
-    if not (numbers and all(isinstance(value, Real) and math.isfinite(value) for value in bounds)):
+    if len(bounds) != 6:
         raise NvsError(f"--bounds must be six numbers, X0,Y0,Z0,X1,Y1,Z1, not {bounds!r}.")
+    for value in bounds:
+        check_number("Each number of --bounds", value, -_MAX_COORDINATE, _MAX_COORDINATE)
     if any(low >= high for low, high in zip(bounds[:3], bounds[3:], strict=True)):
         raise NvsError("--bounds is the lowest corner and then the highest: each of X1, Y1 and Z1 must be the greater.")
 

@@ -1,18 +1,16 @@
 """`nvs export-mesh`: a textured triangle mesh of a trained run."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 from pathlib import Path
 
 import numpy as np
 
-from nvs.api.arguments import MOST_COUNT, check_choice, check_count
+from nvs.api.arguments import MOST_COUNT, check_choice, check_count, plain_arguments
 from nvs.api.conditions import stopped
 from nvs.api.cropping import choose_box
-from nvs.api.destinations import check_destination, writing
+from nvs.api.destinations import claim_outputs, staged
 from nvs.api.loading import load_run
 from nvs.api.surfaces import check_gps, check_surface_options, for_file, surface_of
 from nvs.errors import NvsError
@@ -52,6 +50,7 @@ class ExportMeshResult:
     coverage: float  # the share of their solid pixels that it covers
 
 
+@plain_arguments()
 def export_mesh(
     *,
     project: str | Path | None = None,
@@ -70,6 +69,7 @@ def export_mesh(
     frame: str = "upright",
     gps: bool = False,
     time: float | None = None,
+    force: bool = False,
 ) -> ExportMeshResult:
     """Write a run's surface to a .glb, .obj or .ply file, by default exports/RUN.glb, and a preview picture beside it.
 
@@ -83,6 +83,7 @@ def export_mesh(
     `frame` is upright, for the axes customary in the format, or source, for a posed input's own coordinates.
     `gps` writes where on Earth the origin is into the file, which otherwise gives no place away.
     `time` is when a scene that moves is meshed; by default at its first.
+    `force` replaces files that nvs did not write, or that have been changed since.
     """
     check_surface_options(frame, resolution, bounds)
     build, file_format = _method(method, level), _format_of(output)
@@ -97,9 +98,8 @@ def export_mesh(
     check_gps(opened.project, gps)
     output = opened.project.exports_folder / f"{opened.name}.glb" if output is None else Path(output)
     files = [output, *(file_format.companions(output) if textured else ())]
-    preview = output.with_name(f"{output.name}.preview.png")
-    for path in (*files, preview):
-        check_destination(opened.project, path, is_folder=False)
+    preview = preview_of(output)
+    outputs = claim_outputs(opened.project, [*files, preview], force=force)
 
     box = choose_box(opened.project, bounds, frame, crop)
     wishes = Wishes(resolution, box, faces or (_TEXTURED_FACES if textured else _PLAIN_FACES), watertight)
@@ -107,10 +107,9 @@ def export_mesh(
     mesh = painter.with_texture(texture_size) if textured else painter.with_vertex_colours()
     review = review_mesh(mesh, PhotoShots(opened.held_out_views or opened.training_views, opened.corrections))
     mesh = for_file(mesh, opened.project, frame, file_format.upright, gps)
-    with writing(output):
-        file_format.write(output, mesh)
-    with writing(preview):
-        write_png(preview, review.picture)
+    with staged(outputs) as folder:
+        file_format.write(folder / output.name, mesh)
+        write_png(folder / preview.name, review.picture, "nvs preview")
     x, y, z = np.ptp(mesh.vertices, axis=0).tolist()
     return ExportMeshResult(
         run=opened.name,
@@ -132,15 +131,17 @@ def export_mesh(
     )
 
 
+def preview_of(mesh: Path) -> Path:
+    return mesh.with_name(f"{mesh.name}.preview.png")
+
+
 def _method(name: str, level: float | None) -> Callable[..., Reconstruction]:
     check_choice("--method", name, _METHODS)
     if level is None:
         return _METHODS[name]
     if name != "marching-cubes":
         raise NvsError(f"--level means nothing to --method {name}. Leave it out, or add --method marching-cubes.")
-    if not (isinstance(level, Real) and math.isfinite(level)):
-        raise NvsError(f"--level must be a finite number, not {level!r}. Leave it out to have one chosen.")
-    return partial(_METHODS[name], level=float(level))
+    return partial(_METHODS[name], level=level)
 
 
 def _format_of(output: str | Path | None) -> MeshFormat:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from nvs.api.arguments import plain_arguments
 from nvs.api.conditions import stopped
 from nvs.api.cropping import choose_box
-from nvs.api.destinations import check_destination, writing
+from nvs.api.destinations import claim_outputs, staged
 from nvs.api.loading import load_run
 from nvs.api.surfaces import check_gps, check_surface_options, for_file, surface_of
 from nvs.errors import NvsError
@@ -27,6 +28,7 @@ class ExportPointsResult:
     voxel_size: float  # in the scene's units; about the points' spacing
 
 
+@plain_arguments()
 def export_points(
     *,
     project: str | Path | None = None,
@@ -39,6 +41,7 @@ def export_points(
     frame: str = "upright",
     gps: bool = False,
     time: float | None = None,
+    force: bool = False,
 ) -> ExportPointsResult:
     """Write evenly spaced points of a run's surface, with colours and normals; by default exports/RUN-points.ply.
 
@@ -50,11 +53,11 @@ def export_points(
     opened, model = load_run(project, run, device)
     check_gps(opened.project, gps)
     output = opened.project.exports_folder / f"{opened.name}-points.ply" if output is None else Path(output)
-    check_destination(opened.project, output, is_folder=False)
+    outputs = claim_outputs(opened.project, [output], force=force)
 
     wishes = Wishes(resolution, choose_box(opened.project, bounds, frame, crop))
     painter = surface_of(opened, stopped(model, time), mesh_by_tsdf, wishes)
     mesh, surface = for_file(painter.with_vertex_colours(), opened.project, frame, np.eye(4), gps), painter.surface
-    with writing(output):
-        write_ply(output, mesh, as_points=True)
+    with staged(outputs) as folder:
+        write_ply(folder / output.name, mesh, as_points=True)
     return ExportPointsResult(opened.name, frame, output, len(mesh.vertices), surface.resolution, surface.voxel_size)

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from nvs import progress
-from nvs.api.arguments import check_choice
+from nvs.api.arguments import check_choice, plain_arguments
 from nvs.api.cropping import FRAMES, check_bounds, choose_box, project_to_file
-from nvs.api.destinations import check_destination, writing
+from nvs.api.destinations import claim_outputs, staged
 from nvs.api.loading import load_run
 from nvs.errors import NvsError
 from nvs.formats.splats.files import SPLAT_FORMATS, SplatFormat, write_splats
@@ -37,6 +37,7 @@ class ExportSplatsResult:
     offset: tuple[float, ...] | None  # for map coordinates: add this to the file's positions
 
 
+@plain_arguments()
 def export_splats(
     *,
     project: str | Path | None = None,
@@ -46,6 +47,7 @@ def export_splats(
     bounds: Sequence[float] | None = None,
     crop: bool = True,
     bake: bool = True,
+    force: bool = False,
 ) -> ExportSplatsResult:
     """Write a run's splats to a .ply, .splat or .spz file, or an .html page; by default exports/RUN-splats.ply.
 
@@ -53,6 +55,7 @@ def export_splats(
     bounds  Keep only the splats whose centres lie in the box (x0, y0, z0, x1, y1, z1).
     crop    Without `bounds`, use the project's saved box, if it has one.
     bake    Fade the thinnest splats, so that the scene looks right in viewers that do not anti-alias.
+    force   Replace a file that nvs did not write, or that has been changed since.
     """
     check_choice("--frame", frame, FRAMES)
     check_bounds(bounds)
@@ -66,7 +69,7 @@ def export_splats(
             "Choose another with --run, or train one with `nvs train --method splat`."
         )
     output = opened.project.exports_folder / f"{opened.name}-splats.ply" if output is None else Path(output)
-    check_destination(opened.project, output, is_folder=False)
+    outputs = claim_outputs(opened.project, [output], force=force)
 
     whole, box = splats_of(model), choose_box(opened.project, bounds, frame, crop)
     if not len(whole):
@@ -79,16 +82,16 @@ def export_splats(
 
     kind = SPLAT_FORMATS[".spz" if suffix == _PAGE else suffix]
     _warn_of_lost_sizes(splats, kind)
-    with writing(output):
+    with staged(outputs) as folder:
         if suffix == _PAGE:
-            write_page(output, splats, setting, opened.name, distance=distance, variance=PIXEL_VARIANCE)
+            write_page(folder / output.name, splats, setting, opened.name, distance=distance, variance=PIXEL_VARIANCE)
         else:
             to_file = project_to_file(opened.project, frame, kind.upright)
             if frame == "source":
                 setting = replace(setting, offset=_offset(transform_points(to_file, whole.positions), kind))
             to_file = rigid(np.eye(3), -setting.offset) @ to_file
             notes = Notes(not bake, replace(setting, to_project=np.linalg.inv(to_file)))
-            write_splats(output, splats.transformed(to_file), notes)
+            write_splats(folder / output.name, splats.transformed(to_file), notes)
     offset = tuple(setting.offset.tolist()) if setting.offset.any() else None
     return ExportSplatsResult(opened.name, frame, output, len(splats), output.stat().st_size, offset)
 

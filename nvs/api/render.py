@@ -1,16 +1,17 @@
 """`nvs render`: a video or pictures of a trained run, or of a splat file."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from nvs import progress
-from nvs.api.arguments import check_choice
+from nvs.api.arguments import check_choice, plain_arguments
 from nvs.api.conditions import Times, lit, timed
-from nvs.api.destinations import check_destination, writing
+from nvs.api.destinations import check_destination, claim_outputs, staged
 from nvs.api.loading import as_photographed, load_run
 from nvs.api.routes import SPLITS, Route, Shots, plan
 from nvs.api.subjects import Subject, check_one_subject
@@ -21,9 +22,10 @@ from nvs.formats.video import write_video
 from nvs.geometry.keyframes import Keyframe
 from nvs.geometry.paths import reframed, typical_camera
 from nvs.models.wrappers import HoleCount
-from nvs.rendering.folders import frame_names, frames_in, write_pictures
+from nvs.project.outputs import Outputs
+from nvs.rendering.folders import frame_names, frames_in, is_render, write_pictures
 from nvs.rendering.pictures import CHANNELS, colour_picture
-from nvs.rendering.raw_depth import write_raw_depth
+from nvs.rendering.raw_depth import INDEX, array_names, arrays_in, write_raw_depth
 from nvs.training.budget import parse_duration
 
 _RAW_DEPTH = "raw-depth"
@@ -44,6 +46,7 @@ class RenderResult:
     holes: float | None  # the share of a picture that the model has nothing for, if it can tell
 
 
+@plain_arguments()
 def render(
     file: str | Path | None = None,
     *,
@@ -65,6 +68,7 @@ def render(
     path_frame: str | Path = "project",
     dataparser: str | Path | None = None,
     up: str | None = None,
+    force: bool = False,
 ) -> RenderResult:
     """Render a run, or the splat `file`, along a camera path.
 
@@ -84,6 +88,7 @@ def render(
                 its applied_transform.
     dataparser  nerfstudio's dataparser_transforms.json, which leads from there to the frame of its viewer.
     up          The `file`'s axis that points up, such as "z" or "-y".
+    force       Replace files that nvs did not write, or that have been changed since.
     """
     seconds = None if duration is None else parse_duration(duration)
     route = Route(str(path), size, frames, seconds, fps, radius, height, path_frame, dataparser)
@@ -100,7 +105,10 @@ def render(
         name = f"{subject.name}-{Path(path).stem}" + ("" if channel == "rgb" else f"-{channel}") + kind
         output = home.renders_folder / name if home else name
     output = Path(output)
+    inputs = [file, path if route.is_file else None, path_frame, dataparser]
+    claim = partial(claim_outputs, home, force=force, inputs=inputs)
     check_destination(home, output, is_folder=kind == _FOLDER)
+    one_file = None if kind == _FOLDER else claim([output])  # a folder's files are known only from the path
 
     shots = plan(route, subject, gif.USUAL_RATE if kind == _GIF else None)
     viewpoints = lit(timed(shots.viewpoints, subject.model, time), subject.run, subject.model, appearance, blend)
@@ -108,16 +116,18 @@ def render(
     if kind != _FOLDER and size is None:
         shots = _at_one_size(shots, gif.USUAL_SIDE if kind == _GIF else None)
     count, size = len(shots.viewpoints), (shots.viewpoints[0].camera.width, shots.viewpoints[0].camera.height)
-    with writing(output):
-        if kind == _JSON:
-            to_file = np.eye(4) if route.is_file else np.linalg.inv(route.file_to_scene(subject))
-            write_camera_path(output, _as_path(shots, size).transformed(to_file))
-        elif kind == _MP4:
-            size = write_video(output, _pictures(subject, shots, channel, holes), size, shots.fps)
-        elif kind == _GIF:
-            gif.write_gif(output, _pictures(subject, shots, channel, holes), count, size, shots.fps)
-        else:
-            _fill_folder(output, subject, shots, channel, holes)
+    if one_file is None:
+        _fill_folder(output, claim, subject, shots, channel, holes, force)
+    else:
+        with staged(one_file) as folder:
+            new = folder / output.name
+            if kind == _JSON:
+                to_file = np.eye(4) if route.is_file else np.linalg.inv(route.file_to_scene(subject))
+                write_camera_path(new, _as_path(shots, size).transformed(to_file))
+            elif kind == _MP4:
+                size = write_video(new, _pictures(subject, shots, channel, holes), size, shots.fps)
+            else:
+                gif.write_gif(new, _pictures(subject, shots, channel, holes), count, size, shots.fps)
     run = subject.run.name if subject.run else None
     return RenderResult(run, str(path), channel, output, count, *size, shots.fps, holes.mean)
 
@@ -158,18 +168,27 @@ def _pictures(subject: Subject, shots: Shots, channel: str, holes: HoleCount) ->
     return map(painter, in_turn)
 
 
-def _fill_folder(folder: Path, subject: Subject, shots: Shots, channel: str, holes: HoleCount) -> None:
+def _fill_folder(
+    folder: Path,
+    claim: Callable[..., Outputs],
+    subject: Subject,
+    shots: Shots,
+    channel: str,
+    holes: HoleCount,
+    force: bool,
+) -> None:
     names = [str(PurePosixPath(view.name).with_suffix(".png")) for view in shots.views]
-    # A picture's own path can lead from a harmless folder into one that is not.
-    for inner in {(folder / name).parent for name in names}:
-        check_destination(subject.run.project if subject.run else None, inner, is_folder=True)
     names = names or frame_names(len(shots.viewpoints))
     if channel == _RAW_DEPTH:
-        write_raw_depth(folder, names, holes.watching(subject.model), shots.viewpoints)
-    else:
-        write_pictures(
-            folder, names, _pictures(subject, shots, channel, holes), [] if shots.views else frames_in(folder)
-        )
+        names = array_names(names)
+        outputs = claim([folder / name for name in (INDEX, *names)], folder=folder, stale=arrays_in(folder))
+        with staged(outputs) as new:
+            write_raw_depth(new, names, holes.watching(subject.model), shots.viewpoints)
+        return
+    # Frames beyond the last would be read as part of the sequence. Even --force removes only those that were rendered.
+    stale = [] if shots.views else [frame for frame in frames_in(folder) if not force or is_render(frame)]
+    with staged(claim([folder / name for name in names], folder=folder, stale=stale)) as new:
+        write_pictures(new, names, _pictures(subject, shots, channel, holes))
 
 
 def _as_path(shots: Shots, size: tuple[int, int]) -> CameraPath:

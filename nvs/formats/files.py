@@ -1,29 +1,131 @@
 """Writing files so that a reader, or a crash, never meets half of one."""
 
+import errno
+import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
+import stat
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from nvs.errors import NvsError
+from filelock import FileLock
+
+from nvs.errors import NvsError, Setback
+
+_PARTIAL = re.compile(r"\.partial-([0-9a-f]{12}(\.\w+)?|[a-z0-9_]{8})")  # the short form is Python's tempfile's
+_ABANDONED_SECONDS = 3600  # a temporary file without a lock has no writer if it has not changed for this long
+_RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1, 1, 1, 1)
+
+
+class NotReplaced(Setback):
+    """A finished file could not take its place. It is not lost: it lies at `kept`."""
+
+    def __init__(self, message: str, kept: Path | None = None) -> None:
+        super().__init__(message)
+        self.kept = kept
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path with the same suffix. It replaces `path` if the block succeeds, and goes otherwise."""
+    """Yield an empty temporary file with the same suffix. It replaces `path` if the block succeeds, and goes otherwise.
+
+    Its permissions follow the umask, even if the block's writer chooses others, as safetensors does.
+    Raises NotReplaced if `path` stays locked by another program.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".partial-{secrets.token_hex(6)}{path.suffix}")
+    temporary = path.with_name(_partial_name() + path.suffix)
     try:
+        temporary.touch(exist_ok=False)
+        mode = temporary.stat().st_mode
         yield temporary
+        if temporary.stat().st_mode != mode:
+            temporary.chmod(stat.S_IMODE(mode))
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        temporary.replace(path)
+        try:
+            replace_patiently(temporary, path)
+        except PermissionError as error:
+            kept = keep_beside(temporary, path, path.suffix)
+            raise NotReplaced(f"{why_not_replaced(path, error)} The new file is kept as {kept}.", kept) from error
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def replace_patiently(finished: Path, path: Path) -> None:
+    """Rename over `path`. Windows refuses while any program has it open, so a brief reader is waited for."""
+    for seconds in _RETRY_SECONDS:
+        with suppress(PermissionError):
+            finished.replace(path)
+            return
+        time.sleep(seconds)
+    finished.replace(path)
+
+
+def why_not_replaced(path: Path, error: OSError) -> str:
+    return f"Cannot replace {path}: {error.strerror or error}. If another program has it open, close it."
+
+
+def keep_beside(finished: Path, path: Path, suffix: str = "") -> Path:
+    """Give a file or folder that could not replace `path` a free name beside it, such as model.new-1.safetensors."""
+    names = (path.with_name(f"{path.stem}.new-{number}{suffix}") for number in count(1))
+    return finished.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+@contextmanager
+def staging_folder(parent: Path) -> Iterator[Path]:
+    """Yield a new hidden folder in `parent`, and remove it afterwards unless it has been renamed.
+
+    A lock is held beside it, which the system drops if the process is killed. By that, the next use of `parent` tells
+    an abandoned folder from one that another process is still filling, and removes it.
+    """
+    parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(parent)
+    folder = parent / _partial_name()
+    with _owning(folder, timeout=-1):
+        folder.mkdir()
+        yield folder
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Remove the temporary files and folders that killed writers left directly in `folder`."""
+    for path in sorted(folder.glob(".partial-*")):
+        if not _PARTIAL.fullmatch(path.name) or path.is_symlink():
+            continue
+        # A lock that is held raises Timeout, which is an OSError. A file system without locks cannot tell.
+        with suppress(OSError, NotImplementedError):
+            if path.suffix == ".lock":
+                with _owning(path.with_suffix(""), timeout=0):
+                    continue
+            idle = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
+            if idle and not path.is_dir():
+                path.unlink()
+            elif idle and not path.with_suffix(".lock").exists():
+                shutil.rmtree(path)
+
+
+@contextmanager
+def _owning(folder: Path, timeout: float) -> Iterator[None]:
+    """Hold a staging folder's lock, and at the end remove both."""
+    lock_file = folder.with_suffix(".lock")
+    held = FileLock(lock_file).acquire(timeout)
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        held.lock.release()
+        with suppress(OSError):
+            lock_file.unlink()
+
+
+def _partial_name() -> str:
+    return f".partial-{secrets.token_hex(6)}"
 
 
 def made_once(folder: Path, fill: Callable[[Path], object]) -> Path:
@@ -43,9 +145,28 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
+    """The file may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
         return json.loads(path.read_bytes())
     except OSError as error:
         raise NvsError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
         raise NvsError(f"{path} is not valid JSON: {error}. Correct it, or export it again.") from error
+    except RecursionError as error:
+        raise NvsError(f"{path} is nested too deeply to be read as JSON. Correct it, or export it again.") from error
+
+
+def file_digest(path: Path) -> str:
+    """The SHA-256 of its content, in hexadecimal."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def resolved(path: Path) -> Path:
+    """`path` with its links followed. Unlike Path.resolve, it treats a loop of links alike in every Python version."""
+    try:
+        path.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise NvsError(f"{path} leads into a loop of symbolic links. Remove the link, or correct it.") from error
+    return Path(os.path.realpath(path))

@@ -128,7 +128,7 @@ def test_the_test_path_needs_held_out_views(run, monkeypatch):
         ({"channel": "z"}, "rgb, depth"),
         ({"size": (0, 4)}, "from 1 to 8192"),
         ({"size": (4, 9000)}, "from 1 to 8192"),
-        ({"size": "4x4"}, "a width and a height"),
+        ({"size": "4x4"}, "--size must be 2 whole numbers"),
         ({"frames": 0}, "from 1 to"),
         ({"frames": 2.5}, "whole number"),
         ({"path": "test", "frames": 3}, "Leave out --frames"),

@@ -29,8 +29,8 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-def saved_poses(**options):
-    content = json.loads(render(output="saved.json", **options).output.read_text())
+def saved_poses(output="saved.json", **options):
+    content = json.loads(render(output=output, **options).output.read_text())
     return np.reshape([frame["camera_to_world"] for frame in content["camera_path"]], (-1, 4, 4))
 
 
@@ -56,7 +56,7 @@ def test_a_path_from_nerfstudios_viewer_sees_the_true_depth(tmp_path):
 
     ours, theirs = saved_poses(frames=3), saved_poses(frames=3, dataparser="parser.json")
     np.testing.assert_allclose(theirs[:, :3, 3], 0.2 * (PARSER @ ours)[:, :3, 3], atol=1e-9)
-    np.testing.assert_allclose(saved_poses(path="saved.json", dataparser="parser.json"), ours, atol=1e-9)
+    np.testing.assert_allclose(saved_poses("back.json", path="saved.json", dataparser="parser.json"), ours, atol=1e-9)
 
 
 def test_radius_and_height_move_the_orbit_and_keep_its_aim(run):

@@ -63,6 +63,7 @@ def export_mesh(
     frame: options.Frame = "upright",
     gps: Gps = False,
     time: Moment = None,
+    force: options.Overwrite = False,
     project: options.Project = None,
     run: options.Run = None,
     device: options.Device = "auto",
@@ -88,6 +89,7 @@ def export_mesh(
             frame=frame,
             gps=gps,
             time=time,
+            force=force,
         )
     at_level = "" if result.level is None else f" and level {result.level:g}"
     colours = "vertex colours" if result.texture_size is None else f"a texture of {result.texture_size} px"

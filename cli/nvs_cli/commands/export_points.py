@@ -23,6 +23,7 @@ def export_points(
     frame: options.Frame = "upright",
     gps: Gps = False,
     time: Moment = None,
+    force: options.Overwrite = False,
     project: options.Project = None,
     run: options.Run = None,
     device: options.Device = "auto",
@@ -42,6 +43,7 @@ def export_points(
             frame=frame,
             gps=gps,
             time=time,
+            force=force,
         )
     lines = [f"Wrote {result.output}: {result.points:,} points, about {result.voxel_size:.2g} apart."]
     conclude(result, as_json, lines, [suggestion("info", project=project)])

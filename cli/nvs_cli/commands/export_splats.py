@@ -29,6 +29,7 @@ def export_splats(
     bake: Annotated[
         bool, Option("--bake/--no-bake", help="Fade the thinnest splats, for viewers that do not anti-alias.")
     ] = True,
+    force: options.Overwrite = False,
     project: options.Project = None,
     run: options.Run = None,
     as_json: options.Json = False,
@@ -37,7 +38,7 @@ def export_splats(
     box = options.corners(bounds)
     with working(as_json):
         result = nvs.export_splats(
-            project=project, run=run, output=output, frame=frame, bounds=box, crop=crop, bake=bake
+            project=project, run=run, output=output, frame=frame, bounds=box, crop=crop, bake=bake, force=force
         )
     lines = [f"Wrote {result.output}: {counted(result.splats, 'splat')}, {result.bytes / 1e6:.1f} MB."]
     if result.offset is not None:

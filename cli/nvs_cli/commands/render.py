@@ -78,6 +78,7 @@ def render(
         ),
     ] = None,
     up: options.FileUp = None,
+    force: options.Overwrite = False,
     project: options.Project = None,
     run: options.Run = None,
     device: options.Device = "auto",
@@ -107,6 +108,7 @@ def render(
             path_frame=path_frame,
             dataparser=dataparser,
             up=up,
+            force=force,
         )
     lines = [f"Wrote {result.output}: {counted(result.frames, 'frame')} of {result.width}x{result.height}."]
     lines += holes_lines(result.holes)
