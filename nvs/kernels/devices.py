@@ -120,13 +120,14 @@ def _try_kernels(device: torch.device) -> str | None:
                 return f"Its results are not the CPU's: {fault}. Another version of Triton or the driver may help."
     if certificate is not None:
         with suppress(OSError):
+            certificate.parent.mkdir(parents=True, exist_ok=True)
             certificate.touch()
     return None
 
 
 def _certificate(device: torch.device) -> Path | None:
     """An empty file that exists once this card has passed with this software."""
-    from nvs.kernels.cpu.compiling import cache_folder  # imports Numba
+    from nvs.kernels.cache import cache_folder  # imports Numba
 
     folder = cache_folder()  # named after the formulas and the CPU's kernels
     if folder is None:

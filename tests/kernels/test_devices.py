@@ -5,8 +5,7 @@ import torch
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.kernels import devices
-from nvs.kernels.cpu import compiling
+from nvs.kernels import cache, devices
 from nvs.kernels.field_trial import run_field_trial
 from nvs.kernels.fusion_trial import run_fusion_trial
 from nvs.kernels.trial import run_trial
@@ -50,7 +49,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(devices, "run_field_trial", field_trial)
     monkeypatch.setattr(devices, "run_fusion_trial", lambda device: run_fusion_trial(CPU))
     monkeypatch.setattr(devices, "_triton_version", lambda: state.triton)
-    monkeypatch.setattr(compiling, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
     devices._try_kernels.cache_clear()
     yield state
     devices._try_kernels.cache_clear()

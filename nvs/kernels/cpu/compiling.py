@@ -1,16 +1,14 @@
-"""Compiling CPU kernels, keeping them on disk, and running them on all cores.
+"""Compiling CPU kernels, and running them on all cores.
 
 Kernels release the interpreter lock and run on ordinary threads, each of which takes numbered jobs until none are
 left. Numba's own thread pools are not used: one aborts when two threads launch kernels, and another needs libgomp
 and changes torch's thread count.
 """
 
-import hashlib
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -18,7 +16,7 @@ import torch
 from numba.core import event
 
 from nvs import progress
-from nvs.geometry import harmonics
+from nvs.kernels.cache import KernelCache
 from nvs.kernels.cpu import simd
 from nvs.kernels.cpu.jobs import Jobs
 from nvs.kernels.formulas.binding import Binder
@@ -26,7 +24,11 @@ from nvs.kernels.formulas.binding import Binder
 # Without Numba's runtime a kernel cannot allocate, and passing it an array costs no atomic reference count.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
-_helpers = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="nvs-kernel")  # threads start when first needed
+
+@cache
+def _helpers(process_id: int) -> ThreadPoolExecutor:
+    """Threads start when first needed. A forked process inherits none of them, and so needs a pool of its own."""
+    return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="nvs-kernel")
 
 
 def inline(function: Callable[..., Any]) -> Any:
@@ -35,26 +37,6 @@ def inline(function: Callable[..., Any]) -> Any:
 
 
 bind = Binder(inline, simd)
-
-
-@cache
-def cache_folder() -> Path | None:
-    """Where compiled kernels are kept, or None if nothing can be written there.
-
-    Numba notices changes only in a kernel's own file, so the folder is named after all the sources.
-    """
-    kernels = Path(__file__).parents[1]
-    sources = [*kernels.glob("cpu/*.py"), *kernels.glob("formulas/*.py"), *kernels.glob("*_layout.py")]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*sorted(sources), Path(harmonics.__file__)]))
-    try:
-        root = os.environ.get("NVS_CACHE_DIR") or Path(
-            os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nvs"
-        )
-        folder = Path(root, f"kernels-{digest.hexdigest()[:16]}")
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return None
-    return folder if os.access(folder, os.W_OK) else None
 
 
 class _CompilationNotice(event.Listener):
@@ -81,12 +63,10 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        theirs, folder = numba.config.CACHE_DIR, cache_folder()
-        numba.config.CACHE_DIR = str(folder)  # read when a function is decorated, so other code is not affected
-        try:
-            self.compiled = numba.njit(nogil=True, cache=folder is not None, **_OPTIONS)(function)
-        finally:
-            numba.config.CACHE_DIR = theirs
+        if function.__closure__:
+            raise TypeError("a kernel cannot be a closure, because the cache knows it by its name alone")
+        self.compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+        self.compiled._cache = KernelCache(function)
 
     def __call__(self, *arguments: Any, jobs: int) -> None:
         flat = [value.detach().view(-1).numpy() if isinstance(value, torch.Tensor) else value for value in arguments]
@@ -101,7 +81,7 @@ class Kernel:
             for share in filter(None, shares[own:] + shares[:own]):
                 self.compiled(share, *flat)
 
-        others = [_helpers.submit(work, own) for own in range(1, threads)]
+        others = [_helpers(os.getpid()).submit(work, own) for own in range(1, threads)]
         try:
             work(0)
         finally:
