@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from nvs.errors import NvsError
+from nvs.threads import configure_threads
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +32,8 @@ __all__ = [
     "train",
     "view",
 ]
+
+configure_threads()
 
 _HOMES = {"Camera": "nvs.geometry.camera", "Picture": "nvs.api.load", "Scene": "nvs.api.load"}
 

@@ -1,8 +1,10 @@
 """How much memory and how many cores this process may take. Caches, caps and numbers of threads follow from them."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -10,12 +12,14 @@ if TYPE_CHECKING:
     import torch
 
 _ROOT = Path("/")
-# For each version of control groups, by its controller's name: its folder, its files of limit and use, and what
-# memory.stat puts before the figures that include the groups below.
-_GROUP_FILES = {
-    "": ("sys/fs/cgroup", "memory.max", "memory.current", ""),
-    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+# For each version of control groups: its files of limit and use, and what memory.stat puts before the figures that
+# include the groups below.
+_MEMORY_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
 }
+# These hold the microseconds of CPU time that a group may use in each period, and then the length of a period.
+_QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 
 def free_host_memory() -> int:
@@ -35,12 +39,31 @@ def free_memory(device: "torch.device") -> int:
         return free_host_memory()
     from torch import cuda
 
-    return cuda.mem_get_info(device)[0] + cuda.memory_reserved(device) - cuda.memory_allocated(device)
+    free, total = cuda.mem_get_info(device)
+    allowed = int(cuda.get_per_process_memory_fraction(device) * total)
+    return max(0, min(free + cuda.memory_reserved(device), allowed) - cuda.memory_allocated(device))
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // _local_ranks())
+    """This rank's share of the cores that the affinity mask and any container's quota allow, up to OMP_NUM_THREADS."""
+    cores = min(scheduled_cores(), cpu_quota() or sys.maxsize) // _local_ranks()
+    return max(1, min(cores, _requested_threads() or cores))
+
+
+def scheduled_cores() -> int:
+    """The cores that this process may run on, which is all that most libraries look at."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_quota() -> int | None:
+    """The tightest limit on CPU time, such as that of `docker run --cpus`, in cores and rounded up."""
+    limits = []
+    for version, folder in _control_groups("cpu"):
+        with suppress(OSError):  # a group without this controller has no such files
+            quota, period = " ".join((folder / name).read_text() for name in _QUOTA_FILES[version]).split()
+            if quota not in ("max", "-1"):
+                limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits, default=None)
 
 
 def affordable_threads(most: int, bytes_each: float) -> int:
@@ -52,21 +75,36 @@ def _local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def _requested_threads() -> int | None:
+    """OMP_NUM_THREADS is a list with a number for each level of nesting. OpenMP ignores any other value."""
+    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if outermost == "1" and "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun sets this without being asked
+        return None
+    return int(outermost) if outermost.isdecimal() else None
+
+
+def _control_groups(controller: str) -> Iterator[tuple[int, Path]]:
+    """The version and folder of this process's group and of each one above it. A container sees only some of them."""
+    try:
+        membership = os.fsdecode((_ROOT / "proc/self/cgroup").read_bytes())
+    except OSError:
+        return
+    for line in membership.splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            version, mount = (1, f"sys/fs/cgroup/{controller}") if controllers else (2, "sys/fs/cgroup")
+            group = PurePosixPath(name.lstrip("/"))
+            yield from ((version, _ROOT / mount / each) for each in (group, *group.parents))
+
+
 def _room_in_control_groups() -> Iterator[int]:
     """Under each limit on this process's group or one above it. Cached files count as free, since they give way."""
-    membership = _ROOT / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, name = line.split(":", 2)
-        controller = "memory" if "memory" in controllers.split(",") else controllers
-        if controller not in _GROUP_FILES:
-            continue
-        mount, limit, use, prefix = _GROUP_FILES[controller]
-        group = PurePosixPath(name.lstrip("/"))
-        for folder in (_ROOT / mount / each for each in (group, *group.parents)):  # a container sees only some
-            if (folder / limit).exists() and (most := (folder / limit).read_text().strip()) != "max":
-                figures = _figures(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
-                cached = sum(figures.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
-                yield int(most) - int((folder / use).read_text()) + cached
+    for version, folder in _control_groups("memory"):
+        limit, use, prefix = _MEMORY_FILES[version]
+        if (folder / limit).exists() and (most := (folder / limit).read_text().strip()) != "max":
+            figures = _figures(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
+            cached = sum(figures.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
+            yield int(most) - int((folder / use).read_text()) + cached
 
 
 def _figures(path: Path) -> dict[str, int]:

@@ -14,6 +14,7 @@ from nvs.meshing.finishing import Reconstruction
 from nvs.meshing.gathering import Gathering
 from nvs.meshing.shots import PhotoShots, RenderedShots, cameras_all_round, model_shot
 from nvs.models.interface import Model
+from nvs.resources import usable_cores
 
 _MOST_DONORS = 200_000
 
@@ -62,7 +63,7 @@ class Painter:
         if known.any() and not known.all():
             donors = np.flatnonzero(known)[:: known.sum() // _MOST_DONORS + 1]
             tree = KDTree(gathering.points[donors], balanced_tree=False)
-            nearest = tree.query(gathering.points[~known], [1, 2, 3], eps=2, workers=-1)[1]
+            nearest = tree.query(gathering.points[~known], [1, 2, 3], eps=2, workers=usable_cores())[1]
             colours[~known] = colours[donors[nearest.clip(max=len(donors) - 1)]].mean(1)
         return colours
 

@@ -3,7 +3,6 @@
 Z is up. The plinth's top is the disc of radius 1 about the origin.
 """
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -14,6 +13,7 @@ from nvs import progress
 from nvs.formats.png import write_png
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
+from nvs.resources import usable_cores
 from nvs.synthetic import materials
 from nvs.synthetic.materials import Material
 from nvs.synthetic.scene import Scene, Solid
@@ -79,7 +79,7 @@ def write_photos(folder: Path, count: int = PHOTO_COUNT, size: tuple[int, int] =
     def photograph(name: str) -> None:
         write_png(folder / name, np.rint(255 * scene.picture(cameras[name])[..., :3]).astype(np.uint8))
 
-    with progress.task("Generating photos") as stage, ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+    with progress.task("Generating photos") as stage, ThreadPoolExecutor(min(usable_cores(), 4)) as pool:
         _ = scene.skins  # once, before the threads ask for them
         for done, _photo in enumerate(pool.map(photograph, cameras), 1):
             stage.update(done / count, f"{done}/{count}")
