@@ -4,8 +4,13 @@ import os
 import shlex
 import subprocess
 import unicodedata
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import typer
+
+if TYPE_CHECKING:
+    from nvs.training.photo_errors import PoorFit
 
 _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
@@ -51,6 +56,19 @@ def _is_active(character: str) -> bool:
         unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
         or unicodedata.bidirectional(character) in _REORDERING
     )
+
+
+def poor_fit_lines(poor_fits: Sequence["PoorFit"]) -> list[str]:
+    if not poor_fits:
+        return []
+    options = " ".join(f"--exclude {quoted(fit.name)}" for fit in poor_fits)
+    return [
+        f"The model fits {counted(len(poor_fits), 'photo')} far worse than the rest, whose median is "
+        f"{poor_fits[0].median_psnr:.1f} dB:",
+        *(f"  {fit.name}  {fit.psnr:.1f} dB" for fit in poor_fits),
+        "Such a photo's camera may be misplaced, or it may show something that the others do not. To train without it, "
+        f"first repeat your `nvs process` command with: {options} --force",
+    ]
 
 
 def holes_lines(share: float | None) -> list[str]:

@@ -5,12 +5,14 @@ from pathlib import Path
 from statistics import fmean
 
 from nvs import progress
-from nvs.api.destinations import writing
+from nvs.api.arguments import plain_arguments
+from nvs.api.destinations import claim_outputs, staged
 from nvs.api.loading import as_photographed, load_run
 from nvs.evaluation.comparison import comparison_picture
-from nvs.evaluation.curves import write_own_curves
+from nvs.evaluation.curves import write_curves
 from nvs.evaluation.lpips import DEFAULT_WEIGHTS, Lpips
 from nvs.evaluation.scores import ViewScore, score_fitted_views, score_views
+from nvs.evaluation.stored import FINGERPRINT, are_unrecorded_originals, fingerprint, score_files
 from nvs.formats.files import write_json
 from nvs.formats.png import write_png
 from nvs.models.interface import Relightable
@@ -29,6 +31,7 @@ class FittedScores:
 @dataclass(frozen=True)
 class EvalResult:
     run: str
+    finished: bool  # if not, the scores are of a checkpoint
     split: str  # "test", or "train" if the run held nothing out
     right_half: bool  # whether only that half of each view is scored
     psnr: float  # dB; this and ssim are means over the views
@@ -43,6 +46,7 @@ class EvalResult:
     curves: Path  # loss and PSNR during training
 
 
+@plain_arguments()
 def eval(
     *,
     project: str | Path | None = None,
@@ -51,6 +55,7 @@ def eval(
     right_half: bool = False,
     lpips: bool = False,
     lpips_weights: str | Path | None = None,
+    force: bool = False,
 ) -> EvalResult:
     """Score a run on its held-out views, or on its training views if it has none, and store the scores with it.
 
@@ -58,8 +63,16 @@ def eval(
     fitted to their left halves.
     `lpips` adds that measure, and needs the extra of the same name. `lpips_weights`, which implies it, is VGG16's name
     on the model hub or a folder with its model.safetensors; by default timm/vgg16.tv_in1k, downloaded once.
+    `force` replaces score files that nvs did not write, or that have been changed since.
     """
     opened, model = load_run(project, run, device)
+    metrics, comparison, curves = files = score_files(opened)
+    outputs = claim_outputs(opened.project, files, force=force or are_unrecorded_originals(opened), otherwise="")
+    finished, scored = opened.finished, fingerprint(opened)
+    if opened.model_was_replaced:  # training saved again just after the model was opened, so those two are of another
+        finished, scored = False, ""
+    if not opened.learnt_these_pictures:
+        progress.note(f"The project's pictures or masks have changed since '{opened.name}' was trained.")
     network = Lpips(lpips_weights or DEFAULT_WEIGHTS, model.device) if lpips or lpips_weights else None
     split, views = ("test", opened.held_out_views) if opened.held_out_views else ("train", opened.training_views)
     if split == "train":
@@ -74,14 +87,14 @@ def eval(
         fitted_scores = score_fitted_views(model_for, views, scores, opened.project.has_alpha, half)
         fitted = FittedScores(*_means(fitted_scores), fitted_scores)
     mean_lpips = fmean(score.lpips for score in scores if score.lpips is not None) if network else None
-    with writing(opened.folder):
-        files = opened.metrics_path, opened.folder / "comparison.png", write_own_curves(opened)
-        means = *_means(scores), mean_lpips, holes.mean
-        result = EvalResult(opened.name, split, bool(half), *means, len(scores), scores, fitted, *files)
-        # No paths or names of folders: a project can be moved.
-        figures = {key: value for key, value in asdict(result).items() if key != "run" and not isinstance(value, Path)}
-        write_json(result.metrics, figures)
-        write_png(result.comparison, comparison_picture(model_for, views, scores, half))
+    means = *_means(scores), mean_lpips, holes.mean
+    result = EvalResult(opened.name, finished, split, bool(half), *means, len(scores), scores, fitted, *files)
+    # No paths or names of folders: a project can be moved.
+    figures = {key: value for key, value in asdict(result).items() if key != "run" and not isinstance(value, Path)}
+    with staged(outputs) as folder:
+        write_json(folder / metrics.name, figures | {FINGERPRINT: scored})
+        write_png(folder / comparison.name, comparison_picture(model_for, views, scores, half), "nvs comparison")
+        write_curves(folder / curves.name, [opened])
     return result
 
 

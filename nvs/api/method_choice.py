@@ -1,11 +1,17 @@
 """From the options of `nvs train` to a method, and whether that can serve them."""
 
+import torch
+
+from nvs import progress
 from nvs.api.arguments import check_choice
 from nvs.errors import NvsError
 from nvs.models.learning import Capped, Method, Shrinkable
 from nvs.models.methods import METHODS, make_method
 from nvs.project.directory import Project
 from nvs.project.runs import Run
+from nvs.training.budget import Budget
+
+_PAPER_SHARE = 0.25  # of the paper's schedule; with less, its large model stays undertrained
 
 
 def choose_method(
@@ -29,6 +35,29 @@ def choose_method(
             raise NvsError(f"The method '{chosen.name}' has no splats. Leave out --max-splats.")
         chosen = chosen.capped_at(max_splats)
     return chosen
+
+
+def fit_size_to_budget(method: Method, size: str | None, budget: Budget, device: torch.device) -> tuple[Method, Budget]:
+    """Fill in whichever of a published method's size and budget the user left open, to suit the other.
+
+    The usual budget of minutes suits the small size, and is left for `Method.default_seconds` to give.
+    """
+    if not isinstance(method, Shrinkable):
+        return method, budget
+    is_open = budget.steps is None and budget.seconds is None
+    if size == "paper" and is_open:
+        if device.type == "cpu":
+            raise NvsError(
+                f"The paper's {method.paper_steps:,} steps of {method.name} would take a CPU days or more. "
+                "Give --steps or --time, or leave out --size."
+            )
+        return method, Budget(method.paper_steps, None)
+    if size is None and device.type != "cpu":
+        share = (budget.steps or 0) / method.paper_steps + (budget.seconds or 0) / (3600 * method.paper_hours)
+        size = "paper" if share >= _PAPER_SHARE else "small"
+        other = "--size small overrides that" if size == "paper" else "--size paper gives the paper's"
+        progress.note(f"{method.name} gets its {size} size, which suits this budget. {other}.")
+    return (method if size == "paper" else method.small()), budget
 
 
 def settle_corrections(

@@ -2,30 +2,31 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 import torch
 
 from nvs import progress
-from nvs.api.arguments import MOST_COUNT, check_count
-from nvs.api.method_choice import choose_method, settle_corrections
+from nvs.api.arguments import MOST_COUNT, check_count, plain_arguments
+from nvs.api.method_choice import choose_method, fit_size_to_budget, settle_corrections
 from nvs.api.watching import viewer_address, watched
-from nvs.errors import NvsError
-from nvs.models.learning import Learner, Method, Shrinkable, TrainingSet
+from nvs.errors import NvsError, explaining_memory
+from nvs.evaluation.stored import remove_outdated_scores
+from nvs.models.learning import Learner, Method, TrainingSet
 from nvs.models.methods import make_method
 from nvs.models.team import Team
 from nvs.project.corrections import Corrections
 from nvs.project.directory import open_project
 from nvs.project.runs import Run, RunConfig, check_name_is_free, create_run, held_out_names, open_run
-from nvs.training.adjustment import Adjustment
 from nvs.training.budget import Budget, parse_duration
-from nvs.training.checkpoints import Spent, load_checkpoint, load_model, only_writer, save_checkpoint
+from nvs.training.checkpoints import Spent, TrainingState, load_checkpoint, load_model, only_writer, save_checkpoint
 from nvs.training.defaults import choose_corrections
 from nvs.training.follower import follow
 from nvs.training.loop import Outcome, batch_size, train_run
 from nvs.training.material import training_set
+from nvs.training.photo_errors import PoorFit
 from nvs.training.ranks import MOST_RANKS, joined
 from nvs.viewer.address import HOST, PORT, Address
 
@@ -50,8 +51,13 @@ class TrainResult:
     appearance: bool
     ranks: int  # processes, in this sitting
     batch: int
+    poor_fits: list[PoorFit]  # photos that a finished run fits far worse than the rest, the worst first
 
 
+@explaining_memory(
+    "train a smaller model (--size small, --max-splats) or on smaller pictures (`nvs process --max-size`)"
+)
+@plain_arguments()
 def train(
     *,
     project: str | Path | None = None,
@@ -78,7 +84,8 @@ def train(
     """Fit a model to the project's photos, as a new run.
 
     method    "splat" unless `from_run` used another, or "barf" in a project without poses. See `nvs.methods()`.
-    size      Of a published method: "paper", the default on a GPU, or "small", the default on a CPU.
+    size      Of a published method: "small" or "paper". The default is "small", unless a GPU is given at least a
+              quarter of the paper's schedule. With no budget, "paper" takes the paper's steps.
     time      The training loop's budget: seconds, or text such as "90s" or "5m".
     steps     The budget in steps instead. With the same `seed` (default 0), this repeats exactly on the CPU.
               With neither, the budget follows the capture and the device.
@@ -97,7 +104,8 @@ def train(
     batch     How many steps start from the same model, shared among the processes; by default one for each.
     view      Show the run in a browser while it trains, at `host` and `port` as for `nvs.view`.
 
-    Ctrl-C ends training after the step in hand, saves the run, and returns a result that is not `finished`.
+    Ctrl-C, SIGTERM or SIGHUP ends training after the step in hand, saves the run, and returns a result that is not
+    `finished`.
     """
     address = viewer_address(view, host, port)
     for option, value, *limits in (
@@ -137,6 +145,8 @@ def train(
         method, held_out = parent.config.method, parent.config.held_out
         refine_poses = parent.config.refine_poses if refine_poses is None else refine_poses
         appearance = parent.config.appearance if appearance is None else appearance
+        if not parent.finished:
+            progress.note(f"The run '{parent.name}' has not finished training; this starts from its last checkpoint.")
     inherited = _corrections_of(parent)
 
     chosen = choose_method(opened, method, parent, size, surface, max_splats)
@@ -152,14 +162,13 @@ def train(
         team, own_device = stack.enter_context(joined(opened.root, device, gpus))
         if not team.leads:
             return _result(*follow(opened, team, own_device), team)
-        is_small = size == "small" or (size is None and own_device.type == "cpu")
-        if is_small and parent is None and isinstance(chosen, Shrinkable):
-            chosen = chosen.small()
+        budget = Budget(steps, seconds)
+        if parent is None:
+            chosen, budget = fit_size_to_budget(chosen, size, budget, own_device)
         data = stack.enter_context(training_set(opened, held_out, own_device))
-        if steps is None and seconds is None:
-            seconds = chosen.default_seconds(data)
+        if budget.steps is None and budget.seconds is None:
+            budget = Budget(None, chosen.default_seconds(data))
         if chosen.traits.takes_steps:
-            budget = Budget(steps, seconds)
             progress.note(f"Training for {budget} on {len(data.photos)} photos, {_where(own_device, team)}.")
         with ThreadPoolExecutor(1) as aside:  # loading the kernels leaves the other cores idle
             corrections = aside.submit(choose_corrections, opened, data, refine_poses, appearance)
@@ -168,8 +177,8 @@ def train(
         config = RunConfig(
             method=chosen.name,
             settings=asdict(chosen),
-            steps=steps,
-            seconds=seconds,
+            steps=budget.steps,
+            seconds=budget.seconds,
             seed=seed or 0,
             held_out=held_out,
             parent=from_run,
@@ -182,7 +191,7 @@ def train(
         )
         run = create_run(opened, name, config)
         with only_writer(run):
-            return _spend(run, learner, Adjustment(run, data, inherited), Spent(), team, address)
+            return _spend(run, TrainingState.fresh(run, data, learner, inherited), team, address)
 
 
 def _resume(run: Run, device: str, gpus: int | None, address: Address | None) -> TrainResult:
@@ -195,11 +204,24 @@ def _resume(run: Run, device: str, gpus: int | None, address: Address | None) ->
             _check_resumable(run)
             budget = Budget(config.steps, config.seconds)
             progress.note(f"Resuming '{run.name}', a run of {budget}, {_where(own_device, team)}.")
-            if not run.state_path.exists():  # it was killed before its first checkpoint
-                parent = None if config.parent is None else open_run(run.project, config.parent)
-                adjustment = Adjustment(run, data, _corrections_of(parent))
-                return _spend(run, _start(method, data, config.seed, parent), adjustment, Spent(), team, address)
-            return _spend(run, *load_checkpoint(run, method, data), team, address)
+            return _spend(run, _saved_state(run, method, data), team, address)
+
+
+def _saved_state(run: Run, method: Method, data: TrainingSet) -> TrainingState:
+    """The most that the run's folder holds: a checkpoint, a model alone, or only where the run started from."""
+    if run.state_path.exists():
+        return load_checkpoint(run, method, data)
+    start, spent = None, Spent()
+    if (reached := run.saved_progress) is not None:
+        start, spent = run, Spent(reached.steps, reached.seconds)
+        progress.note(
+            f"{run.state_path} is missing, so this goes on from the model of step {reached.steps:,} with a fresh "
+            "optimiser. The result will differ a little from an unbroken run's."
+        )
+    elif run.config.parent is not None:
+        start = open_run(run.project, run.config.parent)
+    state = TrainingState.fresh(run, data, _start(method, data, run.config.seed, start), _corrections_of(start))
+    return replace(state, spent=spent)
 
 
 def _check_resumable(run: Run) -> None:
@@ -221,15 +243,14 @@ def _corrections_of(parent: Run | None) -> Corrections:
     return Corrections.none() if parent is None else parent.corrections
 
 
-def _spend(
-    run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, team: Team, address: Address | None
-) -> TrainResult:
-    run.metrics_path.unlink(missing_ok=True)  # scores of a checkpoint say nothing of the model to come
+def _spend(run: Run, state: TrainingState, team: Team, address: Address | None) -> TrainResult:
     if team.size > 1:  # the others start from the checkpoint
-        save_checkpoint(run, learner, adjustment, spent)
+        save_checkpoint(run, state)
         team.announce(run.name)
-    with watched(learner, run, address) as shown:
-        return _result(run, learner, train_run(run, shown, adjustment, spent, team), team)
+    with watched(state.learner, run, address) as shown:
+        outcome = train_run(run, replace(state, learner=shown), team)
+    remove_outdated_scores(run)
+    return _result(run, state.learner, outcome, team)
 
 
 def _result(run: Run, learner: Learner, outcome: Outcome, team: Team) -> TrainResult:
@@ -249,6 +270,7 @@ def _result(run: Run, learner: Learner, outcome: Outcome, team: Team) -> TrainRe
         appearance=run.config.appearance,
         ranks=team.size,
         batch=batch_size(run, team),
+        poor_fits=outcome.poor_fits,
     )
 
 

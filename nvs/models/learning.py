@@ -123,6 +123,9 @@ class Batch:
 class StepLoss:
     total: Tensor  # what to minimise
     squared_error: Tensor  # of colour, for the display
+    # For a step that draws rays from many photos, and not from `Step.view` alone: their views [R], and their squared
+    # errors [R], which are zero for ignored pixels.
+    rays: tuple[Tensor, Tensor] | None = None
 
 
 class Learner(Protocol):
@@ -223,6 +226,9 @@ class Capped(Protocol):
 
 @runtime_checkable
 class Shrinkable(Protocol):
-    """A method whose defaults are a paper's sizes, which would take a CPU days."""
+    """A method whose defaults are a paper's sizes, which take a GPU up to days."""
+
+    paper_steps: ClassVar[int]  # the length of the paper's schedule
+    paper_hours: ClassVar[float]  # roughly what that takes on one GPU
 
     def small(self) -> Method: ...

@@ -1,22 +1,28 @@
 """Runs: the trained models of a project, each in runs/NAME."""
 
+import os
 import re
-import secrets
-import shutil
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.formats.files import read_json, write_json
+from nvs.formats.files import read_json, staging_folder, write_json
+from nvs.formats.names import portable_name
 from nvs.formats.records import record_from_json
 from nvs.project.corrections import Corrections, read_corrections
 from nvs.project.directory import Project
+from nvs.project.logs import read_log
+from nvs.project.saved_progress import SavedProgress, read_saved_progress
 from nvs.project.views import View
 
 _NAME = re.compile(r"\w([\w .+-]{0,78}[\w+-])?")
+_CONFIG, _MODEL, _STATE, _LOG = "config.json", "model.safetensors", "state.safetensors", "log.jsonl"
+_LOGGED_SECONDS = 0.01  # the precision of a log's times
 
 
 @dataclass(frozen=True)
@@ -49,19 +55,24 @@ class Run:
     project: Project
     name: str
     config: RunConfig
+    _model_stamp: tuple[int, int] | None = field(default=None, compare=False)  # its file's, when the run was opened
 
     @property
     def folder(self) -> Path:
         return self.project.own_path(f"runs/{self.name}")
 
     @property
+    def config_path(self) -> Path:
+        return self.folder / _CONFIG
+
+    @property
     def model_path(self) -> Path:
-        return self.folder / "model.safetensors"
+        return self.folder / _MODEL
 
     @property
     def state_path(self) -> Path:
         """All that resuming needs. It is removed when the budget is spent."""
-        return self.folder / "state.safetensors"
+        return self.folder / _STATE
 
     @property
     def corrections_path(self) -> Path:
@@ -69,7 +80,7 @@ class Run:
 
     @property
     def log_path(self) -> Path:
-        return self.folder / "log.jsonl"
+        return self.folder / _LOG
 
     @property
     def metrics_path(self) -> Path:
@@ -80,8 +91,35 @@ class Run:
         return self.model_path.is_file()
 
     @property
+    def model_was_replaced(self) -> bool:
+        """Whether training has saved another model since the run was opened."""
+        return _stamp(self.model_path) != self._model_stamp
+
+    @property
+    def saved_progress(self) -> SavedProgress | None:
+        """How far the saved model was trained; None without one. Raises NvsError if its file is damaged."""
+        if not self.has_model:
+            return None
+        if (stated := read_saved_progress(self.model_path)) is not None:
+            return stated
+        # A model of nvs 0.1.0 does not say. Its state was removed at the end, and its log was saved with it.
+        logged = self.logged_progress or SavedProgress(True, self.config.steps or 0)
+        return SavedProgress(logged.finished and not self.state_path.exists(), logged.steps, logged.seconds)
+
+    @property
+    def logged_progress(self) -> SavedProgress | None:
+        if not (log := read_log(self.log_path)):
+            return None
+        config, steps, seconds = self.config, int(log[-1]["step"]), log[-1]["seconds"]
+        finished = steps >= (config.steps or 0) and seconds + _LOGGED_SECONDS >= (config.seconds or 0)
+        return SavedProgress(finished, steps, seconds)
+
+    @property
     def finished(self) -> bool:
-        return self.has_model and not self.state_path.exists()
+        """Whether it has a readable model on which the whole budget was spent."""
+        with suppress(NvsError):
+            return (reached := self.saved_progress) is not None and reached.finished
+        return False
 
     @property
     def fits_project(self) -> bool:
@@ -137,7 +175,7 @@ def views_to_train_on(project: Project, held_out: list[str]) -> list[View]:
 
 
 def check_name_is_free(project: Project, name: str | None) -> None:
-    if name is not None and (project.runs_folder / _checked(name)).exists():
+    if name is not None and (project.runs_folder / _checked_new(name)).exists():
         raise _taken(name)
 
 
@@ -146,43 +184,106 @@ def create_run(project: Project, name: str | None, config: RunConfig) -> Run:
     content = asdict(config)
     if name is None:
         name = next(each for number in count(1) if _claim(project, each := f"{config.method}-{number}", content))
-    elif not _claim(project, _checked(name), content):
+    elif not _claim(project, _checked_new(name), content):
         raise _taken(name)
     return Run(project, name, config)
 
 
 def list_runs(project: Project) -> list[Run]:
-    """Oldest first. A folder without a readable config.json is not a run."""
-    runs = []
-    for path in project.runs_folder.glob("*/config.json"):
-        try:
-            runs.append(_read_run(project, _checked(path.parent.name)))
-        except NvsError:
-            continue
-    return sorted(runs, key=lambda run: run.config.created)
+    """Those that can be opened, oldest first."""
+    return survey_runs(project)[0]
+
+
+def survey_runs(project: Project) -> tuple[list[Run], dict[str, str]]:
+    """The runs that can be opened, oldest first; and by name, what is wrong with each of the others."""
+    runs, damaged = [], {}
+    for folder in sorted(project.runs_folder.glob("[!.]*")):
+        if _own_files(folder):
+            try:
+                runs.append(_read_run(project, _checked(folder.name)))
+            except NvsError as error:
+                damaged[folder.name] = str(error)
+    return sorted(runs, key=lambda run: run.config.created), damaged
 
 
 def open_run(project: Project, name: str | None = None, *, needs_model: bool = True) -> Run:
     """The run of that name, or the latest that fits the project. If no model is needed, an unfinished one wins."""
     if name is None:
-        runs = [run for run in list_runs(project) if run.fits_project and (run.has_model or not needs_model)]
-        if not runs:
-            missing = "trained model" if needs_model else "run"
-            raise NvsError(f"The project {project.root} has no {missing} yet. Run `nvs train` first.")
-        return runs[-1] if needs_model else max(reversed(runs), key=lambda run: not run.finished)
-    if not (project.runs_folder / _checked(name)).is_dir():
+        run = _latest_run(project, needs_model)
+    elif (project.runs_folder / _checked(name)).is_dir():
+        run = _read_run(project, name)
+    else:
         known = ", ".join(run.name for run in list_runs(project)) or "none"
         raise NvsError(f"The project has no run called '{name}'. Its runs: {known}.")
-    run = _read_run(project, name)
     if not run.fits_project:
-        raise NvsError(f"The run '{name}' was trained before the project's cameras changed. Run `nvs train` again.")
-    if needs_model and not run.has_model:
-        raise NvsError(f"The run '{name}' has no model yet. Continue it with `nvs train --resume --name {name}`.")
+        raise NvsError(f"The run '{run.name}' was trained before the project's cameras changed. Run `nvs train` again.")
+    if needs_model and run.saved_progress is None:
+        raise NvsError(_why_no_model(run))
     return run
 
 
+def _latest_run(project: Project, needs_model: bool) -> Run:
+    """An older run never stands in for a damaged one, and stands in for any other only with a note."""
+    runs, damaged = survey_runs(project)
+    usable = [run for run in runs if run.fits_project and (run.has_model or not needs_model)]
+    if not usable:
+        if damaged:
+            raise NvsError(next(f"The run '{name}' cannot be opened. {cause}" for name, cause in damaged.items()))
+        if not runs:
+            missing = "trained model" if needs_model else "run"
+            raise NvsError(f"The project {project.root} has no {missing} yet. Run `nvs train` first.")
+        return runs[-1]  # to be refused with its own cause
+    chosen = usable[-1] if needs_model else max(reversed(usable), key=lambda run: not run.finished)
+    instead = f"To use '{chosen.name}' instead, name it with {'--run' if needs_model else '--name'}."
+    for name, cause in damaged.items():
+        if not _is_older(project.runs_folder / name, chosen):
+            raise NvsError(f"The run '{name}' may be the latest, and cannot be opened. {cause} {instead}")
+    for newer in runs[runs.index(chosen) + 1 :] if needs_model else ():
+        if newer.fits_project and _lost_its_model(newer):
+            raise NvsError(f"{_why_no_model(newer)} {instead}")
+        reason = "has no model yet" if newer.fits_project else "was trained on other cameras"
+        progress.note(f"Using the run '{chosen.name}': the newer '{newer.name}' {reason}.")
+    return chosen
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """A folder with none of these is not a run."""
+    return [folder / name for name in (_CONFIG, _MODEL, _STATE, _LOG) if os.path.isfile(folder / name)]  # noqa: PTH113
+
+
+def _is_older(folder: Path, run: Run) -> bool:
+    """Whether the run in `folder` is certainly older: one of its files was written before `run` began."""
+    with suppress(ValueError):
+        began = datetime.fromisoformat(run.config.created).timestamp()
+        return any(path.stat().st_mtime < began for path in _own_files(folder))
+    return False
+
+
+def _lost_its_model(run: Run) -> bool:
+    return (logged := run.logged_progress) is not None and logged.finished
+
+
+def _why_no_model(run: Run) -> str:
+    if _lost_its_model(run):
+        return f"The run '{run.name}' has finished, but {run.model_path} is missing. Restore it, or train again."
+    return f"The run '{run.name}' has no model yet. Continue it with `nvs train --resume --name {run.name}`."
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return (status := path.stat()).st_ino, status.st_mtime_ns
+    return None
+
+
+def _checked_new(name: str) -> str:
+    """A project should open on any system. Runs that have such a name already still open where they can."""
+    if portable_name(_checked(name)) != name:
+        raise NvsError(f"{name!r} cannot name a run: Windows keeps that name for a device. Choose another.")
+    return name
+
+
 def _checked(name: str) -> str:
-    if not _NAME.fullmatch(name):
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise NvsError(f"{name!r} cannot name a run. Use up to 80 letters, digits, spaces and any of _ . + -")
     return name
 
@@ -193,14 +294,14 @@ def _taken(name: str) -> NvsError:
 
 def _claim(project: Project, name: str, config: dict[str, Any]) -> bool:
     """The folder appears with its config in it, so that a kill never leaves a name taken by nothing."""
-    folder, partial = project.runs_folder / name, project.runs_folder / f".partial-{secrets.token_hex(6)}"
+    folder = project.runs_folder / name
     if folder.exists() or folder.is_symlink():
         return False
     try:
-        write_json(partial / "config.json", config)
-        partial.rename(folder)
+        with staging_folder(project.runs_folder) as partial:
+            write_json(partial / _CONFIG, config)
+            partial.rename(folder)
     except OSError:
-        shutil.rmtree(partial, ignore_errors=True)
         if folder.exists():  # another process was quicker
             return False
         raise
@@ -208,8 +309,10 @@ def _claim(project: Project, name: str, config: dict[str, Any]) -> bool:
 
 
 def _read_run(project: Project, name: str) -> Run:
-    path = project.own_path(f"runs/{name}") / "config.json"
+    path = project.own_path(f"runs/{name}") / _CONFIG
     try:
-        return Run(project, name, record_from_json(RunConfig, read_json(path)))
+        return Run(project, name, record_from_json(RunConfig, read_json(path)), _stamp(path.with_name(_MODEL)))
+    except NvsError as error:
+        raise NvsError(f"{path} is missing or damaged. Restore it, or start a new run with `nvs train`.") from error
     except TypeError as error:
         raise NvsError(f"{path} is damaged: {error}. Restore it, or start a new run with `nvs train`.") from error

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import torch
 from filelock import FileLock, Timeout
@@ -11,16 +12,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from nvs.errors import NvsError
-from nvs.formats.files import replacing
+from nvs.errors import NvsError, explaining_memory
+from nvs.formats.files import NotReplaced, remove_abandoned, replacing
 from nvs.models.interface import Model
 from nvs.models.learning import Learner, Method, TrainingSet
 from nvs.models.methods import make_method
 from nvs.models.team import Team
-from nvs.project.corrections import write_corrections
+from nvs.project.corrections import Corrections, write_corrections
 from nvs.project.layout import RUN_LOCK
 from nvs.project.runs import Run
+from nvs.project.saved_progress import SavedProgress
 from nvs.training.adjustment import Adjustment
+from nvs.training.photo_errors import PhotoErrors
 
 _ADJUSTMENT = "adjustment."  # begins the names of that part of the state
 _LOCK_SECONDS = 2.0  # for a dead leader's lock to come free
@@ -32,8 +35,27 @@ class Spent:
     seconds: float = 0.0
 
 
+@dataclass
+class TrainingState:
+    """Everything that training changes, and that a checkpoint holds."""
+
+    learner: Learner
+    adjustment: Adjustment
+    photo_errors: PhotoErrors
+    spent: Spent = field(default_factory=Spent)
+
+    @classmethod
+    def fresh(cls, run: Run, data: TrainingSet, learner: Learner, corrections: Corrections) -> Self:
+        names = [view.name for view in data.photos.views]
+        return cls(learner, Adjustment(run, data, corrections), PhotoErrors(names, data.device))
+
+
 class RunIsBusy(NvsError):
     """Another process is writing it."""
+
+
+class SaveFailed(NvsError):
+    """The disk refused a file, or memory ran out while it was written. The message is the cause, with no remedy."""
 
 
 @contextmanager
@@ -45,9 +67,11 @@ def only_writer(run: Run, patience: float = 0) -> Iterator[None]:
             f"The run '{run.name}' is being trained by another process. Wait for it, or stop it."
         ) from error
     with held:
-        for pattern in (".partial-*.safetensors", ".tmp*"):  # half a checkpoint, left by a kill
+        # Half a checkpoint, left by a kill. The last pattern is that of safetensors' own temporary files.
+        for pattern in (".partial-*.safetensors", ".partial-*.json*", ".tmp??????"):
             for leftover in run.folder.glob(pattern):
                 leftover.unlink()
+        remove_abandoned(run.folder)
         yield
 
 
@@ -55,29 +79,43 @@ def is_sound(model: Model) -> bool:
     return all(bool(values.isfinite().all()) for values in model.tensors().values())
 
 
-def save_checkpoint(run: Run, learner: Learner, adjustment: Adjustment, spent: Spent) -> None:
-    """The state goes before the model, so a model without a state is always a finished one."""
-    _save_corrections(run, adjustment)
-    adjusted = {_ADJUSTMENT + name: values for name, values in adjustment.state().items()}
-    clock = torch.tensor([spent.steps, spent.seconds], dtype=torch.float64, device="cpu")
-    _save(run.state_path, learner.state() | adjusted | {"spent": clock})
-    _save(run.model_path, learner.model.tensors())
+def save_checkpoint(run: Run, state: TrainingState, folder: Path | None = None) -> None:
+    """Into the run's own folder by default. The state goes before the model, so it is never the older of the two."""
+    folder = folder or run.folder
+    try:
+        _save_corrections(folder / run.corrections_path.name, state.adjustment)
+        _save_state(folder / run.state_path.name, state)
+        _save_model(folder / run.model_path.name, state, finished=False)
+    except NotReplaced as error:  # another program has the file open, and a later save will supersede this one
+        raise SaveFailed(discard_kept(error)) from error
 
 
-def save_finished(run: Run, model: Model, adjustment: Adjustment) -> None:
-    _save_corrections(run, adjustment)
-    _save(run.model_path, model.tensors())
-    run.state_path.unlink(missing_ok=True)
+def save_model_alone(run: Run, state: TrainingState, folder: Path | None = None, *, finished: bool) -> None:
+    """Save the model and its corrections, and remove any state, which is then out of date."""
+    folder = folder or run.folder
+    try:
+        _save_corrections(folder / run.corrections_path.name, state.adjustment)
+    except NotReplaced:  # they are kept under another name, which the error gives, and the model must be kept too
+        _save_model(folder / run.model_path.name, state, finished=finished)
+        raise
+    _save_model(folder / run.model_path.name, state, finished=finished)
+    with suppress(OSError):
+        (folder / run.state_path.name).unlink()
 
 
-def rescue(
-    run: Run, learner: Learner, adjustment: Adjustment, spent: Spent, save_log: Callable[[], None], team: Team
-) -> None:
-    """Save what a run had reached when it failed. If the leader is gone, the quickest other rank does."""
-    with suppress(RunIsBusy), nullcontext() if team.leads else only_writer(run, _LOCK_SECONDS):
-        if spent.steps > _saved_steps(run) and is_sound(learner.model):
-            adjustment.forget()
-            save_checkpoint(run, learner, adjustment, spent)
+def discard_kept(error: NotReplaced) -> str:
+    """Remove the new file that could not take its place. Returns the cause, without the sentence about that file."""
+    if error.kept is not None:
+        error.kept.unlink(missing_ok=True)
+    return str(error).removesuffix(f" The new file is kept as {error.kept}.")
+
+
+def rescue(run: Run, state: TrainingState, save_log: Callable[[], None], team: Team) -> None:
+    """Save what a run had reached when it failed, if possible. If the leader is gone, the quickest other rank does."""
+    with suppress(RunIsBusy, SaveFailed), nullcontext() if team.leads else only_writer(run, _LOCK_SECONDS):
+        if state.spent.steps > _saved_steps(run) and is_sound(state.learner.model):
+            state.adjustment.forget()
+            save_checkpoint(run, state)
             save_log()
 
 
@@ -88,38 +126,66 @@ def _saved_steps(run: Run) -> int:
         return int(state.get_tensor("spent")[0])
 
 
-def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> tuple[Learner, Adjustment, Spent]:
-    adjustment = Adjustment(run, data, run.corrections)
-    with _reading(run.state_path, data.device) as state:
-        steps, seconds = state.pop("spent").tolist()
-        names = [name for name in state if name.startswith(_ADJUSTMENT)]
-        adjustment.restore({name.removeprefix(_ADJUSTMENT): state.pop(name) for name in names})
-        return method.resume(data, state), adjustment, Spent(int(steps), seconds)
+def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> TrainingState:
+    corrections = run.corrections
+    with _reading(run.state_path, data.device, "remove it to resume from the run's model alone") as tensors:
+        steps, seconds = tensors.pop("spent").tolist()
+        names = [name for name in tensors if name.startswith(_ADJUSTMENT)]
+        adjusted = {name.removeprefix(_ADJUSTMENT): tensors.pop(name) for name in names}
+        photo_errors = tensors.pop("photo_errors", None)
+        state = TrainingState.fresh(run, data, method.resume(data, tensors), corrections)
+        state.adjustment.restore(adjusted)
+        if photo_errors is not None and photo_errors.shape == state.photo_errors.sums.shape:
+            state.photo_errors.sums = photo_errors
+        state.spent = Spent(int(steps), seconds)
+        return state
 
 
 def load_model(run: Run, device: torch.device) -> Model:
     method = make_method(run.config.method, run.config.settings)
-    with _reading(run.model_path, device) as tensors:
+    with _reading(run.model_path, device, "start a new run with `nvs train`") as tensors:
         return method.load(tensors)
 
 
-def _save_corrections(run: Run, adjustment: Adjustment) -> None:
+def _save_corrections(path: Path, adjustment: Adjustment) -> None:
     if corrections := adjustment.corrections():
-        write_corrections(run.corrections_path, corrections)
+        with _saving(path):
+            write_corrections(path, corrections)
 
 
-def _save(path: Path, tensors: dict[str, Tensor]) -> None:
-    try:
-        with replacing(path) as temporary:
-            save_file({name: values.cpu().contiguous() for name, values in tensors.items()}, temporary)
-    except SafetensorError as error:
-        raise NvsError(f"Cannot write {path}: {error}. Make room, then run `nvs train --resume`.") from error
+def _save_state(path: Path, state: TrainingState) -> None:
+    with _saving(path):
+        adjusted = {_ADJUSTMENT + name: values for name, values in state.adjustment.state().items()}
+        clock = torch.tensor([state.spent.steps, state.spent.seconds], dtype=torch.float64, device="cpu")
+        _save(path, state.learner.state() | adjusted | {"spent": clock, "photo_errors": state.photo_errors.sums})
+
+
+def _save_model(path: Path, state: TrainingState, *, finished: bool) -> None:
+    reached = SavedProgress(finished, state.spent.steps, 0.0 if finished else state.spent.seconds)
+    with _saving(path):
+        _save(path, state.learner.model.tensors(), reached.metadata())
+
+
+def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    with replacing(path) as temporary:
+        save_file({name: values.cpu().contiguous() for name, values in tensors.items()}, temporary, metadata)
 
 
 @contextmanager
-def _reading(path: Path, device: torch.device) -> Iterator[dict[str, Tensor]]:
+def _saving(path: Path) -> Iterator[None]:
+    try:
+        with explaining_memory():
+            yield
+    except MemoryError as error:
+        raise SaveFailed(f"Memory ran out while writing {path}.") from error
+    except (OSError, SafetensorError) as error:
+        raise SaveFailed(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+@contextmanager
+def _reading(path: Path, device: torch.device, remedy: str) -> Iterator[dict[str, Tensor]]:
     try:
         # Copies, because the file is mapped: it is about to be replaced, and its tensors are not aligned for vectors.
         yield {name: values.to(device, copy=True) for name, values in load_file(path).items()}
     except (SafetensorError, KeyError, ValueError) as error:
-        raise NvsError(f"{path} is damaged ({error}). Restore it, or start a new run with `nvs train`.") from error
+        raise NvsError(f"{path} is damaged ({error}). Restore it, or {remedy}.") from error

@@ -26,9 +26,11 @@ def follow(project: Project, team: Team, device: torch.device) -> tuple[Run, Lea
         raise NvsError(f"This process cannot see the new run '{name}'. All machines must share the project's folder.")
     run = open_run(project, name)
     with training_set(project, run.config.held_out, device) as data:
-        learner, adjustment, spent = load_checkpoint(run, make_method(run.config.method, run.config.settings), data)
-        adjustment.forget()  # gradients that the checkpoint holds back count once, on the leader
-        return run, learner, train_run(run, learner, adjustment, spent, team)
+        state = load_checkpoint(run, make_method(run.config.method, run.config.settings), data)
+        # The gradients and errors that the checkpoint holds count once, on the leader.
+        state.adjustment.forget()
+        state.photo_errors.sums.zero_()
+        return run, state.learner, train_run(run, state, team)
 
 
 def main(project: str, device: str, folder: str) -> None:

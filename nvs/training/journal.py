@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from nvs import progress
-from nvs.formats.files import replacing
+from nvs.formats.files import NotReplaced, replacing
 from nvs.models.learning import StepLoss
 from nvs.progress import Task
 from nvs.training.budget import Budget
-from nvs.training.checkpoints import Spent
+from nvs.training.checkpoints import Spent, discard_kept
 
 _INTERVAL = 0.5  # seconds; reading the loss makes the host wait for a GPU, so it is not done at every step
 _MOST_LINES = 1000
@@ -74,8 +74,14 @@ class Journal:
             self.broken |= self._in_a_row >= _MOST_IN_A_ROW
 
     def save(self) -> None:
-        with replacing(self._path) as temporary:
-            temporary.write_text("".join(self._lines), encoding="utf-8")
+        """The log only describes the run, so one that cannot be written is no reason to stop."""
+        try:
+            with replacing(self._path) as temporary:
+                temporary.write_text("".join(self._lines), encoding="utf-8")
+        except OSError as error:
+            progress.note(f"Cannot write the log {self._path}: {error.strerror}. The model is not affected.")
+        except NotReplaced as error:
+            progress.note(f"{discard_kept(error)} The model is not affected.")
 
 
 def _lines_until(path: Path, step: int) -> list[str]:

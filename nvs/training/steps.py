@@ -1,5 +1,6 @@
 """What each step of a run is to do, and taking a batch of them."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -37,7 +38,7 @@ def _with_gradients(loss: StepLoss) -> StepLoss:
     # A loss that is not finite makes every gradient NaN, and optimisers drop those: the step is skipped without a wait.
     # Giving `backward` that factor as an argument would make torch import sympy, which takes a third of a second.
     (loss.total * torch.rsub(loss.total.detach(), 1, alpha=0)).backward()
-    return StepLoss(loss.total.detach(), loss.squared_error)  # the graph holds a step's largest tensors
+    return replace(loss, total=loss.total.detach())  # the graph holds a step's largest tensors
 
 
 def _view(seed: int, number: int, views: int) -> int:

@@ -55,7 +55,8 @@ def test_curves_show_each_run_and_replace_no_other_picture(trained_project, tmp_
     lines = [json.dumps({"step": step, "seconds": step, "loss": 1 / step, "psnr": step}) for step in (1, 50)]
     (trained_project / "runs/second/log.jsonl").write_text("\n".join([*lines, '{"step": 6', "[]"]))
     result = nvs.info(project=trained_project, curves=tmp_path / "curves.png")
-    assert {run.name: run.steps for run in result.project.runs} == {"splat-1": 80, "second": 50}
+    second = next(run for run in result.project.runs if run.name == "second")
+    assert (second.steps, second.seconds) == (80, 50)  # the steps are the model's own, whatever the log says
     for picture, count in ((result.curves, 2), (nvs.eval(project=trained_project, run="second").curves, 1)):
         below_legend = np.array(Image.open(picture))[40:]
         assert sum((below_legend == ImageColor.getrgb(colour)).all(2).any() for colour in COLOURS) == count

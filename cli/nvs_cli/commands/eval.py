@@ -23,6 +23,7 @@ def eval(
         str | None,
         Option("--lpips-weights", metavar="NAME|DIR", help="VGG16 for LPIPS: its name on the model hub, or a folder."),
     ] = None,
+    force: options.Overwrite = False,
     project: options.Project = None,
     run: options.Run = None,
     device: options.Device = "auto",
@@ -31,13 +32,20 @@ def eval(
     """Score a model on the photos that it held out."""
     with working(as_json):
         result = nvs.eval(
-            project=project, run=run, device=device, right_half=right_half, lpips=lpips, lpips_weights=lpips_weights
+            project=project,
+            run=run,
+            device=device,
+            right_half=right_half,
+            lpips=lpips,
+            lpips_weights=lpips_weights,
+            force=force,
         )
     views = counted(result.views, "held-out view" if result.split == "test" else "training view")
     views = f"the right halves of {views}" if result.right_half else views
     worst = min(result.per_view, key=lambda score: score.psnr)
+    model = result.run if result.finished else f"{result.run}, at its last checkpoint"
     lines = [
-        f"{result.run}: PSNR {result.psnr:.2f} dB and SSIM {result.ssim:.3f} on {views}.",
+        f"{model}: PSNR {result.psnr:.2f} dB and SSIM {result.ssim:.3f} on {views}.",
         f"The worst is {worst.name}, at {worst.psnr:.2f} dB.",
     ]
     if result.lpips is not None:

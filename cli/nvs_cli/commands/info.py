@@ -22,12 +22,13 @@ def info(
     curves: Annotated[
         Path | None, Option("--curves", metavar="FILE.png", readable=False, help="Draw all runs' loss and PSNR curves.")
     ] = None,
+    force: options.Overwrite = False,
     project: options.Project = None,
     as_json: options.Json = False,
 ) -> None:
     """Show what the project holds and what this machine can do."""
     with working(as_json):
-        result = nvs.info(project=project, curves=curves)
+        result = nvs.info(project=project, curves=curves, force=force)
     held = ["There is no project here."] if result.project is None else _project_lines(result.project)
     wrote = [] if result.curves is None else [f"Wrote {result.curves}"]
     conclude(result, as_json, [*_machine_lines(result), *held, *wrote], _next_commands(result.project))
@@ -62,6 +63,13 @@ def _project_lines(project: "ProjectSummary") -> Iterator[str]:
         yield from (f"  {line}" for line in table([_run_cells(run) for run in project.runs]))
     if any(run.state == "outdated" for run in project.runs):
         yield "  An outdated run was trained before the cameras changed."
+    for run in project.runs:
+        if run.state == "damaged":
+            yield f"  The model of {run.name} cannot be read. Restore it, or train again."
+        elif run.scores_outdated and run.state in ("finished", "unfinished"):
+            yield f"  The scores of {run.name} were of an earlier model or of other pictures. Run `nvs eval` again."
+    for name, cause in project.damaged_runs.items():
+        yield f"  The run {name} cannot be opened. {cause}"
 
 
 def _run_cells(run: "RunSummary") -> dict[str, str]:
@@ -90,8 +98,11 @@ def _next_commands(project: "ProjectSummary | None") -> list[str]:
     if project is None:
         return ["nvs process PHOTOS", "nvs demo"]
     runs = [run for run in project.runs if run.state != "outdated"]
-    if not runs:
+    if not runs or runs[-1].state == "damaged":
         return [suggestion("train", project=project.root)]
     if runs[-1].state != "finished":
         return [suggestion("train", "--resume", project=project.root)]
-    return [suggestion(*words, project=project.root) for words in (["render", "--path", "orbit"], ["export-mesh"])]
+    return [
+        suggestion(*words, project=project.root, run=runs[-1].name)
+        for words in (["render", "--path", "orbit"], ["export-mesh"])
+    ]

@@ -9,7 +9,7 @@ import nvs
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
-from nvs_cli.text import counted, duration
+from nvs_cli.text import counted, duration, poor_fit_lines
 
 
 def train(
@@ -22,7 +22,9 @@ def train(
     size: Annotated[
         str | None,
         Option(
-            "--size", metavar="small|paper", help="Of a published method. By default small on a CPU, else the paper's."
+            "--size",
+            metavar="small|paper",
+            help="Of a published method. By default it suits the device and the budget.",
         ),
     ] = None,
     time: options.Time = None,
@@ -111,6 +113,7 @@ def train(
     lines = [f"Wrote {result.model}: {', '.join(facts)}."]
     if corrected := [what for what, on in (("pose", result.refine_poses), ("exposure", result.appearance)) if on]:
         lines.append(f"It also fitted each photo's {' and '.join(corrected)}.")
+    lines += poor_fit_lines(result.poor_fits)
     then = [suggestion("render", "--path", "orbit", project=result.project, run=result.run)]
     if not result.finished:
         lines.append("Training was interrupted. The model can be used as it is, and the run can be resumed.")

@@ -112,9 +112,9 @@ class FieldLearner:
             inconsistency, mismatch = surface_losses(model, self._stereo, step, photo, time)
             total = total + schedule.normal_weight * inconsistency + schedule.stereo_weight * mismatch
 
-        squared = (shown.detach() - wanted).square() * pixels.kept
+        squared = (shown.detach() - wanted).square().mean(0) * pixels.kept
         self._effort, self.samples = self._effort + trace.sampling.effort, len(trace.weights)
-        return StepLoss(total, squared.mean() / pixels.kept.mean().clamp(min=1e-6))
+        return StepLoss(total, squared.mean() / pixels.kept.mean().clamp(min=1e-6), (pixels.views, squared))
 
     def advance(self, batch: Batch) -> None:
         """One step of Adam for the whole batch: every step's rays come from all over the scene anyway."""

@@ -16,6 +16,8 @@ from nvs.models.fields.stage import Scenery
 class InstantNgp(Plain, Hashed):
     name: ClassVar[str] = "instant-ngp"
     purpose: ClassVar[str] = "a hash grid and tiny networks; quick, best on objects (Müller et al. 2022)"
+    paper_steps: ClassVar[int] = 35_000
+    paper_hours: ClassVar[float] = 0.1
 
     finest: int = 2048
     rays: int | None = None  # as many as make 2**18 samples on a GPU

@@ -21,6 +21,8 @@ from nvs.models.fields.stage import Scenery
 class MipNerf(Deep):
     name: ClassVar[str] = "mip-nerf"
     purpose: ClassVar[str] = "nerf without aliasing, for photos at several scales (Barron et al. 2021)"
+    paper_steps: ClassVar[int] = 1_000_000
+    paper_hours: ClassVar[float] = 48
 
     frequencies: int = 16
     coarse: int = 128

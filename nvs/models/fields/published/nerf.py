@@ -58,6 +58,8 @@ class Deep(Plain):
 class Nerf(Deep):
     name: ClassVar[str] = "nerf"
     purpose: ClassVar[str] = "the original: a deep network of sines of position (Mildenhall et al. 2020)"
+    paper_steps: ClassVar[int] = 200_000
+    paper_hours: ClassVar[float] = 24
 
     coarse: int = 64
     fine: int = 128

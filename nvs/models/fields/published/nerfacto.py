@@ -16,6 +16,8 @@ from nvs.models.fields.stage import Scenery
 class Nerfacto(Plain, Hashed):
     name: ClassVar[str] = "nerfacto"
     purpose: ClassVar[str] = "a hash grid with proposals; quick, for real scenes (Tancik et al. 2023)"
+    paper_steps: ClassVar[int] = 30_000
+    paper_hours: ClassVar[float] = 0.5
 
     finest: int = 2048
     proposals: tuple[int, ...] = (256, 96)

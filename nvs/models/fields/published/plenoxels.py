@@ -21,6 +21,8 @@ from nvs.models.fields.voxels import SparseVoxels
 class Plenoxels(Plain, Gridded):
     name: ClassVar[str] = "plenoxels"
     purpose: ClassVar[str] = "sparse voxels of harmonics, with no network (Fridovich-Keil et al. 2022)"
+    paper_steps: ClassVar[int] = 128_000
+    paper_hours: ClassVar[float] = 0.2
 
     resolutions: tuple[int, ...] = (256, 512)
     milestones: tuple[float, ...] = (0.3,)  # of pruning and subdivision

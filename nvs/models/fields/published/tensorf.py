@@ -22,6 +22,8 @@ from nvs.models.fields.stage import Scenery
 class Tensorf(Plain, Gridded):
     name: ClassVar[str] = "tensorf"
     purpose: ClassVar[str] = "grids as products of planes and lines (Chen et al. 2022)"
+    paper_steps: ClassVar[int] = 30_000
+    paper_hours: ClassVar[float] = 0.3
     decomposition: ClassVar[Decomposition] = VECTOR_MATRIX
 
     density_components: int = 16  # of each product

@@ -18,6 +18,8 @@ from nvs.models.fields.stage import Scenery
 class ZipNerf(Plain, Hashed):
     name: ClassVar[str] = "zip-nerf"
     purpose: ClassVar[str] = "a hash grid without aliasing, for pictures at several scales (Barron et al. 2023)"
+    paper_steps: ClassVar[int] = 25_000
+    paper_hours: ClassVar[float] = 7
 
     levels: int = 10
     finest: int = 8192
