@@ -9,7 +9,6 @@ import pytest
 import nvs
 from nvs.resources import usable_cores
 
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command line does, before torch loads
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # threads that share a core only wait for each other
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // int(workers))))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start out ignoring it

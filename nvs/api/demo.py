@@ -1,9 +1,10 @@
 """`nvs demo`: the whole job, pose estimation included, on photos of a generated scene."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from nvs.api.arguments import plain_arguments
 from nvs.api.eval import eval
 from nvs.api.run import RunResult, check_training, run
 from nvs.errors import NvsError
@@ -26,16 +27,19 @@ class DemoResult(RunResult):
     comparison: Path | None = None
 
 
+@plain_arguments()
 def demo(
     *,
     project: str | Path | None = None,
     time: str | float | None = None,
     steps: int | None = None,
     device: str = "auto",
+    force: bool = False,
 ) -> DemoResult:
     """Generate 30 photos, send them through `run`, and score every eighth, which is held out.
 
     `project` is ./nvs-demo by default. It must be new, empty or an earlier demo, whose finished work is kept.
+    `force` replaces an earlier demo's cameras and scores, if they have been changed or another version made them.
     """
     root = Path(DEFAULT_FOLDER if project is None else project)
     if check_training(time, steps, _HOLDOUT, device) is None:
@@ -46,12 +50,12 @@ def demo(
     with TemporaryDirectory(prefix="nvs-") as scratch:
         photos = Path(scratch, _SOURCE_NAME)
         write_photos(photos)
-        done = run(photos, project=root, force=True, time=time, steps=steps, holdout=_HOLDOUT, device=device)
+        done = run(photos, project=root, force=force, time=time, steps=steps, holdout=_HOLDOUT, device=device)
     if not done.finished:
-        return DemoResult(**asdict(done))
+        return DemoResult(**vars(done))
     scored = eval(project=root, run=done.run, device=device)
     return DemoResult(
-        **asdict(done), psnr=scored.psnr, ssim=scored.ssim, views=scored.views, comparison=scored.comparison
+        **vars(done), psnr=scored.psnr, ssim=scored.ssim, views=scored.views, comparison=scored.comparison
     )
 
 

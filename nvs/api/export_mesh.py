@@ -1,33 +1,36 @@
 """`nvs export-mesh`: a textured triangle mesh of a trained run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from nvs.api.arguments import MOST_COUNT, check_choice, check_count, plain_arguments
+from nvs.api.arguments import MOST_COUNT, check_choice, check_count, check_number, plain_arguments
 from nvs.api.conditions import stopped
 from nvs.api.cropping import choose_box
 from nvs.api.destinations import claim_outputs, staged
 from nvs.api.loading import load_run
 from nvs.api.surfaces import check_gps, check_surface_options, for_file, surface_of
 from nvs.errors import NvsError
-from nvs.formats.mesh import Texture
+from nvs.formats.mesh import Mesh, Texture
 from nvs.formats.mesh_files import MESH_FORMATS, MeshFormat
 from nvs.formats.png import write_png
 from nvs.meshing.atlas import MAX_SIDE, MIN_SIDE
 from nvs.meshing.finishing import Reconstruction
 from nvs.meshing.marching_cubes import mesh_by_marching_cubes
-from nvs.meshing.review import review_mesh
-from nvs.meshing.shots import PhotoShots
+from nvs.meshing.review import Review, review_mesh
+from nvs.meshing.shots import PhotoShots, RenderedShots
 from nvs.meshing.sightings import Wishes
 from nvs.meshing.tsdf import mesh_by_tsdf
+from nvs.models.interface import Model, Moving, Relightable, Volumetric
+from nvs.project.runs import Run
 
 _FEWEST_FACES = 100
+_MAX_LEVEL = 1e30  # fields are evaluated in float32
 _TEXTURED_FACES, _PLAIN_FACES = 400_000, 1_000_000  # by default; without a texture, vertices must carry the detail
-_METHODS: dict[str, Callable[..., Reconstruction]] = {"tsdf": mesh_by_tsdf, "marching-cubes": mesh_by_marching_cubes}
+METHODS: dict[str, Callable[..., Reconstruction]] = {"tsdf": mesh_by_tsdf, "marching-cubes": mesh_by_marching_cubes}
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ class ExportMeshResult:
     size: tuple[float, float, float]  # along the file's axes, in the scene's units
     bytes: int  # with any material and texture files
     preview: Path
-    split: str  # test or train: the photos that the next two compare it with
-    psnr: float | None  # dB, where it covers them; None if it covers none
+    split: str  # what the next two compare it with: the test or train photos, or if the scene moves, the model
+    psnr: float | None  # dB, where it covers them; None if it covers none, or they differ in their light or time
     coverage: float  # the share of their solid pixels that it covers
 
 
@@ -56,7 +59,7 @@ def export_mesh(
     project: str | Path | None = None,
     run: str | None = None,
     device: str = "auto",
-    method: str = "tsdf",
+    method: str | None = None,
     output: str | Path | None = None,
     resolution: int | None = None,
     level: float | None = None,
@@ -75,7 +78,8 @@ def export_mesh(
 
     `resolution` is the number of voxels along the scene's longest side; by default it follows the photos' detail.
     `method` is tsdf, which fuses rendered depth, or marching-cubes, which follows one `level` of the model's density;
-    by default the level that agrees best with rendered depth.
+    by default the level that agrees best with rendered depth. The default method is tsdf, except for a signed distance
+    field such as neus, whose zero level is meshed by marching cubes.
     `faces` is the most that it may have. `watertight` closes it, for printing.
     `texture` bakes the photos into a square of `texture_size` texels. Without it, and in a .ply, vertices hold colours.
     `bounds` is a box to keep, (x0, y0, z0, x1, y1, z1), in the project frame or with `frame` source in the source's.
@@ -86,7 +90,11 @@ def export_mesh(
     `force` replaces files that nvs did not write, or that have been changed since.
     """
     check_surface_options(frame, resolution, bounds)
-    build, file_format = _method(method, level), _format_of(output)
+    if method is not None:
+        check_choice("--method", method, METHODS)
+    if level is not None:
+        check_number("--level", level, -_MAX_LEVEL, _MAX_LEVEL)
+    file_format = _format_of(output)
     textured = texture and file_format.holds_texture
     if faces is not None:
         check_count("--faces", faces, _FEWEST_FACES, MOST_COUNT)
@@ -96,6 +104,9 @@ def export_mesh(
             raise NvsError("--texture-size needs a texture, which --no-texture and .ply files lack. Leave it out.")
     opened, model = load_run(project, run, device)
     check_gps(opened.project, gps)
+    still = stopped(model, time)
+    method = method or default_method(still)
+    build = _at_level(method, level)
     output = opened.project.exports_folder / f"{opened.name}.glb" if output is None else Path(output)
     files = [output, *(file_format.companions(output) if textured else ())]
     preview = preview_of(output)
@@ -103,9 +114,9 @@ def export_mesh(
 
     box = choose_box(opened.project, bounds, frame, crop)
     wishes = Wishes(resolution, box, faces or (_TEXTURED_FACES if textured else _PLAIN_FACES), watertight)
-    painter = surface_of(opened, stopped(model, time), build, wishes)
+    painter = surface_of(opened, still, build, wishes)
     mesh = painter.with_texture(texture_size) if textured else painter.with_vertex_colours()
-    review = review_mesh(mesh, PhotoShots(opened.held_out_views or opened.training_views, opened.corrections))
+    split, review = _reviewed(mesh, opened, still, moves=isinstance(model, Moving))
     mesh = for_file(mesh, opened.project, frame, file_format.upright, gps)
     with staged(outputs) as folder:
         file_format.write(folder / output.name, mesh)
@@ -125,7 +136,7 @@ def export_mesh(
         size=(x, y, z),
         bytes=sum(path.stat().st_size for path in files),
         preview=preview,
-        split="test" if opened.config.held_out else "train",
+        split=split,
         psnr=review.psnr,
         coverage=review.coverage,
     )
@@ -135,13 +146,27 @@ def preview_of(mesh: Path) -> Path:
     return mesh.with_name(f"{mesh.name}.preview.png")
 
 
-def _method(name: str, level: float | None) -> Callable[..., Reconstruction]:
-    check_choice("--method", name, _METHODS)
+def default_method(model: Model) -> str:
+    """A signed distance field defines its own surface. A density does not, and fused depth is the safer guide there."""
+    return "marching-cubes" if isinstance(model, Volumetric) and model.scalar_field().level is not None else "tsdf"
+
+
+def _reviewed(mesh: Mesh, run: Run, model: Model, *, moves: bool) -> tuple[str, Review]:
+    """What the mesh is compared with, and the result. Photos of other moments or in other light give no fair PSNR."""
+    views = run.held_out_views or run.training_views
+    if moves:
+        return "model", replace(review_mesh(mesh, RenderedShots(views, model)), psnr=None)
+    review = review_mesh(mesh, PhotoShots(views, run.corrections))
+    split = "test" if run.config.held_out else "train"
+    return split, replace(review, psnr=None) if isinstance(model, Relightable) else review
+
+
+def _at_level(name: str, level: float | None) -> Callable[..., Reconstruction]:
     if level is None:
-        return _METHODS[name]
+        return METHODS[name]
     if name != "marching-cubes":
         raise NvsError(f"--level means nothing to --method {name}. Leave it out, or add --method marching-cubes.")
-    return partial(_METHODS[name], level=level)
+    return partial(METHODS[name], level=level)
 
 
 def _format_of(output: str | Path | None) -> MeshFormat:

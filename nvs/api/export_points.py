@@ -10,12 +10,12 @@ from nvs.api.arguments import plain_arguments
 from nvs.api.conditions import stopped
 from nvs.api.cropping import choose_box
 from nvs.api.destinations import claim_outputs, staged
+from nvs.api.export_mesh import METHODS, default_method
 from nvs.api.loading import load_run
 from nvs.api.surfaces import check_gps, check_surface_options, for_file, surface_of
 from nvs.errors import NvsError
 from nvs.formats.mesh_files import write_ply
 from nvs.meshing.sightings import Wishes
-from nvs.meshing.tsdf import mesh_by_tsdf
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def export_points(
     outputs = claim_outputs(opened.project, [output], force=force)
 
     wishes = Wishes(resolution, choose_box(opened.project, bounds, frame, crop))
-    painter = surface_of(opened, stopped(model, time), mesh_by_tsdf, wishes)
+    still = stopped(model, time)
+    painter = surface_of(opened, still, METHODS[default_method(still)], wishes)
     mesh, surface = for_file(painter.with_vertex_colours(), opened.project, frame, np.eye(4), gps), painter.surface
     with staged(outputs) as folder:
         write_ply(folder / output.name, mesh, as_points=True)

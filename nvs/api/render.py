@@ -1,7 +1,7 @@
 """`nvs render`: a video or pictures of a trained run, or of a splat file."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -22,7 +22,6 @@ from nvs.formats.video import write_video
 from nvs.geometry.keyframes import Keyframe
 from nvs.geometry.paths import reframed, typical_camera
 from nvs.models.wrappers import HoleCount
-from nvs.project.outputs import Outputs
 from nvs.rendering.folders import frame_names, frames_in, is_render, write_pictures
 from nvs.rendering.pictures import CHANNELS, colour_picture
 from nvs.rendering.raw_depth import INDEX, array_names, arrays_in, write_raw_depth
@@ -116,18 +115,19 @@ def render(
     if kind != _FOLDER and size is None:
         shots = _at_one_size(shots, gif.USUAL_SIDE if kind == _GIF else None)
     count, size = len(shots.viewpoints), (shots.viewpoints[0].camera.width, shots.viewpoints[0].camera.height)
-    if one_file is None:
-        _fill_folder(output, claim, subject, shots, channel, holes, force)
-    else:
-        with staged(one_file) as folder:
-            new = folder / output.name
-            if kind == _JSON:
-                to_file = np.eye(4) if route.is_file else np.linalg.inv(route.file_to_scene(subject))
-                write_camera_path(new, _as_path(shots, size).transformed(to_file))
-            elif kind == _MP4:
-                size = write_video(new, _pictures(subject, shots, channel, holes), size, shots.fps)
-            else:
-                gif.write_gif(new, _pictures(subject, shots, channel, holes), count, size, shots.fps)
+    names, stale = _folder_content(output, shots, channel, force) if one_file is None else ([], [])
+    with staged(one_file or claim([output / name for name in names], folder=output, stale=stale)) as folder:
+        if kind == _JSON:
+            to_file = np.eye(4) if route.is_file else np.linalg.inv(route.file_to_scene(subject))
+            write_camera_path(folder / output.name, _as_path(shots, size).transformed(to_file))
+        elif kind == _MP4:
+            size = write_video(folder / output.name, _pictures(subject, shots, channel, holes), size, shots.fps)
+        elif kind == _GIF:
+            gif.write_gif(folder / output.name, _pictures(subject, shots, channel, holes), count, size, shots.fps)
+        elif channel == _RAW_DEPTH:
+            write_raw_depth(folder, names[1:], holes.watching(subject.model), shots.viewpoints)
+        else:
+            write_pictures(folder, names, _pictures(subject, shots, channel, holes))
     run = subject.run.name if subject.run else None
     return RenderResult(run, str(path), channel, output, count, *size, shots.fps, holes.mean)
 
@@ -168,27 +168,14 @@ def _pictures(subject: Subject, shots: Shots, channel: str, holes: HoleCount) ->
     return map(painter, in_turn)
 
 
-def _fill_folder(
-    folder: Path,
-    claim: Callable[..., Outputs],
-    subject: Subject,
-    shots: Shots,
-    channel: str,
-    holes: HoleCount,
-    force: bool,
-) -> None:
+def _folder_content(folder: Path, shots: Shots, channel: str, force: bool) -> tuple[list[str], list[Path]]:
+    """The names to write, with raw depth's index first, and the files of an earlier render that are to go."""
     names = [str(PurePosixPath(view.name).with_suffix(".png")) for view in shots.views]
     names = names or frame_names(len(shots.viewpoints))
     if channel == _RAW_DEPTH:
-        names = array_names(names)
-        outputs = claim([folder / name for name in (INDEX, *names)], folder=folder, stale=arrays_in(folder))
-        with staged(outputs) as new:
-            write_raw_depth(new, names, holes.watching(subject.model), shots.viewpoints)
-        return
+        return [INDEX, *array_names(names)], arrays_in(folder)
     # Frames beyond the last would be read as part of the sequence. Even --force removes only those that were rendered.
-    stale = [] if shots.views else [frame for frame in frames_in(folder) if not force or is_render(frame)]
-    with staged(claim([folder / name for name in names], folder=folder, stale=stale)) as new:
-        write_pictures(new, names, _pictures(subject, shots, channel, holes))
+    return names, [] if shots.views else [frame for frame in frames_in(folder) if not force or is_render(frame)]
 
 
 def _as_path(shots: Shots, size: tuple[int, int]) -> CameraPath:

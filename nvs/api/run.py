@@ -1,22 +1,25 @@
 """`nvs run`: process, train, render and export-mesh in one go, skipping what is done."""
 
-import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from nvs import progress
-from nvs.api.arguments import MOST_COUNT, check_count
-from nvs.api.export_mesh import export_mesh
+from nvs.api.arguments import MOST_COUNT, check_count, plain_arguments
+from nvs.api.destinations import writing
+from nvs.api.export_mesh import export_mesh, preview_of
 from nvs.api.process import is_processed, process
 from nvs.api.render import render
 from nvs.api.train import train
 from nvs.errors import NvsError
-from nvs.formats.files import read_json, write_json
+from nvs.formats.files import file_digest, read_json, staging_folder, write_json
 from nvs.kernels.devices import choose_device
 from nvs.project.crop import CROP
 from nvs.project.directory import Project, locate_project, open_project
+from nvs.project.outputs import Outputs
 from nvs.project.runs import Run, held_out_names, list_runs, open_run
 from nvs.training.budget import Budget, parse_duration
 
@@ -35,6 +38,7 @@ class RunResult:
     mesh: Path | None
 
 
+@plain_arguments()
 def run(
     source: str | Path,
     *,
@@ -55,6 +59,9 @@ def run(
 
     A project made from the same pictures is kept; one made from others is replaced only with `force`. The latest run
     that has the `time`, `steps` and `holdout` given is kept, and resumed if it was interrupted.
+
+    A video or mesh that was made in another way, or has been changed, is never replaced, even with `force`: the new one
+    gets a name such as exports/RUN.run.glb.
     """
     budget = check_training(time, steps, holdout, device)
     root, skipped = locate_project(project), []
@@ -79,12 +86,13 @@ def run(
     if not trained.finished:
         return RunResult(root, name, False, skipped, trained.model_path, None, None)
 
-    video, mesh = opened.renders_folder / f"{name}-orbit.mp4", opened.exports_folder / f"{name}.glb"
-    if _kept_or_made(trained, video, lambda: render(project=root, run=name, device=device, output=video), []):
-        skipped.append("render")
+    common: dict[str, Any] = {"project": root, "run": name, "device": device}
     crop = [root / CROP] if (root / CROP).is_file() else []
-    if _kept_or_made(trained, mesh, lambda: export_mesh(project=root, run=name, device=device, output=mesh), crop):
-        skipped.append("export-mesh")
+    video, video_kept = _kept_or_made(trained, opened.renders_folder / f"{name}-orbit.mp4", partial(render, **common))
+    mesh, mesh_kept = _kept_or_made(
+        trained, opened.exports_folder / f"{name}.glb", partial(export_mesh, **common), crop, with_preview=True
+    )
+    skipped += ["render"] * video_kept + ["export-mesh"] * mesh_kept
     return RunResult(root, name, True, skipped, trained.model_path, video, mesh)
 
 
@@ -116,15 +124,53 @@ def _budget_of(trained: Run) -> Budget:
     return Budget(trained.config.steps, trained.config.seconds)
 
 
-def _kept_or_made(trained: Run, output: Path, make: Callable[[], object], settings: list[Path]) -> bool:
-    """True if `output` is, byte for byte, what was made from this model and `settings`. Otherwise make it."""
-    model = " ".join(map(_digest, [trained.model_path, *settings]))
-    if output.is_file() and _receipts(trained).get(output.name) == {"model": model, "file": _digest(output)}:
-        progress.note(f"{output} is up to date.")
-        return True
-    make()
-    _add_receipt(trained, output.name, {"model": model, "file": _digest(output)})
-    return False
+def _kept_or_made(
+    trained: Run, usual: Path, make: Callable[..., object], settings: Sequence[Path] = (), *, with_preview: bool = False
+) -> tuple[Path, bool]:
+    """The output of this model and `settings`, and whether it was there already. Otherwise `make` writes it."""
+    model = " ".join(map(file_digest, [trained.model_path, *settings]))
+    for output in sorted(usual.parent.glob(f"*{usual.suffix}")):
+        receipt = _receipts(trained).get(output.name)
+        if receipt and receipt == {"model": model, "file": _digest_if_file(output)}:
+            progress.note(f"{output} is up to date.")
+            return output, True
+    # The name is chosen afterwards, so that an export which another command makes meanwhile is safe too.
+    with writing(usual), staging_folder(usual.parent) as folder:
+        make(output=(new := folder / usual.name))
+        digest = file_digest(new)
+        output = _place(trained, new, usual, with_preview)
+    if output != usual:
+        progress.note(f"{usual} was made otherwise, or it or its preview has been changed, so it is left as it is.")
+    _add_receipt(trained, output.name, {"model": model, "file": digest})
+    return output, False
+
+
+def _place(trained: Run, new: Path, usual: Path, with_preview: bool) -> Path:
+    """Move `new` to the first name that is free, or that holds only what an earlier `run` left there."""
+    digest, receipts = file_digest(new), _receipts(trained)
+    for output in _names(usual):
+        held, receipt = _digest_if_file(output), receipts.get(output.name)
+        if held == digest:  # the plain command made the very same, or a kill came before the receipt
+            break
+        moves = {output: new} | ({preview_of(output): preview_of(new)} if with_preview else {})
+        outputs = Outputs(output.parent, list(moves), trained.project.root)
+        if (held is None or (isinstance(receipt, dict) and held == receipt.get("file"))) and not outputs.in_the_way():
+            with outputs.staging() as folder:
+                for path, finished in moves.items():
+                    finished.rename(folder / path.name)
+            break
+    return output
+
+
+def _digest_if_file(path: Path) -> str | None:
+    return file_digest(path) if path.is_file() else None
+
+
+def _names(usual: Path) -> Iterator[Path]:
+    """RUN.glb, RUN.run.glb, RUN.run-2.glb and so on."""
+    yield usual
+    yield usual.with_stem(f"{usual.stem}.run")
+    yield from (usual.with_stem(f"{usual.stem}.run-{number}") for number in count(2))
 
 
 def _receipts(trained: Run) -> dict[str, Any]:
@@ -140,8 +186,3 @@ def _add_receipt(trained: Run, key: str, value: object) -> None:
     receipts = _receipts(trained)
     if receipts.get(key) != value:
         write_json(trained.folder / _RECEIPTS, receipts | {key: value})
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -144,10 +144,10 @@ def write_json(path: Path, value: Any) -> None:
         temporary.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, decoder: type[json.JSONDecoder] | None = None) -> Any:
     """The file may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes(), cls=decoder)
     except OSError as error:
         raise NvsError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:

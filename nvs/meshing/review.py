@@ -9,7 +9,7 @@ from nvs import progress
 from nvs.formats.mesh import Mesh, Texture, vertex_normals
 from nvs.geometry.selection import evenly
 from nvs.meshing.drawing import Drawing, draw
-from nvs.meshing.shots import PhotoShots, Shot
+from nvs.meshing.shots import PhotoShots, RenderedShots, Shot
 
 _MOST_VIEWS = 12
 _SHOWN = 3
@@ -23,7 +23,7 @@ class Review:
     picture: np.ndarray  # uint8 [H, W, 3]: rows of a photo, the mesh in colour, and its bare shape
 
 
-def review_mesh(mesh: Mesh, photos: PhotoShots) -> Review:
+def review_mesh(mesh: Mesh, photos: PhotoShots | RenderedShots) -> Review:
     """The mesh is in the project frame."""
     chosen = evenly(len(photos.views), _MOST_VIEWS)
     shown, normals = chosen[:: -(-len(chosen) // _SHOWN)], vertex_normals(mesh.vertices, mesh.faces)

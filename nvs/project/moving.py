@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from nvs.errors import Setback
-from nvs.formats.files import read_json, write_json
+from nvs.formats.files import read_json, replace_patiently, write_json
 from nvs.project.layout import FORMAT_VERSION, MANIFEST, PROCESS_FILES, PROCESS_FOLDERS, path_within, read_manifest
 
 WORK, LOCK = ".process", ".process.lock"
@@ -55,8 +55,8 @@ def finish_moving(root: Path) -> None:
     for path in sorted((root / DRAFT).rglob("*")):
         if path.is_file() and _is_process_file(root, name := path.relative_to(root / DRAFT).as_posix()):
             (root / name).parent.mkdir(parents=True, exist_ok=True)
-            path.replace(root / name)
-    (root / DRAFT / MANIFEST).replace(root / MANIFEST)
+            replace_patiently(path, root / name)
+    replace_patiently(root / DRAFT / MANIFEST, root / MANIFEST)
 
 
 def finish_abandoned_move(root: Path) -> None:

@@ -50,13 +50,14 @@ class Outputs:
     stale: Sequence[Path] = ()  # an earlier output's files that the new one makes obsolete
     otherwise: str = "choose another -o"  # how the user can have them written elsewhere, if that is possible
 
+    def in_the_way(self) -> list[Path]:
+        """The files that only `force` would replace or remove."""
+        recorded = set().union(*map(_read_record, self._records()))
+        return [path for path in dict.fromkeys([*self.files, *self.stale]) if not _is_replaceable(path, recorded)]
+
     def check(self) -> None:
         """Raise InTheWay unless every file may be replaced or removed. Call it before the slow work."""
-        if self.force:
-            return
-        recorded = self._recorded()
-        paths = dict.fromkeys([*self.files, *self.stale])
-        if foreign := [path for path in paths if not _is_replaceable(path, recorded)]:
+        if not self.force and (foreign := self.in_the_way()):
             more = f" So {'is' if len(foreign) == 2 else 'are'} {len(foreign) - 1} more." * (len(foreign) > 1)
             otherwise = f"{self.otherwise}, " if self.otherwise else ""
             raise InTheWay(
@@ -106,9 +107,6 @@ class Outputs:
         """The last, beside the files, is written only if no other can be. A project's link is not followed."""
         folders = [self.project_root, _state_folder(), self.folder]
         return [folder / RECORD for folder in folders if folder and not os.path.islink(folder / RECORD)]  # noqa: PTH114
-
-    def _recorded(self) -> set[bytes]:
-        return set().union(*map(_read_record, self._records()))
 
     def _record(self, fingerprints: set[bytes]) -> None:
         """Failing to record never fails the command: it only means that replacing these files will take --force."""

@@ -15,6 +15,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from nvs.errors import NvsError, Setback
+from nvs.formats.files import resolved
 from nvs.formats.point_ply import write_points
 from nvs.formats.transforms import Frame, Transforms, write_transforms
 from nvs.project.layout import FORMAT_VERSION, MANIFEST, POINTS, RUN_LOCK, TRANSFORMS, read_manifest
@@ -94,6 +95,7 @@ def drafting(root: Path, work: str, *, force: bool) -> Iterator[Draft]:
 
 def check_destination(root: Path, *, force: bool) -> None:
     """Raise unless a project may be written to `root`."""
+    resolved(root)  # refuses a loop of links
     if (root / MANIFEST).is_file():
         if not (read_manifest(root) or {}).get("unfinished") and not force:
             raise NvsError(
@@ -137,7 +139,7 @@ def _empty(work: Path) -> None:
 def _check_no_training(root: Path) -> None:
     """A run reads its photos as it goes, and would pair the new ones with the old poses."""
     for path in root.glob(f"runs/*/{RUN_LOCK}"):
-        if path.resolve().is_relative_to(root.resolve()):
+        if resolved(path).is_relative_to(root.resolve()):
             try:
                 FileLock(path).acquire(blocking=False).lock.release()
             except Timeout as error:

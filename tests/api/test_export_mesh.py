@@ -80,6 +80,55 @@ def test_marching_cubes_reports_a_level_that_repeats_the_mesh(run, monkeypatch):
 def test_marching_cubes_needs_a_scalar_field(run):
     with pytest.raises(NvsError, match="Use --method tsdf"):
         export_mesh(method="marching-cubes")
+    with pytest.raises(NvsError, match="add --method marching-cubes"):
+        export_mesh(level=5)
+
+
+def test_a_signed_distance_is_meshed_at_its_zero_by_default(run, monkeypatch):
+    swollen = ExactVolume(MODEL.scene, lambda _, inside: inside + 0.04, level=0.0)  # its depth is not swollen
+    for module in ("export_mesh", "export_points"):
+        serve(monkeypatch, module, run, swollen)
+
+    def height_above_solids(result):
+        points = trimesh.load(result.output, process=False).vertices.T
+        return np.median(np.min([solid.shape.signed_distance(points) for solid in MODEL.scene.solids], axis=0))
+
+    own = export_mesh(output=run.folder / "own.ply", resolution=48)
+    assert (own.method, own.level) == ("marching-cubes", 0)
+    for result in (own, export_points(resolution=48)):
+        assert height_above_solids(result) == pytest.approx(0.04, abs=0.01)
+    assert abs(height_above_solids(export_mesh(output=run.folder / "fused.ply", resolution=48, method="tsdf"))) < 0.02
+
+
+class Sliding(ExactModel):
+    """At its first time it stands aside from where the photos show it."""
+
+    span = (0.0, 1.0)
+
+    def stopped_at(self, time):
+        return ExactModel(self.scene, shift=(0.6, 0, 0))
+
+
+class Relit(ExactModel):
+    appearances = ()
+
+    def fit_appearance(self, *_):
+        raise AssertionError("a mesh has the mean appearance")
+
+
+@pytest.mark.parametrize(("kind", "split"), [(Sliding, "model"), (Relit, "train")])
+def test_photos_of_other_moments_or_in_other_light_give_no_psnr(run, monkeypatch, kind, split):
+    serve(monkeypatch, "export_mesh", run, kind(MODEL.scene))
+    result = export_mesh(resolution=32, texture=False)
+    assert (result.psnr, result.split) == (None, split) and result.coverage > 0.85
+    assert "dB" not in invoke("export-mesh", "--resolution", 32, "--no-texture").stdout
+
+
+def test_bounds_may_be_vast_on_the_sides_that_do_not_matter(run, tmp_path):
+    result = export_mesh(output=tmp_path / "a.ply", resolution=32, bounds=(-1e10, -1e10, 0.3, 1e10, 1e10, 1e10))
+    assert trimesh.load_mesh(result.output).bounds[0, 2] == pytest.approx(0.3, abs=result.voxel_size)
+    with pytest.raises(NvsError, match="nothing to mesh"):
+        export_mesh(bounds=(0, 0, 0, 1e-300, 1e-300, 1e-300))
 
 
 def test_the_projects_points_are_not_written_over(run, tmp_path):
@@ -93,7 +142,7 @@ def test_the_projects_points_are_not_written_over(run, tmp_path):
     ("arguments", "message"),
     [
         ({"method": "poisson"}, "tsdf, marching-cubes"),
-        ({"level": 5}, "add --method marching-cubes"),
+        ({"level": 1e308}, "--level must be a number from"),
         ({"method": "marching-cubes", "level": float("nan")}, "finite number"),
         ({"method": "marching-cubes", "level": "high"}, "finite number"),
         ({"frame": "world"}, "upright, source"),
@@ -102,6 +151,7 @@ def test_the_projects_points_are_not_written_over(run, tmp_path):
         ({"texture_size": 100_000}, "from 256 to 8192"),
         ({"texture_size": 512, "output": "a.ply"}, "needs a texture"),
         ({"bounds": (0, 0, 0, 1, 1)}, "--bounds"),
+        ({"bounds": (-1e308,) * 3 + (1e308,) * 3}, "--bounds must be a number from"),
         ({"output": "a.stl"}, ".glb, .obj, .ply"),
     ],
 )

@@ -1,5 +1,6 @@
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import trimesh
@@ -41,12 +42,34 @@ def test_a_copy_of_a_project_is_as_done_as_the_original(posed_source, trained_pr
     assert nvs.run(posed_source, project=copy).skipped == ALL
 
 
-def test_outputs_made_otherwise_or_of_another_model_are_made_again(posed_source, trained_project):
+@pytest.mark.parametrize("force", [False, True])
+def test_an_export_made_otherwise_is_left_and_the_new_one_lies_beside_it(posed_source, trained_project, force):
+    mine = nvs.export_mesh(project=trained_project, resolution=32, watertight=True)
+    clip = nvs.render(project=trained_project, frames=2)
+    before = [path.read_bytes() for path in (mine.output, mine.preview, clip.output)]
+    first = nvs.run(posed_source, project=trained_project, force=force)
+    assert (first.mesh.name, first.video.name) == ("splat-1.run.glb", "splat-1-orbit.run.mp4")
+    assert [path.read_bytes() for path in (mine.output, mine.preview, clip.output)] == before
+    assert nvs.run(posed_source, project=trained_project) == replace(first, skipped=ALL)
+
+
+def test_an_export_made_while_run_is_meshing_is_left_too(posed_source, trained_project, monkeypatch):
+    mine = []
+
+    def and_another(**arguments):
+        mine.append(nvs.export_mesh(project=trained_project, resolution=32, faces=100).output.read_bytes())
+        return nvs.export_mesh(resolution=32, **arguments)
+
+    monkeypatch.setattr("nvs.api.run.export_mesh", and_another)
+    assert nvs.run(posed_source, project=trained_project).mesh.name == "splat-1.run.glb"
+    assert [(trained_project / "exports/splat-1.glb").read_bytes()] == mine
+
+
+def test_the_plain_commands_export_is_adopted_and_one_of_another_model_is_made_again(posed_source, trained_project):
+    plain = nvs.export_mesh(project=trained_project)
     first = nvs.run(posed_source, project=trained_project)
     mesh = first.mesh.read_bytes()
-    nvs.export_mesh(project=trained_project, resolution=45)
-    assert nvs.run(posed_source, project=trained_project).skipped == ALL[:3]
-    assert first.mesh.read_bytes() == mesh
+    assert sorted(plain.output.parent.iterdir()) == [first.mesh, plain.preview]
 
     other = nvs.train(project=trained_project, steps=60)
     other.model.replace(first.model)

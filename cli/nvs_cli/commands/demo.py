@@ -14,6 +14,9 @@ from nvs_cli.outcome import working
 def demo(
     time: options.Time = None,
     steps: options.Steps = None,
+    force: Annotated[
+        bool, Option("--force", help="Replace an earlier demo's cameras and scores, if they are not as it left them.")
+    ] = False,
     project: Annotated[
         Path | None,
         Option("--project", "-p", metavar="DIR", readable=False, help="Where to write. By default ./nvs-demo."),
@@ -23,7 +26,7 @@ def demo(
 ) -> None:
     """Do the whole job on generated photos."""
     with working(as_json):
-        result = nvs.demo(project=project, time=time, steps=steps, device=device)
+        result = nvs.demo(project=project, time=time, steps=steps, device=device, force=force)
     scores = []
     if result.finished:
         scores.append(f"Wrote {result.comparison}")

@@ -22,11 +22,14 @@ Gps = Annotated[
 
 def export_mesh(
     method: Annotated[
-        str,
+        str | None,
         Option(
-            "--method", metavar="NAME", help="tsdf fuses the model's depth maps; marching-cubes follows its density."
+            "--method",
+            metavar="NAME",
+            help="tsdf fuses the model's depth maps; marching-cubes follows its density or distance. "
+            "By default tsdf, and for neus marching-cubes.",
         ),
-    ] = "tsdf",
+    ] = None,
     output: Annotated[
         Path | None,
         Option(
@@ -93,7 +96,7 @@ def export_mesh(
         )
     at_level = "" if result.level is None else f" and level {result.level:g}"
     colours = "vertex colours" if result.texture_size is None else f"a texture of {result.texture_size} px"
-    photos = "held-out photos" if result.split == "test" else "training photos"
+    photos = {"test": "held-out photos", "train": "training photos", "model": "model's own pictures"}[result.split]
     match = "" if result.psnr is None else f", and matches them there at {result.psnr:.1f} dB"
     lines = [
         f"Wrote {result.output}: {result.faces:,} faces and {result.vertices:,} vertices, "
