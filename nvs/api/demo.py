@@ -53,7 +53,7 @@ def demo(
         done = run(photos, project=root, force=force, time=time, steps=steps, holdout=_HOLDOUT, device=device)
     if not done.finished:
         return DemoResult(**vars(done))
-    scored = eval(project=root, run=done.run, device=device)
+    scored = eval(project=root, run=done.run, device=device, force=force)
     return DemoResult(
         **vars(done), psnr=scored.psnr, ssim=scored.ssim, views=scored.views, comparison=scored.comparison
     )

@@ -22,6 +22,7 @@ from nvs.project.directory import Project, locate_project, open_project
 from nvs.project.outputs import Outputs
 from nvs.project.runs import Run, held_out_names, list_runs, open_run
 from nvs.training.budget import Budget, parse_duration
+from nvs.training.photo_errors import PoorFit
 
 # In a run's folder: which video and mesh were made from which state of its model.
 _RECEIPTS = "receipts.json"
@@ -36,6 +37,7 @@ class RunResult:
     model: Path
     video: Path | None
     mesh: Path | None
+    poor_fits: list[PoorFit]  # as `train` gives them; empty if that step was skipped
 
 
 @plain_arguments()
@@ -74,17 +76,18 @@ def run(
         process(source, project=root, force=force, **options)
 
     opened = open_project(root)
-    trained = _run_to_keep(opened, budget, holdout)
+    trained, poor_fits = _run_to_keep(opened, budget, holdout), []
     if trained is None:
-        trained = open_run(opened, train(project=root, time=time, steps=steps, holdout=holdout, device=device).run)
+        result = train(project=root, time=time, steps=steps, holdout=holdout, device=device)
+        trained, poor_fits = open_run(opened, result.run), result.poor_fits
     elif trained.finished:
         progress.note(f"Using '{trained.name}', a finished run of {_budget_of(trained)}.")
         skipped.append("train")
     else:
-        train(project=root, name=trained.name, resume=True, device=device)
+        poor_fits = train(project=root, name=trained.name, resume=True, device=device).poor_fits
     name = trained.name
     if not trained.finished:
-        return RunResult(root, name, False, skipped, trained.model_path, None, None)
+        return RunResult(root, name, False, skipped, trained.model_path, None, None, poor_fits)
 
     common: dict[str, Any] = {"project": root, "run": name, "device": device}
     crop = [root / CROP] if (root / CROP).is_file() else []
@@ -93,7 +96,7 @@ def run(
         trained, opened.exports_folder / f"{name}.glb", partial(export_mesh, **common), crop, with_preview=True
     )
     skipped += ["render"] * video_kept + ["export-mesh"] * mesh_kept
-    return RunResult(root, name, True, skipped, trained.model_path, video, mesh)
+    return RunResult(root, name, True, skipped, trained.model_path, video, mesh, poor_fits)
 
 
 def check_training(time: str | float | None, steps: int | None, holdout: int | None, device: str) -> Budget | None:

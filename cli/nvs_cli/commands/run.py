@@ -7,6 +7,7 @@ import nvs
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
+from nvs_cli.text import poor_fit_lines
 
 if TYPE_CHECKING:
     from nvs.api.run import RunResult
@@ -62,4 +63,4 @@ def conclude_run(result: "RunResult", as_json: bool, more: Sequence[str] = ()) -
         ]
     path = "spiral" if result.finished else "orbit"
     then = [suggestion("render", "--path", path, project=result.project, run=result.run)]
-    conclude(result, as_json, [*lines, *more], then, finished=result.finished)
+    conclude(result, as_json, [*lines, *more, *poor_fit_lines(result.poor_fits)], then, finished=result.finished)
