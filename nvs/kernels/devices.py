@@ -1,13 +1,13 @@
-"""Choosing the device to compute on, and making sure that a GPU gives the CPU's results before it is trusted."""
+"""Choosing the device to compute on. A GPU is taken only if the kernels that are needed pass their self-test on it."""
 
-import hashlib
+import ctypes
+import os
+import platform
 import re
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib import metadata
-from pathlib import Path
 
 import torch
 
@@ -15,11 +15,14 @@ from nvs import progress
 from nvs.errors import NvsError
 from nvs.kernels.field_trial import run_field_trial
 from nvs.kernels.fusion_trial import run_fusion_trial
-from nvs.kernels.trial import disagreement, run_trial
+from nvs.kernels.selftest import Trial, find_fault, triton_version
+from nvs.kernels.trial import run_trial
+
+MODEL_KERNELS = "splats", "fields"  # the groups of kernels, of which a model needs one
 
 _CPU = torch.device("cpu")
 _OLDEST_TRITON = (3, 6)
-_Trial = Callable[[torch.device], dict[str, torch.Tensor]]
+_DRIVER_BYTES = 256 << 20  # left free under the cap, for kernels and libraries that load later
 
 
 @dataclass(frozen=True)
@@ -35,20 +38,21 @@ class MachineReport:
     torch_version: str
     triton_version: str | None
     gpus: list[Gpu]
-    gpu_in_use: bool  # whether `--device auto` takes a GPU
-    why_no_gpu: str | None  # a sentence, if it does not
+    gpu_in_use: bool  # whether `--device auto` takes a GPU, for splats, for fields or for both
+    why_no_gpu: str | None  # sentences, unless it does so for both
 
 
-def choose_device(name: str) -> torch.device:
-    """`name` is auto, cpu, cuda or cuda:N. A GPU comes back with its kernels for splats compiled and loaded."""
+def choose_device(name: str, kernels: Iterable[str] = MODEL_KERNELS) -> torch.device:
+    """`name` is auto, cpu, cuda or cuda:N. A GPU comes back with those groups of kernels compiled and tested."""
     parts = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", str(name))
     if parts is None:
         raise NvsError(f"There is no device called {name!r}. Choose auto, cpu, cuda or cuda:N.")
-    if parts[0] == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if parts[0] == "cpu" or (name == "auto" and not torch.cuda.is_available() and _nvidia_card() is None):
         return _CPU
     index = None if parts[1] is None else int(parts[1])
-    obstacle = _obstacle(index)
+    obstacle = _obstacle(index, kernels)
     if obstacle is None:
+        _forbid_spilling(_gpu(index))
         return _gpu(index)
     if name != "auto":
         raise NvsError(f"Cannot use {name}. {obstacle} To go on without it, use --device cpu.")
@@ -56,13 +60,22 @@ def choose_device(name: str) -> torch.device:
     return _CPU
 
 
+def fusion_device(device: torch.device) -> torch.device:
+    """Where to fuse depth maps that are on `device`: there, unless that is a GPU on which the fusion kernel fails."""
+    if device.type == "cuda" and (fault := _fault("depth fusion", device)):
+        progress.note(f"Fusing depth on the CPU. {fault}")
+        return _CPU
+    return device
+
+
 def describe_machine() -> MachineReport:
     """Quick without a GPU. With one, this counts as a use of it, so the first call compiles and checks the kernels."""
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
     gpus = [Gpu(f"cuda:{index}", card.name, card.total_memory) for index, card in enumerate(cards)]
-    obstacle = _obstacle(None)
+    obstacles = [_obstacle(None, [group]) for group in MODEL_KERNELS]
+    why = " ".join(dict.fromkeys(filter(None, obstacles))) or None
     return MachineReport(
-        torch.get_num_threads(), str(torch.__version__), _triton_version(), gpus, obstacle is None, obstacle
+        torch.get_num_threads(), str(torch.__version__), triton_version(), gpus, None in obstacles, why
     )
 
 
@@ -70,70 +83,80 @@ def _gpu(index: int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
 
-def _obstacle(index: int | None) -> str | None:
-    """Why that GPU, or the current one, cannot be used."""
+def _obstacle(index: int | None, kernels: Iterable[str]) -> str | None:
+    """Why that GPU, or the current one, cannot be used for those groups of kernels."""
     if not torch.cuda.is_available():
-        if not torch.backends.cuda.is_built():
-            return "This PyTorch is built for the CPU alone; a GPU needs a CUDA or ROCm build."
-        return "PyTorch finds no GPU; if there is one, check its driver and CUDA_VISIBLE_DEVICES."
+        return _why_torch_finds_no_gpu()
     if index is not None and index >= torch.cuda.device_count():
         return f"The last GPU of this machine is cuda:{torch.cuda.device_count() - 1}."
-    version = _triton_version()
+    version = triton_version()
     if version is None or tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRITON:
-        return "The GPU kernels need Triton {}.{} or later, which is not installed.".format(*_OLDEST_TRITON)
-    return _try_kernels(_gpu(index))
+        remedy = (
+            "Install the version of triton-windows that goes with this PyTorch."
+            if sys.platform == "win32"
+            else "PyTorch's own builds for GPUs bring it, so install one of those again."
+        )
+        return "The GPU kernels need Triton {}.{} or later, which is not installed. {}".format(*_OLDEST_TRITON, remedy)
+    return next(filter(None, (_fault(group, _gpu(index)) for group in kernels)), None)
 
 
-def _triton_version() -> str | None:
-    """Without importing it, which is slow. ROCm builds of torch bring it under another name."""
-    for distribution in ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"):
-        with suppress(metadata.PackageNotFoundError):
-            return metadata.version(distribution)
-    return None
+def _why_torch_finds_no_gpu() -> str:
+    card, built = _nvidia_card(), torch.backends.cuda.is_built()
+    if card is None and built:
+        return "PyTorch finds no GPU; if there is one, check its driver and CUDA_VISIBLE_DEVICES."
+    if card is None:
+        return "This PyTorch is built for the CPU alone; a GPU needs a CUDA or ROCm build."
+    if built:
+        return (
+            f"This machine has a GPU ({card}), but PyTorch {torch.__version__} cannot use it. "
+            "Update the driver, or install a build of PyTorch for the CUDA version that nvidia-smi shows."
+        )
+    also = ", and triton-windows" if sys.platform == "win32" else ""
+    return (
+        f"This machine has a GPU ({card}), but this PyTorch is built for the CPU alone. "
+        f"Install a CUDA build of PyTorch in its place{also}, as the README of nvs shows."
+    )
 
 
 @cache
-def _try_kernels(device: torch.device) -> str | None:
-    """What is wrong with the kernels on `device`.
+def _nvidia_card() -> str | None:
+    """The name of the first card that NVIDIA's driver knows, unless the user has hidden all of them.
 
-    Those for splats run in every process, which shows that Triton still works. The comparison is made only once, and
-    after that the others are left to whoever needs them.
+    It is read through NVML, which comes with the driver, because a torch that cannot use a card does not see it either.
     """
-    trials: list[_Trial] = [partial(run_trial, geometry=geometry) for geometry in (False, True)]
-    others = [run_field_trial, run_fusion_trial]
-    try:
-        with progress.task("Compiling or loading the GPU kernels"):
-            results = [trial(device) for trial in trials]
-            certificate = _certificate(device)
-            if certificate is not None and certificate.exists():
-                return None
-            results += [trial(device) for trial in others]
-    except Exception as error:  # from the compiler, the C toolchain or the driver, with no base class in common
-        cause = (str(error).strip() or type(error).__name__).splitlines()
-        return (
-            f"The GPU kernels cannot run: {cause[0 if isinstance(error, RuntimeError) else -1].rstrip('.')}. "
-            "They need free GPU memory, a C compiler and Python's headers."
-        )
-    with progress.task("Checking the GPU against the CPU, this once"):
-        for trial, result in zip([*trials, *others], results, strict=True):
-            if fault := disagreement(result, trial(_CPU)):
-                return f"Its results are not the CPU's: {fault}. Another version of Triton or the driver may help."
-    if certificate is not None:
-        with suppress(OSError):
-            certificate.parent.mkdir(parents=True, exist_ok=True)
-            certificate.touch()
-    return None
-
-
-def _certificate(device: torch.device) -> Path | None:
-    """An empty file that exists once this card has passed with this software."""
-    from nvs.kernels.cache import cache_folder  # imports Numba
-
-    folder = cache_folder()  # named after the formulas and the CPU's kernels
-    if folder is None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
-    here = Path(__file__).parent
-    digest = hashlib.sha256(f"{torch.cuda.get_device_name(device)} {torch.__version__} {_triton_version()}".encode())
-    for source in sorted([*here.glob("*.py"), *here.glob("gpu/*.py")]):
-        digest.update(source.read_bytes())
-    return folder / f"gpu-passed-{digest.hexdigest()[:16]}"
+    try:
+        nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+    except OSError:
+        return None
+    if nvml.nvmlInit_v2():  # each call returns 0 if it succeeds
+        return None
+    card, name = ctypes.c_void_p(), ctypes.create_string_buffer(96)
+    failed = nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(card)) or nvml.nvmlDeviceGetName(card, name, len(name))
+    nvml.nvmlShutdown()
+    return None if failed else name.value.decode(errors="replace")
+
+
+@cache
+def _fault(group: str, device: torch.device) -> str | None:
+    trials: dict[str, list[Trial]] = {
+        "splats": [partial(run_trial, geometry=geometry) for geometry in (False, True)],
+        "fields": [partial(run_field_trial, networks=())],  # nvs.kernels.mlp tests each network that is used
+        "depth fusion": [run_fusion_trial],
+    }
+    return find_fault(group, device, *trials[group])
+
+
+@cache
+def _forbid_spilling(device: torch.device) -> None:
+    """Cap torch's allocator at the GPU memory that is free now, on Windows and in WSL.
+
+    There the driver meets requests beyond that from the machine's RAM. Training would then slow to a crawl, and never
+    get the out-of-memory error at which it shrinks its model or its batches.
+    """
+    if sys.platform == "win32" or "microsoft" in platform.release().lower():
+        free, total = torch.cuda.mem_get_info(device)
+        room = max(free - _DRIVER_BYTES, free // 2) + torch.cuda.memory_reserved(device)
+        fraction = min(room / total, torch.cuda.get_per_process_memory_fraction(device))
+        torch.cuda.set_per_process_memory_fraction(fraction, device)

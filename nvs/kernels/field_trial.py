@@ -1,36 +1,22 @@
 """Small fixed inputs sent through every field kernel: that compiles them, and lets two devices be compared."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from nvs.kernels.adam import sparse_adam_step
 from nvs.kernels.compositing import distortion_loss, ray_sums, ray_weights
-from nvs.kernels.field_layout import FEATURES, grid_levels, weight_count
+from nvs.kernels.field_layout import FEATURES, grid_levels
 from nvs.kernels.hash_grid import grid_features
 from nvs.kernels.histograms import interlevel_loss, resample
 from nvs.kernels.marching import clearance_of, march
-from nvs.kernels.mlp import mlp
+from nvs.kernels.mlp import mlp, network_trial
+from nvs.kernels.selftest import Draws, both_passes
 
 Network = tuple[tuple[int, ...], bool]  # an MLP's widths, and whether it is `mixed`. A GPU compiles each apart.
 
 NETWORKS: tuple[Network, ...] = (((32, 64, 16), True), ((32, 64, 64, 16), True), ((16, 16, 16), True))
-
-
-class Draws:
-    """Random inputs that are the same on every device. Each is a multiple of 1/1024."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._generator = torch.Generator().manual_seed(0)
-
-    def uniform(self, *shape: int) -> Tensor:
-        return (torch.randint(1024, shape, generator=self._generator, device="cpu") / 1024).to(self.device)
-
-    def signs(self, *shape: int) -> Tensor:
-        """-1, 0 or 1, mostly 0."""
-        return ((self.uniform(*shape) - 0.5) * 2.6).trunc()
 
 
 def run_field_trial(device: torch.device, networks: Iterable[Network] = NETWORKS, rays: int = 21) -> dict[str, Tensor]:
@@ -42,16 +28,9 @@ def run_field_trial(device: torch.device, networks: Iterable[Network] = NETWORKS
         starts, samples = results["list of starts"], len(results["list of rays"])
         results |= _hash_grid(draws, samples) | _compositing(draws, starts, samples) | _histograms(draws, rays)
         for network in networks:
-            results |= _mlp(draws, samples, network)
+            results |= network_trial(mlp, draws, samples, *network)
     results |= _adam(draws, samples)
     return {name: values.detach().cpu() for name, values in results.items()}
-
-
-def _both_passes(draws: Draws, name: str, function: Callable[..., Tensor], **variables: Tensor) -> dict[str, Tensor]:
-    result = function(*(values.requires_grad_() for values in variables.values()))
-    slopes = draws.signs(*result.shape) if result.dim() else torch.ones_like(result)
-    gradients = torch.autograd.grad(result, list(variables.values()), slopes)
-    return {name: result} | {f"gradient of the {name} by its {k}": g for k, g in zip(variables, gradients, strict=True)}
 
 
 def _marching(draws: Draws, rays: int) -> dict[str, Tensor]:
@@ -66,7 +45,7 @@ def _marching(draws: Draws, rays: int) -> dict[str, Tensor]:
 def _hash_grid(draws: Draws, samples: int) -> dict[str, Tensor]:
     levels, entries = grid_levels((2, 8, 32, 128), 1024)
     levels, footprints = levels.to(draws.device), draws.uniform(samples) / 16
-    return _both_passes(
+    return both_passes(
         draws,
         "hash grid",
         lambda table, points: grid_features(table, levels, points, footprints),
@@ -75,34 +54,20 @@ def _hash_grid(draws: Draws, samples: int) -> dict[str, Tensor]:
     )
 
 
-def _mlp(draws: Draws, samples: int, network: Network) -> dict[str, Tensor]:
-    """Small whole numbers are exact in bfloat16, so devices that have it and devices that do not must agree."""
-    widths, mixed = network
-    return _both_passes(
-        draws,
-        f"{'mixed' if mixed else 'float32'} MLP {'-'.join(map(str, widths))}",
-        lambda inputs, weights: mlp(inputs, weights, widths, widths[-1] - 1, mixed=mixed),
-        inputs=draws.signs(samples, widths[0]),
-        weights=draws.signs(weight_count(widths)),
-    )
-
-
 def _compositing(draws: Draws, starts: Tensor, samples: int) -> dict[str, Tensor]:
     alphas, values, widths = draws.uniform(samples), draws.uniform(samples, 3), draws.uniform(samples) / 16
     middles = torch.arange(samples, device=draws.device) / samples
     return (
-        _both_passes(draws, "blending", lambda alphas: ray_weights(alphas, starts), alphas=alphas)
-        | _both_passes(
-            draws, "ray sum", lambda *both: ray_sums(both[0], both[1], starts), weights=alphas, values=values
-        )
-        | _both_passes(draws, "distortion", lambda own: distortion_loss(own, middles, widths, starts), weights=alphas)
+        both_passes(draws, "blending", lambda alphas: ray_weights(alphas, starts), alphas=alphas)
+        | both_passes(draws, "ray sum", lambda *both: ray_sums(both[0], both[1], starts), weights=alphas, values=values)
+        | both_passes(draws, "distortion", lambda own: distortion_loss(own, middles, widths, starts), weights=alphas)
     )
 
 
 def _histograms(draws: Draws, rays: int) -> dict[str, Tensor]:
     edges, weights = (draws.uniform(rays, 20) + 0.5).cumsum(1) * 2, draws.uniform(rays, 19)
     fences, bounds = (draws.uniform(rays, 41) + 0.5).cumsum(1), draws.uniform(rays, 40) / 4
-    return {"resampling": resample(fences, bounds, 19, draws.uniform(rays), 0.01)} | _both_passes(
+    return {"resampling": resample(fences, bounds, 19, draws.uniform(rays), 0.01)} | both_passes(
         draws, "interlevel loss", lambda bounds: interlevel_loss(edges, weights, fences, bounds), proposal=bounds
     )
 

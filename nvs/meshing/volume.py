@@ -8,6 +8,7 @@ import torch
 from scipy.ndimage import maximum_filter
 
 from nvs import progress
+from nvs.kernels.devices import fusion_device
 from nvs.kernels.fusion import fuse_depth
 from nvs.kernels.volume_layout import SIDE as BLOCK
 from nvs.kernels.volume_layout import VOXELS
@@ -57,8 +58,10 @@ def fuse(maps: Sequence[DepthMap], blocks: np.ndarray, truncation: float, step: 
     """
     corners, stretch = maps[0].on_device(blocks * BLOCK).contiguous(), maps[0].on_device(np.array([step] * 3 + [1]))
     centres = (corners.T + (BLOCK - 1) / 2) * step
-    totals = corners.new_zeros((len(blocks), 2, VOXELS))
+    device = fusion_device(corners.device)
+    totals = corners.new_zeros((len(blocks), 2, VOXELS), device=device)
     for each in progress.track("Fusing depth", maps):
         in_view = each.may_see(centres, step * BLOCK * 3**0.5 / 2).nonzero()[:, 0]
-        fuse_depth(totals, corners, in_view, each.projection() * stretch, each.depth, each.trust, truncation)
+        inputs = corners, in_view, each.projection() * stretch, each.depth, each.trust
+        fuse_depth(totals, *(part.to(device) for part in inputs), truncation=truncation)
     return Volume(blocks, (totals[:, 0] / totals[:, 1]).view(-1, BLOCK, BLOCK, BLOCK).cpu().numpy(), truncation)

@@ -7,11 +7,12 @@ import torch
 from nvs.kernels.adam import sparse_adam_step
 from nvs.kernels.compositing import distortion_loss, ray_sums, ray_weights
 from nvs.kernels.field_layout import FEATURES, grid_levels, weight_count
-from nvs.kernels.field_trial import NETWORKS, Draws, run_field_trial
+from nvs.kernels.field_trial import NETWORKS, run_field_trial
 from nvs.kernels.hash_grid import grid_features
 from nvs.kernels.histograms import interlevel_loss, resample
 from nvs.kernels.marching import clearance_of, march
-from nvs.kernels.mlp import mlp
+from nvs.kernels.mlp import mlp, network_fault
+from nvs.kernels.selftest import Draws
 from nvs.kernels.trial import differences
 from nvs.models.methods import make_method
 from nvs.training.steps import plan_batch, take_steps
@@ -26,9 +27,11 @@ def compare_with_twins(device):
         comparisons.compare_hash_grid(device, count, count)
     comparisons.compare_broken_points(device)
     comparisons.compare_picture_level(device)
-    for widths in (*(widths for widths, _ in NETWORKS), (48, 32, 64)):
+    for widths in (*(widths for widths, _ in NETWORKS), (48, 32, 64), (48, 64, 64, 16)):
         # In float32 a single ReLU that rounding switches would fail, so those have few rows.
         for count, outputs, mixed in ((1, 1, False), (130, widths[-1], False), (5001, 3, True)):
+            fault = device.type != "cpu" and network_fault(device, widths, mixed)
+            assert not fault, fault  # or the comparison would see torch's products in place of the kernel
             comparisons.compare_mlp(device, count, widths, outputs, mixed)
     for seed in range(3):
         comparisons.compare_marching(device, seed, 700)

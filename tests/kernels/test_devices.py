@@ -1,3 +1,6 @@
+import ctypes
+import sys
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
@@ -5,12 +8,12 @@ import torch
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.kernels import cache, devices
+from nvs.kernels import cache, devices, mlp, selftest
 from nvs.kernels.field_trial import run_field_trial
 from nvs.kernels.fusion_trial import run_fusion_trial
 from nvs.kernels.trial import run_trial
 
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
 class Notes(progress.Reporter):
@@ -21,14 +24,29 @@ class Notes(progress.Reporter):
         self.texts.append(text)
 
 
+def start_anew():
+    """Forget what a process finds out only once."""
+    for function in (devices._fault, devices._nvidia_card, devices._forbid_spilling, mlp.network_fault):
+        function.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def _new_process(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    start_anew()
+    yield
+    start_anew()
+
+
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """Two pretended GPUs, whose results are the CPU's after `spoil`, or for fields `spoil_fields`."""
+    """Two pretended GPUs, whose results are the CPU's after `spoil`, `spoil_fields` or `spoil_fusion`."""
     truth = {geometry: run_trial(CPU, geometry=geometry) for geometry in (False, True)}
-    state = SimpleNamespace(card="Card", triton="3.6.0", spoil=dict, spoil_fields=dict, trials=[])
-    field_truth = run_field_trial(CPU)
+    state = SimpleNamespace(card="Card", triton="3.6.0", spoil=dict, spoil_fields=dict, spoil_fusion=dict, trials=[])
+    state.fraction = 1.0
+    field_truth, fusion_truth = run_field_trial(CPU, ()), run_fusion_trial(CPU)
 
-    def field_trial(device):
+    def field_trial(device, networks):
         state.trials.append(f"fields on {device}")
         return field_truth if device == CPU else state.spoil_fields(field_truth)
 
@@ -36,7 +54,14 @@ def machine(monkeypatch, tmp_path):
         state.trials.append(str(device))
         return truth[geometry] if device == CPU else state.spoil(truth[geometry])
 
+    def fusion_trial(device):
+        return fusion_truth if device == CPU else state.spoil_fusion(fusion_truth)
+
     pretended = {
+        "mem_get_info": lambda _: (6 << 30, 8 << 30),
+        "memory_reserved": lambda _: 1 << 30,
+        "get_per_process_memory_fraction": lambda _: state.fraction,
+        "set_per_process_memory_fraction": lambda fraction, _: setattr(state, "fraction", fraction),
         "is_available": lambda: True,
         "device_count": lambda: 2,
         "current_device": lambda: 0,
@@ -47,12 +72,11 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, name, function)
     monkeypatch.setattr(devices, "run_trial", trial)
     monkeypatch.setattr(devices, "run_field_trial", field_trial)
-    monkeypatch.setattr(devices, "run_fusion_trial", lambda device: run_fusion_trial(CPU))
-    monkeypatch.setattr(devices, "_triton_version", lambda: state.triton)
+    monkeypatch.setattr(devices, "run_fusion_trial", fusion_trial)
+    for module in (devices, selftest):
+        monkeypatch.setattr(module, "triton_version", lambda: state.triton)
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
-    devices._try_kernels.cache_clear()
-    yield state
-    devices._try_kernels.cache_clear()
+    return state
 
 
 @pytest.mark.parametrize("name", ["", "gpu", "cuda:", "cuda:-1", "cuda:x", "cpu:0", "mps", "cpu\n", None, 0])
@@ -64,6 +88,7 @@ def test_a_bad_name_is_refused(name):
 def test_without_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(devices, "run_trial", None)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with progress.reporting_to(notes := Notes()):
         assert devices.choose_device("auto") == CPU
     assert notes.texts == []
@@ -86,11 +111,11 @@ def test_a_sound_gpu_is_taken(machine):
 
 def test_the_comparison_is_repeated_only_when_something_changes(machine):
     def compares_in_a_new_process():
-        devices._try_kernels.cache_clear()
+        start_anew()
         machine.trials.clear()
-        devices.choose_device("cuda")
+        devices.choose_device("cuda", ["splats"])
         assert "cuda:0" in machine.trials
-        assert ("fields on cuda:0" in machine.trials) == ("cpu" in machine.trials)  # or every start would load them
+        assert "fields on cuda:0" not in machine.trials
         return "cpu" in machine.trials
 
     assert compares_in_a_new_process()
@@ -124,7 +149,133 @@ def test_an_unsound_gpu_is_never_taken(machine, change, cause):
         assert devices.choose_device("auto") == CPU
     (note,) = notes.texts
     assert cause in note
-    devices._try_kernels.cache_clear()
+    start_anew()
     with pytest.raises(NvsError, match=cause):
         devices.choose_device("cuda")
     assert cause in devices.describe_machine().why_no_gpu
+
+
+def halved(results):
+    return {name: values / 2 for name, values in results.items()}
+
+
+@pytest.mark.parametrize("fault", [halved, no_compiler])
+@pytest.mark.parametrize(
+    ("spoilt", "failing"), [("spoil", "splats"), ("spoil_fields", "fields"), ("spoil_fusion", "depth fusion")]
+)
+def test_a_failure_takes_the_gpu_only_from_what_failed(machine, spoilt, failing, fault):
+    setattr(machine, spoilt, fault)
+    for _ in range(2):  # the second time, the others have passed before
+        start_anew()
+        with progress.reporting_to(notes := Notes()):
+            chosen = {group: devices.choose_device("auto", [group]) for group in ("splats", "fields")}
+            chosen["depth fusion"] = devices.fusion_device(GPU)
+        assert chosen == dict.fromkeys(chosen, GPU) | {failing: CPU}
+        (note,) = notes.texts
+        assert f"for {failing}" in note
+    assert devices.describe_machine().gpu_in_use
+
+
+def test_each_network_is_compared_once_and_a_failed_one_is_left_to_torch(machine, monkeypatch):
+    """`meta` stands for the GPU, on which the kernel of a 48-wide network is wrong."""
+    compared, launched = [], []
+
+    def trial(function, draws, rows, widths, mixed):
+        compared.extend([(widths[0], mixed)] * (draws.device == CPU))
+        return {"output": torch.tensor(2.0 if draws.device != CPU and widths[0] == 48 else 1.0)}
+
+    monkeypatch.setattr(mlp, "network_trial", trial)
+    monkeypatch.setattr(mlp, "_fused", lambda inputs, *_, mixed: launched.append(inputs.shape[1]))
+    with progress.reporting_to(notes := Notes()):
+        for width, mixed in [(32, True), (48, True), (32, False)] * 2:
+            inputs, weights = torch.empty(5, width, device="meta"), torch.empty(width * 16, device="meta")
+            mlp.mlp(inputs, weights, (width, 16), 3, mixed=mixed)
+    assert compared == [(32, True), (48, True), (32, False)]
+    assert launched == [32] * 4
+    (note,) = notes.texts
+    assert "MLP 48-16" in note
+
+
+@pytest.mark.parametrize("widths", [(16, 16), (48, 64, 64, 16)])
+def test_torchs_products_give_the_kernels_results(widths):
+    def unfused(*arguments, mixed):
+        return mlp._unfused(*arguments)
+
+    with torch.enable_grad():
+        ours, theirs = (mlp.network_trial(each, selftest.Draws(CPU), 70, widths, True) for each in (unfused, mlp.mlp))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert all(values.any() for values in ours.values())
+
+
+def test_a_self_test_runs_inside_inference_mode(machine):
+    def trial(_):
+        return mlp.network_trial(mlp.mlp, selftest.Draws(CPU), 9, (16, 16), True)
+
+    with torch.inference_mode():
+        assert selftest.find_fault("a network", GPU, trial) is None
+
+
+def install_driver(monkeypatch, cards):
+    def get_name(card, buffer, size):
+        buffer.value = cards[0]
+        return 0
+
+    nvml = SimpleNamespace(
+        nvmlInit_v2=lambda: 0,
+        nvmlDeviceGetHandleByIndex_v2=lambda index, _: 0 if index < len(cards) else 2,
+        nvmlDeviceGetName=get_name,
+        nvmlShutdown=lambda: 0,
+    )
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: nvml)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.mark.parametrize(
+    ("system", "built", "remedy"),
+    [("linux", False, "CUDA build"), ("win32", False, "triton-windows"), ("linux", True, "Update the driver")],
+)
+def test_a_card_that_torch_cannot_use_is_named(monkeypatch, system, built, remedy):
+    install_driver(monkeypatch, [b"RTX 4070"])
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
+    monkeypatch.setattr(sys, "platform", system)
+    with progress.reporting_to(notes := Notes()):
+        assert devices.choose_device("auto") == devices.choose_device("cpu") == CPU
+    (note,) = notes.texts
+    assert "RTX 4070" in note
+    assert remedy in note
+
+
+@pytest.mark.parametrize(("cards", "visible"), [([], "0"), ([b"RTX 4070"], ""), ([b"RTX 4070"], "-1")])
+def test_nothing_is_said_of_a_driver_without_cards_or_of_hidden_cards(monkeypatch, cards, visible):
+    install_driver(monkeypatch, cards)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with progress.reporting_to(notes := Notes()):
+        assert devices.choose_device("auto") == CPU
+    assert notes.texts == []
+
+
+def test_triton_is_found_under_its_name_for_windows(monkeypatch):
+    def version(name):
+        if name != "triton-windows":
+            raise metadata.PackageNotFoundError(name)
+        return "3.6.0.post26"
+
+    monkeypatch.setattr(metadata, "version", version)
+    assert selftest.triton_version() == "3.6.0.post26"
+
+
+@pytest.mark.parametrize(
+    ("system", "release", "before", "after"),
+    [
+        ("win32", "11", 1.0, 6.75 / 8),
+        ("linux", "6.6.87.2-microsoft-standard-WSL2", 1.0, 6.75 / 8),
+        ("win32", "11", 0.5, 0.5),
+        ("linux", "6.8.0-generic", 1.0, 1.0),
+    ],
+)
+def test_gpu_memory_is_capped_where_it_would_spill_into_ram(machine, monkeypatch, system, release, before, after):
+    machine.fraction = before
+    monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr(devices.platform, "release", lambda: release)
+    assert devices.choose_device("cuda", []) == GPU
+    assert machine.fraction == after

@@ -5,7 +5,9 @@ become constants. Their arguments may be annotated with int, float, tl.constexpr
 """
 
 import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from types import FunctionType
 from typing import Annotated, Any
@@ -17,6 +19,7 @@ from torch import Tensor
 
 from nvs.kernels.formulas.binding import Binder
 from nvs.kernels.gpu import operations
+from nvs.kernels.gpu.cache import CheckedCache
 
 Pointer = Any  # to a tensor's elements, or a block of such pointers
 # The same, but Triton is not told whether it lies on a multiple of 16 bytes. So it gives neighbouring elements to
@@ -42,6 +45,42 @@ def _constant(value: Any) -> Any:
 _bind = Binder(_jit, operations, _constant, {"tl": tl, **_ANNOTATIONS})
 
 
+@contextmanager
+def _compiler_settings() -> Iterator[None]:
+    """Triton has only process-wide settings for these, so they hold just while it compiles a kernel of nvs.
+
+    DISABLE_MMA_V3 keeps Hopper to the mma.sync instructions of earlier cards. With its own wgmma, ptxas 12.8 builds
+    matrix descriptors from registers that were never written, in the MLPs that have a width of 48.
+    """
+    theirs = os.environ.get("DISABLE_MMA_V3")
+    os.environ["DISABLE_MMA_V3"] = "1"
+    try:
+        with triton.knobs.cache.scope():
+            triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or CheckedCache
+            yield
+    finally:
+        if theirs is None:
+            del os.environ["DISABLE_MMA_V3"]
+        else:
+            os.environ["DISABLE_MMA_V3"] = theirs
+
+
+def _compile_under_settings(function: Any) -> None:
+    """Wrap the method that Triton calls for each new variant of a kernel, so that other launches pay nothing."""
+    compile_variant = function._do_compile
+
+    def compile_and_load(*arguments: Any) -> Any:
+        with _compiler_settings():
+            variant, only_compile = compile_variant(*arguments), arguments[-1]
+            if variant is not None and not only_compile:
+                variant._init_handles()  # some versions build a launcher here, through the cache
+        return variant
+
+    function._do_compile = compile_and_load
+    with _compiler_settings():
+        triton.runtime.driver.active.get_current_target()  # on first use the driver builds a module through the cache
+
+
 class Kernel:
     """Call it with the function's arguments, of which the first is a tensor, and then `programs=` their number."""
 
@@ -56,7 +95,10 @@ class Kernel:
     @cached_property
     def compiled(self) -> Any:
         """Bound on first use, when all that the function calls has been defined."""
-        return _bind(self._function)
+        function = _bind(self._function)
+        if not triton.knobs.runtime.interpret:
+            _compile_under_settings(function)
+        return function
 
     def __call__(self, *arguments: Any, programs: int) -> None:
         if programs:

@@ -4,6 +4,7 @@ Only the driver is replaced. The kernels are launched by the real code, so Trito
 """
 
 import math
+import os
 import re
 import subprocess
 import tempfile
@@ -31,10 +32,11 @@ from nvs.kernels.hash_grid import grid_features
 from nvs.kernels.histograms import interlevel_loss, resample
 from nvs.kernels.loss import photometric_loss
 from nvs.kernels.marching import march
-from nvs.kernels.mlp import mlp
+from nvs.kernels.mlp import mlp, network_trial
 from nvs.kernels.projection import project_splats
 from nvs.kernels.rasteriser import rasterise
 from nvs.kernels.selection import select_splats
+from nvs.kernels.selftest import Draws
 from nvs.kernels.splat_layout import BLOCK, ROWS, Lens
 from nvs.kernels.trial import run_trial
 
@@ -48,6 +50,7 @@ SHARED_BYTES = {
     "sm_90": 227 << 10,
     "gfx942": 64 << 10,
 }  # a kernel that wants more cannot be launched
+_CPU = torch.device("cpu")
 _FLOAT32_NETWORKS = (((32, 64, 16), False),)
 
 
@@ -59,6 +62,7 @@ class Variant:
     uses_float64: bool
     shared_bytes: int
     matrix_types: frozenset[str]  # of the factors in its instructions for tensor cores
+    uses_wgmma: bool = False  # Hopper's own such instructions
 
 
 def compile_launches(target, work):
@@ -85,9 +89,9 @@ def compile_launches(target, work):
 
 def trials():
     for geometry in (False, True):
-        run_trial(torch.device("cpu"), geometry=geometry)
-    run_fusion_trial(torch.device("cpu"))
-    run_field_trial(torch.device("cpu"), (*NETWORKS, *_FLOAT32_NETWORKS))
+        run_trial(_CPU, geometry=geometry)
+    run_fusion_trial(_CPU)
+    run_field_trial(_CPU, (*NETWORKS, *_FLOAT32_NETWORKS))
 
 
 def other_work():
@@ -150,20 +154,72 @@ def variants_of_a_faulty_kernel(target):
     return [describe(compiled) for compiled in launched.values()]
 
 
+def machine_code_of_48_wide_mlps():
+    """The SASS of both passes of nerf-w's colour head for Hopper, with what else is known of them."""
+    launched = compile_launches("sm_90", lambda: network_trial(mlp, Draws(_CPU), 1, (48, 64, 64, 16), True))
+    return [(describe(kernel), _disassembled(kernel)) for kernel in launched.values()]
+
+
+@triton.jit
+def _someone_elses_product(matrix):
+    places = matrix + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    tl.store(places, tl.dot(tl.load(places), tl.load(places)))
+
+
+def another_program_after_nvs():
+    """A kernel that is not nvs's, compiled for Hopper after one that is; and the settings that are left behind."""
+    _compile_a_small_kernel()
+    launched = compile_launches("sm_90", lambda: _someone_elses_product[1,](torch.zeros(64, 64, dtype=torch.bfloat16)))
+    (theirs,) = launched.values()
+    return describe(theirs), os.environ.get("DISABLE_MMA_V3"), triton.knobs.cache.manager_class
+
+
+def _compile_a_small_kernel():
+    def clear(values: Pointer):
+        tl.store(values, 0.0)
+
+    (kernel,) = compile_launches("sm_90", lambda: Kernel(clear, warps=1)(torch.zeros(1), programs=1)).values()
+    return kernel
+
+
+def compile_through_the_cache(folder, disk_is_full=False):
+    """As a new process would. Returns the machine code, and whether it came from the cache."""
+    hits, replace = [], os.replace
+
+    def replace_if_there_is_room(source, target):
+        if disk_is_full and Path(target).is_relative_to(folder):
+            raise OSError("No space left on device")
+        replace(source, target)
+
+    with (
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(folder)),
+        mock.patch.object(triton.knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit)),
+        mock.patch.object(os, "replace", replace_if_there_is_room),
+    ):
+        return _compile_a_small_kernel().asm["cubin"], *hits
+
+
 def describe(kernel):
     if "amdgcn" in kernel.asm:
         code = kernel.asm["amdgcn"]
         registers, spilled = (_figure(rf"\.{key}:\s+", code) for key in ("vgpr_count", "private_segment_fixed_size"))
         types = frozenset(re.findall(r"v_mfma_f32_\d+x\d+x\d+_?(bf16|f32)", code))
         return Variant(kernel.name, registers, spilled, "_f64" in code, kernel.metadata.shared, types)
+    usage = _read_binary(kernel, triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage")
+    code, registers, spilled = kernel.asm["ptx"], _figure("REG:", usage), _figure("STACK:", usage)
+    types = frozenset(re.findall(r"mma\S*\.f32\.(bf16|tf32)", code))
+    return Variant(kernel.name, registers, spilled, ".f64" in code, kernel.metadata.shared, types, "wgmma" in code)
+
+
+def _disassembled(kernel):
+    return _read_binary(kernel, triton.knobs.nvidia.nvdisasm.path)
+
+
+def _read_binary(kernel, *command):
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
         binary.write_bytes(kernel.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary]
-        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    code, registers, spilled = kernel.asm["ptx"], _figure("REG:", usage), _figure("STACK:", usage)
-    types = frozenset(re.findall(r"mma\S*\.f32\.(bf16|tf32)", code))
-    return Variant(kernel.name, registers, spilled, ".f64" in code, kernel.metadata.shared, types)
+        return subprocess.run([*command, binary], check=True, capture_output=True, text=True).stdout
 
 
 def _figure(label, text):

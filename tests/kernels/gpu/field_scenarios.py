@@ -7,6 +7,8 @@ from unittest import mock
 import numpy as np
 import torch
 
+from nvs.kernels import mlp as networks
+from nvs.kernels import selftest
 from nvs.kernels.field_trial import run_field_trial
 from nvs.kernels.mlp import mlp
 from nvs.models.fields import composition, heads, occupancy
@@ -27,6 +29,26 @@ _RAYS = 16
 def trial():
     with gpu_kernels():
         return {name: values.numpy() for name, values in run_field_trial(torch.device("cpu")).items()}
+
+
+def fault_of_a_network(widths, spoil_backward):
+    """What its self-test finds, with the interpreter as the GPU. The gradient by the weights may be made wrong."""
+    from nvs.kernels.gpu import mlp as kernels
+
+    def backward(*arguments, right=kernels.mlp_backward):
+        d_inputs, d_weights = right(*arguments)
+        return d_inputs, d_weights.roll(1) if spoil_backward else d_weights
+
+    def trial(function, draws, *arguments, real=networks.network_trial):
+        with gpu_kernels() if draws.device.type == "cuda" else nullcontext():
+            return real(function, selftest.Draws(torch.device("cpu")), *arguments)
+
+    with (
+        mock.patch.multiple(networks, network_trial=trial, _SELF_TEST_ROWS=70),
+        mock.patch.object(kernels, "mlp_backward", backward),
+        mock.patch.object(selftest, "_certificate", lambda *_: None),
+    ):
+        return networks.network_fault.__wrapped__(torch.device("cuda", 0), widths, True)
 
 
 @contextmanager

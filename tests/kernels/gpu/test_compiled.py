@@ -46,3 +46,37 @@ def test_float64_and_spills_are_noticed(compiler_workers):
     (faulty,) = compiler_workers.submit(ahead_of_time.variants_of_a_faulty_kernel, "sm_90").result()
     assert faulty.uses_float64
     assert faulty.spilled_bytes > 0
+
+
+def test_no_kernel_uses_the_instructions_that_ptxas_miscompiles_for_hopper(variants, compiler_workers):
+    assert not [variant.name for variant in variants["sm_90"].result() if variant.uses_wgmma]
+    passes = compiler_workers.submit(ahead_of_time.machine_code_of_48_wide_mlps).result()
+    assert [variant.name for variant, _ in passes] == ["_mlp", "_mlp_backward"]
+    for variant, code in passes:
+        assert "HMMA" in code
+        assert "GMMA" not in code
+        assert variant.spilled_bytes <= SPILLS.get(variant.name, 0)
+
+
+def test_other_triton_programs_are_compiled_as_before(compiler_workers):
+    theirs, *settings = compiler_workers.submit(ahead_of_time.another_program_after_nvs).result()
+    assert theirs.uses_wgmma
+    assert settings == [None, None]
+
+
+@pytest.mark.parametrize("pattern", ["*.cubin", "clear.json", "__grp__*.json"])
+def test_a_truncated_file_in_tritons_cache_is_compiled_again(compiler_workers, tmp_path, pattern):
+    def compile_it():
+        return compiler_workers.submit(ahead_of_time.compile_through_the_cache, tmp_path).result()
+
+    code, _ = compile_it()
+    (stored,) = tmp_path.rglob(pattern)
+    stored.write_bytes(stored.read_bytes()[:50])
+    assert [compile_it(), compile_it()] == [(code, False), (code, True)]
+
+
+def test_tritons_cache_need_not_be_writable(compiler_workers, tmp_path):
+    (tmp_path / "file").touch()
+    for folder, disk_is_full in ((tmp_path / "file" / "cache", False), (tmp_path / "full", True)):
+        code, _ = compiler_workers.submit(ahead_of_time.compile_through_the_cache, folder, disk_is_full).result()
+        assert code.startswith(b"\x7fELF")

@@ -79,6 +79,12 @@ def test_the_first_use_check_passes_with_room_to_spare(interpreter_worker):
     assert any(found.values())  # or the CPU's kernels ran both times
 
 
+def test_the_self_test_of_a_network_passes_its_kernel_and_catches_a_wrong_gradient(interpreter_worker):
+    assert interpreter_worker(scenarios.fault_of_a_network, (48, 64, 16), spoil_backward=False) is None
+    fault = interpreter_worker(scenarios.fault_of_a_network, (48, 64, 16), spoil_backward=True)
+    assert "the gradient of the mixed MLP 48-64-16 by its weights differs" in fault
+
+
 @pytest.mark.parametrize("sampler", ["OccupancySampler", "ProposalSampler"])
 def test_training_agrees_with_the_cpu(interpreter_worker, projects, sampler):
     used, losses, results = interpreter_worker(scenarios.short_training, projects[sampler], on_gpu=True)
