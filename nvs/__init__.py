@@ -4,10 +4,12 @@ Each command of `nvs` is the function of the same name here, and `load` gives a 
 They are imported on first use, since most load torch.
 """
 
+from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from nvs.errors import NvsError
+from nvs.errors import NvsError, explaining_memory
 from nvs.threads import configure_threads
 
 __version__ = "0.1.0"
@@ -58,7 +60,16 @@ else:  # hidden from type checkers, which would otherwise accept any misspelt na
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'nvs' has no attribute {name!r}")
-        return getattr(import_module(_HOMES.get(name, f"nvs.api.{name}")), name)
+        with explaining_memory():
+            value = getattr(import_module(_HOMES.get(name, f"nvs.api.{name}")), name)
+        return value if isinstance(value, type) else _public(value)
+
+    @cache
+    def _public(function: Callable[..., object]) -> Callable[..., object]:
+        """The function, raising NvsError when memory runs out in any library."""
+        wrapped = explaining_memory()(function)
+        wrapped.__module__ = __name__  # where pickle looks for it
+        return wrapped
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

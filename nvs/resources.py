@@ -23,14 +23,13 @@ _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 
 def free_host_memory() -> int:
-    """Bytes, within any container's limit. The ranks of a job that share this machine get a share each."""
-    if sys.platform == "linux":
-        free = min([1024 * _figures(_ROOT / "proc/meminfo")["MemAvailable:"], *_room_in_control_groups()])
-    else:
+    """Bytes, within any container's limit and `ulimit`. The ranks of a job on this machine get a share each."""
+    if sys.platform != "linux":
         import psutil
 
-        free = psutil.virtual_memory().available
-    return max(free, 0) // _local_ranks()
+        return psutil.virtual_memory().available // _local_ranks()
+    free = min([1024 * _figures(_ROOT / "proc/meminfo")["MemAvailable:"], *_room_in_control_groups()])
+    return max(0, min([free // _local_ranks(), *_room_under_ulimit()]))
 
 
 def free_memory(device: "torch.device") -> int:
@@ -105,6 +104,16 @@ def _room_in_control_groups() -> Iterator[int]:
             figures = _figures(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
             cached = sum(figures.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
             yield int(most) - int((folder / use).read_text()) + cached
+
+
+def _room_under_ulimit() -> Iterator[int]:
+    """Under the limits on this process's address space (`ulimit -v`) and on its data (`ulimit -d`)."""
+    import resource  # Windows has none
+
+    for limit, use in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            lines = (_ROOT / "proc/self/status").read_bytes().splitlines()
+            yield from (most - 1024 * int(line.split()[1]) for line in lines if line.startswith(use.encode()))
 
 
 def _figures(path: Path) -> dict[str, int]:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from nvs import resources
+from tests.cli.running import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
 
@@ -52,6 +53,24 @@ def test_free_memory_is_the_least_under_any_limit(tmp_path, monkeypatch, machine
     assert [resources.affordable_threads(4, free / share) for share in (0.1, 7, 100)] == [1, 3, 4]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert resources.free_host_memory() == free // 4
+
+
+UNDER_A_LIMIT = """
+import resource, sys
+from nvs.resources import free_host_memory
+resource.setrlimit(getattr(resource, sys.argv[1]), (1 << 28, 1 << 28))
+free = free_host_memory()
+bytes(free - (1 << 22))
+try:
+    bytes(free + (1 << 22))
+except MemoryError:
+    print("refused")
+"""
+
+
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_free_memory_is_what_ulimit_lets_the_process_take(limit):
+    assert run_python("-c", UNDER_A_LIMIT, limit)[0] == "refused\n"
 
 
 CPU1 = "sys/fs/cgroup/cpu"
