@@ -6,14 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
-from nvs.api.arguments import check_count, check_number
+from nvs.api.arguments import check_count, check_number, plain_arguments
 from nvs.api.conditions import lit, timed
 from nvs.api.loading import load_run
+from nvs.api.look_at import finite_array
 from nvs.api.subjects import Subject, check_one_subject
-from nvs.errors import NvsError
+from nvs.errors import NvsError, explaining_memory
 from nvs.formats.camera_path import MAX_SIDE
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import transform_poses
@@ -47,6 +48,8 @@ class Scene:
         """Carry a camera here from a posed input's own coordinates, or from the splat file's."""
         return camera.at(transform_poses(self._from_source, _checked(camera).pose))
 
+    @explaining_memory("render a smaller picture")
+    @plain_arguments(options=False)
     def render(
         self,
         camera: Camera,
@@ -62,7 +65,9 @@ class Scene:
         `time` is for a scene that moves. `appearance` and `blend` are as for `nvs.render`.
         """
         if background is not None:
-            red, green, blue = _numbers(background, (3,), "The background must be red, green and blue, from 0 to 1.")
+            red, green, blue = finite_array(
+                background, (3,), "The background must be red, green and blue, from 0 to 1."
+            )
             background = float(red), float(green), float(blue)
         viewpoints = timed([Viewpoint(_checked(camera), background=background)], self._model, time)
         (viewpoint,) = lit(viewpoints, self._run, self._model, appearance, blend)
@@ -74,6 +79,7 @@ class Scene:
         return Picture(rgb, alpha, _array(drawn.geometry.depth), _array(drawn.geometry.normal))
 
 
+@plain_arguments(options=False)
 def load(
     file: str | Path | None = None,
     *,
@@ -101,24 +107,14 @@ def _checked(camera: Camera) -> Camera:
         check_count("Each side of a camera's picture", side, 1, MAX_SIDE)
     for focal in (camera.fx, camera.fy):
         check_number("A camera's focal length", focal, 1e-3, 1e9)
-    _numbers((camera.cx, camera.cy), (2,), "A camera's cx and cy must be finite numbers.")
+    finite_array((camera.cx, camera.cy), (2,), "A camera's cx and cy must be finite numbers.")
     message = "A camera's pose must be a [4, 4] camera-to-world matrix of a rotation and a shift, with OpenGL axes."
-    pose = _numbers(camera.pose, (4, 4), message)
+    pose = finite_array(camera.pose, (4, 4), message)
     rotation = pose[:3, :3]
     if np.abs(rotation.T @ rotation - np.eye(3)).max() > 1e-2 or np.linalg.det(rotation) < 0 or pose[3, :3].any():
         raise NvsError(message)
     fx, fy, cx, cy = map(float, (camera.fx, camera.fy, camera.cx, camera.cy))
     return Camera(int(camera.width), int(camera.height), fx, fy, cx, cy, pose)
-
-
-def _numbers(values: ArrayLike, shape: tuple[int, ...], message: str) -> np.ndarray:
-    try:
-        array = np.asarray(values, np.float64)
-    except (TypeError, ValueError) as error:
-        raise NvsError(message) from error
-    if array.shape != shape or not np.isfinite(array).all():
-        raise NvsError(message)
-    return array
 
 
 def _array(values: Tensor) -> NDArray[np.float32]:

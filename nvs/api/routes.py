@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs import progress
 from nvs.api.arguments import check_choice, check_count, check_number
-from nvs.api.path_frames import file_to_scene
+from nvs.api.path_frames import file_to_scene, path_in_scene
 from nvs.api.subjects import Subject
 from nvs.errors import NvsError
-from nvs.formats.camera_path import FRAME_RATE, MAX_FRAMES, MAX_SIDE, RATES, frame_count, read_camera_path
+from nvs.formats.camera_path import FRAME_RATE, MAX_FRAMES, MAX_SIDE, RATES, CameraPath, frame_count, read_camera_path
 from nvs.geometry.keyframes import Keyframe, retimed
 from nvs.geometry.paths import reframed, typical_camera
 from nvs.models.interface import Viewpoint
+from nvs.project.path_references import reference_poses
 from nvs.project.views import View
 from nvs.rendering.flights import FLIGHTS, plan_flight
 from nvs.rendering.pictures import viewpoint_of
@@ -34,15 +34,13 @@ class Route:
     fps: float | None
     radius: float | None
     height: float | None
-    path_frame: str | Path
+    path_frame: str | Path | None
     dataparser: str | Path | None
 
     def __post_init__(self) -> None:
         if not self.is_file:
             check_choice("--path", self.path, [*FLIGHTS, *SPLITS, "FILE.json"])
         if self.size is not None:
-            if not isinstance(self.size, tuple | list) or len(self.size) != 2:
-                raise NvsError(f"The size must be a width and a height, such as (1280, 720), not {self.size!r}.")
             for side in self.size:
                 check_count("Each side of --size", side, 1, MAX_SIDE)
         if self.frames is not None:
@@ -64,8 +62,12 @@ class Route:
         return self.path.lower().endswith(".json")
 
     def file_to_scene(self, subject: Subject) -> np.ndarray:
-        photos = subject.poses[:, :3, 3] if subject.run else None
-        return file_to_scene(self.path_frame, self.dataparser, subject.from_source, photos)
+        return file_to_scene(self.path_frame, self.dataparser, subject)
+
+    def for_file(self, path: CameraPath, subject: Subject) -> CameraPath:
+        """A path in the scene's frame, as it is to be saved. The options describe it unless they describe an input."""
+        path = replace(path, references=reference_poses(subject.run.project) if subject.run else subject.references)
+        return path if self.is_file else path.transformed(np.linalg.inv(self.file_to_scene(subject)))
 
     def pace(self, usual_seconds: float, usual_fps: float, count: int | None) -> tuple[int, float]:
         """The number of frames, which is `count` if that is given, and how many are shown each second."""
@@ -117,10 +119,8 @@ def _flight(route: Route, subject: Subject, usual_fps: float) -> Shots:
 
 
 def _from_file(route: Route, subject: Subject, usual_fps: float | None) -> Shots:
-    path = read_camera_path(Path(route.path))
-    if not path.ours and route.dataparser is None and str(route.path_frame) == "project":
-        progress.note("This path is taken to be in the project frame. One from nerfstudio's viewer needs --dataparser.")
-    path = path.transformed(route.file_to_scene(subject))
+    file = Path(route.path)
+    path = path_in_scene(read_camera_path(file), file, route.path_frame, route.dataparser, subject)
     count, fps = route.pace(path.seconds, min(path.fps, usual_fps or path.fps), route.frames)
     size = route.size or (path.width, path.height)
     viewpoints = [Viewpoint(frame.camera(*size), frame.time) for frame in retimed(path.frames, count, loop=path.loop)]

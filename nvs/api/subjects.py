@@ -9,6 +9,7 @@ from nvs.errors import NvsError
 from nvs.kernels.devices import choose_device
 from nvs.models.interface import Model, Viewpoint
 from nvs.models.splats.opening import open_splat_file
+from nvs.project.path_references import FILE_PREFIX, photo_poses
 from nvs.project.runs import Run
 from nvs.rendering.flights import viewing_distance
 from nvs.rendering.pictures import viewpoint_of
@@ -20,17 +21,23 @@ class Subject:
     model: Model
     viewpoints: list[Viewpoint]  # from which it is known to look right
     from_source: np.ndarray  # [4, 4] from a posed input's or the file's own coordinates
+    references: dict[str, np.ndarray]  # poses [4, 4] by which a saved path finds its place in the scene
     run: Run | None = None
     known_distance: float | None = None
+    from_nerfstudio: bool = False  # whether it is a splat file in the frame that nerfstudio trained in
 
     @classmethod
     def of_run(cls, run: Run, model: Model) -> "Subject":
-        return cls(run.name, model, list(map(viewpoint_of, run.training_views)), run.project.source_to_project, run)
+        viewpoints = list(map(viewpoint_of, run.training_views))
+        return cls(run.name, model, viewpoints, run.project.source_to_project, photo_poses(run.project), run)
 
     @classmethod
     def of_file(cls, file: Path, device: str, up: str | None) -> "Subject":
         scene = open_splat_file(file, choose_device(device), up)
-        return cls(file.stem, scene.model, list(map(Viewpoint, scene.cameras)), scene.from_file, None, scene.distance)
+        viewpoints, axes = list(map(Viewpoint, scene.cameras)), {FILE_PREFIX + scene.digest: scene.from_file}
+        return cls(
+            file.stem, scene.model, viewpoints, scene.from_file, axes, None, scene.distance, scene.from_nerfstudio
+        )
 
     @property
     def poses(self) -> np.ndarray:

@@ -2,23 +2,36 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.files import read_json, write_json
 from nvs.geometry.keyframes import Keyframe, glide
-from nvs.geometry.poses import nearest_rotation, rigid
+from nvs.geometry.poses import nearest_rotation, rigid, transform_poses
 
 FRAME_RATE = 30
 MAX_SIDE = 8192
 MAX_FRAMES = 36_000
 RATES = (0.01, 1000)  # the fewest and the most frames a second
+MAX_REFERENCES = 12
+# What nerfstudio's tools apply to COLMAP's coordinates: now, and before they began to state it in transforms.json.
+APPLIED_TRANSFORMS = (
+    np.array([[1.0, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 0], [0, 0, 0, 1]]),
+    np.array([[0.0, 1, 0, 0], [1, 0, 0, 0], [0, 0, -1, 0], [0, 0, 0, 1]]),
+)
 
+_VIEWER_KEYS = {"smoothness_value", "default_transition_sec", "crop"}  # which a path written by a script lacks
+_OTHER_FILES = {  # by a key that only they have
+    "frames": "a dataset's transforms.json",
+    "transform": "a dataparser_transforms.json, which belongs to --dataparser",
+    "path": "a path from instant-ngp",
+}
 _MARK = {"generator": "nvs"}
 _MOST_KEYFRAMES = 2000  # to glide through
 _SECONDS_A_KEYFRAME = 2
@@ -33,6 +46,9 @@ class CameraPath:
     keyframes: list[Keyframe] = field(default_factory=list)  # what the frames were made from, for editing
     loop: bool = False
     ours: bool = True  # false if another program wrote its file
+    from_nerfstudio: bool = False  # whether nerfstudio wrote it, and so in the frame that it trained in
+    # Poses [4, 4] of some of the scene's photos, by name, in the path's coordinates; see nvs.project.path_references.
+    references: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def seconds(self) -> float:
@@ -40,7 +56,8 @@ class CameraPath:
 
     def transformed(self, similarity: np.ndarray) -> "CameraPath":
         frames, keyframes = ([each.transformed(similarity) for each in part] for part in (self.frames, self.keyframes))
-        return replace(self, frames=frames, keyframes=keyframes)
+        references = {name: transform_poses(similarity, pose) for name, pose in self.references.items()}
+        return replace(self, frames=frames, keyframes=keyframes, references=references)
 
 
 def path_through(
@@ -89,6 +106,7 @@ def path_as_json(path: CameraPath) -> dict[str, Any]:
         "smoothness_value": 0.0,
         "default_fov": path.frames[0].fov,
         "default_transition_sec": path.seconds / max(1, len(path.keyframes) - 1 + path.loop),
+        "reference_poses": {name: pose.ravel().tolist() for name, pose in path.references.items()},
         "keyframes": [entry("matrix", each) | untimed for each in path.keyframes],
         "camera_path": [entry("camera_to_world", each) for each in path.frames],
     }
@@ -112,6 +130,8 @@ def read_camera_path(file: Path) -> CameraPath:
         keyframes = _frames(content, "keyframes", "matrix")
         frames = _frames(content, "camera_path", "camera_to_world")
         if not frames and not keyframes:
+            if other := next((what for key, what in _OTHER_FILES.items() if key in content), None):
+                raise NvsError(f"{file} is {other}. A path must be in the format of nerfstudio's camera_path.json.")
             raise ValueError('it lists no cameras under "camera_path" or "keyframes"')
         if str(kind := content.get("camera_type") or "perspective").lower() != "perspective":
             raise ValueError(f'its "camera_type" is {kind!r:.40}, and nvs renders only "perspective"')
@@ -121,12 +141,34 @@ def read_camera_path(file: Path) -> CameraPath:
         loop, ours = content.get("is_cycle") or False, _MARK.items() <= content.items()
         if loop not in (True, False):
             raise ValueError('"is_cycle" must be true or false')
+        _name_unused_keys(file, content, bool(frames))
         if not frames:
-            return replace(path_through(keyframes, (width, height), seconds=seconds, fps=fps, loop=loop), ours=ours)
+            frames = path_through(keyframes, (width, height), seconds=seconds, fps=fps, loop=loop).frames
         # nerfstudio goes by the duration. The stated rate is the rounder number where the two agree.
-        if seconds is not None and abs(seconds * fps - len(frames)) >= 1:
+        elif seconds is not None and abs(seconds * fps - len(frames)) >= 1:
             fps = float(np.clip(len(frames) / seconds, *RATES))
-        return CameraPath(frames, width, height, fps, keyframes, loop, ours)
+        from_nerfstudio = not ours and not _VIEWER_KEYS.isdisjoint(content)
+        return CameraPath(frames, width, height, fps, keyframes, loop, ours, from_nerfstudio, _references(content))
+
+
+def _name_unused_keys(file: Path, content: dict[str, Any], has_frames: bool) -> None:
+    """Tell the user of the keys that would change what nerfstudio renders."""
+    unused = ["crop"] if content.get("crop") else []
+    if not has_frames:  # otherwise the frames already follow these
+        unused += ["smoothness_value"] if content.get("smoothness_value") else []
+        if any(each.get("override_transition_enabled") for each in content["keyframes"]):
+            unused.append("override_transition_sec")
+        if content.get("default_transition_sec") and content.get("seconds") is None:
+            unused.append("default_transition_sec")
+    if unused:
+        progress.note(f"{file} sets {' and '.join(unused)}, which nvs does not apply to a path.")
+
+
+def _references(content: dict[str, Any]) -> dict[str, np.ndarray]:
+    stated = content.get("reference_poses") or {}
+    if not isinstance(stated, dict) or len(stated) > MAX_REFERENCES:
+        raise ValueError(f'"reference_poses" must give the poses of at most {MAX_REFERENCES} photos, by name')
+    return {name: _rigid(pose, "reference_poses") for name, pose in stated.items()}
 
 
 def read_dataparser(file: Path) -> np.ndarray:
@@ -137,15 +179,27 @@ def read_dataparser(file: Path) -> np.ndarray:
         return np.diag([scale, scale, scale, 1]) @ _rigid(content.get("transform"), "transform")
 
 
-def read_applied_transform(file: Path) -> np.ndarray:
-    """[4, 4] from a dataset's original frame to that of the poses in its transforms.json."""
+def read_dataset_frame(file: Path) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The poses [N, 4, 4] in a transforms.json, and what may lead to their frame from the dataset's original one.
+
+    The second is a list of [4, 4] similarities, with the likeliest first. It has one entry if the file states it.
+    """
     with _explained(file, "a dataset's transforms.json"):
         content = _object(file)
-        if "frames" not in content:
+        if not isinstance(content.get("frames"), list):
             raise ValueError('it has no "frames"')
+        poses = []
+        for frame in content["frames"]:
+            with suppress(ValueError, KeyError, TypeError):  # `process` leaves such a frame out too
+                poses.append(_rigid(frame["transform_matrix"], "transform_matrix"))
+        if content.get("applied_transform") is not None:
+            applied = [_rigid(content["applied_transform"], "applied_transform")]
+        elif (file.parent / "colmap/sparse/0").exists():  # nerfstudio then assumes its older transform
+            applied = [APPLIED_TRANSFORMS[1], np.eye(4)]
+        else:
+            applied = [np.eye(4), APPLIED_TRANSFORMS[1]]
         scale = _number(content, "applied_scale", 1e-12, 1e12) if "applied_scale" in content else 1
-        applied = _rigid(content.get("applied_transform", np.eye(4)), "applied_transform")
-        return np.diag([scale, scale, scale, 1]) @ applied
+        return np.reshape(poses, (-1, 4, 4)), [np.diag([scale, scale, scale, 1]) @ each for each in applied]
 
 
 @contextmanager

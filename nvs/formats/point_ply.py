@@ -1,59 +1,62 @@
 """Coloured point clouds as PLY."""
 
-import io
 from pathlib import Path
 
 import numpy as np
 
 from nvs.errors import NvsError
 from nvs.formats.files import replacing
+from nvs.formats.malformed import MalformedError
+from nvs.formats.ply import colour_names, columns, plain_colours, read_header, read_vertices
+from nvs.geometry.harmonics import CONSTANT
 
-_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
-_TYPES |= {"float": "f4", "double": "f8"}
-_BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
-_CHANNELS = ("red", "green", "blue")
+_SPLAT_COLOUR = ("f_dc_0", "f_dc_1", "f_dc_2")
+_MAX_ROUNDING = 1e-5  # of the cloud's size
 
 
 def write_points(path: Path, positions: np.ndarray, colours: np.ndarray) -> None:
-    """Write positions [N, 3] as doubles, which hold map coordinates too, and colours [N, 3] uint8."""
-    vertices = np.empty(len(positions), [("position", "<f8", 3), ("colour", "u1", 3)])
+    """Write positions [N, 3] and colours [N, 3] uint8.
+
+    Positions are floats, since some readers, such as OpenSplat's, take them for floats whatever the header says. A
+    project's frame is centred on its subject, so floats are fine enough. Only map coordinates are written as doubles.
+    """
+    name, kind = ("float", "<f4") if _fits_float32(positions) else ("double", "<f8")
+    vertices = np.empty(len(positions), [("position", kind, 3), ("colour", "u1", 3)])
     vertices["position"], vertices["colour"] = positions, colours
     header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"]
-    header += [f"property double {axis}" for axis in "xyz"] + [f"property uchar {name}" for name in _CHANNELS]
+    header += [f"property {name} {axis}" for axis in "xyz"]
+    header += [f"property uchar {channel}" for channel in ("red", "green", "blue")]
     with replacing(path) as temporary:
         temporary.write_bytes("\n".join([*header, "end_header\n"]).encode() + vertices.tobytes())
+
+
+def _fits_float32(positions: np.ndarray) -> bool:
+    if len(positions) < 2:
+        return True
+    centre, limits = np.median(positions, axis=0), np.finfo(np.float32)
+    size = np.median(np.abs(positions - centre).max(1))
+    return bool(limits.eps * np.abs(centre).max() <= _MAX_ROUNDING * size and np.abs(positions).max() < limits.max)
 
 
 def read_points(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Positions [N, 3] float64 and colours [N, 3] uint8, grey if the file has none. Non-finite points are dropped."""
     try:
-        vertices = _read_vertices(path.read_bytes())
-        positions = np.stack([vertices[axis] for axis in "xyz"], axis=1).astype(np.float64)
+        with path.open("rb") as file:
+            header = read_header(file)
+            names = header.vertex.properties.keys()
+            if not names >= set("xyz"):
+                raise MalformedError('it has no vertices with "x", "y" and "z"')
+            vertices = read_vertices(file, header, path.stat().st_size)
     except OSError as error:
         raise NvsError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, LookupError, TypeError, OverflowError) as error:
-        raise NvsError(f"{path} is cut short, or is not a PLY point cloud. Export it again.") from error
-    colours = np.full(positions.shape, 128, np.uint8)
-    if set(_CHANNELS) <= set(vertices.dtype.names or ()):
-        values = np.stack([vertices[name] for name in _CHANNELS], axis=1)
-        white = 1 if values.dtype.kind == "f" else 65535 if values.dtype.itemsize == 2 else 255
-        colours = np.rint(np.nan_to_num(values / white).clip(0, 1) * 255).astype(np.uint8)
+    except MalformedError as error:
+        raise NvsError(f"Cannot read {path} as a PLY point cloud: {error}. Export it again.") from error
+    positions = columns(vertices, "xyz", np.float64)
+    if channels := colour_names(header.vertex):
+        colours = plain_colours(vertices, channels)
+    elif names >= set(_SPLAT_COLOUR):
+        colours = 0.5 + CONSTANT * np.nan_to_num(columns(vertices, _SPLAT_COLOUR))
+    else:
+        colours = np.full(positions.shape, 0.5)
     finite = np.isfinite(positions).all(1)
-    return positions[finite], colours[finite]
-
-
-def _read_vertices(content: bytes) -> np.ndarray:
-    end = content.index(b"\n", content.index(b"end_header")) + 1
-    lines = [line.split() for line in content[:end].decode("latin-1").split("\n") if line.strip()]
-    encoding = next((words[1] for words in lines if words[0] == "format"), "")
-    elements = [index for index, words in enumerate(lines) if words[0] == "element"] + [len(lines)]
-    _, element, stated_count = lines[elements[0]]
-    count = int(stated_count)
-    if element != "vertex" or not 0 <= count <= len(content):
-        raise ValueError("the vertices do not come first, or cannot fit")
-    properties = [words[1:] for words in lines[elements[0] : elements[1]] if words[0] == "property"]
-    layout = np.dtype([(name, _TYPES.get(kind, kind)) for kind, name in properties])
-    layout = layout.newbyteorder(_BYTE_ORDERS[encoding])  # type: ignore[arg-type]
-    if encoding != "ascii" or count == 0:
-        return np.frombuffer(content[end:], layout, count)
-    return np.loadtxt(io.BytesIO(content[end:]), layout, max_rows=count, ndmin=1).reshape(count)
+    return positions[finite], np.rint(255 * colours[finite].clip(0, 1)).astype(np.uint8)

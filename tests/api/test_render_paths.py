@@ -13,10 +13,11 @@ from nvs.geometry.subject import find_subject
 from nvs.synthetic.still_life import still_life
 from tests.support.exact_model import ExactModel
 from tests.support.exact_run import exact_run, exact_views, serve
+from tests.support.nerfstudio import nerfstudio_frame
 
 MODEL = ExactModel(still_life(backdrop=False))
-SOURCE_TO_PROJECT, APPLIED, PARSER = (
-    rigid(Rotation.from_rotvec(each).as_matrix(), np.array(each)) for each in ([1, 2, 3], [-1, 0, 1], [0.3, -2, 0])
+SOURCE_TO_PROJECT, APPLIED = (
+    rigid(Rotation.from_rotvec(each).as_matrix(), np.array(each)) for each in ([1, 2, 3], [-1, 0, 1])
 )
 
 
@@ -34,14 +35,16 @@ def saved_poses(output="saved.json", **options):
     return np.reshape([frame["camera_to_world"] for frame in content["camera_path"]], (-1, 4, 4))
 
 
-def test_a_path_from_nerfstudios_viewer_sees_the_true_depth(tmp_path):
+def test_a_path_from_nerfstudios_viewer_sees_the_true_depth(run, tmp_path):
     cameras = [look_at((3, 1, 2), (0, 0, 0.3), fov=fov, size=(40, 30)) for fov in (60, 25)]
-    pose = PARSER @ np.linalg.inv(SOURCE_TO_PROJECT @ APPLIED) @ cameras[0].pose
-    pose[:3, 3] *= 0.2
+    photos = np.array([view.camera.pose for view in run.project.views])
+    parser, scale = nerfstudio_frame(np.linalg.inv(SOURCE_TO_PROJECT) @ photos)
+    pose = parser @ np.linalg.inv(SOURCE_TO_PROJECT) @ cameras[0].pose
+    pose[:3, 3] *= scale
     frames = [{"camera_to_world": pose.ravel().tolist(), "fov": fov} for fov in (60, 25)]
     files = {
         "path.json": {"render_width": 40, "render_height": 30, "seconds": 1, "camera_path": frames},
-        "parser.json": {"transform": PARSER[:3].tolist(), "scale": 0.2},
+        "parser.json": {"transform": (parser @ APPLIED)[:3].tolist(), "scale": scale},
         "transforms.json": {"frames": [], "applied_transform": APPLIED[:3].tolist()},
     }
     for name, content in files.items():
@@ -54,8 +57,10 @@ def test_a_path_from_nerfstudios_viewer_sees_the_true_depth(tmp_path):
         np.testing.assert_allclose(depth, MODEL.scene.surface(camera).depth, atol=1e-4)
         np.testing.assert_allclose(frame["transform_matrix"], camera.pose, atol=1e-9)
 
+    parser, scale = nerfstudio_frame(photos)
+    (tmp_path / "parser.json").write_text(json.dumps({"transform": parser[:3].tolist(), "scale": scale}))
     ours, theirs = saved_poses(frames=3), saved_poses(frames=3, dataparser="parser.json")
-    np.testing.assert_allclose(theirs[:, :3, 3], 0.2 * (PARSER @ ours)[:, :3, 3], atol=1e-9)
+    np.testing.assert_allclose(theirs[:, :3, 3], scale * (parser @ ours)[:, :3, 3], atol=1e-9)
     np.testing.assert_allclose(saved_poses("back.json", path="saved.json", dataparser="parser.json"), ours, atol=1e-9)
 
 

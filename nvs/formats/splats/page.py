@@ -9,10 +9,14 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
+import numpy as np
+
 from nvs.formats.files import replacing
+from nvs.formats.splats.files import fitting_scale
 from nvs.formats.splats.notes import Notes, Setting
 from nvs.formats.splats.spz import write_spz
 from nvs.formats.splats.values import Splats
+from nvs.geometry.poses import transform_poses
 
 
 def write_page(path: Path, splats: Splats, setting: Setting, title: str, *, distance: float, variance: float) -> None:
@@ -21,13 +25,15 @@ def write_page(path: Path, splats: Splats, setting: Setting, title: str, *, dist
     The page opens at the setting's first camera, and turns about a point `distance` ahead of it.
     """
     packed, lens = io.BytesIO(), setting.cameras[0]
-    write_spz(packed, splats.with_all_terms(), Notes(antialiased=True))
+    scale = fitting_scale(splats, ".html")  # the cameras grow with the scene, so the picture stays the same
+    poses = [transform_poses(np.diag([scale, scale, scale, 1]), camera.pose) for camera in setting.cameras]
+    write_spz(packed, splats.scaled(scale).with_all_terms(), Notes(antialiased=True))
     scene = {
-        "poses": [camera.pose[:3].T.tolist() for camera in setting.cameras],
+        "poses": [pose[:3].T.tolist() for pose in poses],
         "lens": {"width": lens.width, "height": lens.height, "focal": lens.fy},
         "background": setting.background,
-        "near": setting.near,
-        "distance": distance,
+        "near": scale * setting.near,
+        "distance": scale * distance,
         "variance": variance,
     }
     template, script = (

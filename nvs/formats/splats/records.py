@@ -4,8 +4,9 @@ from typing import BinaryIO
 
 import numpy as np
 
+from nvs.formats.malformed import MalformedError
 from nvs.formats.splats.notes import Notes
-from nvs.formats.splats.values import MalformedError, Splats, logits, to_bytes
+from nvs.formats.splats.values import Splats, constant_harmonics, logits, to_bytes
 from nvs.geometry.harmonics import CONSTANT
 
 _RECORD = np.dtype(
@@ -33,6 +34,6 @@ def read_records(file: BinaryIO, size: int) -> tuple[Splats, Notes]:
     if 2 * plausible.sum() < len(records):
         raise MalformedError("it is no .splat file: most of its sizes or rotations are impossible")
     log_scales = np.log(records["scale"]).clip(min=-40)
-    colours = (records["colour"][:, None] / np.float32(255) - 0.5) / CONSTANT
+    colours = constant_harmonics(records["colour"] / 255)
     positions = records["position"].astype(np.float64)
     return Splats(positions, log_scales, quaternions, logits(records["opacity"] / 255), colours), Notes()

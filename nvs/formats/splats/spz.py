@@ -1,7 +1,7 @@
 """Niantic's .spz: each attribute quantised to bytes, one attribute after another, and compressed.
 
 Versions 1 to 3 are one gzip stream. Version 4 has a plain header and a zstd stream for each attribute. Version 3 is
-written, since older readers refuse 4.
+written: more readers take it than 4, and its rotations are six times as fine as those of 2.
 """
 
 import gzip
@@ -13,14 +13,23 @@ from typing import BinaryIO
 
 import numpy as np
 
+from nvs.formats.malformed import MalformedError
 from nvs.formats.splats.notes import Notes, read_setting, setting_lines
-from nvs.formats.splats.values import TERMS, MalformedError, Splats, logits, to_bytes
+from nvs.formats.splats.values import TERMS, Splats, logits, to_bytes
 
 LOG_SCALES = (-10, 255 / 16 - 10)  # the least and the most that a byte holds
 
 _MAGIC = b"NGSP"
 _HEADER = struct.Struct("<4sIIBBBB")  # magic, version, count, degree, fractional bits, flags, streams in version 4
-_ANTIALIASED = 1
+_ANTIALIASED, _HAS_EXTENSIONS = 1, 2  # flags
+_ZSTD_HEADER_SIZE = 32
+_EXTENSION = struct.Struct("<II")  # type, and the length of what follows
+_LONGEST_EXTENSIONS = 1 << 20
+_AXES_EXTENSION, _ORBIT_EXTENSION = 0xADBE0003, 0xADBE0002  # Adobe's coordinate system, and its limits for a camera
+# Where x, y and z point in each of those systems, which are numbered from 1.
+_SYSTEMS = "LDB RDB LUB RUB LDF RDF LUF RUF LFD RFD LFU RFU LBD RBD LBU RBU"
+_DIRECTIONS = {"R": (1, 0, 0), "L": (-1, 0, 0), "F": (0, 1, 0), "B": (0, -1, 0), "U": (0, 0, 1), "D": (0, 0, -1)}
+_LARGEST_POSITION = 2**23 - 1  # in steps
 _COLOUR_STEP = 0.15 * 255
 _ROTATION_STEP = 511 * math.sqrt(2)  # no component but the largest can pass the root of one half
 _OTHERS = np.array([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])
@@ -29,9 +38,33 @@ _GZIP_WITH_COMMENT = b"\x1f\x8b\x08\x10\0\0\0\0\0\xff"  # no time and no name
 _FEW = 100_000  # so many splats fit in memory however small their file is
 
 
+def scale_range(splats: Splats) -> tuple[float, float]:
+    """The least and the greatest factor on the splats' lengths with which .spz keeps their sizes and places.
+
+    Raises OverflowError if there is no such factor.
+    """
+    longest = splats.log_scales.max(1).astype(np.float64)
+    usual, farthest = math.exp(np.median(longest)), np.abs(splats.positions).max()
+    # The steps of position are a power of two, and so up to twice as coarse as the farthest splat needs.
+    if 2 * farthest / _LARGEST_POSITION > usual / 2:
+        raise OverflowError(f"a splat lies {farthest / usual:,.0f} times the usual splat's size from the origin")
+    # Thinner axes are widened to the least size. That cannot be seen while it is a small part of the usual splat.
+    least = 10 * math.exp(LOG_SCALES[0]) / usual
+    most = min(math.exp(LOG_SCALES[1] - longest.max()), _LARGEST_POSITION / max(farthest, 1e-30))
+    if least > most:
+        raise OverflowError(f"its largest splat is {math.exp(longest.max()) / usual:,.0f} times the usual one's size")
+    return least, most
+
+
+def clipped_share(splats: Splats) -> float:
+    """The share of the splats that have a colour coefficient well beyond the range of its byte."""
+    limits = np.append(127.5 / _COLOUR_STEP, np.ones(splats.harmonics.shape[1] - 1))
+    return float((np.abs(splats.harmonics).max(2) > 1.1 * limits).any(1).mean())
+
+
 def write_spz(file: BinaryIO, splats: Splats, notes: Notes) -> None:
     # Positions wrap round silently, so the farthest splat decides how fine they all can be.
-    bits = min(22, math.floor(math.log2((2**23 - 1) / max(np.abs(splats.positions).max(), 1))))
+    bits = min(22, math.floor(math.log2(_LARGEST_POSITION / max(np.abs(splats.positions).max(), 1))))
     if bits < 0:
         raise OverflowError("a splat lies more than 8 million units from the origin")
     positions = np.rint(splats.positions * 2**bits).astype("<i4", order="C").view(np.uint8).reshape(-1, 4)[:, :3]
@@ -53,7 +86,7 @@ def write_spz(file: BinaryIO, splats: Splats, notes: Notes) -> None:
 def read_spz(file: BinaryIO, size: int) -> tuple[Splats, Notes]:
     start = file.read(1 << 14)
     file.seek(0)
-    header, streams = (_read_zstd if start.startswith(_MAGIC) else _read_gzip)(file, size)
+    header, streams, extensions = (_read_zstd if start.startswith(_MAGIC) else _read_gzip)(file, size)
     if [len(stream) for stream in streams] != header.sizes:
         raise MalformedError(f"it does not hold the {header.count:,} splats that its header promises")
     positions, opacities, colours, scales, rotations, higher = (
@@ -74,7 +107,33 @@ def read_spz(file: BinaryIO, size: int) -> tuple[Splats, Notes]:
         np.concatenate([(colours[:, None] - np.float32(127.5)) / _COLOUR_STEP, terms], axis=1),
     )
     comment = start[len(_GZIP_WITH_COMMENT) :].partition(b"\0")[0] if start[:4] == _GZIP_WITH_COMMENT[:4] else b""
-    return splats, Notes(bool(header.flags & _ANTIALIASED), read_setting(comment.decode("latin-1").splitlines()))
+    upright, unused = _read_extensions(extensions if header.flags & _HAS_EXTENSIONS else b"")
+    if upright is not None and np.linalg.det(upright) < 0:  # left-handed axes, such as Unity's
+        splats, upright = splats.mirrored(), upright * (-1, 1, 1)
+    unused += ["the harmonics of degree 4"] * (header.degree == 4)
+    if unknown := header.flags & ~(_ANTIALIASED | _HAS_EXTENSIONS):
+        unused.append(f"the flags {unknown:#04x}")
+    setting = read_setting(comment.decode("latin-1").splitlines())
+    return splats, Notes(bool(header.flags & _ANTIALIASED), setting, upright=upright, unused=tuple(unused))
+
+
+def _read_extensions(content: bytes) -> tuple[np.ndarray | None, list[str]]:
+    """The matrix [3, 3] from the file's axes to right, front and up, if it is stated; and the other extensions."""
+    axes, unused, start = None, [], 0
+    while start + _EXTENSION.size <= len(content):
+        kind, length = _EXTENSION.unpack_from(content, start)
+        start += _EXTENSION.size + length
+        if kind == _AXES_EXTENSION:
+            number, systems = int.from_bytes(content[start - length : start], "little"), _SYSTEMS.split()
+            if length != 4 or start > len(content) or number > len(systems):
+                raise MalformedError("it states a coordinate system that nvs does not know")
+            if number:  # 0 is "unspecified"
+                axes = np.array([_DIRECTIONS[letter] for letter in systems[number - 1]], float).T
+        else:
+            unused.append(
+                "Adobe's limits for the camera" if kind == _ORBIT_EXTENSION else f"the extension {kind:#010x}"
+            )
+    return axes, unused
 
 
 @dataclass(frozen=True)
@@ -110,31 +169,38 @@ class _Header:
         return [self.count * width for width in self.widths]
 
 
-def _read_gzip(file: BinaryIO, size: int) -> tuple[_Header, list[bytes]]:
+def _read_gzip(file: BinaryIO, size: int) -> tuple[_Header, list[bytes], bytes]:
+    """The header, each attribute's bytes, and those of the extensions, which come last."""
     try:
         with gzip.GzipFile(fileobj=file) as stream:
             header = _Header.parse(stream.read(_HEADER.size), (1, 2, 3), size)
             streams = [stream.read(wanted) for wanted in header.sizes]
+            extensions = stream.read(_LONGEST_EXTENSIONS if header.flags & _HAS_EXTENSIONS else 1)
             stream.read(1)  # reaching the end checks the checksum
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise MalformedError("it is cut short, damaged or no .spz file: it does not decompress") from error
-    return header, streams
+    return header, streams, extensions
 
 
-def _read_zstd(file: BinaryIO, size: int) -> tuple[_Header, list[bytes]]:
+def _read_zstd(file: BinaryIO, size: int) -> tuple[_Header, list[bytes], bytes]:
+    """The same for version 4, whose extensions lie between the header and the table of streams."""
     import zstandard
 
     header = _Header.parse(file.read(_HEADER.size), (4,), size)
     streams = []
     try:
-        file.seek(struct.unpack("<I", file.read(4))[0])
+        (table,) = struct.unpack("<I", file.read(4))
+        file.seek(_ZSTD_HEADER_SIZE)
+        extensions = file.read(min(max(0, table - _ZSTD_HEADER_SIZE), _LONGEST_EXTENSIONS))
+        file.seek(table)
         packed_sizes = [struct.unpack("<QQ", file.read(16))[0] for _ in range(header.streams)]
         for packed, wanted in zip(packed_sizes, header.sizes, strict=False):
             with zstandard.ZstdDecompressor().stream_reader(file.read(min(packed, size))) as stream:
                 streams.append(stream.read(wanted + 1))
     except (struct.error, zstandard.ZstdError) as error:
         raise MalformedError("it is cut short or damaged: it does not decompress") from error
-    return header, streams + [b""] * (len(header.sizes) - len(streams))  # an empty attribute has no stream
+    streams += [b""] * (len(header.sizes) - len(streams))  # an empty attribute has no stream
+    return header, streams, extensions
 
 
 def _pack_rotations(quaternions: np.ndarray) -> np.ndarray:

@@ -1,21 +1,18 @@
 """Gaussians as plain arrays, whatever file they are for."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit, logit
 
-from nvs.geometry.harmonics import harmonics
+from nvs.geometry.harmonics import CONSTANT, harmonics
 from nvs.geometry.poses import rotation_to_quaternion, transform_points
 
 TERMS = (1, 4, 9, 16)  # of harmonics to degree 0, 1, 2 and 3
 FAINTEST = 1 / 255  # no renderer draws less opacity than this
 
 _LARGEST = 1e15  # the square of a greater number may not fit float32
-
-
-class MalformedError(Exception):
-    """The message goes on from "Cannot read FILE: "."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +58,17 @@ class Splats:
             harmonics=_turning(matrix[:3, :3])[:terms, :terms].astype(np.float32) @ self.harmonics,
         )
 
+    def scaled(self, factor: float) -> "Splats":
+        """Enlarged about the origin."""
+        return replace(self, positions=self.positions * factor, log_scales=self.log_scales + math.log(factor))
+
+    def mirrored(self) -> "Splats":
+        """With x negated. That is a half turn about x, and then an inversion, which negates the odd harmonics."""
+        turned = self.transformed(np.diag([1.0, -1, -1, 1]))
+        degrees = np.sqrt(np.arange(self.harmonics.shape[1])).astype(int)
+        signs = np.where(degrees % 2, -1, 1).astype(np.float32)
+        return replace(turned, positions=-turned.positions, harmonics=turned.harmonics * signs[:, None])
+
     def with_all_terms(self) -> "Splats":
         missing = TERMS[-1] - self.harmonics.shape[1]
         return replace(self, harmonics=np.pad(self.harmonics, ((0, 0), (0, missing), (0, 0)))) if missing else self
@@ -68,6 +76,11 @@ class Splats:
 
 def logits(opacities: np.ndarray) -> np.ndarray:
     return logit(opacities.clip(1e-6, 1 - 1e-6)).astype(np.float32)
+
+
+def constant_harmonics(colours: np.ndarray) -> np.ndarray:
+    """The harmonics [N, 1, 3] that show the colours [N, 3], from 0 to 1, to every side."""
+    return ((colours[:, None] - 0.5) / CONSTANT).astype(np.float32)
 
 
 def to_bytes(values: np.ndarray) -> np.ndarray:

@@ -1,13 +1,16 @@
 """Opening a splat file, from nvs or any other tool, as a model with cameras to look from."""
 
+import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.splats.files import SPLAT_FORMATS, read_splats
+from nvs.formats.splats.notes import AXES, Notes
 from nvs.formats.splats.values import Splats
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
@@ -17,15 +20,6 @@ from nvs.models.splats.baking import unbaked
 from nvs.models.splats.exchange import model_of
 from nvs.models.splats.widened import WidenedSplats
 
-# For each axis of a file that may be up, the rows of a rotation that takes it to Z.
-_STANDING = {
-    "x": [[0, 1, 0], [0, 0, 1], [1, 0, 0]],
-    "-x": [[0, 1, 0], [0, 0, -1], [-1, 0, 0]],
-    "y": [[1, 0, 0], [0, 0, -1], [0, 1, 0]],
-    "-y": [[1, 0, 0], [0, 0, 1], [0, -1, 0]],
-    "z": [[1, 0, 0], [0, 1, 0], [0, 0, 1]],
-    "-z": [[1, 0, 0], [0, -1, 0], [0, 0, -1]],
-}
 _LENS = Camera(1280, 720, 770.0, 770.0, 640.0, 360.0, np.eye(4))  # 50 degrees from top to bottom
 _FAR_OUT = 1000  # times its own size from the origin: a scene in map coordinates, which float32 would blur
 
@@ -38,35 +32,60 @@ class SplatScene:
     cameras: list[Camera]  # some of the photos' if the file names them, else a ring round the scene
     centre: np.ndarray  # [3] of the bulk of the splats
     distance: float  # from the cameras to there
-    from_file: np.ndarray  # [4, 4] rigid, from the file's coordinates, with any offset that it states added
+    from_file: np.ndarray  # [4, 4] from the file's coordinates, with any offset that it states added; a similarity
     splats: int
+    digest: str  # of the splats' positions, to know the file again under any name
+    from_nerfstudio: bool
 
 
 def open_splat_file(path: Path, device: torch.device, up: str | None = None) -> SplatScene:
     """`up` is the file's axis that points up, such as "-y"; by default what the file states, or its format's custom."""
-    if up is not None and up not in _STANDING:
-        raise NvsError(f"--up cannot be {up!r}. Choose one of: {', '.join(_STANDING)}.")
+    if up is not None and up not in AXES:
+        raise NvsError(f"--up cannot be {up!r}. Choose one of: {', '.join(AXES)}.")
     splats, notes = read_splats(path)
-    setting = notes.setting
+    identity = len(splats), f"{zlib.crc32(splats.positions.tobytes()):08x}", notes.from_nerfstudio
+    setting, to_units = None if notes.is_stale else notes.setting, np.eye(4)
+    if notes.is_stale:
+        progress.note(
+            f"Another program has changed {path} since nvs wrote it, so the cameras and the frame in its comments are "
+            "not used."
+        )
     if setting is not None:
-        splats = unbaked(splats.transformed(setting.to_project), setting)
+        splats = unbaked(splats.scaled(1 / setting.scale).transformed(setting.to_project), setting)
         from_file = setting.to_project @ rigid(np.eye(3), -setting.offset)
+        to_units[:3, :3] /= setting.scale
         if up is None:
             centre = _bulk(splats)[0]
             distance = float(np.median([np.linalg.norm(camera.position - centre) for camera in setting.cameras]))
             own = model_of(splats, setting.near, setting.background, device)
-            return SplatScene(own, setting.cameras, centre, distance or 1.0, from_file, len(splats))
+            return SplatScene(own, setting.cameras, centre, distance or 1.0, from_file @ to_units, *identity)
         splats = splats.transformed(np.linalg.inv(from_file))
 
-    rotation = SPLAT_FORMATS[path.suffix.lower()].upright[:3, :3].T if up is None else np.array(_STANDING[up], float)
+    rotation = _upright(path, notes) if up is None else AXES[up]
     centre, radius = _bulk(splats)
     origin = centre * (np.abs(centre).max() > _FAR_OUT * radius)
     from_file, centre, distance = rigid(rotation, -rotation @ origin), rotation @ (centre - origin), 2.4 * radius
     model = model_of(splats.transformed(from_file), 0.02 * distance, (0.0, 0.0, 0.0), device)
-    if setting is not None:
-        model = replace(model, background=setting.background)
+    if notes.setting is not None:
+        model = replace(model, background=notes.setting.background)
     drawn = model if notes.antialiased or setting is not None else WidenedSplats(model)
-    return SplatScene(drawn, _ring(centre, distance), centre, distance, from_file, len(splats))
+    return SplatScene(drawn, _ring(centre, distance), centre, distance, from_file @ to_units, *identity)
+
+
+def _upright(path: Path, notes: Notes) -> np.ndarray:
+    """[3, 3] from the file's axes to Z up. Writers disagree, so the user is told which way was taken for up."""
+    suffix = path.suffix.lower()
+    rotation = SPLAT_FORMATS[suffix].upright[:3, :3].T if notes.upright is None else notes.upright
+    numbers = ", ".join(f"{value + 0.0:.2g}" for value in rotation[2].round(2))
+    axis = next((name for name, each in AXES.items() if np.allclose(each[2], rotation[2])), f"({numbers})")
+    if notes.upright is not None:
+        progress.note(f"Up is {axis}, by what {path} states. --up overrides that.")
+    else:
+        hint = " One from SuperSplat or splat-transform needs --up -y." if suffix == ".spz" else ""
+        progress.note(
+            f"{path} does not state its up, so it is {axis}, as is usual for {suffix}. --up overrides that.{hint}"
+        )
+    return rotation
 
 
 def _bulk(splats: Splats) -> tuple[np.ndarray, float]:

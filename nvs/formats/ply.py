@@ -1,0 +1,114 @@
+"""The header and the vertices of a PLY file, whether they are splats or plain points."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import BinaryIO
+
+import numpy as np
+
+from nvs.formats.malformed import MalformedError
+
+_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
+_TYPES |= {"float": "f4", "double": "f8", "half": "f2"}
+_TYPES |= {f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (16, 32, 64)}
+_TYPES |= {"int8": "i1", "uint8": "u1"}
+_LIST = "list"
+_BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_LONGEST_HEADER = 1 << 16
+_COLOUR_NAMES = (("red", "green", "blue"), ("diffuse_red", "diffuse_green", "diffuse_blue"), ("r", "g", "b"))
+
+
+@dataclass
+class Element:
+    count: int
+    properties: dict[str, str] = field(default_factory=dict)  # in order, with NumPy's types, or "list"
+
+
+@dataclass
+class Header:
+    encoding: str = ""
+    elements: dict[str, Element] = field(default_factory=dict)  # in order
+    comments: list[str] = field(default_factory=list)
+
+    @property
+    def vertex(self) -> Element:
+        return self.elements.get("vertex", Element(0))
+
+
+def read_header(file: BinaryIO) -> Header:
+    if file.readline(16).decode("utf-8-sig", "replace").strip().lower() != "ply":
+        raise MalformedError('it does not start with "ply"')
+    header, element = Header(), None
+    while (line := file.readline(_LONGEST_HEADER)) and file.tell() < _LONGEST_HEADER:
+        match line.decode("utf-8", "replace").split():
+            case ["end_header"] if header.encoding:
+                return header
+            case ["format", encoding, _] if encoding in _BYTE_ORDERS:
+                header.encoding = encoding
+            case ["comment" | "obj_info", *words]:
+                header.comments.append(" ".join(words))
+            case ["element", name, count] if name not in header.elements and count.isdecimal() and len(count) < 20:
+                element = header.elements[name] = Element(int(count))
+            case ["property", kind, name] if element and kind in _TYPES and name not in element.properties:
+                element.properties[name] = _TYPES[kind]
+            case ["property", "list", _, _, name] if element:
+                element.properties[name] = _LIST
+            case [_, *_] as words:
+                raise MalformedError(f"its header has a line that makes no sense there, {' '.join(words)[:60]!r}")
+    raise MalformedError("its header has no end")
+
+
+def read_vertices(file: BinaryIO, header: Header, size: int) -> np.ndarray:
+    """A structured array [N], from a file of `size` bytes that has been read to the end of its header."""
+    for name, element in header.elements.items():
+        if element.count and _LIST in element.properties.values():
+            raise MalformedError(f"its {name[:40]!r} element has a list, which nvs reads only after the vertices")
+        rows = _read_rows(file, header.encoding, element, size - file.tell())
+        if name == "vertex":
+            return rows
+    raise MalformedError("it has no vertices")
+
+
+def _read_rows(file: BinaryIO, encoding: str, element: Element, size: int) -> np.ndarray:
+    fields = [(name, kind) for name, kind in element.properties.items() if kind != _LIST]
+    layout, is_text = np.dtype(fields).newbyteorder(_BYTE_ORDERS[encoding]), encoding == "ascii"  # type: ignore[arg-type]
+    cut_short = MalformedError(f"it is cut short: its header promises {element.count:,} rows")
+    if element.count * (len(fields) if is_text else layout.itemsize) > size:
+        raise cut_short
+    if not element.count or not fields:
+        return np.empty(0, layout)
+    if not is_text:
+        return np.frombuffer(file.read(element.count * layout.itemsize), layout)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about a file without rows
+            rows = np.loadtxt(islice(filter(bytes.strip, file), element.count), layout, ndmin=1)
+    except ValueError as error:
+        raise MalformedError(
+            f"it is cut short, or its rows are not each {len(fields)} numbers of the types that its header states"
+        ) from error
+    if len(rows) < element.count:
+        raise cut_short
+    return rows
+
+
+def columns(vertices: np.ndarray, names: Sequence[str], kind: type = np.float32) -> np.ndarray:
+    """[N, len(names)]"""
+    result: np.ndarray = np.empty((len(vertices), len(names)), kind)
+    for index, name in enumerate(names):
+        result[:, index] = vertices[name]
+    return result
+
+
+def colour_names(element: Element) -> tuple[str, ...]:
+    """The three properties that hold a plain colour, or none."""
+    return next((names for names in _COLOUR_NAMES if element.properties.keys() >= set(names)), ())
+
+
+def plain_colours(vertices: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """[N, 3] from 0 to 1. Floats usually run to 1, but some writers keep the range of bytes in them."""
+    values, kind = np.nan_to_num(columns(vertices, names)), vertices.dtype[names[0]]
+    if kind.kind == "f":
+        return values / (255 if len(values) and np.quantile(values, 0.9) > 2 else 1)
+    return values / (65535 if kind.itemsize == 2 and values.max(initial=0) > 255 else 255)
