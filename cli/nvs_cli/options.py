@@ -78,7 +78,7 @@ SplatFile = Annotated[
     Argument(metavar="[FILE]", readable=False, help="A .ply, .splat or .spz file, in place of a project's model."),
 ]
 FileUp = Annotated[
-    str | None, Option("--up", metavar="AXIS", help="FILE's up: z, y, -y and so on. By default its format's.")
+    str | None, Option("--up", metavar="AXIS", help="FILE's up: z, y, -y and so on. By default what it states.")
 ]
 Host = Annotated[
     str,

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs import progress
 from nvs.api.arguments import check_choice, plain_arguments
 from nvs.api.cropping import FRAMES, check_bounds, choose_box, project_to_file
 from nvs.api.destinations import claim_outputs, staged
 from nvs.api.loading import load_run
 from nvs.errors import NvsError
-from nvs.formats.splats.files import SPLAT_FORMATS, SplatFormat, write_splats
+from nvs.formats.splats.files import SPLAT_FORMATS, SplatFormat, fitting_scale, write_splats
 from nvs.formats.splats.notes import MOST_CAMERAS, Notes, Setting
 from nvs.formats.splats.page import write_page
 from nvs.formats.splats.values import Splats
@@ -35,6 +34,7 @@ class ExportSplatsResult:
     splats: int
     bytes: int
     offset: tuple[float, ...] | None  # for map coordinates: add this to the file's positions
+    scale: float  # the file's lengths are the scene's times this; 1 unless .spz could not hold them
 
 
 @plain_arguments()
@@ -80,20 +80,21 @@ def export_splats(
     if not len(splats):
         raise NvsError("No splat lies in the box. Give other --bounds, or export everything with --no-crop.")
 
-    kind = SPLAT_FORMATS[".spz" if suffix == _PAGE else suffix]
-    _warn_of_lost_sizes(splats, kind)
     with staged(outputs) as folder:
         if suffix == _PAGE:
             write_page(folder / output.name, splats, setting, opened.name, distance=distance, variance=PIXEL_VARIANCE)
         else:
+            kind = SPLAT_FORMATS[suffix]
             to_file = project_to_file(opened.project, frame, kind.upright)
             if frame == "source":
                 setting = replace(setting, offset=_offset(transform_points(to_file, whole.positions), kind))
             to_file = rigid(np.eye(3), -setting.offset) @ to_file
-            notes = Notes(not bake, replace(setting, to_project=np.linalg.inv(to_file)))
-            write_splats(folder / output.name, splats.transformed(to_file), notes)
+            splats = splats.transformed(to_file)
+            scale = fitting_scale(splats, suffix, keep_units=frame == "source")
+            setting = replace(setting, to_project=np.linalg.inv(to_file), scale=scale)
+            write_splats(folder / output.name, splats.scaled(scale), Notes(not bake, setting))
     offset = tuple(setting.offset.tolist()) if setting.offset.any() else None
-    return ExportSplatsResult(opened.name, frame, output, len(splats), output.stat().st_size, offset)
+    return ExportSplatsResult(opened.name, frame, output, len(splats), output.stat().st_size, offset, setting.scale)
 
 
 def _some_cameras(cameras: list[Camera], splats: Splats) -> tuple[list[Camera], float]:
@@ -117,9 +118,3 @@ def _offset(positions: np.ndarray, kind: SplatFormat) -> np.ndarray:
             "Write a .ply or .spz, or leave out --frame source."
         )
     return centre.round(-int(np.floor(np.log10(size)))) + 0.0
-
-
-def _warn_of_lost_sizes(splats: Splats, kind: SplatFormat) -> None:
-    longest = splats.log_scales.max(1)
-    if (share := np.mean(longest != longest.clip(*kind.log_scales))) > 0.01:
-        progress.note(f"In this scene's units, {share:.0%} of the splats are of sizes that only .ply and .splat hold.")

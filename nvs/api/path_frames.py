@@ -161,4 +161,4 @@ def _fit(candidate: _Candidate, to_training: np.ndarray) -> int:
     # One step may be by another method (center_method "focus", orientation_method "vertical" or "pca", or a
     # scale_factor) if the others leave no doubt about the photos. No method stands the cameras on their heads.
     one_other = (exact | skipped).sum() == 2 and (exact[0] or exact[2]) and (up[2] > 0 or unturned)
-    return int(done.sum()) if (done | skipped).all() or one_other else -1
+    return int((done & ~skipped).sum()) if (done | skipped).all() or one_other else -1

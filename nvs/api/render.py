@@ -64,7 +64,7 @@ def render(
     time: Times = None,
     appearance: str | Sequence[str] | None = None,
     blend: float | None = None,
-    path_frame: str | Path = "project",
+    path_frame: str | Path | None = None,
     dataparser: str | Path | None = None,
     up: str | None = None,
     force: bool = False,
@@ -84,7 +84,7 @@ def render(
     appearance  For nerf-w: a training photo's name, for its light; or several, to pass from each to the next.
     blend       Stay at this place among those, from 0 at the first to 1 at the last.
     path_frame  The coordinates of the path file: project, source, or the source's transforms.json for those before
-                its applied_transform.
+                its applied_transform. By default they follow from the path, or from `dataparser`.
     dataparser  nerfstudio's dataparser_transforms.json, which leads from there to the frame of its viewer.
     up          The `file`'s axis that points up, such as "z" or "-y".
     force       Replace files that nvs did not write, or that have been changed since.
@@ -118,8 +118,7 @@ def render(
     names, stale = _folder_content(output, shots, channel, force) if one_file is None else ([], [])
     with staged(one_file or claim([output / name for name in names], folder=output, stale=stale)) as folder:
         if kind == _JSON:
-            to_file = np.eye(4) if route.is_file else np.linalg.inv(route.file_to_scene(subject))
-            write_camera_path(folder / output.name, _as_path(shots, size).transformed(to_file))
+            write_camera_path(folder / output.name, route.for_file(_as_path(shots, size), subject))
         elif kind == _MP4:
             size = write_video(folder / output.name, _pictures(subject, shots, channel, holes), size, shots.fps)
         elif kind == _GIF:
@@ -143,7 +142,11 @@ def _kind_of_output(output: str | Path | None, route: Route, channel: str) -> st
             )
     if channel == _RAW_DEPTH and kind != _FOLDER:
         raise NvsError(f"--channel {channel} writes an array for each frame. Give -o a folder, or use --channel depth.")
-    if (route.dataparser is not None or str(route.path_frame) != "project") and not route.is_file and kind != _JSON:
+    if (
+        (route.dataparser is not None or route.path_frame not in (None, "project"))
+        and not route.is_file
+        and kind != _JSON
+    ):
         raise NvsError(
             "--dataparser and --path-frame describe a path file. Name one with --path, or write one with -o."
         )

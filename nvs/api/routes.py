@@ -61,13 +61,12 @@ class Route:
     def is_file(self) -> bool:
         return self.path.lower().endswith(".json")
 
-    def file_to_scene(self, subject: Subject) -> np.ndarray:
-        return file_to_scene(self.path_frame, self.dataparser, subject)
-
     def for_file(self, path: CameraPath, subject: Subject) -> CameraPath:
         """A path in the scene's frame, as it is to be saved. The options describe it unless they describe an input."""
         path = replace(path, references=reference_poses(subject.run.project) if subject.run else subject.references)
-        return path if self.is_file else path.transformed(np.linalg.inv(self.file_to_scene(subject)))
+        if self.is_file:
+            return path
+        return path.transformed(np.linalg.inv(file_to_scene(self.path_frame, self.dataparser, subject)))
 
     def pace(self, usual_seconds: float, usual_fps: float, count: int | None) -> tuple[int, float]:
         """The number of frames, which is `count` if that is given, and how many are shown each second."""

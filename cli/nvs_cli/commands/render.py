@@ -61,13 +61,13 @@ def render(
         float | None, Option("--blend", metavar="X", help="Stay between those appearances: 0 is the first, 1 the last.")
     ] = None,
     path_frame: Annotated[
-        str,
+        str | None,
         Option(
             "--path-frame",
             metavar="NAME|FILE",
             help="A path file's coordinates: project, source, or the transforms.json that nerfstudio trained on.",
         ),
-    ] = "project",
+    ] = None,
     dataparser: Annotated[
         Path | None,
         Option(
@@ -112,7 +112,7 @@ def render(
         )
     lines = [f"Wrote {result.output}: {counted(result.frames, 'frame')} of {result.width}x{result.height}."]
     lines += holes_lines(result.holes)
-    if result.output.suffix.lower() == ".json" and dataparser is None and path_frame == "project":
+    if result.output.suffix.lower() == ".json" and dataparser is None and path_frame in (None, "project"):
         shown = [] if file is None else [str(file), *(["--up", up] if up else [])]
         then = [suggestion("render", *shown, "--path", str(result.output), project=project, run=result.run)]
     else:

@@ -15,7 +15,7 @@ from nvs.formats.malformed import MalformedError
 from nvs.formats.splats.notes import Notes
 from nvs.formats.splats.ply import read_ply, write_ply
 from nvs.formats.splats.records import read_records, write_records
-from nvs.formats.splats.spz import LOG_SCALES, clipped_share, read_spz, scale_range, write_spz
+from nvs.formats.splats.spz import clipped_share, read_spz, scale_range, write_spz
 from nvs.formats.splats.values import FAINTEST, Splats
 
 _TO_Y_DOWN = np.array([[1.0, 0, 0, 0], [0, 0, -1, 0], [0, 1, 0, 0], [0, 0, 0, 1]])
@@ -28,13 +28,12 @@ class SplatFormat:
     write: Callable[[BinaryIO, Splats, Notes], None]
     upright: np.ndarray  # [4, 4] from Z up to the format's customary axes
     keeps_notes: bool = True
-    log_scales: tuple[float, float] = (-np.inf, np.inf)  # the range that it holds
 
 
 SPLAT_FORMATS = {
     ".ply": SplatFormat(read_ply, write_ply, _TO_Y_DOWN),
     ".splat": SplatFormat(read_records, write_records, _TO_Y_DOWN, keeps_notes=False),
-    ".spz": SplatFormat(read_spz, write_spz, _TO_Y_DOWN.T, log_scales=LOG_SCALES),
+    ".spz": SplatFormat(read_spz, write_spz, _TO_Y_DOWN.T),
 }
 
 

@@ -17,7 +17,7 @@ from nvs.formats.malformed import MalformedError
 from nvs.formats.splats.notes import Notes, read_setting, setting_lines
 from nvs.formats.splats.values import TERMS, Splats, logits, to_bytes
 
-LOG_SCALES = (-10, 255 / 16 - 10)  # the least and the most that a byte holds
+_LOG_SCALES = (-10, 255 / 16 - 10)  # the least and the most that a byte holds
 
 _MAGIC = b"NGSP"
 _HEADER = struct.Struct("<4sIIBBBB")  # magic, version, count, degree, fractional bits, flags, streams in version 4
@@ -49,8 +49,8 @@ def scale_range(splats: Splats) -> tuple[float, float]:
     if 2 * farthest / _LARGEST_POSITION > usual / 2:
         raise OverflowError(f"a splat lies {farthest / usual:,.0f} times the usual splat's size from the origin")
     # Thinner axes are widened to the least size. That cannot be seen while it is a small part of the usual splat.
-    least = 10 * math.exp(LOG_SCALES[0]) / usual
-    most = min(math.exp(LOG_SCALES[1] - longest.max()), _LARGEST_POSITION / max(farthest, 1e-30))
+    least = 10 * math.exp(_LOG_SCALES[0]) / usual
+    most = min(math.exp(_LOG_SCALES[1] - longest.max()), _LARGEST_POSITION / max(farthest, 1e-30))
     if least > most:
         raise OverflowError(f"its largest splat is {math.exp(longest.max()) / usual:,.0f} times the usual one's size")
     return least, most
@@ -73,7 +73,7 @@ def write_spz(file: BinaryIO, splats: Splats, notes: Notes) -> None:
         positions,
         to_bytes(255 * splats.opacities),
         to_bytes(_COLOUR_STEP * splats.harmonics[:, 0] + 127.5),
-        to_bytes(16 * (splats.log_scales - LOG_SCALES[0])),
+        to_bytes(16 * (splats.log_scales - _LOG_SCALES[0])),
         _pack_rotations(np.roll(splats.unit_quaternions, -1, axis=1)),
         to_bytes(128 * splats.harmonics[:, 1:] + 128),
     ]
@@ -101,7 +101,7 @@ def read_spz(file: BinaryIO, size: int) -> tuple[Splats, Notes]:
     terms = higher.reshape(header.count, header.widths[-1] // 3, 3)[:, : TERMS[-1] - 1] / np.float32(128) - 1
     splats = Splats(
         places,
-        scales / np.float32(16) + LOG_SCALES[0],
+        scales / np.float32(16) + _LOG_SCALES[0],
         np.roll(_unpack_rotations(rotations), 1, axis=1).astype(np.float32),
         logits(opacities[:, 0] / 255),
         np.concatenate([(colours[:, None] - np.float32(127.5)) / _COLOUR_STEP, terms], axis=1),
