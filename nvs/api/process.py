@@ -1,26 +1,29 @@
 """`process`: from photos, a video or a posed dataset, to a project."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, get_args
 
 from nvs import __version__, progress
-from nvs.api.arguments import check_choice, check_count, check_number
+from nvs.api.arguments import check_choice, check_count, check_number, plain_arguments
 from nvs.capture.assemble import assemble
 from nvs.capture.estimation import LARGEST_SEARCH, estimate_poses
+from nvs.capture.exclusion import exclude_shots
 from nvs.capture.masks import attach_masks
 from nvs.capture.optics import choose_optics
-from nvs.capture.placement import parse_up
+from nvs.capture.placement import find_place, parse_up
 from nvs.capture.report import by_reason
 from nvs.capture.shots import Capture, Optics, some_of
-from nvs.capture.sources import FEWEST_PHOTOS, MOST_PHOTOS, list_files, read_source
-from nvs.capture.unposed import drop_poses, stands_still
+from nvs.capture.sources import FEWEST_PHOTOS, MOST_PHOTOS, list_files, read_source, require_shots
+from nvs.capture.unposed import drop_poses, forget_placeholder_poses
 from nvs.capture.video import add_frames, keep_frames
 from nvs.errors import NvsError
+from nvs.formats.files import resolved, write_json
 from nvs.formats.pictures import decoding_photos
-from nvs.project.directory import locate_project, open_project
-from nvs.project.layout import OVERVIEW, PROCESS_FOLDERS, REPORT
+from nvs.project.directory import Project, locate_project, open_project
+from nvs.project.layout import MANIFEST, OVERVIEW, PROCESS_FOLDERS, REPORT
 from nvs.project.writing import check_destination, drafting
 
 SMALLEST_SIZE, LARGEST_SIZE = 16, 8192
@@ -46,10 +49,10 @@ class ProcessResult:
 class _Options:
     """Those that bear on the project, other than the masks."""
 
-    max_size: int
-    lens: Any  # Optics, or None
-    up: str | None
-    frames: int | None
+    max_size: int = 1600
+    lens: Any = None  # Optics, or None
+    up: str | None = None
+    frames: int | None = None
     poses: bool = True
     fov: float | None = None
 
@@ -69,6 +72,7 @@ class _Options:
             raise NvsError("With --no-poses, up is the top of the photos. Leave out --up.")
 
 
+@plain_arguments()
 def process(
     source: str | Path,
     *,
@@ -81,6 +85,8 @@ def process(
     frames: int | None = None,
     poses: bool = True,
     fov: float | None = None,
+    exclude: Sequence[str] = (),
+    gps: bool = False,
     force: bool = False,
 ) -> ProcessResult:
     """Make a project: upright, undistorted pictures with their cameras, and sparse points.
@@ -98,6 +104,9 @@ def process(
         frames: How many to take from a video. By default it follows the motion.
         poses: If false, none are estimated or imported: `train` finds them, for photos that all face about one way.
         fov: Then, the degrees that the photos span on their long side. By default, what they or the source say.
+        exclude: Pictures to leave out, each by its path, its name in the source or the project, or a wildcard.
+        gps: Store the project's place on Earth, which the photos' GPS gives. By default only scale and north are kept.
+            On a project that exists, this adds the place and changes nothing else.
         force: Replace the pictures and cameras of an existing project. Its runs, renders and exports are kept.
 
     Raises:
@@ -105,53 +114,39 @@ def process(
             after Ctrl-C or a kill, the same call goes on from the last stage that was finished.
     """
     source, root, options = Path(source), locate_project(project), _Options(max_size, lens, up, frames, poses, fov)
-    direction, mask_folders = None if up is None else parse_up(up), _paths(masks, object_masks)
+    mask_folders = _paths(masks, object_masks)
     try:
         with decoding_photos():
-            check_destination(root, force=force)
-            capture, origin = _read(source, root, mask_folders, options)
-            _protect_source(capture, source, root)
-            frame_size = max(max_size, LARGEST_SEARCH) if capture.videos else 0
-            inputs = [__version__, origin["digest"], lens, frames, frame_size]
-            work = hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]
-            with drafting(root, work, force=force) as draft:
-                if capture.videos:
-                    add_frames(capture, draft.scratch, frames, frame_size)
-                    keep_frames(capture, draft.folder / "frames")
-                    attach_masks(capture, *mask_folders)
-                    _protect_source(capture, source, root)
-                if capture.needs_poses:
-                    choose_optics(capture, options.lens)
-                if not poses or stands_still(capture):
-                    drop_poses(capture, source, fov)
-                elif capture.needs_poses:
-                    estimate_poses(capture, draft.scratch)
-                assemble(capture, source, draft, max_size, direction, origin)
+            if gps and not force and (root / MANIFEST).is_file():
+                capture = _add_place(open_project(root), source, mask_folders, options, exclude)
+            else:
+                capture = _make(root, source, mask_folders, options, exclude, gps=gps, force=force)
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
         raise NvsError(
             f"Cannot make the project {root}: {cause}. Check the path, permissions and free space, and run it again."
         ) from error
-    for reason, names in by_reason(capture.left_out).items():
-        progress.note(f"Left out {some_of(names, 5)}: {reason}.")
     made = open_project(root)
+    if gps and made.gps_origin is None:
+        progress.note("No place on Earth was stored, since GPS did not give the scale.")
     largest = max((view.camera for view in made.views), key=lambda camera: camera.width * camera.height)
     return ProcessResult(
         project=root,
         kind=capture.kind,
         views=len(made.views),
         has_poses=made.has_poses,
-        points=len(capture.points),
+        points=len(made.read_points()[0]),
         width=largest.width,
         height=largest.height,
         left_out=capture.left_out,
         reprojection_error=capture.reprojection_error,
-        in_metres=made.gps_origin is not None,
+        in_metres=made.in_metres,
         report=root / REPORT,
         overview=root / OVERVIEW,
     )
 
 
+@plain_arguments()
 def is_processed(
     source: str | Path,
     *,
@@ -162,16 +157,80 @@ def is_processed(
     lens: str | None = None,
     up: str | None = None,
     frames: int | None = None,
+    exclude: Sequence[str] = (),
 ) -> bool:
     """Whether the project is whole, and was made from pictures, poses and masks with this content, by these options."""
     try:
         opened, options = open_project(project), _Options(max_size, lens, up, frames)
         with decoding_photos(), progress.reporting_to(progress.Reporter()):
-            _, origin = _read(Path(source), opened.root, _paths(masks, object_masks), options)
+            _, origin = _read(Path(source), opened.root, _paths(masks, object_masks), options, exclude)
     except (NvsError, OSError):
         return False
     recorded = opened.manifest.get("source")
     return isinstance(recorded, dict) and recorded | {"name": None} == origin | {"name": None}
+
+
+def _make(
+    root: Path,
+    source: Path,
+    mask_folders: list[Path | None],
+    options: _Options,
+    exclude: Sequence[str],
+    *,
+    gps: bool,
+    force: bool,
+) -> Capture:
+    direction = None if options.up is None else parse_up(options.up)
+    check_destination(root, force=force)
+    capture, origin = _read(source, root, mask_folders, options, exclude)
+    _protect_source(capture, source, root)
+    if gps and not (options.poses and capture.kind == "photos" and any(shot.info.gps for shot in capture.shots)):
+        raise NvsError("--gps needs photos with GPS positions, whose poses are estimated. Leave it out.")
+    frame_size = max(options.max_size, LARGEST_SEARCH) if capture.videos else 0
+    work = _digest([__version__, origin["digest"], options.lens, options.frames, frame_size], 16)
+    with drafting(root, work, force=force) as draft:
+        if capture.videos:
+            add_frames(capture, draft.scratch, options.frames, frame_size)
+            keep_frames(capture, draft.folder / "frames")
+            _select(capture, source, mask_folders, exclude)
+            _protect_source(capture, source, root)
+        if capture.needs_poses:
+            choose_optics(capture, options.lens)
+        if options.poses:
+            forget_placeholder_poses(capture)
+        else:
+            drop_poses(capture, source, options.fov)
+        figures = estimate_poses(capture, draft.scratch) if options.poses and capture.needs_poses else {}
+        assemble(capture, source, draft, options.max_size, direction, origin, figures, store_place=gps)
+    for reason, names in by_reason(capture.left_out).items():
+        progress.note(f"Left out {some_of(names, 5)}: {reason}.")
+    return capture
+
+
+def _add_place(
+    project: Project, source: Path, mask_folders: list[Path | None], options: _Options, exclude: Sequence[str]
+) -> Capture:
+    """The options that the project was made with need not be repeated, but those that are given must be the same."""
+    with progress.reporting_to(progress.Reporter()):
+        capture, origin = _read(source, project.root, mask_folders, options, exclude)
+    recorded, left_out = project.manifest.get("source"), project.manifest.get("left_out")
+    given = [key for key, default in asdict(_Options()).items() if origin[key] != default]
+    given += ["digest"] if any(mask_folders) or exclude else []
+    if not isinstance(recorded, dict) or any(recorded.get(key) != origin[key] for key in given):
+        raise NvsError(
+            f"The project {project.root} was made with other options. Give only --gps to add its place on Earth, or "
+            "replace its pictures and cameras with --force."
+        )
+    if not project.in_metres:
+        raise NvsError(f"GPS did not give the project {project.root} its scale, so cannot place it. Leave out --gps.")
+    capture.left_out = left_out if isinstance(left_out, dict) else {}
+    if (
+        place := find_place([shot for shot in capture.shots if shot.name not in capture.left_out], project.views)
+    ) is None:
+        raise NvsError(f"The photos in {source} are not those of {project.root}, or have lost their GPS positions.")
+    write_json(project.root / MANIFEST, project.manifest | {"gps_origin": place})
+    progress.note("Added the place on Earth to the project. Its cameras and runs are as they were.")
+    return capture
 
 
 def _paths(*folders: str | Path | None) -> list[Path | None]:
@@ -179,7 +238,7 @@ def _paths(*folders: str | Path | None) -> list[Path | None]:
 
 
 def _read(
-    source: Path, root: Path, mask_folders: list[Path | None], options: _Options
+    source: Path, root: Path, mask_folders: list[Path | None], options: _Options, exclude: Sequence[str]
 ) -> tuple[Capture, dict[str, Any]]:
     """The capture, with its masks unless it is a video, and what nvs.json is to say about it."""
     capture = read_source(source, [root, *filter(None, mask_folders)])
@@ -191,15 +250,27 @@ def _read(
     if capture.videos:  # which frames need masks is not known yet
         mask_files = [list_files(folder, []) if folder else [] for folder in mask_folders]
     else:
-        attach_masks(capture, *mask_folders)
-    origin = {"name": source.resolve().name, "kind": capture.kind, "digest": capture.digest(mask_files)}
-    return capture, origin | asdict(options)
+        _select(capture, source, mask_folders, exclude)
+    digest = capture.digest(mask_files)
+    if capture.videos and exclude:
+        digest = _digest([digest, sorted(exclude)], len(digest))
+    return capture, {"name": source.resolve().name, "kind": capture.kind, "digest": digest} | asdict(options)
+
+
+def _select(capture: Capture, source: Path, mask_folders: list[Path | None], exclude: Sequence[str]) -> None:
+    exclude_shots(capture, exclude)
+    require_shots(capture, source)
+    attach_masks(capture, *mask_folders)
+
+
+def _digest(values: list[Any], length: int) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:length]
 
 
 def _protect_source(capture: Capture, source: Path, root: Path) -> None:
-    replaced = [(root / name).resolve() for name in PROCESS_FOLDERS]
+    replaced = [resolved(root / name) for name in PROCESS_FOLDERS]
     for path in (path for shot in capture.shots for path in shot.files):
-        if any(map(path.resolve().is_relative_to, replaced)):
+        if any(map(resolved(path).is_relative_to, replaced)):
             raise NvsError(
                 f"{path} lies in a folder that processing {source} would replace. Choose another folder with --project."
             )

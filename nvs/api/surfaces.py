@@ -28,6 +28,8 @@ def check_surface_options(frame: str, resolution: int | None, bounds: Sequence[f
 
 
 def check_gps(project: Project, gps: bool) -> None:
+    if gps and project.gps_origin is None and project.in_metres:
+        raise NvsError("The project does not store its place on Earth. Add it with `nvs process PHOTOS --gps`.")
     if gps and project.gps_origin is None:
         raise NvsError("The project has no GPS position: its photos had none that could place it. Leave out --gps.")
 

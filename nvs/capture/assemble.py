@@ -1,20 +1,22 @@
 """Writing a posed capture as a project, in the project's frame."""
 
-from dataclasses import replace
-from itertools import islice
+import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nvs import progress
+from nvs.capture.features import Features, find_all_features
 from nvs.capture.panoramas import panorama_rays
-from nvs.capture.placement import Up, leave_out_strays, place
-from nvs.capture.report import overview_picture, report_text
-from nvs.capture.shots import Capture, view_stems
+from nvs.capture.placement import Up, find_place, leave_out_strays, place
+from nvs.capture.report import CameraFigures, overview_picture, report_text
+from nvs.capture.shots import Capture, Shot
 from nvs.capture.sources import require_shots
-from nvs.capture.triangulation import triangulate
-from nvs.capture.undistort import view_names, write_views
+from nvs.capture.triangulation import triangulate, views_to_triangulate
+from nvs.capture.undistort import stems_by_shot, write_views
+from nvs.capture.verification import Verifier, corrected
 from nvs.formats.colmap import ModelImage, SparseModel, write_model
 from nvs.formats.files import replacing
 from nvs.formats.names import natural_order
@@ -26,25 +28,38 @@ from nvs.project.views import View
 from nvs.project.writing import Draft
 
 _FEW_POINTS = 200
+_MOST_CORRECTIONS = 3  # a new focal length changes the undistortion, and so the features that it was fitted to
+_MISPLACED = "its camera contradicts its matches with other pictures; correct its pose, or have all poses estimated"
+
+
+@dataclass(frozen=True, eq=False)
+class _Written:
+    shot: Shot
+    view: View
+    has_alpha: bool
 
 
 def assemble(
-    capture: Capture, source: Path, draft: Draft, max_size: int, up: Up | None, origin: dict[str, Any]
+    capture: Capture,
+    source: Path,
+    draft: Draft,
+    max_size: int,
+    up: Up | None,
+    origin: dict[str, Any],
+    figures: dict[str, CameraFigures],
+    *,
+    store_place: bool,
 ) -> None:
-    """Write and publish the project. `origin` is what nvs.json is to say about the source."""
+    """Write and publish the project. `origin` is what nvs.json is to say about the source.
+
+    `figures` are those of estimated cameras. Imported ones are checked here.
+    """
     leave_out_strays(capture)
-    all_stems = iter(view_stems([name for shot in capture.shots for name in view_names(shot)]))
-    stems = {shot.name: list(islice(all_stems, len(view_names(shot)))) for shot in capture.shots}
-    with_masks = any(shot.masks or shot.inverted_masks for shot in capture.shots)  # nerfstudio wants all or none
-    written = capture.work_through(
-        "Writing pictures", lambda shot: write_views(shot, stems[shot.name], draft.folder, max_size, with_masks)
-    )
-    require_shots(capture, source)
-    shots = [shot for shot, (own, _) in zip(capture.shots, written, strict=True) for _ in own]
-    views = [view for own, _ in written for view in own]
-    # A Blender scene's outlines give training a denser start than its features would, and its frame is settled.
-    if capture.has_poses and capture.kind != "blender" and not len(capture.points):
-        _find_points(capture, views)
+    if capture.has_poses and capture.estimated is None:
+        written, figures = _write_verified(capture, source, draft, max_size)
+    else:
+        written = _write(capture, source, draft, max_size)
+    shots, views = [each.shot for each in written], [each.view for each in written]
 
     placement = place(capture, shots, np.stack([view.camera.pose for view in views]), up)
     to_project = placement.to_project
@@ -59,30 +74,72 @@ def assemble(
 
     capture.left_out = {name: capture.left_out[name] for name in sorted(capture.left_out, key=natural_order)}
     with replacing(draft.folder / REPORT) as temporary:
-        temporary.write_text(report_text(len(capture.shots), capture.left_out), encoding="utf-8")
-    cameras, unit = [view.camera for view in views], "m" if placement.gps_origin else "units"
+        temporary.write_text(report_text(capture, figures), encoding="utf-8")
+    cameras, unit = [view.camera for view in views], "m" if placement.in_metres else "units"
     write_png(draft.folder / OVERVIEW, overview_picture(cameras, points, capture.colours, unit))
     manifest = {
         "source": origin,
         "left_out": capture.left_out,
         # Photos have no frame of their own: the one that COLMAP happened to choose means nothing.
         "source_to_project": (np.eye(4) if capture.needs_poses else to_project).tolist(),
-        "gps_origin": placement.gps_origin,
-        "has_alpha": any(has_alpha for _, has_alpha in written),
+        "in_metres": placement.in_metres,
+        "gps_origin": find_place(capture.shots, views) if store_place and placement.in_metres else None,
+        "has_alpha": any(each.has_alpha for each in written),
         "has_poses": capture.has_poses,
     }
     draft.publish(views, points, capture.colours, manifest)
 
 
-def _find_points(capture: Capture, views: list[View]) -> None:
-    found = triangulate(views)
+def _write(capture: Capture, source: Path, draft: Draft, max_size: int) -> list[_Written]:
+    stems = stems_by_shot(capture.shots)
+    with_masks = any(shot.masks or shot.inverted_masks for shot in capture.shots)  # nerfstudio wants all or none
+    for folder in "images", "masks":
+        shutil.rmtree(draft.folder / folder, ignore_errors=True)
+    results = capture.work_through(
+        "Writing pictures", lambda shot: write_views(shot, stems[shot.name], draft.folder, max_size, with_masks)
+    )
+    require_shots(capture, source)
+    return [
+        _Written(shot, view, alpha) for shot, (own, alpha) in zip(capture.shots, results, strict=True) for view in own
+    ]
+
+
+def _write_verified(
+    capture: Capture, source: Path, draft: Draft, max_size: int
+) -> tuple[list[_Written], dict[str, CameraFigures]]:
+    """Write a posed source's views, and again for as long as checking them changes their cameras or its points."""
+    corrections = 0
+    # A Blender scene's outlines give training a denser start than its features would, and its frame is settled.
+    wants_points = capture.kind != "blender"
+    while True:
+        written = _write(capture, source, draft, max_size)
+        views = [each.view for each in written]
+        chosen = views_to_triangulate(views) if wants_points and not len(capture.points) else None
+        features = find_all_features(views, set(chosen or ()))
+        verifier = Verifier(capture, [each.shot for each in written], views, features)
+        if corrections < _MOST_CORRECTIONS and (correction := verifier.correction()):
+            progress.note(f"Corrected the source's cameras, which contradicted its pictures: {correction}.")
+            capture.shots, corrections = [corrected(shot, correction) for shot in capture.shots], corrections + 1
+            continue
+        verdict = verifier.verdict()
+        if not verdict.points_fit:
+            progress.note("The source's points are not where its cameras see the scene, so they are not used.")
+            capture.points, capture.colours = capture.points[:0], capture.colours[:0]
+        capture.left_out |= dict.fromkeys(verdict.misplaced, _MISPLACED)
+        capture.shots = [shot for shot in capture.shots if shot.name not in verdict.misplaced]
+        if verdict.points_fit and not verdict.misplaced:
+            break
+    if chosen is not None:
+        _find_points(capture, [views[index] for index in chosen], [features[index] for index in chosen])
+    return written, verdict.figures
+
+
+def _find_points(capture: Capture, views: list[View], features: list[Features]) -> None:
+    found = triangulate(views, features)
     capture.points, capture.colours = found.positions, found.colours
     capture.reprojection_error = float(found.errors.mean()) if len(found.errors) else None
     if len(found.positions) < _FEW_POINTS:
-        progress.note(
-            "Few points or none could be triangulated; training can start without them. "
-            "If the pictures are sharp, textured and overlap, check that the poses belong to them."
-        )
+        progress.note("Few points or none could be triangulated; training can start without them.")
 
 
 def _observations(image: ModelImage, view: View, points: np.ndarray) -> ModelImage:

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby
@@ -10,15 +11,17 @@ from pathlib import Path
 import numpy as np
 
 from nvs import progress
+from nvs.capture.report import CameraFigures
 from nvs.capture.sfm_job import EVIDENCE_FILE, JOB_FILE, PANORAMA_GAIN, RESULT, Effort, Evidence, JobPicture
 from nvs.capture.shots import Capture, Shot, some_of
 from nvs.capture.sources import FEWEST_PHOTOS
 from nvs.capture.undistort import fitted_size, read_layers
 from nvs.errors import NvsError, Setback
-from nvs.formats.colmap import SparseModel, holds_model, read_model
+from nvs.formats.colmap import ModelImage, SparseModel, holds_model, read_model
 from nvs.formats.files import read_json, write_json
 from nvs.formats.pictures import write_picture
 from nvs.formats.programs import last_words, python_module
+from nvs.geometry.gps import local_fixes
 from nvs.resources import usable_cores
 
 LARGEST_SEARCH = 1600  # pixels
@@ -41,8 +44,8 @@ class _Attempt:
         return len(self.model.images)
 
 
-def estimate_poses(capture: Capture, scratch: Path) -> None:
-    """Give the capture's shots their lenses and poses, and leave out those that get none."""
+def estimate_poses(capture: Capture, scratch: Path) -> dict[str, CameraFigures]:
+    """Give the capture's shots their lenses and poses, and leave out those that get none. Returns their figures."""
     _require_enough(capture)
     numbers = {shot.name: number for number, shot in enumerate(capture.shots)}
     pictures = _stage(capture, numbers, scratch, "masks")
@@ -55,6 +58,11 @@ def estimate_poses(capture: Capture, scratch: Path) -> None:
         name: _reason(best.evidence[picture.name], capture) for name, picture in pictures.items() if name not in posed
     }
     if len(posed) < _needed(len(pictures)):
+        if 2 * sum(each.turning for each in best.evidence.values()) > len(pictures):
+            raise NvsError(
+                "The camera stood still or turned on the spot, so the photos hold no depth. Walk round the subject, "
+                "or step sideways between the photos. For an object on a turntable, give --object-masks."
+            )
         outcome = f"Only {len(posed)} ({some_of(sorted(posed))})" if posed else "None"
         commonest = max(dict.fromkeys(unposed.values()), key=list(unposed.values()).count)
         raise NvsError(
@@ -71,6 +79,15 @@ def estimate_poses(capture: Capture, scratch: Path) -> None:
     capture.points, capture.colours = best.model.points, best.model.colours
     capture.reprojection_error = float(best.model.errors.mean())
     capture.estimated = replace(best.model, images=list(posed.values()))
+    figures = {name: _figures(image, best.model, best.evidence[pictures[name].name]) for name, image in posed.items()}
+    if again := [name for name, each in figures.items() if each.placed_again]:
+        progress.note(f"Placed again, because the first pose contradicted its matches: {some_of(sorted(again))}.")
+    return figures
+
+
+def _figures(image: ModelImage, model: SparseModel, evidence: Evidence) -> CameraFigures:
+    error = float(model.errors[image.point_indices].mean())
+    return CameraFigures(len(image.pixels), error, evidence.agreement, evidence.gps_miss, evidence.placed_again)
 
 
 def _needed(count: int) -> float:
@@ -94,7 +111,19 @@ def _best_attempt(capture: Capture, staged: dict[str, JobPicture], numbers: dict
             progress.note("The object alone has too little texture. Trying again with its surroundings.")
             whole = Capture(capture.kind, [replace(shot, object_mask=None) for shot in capture.shots])
             _stage(whole, numbers, scratch, "wider-masks")
-            yield _attempt(scratch / "wider", pictures, _THOROUGH, "wider-masks")
+            wider = _attempt(scratch / "wider", pictures, replace(_THOROUGH, surroundings=True), "wider-masks")
+            if wider.placed < _needed(len(pictures)):
+                moved = 2 * sum(each.object_moved or each.turning for each in wider.evidence.values()) > len(pictures)
+                raise NvsError(
+                    "The object has too little texture to place the cameras by, and "
+                    + (
+                        "it moves against its surroundings, as on a turntable. "
+                        if moved
+                        else "so has what is round it. "
+                    )
+                    + "Stand it on a patterned sheet that stays with it, and let the object masks keep that sheet."
+                )
+            yield wider
 
     for attempt in harder():
         best = attempt if attempt.placed >= best.placed else best
@@ -102,6 +131,8 @@ def _best_attempt(capture: Capture, staged: dict[str, JobPicture], numbers: dict
 
 
 def _reason(evidence: Evidence, capture: Capture) -> str:
+    if evidence.fault:
+        return f"its camera contradicts {evidence.fault}, and no better pose was found; take more from places nearby"
     if capture.videos and evidence.features >= _FEW_FEATURES:
         return "it could not be placed among the other frames; take more with --frames, or film again more slowly"
     if evidence.elsewhere:
@@ -126,6 +157,9 @@ def _require_enough(capture: Capture) -> None:
 def _stage(capture: Capture, numbers: dict[str, int], scratch: Path, masks: str) -> dict[str, JobPicture]:
     """Write upright, plainly named copies, since COLMAP silently skips or misreads much else. Keyed by shot name."""
     groups = {key: group for group, key in enumerate(dict.fromkeys(map(_lens_key, capture.shots)))}
+    orders = _orders(capture)
+    located = {shot.name: shot.info.gps for shot in capture.shots if shot.info.gps}
+    fixes = dict(zip(located, local_fixes(np.array(list(located.values())))[0].tolist(), strict=True))
 
     def stage(shot: Shot) -> tuple[str, JobPicture]:
         name, long_side = f"{numbers[shot.name]:05}.jpg", LARGEST_SEARCH * (PANORAMA_GAIN if shot.is_panorama else 1)
@@ -138,9 +172,24 @@ def _stage(capture: Capture, numbers: dict[str, int], scratch: Path, masks: str)
                 keep = np.where(layers.pixels[..., 3] > 127, keep, 0)
             write_picture(mask_path, keep)  # COLMAP drops a picture that lacks one
         focal = None if shot.info.focal is None else shot.info.focal * width / shot.size[0]
-        return shot.name, JobPicture(name, width, height, groups[_lens_key(shot)], shot.optics, focal)
+        lens = groups[_lens_key(shot)], shot.optics, focal
+        history = orders[shot.name], bool(capture.videos), fixes.get(shot.name)
+        return shot.name, JobPicture(name, width, height, *lens, *history)
 
     return dict(capture.work_through("Reading photos", stage))
+
+
+def _orders(capture: Capture) -> dict[str, int]:
+    """See `JobPicture.order`. Each folder is a sequence, in the order of its photos' times if all have one."""
+    folders = defaultdict(list)
+    for shot in capture.shots:
+        folders[shot.path.parent].append(shot)
+    orders = {}
+    for number, shots in enumerate(folders.values()):
+        if all(shot.info.taken is not None for shot in shots):
+            shots.sort(key=lambda shot: shot.info.taken or 0)
+        orders |= {shot.name: order for order, shot in enumerate(shots, 3 * number * len(capture.shots))}
+    return orders
 
 
 def _lens_key(shot: Shot) -> tuple:

@@ -25,7 +25,7 @@ def choose_pairs(count: int, descriptors: Callable[[int], np.ndarray], partners:
         row[first] = -np.inf
         ranked = np.argsort(-row)
         # A burst of near-identical frames would only pick itself, so a few partners come from further down.
-        for second in (*ranked[:partners], *ranked[partners : -1 : partners // 2][1:3]):
+        for second in (*ranked[:partners], *ranked[partners : -1 : max(2, partners // 2)][1:3]):
             pairs.add((min(first, int(second)), max(first, int(second))))
     return sorted(pairs)
 

@@ -1,15 +1,18 @@
 """Choosing the project frame: which way is up, where the origin lies, and for photos with GPS, how long a metre is."""
 
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 import numpy as np
 
 from nvs import progress
 from nvs.capture.shots import Capture, Shot
+from nvs.capture.undistort import stems_by_shot
 from nvs.errors import NvsError, Setback
 from nvs.geometry import gps
 from nvs.geometry.poses import rigid, transform_points
 from nvs.geometry.upright import estimate_centre, estimate_up, upright_transform
+from nvs.project.views import View
 
 _AXES = {f"{sign}{name}": float(f"{sign}1") * np.eye(3)["xyz".index(name)] for sign in ("", "+", "-") for name in "xyz"}
 _CAMERA_AXES = {"top": 1, "back": 2}
@@ -21,7 +24,7 @@ Up = np.ndarray | str  # a unit vector, or one of _CAMERA_AXES
 @dataclass(frozen=True, eq=False)
 class Placement:
     to_project: np.ndarray  # [4, 4]: rigid, but for the scale that GPS gives
-    gps_origin: dict[str, float | None] | None = None  # if so, the axes are east, north and up, in metres
+    in_metres: bool = False  # if so, the axes are east, north and up
 
 
 def parse_up(text: str) -> Up:
@@ -60,6 +63,7 @@ def place(capture: Capture, shots: list[Shot], poses: np.ndarray, up: Up | None)
     """`poses` [N, 4, 4] are those of the views, and `shots` what each was made from."""
     if not capture.has_poses or (up is None and capture.kind == "blender"):
         return Placement(np.eye(4))
+    up = capture.stated_up if up is None else up
     if isinstance(up, str):
         mean = poses[:, :3, _CAMERA_AXES[up]].mean(0)
         if np.linalg.norm(mean) < 0.2:
@@ -69,24 +73,32 @@ def place(capture: Capture, shots: list[Shot], poses: np.ndarray, up: Up | None)
         up = np.linalg.solve(_placed(capture, shots, poses, None).to_project[:3, :3], up)
         up = up / np.linalg.norm(up)
     placement = _placed(capture, shots, poses, up)
-    if placement.gps_origin is not None:
+    if placement.in_metres:
         progress.note("GPS puts the scene in metres, with north along +Y.")
     elif capture.needs_poses and any(shot.info.gps for shot in shots):
         progress.note("The photos' GPS positions are too few, close together or uncertain to give the scale.")
     return placement
 
 
+def find_place(shots: list[Shot], views: list[View]) -> dict[str, float | None] | None:
+    """Where on Earth the origin of `views` lies, which are in metres. None if they are not those of these `shots`."""
+    fixes = {shot.name: shot.info.gps for shot in shots if shot.info.gps}
+    names = {own[0]: name for name, own in stems_by_shot(shots).items()}
+    positions = {
+        view.panorama or names.get(str(PurePosixPath(view.name).with_suffix(""))): view.camera.position
+        for view in views
+    }
+    located = [name for name in fixes if name in positions]
+    return gps.locate_origin(
+        np.array([positions[name] for name in located]), np.array([fixes[name] for name in located])
+    )
+
+
 def _placed(capture: Capture, shots: list[Shot], poses: np.ndarray, up: np.ndarray | None) -> Placement:
     located = [index for index, shot in enumerate(shots) if shot.info.gps and capture.needs_poses]
     located = list({shots[index].name: index for index in located}.values())  # a panorama's views count once
     positions, fit = poses[located, :3, 3], None
-    coordinates = np.array([shots[index].info.gps for index in located], np.float64).reshape(-1, 3)
-    has_altitude = np.isfinite(coordinates[:, 2]) & (coordinates[:, 2] != 0)  # some receivers write 0 for none
-    altitude = float(np.median(coordinates[has_altitude, 2])) if has_altitude.any() else None
-    coordinates[~has_altitude, 2] = altitude or 0
-    # One of the readings, because a mean of longitudes fails where they change sign.
-    origin = coordinates[np.argsort(coordinates[:, 0])[len(located) // 2]] if located else np.zeros(3)
-    local = gps.to_local(coordinates, origin)
+    local, _, has_altitude = gps.local_fixes(np.array([shots[index].info.gps for index in located]))
 
     if up is None:
         fit = gps.fit_in_space(positions[has_altitude], local[has_altitude])
@@ -100,6 +112,4 @@ def _placed(capture: Capture, shots: list[Shot], poses: np.ndarray, up: np.ndarr
         fit = level @ upright
         fit[2, 3] += np.median(local[:, 2] - transform_points(fit, positions)[:, 2])
     centre = transform_points(fit, estimate_centre(poses, capture.points))
-    north, east, height = gps.from_local(centre, origin).tolist()
-    found = {"latitude": north, "longitude": east, "altitude": None if altitude is None else height}
-    return Placement(rigid(np.eye(3), -centre) @ fit, found)
+    return Placement(rigid(np.eye(3), -centre) @ fit, in_metres=True)

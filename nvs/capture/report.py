@@ -2,21 +2,45 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from nvs.capture.shots import Capture
 from nvs.geometry.camera import Camera
 
 _PANEL = 640  # pixels
 _PAPER, _INK, _CAMERA = (38, 40, 46), (235, 235, 235), (255, 160, 40)
 _MOST_POINTS = 100_000
+_HEADING = f"{'features':>10}{'error':>10}{'agreement':>10}{'from GPS':>10}  picture"
+_LEGENDS = (
+    (
+        "The source's cameras were held against the pictures. For each: its matched features, their median distance",
+        "from the epipolar lines, and the share that fit. A picture without figures matched no other, so is unchecked.",
+    ),
+    (
+        "For each camera: the points that it sees, their mean reprojection error, the share of its matches with other",
+        "photos that its pose explains, and its distance from its GPS fix.",
+    ),
+)
 # A title, and the project's axes that point right, up and at the viewer.
 _SIGHTS = (
     ("from above: +X is right, +Y is up", np.eye(3)),
     ("from the front: +X is right, +Z is up", np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]])),
     ("from the right: +Y is right, +Z is up", np.array([[0, 1, 0], [0, 0, 1], [1, 0, 0]])),
 )
+
+
+@dataclass(frozen=True)
+class CameraFigures:
+    """How well one picture's camera is supported. None stands for what could not be measured."""
+
+    features: int | None = None
+    error: float | None = None  # pixels
+    agreement: float | None = None  # 0 to 1
+    gps_miss: float | None = None  # metres
+    placed_again: bool = False
 
 
 def by_reason(left_out: dict[str, str]) -> dict[str, list[str]]:
@@ -26,12 +50,25 @@ def by_reason(left_out: dict[str, str]) -> dict[str, list[str]]:
     return names
 
 
-def report_text(used: int, left_out: dict[str, str]) -> str:
-    lines = [f"Pictures used: {used}", f"Files left out: {len(left_out)}"]
-    for reason, names in by_reason(left_out).items():
-        lines += ["", f"Left out because {reason}:", *(f"    {name}" for name in names)]
+def report_text(capture: Capture, figures: dict[str, CameraFigures]) -> str:
+    lines = [f"Pictures used: {len(capture.shots)}", f"Files left out: {len(capture.left_out)}"]
+    for heading, reasons in (
+        ("Left out because", capture.left_out),
+        ("Passed over because", capture.passed_over),
+        ("Read for", capture.used),
+    ):
+        for reason, names in by_reason(reasons).items():
+            lines += ["", f"{heading} {reason}:", *(f"    {name}" for name in names)]
+    lines += ["", *(_LEGENDS[capture.estimated is not None] if capture.has_poses else ()), _HEADING]
+    lines += [_row(shot.name, figures.get(shot.name, CameraFigures())) for shot in capture.shots]
     # A name's control characters would act on the terminal that shows the file.
     return "".join("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line) + "\n" for line in lines)
+
+
+def _row(name: str, figures: CameraFigures) -> str:
+    cells = zip(astuple(figures), ("{}", "{:.2f} px", "{:.0%}", "{:.1f} m"), strict=False)
+    row = "".join(f"{'-' if value is None else form.format(value):>10}" for value, form in cells)
+    return f"{row}  {name}{' (placed again)' if figures.placed_again else ''}"
 
 
 def overview_picture(cameras: Sequence[Camera], points: np.ndarray, colours: np.ndarray, unit: str) -> np.ndarray:

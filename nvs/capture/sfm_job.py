@@ -1,8 +1,10 @@
 """What `estimation` asks of the program `sfm`, and what comes back. Paths are relative to the attempt's folder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 JOB_FILE, PICTURES = "job.json", "../pictures"
+OBJECT_MASKS = "../masks"  # those of the first attempt, which hide all but the object
 RESULT = "result"  # a folder with a COLMAP model, if one was found, and the evidence
 EVIDENCE_FILE = "evidence.json"
 PANORAMA_GAIN = 2  # a panorama is searched at this many times the size, for twice as many features
@@ -15,6 +17,7 @@ class Effort:
     contrast: float  # the least that makes a feature
     partners: int  # how many look-alikes each picture is matched with
     lenient: bool = False  # accept short baselines and few matches
+    surroundings: bool = False  # also use what the object masks hide, provided that the object stands still in it
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,21 @@ class JobPicture:
     group: int  # pictures of one group share a lens
     optics: str  # see shots.Optics
     focal: float | None  # in pixels, if EXIF tells
+    order: int = 0  # rises by 1 in time, or else by name; and by more than the number of pictures between sequences
+    is_frame: bool = False  # of a video
+    fix: Sequence[float] | None = None  # by GPS: metres east, north and up from another picture
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """On one picture, to tell why it was not placed."""
+    """On one picture, to tell how well it was placed, or why it was not."""
 
     features: int
     matches: int  # with its best partner
     elsewhere: bool  # whether it is in a model other than the largest
+    turning: bool = False  # whether it differs from its best partner only by a rotation
+    object_moved: bool = False  # whether the object contradicts the cameras that its surroundings gave
+    agreement: float | None = None  # the share of its matches that its pose explains
+    gps_miss: float | None = None  # metres
+    placed_again: bool = False
+    fault: str | None = None  # what its pose contradicted, if it was taken out of the model

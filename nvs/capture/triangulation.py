@@ -7,14 +7,12 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from nvs import progress
-from nvs.capture.features import TOLERANCE, Features, find_features, match_features
+from nvs.capture.features import TOLERANCE, Features, match_features
 from nvs.capture.pairs import choose_posed_pairs
-from nvs.capture.shots import thread_pool
 from nvs.geometry.selection import evenly
 from nvs.project.views import View
 
 _MOST_VIEWS = 600  # their features are all held at once, at half a megabyte each
-_SEARCH_BYTES = 200e6  # for the features of one
 _LEAST_PARALLAX = np.radians(1.5)  # between rays that are closer, depth is mostly noise
 _ROUNDS = 8
 _MOST_EMPTY = 0.3  # the share of views that may show empty space at a point, for masks are never exact
@@ -27,16 +25,17 @@ class SparsePoints:
     errors: np.ndarray  # [N], the mean reprojection error in pixels of the views
 
 
-def triangulate(views: list[View]) -> SparsePoints:
-    """Points that the views agree on; possibly none. A dataset's own test and validation views are not read."""
-    views = [view for view in views if view.split in (None, "train")]
-    views = [views[index] for index in evenly(len(views), _MOST_VIEWS)]
+def views_to_triangulate(views: list[View]) -> list[int]:
+    """Their indices. A dataset's own test and validation views take no part."""
+    training = [index for index, view in enumerate(views) if view.split in (None, "train")]
+    return [training[index] for index in evenly(len(training), _MOST_VIEWS)]
+
+
+def triangulate(views: list[View], features: list[Features]) -> SparsePoints:
+    """Points that the views agree on; possibly none."""
     pairs = choose_posed_pairs(np.array([view.camera.pose for view in views]).reshape(-1, 4, 4))
     if not pairs:
         return SparsePoints(np.empty((0, 3)), np.empty((0, 3), np.uint8), np.empty(0))
-    with thread_pool(_SEARCH_BYTES) as pool:
-        searches = [pool.submit(find_features, view) for view in views]
-        features = [search.result() for search in progress.track("Finding features", searches)]
 
     # From here on, the features of all views are numbered in one sequence.
     counts = [len(each.pixels) for each in features]

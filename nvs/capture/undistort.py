@@ -1,6 +1,6 @@
 """From a shot to a project's picture: resized, seen through a pinhole, and upright. A panorama gives several."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -10,7 +10,7 @@ import numpy as np
 
 from nvs.capture import panoramas
 from nvs.capture.masks import read_mask
-from nvs.capture.shots import Shot
+from nvs.capture.shots import Shot, view_stems
 from nvs.errors import NvsError
 from nvs.formats.pictures import JPEG_SUFFIXES, LOSSY_SUFFIXES, read_picture, write_picture
 from nvs.formats.stripping import copy_without_metadata
@@ -57,6 +57,12 @@ def view_names(shot: Shot) -> list[str]:
     name = PurePosixPath(shot.name)
     faces = range(len(panoramas.FACES))
     return [str(name.with_stem(f"{name.stem}_{face}")) for face in faces] if shot.is_panorama else [shot.name]
+
+
+def stems_by_shot(shots: Sequence[Shot]) -> dict[str, list[str]]:
+    """For each shot's name, the names of its views without their suffix."""
+    stems = iter(view_stems([name for shot in shots for name in view_names(shot)]))
+    return {shot.name: [next(stems) for _ in view_names(shot)] for shot in shots}
 
 
 def write_views(shot: Shot, stems: list[str], folder: Path, max_size: int, with_mask: bool) -> tuple[list[View], bool]:

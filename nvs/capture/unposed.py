@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from nvs import progress
-from nvs.capture.shots import Capture, Shot
+from nvs.capture.shots import Capture, Optics, Shot
 from nvs.capture.sources import FEWEST_PHOTOS, require_shots
 from nvs.errors import NvsError
 from nvs.geometry.lens import Lens
@@ -17,12 +17,24 @@ USUAL_FOV = 65.0  # degrees across the long side: a phone's main camera
 _LEVEL = look_at(np.zeros(3), np.array([0.0, 1.0, 0.0]))
 
 
-def stands_still(capture: Capture) -> bool:
-    """Whether a posed source gives one pose to all its many pictures, which is how a dataset says that it has none."""
+def forget_placeholder_poses(capture: Capture) -> None:
+    """One pose for all of many pictures is how a dataset says that it has none. They then count as photos."""
     poses = np.array([shot.pose for shot in capture.shots if shot.pose is not None and shot.time is None])
-    if same := len(poses) >= FEWEST_PHOTOS and bool((poses == poses[0]).all()):
-        progress.note("All the cameras have the same pose, so they are taken to have none, and to be upright.")
-    return same
+    if len(poses) < FEWEST_PHOTOS or not (poses == poses[0]).all():
+        return
+    progress.note("All the source's cameras have the same pose, so the poses are estimated from the pictures.")
+    capture.kind, capture.stated_up = "photos", None
+    capture.points, capture.colours = capture.points[:0], capture.colours[:0]
+    capture.shots = [_as_photo(shot) for shot in capture.shots]
+
+
+def _as_photo(shot: Shot) -> Shot:
+    """Its lens is still the best first guess."""
+    lens = shot.lens
+    assert lens is not None
+    optics: Optics = "equirectangular" if lens.is_panorama else "fisheye" if "FISHEYE" in lens.model else "perspective"
+    info = replace(shot.info, focal=lens.fx)
+    return replace(shot, info=info, optics=optics, lens=None, pose=None, depth_bounds=None)
 
 
 def drop_poses(capture: Capture, source: Path, fov: float | None) -> None:

@@ -18,6 +18,37 @@ _FOR_SCALE = (3.0, 5.0)  # along the cameras' longest direction
 _FOR_UP = (5.0, 15.0)  # across it
 
 
+def local_fixes(coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Readings [N, 3] as metres [N, 3] from one of them; that one [3]; and which [N] have an altitude.
+
+    The others get the median altitude.
+    """
+    coordinates = np.array(coordinates, np.float64).reshape(-1, 3)
+    has_altitude = np.isfinite(coordinates[:, 2]) & (coordinates[:, 2] != 0)  # some receivers write 0 for none
+    coordinates[~has_altitude, 2] = np.median(coordinates[has_altitude, 2]) if has_altitude.any() else 0
+    # One of the readings, because a mean of longitudes fails where they change sign.
+    origin = coordinates[np.argsort(coordinates[:, 0])[len(coordinates) // 2]] if len(coordinates) else np.zeros(3)
+    return to_local(coordinates, origin), origin, has_altitude
+
+
+def locate_origin(positions: np.ndarray, coordinates: np.ndarray) -> dict[str, float | None] | None:
+    """Where on Earth the origin of `positions` [N, 3] lies, which are metres east, north and up already.
+
+    None if their readings `coordinates` [N, 3] trace another path.
+    """
+    if len(positions) < _FEWEST:
+        return None
+    local, reference, has_altitude = local_fixes(coordinates)
+    offsets = local - positions
+    misses = np.linalg.norm((offsets - np.median(offsets, 0))[:, :2], axis=1)
+    if np.median(misses) > 0.5 * np.linalg.norm(positions[:, :2].std(0)):
+        return None
+    agreeing = misses <= 4 * _typical(misses) + 1e-6
+    height = np.median(offsets[has_altitude if has_altitude.any() else agreeing, 2])
+    north, east, altitude = from_local(np.append(offsets[agreeing, :2].mean(0), height), reference).tolist()
+    return {"latitude": north, "longitude": east, "altitude": altitude if has_altitude.any() else None}
+
+
 def to_local(coordinates: np.ndarray, origin: np.ndarray) -> np.ndarray:
     """[N, 3] metres from the coordinates `origin` [3], along its axes."""
     return (_from_centre(coordinates) - _from_centre(origin)) @ _axes(origin).T
@@ -41,6 +72,15 @@ def fit_in_space(positions: np.ndarray, local: np.ndarray) -> np.ndarray | None:
 def fit_on_map(positions: np.ndarray, local: np.ndarray) -> np.ndarray | None:
     """The same for `positions` that have Z up already, whatever the altitudes. None if they do not settle the scale."""
     return _fit(_level_similarity, positions * (1, 1, 0), local * (1, 1, 0), axis=0, least=_FOR_SCALE)
+
+
+def fix_errors(positions: np.ndarray, local: np.ndarray) -> np.ndarray | None:
+    """How many metres [N] `positions` [N, 3] lie from their GPS readings, under the similarity that suits most.
+
+    None if the readings are too few or too close together to tell.
+    """
+    fit = _fit(fit_similarity, positions, local, axis=0, least=_FOR_SCALE)
+    return None if fit is None else np.linalg.norm(transform_points(fit, positions) - local, axis=1)
 
 
 def _fit(

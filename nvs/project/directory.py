@@ -56,8 +56,13 @@ class Project:
         return self.manifest.get("has_poses") is not False
 
     @property
+    def in_metres(self) -> bool:
+        """Whether GPS gave the scale. The axes are then east, north and up."""
+        return self.manifest.get("in_metres") is True or self.gps_origin is not None
+
+    @property
     def gps_origin(self) -> dict[str, float | None] | None:
-        """The origin's latitude, longitude and altitude, if the axes are east, north and up, in metres."""
+        """The origin's latitude, longitude and altitude, if the project was made to store them."""
         stated = self.manifest.get("gps_origin")
         if stated is None:
             return None

@@ -4,7 +4,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from nvs.errors import NvsError
-from nvs.formats.files import read_json
+from nvs.formats.files import read_json, resolved
 from nvs.formats.transforms import listed_file
 
 FORMAT_VERSION = 1
@@ -42,6 +42,6 @@ def path_within(root: Path, relative: str, *, listed: bool = False) -> Path:
     """
     spelled = PureWindowsPath(relative)  # it knows both separators, and drives
     path = listed_file(root, relative) if listed else root / relative
-    if spelled.anchor or ".." in spelled.parts or root.resolve() not in path.resolve().parents:
+    if spelled.anchor or ".." in spelled.parts or resolved(root) not in resolved(path).parents:
         raise ValueError(f"the path {relative} leads outside it")
     return path

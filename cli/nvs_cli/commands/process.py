@@ -10,6 +10,14 @@ from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
 from nvs_cli.text import counted
 
+Exclude = Annotated[
+    list[str] | None,
+    Option("--exclude", metavar="NAME", help="Leave out this photo, or those that a wildcard names. May be repeated."),
+]
+Gps = Annotated[
+    bool, Option("--gps", help="Store the place on Earth in the project. By default GPS gives only scale and north.")
+]
+
 
 def process(
     source: options.Source,
@@ -26,6 +34,8 @@ def process(
         float | None,
         Option("--fov", metavar="DEGREES", help="With --no-poses: across the long side. By default from EXIF."),
     ] = None,
+    exclude: Exclude = None,
+    gps: Gps = False,
     force: options.Force = False,
     project: options.Project = None,
     as_json: options.Json = False,
@@ -46,6 +56,8 @@ def process(
             frames=frames,
             poses=poses,
             fov=fov,
+            exclude=exclude or (),
+            gps=gps,
             force=force,
         )
     facts = [

@@ -9,11 +9,14 @@ from pathlib import Path
 
 import pycolmap
 
-from nvs.capture.sfm.lenses import drifted, is_as_good, refined
-from nvs.capture.sfm.mapping import map_pictures
+from nvs.capture.sfm.backbone import is_sounder, map_along_backbone, tears
+from nvs.capture.sfm.evidence import gather_evidence, object_moves
+from nvs.capture.sfm.lenses import drifted, drop_unsupported_distortion, is_as_good, refined
+from nvs.capture.sfm.mapping import incremental_options, map_pictures
 from nvs.capture.sfm.matching import find_features, match
+from nvs.capture.sfm.repair import Checks, repair
 from nvs.capture.sfm.reporting import report
-from nvs.capture.sfm_job import EVIDENCE_FILE, JOB_FILE, RESULT, Effort, Evidence, JobPicture
+from nvs.capture.sfm_job import EVIDENCE_FILE, JOB_FILE, OBJECT_MASKS, RESULT, Effort, JobPicture
 from nvs.formats.files import made_once, read_json, write_json
 
 _DATABASE = "database.db"
@@ -33,18 +36,21 @@ def main() -> None:
     def pair(folder: Path) -> None:
         shutil.copytree(made_once(Path("features"), search), folder, dirs_exist_ok=True)
         match(folder / _DATABASE, pictures, effort, threads)
+        drop_unsupported_distortion(folder / _DATABASE)
 
     def place(folder: Path) -> None:
         database = made_once(Path("matches"), pair) / _DATABASE
         shutil.rmtree("features", ignore_errors=True)
-        models = map_pictures(database, pictures, effort, threads)
+        models, checks = _reconstruct(database, pictures, effort, threads, free_lenses=True)
         trusting = False
         if models and drifted(models[0], pictures):
-            held = map_pictures(database, pictures, effort, threads, free_lenses=False)
+            held, held_checks = _reconstruct(database, pictures, effort, threads, free_lenses=False)
             if trusting := bool(held) and is_as_good(held[0], models[0]):
-                models = held
-        write_json(folder / EVIDENCE_FILE, _evidence(database, models[1:]))
-        if models:
+                models, checks = held, held_checks
+        moved = bool(models) and effort.surroundings and object_moves(models[0], database, Path(OBJECT_MASKS))
+        evidence = gather_evidence(database, models, checks, object_moved=moved)
+        write_json(folder / EVIDENCE_FILE, {name: asdict(each) for name, each in evidence.items()})
+        if models and not moved:
             report("Refining the lenses", None)
             (models[0] if trusting else refined(models[0], threads)).write_binary(folder)
             pycolmap.Reconstruction(folder)  # writing says nothing if the disk is full
@@ -58,18 +64,26 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _evidence(path: Path, lesser_models: list[pycolmap.Reconstruction]) -> dict[str, dict[str, int]]:
-    elsewhere = {image_id for model in lesser_models for image_id in model.reg_image_ids()}
-    matches: dict[int, int] = {}
-    with pycolmap.Database.open(path) as database:
-        for pair, inliers in zip(*database.read_two_view_geometry_num_inliers(), strict=True):
-            for image_id in pycolmap.pair_id_to_image_pair(pair):
-                matches[image_id] = max(matches.get(image_id, 0), inliers)
-        names = {image.image_id: image.name for image in database.read_all_images()}
-        return {
-            name: asdict(Evidence(database.num_keypoints_for_image(each), matches.get(each, 0), each in elsewhere))
-            for each, name in names.items()
-        }
+def _reconstruct(
+    database: Path, pictures: list[JobPicture], effort: Effort, threads: int, *, free_lenses: bool
+) -> tuple[list[pycolmap.Reconstruction], Checks]:
+    """The models, of which the first is the largest and has been checked."""
+    job, options = (database, pictures, effort, threads, free_lenses), incremental_options(effort, threads, free_lenses)
+    # A video's backbone is known, and is quicker to map. Photos come to it only if all their pairs tear the model.
+    is_video = all(each.is_frame for each in pictures)
+    backbone = map_along_backbone(*job) if is_video else None
+    models = map_pictures(*job) if backbone is None else [backbone]
+    if not models:
+        return [], Checks()
+    checks = repair(models[0], database, pictures, options)
+    if tears(models[0], database, pictures):
+        backbone = None if is_video else map_along_backbone(*job)
+        if backbone is not None and is_sounder(backbone, models[0], database, pictures):
+            models, checks = [backbone], Checks()
+        earlier, checks = checks, repair(models[0], database, pictures, options, blocks=True)
+        checks.faults |= earlier.faults
+        checks.placed_again |= earlier.placed_again
+    return (models if models[0].num_reg_images() > 1 else []), checks
 
 
 if __name__ == "__main__":

@@ -1,15 +1,65 @@
 """Judging and refining the lenses of a model."""
 
 import copy
+from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pycolmap
 
+from nvs.capture.sfm.soundness import verified_pairs
 from nvs.capture.sfm_job import JobPicture
 
 _RICHER_MODELS = {"SIMPLE_RADIAL": "RADIAL", "SIMPLE_RADIAL_FISHEYE": "RADIAL_FISHEYE"}
 _MOST_DRIFT = 0.1
 _PICTURES_FOR_A_FULL_LENS = 8
+_KEYPOINT_NOISE, _MOST_CORNER_ERROR = 0.5, 0.5  # pixels
+
+
+def supported_terms(radii: np.ndarray, corner: float) -> int:
+    """How many radial terms, 0 to 2, features at `radii` [N] pixels from the centre determine out to the `corner`.
+
+    A polynomial that is fitted to the middle of a picture runs away outside it. The test is the standard error of the
+    least-squares fit at the corner, with a linear term that stands for the focal length.
+    """
+    for terms in (2, 1):
+        basis = (radii[:, None] / corner) ** (2 * np.arange(terms + 1) + 1)
+        variance = np.linalg.inv(basis.T @ basis + 1e-12 * np.eye(terms + 1)).sum()
+        if 0 < _KEYPOINT_NOISE**2 * variance < _MOST_CORNER_ERROR**2:
+            return terms
+    return 0
+
+
+def drop_unsupported_distortion(path: Path) -> None:
+    """Make pinholes of the database's perspective lenses whose matches do not determine any distortion."""
+    matched, pixels = defaultdict(list), defaultdict(list)
+    pairs, _ = verified_pairs(path)
+    with pycolmap.Database.open(path) as database:
+        for pair in pairs.tolist():
+            for image_id, indices in zip(pair, database.read_two_view_geometry(*pair).inlier_matches.T, strict=True):
+                matched[image_id].append(indices)
+        for image_id, indices in matched.items():
+            # A keypoint with one match may well be false, and false matches lie anywhere.
+            kept = np.flatnonzero(np.bincount(np.concatenate(indices)) > 1)
+            pixels[database.read_image(image_id).camera_id].append(database.read_keypoints(image_id)[kept, :2])
+        for camera_id, parts in pixels.items():
+            camera = database.read_camera(camera_id)
+            if camera.model.name == "SIMPLE_RADIAL" and not _terms(camera, np.concatenate(parts)):
+                camera.model, camera.params = pycolmap.CameraModelId.SIMPLE_PINHOLE, camera.params[:3].copy()
+                database.update_camera(camera)
+
+
+def _terms(camera: pycolmap.Camera, pixels: np.ndarray) -> int:
+    half = np.array([camera.width, camera.height]) / 2
+    # A fisheye's image circle may end before the corners.
+    corner = half.min() if "FISHEYE" in camera.model.name else np.linalg.norm(half)
+    return supported_terms(np.linalg.norm(pixels.astype(np.float64) - half, axis=1), float(corner))
+
+
+def _observed(model: pycolmap.Reconstruction, camera_id: int) -> np.ndarray:
+    """The pixels [N, 2] at which a lens sees points."""
+    images = [image for image in map(model.image, model.reg_image_ids()) if image.camera_id == camera_id]
+    return np.array([each.xy for image in images for each in image.get_observation_points2D()]).reshape(-1, 2)
 
 
 def drifted(model: pycolmap.Reconstruction, pictures: list[JobPicture]) -> bool:
@@ -31,7 +81,7 @@ def is_as_good(model: pycolmap.Reconstruction, rival: pycolmap.Reconstruction) -
 
 
 def refined(model: pycolmap.Reconstruction, threads: int) -> pycolmap.Reconstruction:
-    """Free the principal point and more distortion for lenses that took many pictures, if that explains them better."""
+    """Free the principal point and a second radial term, where many features support them and then fit better."""
     model.update_point_3d_errors()
     richer, config = copy.deepcopy(model), pycolmap.BundleAdjustmentConfig()
     for image_id in richer.reg_image_ids():
@@ -41,7 +91,8 @@ def refined(model: pycolmap.Reconstruction, threads: int) -> pycolmap.Reconstruc
     freed = []
     for camera_id in set(users):
         camera = richer.camera(camera_id)
-        if users.count(camera_id) < _PICTURES_FOR_A_FULL_LENS or camera.model.name not in _RICHER_MODELS:
+        is_common = users.count(camera_id) >= _PICTURES_FOR_A_FULL_LENS and camera.model.name in _RICHER_MODELS
+        if not is_common or _terms(camera, _observed(model, camera_id)) < 2:
             config.set_constant_cam_intrinsics(camera_id)
         else:
             camera.model, camera.params = (

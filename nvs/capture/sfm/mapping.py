@@ -1,7 +1,8 @@
 """From matches to cameras: all at once for a large set, if that proves sound, and otherwise one by one."""
 
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import pycolmap
 
 from nvs.capture.sfm.reporting import report
-from nvs.capture.sfm.soundness import believed_pairs, judge_pairs, largest_group
+from nvs.capture.sfm.soundness import FEWEST_MATCHES, MatchGraph, largest_group, verified_pairs
 from nvs.capture.sfm_job import PICTURES, Effort, JobPicture
 
 _LARGE = 300  # pictures; with fewer, there is little time to save
@@ -56,7 +57,8 @@ def map_globally(database: Path, threads: int, free_lenses: bool = True) -> list
 def passes_check(model: pycolmap.Reconstruction, database: Path) -> bool:
     """Whether it has nearly all pictures, and no displaced block. A few misplaced cameras are taken out."""
     report("Checking the cameras", None)
-    pairs, agreed = judge_pairs(model, database)
+    pairs, matches, explained = MatchGraph(model, database).pairs()
+    agreed = 2 * explained >= matches
     partners = np.bincount(pairs.ravel())
     disagreeing = np.bincount(pairs[~agreed].ravel(), minlength=len(partners)) / partners.clip(1)
     if np.count_nonzero(disagreeing >= _TORN) > _MOST_TORN:
@@ -65,13 +67,11 @@ def passes_check(model: pycolmap.Reconstruction, database: Path) -> bool:
     for image_id in list(model.reg_image_ids()):
         if image_id not in held or disagreeing[image_id] > _MISPLACED:
             model.deregister_frame(model.image(image_id).frame_id)
-    with pycolmap.Database.open(database) as matches:
-        return bool(model.num_reg_images() >= _NEARLY_ALL * len(largest_group(believed_pairs(matches))))
+    pairs, matches = verified_pairs(database)
+    return bool(model.num_reg_images() >= _NEARLY_ALL * len(largest_group(pairs[matches >= FEWEST_MATCHES])))
 
 
-def map_incrementally(
-    database: Path, total: int, effort: Effort, threads: int, free_lenses: bool = True
-) -> list[pycolmap.Reconstruction]:
+def incremental_options(effort: Effort, threads: int, free_lenses: bool) -> pycolmap.IncrementalPipelineOptions:
     options = pycolmap.IncrementalPipelineOptions(
         num_threads=threads,
         random_seed=0,
@@ -88,7 +88,48 @@ def map_incrementally(
     if effort.lenient:
         options.mapper.init_min_tri_angle, options.mapper.init_max_forward_motion = 8, 1.0
         options.mapper.abs_pose_min_num_inliers = 20
-    placed = count(3)
+    return options
+
+
+@contextmanager
+def reopened(
+    model: pycolmap.Reconstruction, database: Path, options: pycolmap.IncrementalPipelineOptions
+) -> Iterator[pycolmap.IncrementalMapper]:
+    """A mapper that works on `model` in place. Afterwards the model holds only its registered images."""
+    with pycolmap.Database.open(database) as opened:
+        cache = pycolmap.DatabaseCache.create(opened, pycolmap.DatabaseCacheOptions(load_all_images=True))
+    mapper = pycolmap.IncrementalMapper(cache)
+    mapper.begin_reconstruction(model)
+    yield mapper
+    mapper.end_reconstruction(False)
+    model.extract_colors_for_all_images(PICTURES)
+
+
+def adjust(mapper: pycolmap.IncrementalMapper, options: pycolmap.IncrementalPipelineOptions) -> None:
+    """Merge tracks, triangulate again, and bundle-adjust everything."""
+    mapper.iterative_global_refinement(
+        options.ba_global_max_refinements,
+        options.ba_global_max_refinement_change,
+        options.get_mapper(),
+        options.get_global_bundle_adjustment(),
+        options.get_triangulation(),
+    )
+
+
+def map_incrementally(
+    database: Path,
+    total: int,
+    effort: Effort,
+    threads: int,
+    free_lenses: bool = True,
+    start: pycolmap.Reconstruction | None = None,
+) -> list[pycolmap.Reconstruction]:
+    """With a model to `start` from, only that one is extended."""
+    options, placed, start_folder = incremental_options(effort, threads, free_lenses), count(3), ""
+    if start is not None:
+        options.multiple_models, placed, start_folder = False, count(start.num_reg_images() + 1), "start"
+        Path(start_folder).mkdir(exist_ok=True)
+        start.write_binary(start_folder)
 
     def on_start() -> None:
         nonlocal placed
@@ -99,9 +140,7 @@ def map_incrementally(
         report("Placing cameras", done / total, f"{done}/{total}")
 
     report("Placing cameras", 0.0)
-    models = pycolmap.incremental_mapping(
-        database, PICTURES, "models", options, initial_image_pair_callback=on_start, next_image_callback=on_picture
-    )
+    models = pycolmap.incremental_mapping(database, PICTURES, "models", options, start_folder, on_start, on_picture)
     return _largest_first(models)
 
 

@@ -64,7 +64,7 @@ def match(path: Path, pictures: list[JobPicture], effort: Effort, threads: int) 
             effort.partners,
         )
     options, listing = pycolmap.FeatureMatchingOptions(num_threads=threads), path.with_name("pairs.txt")
-    verification = pycolmap.TwoViewGeometryOptions()
+    verification = pycolmap.TwoViewGeometryOptions(filter_stationary_matches=effort.surroundings)
     verification.ransac.random_seed = 0
     for batch in batches("Matching photos", pairs, 40 * threads):
         listing.write_text("".join(f"{pictures[a].name} {pictures[b].name}\n" for a, b in batch), encoding="ascii")

@@ -1,70 +1,176 @@
 """Holding a model against the matches that it was made from.
 
-Global mapping can displace a whole block of cameras. The model's own reprojection error stays low, because the
-observations that would show it are dropped. The matches across the block's edge are still in the database.
+A misplaced camera, or a displaced block of them, leaves the model's own reprojection error low, because the
+observations that would show it are dropped. The verified matches that contradict it are still in the database.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pycolmap
 from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
-_FEWEST_MATCHES = 30  # of a pair worth believing
-_FEWEST_POINTS = 10  # among those, to judge it by
-_TOLERANCE = 0.006  # of the long side
+from nvs.geometry.epipolar import angles_between, epipolar_errors, unit
+
+FEWEST_MATCHES = 30  # of a pair that is worth believing
+_TOLERANCE = 0.008  # of the long side
+_STATIONARY = 0.002  # of the long side; a match that moves less is a watermark, a dashboard or a still background
 
 
 @dataclass(frozen=True, eq=False)
-class _Picture:
-    image: pycolmap.Image
-    pixels: np.ndarray  # [features, 2]
-    points: np.ndarray  # [features, 3]; NaN for a feature without one
+class Keypoints:
+    """Those of one registered image."""
 
-    def misses(self, features: np.ndarray, points: np.ndarray) -> np.ndarray:
-        """How far from its `features` [N] it shows those of `points` [N, 3] that exist, in long sides."""
-        known, camera, pose = ~np.isnan(points[:, 0]), self.image.camera, self.image.cam_from_world().matrix()
-        shown = camera.img_from_cam(points[known] @ pose[:, :3].T + pose[:, 3]).reshape(-1, 2)
-        distances = np.linalg.norm(shown - self.pixels[features[known]], axis=1) / max(camera.width, camera.height)
-        return np.nan_to_num(distances, nan=1)  # behind the camera
+    pixels: np.ndarray  # [K, 2]
+    rays: np.ndarray  # [K, 3], unit, in the camera's frame
+    points: np.ndarray  # [K, 3]; NaN where the keypoint has no point that three images see
+    tolerance: float  # radians
 
 
-def judge_pairs(model: pycolmap.Reconstruction, path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Matched pairs of image ids [P, 2], and whether [P] each one's points lie where the other's features are."""
-    verdicts = []
-    with pycolmap.Database.open(path) as database:
-        pictures = {image_id: _picture(model, image_id, database) for image_id in model.reg_image_ids()}
-        for pair in believed_pairs(database).tolist():
-            if not all(image_id in pictures for image_id in pair):
-                continue
-            one, other = (pictures[image_id] for image_id in pair)
-            own, theirs = database.read_two_view_geometry(*pair).inlier_matches.T
-            misses = np.append(one.misses(own, other.points[theirs]), other.misses(theirs, one.points[own]))
-            if len(misses) >= _FEWEST_POINTS:
-                verdicts.append((*pair, np.median(misses) <= _TOLERANCE))
-    table = np.array(verdicts, int).reshape(-1, 3)
-    return table[:, :2], table[:, 2] > 0
+class MatchGraph:
+    """The verified matches between all images, and how many of them a model explains."""
+
+    def __init__(self, model: pycolmap.Reconstruction, path: Path) -> None:
+        self.model = model
+        self.matches: dict[int, dict[int, np.ndarray]] = defaultdict(dict)  # [M, 2] keypoint indices, by image ids
+        self._keypoints: dict[int, Keypoints] = {}
+        pairs, _ = verified_pairs(path)
+        with pycolmap.Database.open(path) as database:
+            self._pixels = {each: database.read_keypoints(each)[:, :2].copy() for each in model.reg_image_ids()}
+            for first, second in pairs.tolist():
+                if first in self._pixels and second in self._pixels:
+                    matches = database.read_two_view_geometry(first, second).inlier_matches
+                    moves = self._pixels[first][matches[:, 0]] - self._pixels[second][matches[:, 1]]
+                    moving = matches[np.linalg.norm(moves, axis=1) > _STATIONARY * _long_side(model.image(first))]
+                    if len(moving):
+                        self.matches[first][second], self.matches[second][first] = moving, moving[:, ::-1]
+
+    def refresh(self) -> None:
+        """Call this after the model's points or lenses have changed."""
+        self._keypoints.clear()
+
+    def keypoints(self, image_id: int) -> Keypoints:
+        if image_id not in self._keypoints:
+            image, pixels = self.model.image(image_id), self._pixels[image_id]
+            points = np.full((len(pixels), 3), np.nan, np.float32)
+            for index in image.get_observation_point2D_idxs():
+                point = self.model.point3D(image.point2D(index).point3D_id)
+                if point.track.length() > 2:  # a point of two images fits whatever poses they have
+                    points[index] = point.xyz
+            rays = camera_rays(image.camera, pixels).astype(np.float32)
+            self._keypoints[image_id] = Keypoints(pixels, rays, points, angular_tolerance(image.camera))
+        return self._keypoints[image_id]
+
+    def partners(self, image_id: int) -> list[int]:
+        """The registered images that match this one, those with most matches first."""
+        counts = {
+            other: len(each) for other, each in self.matches[image_id].items() if self.model.image(other).has_pose
+        }
+        return sorted(counts, key=lambda other: -counts[other])
+
+    def best_match_count(self, image_id: int) -> int:
+        """How many matches the image has with its best registered partner."""
+        return sum(len(self.matches[image_id][other]) for other in self.partners(image_id)[:1])
+
+    def explained(self, image_id: int, other_id: int, pose: pycolmap.Rigid3d | None = None) -> int:
+        """How many of a pair's matches fit, with the first image at `pose` (by default, at its own).
+
+        Where the partner's keypoint has a point, that must reproject. Otherwise the two rays must meet.
+        """
+        own, theirs = self.matches[image_id][other_id].T
+        pose = self.model.image(image_id).cam_from_world() if pose is None else pose
+        keypoints, other = self.keypoints(image_id), self.keypoints(other_id)
+        rays, centre = world_rays(pose, keypoints.rays[own])
+        other_rays, other_centre = world_rays(self.model.image(other_id).cam_from_world(), other.rays[theirs])
+        errors = angles_between(rays, other.points[theirs] - centre)
+        errors = np.where(np.isnan(errors), epipolar_errors(rays, other_rays, other_centre - centre), errors)
+        return int(np.count_nonzero(errors < max(keypoints.tolerance, other.tolerance)))
+
+    def parallax(self, image_id: int, other_id: int) -> float:
+        """The median angle in radians between the rays of a pair's matches."""
+        rays = [
+            world_rays(self.model.image(each).cam_from_world(), self.keypoints(each).rays[indices])[0]
+            for each, indices in zip((image_id, other_id), self.matches[image_id][other_id].T, strict=True)
+        ]
+        return float(np.median(np.nan_to_num(angles_between(*rays))))
+
+    def agreement(self, image_id: int, pose: pycolmap.Rigid3d | None = None) -> float:
+        """The share of an image's matches with registered images that fit."""
+        partners = self.partners(image_id)
+        total = sum(len(self.matches[image_id][other]) for other in partners)
+        return sum(self.explained(image_id, other, pose) for other in partners) / total if total else 1.0
+
+    def pairs(self, fewest: int = FEWEST_MATCHES) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The registered pairs [P, 2] with `fewest` matches or more, their matches [P], and how many of those fit."""
+        rows = [
+            (first, second, len(matches), min(self.explained(first, second), self.explained(second, first)))
+            for first in self.model.reg_image_ids()
+            for second in self.partners(first)
+            if first < second and len(matches := self.matches[first][second]) >= fewest
+        ]
+        table = np.array(rows, int).reshape(-1, 4)
+        return table[:, :2], table[:, 2], table[:, 3]
+
+
+def strongest_links(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Which [P] of the `pairs` [P, 2] form the maximum spanning forest under the positive `weights` [P]."""
+    if not len(pairs):
+        return np.zeros(0, bool)
+    tree = minimum_spanning_tree(coo_array((1 / weights, pairs.T), shape=(pairs.max() + 1,) * 2))
+    return np.asarray((tree + tree.T).tocsr()[pairs[:, 0], pairs[:, 1]]).ravel() > 0
+
+
+def displaced_blocks(pairs: np.ndarray, matches: np.ndarray, explained: np.ndarray) -> set[int]:
+    """The images of groups that fit together, but contradict most of their matches with the rest.
+
+    The arguments are those of `MatchGraph.pairs`. The groups are what is left of the match graph's maximum spanning
+    tree without the pairs that the model contradicts, so a few false matches with a look-alike do not hold one on.
+    """
+    if not len(pairs):
+        return set()
+    groups = _components(pairs[strongest_links(pairs, matches) & (2 * explained >= matches)], pairs.max() + 1)
+    sides, sizes = groups[pairs], np.bincount(groups)
+    crossing = sides[:, 0] != sides[:, 1]
+    balance = np.bincount(sides[crossing].ravel(), np.repeat((2 * explained - matches)[crossing], 2), len(sizes))
+    displaced = (balance < 0) & (sizes > 1) & (np.arange(len(sizes)) != sizes.argmax())
+    return set(np.flatnonzero(displaced[groups]).tolist())
 
 
 def largest_group(pairs: np.ndarray) -> set[int]:
     """Of the ids that `pairs` [P, 2] connect."""
-    graph = coo_array((np.ones(len(pairs)), pairs.T), shape=(pairs.max(initial=0) + 1,) * 2)
-    groups = connected_components(graph, directed=False)[1]
+    groups = _components(pairs, pairs.max(initial=0) + 1)
     return set(np.flatnonzero(groups == np.bincount(groups).argmax()).tolist())
 
 
-def believed_pairs(database: pycolmap.Database) -> np.ndarray:
-    """int [pairs, 2] of image ids."""
-    counted = zip(*database.read_two_view_geometry_num_inliers(), strict=True)
-    pairs = [pycolmap.pair_id_to_image_pair(pair) for pair, matches in counted if matches >= _FEWEST_MATCHES]
-    return np.array(pairs, int).reshape(-1, 2)
+def verified_pairs(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The database's pairs of image ids [P, 2] that have verified matches, and how many [P]."""
+    with pycolmap.Database.open(path) as database:
+        ids, counts = database.read_two_view_geometry_num_inliers()
+    return np.array(list(map(pycolmap.pair_id_to_image_pair, ids)), int).reshape(-1, 2), np.array(counts, int)
 
 
-def _picture(model: pycolmap.Reconstruction, image_id: int, database: pycolmap.Database) -> _Picture:
-    image, pixels = model.image(image_id), database.read_keypoints(image_id)[:, :2].copy()
-    points = np.full((len(pixels), 3), np.nan, np.float32)
-    for index in image.get_observation_point2D_idxs():
-        points[index] = model.point3D(image.point2D(index).point3D_id).xyz
-    return _Picture(image, pixels, points)
+def camera_rays(camera: pycolmap.Camera, pixels: np.ndarray) -> np.ndarray:
+    """Unit rays [K, 3] in the camera's frame through `pixels` [K, 2]; NaN where the lens cannot be inverted."""
+    return unit(camera.cam_ray_from_img(pixels.astype(np.float64)).reshape(-1, 3))
+
+
+def world_rays(pose: pycolmap.Rigid3d, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A camera's `rays` [K, 3] in the world's frame, and its centre [3]."""
+    matrix = pose.matrix()
+    return rays @ matrix[:, :3], -matrix[:, 3] @ matrix[:, :3]
+
+
+def angular_tolerance(camera: pycolmap.Camera) -> float:
+    return float(camera.cam_from_img_threshold(_TOLERANCE * max(camera.width, camera.height)))
+
+
+def _long_side(image: pycolmap.Image) -> int:
+    return int(max(image.camera.width, image.camera.height))
+
+
+def _components(pairs: np.ndarray, size: int) -> np.ndarray:
+    graph = coo_array((np.ones(len(pairs)), pairs.T), shape=(size, size))
+    return connected_components(graph, directed=False)[1]
