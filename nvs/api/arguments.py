@@ -5,7 +5,7 @@ import inspect
 import math
 import os
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import wraps
 from numbers import Integral, Real
@@ -95,6 +95,8 @@ def _convert(value: Any, kind: Any) -> Any:
     if isinstance(value, str | os.PathLike) and items == (str,):  # one name, which is not a sequence of its letters
         value = [value]
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
+        raise TypeError
+    if isinstance(value, Set) and items != (str,):  # its order is arbitrary
         raise TypeError
     converted = tuple(_convert(each, items[0]) for each in value)
     if get_origin(kind) is tuple and ... not in items and len(converted) != len(items):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -88,6 +89,7 @@ def _protect_project(project: Project, path: Path, existing: list[Path]) -> None
             raise NvsError(f"Writing to {path} would change the project's own {each.name}. Choose another -o.")
 
 
+@lru_cache(maxsize=1)  # it is asked for each picture of a render
 def _folders_in_use(project: Project) -> list[str]:
     """A project of photos has no frames/ of its own, so that name is free for a render."""
     listed = project.manifest.get("files")

@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from nvs.errors import NvsError, Setback
 
@@ -88,9 +88,16 @@ def staging_folder(parent: Path) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(parent)
     folder = parent / _partial_name()
-    with _owning(folder, timeout=-1):
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        try:
+            lock.acquire()
+        except (OSError, NotImplementedError):  # some network and FUSE file systems have no locks
+            Path(lock.lock_file).unlink(missing_ok=True)
         folder.mkdir()
         yield folder
+    finally:
+        _remove_staging(folder, lock)
 
 
 def remove_abandoned(folder: Path) -> None:
@@ -98,30 +105,24 @@ def remove_abandoned(folder: Path) -> None:
     for path in sorted(folder.glob(".partial-*")):
         if not _PARTIAL.fullmatch(path.name) or path.is_symlink():
             continue
-        # A lock that is held raises Timeout, which is an OSError. A file system without locks cannot tell.
-        with suppress(OSError, NotImplementedError):
+        with suppress(OSError, NotImplementedError):  # a lock that is held raises Timeout, which is an OSError
             if path.suffix == ".lock":
-                with _owning(path.with_suffix(""), timeout=0):
-                    continue
-            idle = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
-            if idle and not path.is_dir():
+                _remove_staging(path.with_suffix(""), FileLock(path).acquire(timeout=0).lock)
+            elif not path.is_dir() and _is_idle([path]):
                 path.unlink()
-            elif idle and not path.with_suffix(".lock").exists():
+            elif path.is_dir() and not path.with_suffix(".lock").exists() and _is_idle([path, *path.rglob("*")]):
                 shutil.rmtree(path)
 
 
-@contextmanager
-def _owning(folder: Path, timeout: float) -> Iterator[None]:
-    """Hold a staging folder's lock, and at the end remove both."""
-    lock_file = folder.with_suffix(".lock")
-    held = FileLock(lock_file).acquire(timeout)
-    try:
-        yield
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        held.lock.release()
-        with suppress(OSError):
-            lock_file.unlink()
+def _is_idle(paths: list[Path]) -> bool:
+    return all(time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS for path in paths)
+
+
+def _remove_staging(folder: Path, lock: BaseFileLock) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    lock.release()
+    with suppress(OSError):
+        Path(lock.lock_file).unlink()
 
 
 def _partial_name() -> str:
@@ -140,8 +141,10 @@ def made_once(folder: Path, fill: Callable[[Path], object]) -> Path:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """NumPy's numbers and arrays are written as plain ones."""
+    text = json.dumps(value, indent=2, allow_nan=False, default=lambda array: array.tolist())
     with replacing(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+        temporary.write_text(text + "\n", encoding="utf-8")
 
 
 def read_json(path: Path, decoder: type[json.JSONDecoder] | None = None) -> Any:

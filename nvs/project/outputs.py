@@ -58,7 +58,7 @@ class Outputs:
     def check(self) -> None:
         """Raise InTheWay unless every file may be replaced or removed. Call it before the slow work."""
         if not self.force and (foreign := self.in_the_way()):
-            more = f" So {'is' if len(foreign) == 2 else 'are'} {len(foreign) - 1} more." * (len(foreign) > 1)
+            more = f" The same goes for {len(foreign) - 1} more." if len(foreign) > 1 else ""
             otherwise = f"{self.otherwise}, " if self.otherwise else ""
             raise InTheWay(
                 f"{foreign[0]} is in the way: nvs did not write it, has no record of it, or it has been changed since."
@@ -104,9 +104,9 @@ class Outputs:
                 raise NotReplaced(f"{cause} The new files are kept in {kept}.", kept) from error
 
     def _records(self) -> list[Path]:
-        """The last, beside the files, is written only if no other can be. A project's link is not followed."""
-        folders = [self.project_root, _state_folder(), self.folder]
-        return [folder / RECORD for folder in folders if folder and not os.path.islink(folder / RECORD)]  # noqa: PTH114
+        """The last, beside the files, is written only if no other can be."""
+        records = [folder / RECORD for folder in (self.project_root, _state_folder(), self.folder) if folder]
+        return list(filter(_is_plain_or_absent, records))
 
     def _record(self, fingerprints: set[bytes]) -> None:
         """Failing to record never fails the command: it only means that replacing these files will take --force."""
@@ -144,6 +144,14 @@ def _is_replaceable(path: Path, recorded: set[bytes]) -> bool:
         return False
 
 
+def _is_plain_or_absent(record: Path) -> bool:
+    """A project may have come from anyone, with a link or a pipe in the record's place."""
+    try:
+        return stat.S_ISREG(record.lstat().st_mode)
+    except OSError:
+        return True
+
+
 def _fingerprint(path: Path) -> bytes:
     """The name counts, so a copy under another name is the user's. Its spelling does not: some disks change that."""
     name = unicodedata.normalize("NFC", path.name).casefold()
@@ -152,7 +160,7 @@ def _fingerprint(path: Path) -> bytes:
 
 def _read_record(record: Path) -> set[bytes]:
     try:
-        return set(record.read_bytes().split()) if record.is_file() else set()
+        return set(record.read_bytes().split())
     except OSError:
         return set()
 

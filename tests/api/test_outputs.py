@@ -132,6 +132,19 @@ def test_a_project_of_photos_leaves_the_name_frames_free(run, monkeypatch):
         assert len(list(nvs.render(output=project.root / "frames", frames=frames).output.iterdir())) == frames
 
 
+def test_replacing_a_project_keeps_the_files_that_the_user_added(posed_source):
+    Path("masks").mkdir()
+    Image.new("L", Image.open(posed_source / "images/01.png").size, 255).save("masks/01.png")
+    nvs.process(posed_source, project="project", masks="masks")
+    added = [Path("project", name) for name in ("images/mine.png", "masks/mine.png", "masks/more/01.png")]
+    for path in added:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    assert Path("project/masks/01.png").exists()
+    nvs.process(posed_source, project="project", force=True)
+    assert {path.read_text() for path in added} == {"mine"} and not Path("project/masks/01.png").exists()
+
+
 @pytest.mark.skipif(os.name == "nt", reason="it has no umask")
 def test_every_file_follows_the_umask(posed_source):
     usual = os.umask(0o027)

@@ -2,6 +2,7 @@ import errno
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from nvs.errors import NvsError
@@ -35,6 +36,11 @@ def test_a_lasting_reader_loses_no_finished_file(tmp_path, monkeypatch):
         with pytest.raises(NotReplaced, match=rf"kept as .*a\.new-{number}\.json"):
             write_json(tmp_path / "a.json", number)
     assert [read_json(path) for path in sorted(tmp_path.iterdir())] == ["old", 1, 2]
+
+
+def test_numpy_values_are_written_as_plain_json(tmp_path):
+    write_json(tmp_path / "a.json", [np.int64(3), np.float32(0.5), np.eye(1)])
+    assert json.loads((tmp_path / "a.json").read_text()) == [3, 0.5, [[1]]]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

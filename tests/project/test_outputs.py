@@ -95,6 +95,15 @@ def test_a_writer_at_work_is_not_taken_for_a_killed_one(folder):
     assert texts(folder) == dict.fromkeys(NAMES, "outer")
 
 
+def test_a_file_system_without_locks_is_written_to_all_the_same(folder, monkeypatch):
+    def no_locks(*_, **__):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("filelock.BaseFileLock.acquire", no_locks)
+    write(folder, "outer", meanwhile=lambda: write(folder, "inner"))
+    assert texts(folder) == dict.fromkeys(NAMES, "outer")
+
+
 def test_writers_at_once_leave_one_whole_set(folder):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda number: write(folder, str(number)), range(12)))
@@ -152,7 +161,7 @@ def test_old_leftovers_go_from_all_of_a_project_and_fresh_ones_stay(folder):
     for name in old + kept:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("half")
-    for path in set(folder.rglob(".partial-*")) - {folder / kept[0]}:
+    for path in set(folder.rglob("*")) - {folder / kept[0]}:
         os.utime(path, (0, 0))
     write(folder / "exports", "text", root=folder)
     assert set(folder.rglob(".partial-*")) == {folder / name for name in kept}
