@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
@@ -10,25 +11,28 @@ from nvs import progress
 from nvs.capture import frame_choice
 from nvs.capture.shots import Capture, Shot, view_stems
 from nvs.errors import NvsError
-from nvs.formats.files import made_once
+from nvs.formats.files import made_once, read_json, write_json
 from nvs.formats.footage import open_footage
 from nvs.formats.names import natural_order
 from nvs.formats.pictures import read_info, write_picture
 
 _PANORAMA_GAIN = 3  # a panorama is this many times as long as the views that are cut from it
+_INDEX = "index.json"  # what the saved frames do not hold themselves, by their names
 
 
 def add_frames(capture: Capture, scratch: Path, count: int | None, long_side: int) -> None:
     """Choose `count` frames, or as many as the motion calls for, and save them in `scratch`."""
-    folder = made_once(scratch / "frames", lambda folder: _save_frames(capture.videos, folder, count, long_side))
-    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.jpg")}
-    names = sorted(paths, key=natural_order)
-    numbers = np.array([int(paths[name].stem.removeprefix("frame_")) for name in names])
-    times = (numbers - numbers.min()) / max(np.ptp(numbers), 1)
-    capture.shots = [  # nothing says how the times of several videos relate
-        Shot(name, paths[name], read_info(paths[name]), time=time if len(capture.videos) == 1 else None)
-        for name, time in zip(names, times.tolist(), strict=True)
-    ]
+    folder = made_once(scratch / "chosen", lambda folder: _save_frames(capture.videos, folder, count, long_side))
+    frames = read_json(folder / _INDEX)
+    names = sorted(frames, key=natural_order)
+    seconds = np.array([frames[name]["seconds"] for name in names])
+    times = (seconds - seconds.min()) / (np.ptp(seconds) or 1)
+    capture.shots = []
+    for name, time in zip(names, times.tolist(), strict=True):
+        path = folder / "frames" / name
+        info = replace(read_info(path), is_panorama=frames[name]["is_panorama"])
+        # Nothing says how the times of several videos relate.
+        capture.shots.append(Shot(name, path, info, time=time if len(capture.videos) == 1 else None))
 
 
 def keep_frames(capture: Capture, folder: Path) -> None:
@@ -47,15 +51,22 @@ def _save_frames(videos: dict[str, Path], folder: Path, count: int | None, long_
             "The camera moves far for the usual number of frames. If few are placed, take more with --frames."
         )
     stems = view_stems(list(videos)) if len(videos) > 1 else [""]
+    index = {}
     for stem, path, measured, share in zip(stems, videos.values(), measures, np.diff(shares), strict=True):
-        chosen = set(frame_choice.choose_frames(measured, max(1, int(share))))
+        chosen, names = set(frame_choice.choose_frames(measured, max(1, int(share)))), {}
         with open_footage(path) as footage, progress.task("Saving frames") as task:
-            gain = _PANORAMA_GAIN if footage.size[0] == 2 * footage.size[1] else 1
             for number, frame in zip(range(max(chosen) + 1), footage.frames(), strict=False):
                 if number in chosen:
-                    write_picture(folder / stem / f"frame_{number:06}.jpg", footage.picture(frame, gain * long_side))
+                    gain = _PANORAMA_GAIN if footage.is_panorama or frame.width == 2 * frame.height else 1
+                    pixels = footage.picture(frame, gain * long_side)
+                    names[number] = PurePosixPath(stem, f"frame_{number:06}.{'png' if pixels.shape[2] == 4 else 'jpg'}")
+                    write_picture(folder / "frames" / names[number], pixels)
                     task.update(number / len(measured.progress))
+            seconds = footage.times().tolist()
+        for number, name in names.items():
+            index[str(name)] = {"seconds": seconds[number], "is_panorama": footage.is_panorama}
         progress.note(f"Chose {len(chosen)} of the {len(measured.progress):,} frames of {path.name}.")
+    write_json(folder / _INDEX, index)
 
 
 def _measured(path: Path) -> frame_choice.Measures:

@@ -18,9 +18,7 @@ _MARK = b"nvs render"
 
 
 def write_gif(path: Path, frames: Iterable[np.ndarray], count: int, size: tuple[int, int], rate: float) -> None:
-    """From `count` uint8 RGB frames [height, width, 3]. Only a GIF that was written here is replaced."""
-    if path.exists() and path.stat().st_size and _comment(path) != _MARK:
-        raise NvsError(f"{path} is in the way, and `nvs render` did not write it. Remove it, or choose another -o.")
+    """From `count` uint8 RGB frames [height, width, 3]."""
     if rate > _MOST_RATE:
         raise NvsError(
             f"A GIF cannot play {rate:g} frames a second. Give --fps {_MOST_RATE} or less, or write an .mp4."
@@ -38,11 +36,3 @@ def _in_256_colours(pixels: np.ndarray) -> Image.Image:
     """Dithered. The palette comes from a sample of the pixels, since choosing it is the slow part."""
     step = max(1, max(pixels.shape) // 160)
     return Image.fromarray(pixels).quantize(palette=Image.fromarray(pixels[::step, ::step]).quantize(256))
-
-
-def _comment(path: Path) -> bytes | None:
-    try:
-        with Image.open(path, formats=["GIF"]) as image:
-            return image.info.get("comment")
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return None

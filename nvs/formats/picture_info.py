@@ -1,8 +1,10 @@
-"""What a picture's EXIF and XMP say about how it was taken."""
+"""What a picture's EXIF and XMP say about how it was taken, and which colour space its tags name."""
 
 import math
 import re
 import struct
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -10,11 +12,15 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
+from nvs.formats.colour import SRGB_PRIMARIES, ColourSpace, are_primaries
+
 # EXIF orientation: (mirror left to right first, then this many quarter turns anticlockwise)
 _ORIENTATIONS = {1: (False, 0), 2: (True, 0), 3: (False, 2), 4: (True, 2)}
 _ORIENTATIONS |= {5: (True, 1), 6: (False, 3), 7: (True, 3), 8: (False, 1)}
 _MILLIMETRES_PER_UNIT = {2: 25.4, 3: 10.0, 4: 1.0}
 _FULL_FRAME_DIAGONAL = 43.27  # millimetres
+_BROKEN_EXIF = (SyntaxError, ValueError, TypeError, AttributeError, OSError, struct.error)
+_ADOBE_RGB = ColourSpace((0.3127, 0.3290, 0.64, 0.33, 0.21, 0.71, 0.15, 0.06), 563 / 256)
 
 
 @dataclass(frozen=True)
@@ -39,13 +45,18 @@ class PictureInfo:
     def stand_upright(self, pixels: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(np.rot90(pixels[:, ::-1] if self.mirrored else pixels, self.turns))
 
+    def as_stored(self, upright: np.ndarray) -> np.ndarray:
+        """Undo `stand_upright`."""
+        return np.ascontiguousarray(np.rot90(upright, -self.turns)[:, :: -1 if self.mirrored else 1])
+
 
 def describe(image: Image.Image) -> PictureInfo:
     """From the header alone."""
     tags, gps_tags = _tags(image)
     tag, zoom = ExifTags.Base, max(1.0, _number(tags.get(ExifTags.Base.DigitalZoomRatio)))
     lens = [tags.get(key) for key in (tag.Make, tag.Model, tag.FocalLength, tag.FocalLengthIn35mmFilm)]
-    mirrored, turns = _ORIENTATIONS.get(tags.get(tag.Orientation, 1), (False, 0))
+    # A HEIF's EXIF only repeats the turn that its container states.
+    mirrored, turns = _ORIENTATIONS.get(1 if image.format == "HEIF" else tags.get(tag.Orientation, 1), (False, 0))
     width, height = image.size[:: -1 if image.format == "TIFF" and turns % 2 else 1]  # Pillow gives a TIFF's upright
     xmp = image.info.get("xmp") or b""
     xmp = xmp.encode() if isinstance(xmp, str) else xmp
@@ -65,13 +76,44 @@ def describe(image: Image.Image) -> PictureInfo:
     )
 
 
+def stated_space(image: Image.Image) -> ColourSpace:
+    """Find the colour space that a picture names other than by an ICC profile: in PNG's chunks, or else in EXIF."""
+    if codes := image.info.get("cicp"):
+        return ColourSpace.from_codes(codes[0], codes[1], limited_range=codes[3] == 0)
+    if "srgb" in image.info:
+        return ColourSpace()
+    gamma = image.info.get("gamma")  # gAMA is the exponent that encodes
+    if not (space := _space(image.info.get("chromaticity", ()), 1 / gamma if gamma else math.nan)).is_srgb:
+        return space
+    tags, tag = _tags(image)[0], ExifTags.Base
+    if tags.get(tag.ColorSpace) == 1:  # an editor that converts to sRGB sets this, and may leave the other tags stale
+        return ColourSpace()
+    # Cameras embed no profile for Adobe RGB. They mark the file as DCF's "option file", and a few write the code 2.
+    if tags.get(tag.ColorSpace) == 2 or str(tags.get(tag.InteropIndex)).startswith("R03"):
+        return _ADOBE_RGB
+    stated = [tags.get(key) for key in (tag.WhitePoint, tag.PrimaryChromaticities)]
+    return _space([value for each in stated if isinstance(each, tuple) for value in each], _number(tags.get(tag.Gamma)))
+
+
+def _space(chromaticities: Iterable[Any], exponent: float) -> ColourSpace:
+    """Whatever is missing or impossible is taken from sRGB."""
+    primaries = tuple(map(_number, chromaticities))
+    return ColourSpace(
+        primaries if are_primaries(primaries) else SRGB_PRIMARIES, exponent if 0.1 < exponent < 10 else "srgb"
+    )
+
+
 def _tags(image: Image.Image) -> tuple[dict[int, Any], dict[int, Any]]:
     """The general ones, and those of GPS. Sound pixels are worth having even if their EXIF is broken."""
     try:
-        # PNG keeps EXIF anywhere in the file; the base class looks no further than the header.
+        # PNG's own method would decode the pixels, to look for EXIF behind them.
         exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
-        return {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}, exif.get_ifd(ExifTags.IFD.GPSInfo)
-    except (SyntaxError, ValueError, TypeError, OSError, struct.error):
+        tags = {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}
+        if ExifTags.IFD.Interop in exif.get_ifd(ExifTags.IFD.Exif):
+            with suppress(*_BROKEN_EXIF):  # editors often leave its offset stale
+                tags[ExifTags.Base.InteropIndex] = exif.get_ifd(ExifTags.IFD.Interop).get(ExifTags.Base.InteropIndex)
+        return tags, exif.get_ifd(ExifTags.IFD.GPSInfo)
+    except _BROKEN_EXIF:
         return {}, {}
 
 

@@ -1,34 +1,31 @@
 """Reading people's pictures as 8-bit sRGB."""
 
-import io
 import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
+import cv2
 import numpy as np
-import pi_heif
-from PIL import Image, ImageCms
+from PIL import ExifTags, Image, PngImagePlugin
 
 from nvs.errors import NvsError
+from nvs.formats.colour import Encoding, choose_encoding, eight_bits, to_srgb
 from nvs.formats.files import replacing
-from nvs.formats.picture_info import PictureInfo, describe
-from nvs.formats.srgb import to_linear
+from nvs.formats.heif import HeifImage, UnsupportedHeif, is_heif
+from nvs.formats.picture_info import PictureInfo, describe, stated_space
+from nvs.formats.png import read_skipped_chunks
 
 JPEG_SUFFIXES = (".jpg", ".jpeg")
-LOSSY_SUFFIXES = (*JPEG_SUFFIXES, ".heic", ".heif", ".hif", ".webp")
+LOSSY_SUFFIXES = (*JPEG_SUFFIXES, ".heic", ".heif", ".hif", ".avif", ".webp")
 SUFFIXES = (".png", *LOSSY_SUFFIXES, ".tif", ".tiff")
-FORMAT_NAMES = "JPEG, PNG, HEIC, WebP or TIFF"
+FORMAT_NAMES = "JPEG, PNG, HEIC, AVIF, WebP or TIFF"
 MOST_PIXELS = 300_000_000
 
-_P3_PRIMARIES = 12  # in H.273
-# Linear Display P3 to linear sRGB, from their primaries. The two share their white and their curve.
-_P3_TO_SRGB = np.array([[1.22494, -0.22494, 0], [-0.04206, 1.04206, 0], [-0.01964, -0.07864, 1.09828]], np.float32)
-
-pi_heif.register_heif_opener()
+_MAX_PNG_METADATA = 256 << 20  # bytes, unpacked; Photoshop's editing history can pass 100 MB
+_VERBATIM_SUFFIXES = {"PNG": (".png",), "JPEG": JPEG_SUFFIXES, "MPO": JPEG_SUFFIXES}
 
 
 class UnreadablePicture(NvsError):
@@ -51,39 +48,33 @@ def read_info(path: Path) -> PictureInfo:
 def read_picture(path: Path, enough: int | None = None, *, labels: bool = False) -> Picture:
     """A JPEG may come out shrunk by a whole factor, which is far quicker, but to no less than `enough` pixels long.
 
-    With `labels`, 16-bit grey that never passes 255 keeps its values.
+    With `labels`, the values are a mask's and not colours: colour tags are ignored, and 16-bit grey that never
+    passes 255 keeps its values.
     """
     with _opened(path) as image:
-        (width, height), suffixes = image.size, {"PNG": (".png",), "JPEG": JPEG_SUFFIXES, "MPO": JPEG_SUFFIXES}
+        width, height = image.size
         fitting = [n for n in (8, 4, 2) if enough and width % n == height % n == 0 and max(width, height) >= n * enough]
         if fitting and image.format in ("JPEG", "MPO"):
             image.draft(None, (width // fitting[0], height // fitting[0]))
-        turned = describe(image) if image.format == "TIFF" else None  # loading stands a TIFF upright
-        image.load()
-        verbatim = image.mode in ("RGB", "L") and not image.has_transparency_data and not fitting
-        alpha = np.asarray(image.convert("RGBA"))[..., 3] if image.has_transparency_data else None
-        if image.mode in ("F", "I"):
-            raise UnreadablePicture(path, "its pixels have 32 bits", "export it with 8 or 16")
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-            grey = np.asarray(image)
-            colour = Image.fromarray(np.rint(grey / (1 if labels and grey.max() < 256 else 257)).astype(np.uint8))
+        if isinstance(image, HeifImage):
+            samples, alpha, space = image.decode()
+            space = stated_space(image) if space.is_srgb else space
         else:
-            colour = image.convert({"L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"))
-        to_srgb = _transform_to_srgb(image.info.get("icc_profile") or b"", colour.mode)
-        pixels = np.asarray(to_srgb.apply(colour) if to_srgb else colour.convert("RGB"))
-        if (
-            not image.info.get("icc_profile")
-            and image.info.get("nclx_profile", {}).get("color_primaries") == _P3_PRIMARIES
-        ):
-            pixels = _p3_to_srgb(pixels)
+            space = stated_space(image)
+            samples, alpha = _decode(image, path)
+        encoding: Encoding = None
+        if not labels:
+            encoding = choose_encoding(image.info.get("icc_profile"), space, samples.shape[2])
+        elif samples.shape[2] == 1 and samples.max() < 256:
+            samples = samples.astype(np.uint8)
+        if encoding is not None and samples.shape[2] == 3 and _bit_depth(image) == 16:
+            samples = _all_sixteen_bits(path, samples, image)
+        pixels = to_srgb(samples, encoding)
+        verbatim = image.mode in ("RGB", "L") and not image.has_transparency_data and not fitting
         if alpha is not None and alpha.min() < 255:
             pixels, verbatim = np.dstack([pixels, alpha]), image.mode == "RGBA"
-        if turned is not None:
-            pixels = np.ascontiguousarray(np.rot90(pixels, -turned.turns)[:, :: -1 if turned.mirrored else 1])
-        if image.format == "PNG":
-            with path.open("rb") as file:
-                verbatim = verbatim and file.read(25)[24] == 8  # the bit depth, which Pillow does not tell
-    return Picture(pixels, suffixes.get(image.format or "", ()) if verbatim and to_srgb is None else ())
+        verbatim = verbatim and encoding is None and _bit_depth(image) == 8
+    return Picture(np.ascontiguousarray(pixels), _VERBATIM_SUFFIXES.get(image.format or "", ()) if verbatim else ())
 
 
 def write_picture(path: Path, pixels: np.ndarray) -> None:
@@ -94,45 +85,78 @@ def write_picture(path: Path, pixels: np.ndarray) -> None:
 
 @contextmanager
 def decoding_photos() -> Iterator[None]:
-    """Admit the largest photos, and keep Pillow's remarks off the screen. Enter it before starting threads."""
-    theirs, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MOST_PIXELS // 2  # Pillow refuses at twice its figure
+    """Admit the largest photos and metadata, and keep Pillow's remarks off the screen. Enter it before any threads."""
+    theirs = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
+    Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow refuses at twice its figure
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MAX_PNG_METADATA
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"PIL\.")
             yield
     finally:
-        Image.MAX_IMAGE_PIXELS = theirs
+        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY = theirs
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=("JPEG", "PNG", "HEIF", "WEBP", "TIFF")) as image:
-            yield image
+        with path.open("rb") as file:
+            heif = is_heif(file.peek(256))
+            with HeifImage(file) if heif else Image.open(file, formats=("JPEG", "PNG", "WEBP", "TIFF")) as image:
+                if image.format == "PNG":
+                    image.info.update(read_skipped_chunks(path).items())
+                yield image
     except Image.DecompressionBombError as error:
         raise UnreadablePicture(path, f"it has more than {MOST_PIXELS // 10**6} megapixels", "shrink it") from error
     except Image.UnidentifiedImageError as error:
         raise UnreadablePicture(path, f"it is damaged, or is not a {FORMAT_NAMES} picture") from error
-    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error) as error:
-        cause = getattr(error, "strerror", None)
-        raise UnreadablePicture(path, f"it cannot be read ({cause})" if cause else "it is damaged") from error
+    except UnsupportedHeif as error:
+        raise UnreadablePicture(path, f"{error}, which nvs cannot decode", "export it as JPEG or PNG") from error
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, IndexError, struct.error) as error:
+        if "MAX_TEXT" in str(error):  # Pillow has no class for this error, but names the limit
+            cause = f"its metadata is larger than {PngImagePlugin.MAX_TEXT_CHUNK >> 20} MB"
+            raise UnreadablePicture(path, cause, "export it without metadata") from error
+        detail = getattr(error, "strerror", None)
+        raise UnreadablePicture(path, f"it cannot be read ({detail})" if detail else "it is damaged") from error
 
 
-def _p3_to_srgb(pixels: np.ndarray) -> np.ndarray:
-    levels = np.arange(256, dtype=np.float32) / 255
-    linear = to_linear(levels)
-    steps = (linear[1:] + linear[:-1]) / 2
-    return np.stack([np.searchsorted(steps, linear[row] @ _P3_TO_SRGB.T).astype(np.uint8) for row in pixels])
+def _decode(image: Image.Image, path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the stored samples [height, width, 1, 3 or 4] of grey, RGB or CMYK, and uint8 alpha [height, width]."""
+    turned = describe(image) if image.format == "TIFF" else None  # loading stands a TIFF upright
+    image.load()
+    if image.mode in ("F", "I"):
+        raise UnreadablePicture(path, "its pixels are signed or have 32 bits", "export it with 8 or 16")
+    alpha = None
+    if image.mode.startswith("I"):  # grey of 12 or 16 bits, which `convert` would clip to white
+        grey = np.asarray(image).astype(np.uint16)
+        if image.has_transparency_data:
+            alpha = (grey != image.info["transparency"]) * np.uint8(255)
+        samples = grey << 4 | grey >> 8 if _bit_depth(image) == 12 else grey
+        if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+            samples = ~samples  # zero is white, which Pillow heeds only up to 8 bits
+    else:
+        alpha = np.asarray(image.convert("RGBA"))[..., 3] if image.has_transparency_data else None
+        samples = np.asarray(image.convert({"L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")))
+    samples = np.atleast_3d(samples)
+    if turned is not None:
+        samples, alpha = turned.as_stored(samples), None if alpha is None else turned.as_stored(alpha)
+    return samples, alpha
 
 
-@lru_cache(maxsize=8)
-def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None where there is nothing to do: no usable profile, or one that is sRGB in effect."""
-    try:
-        target = ImageCms.createProfile("sRGB")
-        transform = ImageCms.buildTransform(io.BytesIO(profile), target, mode, "RGB", flags=ImageCms.Flags.NOCACHE)
-    except (ImageCms.PyCMSError, OSError):
-        return None
-    probe = Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)).convert(mode)
-    change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
-    return transform if np.abs(change).max() > 2 else None
+def _bit_depth(image: Image.Image) -> int:
+    """Of each sample in a PNG or TIFF file, which Pillow's mode does not tell. Other files count as 8."""
+    stated = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, image.info.get("bit_depth", 8))
+    return int(np.max(stated))
+
+
+def _all_sixteen_bits(path: Path, high_bytes: np.ndarray, image: Image.Image) -> np.ndarray:
+    """Decode 16-bit colour again with OpenCV. Pillow keeps 8 bits, too few for linear or HDR values.
+
+    OpenCV stands a TIFF upright, and misreads some of its layouts, so its samples are checked against Pillow's.
+    """
+    decoded = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    if decoded is None or decoded.ndim != 3:
+        return high_bytes
+    samples = (read_info(path).as_stored(decoded) if image.format == "TIFF" else decoded)[..., 2::-1]
+    agree = samples.shape == high_bytes.shape and cv2.absdiff(eight_bits(samples), high_bytes).max() <= 1
+    return samples if agree else high_bytes

@@ -1,6 +1,9 @@
-"""Writing pictures without loss."""
+"""Writing PNG, and reading the parts of it that Pillow does not."""
 
+import struct
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
@@ -26,3 +29,26 @@ def read_software(path: Path) -> str | None:
             return image.info.get("Software")
     except (OSError, ValueError, Image.DecompressionBombError):
         return None
+
+
+def png_chunks(file: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:
+    """Yield each chunk's kind, and the offset and length of its data. The file stands at that offset meanwhile."""
+    start, kind = 8, b""
+    while kind != b"IEND" and file.seek(start) and len(header := file.read(8)) == 8:
+        length, kind = struct.unpack(">I4s", header)
+        yield kind, start + 8, length
+        start += length + 12
+
+
+def read_skipped_chunks(path: Path) -> dict[str, Any]:
+    """Return additions to Pillow's `info`: the bit depth, cICP, and EXIF wherever it lies in the file."""
+    found: dict[str, Any] = {}
+    with path.open("rb") as file:
+        for kind, _, length in png_chunks(file):
+            if kind == b"IHDR":
+                found["bit_depth"] = file.read(9)[8]
+            elif kind == b"cICP" and length == 4:
+                found |= {"cicp": file.read(4), "icc_profile": None}  # it takes precedence over a profile
+            elif kind == b"eXIf":
+                found["exif"] = file.read(min(length, path.stat().st_size))
+    return found

@@ -1,11 +1,12 @@
 """Copying a JPEG or PNG without its metadata."""
 
+import io
 import re
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 from nvs.formats.files import replacing
+from nvs.formats.png import png_chunks
 
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")
 
@@ -19,12 +20,9 @@ def copy_without_metadata(source: Path, target: Path) -> None:
 
 def _png_parts(content: bytes) -> Iterator[bytes]:
     yield content[:8]
-    start, kind = 8, b""
-    while kind != b"IEND" and start + 8 <= len(content):
-        length, kind = struct.unpack_from(">I4s", content, start)
+    for kind, start, length in png_chunks(io.BytesIO(content)):
         if kind in (b"IHDR", b"IDAT", b"IEND"):
-            yield content[start : start + length + 12]
-        start += length + 12
+            yield content[start - 8 : start + length + 4]
 
 
 def _jpeg_parts(content: bytes) -> Iterator[bytes]:

@@ -6,24 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs.errors import NvsError
 from nvs.formats.files import replacing
 
 _BT709 = 1  # H.273's code for its primaries, its transfer curve and its matrix alike
-_MARK = "nvs render"
+_MARK = "nvs render"  # it tells a render from footage
 
 
 def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], rate: float) -> tuple[int, int]:
     """Encode uint8 RGB frames [height, width, 3] to an MP4 as they come, and return its (width, height).
 
-    H.264 needs even sizes, so an odd one grows by a copy of the last row or column. Only a video that was written
-    here is replaced: any other may be the user's footage.
+    H.264 needs even sizes, so an odd one grows by a copy of the last row or column.
     """
     import av
     from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
-    if path.exists() and path.stat().st_size and _comment(path) != _MARK:
-        raise NvsError(f"{path} is in the way, and `nvs render` did not write it. Remove it, or choose another -o.")
     width, height = (side + side % 2 for side in size)
     # An absolute path, because FFmpeg reads what comes before a colon as a protocol.
     with (
@@ -51,15 +47,3 @@ def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int],
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return width, height
-
-
-def _comment(path: Path) -> str | None:
-    import av
-
-    from nvs.formats.footage import open_container
-
-    try:
-        with open_container(path) as container:
-            return container.metadata.get("comment")
-    except av.FFmpegError:
-        return None

@@ -1,3 +1,6 @@
+from fractions import Fraction
+
+import av
 import cv2
 import numpy as np
 import pytest
@@ -5,7 +8,7 @@ import pytest
 from nvs.capture.frame_choice import Measures, choose_frames
 from nvs.capture.sources import read_source
 from nvs.capture.video import add_frames
-from tests.formats.samples import write_video
+from tests.formats.samples import add_to_sample_entry, box, write_video
 
 WALL = cv2.resize(np.random.default_rng(0).integers(256, size=(30, 150, 3), dtype=np.uint8), None, fx=6, fy=6)
 # It trembles in place, then creeps, then sweeps.
@@ -47,3 +50,21 @@ def test_as_many_frames_are_chosen_as_asked_however_the_camera_moves(seed):
     chosen = choose_frames(Measures(random.random(total), np.cumsum(steps) - steps[0]), count)
     assert chosen == sorted(set(chosen))
     assert len(chosen) == min(count, total) and chosen[0] >= 0 and chosen[-1] < total
+
+
+def test_times_follow_the_timestamps_when_the_frame_rate_varies(tmp_path):
+    ticks = np.cumsum([0] + [1] * 10 + [4] * 9)
+    frames = [av.VideoFrame.from_ndarray(WALL[:, 8 * number :][:, :240].copy(), "rgb24") for number in range(20)]
+    for frame, tick in zip(frames, ticks.tolist(), strict=True):
+        frame.pts, frame.time_base = 7 + tick, Fraction(1, 30)
+    write_video(str(tmp_path / "a.mp4"), frames)
+    shots = chosen_from(tmp_path / "a.mp4", tmp_path / "scratch", 20)
+    np.testing.assert_allclose([shot.time for shot in shots], ticks / ticks[-1])
+
+
+def test_a_tagged_3d_panorama_gives_whole_panoramas_of_one_eye(tmp_path):
+    write_video(str(path := tmp_path / "a.mp4"), [WALL[:120, :240]] * 3)
+    projection = box(b"proj", rest=box(b"prhd", "16x") + box(b"equi", "20x"))
+    add_to_sample_entry(path, box(b"st3d", "IB", 0, 1) + box(b"sv3d", rest=box(b"svhd", "5x") + projection))
+    shots = chosen_from(path, tmp_path / "scratch", 3)
+    assert [(shot.info.is_panorama, shot.size) for shot in shots] == [(True, (120, 60))] * 3

@@ -4,7 +4,6 @@ import av
 import numpy as np
 import pytest
 
-from nvs.errors import NvsError
 from nvs.formats.video import write_video
 
 RED = np.full((33, 47, 3), (255, 0, 0), np.uint8)
@@ -38,13 +37,6 @@ def test_only_a_finished_video_replaces_an_earlier_one(tmp_path):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
     write_video(tmp_path / "a.mp4", [RED] * 2, (47, 33), 30)
     assert (tmp_path / "a.mp4").read_bytes() != before
-
-
-def test_other_footage_is_never_replaced(tmp_path):
-    (tmp_path / "a.mp4").write_bytes(b"the only copy")
-    with pytest.raises(NvsError, match="did not write it"):
-        write_video(tmp_path / "a.mp4", [RED], (47, 33), 30)
-    assert (tmp_path / "a.mp4").read_bytes() == b"the only copy"
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
