@@ -1,5 +1,6 @@
-"""How long jobs tell what they are doing. The library is silent unless a caller installs a Reporter."""
+"""How long jobs tell what they are doing. The library shows no progress unless a caller installs a Reporter."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -45,6 +46,14 @@ def task(title: str) -> AbstractContextManager[Task]:
 
 def note(text: str) -> None:
     _reporter.get().note(text)
+
+
+def announce(text: str) -> None:
+    """A note that the user cannot do without, such as the viewer's address. With no reporter it goes to stderr."""
+    if _reporter.get() is _SILENT:
+        print(text, file=sys.stderr, flush=True)  # noqa: T201
+    else:
+        note(text)
 
 
 def track(title: str, items: Sequence[Item]) -> Iterator[Item]:

@@ -2,11 +2,13 @@
 
 import os
 import sys
+import threading
 import webbrowser
 from dataclasses import dataclass
 from pathlib import Path
 
 from nvs import progress
+from nvs.api.arguments import plain_arguments
 from nvs.api.loading import load_run
 from nvs.api.subjects import Subject, check_one_subject
 from nvs.models.interface import Model
@@ -23,11 +25,12 @@ from nvs.viewer.viewer import Viewer
 @dataclass(frozen=True)
 class ViewResult:
     run: str | None  # None for a splat file, or before any training
-    url: str
-    paths: list[Path]  # those that were saved in the project
+    url: str  # with its token, which is of no use once the viewer has ended
+    paths: list[Path]  # those that were saved, and last any keyframes that were still unsaved at the end
     crop: Path | None  # the project's box, if it now has one
 
 
+@plain_arguments()
 def view(
     file: str | Path | None = None,
     *,
@@ -41,8 +44,10 @@ def view(
 ) -> ViewResult:
     """Show a project, with its latest run if it has one, or the splat `file`, until Ctrl-C.
 
+    The address holds a random token, and is printed on stderr.
+
     up       The `file`'s axis that points up, such as "z" or "-y".
-    host     The address to listen on. Any other than the default lets other machines in, with no password.
+    host     The address to listen on. Any other than the default lets in other machines that have the token.
     port     The first to try; 0 lets the system choose.
     browser  Open the page in the default browser, if there is a desktop.
     """
@@ -53,12 +58,22 @@ def view(
         with progress.task("Preparing the viewer"):
             viewer = Viewer(server, exhibit, model)
         if browser and _has_desktop():
-            webbrowser.open(url)
+            _open_browser(server.launch_url)
         with deferred_interrupts() as interrupt:
-            progress.note(f"The viewer is at {url} until you press Ctrl-C.")
-            viewer.serve(interrupt.is_set)
+            progress.announce(f"The viewer is at {url} until you press Ctrl-C.")
+            try:
+                viewer.serve(interrupt.is_set)
+            finally:
+                viewer.close("nvs view was stopped.")
     crop = exhibit.project and exhibit.project.root / CROP
     return ViewResult(shown.name if shown else None, url, viewer.paths.saved, crop if crop and crop.exists() else None)
+
+
+def _open_browser(url: str) -> None:
+    """In a thread, because `webbrowser` waits for a browser that BROWSER names to be closed again."""
+    thread = threading.Thread(target=webbrowser.open, args=(url,), daemon=True)
+    thread.start()
+    thread.join(0.2)
 
 
 def _has_desktop() -> bool:
@@ -78,4 +93,4 @@ def _open(project: str | Path | None, run: str | None, device: str) -> tuple[Exh
 def _open_file(file: Path, device: str, up: str | None) -> tuple[Exhibit, Model, None]:
     subject = Subject.of_file(file, device, up)
     cameras = [viewpoint.camera for viewpoint in subject.viewpoints]
-    return Exhibit(file.name, cameras, subject.distance()), subject.model, None
+    return Exhibit(file.name, cameras, subject.distance(), subject.references), subject.model, None

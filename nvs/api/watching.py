@@ -30,5 +30,10 @@ def watched(learner: Learner, run: Run, address: Address | None) -> Iterator[Lea
 
     with listening(address) as (server, url):
         viewer = Viewer(server, Exhibit.of_project(run.project, run), learner.model)
-        progress.note(f"The viewer is at {url} while this trains.")
-        yield Watched(learner, viewer)
+        progress.announce(f"The viewer is at {url} while this trains.")
+        cause = "Training has failed. The terminal says why."
+        try:
+            yield Watched(learner, viewer)
+            cause = "Training has finished." if run.finished else "Training was stopped."
+        finally:
+            viewer.close(cause)

@@ -1,6 +1,10 @@
 """crop.json: the box that the project's exports are cut to."""
 
-from dataclasses import asdict, dataclass
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from itertools import count
+from pathlib import Path
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -11,6 +15,8 @@ from nvs.formats.files import read_json, write_json
 from nvs.formats.records import record_from_json
 from nvs.geometry.box import Box
 from nvs.project.directory import Project
+from nvs.project.outputs import InTheWay, Outputs
+from nvs.project.path_references import frame_change, photo_poses, reference_poses
 
 CROP = "crop.json"
 
@@ -20,15 +26,22 @@ class _Stored:
     centre: tuple[float, float, float]
     size: tuple[float, float, float]
     quaternion: tuple[float, float, float, float] = (1, 0, 0, 0)  # w, x, y, z
-    cameras_digest: str | None = None  # other cameras have another frame, in which the box means nothing
+    cameras_digest: str | None = None  # other cameras may have another frame
+    reference_poses: dict[str, list[float]] = field(default_factory=dict)  # by which the box is carried into that
 
     def __post_init__(self) -> None:
+        if max(map(abs, (*self.centre, *self.size))) > 1e15:
+            raise TypeError('"centre" and "size" must be below 1e15')
         if min(self.size) <= 0 or not 1e-6 < max(map(abs, self.quaternion)) < 1e6:
             raise TypeError('"size" must be above 0, and "quaternion" a rotation')
+        for pose in self.reference_poses.values():
+            cells = pose if isinstance(pose, list) else []
+            if len(cells) != 16 or not all(type(cell) in (int, float) and abs(cell) < 1e15 for cell in cells):
+                raise TypeError('each of the "reference_poses" must be 16 numbers')
 
 
 def read_crop(project: Project) -> Box | None:
-    """In the project frame. None if there is none for these cameras."""
+    """In the project's present frame. None if there is none, or if its place among these cameras is unknown."""
     path = project.root / CROP
     if not path.exists():
         return None
@@ -36,19 +49,74 @@ def read_crop(project: Project) -> Box | None:
         stored = record_from_json(_Stored, read_json(path))
     except TypeError as error:
         raise NvsError(f"{path} does not hold a box: {error}. Correct it, or delete it.") from error
-    if stored.cameras_digest not in (None, project.cameras_digest):
+    axes = Rotation.from_quat(np.roll(stored.quaternion, -1)).as_matrix()
+    box = Box(np.array(stored.centre, float), np.array(stored.size, float), axes)
+    if stored.cameras_digest in (None, project.cameras_digest):
+        return box
+    references = {name: np.array(pose, float).reshape(4, 4) for name, pose in stored.reference_poses.items()}
+    if (change := frame_change(references, photo_poses(project))) is None:
         progress.note(f"{path} is not used: it was made before the project's cameras changed.")
         return None
-    axes = Rotation.from_quat(np.roll(stored.quaternion, -1)).as_matrix()
-    return Box(np.array(stored.centre, float), np.array(stored.size, float), axes)
+    scale = np.cbrt(np.linalg.det(change[:3, :3]))
+    moved = box.transformed(change)
+    return Box(moved.centre, scale * box.size, moved.axes / scale)
 
 
 def write_crop(project: Project, box: Box | None) -> None:
-    """None removes it."""
+    """None removes it. Raises InTheWay if the file that is there is not as nvs wrote it."""
     path = project.own_path(CROP)
+    outputs = Outputs(project.root, [path], project.root)
+    outputs.check()
     if box is None:
         path.unlink(missing_ok=True)
         return
     quaternion = np.roll(Rotation.from_matrix(box.axes).as_quat(), 1)
-    stored = _Stored(box.centre.tolist(), box.size.tolist(), quaternion.tolist(), project.cameras_digest)
-    write_json(path, asdict(stored))
+    references = {name: pose.ravel().tolist() for name, pose in reference_poses(project).items()}
+    stored = _Stored(box.centre.tolist(), box.size.tolist(), quaternion.tolist(), project.cameras_digest, references)
+    with outputs.staging() as staged:
+        write_json(staged / CROP, asdict(stored))
+
+
+class CropFile:
+    """crop.json for a program that stays open, while a text editor, another viewer or `nvs process` may be at work."""
+
+    def __init__(self, project: Project) -> None:
+        self._project, self._path = project, project.root / CROP
+        self._seen: bytes | None = None  # the content that was last read or written
+        self._is_unusable = False  # whether that content is damaged, or is a box for other photos
+
+    def has_changed(self) -> bool:
+        """Whether somebody else has written or removed it since it was last read or written here."""
+        return self._content() != self._seen
+
+    def read(self) -> Box | None:
+        self._seen = self._content()
+        self._is_unusable = self._seen is not None
+        if (box := read_crop(self._project)) is not None:
+            self._is_unusable = False
+        return box
+
+    def write(self, box: Box | None) -> Path | None:
+        """None removes it.
+
+        A file that is not as nvs wrote it, or that gave no box, is renamed first, and its new path is returned.
+        """
+        if not self._is_unusable:
+            with suppress(InTheWay):
+                self._write(box)
+                return None
+        names = (self._path.with_name(f"crop-kept-{number}.json") for number in count(1))
+        kept = self._path.rename(next(name for name in names if not os.path.lexists(name)))
+        try:
+            self._write(box)
+        except BaseException:
+            kept.rename(self._path)
+            raise
+        return kept
+
+    def _write(self, box: Box | None) -> None:
+        write_crop(self._project, box)
+        self._seen, self._is_unusable = self._content(), False
+
+    def _content(self) -> bytes | None:
+        return self._path.read_bytes() if self._path.is_file() else None

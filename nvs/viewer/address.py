@@ -38,9 +38,11 @@ class Address:
 
     @property
     def url(self) -> str:
+        """Never with "localhost", which can lead to another user's server on the other IP version's loopback."""
         number = ip_address(self.host)
-        name = "localhost" if number.is_unspecified else f"[{number}]" if number.version == 6 else number
-        return f"http://{name}:{self.port}"
+        if number.version == 6:
+            return f"http://[{'::1' if number.is_unspecified else number}]:{self.port}"
+        return f"http://{HOST if number.is_unspecified else number}:{self.port}"
 
     def admits(self, origin: str | None, host: str) -> bool:
         """Whether a request with these headers comes from the viewer's own page. Only browsers send an origin."""

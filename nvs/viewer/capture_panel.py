@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import viser
 
+from nvs.errors import NvsError
 from nvs.geometry.keyframes import Keyframe
 from nvs.project.directory import Project
 from nvs.project.views import View
@@ -21,7 +22,11 @@ _TRAINED, _HELD_OUT = (90, 170, 255), (255, 160, 60)
 
 
 class CapturePanel:
-    def __init__(self, server: viser.ViserServer, desk: Desk, exhibit: Exhibit, project: Project) -> None:
+    def __init__(
+        self, server: viser.ViserServer, desk: Desk, exhibit: Exhibit, project: Project, start: Keyframe
+    ) -> None:
+        """`start` is where a new page's camera stands while the cameras are hidden."""
+        self._server, self._start = server, start
         self._scene, self._desk, self._exhibit, self._project = server.scene, desk, exhibit, project
         self._space, views = exhibit.space, exhibit.views
         self._views = {plain(view.name): view for view in views[:: -(-len(views) // MOST_CAMERAS)]}
@@ -32,9 +37,11 @@ class CapturePanel:
             self._points = server.gui.add_checkbox("Sparse points", False)
             self._name = server.gui.add_dropdown("Go to photo", [NONE, *self._views])
             self._photo = server.gui.add_image(np.zeros((1, 1, 3), np.uint8), format="jpeg", visible=False)
-        self._cameras.on_update(desk.will(self._switch_cameras))
+            self._hide = server.gui.add_button("Hide photo", visible=False)
+        self._hide.on_click(desk.will(lambda _: self._show_photo(False)))
+        self._cameras.on_update(desk.will(lambda _: self._switch_cameras()))
         self._points.on_update(desk.will(lambda _: self.show_points(self._points.value)))
-        self._name.on_update(desk.will(lambda event: self._visit(self._name.value, event)))
+        desk.on_choice(self._name, self._visit)
 
     def show_cameras(self, shown: bool) -> None:
         if self._frusta is None and shown:
@@ -56,6 +63,8 @@ class CapturePanel:
                 self._desk.later(partial(_hang, view, frustum))
         if self._frusta is not None:
             self._cameras.value = self._frusta.visible = shown
+        # A page that is loaded or reset now would otherwise start inside the first photo's thumbnail.
+        self._space.move(self._server.initial_camera, self._exhibit.overview if shown else self._start)
 
     def show_points(self, shown: bool) -> None:
         if self._cloud is None and shown:
@@ -72,21 +81,25 @@ class CapturePanel:
         if self._cloud is not None:
             self._points.value = self._cloud.visible = shown
 
-    def _switch_cameras(self, event: Any) -> None:
-        self.show_cameras(self._cameras.value)
-        gaps = np.linalg.norm(self._space.enter(self._exhibit.positions) - event.client.camera.position, axis=1)
-        if self._cameras.value and gaps.min() < _CLOSE:
-            self._space.move(event.client.camera, self._exhibit.overview)
+    def _switch_cameras(self) -> None:
+        shown, positions = self._cameras.value, self._space.enter(self._exhibit.positions)
+        self.show_cameras(shown)
+        for client in self._server.get_clients().values() if shown else ():
+            if np.linalg.norm(positions - client.camera.position, axis=1).min() < _CLOSE:
+                self._space.move(client.camera, self._exhibit.overview)
 
     def _visit(self, name: str, event: Any) -> None:
-        self._photo.visible = False
-        if name == NONE:
-            return
-        view = self._views[name]
+        if (view := self._views.get(name)) is None:
+            raise NvsError(f"The project has no photo called {name}.")
+        self._show_photo(False)
         self.show_cameras(False)
         self._space.move(event.client.camera, standing_at(view.camera))
         self._photo.image = _small_photo(view, _PHOTO)
-        self._name.value, self._photo.visible = name, True
+        self._photo.label = name
+        self._show_photo(True)
+
+    def _show_photo(self, shown: bool) -> None:
+        self._photo.visible = self._hide.visible = shown
 
 
 def _hang(view: View, frustum: viser.CameraFrustumHandle) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import viser
 
 from nvs.models.interface import Moving, Relightable
@@ -14,7 +15,12 @@ def add_conditions(server: viser.ViserServer, desk: Desk, canvas: Canvas, photos
     if isinstance(canvas.model, Moving):
         first, last = canvas.model.span
         moment = server.gui.add_slider("Time", 0.0, 1.0, 0.005, 0.0)
-        moment.on_update(desk.will(lambda _: canvas.set_time(first + moment.value * (last - first))))
+
+        def set_time(_: object) -> None:
+            share = float(np.clip(np.nan_to_num(moment.value), 0, 1))  # any number can be typed beside the slider
+            canvas.set_time(first + share * (last - first))
+
+        moment.on_update(desk.will(set_time))
     if isinstance(canvas.model, Relightable):
         numbers = {plain(name): number for number, name in enumerate(photos)}
         light = server.gui.add_dropdown("Appearance", [NONE, *numbers])

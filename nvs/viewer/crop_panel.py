@@ -12,14 +12,14 @@ import viser
 from nvs.errors import NvsError
 from nvs.geometry.box import Box
 from nvs.geometry.poses import quaternion_to_rotation, rotation_to_quaternion
-from nvs.project.crop import read_crop, write_crop
+from nvs.project.crop import CROP, CropFile
 from nvs.project.directory import Project
 from nvs.viewer.desk import Desk
-from nvs.viewer.space import Space
+from nvs.viewer.space import FARTHEST, Space
 
 _SIDES = list(product(range(3), (-1, 1)))  # an axis of the box, and a direction along it
 _EDGES = np.array([pair for pair in combinations(range(8), 2) if (pair[0] ^ pair[1]).bit_count() == 1])  # by corners
-_USUAL, _THINNEST = 0.6, 0.002  # sizes, as shares of the cameras' distance
+_USUAL, _THINNEST, _UNMOVED = 0.6, 0.002, 1e-6  # lengths, as shares of the cameras' distance
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,21 +34,32 @@ class _Drag:
         return cls(handle.position.copy(), handle.wxyz.copy(), None if event.phase == "end" else handle)
 
 
+@dataclass(frozen=True, eq=False)
+class _Crop:
+    box: Box  # kept while cropping is off, so that a stray click loses nothing
+    used: bool
+
+
 class CropPanel:
     def __init__(
         self, server: viser.ViserServer, desk: Desk, space: Space, project: Project, dim: Callable[[Box | None], None]
     ) -> None:
-        self._space, self._project, self._dim = space, project, dim
-        saved = read_crop(project)
+        self._desk, self._space, self._file, self._dim = desk, space, CropFile(project), dim
+        saved = self._file.read()
         self._usual = Box(space.centre, np.full(3, _USUAL * space.distance))
-        self._box = saved or self._usual  # kept while cropping is off, so that a stray click loses nothing
+        self._saved = _Crop(saved or self._usual, saved is not None)  # what the file says
+        self._box = self._saved.box  # it differs from that only while a handle is held
+        self._history: list[_Crop] = []  # what the file said before, for undoing
         with server.gui.add_folder("Crop"):
             self._used = server.gui.add_checkbox("Crop exports", saved is not None)
             self._shown = server.gui.add_checkbox("Edit box", False)
             self._reset = server.gui.add_button("Reset box")
-        self._used.on_update(desk.will(self._switch))
+            self._undo = server.gui.add_button("Undo box change")
+        self._used.on_update(desk.will(self._switch, lambda event: event.target.value))
         self._shown.on_update(desk.will(lambda _: self._draw()))
-        self._reset.on_click(desk.will(lambda _: self._change(self._usual)))
+        self._reset.on_click(desk.will(lambda _: self._save(_Crop(self._usual, self._saved.used))))
+        self._undo.on_click(desk.will(self._go_back))
+        desk.poll(self._follow_file)
 
         add_handle = partial(server.scene.add_transform_controls, depth_test=False, disable_sliders=True)
         self._group = server.scene.add_frame("/crop", show_axes=False, visible=False)
@@ -65,9 +76,15 @@ class CropPanel:
             self._arrows[side].on_update(desk.will(partial(self._stretch, *side), _Drag.of))
         self._draw()
 
-    def _switch(self, _: Any) -> None:
-        self._shown.value = self._used.value
-        self._change(self._box)
+    def _switch(self, used: bool) -> None:
+        self._shown.value = used
+        self._save(_Crop(self._saved.box, used))
+
+    def _go_back(self, _: Any) -> None:
+        last = len(self._history) - 1
+        if self._history and self._save(self._history[last]):
+            del self._history[last:]  # the state that is back, and the one that it has just replaced
+            self._draw()
 
     def _move(self, drag: _Drag) -> None:
         centre, axes = self._space.leave(drag.position), quaternion_to_rotation(drag.quaternion)
@@ -83,17 +100,53 @@ class CropPanel:
         self._change(replace(box, centre=opposite + outwards * size[axis] / 2, size=size), drag.held)
 
     def _change(self, box: Box, held: viser.TransformControlsHandle | None = None) -> None:
-        if not np.isfinite(box.corners()).all():
+        if not np.abs(self._space.enter(box.corners())).max() < FARTHEST:
+            self._show_saved()
             raise NvsError("The box cannot go there.")
-        self._box = box
-        self._draw(held)
         if held is None:
-            write_crop(self._project, box if self._used.value else None)
+            self._save(_Crop(box, self._saved.used))
+        else:
+            self._box = box
+            self._draw(held)
+
+    def _save(self, crop: _Crop) -> bool:
+        """Whether it was saved. Either way the panel ends up showing what the file says."""
+        try:
+            if self._file.has_changed():
+                self._take_file()
+                return False
+            moved = np.abs(crop.box.corners() - self._saved.box.corners()).max() > _UNMOVED * self._space.distance
+            if not moved and crop.used == self._saved.used:  # a click on a handle, or the second on a button
+                return True
+            if kept := self._file.write(crop.box if crop.used else None):
+                self._desk.tell(f"The earlier {CROP} was not this viewer's to replace, so it is kept as {kept.name}.")
+            self._history.append(self._saved)
+            self._saved = crop
+            return True
+        finally:
+            self._show_saved()
+
+    def _follow_file(self) -> None:
+        """Not during a drag, whose end would then be saved over the new box."""
+        if self._box is self._saved.box and self._file.has_changed():
+            self._desk.attempt(self._take_file)
+            self._show_saved()
+
+    def _take_file(self) -> None:
+        box = self._file.read()
+        self._history.append(self._saved)
+        self._saved = _Crop(box or self._saved.box, box is not None)
+        self._desk.tell(f"{CROP} was changed outside this viewer, which now shows that instead of its own box.")
+
+    def _show_saved(self) -> None:
+        self._box, self._used.value = self._saved.box, self._saved.used
+        self._draw()
 
     def _draw(self, held: viser.TransformControlsHandle | None = None) -> None:
         """The handle that is `held` is the browser's to place."""
         box, editing = self._box, self._used.value and self._shown.value
         self._shown.visible, self._reset.visible, self._group.visible = self._used.value, editing, editing
+        self._undo.visible = bool(self._history)
         self._outline.points = self._space.enter(box.corners()[_EDGES]).astype(np.float32)
         places = [(self._centre, box.centre, box.axes)]
         for (axis, sign), arrow in self._arrows.items():

@@ -1,6 +1,6 @@
 """What the viewer shows, apart from the model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +10,7 @@ from nvs.geometry.depths import typical_depths
 from nvs.geometry.keyframes import Keyframe
 from nvs.geometry.paths import look_at, reframed
 from nvs.project.directory import Project
+from nvs.project.path_references import reference_poses
 from nvs.project.runs import Run, views_to_train_on
 from nvs.project.views import View
 from nvs.viewer.space import Space
@@ -22,6 +23,7 @@ class Exhibit:
     title: str
     cameras: list[Camera]  # from which the scene is known to look right
     distance: float  # from them to it
+    references: dict[str, np.ndarray] = field(default_factory=dict)  # poses [4, 4] to save with a path
     project: Project | None = None  # None for a splat file, which has none of the rest either
     views: list[View] = field(default_factory=list)
     held_out: set[str] = field(default_factory=set)
@@ -33,10 +35,13 @@ class Exhibit:
         views = project.views if run is None else list(map(run.corrections.moved, project.views))
         cameras, title = [view.camera for view in views], project.root.resolve().name
         distance = float(np.median(typical_depths(cameras[:: len(cameras) // _MEASURED + 1], project.read_points()[0])))
+        untrained = cls(title, cameras, distance, reference_poses(project), project, views)
         if run is None:
-            return cls(title, cameras, distance, project, views)
+            return untrained
         trained_on = [view.name for view in views_to_train_on(project, run.config.held_out)]
-        return cls(f"{title}: {run.name}", cameras, distance, project, views, set(run.config.held_out), trained_on)
+        return replace(
+            untrained, title=f"{title}: {run.name}", held_out=set(run.config.held_out), trained_on=trained_on
+        )
 
     @cached_property
     def space(self) -> Space:

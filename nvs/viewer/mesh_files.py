@@ -30,7 +30,9 @@ def as_glb(file: Path) -> bytes:
     """With the file's own coordinates."""
     try:
         return _self_contained(file.read_bytes() if file.suffix.lower() == ".glb" else _converted(file))
-    except (struct.error, ValueError, LookupError) as error:
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # trimesh's parsers raise errors of every kind
         raise NvsError(f"{file.name} is damaged, or needs other files. Run `nvs export-mesh` again.") from error
 
 

@@ -12,7 +12,7 @@ from nvs.geometry.camera import Camera
 from nvs.models.interface import Viewpoint
 from nvs.rendering.pictures import Painter
 from nvs.viewer.canvas import Canvas
-from nvs.viewer.space import Space
+from nvs.viewer.space import Space, is_sound
 
 LONGEST_SIDE = 2048
 
@@ -35,7 +35,8 @@ class Screen:
         """Send a quick picture if the camera or the canvas has changed, and say whether it had."""
         seen, painter = self._client.camera, self._canvas.painter
         asked = (*seen.wxyz, *seen.position, seen.fov, seen.image_width, seen.image_height, self._canvas.edition)
-        if asked == self._asked or not _is_sound(seen):
+        is_hidden = min(seen.image_width, seen.image_height) < 1
+        if asked == self._asked or is_hidden or not is_sound(seen):
             return False
         self._asked, self._camera, self._sharp_rows = asked, None, 0
         if painter is None:
@@ -92,12 +93,6 @@ class Screen:
         self._picture = picture
         self._client.scene.set_background_image(picture, "jpeg", jpeg_quality=quality)
         self._client.flush()
-
-
-def _is_sound(seen: viser.CameraHandle) -> bool:
-    """A hidden window has no size, and kernels are not to be given numbers that no camera has."""
-    bounded = np.abs([*seen.wxyz, *seen.position]).max() < 1e9 and np.abs(seen.wxyz).max() > 0.1
-    return bool(bounded and 1e-3 < seen.fov < 3.1 and min(seen.image_width, seen.image_height) >= 1)
 
 
 def _within(camera: Camera, pixels: float) -> Camera:

@@ -1,57 +1,91 @@
-"""A viser server that keeps the user's photos to this machine's own page."""
+"""A viser server that keeps the user's photos to the user's own page."""
 
 import io
+import logging
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
+from functools import partial
+from time import monotonic, sleep
+from typing import Any
 
 import viser
-from viser.infra import WebsockClientConnection
-from websockets import ConnectionClosed
+import websockets.asyncio.server
 
 from nvs import progress
+from nvs.viewer.access import AccessGuard, RequestHandler, private_log
 from nvs.viewer.address import Address
 
-_POLICY_VIOLATION = 1008
+_LAST_MESSAGES_SECONDS = 2  # the longest wait for a page to take them
+_STARTING = threading.Lock()
+
+# websockets would log each request's path, which holds the token, to the caller's handlers.
+_NO_LOG = logging.Logger("nvs.viewer", logging.CRITICAL + 1)
 
 
-class _Server(viser.ViserServer):
+class GuardedServer(viser.ViserServer):
+    """`url` holds the token. `launch_url` leads there once, and is the one to put on a browser's command line."""
+
+    def __init__(self, address: Address) -> None:
+        guard = AccessGuard(address)
+        with _guarding_new_server(guard), redirect_stdout(io.StringIO()):  # viser prints a banner, even if not verbose
+            super().__init__(address.host, address.port, verbose=False)
+        origin = replace(address, port=self.get_port()).url
+        self.url, self.launch_url = f"{origin}/{guard.token}", f"{origin}/{guard.ticket}"
+
     def request_share_url(self, verbose: bool = True) -> None:
         """Any visitor can ask viser for a public tunnel, whether or not its button is shown."""
 
+    def stop(self) -> None:
+        """viser drops the messages that it has not sent yet, and the last of them says why the viewer has ended."""
+        deadline = monotonic() + _LAST_MESSAGES_SECONDS
+        for client in self.get_clients().values():
+            unsent = client._websock_connection.get_message_buffer()
+            while unsent.message_from_id and not unsent.done and monotonic() < deadline:
+                sleep(0.01)
+        with redirect_stdout(io.StringIO()):
+            super().stop()
+
 
 @contextmanager
-def listening(address: Address) -> Iterator[tuple[viser.ViserServer, str]]:
+def listening(address: Address) -> Iterator[tuple[GuardedServer, str]]:
     """The server, and its URL."""
     if not address.is_private:
-        progress.note("Anyone who can reach this port can see the photos, change the crop box and save paths.")
-    with redirect_stdout(io.StringIO()):  # viser prints a banner, even when it is not verbose
-        server = _Server(address.host, address.port, verbose=False)
-    try:
-        _refuse_other_pages(server, address)
-        server.gui.configure_theme(dark_mode=True, show_logo=False, show_share_button=False)
-        server.gui.main_panel.dock_right()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Queued .* on a closed connection")  # a page closed as it was drawn for
-            yield server, replace(address, port=server.get_port()).url
-    finally:
-        with redirect_stdout(io.StringIO()):
+        progress.note(
+            "Other machines can open the viewer, with this machine's name in its address. Nothing is encrypted."
+        )
+    with private_log():
+        server = GuardedServer(address)
+        try:
+            server.gui.configure_theme(dark_mode=True, show_logo=False, show_share_button=False)
+            server.gui.main_panel.dock_right()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Queued .* on a closed connection")  # a page closed meanwhile
+                yield server, server.url
+        finally:
             server.stop()
 
 
-def _refuse_other_pages(server: viser.ViserServer, address: Address) -> None:
-    """A browser lets any site open a websocket to this machine, and viser has no setting to check who does."""
-    sockets = server._websock_server
+@contextmanager
+def _guarding_new_server(guard: AccessGuard) -> Iterator[None]:
+    """Put the guard in front of the websockets server that viser starts during the block.
 
-    async def check(client: WebsockClientConnection) -> None:
-        connection = sockets._live_connections[client.client_id]
-        assert connection.request is not None
-        headers = connection.request.headers
-        if not address.admits(headers.get("Origin"), headers.get("Host", "")):
-            await connection.close(_POLICY_VIOLATION, "Only the viewer's own page may connect.")
-            with suppress(ConnectionClosed):
-                async for _ in connection:  # what it has sent already would still be acted on
-                    pass
+    viser has no setting for access control, and listens as soon as it is made, so its call to `serve` is wrapped.
+    """
+    guarded = []
 
-    sockets.on_client_connect(check)  # awaited before anything is sent or read
+    def serve_guarded(*arguments: Any, process_request: RequestHandler, **options: Any) -> Any:
+        guarded.append(True)
+        return serve(*arguments, process_request=partial(guard.check, process_request), logger=_NO_LOG, **options)
+
+    module: Any = websockets.asyncio.server
+    with _STARTING:
+        serve, module.serve = module.serve, serve_guarded
+        try:
+            yield
+        finally:
+            module.serve = serve
+    if not guarded:
+        raise RuntimeError("This version of viser starts its server in a way that nvs cannot guard.")

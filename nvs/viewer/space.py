@@ -13,6 +13,7 @@ from nvs.geometry.keyframes import Keyframe
 from nvs.geometry.poses import quaternion_to_rotation, rigid, rotation_to_quaternion
 
 REACH = 3.0  # in the browser, from a photo's camera to what it shows
+FARTHEST = 1e9  # in the browser, along any axis
 
 _OPENCV_AXES = np.array([1.0, -1.0, -1.0])
 _STEEP = 0.9999
@@ -51,3 +52,9 @@ class Space:
         camera.position = position
         camera.look_at = position + REACH * forward
         camera.fov = float(np.radians(frame.fov))
+
+
+def is_sound(camera: viser.CameraHandle) -> bool:
+    """Kernels and path files are not to be given numbers that no camera has."""
+    bounded = np.abs([*camera.wxyz, *camera.position]).max() < FARTHEST and np.abs(camera.wxyz).max() > 0.1
+    return bool(bounded and 1e-3 < camera.fov < 3.1)

@@ -6,8 +6,10 @@ from time import perf_counter, sleep
 
 import viser
 
+from nvs import progress
 from nvs.geometry.box import Box
 from nvs.models.interface import Model
+from nvs.training.interrupts import deferred_interrupts
 from nvs.viewer.canvas import Canvas
 from nvs.viewer.capture_panel import CapturePanel
 from nvs.viewer.conditions_panel import add_conditions
@@ -37,18 +39,19 @@ class Viewer:
         choices = [*(_CHANNELS if model else ()), *([_NOTHING, _MESH] if project else ())]
         self._choice = server.gui.add_dropdown("Show", choices)
         self._choice.on_update(self._desk.will(lambda _: self._show()))
+        self._shown = self._choice.value  # the last choice that could be shown
         if self._canvas is not None:
             add_conditions(server, self._desk, self._canvas, exhibit.trained_on)
         self._mesh = MeshPanel(*parts, project) if project else None
+        start = standing_at(exhibit.cameras[0]) if model else exhibit.overview
+        self._space.move(server.initial_camera, start)
+        server.initial_camera.near = _NEAR
         if project:
-            capture = CapturePanel(server, self._desk, exhibit, project)
+            capture = CapturePanel(server, self._desk, exhibit, project, start)
             capture.show_cameras(model is None)
             capture.show_points(model is None)
             CropPanel(*parts, project, self._dim_outside)
-        self.paths = PathPanel(*parts, project)
-
-        self._space.move(server.initial_camera, standing_at(exhibit.cameras[0]) if model else exhibit.overview)
-        server.initial_camera.near = _NEAR
+        self.paths = PathPanel(server, self._desk, exhibit)
         self._show()
 
     def serve(self, stop: Callable[[], bool]) -> None:
@@ -70,6 +73,16 @@ class Viewer:
         elif began > self._refresh_at and self._on_each_screen(Screen.refresh):
             self._refresh_at = began + (perf_counter() - began) / _SHARE_AT_REST
 
+    def close(self, cause: str) -> None:
+        """Keep the unsaved keyframes, and leave a notice in each page, which starts with the sentence `cause`."""
+        with deferred_interrupts():
+            self._desk.do_requests()
+            if kept := self.paths.keep_unsaved():
+                progress.announce(kept)
+            text = " ".join(filter(None, (cause, kept, "To go on, run nvs view, and open its new address.")))
+            for client in self._server.get_clients().values():
+                client.add_notification("The viewer has ended", plain(text), auto_close_seconds=None)
+
     def _on_each_screen(self, draw: Callable[[Screen], bool]) -> bool:
         """Whether any drew."""
         if self._canvas is None:
@@ -81,10 +94,19 @@ class Viewer:
         return sum(self._desk.attempt(partial(draw, screen)) for screen in self._screens.values()) > 0
 
     def _show(self) -> None:
-        if self._canvas is not None:
-            self._canvas.show(_CHANNELS.get(self._choice.value))
-        if self._mesh is not None:
-            self._mesh.show(self._choice.value == _MESH)
+        """A choice that fails is taken back, so that it can be made again."""
+        choice = self._choice.value
+        try:
+            if self._mesh is not None and choice == _MESH:
+                self._mesh.show()
+            elif self._mesh is not None:
+                self._mesh.hide()
+            if self._canvas is not None:
+                self._canvas.show(_CHANNELS.get(choice))
+        except Exception:
+            self._choice.value = self._shown
+            raise
+        self._shown = choice
 
     def _dim_outside(self, box: Box | None) -> None:
         if self._canvas is not None:

@@ -2,9 +2,11 @@ import json
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from queue import Queue
 from time import monotonic
 from types import SimpleNamespace
+from urllib.parse import urljoin
 
 import numpy as np
 import pytest
@@ -12,10 +14,11 @@ from PIL import Image
 
 import nvs
 from nvs import progress
+from nvs.formats.camera_path import read_camera_path
 from nvs.viewer.viewer import Viewer
-from tests.cli.running import invoke, suggested
+from tests.cli.running import interrupt_training_at, invoke, suggested
 from tests.support.splats import psnr
-from tests.support.visitor import Visitor
+from tests.support.visitor import Visitor, fetch
 
 SIZE = (96, 72)
 
@@ -40,18 +43,19 @@ def browse(monkeypatch):
     """Runs `nvs view` with `act(visitor)` in place of the user, who then presses Ctrl-C. Returns both results."""
 
     def run(act, *arguments):
-        def user(url):
+        def user():
             try:
-                with entering(url) as visitor:
+                launched = urls.get(timeout=60)
+                with entering(urljoin(launched, fetch(launched)[1]["Location"])) as visitor:
                     return act(visitor)
             finally:
                 signal.raise_signal(signal.SIGINT)
 
-        serve, urls, visits = Viewer.serve, [], []
-        monkeypatch.setattr("webbrowser.open", urls.append)
+        serve, urls, visits = Viewer.serve, Queue(), []
+        monkeypatch.setattr("webbrowser.open", urls.put)
         monkeypatch.setenv("BROWSER", "any")
         with ThreadPoolExecutor(1) as pool:
-            monkeypatch.setattr(Viewer, "serve", lambda *own: (visits.append(pool.submit(user, urls[0])), serve(*own)))
+            monkeypatch.setattr(Viewer, "serve", lambda *own: (visits.append(pool.submit(user)), serve(*own)))
             return invoke("view", *arguments, "--port", 0, "--json"), visits[0].result()
 
     return run
@@ -85,6 +89,53 @@ def test_a_file_has_a_name_that_stays_text_and_its_path_is_downloaded(browse, tr
     ]
     (part,) = visitor.got("FileTransferPart")
     assert len(json.loads(part["content"])["camera_path"]) == 3
+
+
+def add_keyframes(visitor):
+    visitor.set("Add keyframe")
+    visitor.set("Add keyframe")
+    wait(visitor, lambda: visitor.got("CameraFrustumMessage", name="/path/1"))
+
+
+def test_ctrl_c_keeps_unsaved_keyframes_though_the_page_was_closed(browse, trained_project):
+    done, _ = browse(add_keyframes, "-p", trained_project)
+    assert json.loads(done.stdout)["paths"] == [str(trained_project / "paths/path-1.json")]
+    assert len(read_camera_path(trained_project / "paths/path-1.json").keyframes) == 2
+
+
+def test_a_splat_files_unsaved_keyframes_go_to_the_current_folder(browse, trained_project, tmp_path, monkeypatch):
+    file = nvs.export_splats(project=trained_project, output=tmp_path / "scene.spz").output
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "path-1.json").write_text("mine")
+    done, _ = browse(add_keyframes, file)
+    assert suggested(done.stderr) == [["render", str(file), "--path", "path-2.json"]]
+    assert len(read_camera_path(tmp_path / "path-2.json").keyframes) == 2
+    assert (tmp_path / "path-1.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("ending", ["has finished", "was stopped", "has failed"])
+def test_when_training_ends_the_keyframes_are_kept_and_the_page_says_so(trained_project, monkeypatch, capsys, ending):
+    visitors, watch = [], Viewer.watch
+
+    def watch_with_a_visitor(viewer, model):
+        if not visitors:  # a Python caller, who has no reporter, finds the address on stderr
+            visitors.append(stack.enter_context(entering(re.search(r"http://\S+", capsys.readouterr().err)[0])))
+            visitors[0].set("Add keyframe")
+            wait(visitors[0], lambda: watch(viewer, model) or visitors[0].got("CameraFrustumMessage", name="/path/0"))
+        elif ending == "has failed":
+            raise ZeroDivisionError
+
+    monkeypatch.setattr(Viewer, "watch", watch_with_a_visitor)
+    if ending == "was stopped":
+        interrupt_training_at(monkeypatch, 1)
+    with ExitStack() as stack:
+        with pytest.raises(ZeroDivisionError) if ending == "has failed" else nullcontext():
+            nvs.train(project=trained_project, steps=4, device="cpu", view=True, port=0)
+        wait(visitors[0], visitors[0].notices)
+    (notice,) = [each["props"] for each in visitors[0].got("NotificationShowMessage")]
+    assert notice["body"].startswith(f"Training {ending}.")
+    assert (notice["auto_close_seconds"], "path-1.json" in notice["body"]) == (None, True)
+    assert len(read_camera_path(trained_project / "paths/path-1.json").keyframes) == 1
 
 
 def test_a_project_without_a_model_is_shown_too(browse, posed_source, tmp_path):

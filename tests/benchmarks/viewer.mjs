@@ -39,10 +39,10 @@ try {
   page.setDefaultTimeout(60_000);
   page.on("pageerror", (error) => problems.push(error.message));
   await page.route(
-    (url) => url.origin !== job.url && !["blob:", "data:"].includes(url.protocol),
+    (url) => url.origin !== new URL(job.url).origin && !["blob:", "data:"].includes(url.protocol),
     (route) => (problems.push(`request: ${route.request().url()}`), route.abort()),
   );
-  await page.goto(`${job.url}/?fixedDpr=1`); // else the page halves its size, since drawing in software is slow
+  await page.goto(`${job.url}?fixedDpr=1`); // else the page halves its size, since drawing in software is slow
   await STEPS.read(page, "Add keyframe");
   for (const [name, ...values] of job.steps) await STEPS[name](page, ...values);
 } finally {

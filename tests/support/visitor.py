@@ -1,7 +1,9 @@
 """A stand-in for the viewer's page: it speaks viser's messages over a websocket."""
 
 import io
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from urllib.parse import urlsplit, urlunsplit
 
 import msgspec
 import numpy as np
@@ -13,11 +15,20 @@ from websockets import ConnectionClosed
 from websockets.sync.client import connect
 
 
+def fetch(url, **headers):
+    """The status, the headers and the body of a GET request. A redirect is not followed."""
+    parts = urlsplit(url)
+    with closing(HTTPConnection(parts.netloc, timeout=30)) as connection:
+        connection.request("GET", urlunsplit(("", "", *parts[2:])), headers=headers)
+        response = connection.getresponse()
+        return response.status, response.headers, response.read()
+
+
 class Visitor:
     def __init__(self, url, **options):
         protocols = [f"viser-v{viser.__version__}"]
         self.socket = connect(
-            url.replace("http", "ws"), subprotocols=protocols, max_size=None, max_queue=None, proxy=None, **options
+            url.replace("http", "ws", 1), subprotocols=protocols, max_size=None, max_queue=None, proxy=None, **options
         )
         self.messages = []
 
@@ -66,9 +77,20 @@ class Visitor:
 
     def set(self, label, value=True):
         """Also presses a button."""
+        self.send("GuiUpdateMessage", uuid=self._made(label)["uuid"], updates={"value": value})
+
+    def control(self, label):
+        """Its value and properties, as the server last set them."""
+        made = self._made(label)
+        state = {"value": made.get("value"), **made["props"]}
+        for each in self.got("GuiUpdateMessage", uuid=made["uuid"]):
+            state |= each["updates"]
+        return state
+
+    def _made(self, label):
         self.receive()
-        (uuid,) = {each["uuid"] for each in self.messages if each.get("props", {}).get("label") == label}
-        self.send("GuiUpdateMessage", uuid=uuid, updates={"value": value})
+        (made,) = {each["uuid"]: each for each in self.messages if each.get("props", {}).get("label") == label}.values()
+        return made
 
     def drag(self, name, position, wxyz=(1, 0, 0, 0)):
         self.send("TransformControlsDragStartMessage", name=name)

@@ -1,12 +1,18 @@
 from contextlib import ExitStack
+from dataclasses import replace
 from time import monotonic
 
+import numpy as np
 import pytest
 
+import nvs
+from nvs.project.directory import open_project
+from nvs.project.path_references import reference_poses
 from nvs.viewer.address import HOST, Address
 from nvs.viewer.server import listening
 from nvs.viewer.viewer import Viewer
 from tests.support.visitor import Visitor
+from tests.viewer.scene import BARE
 
 
 class Visit(Visitor):
@@ -38,6 +44,33 @@ class Visit(Visitor):
 
     def notice(self, label, value=True):
         return self.answer(lambda: self.set(label, value), self.notices)
+
+    def settle(self):
+        """Wait until all that was sent has been done. Requests are done in order, and the last here is refused."""
+        mark = f"mark-{len(self.notices())}"
+        self.set("Open", mark)
+        self.until(lambda: any(each.startswith(mark) for each in self.notices()))
+
+    def do(self, *steps):
+        """Each step is a button's label, or a label and a value. Returns the notices that they led to."""
+        before = len(self.notices())
+        for step in steps:
+            self.set(*((step,) if isinstance(step, str) else step))
+        self.settle()
+        return [each for each in self.notices()[before:] if not each.startswith("mark-")]
+
+    def stand_at(self, camera):
+        self.look(*BARE.space.enter(camera.position + np.outer([0, 1], camera.forward)), np.radians(40), self.size)
+
+
+@pytest.fixture
+def project(posed_source, tmp_path):
+    return open_project(nvs.process(posed_source, project=tmp_path / "project").project)
+
+
+@pytest.fixture
+def exhibit(project):
+    return replace(BARE, references=reference_poses(project), project=project, views=project.views)
 
 
 @pytest.fixture

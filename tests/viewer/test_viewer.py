@@ -8,34 +8,17 @@ import trimesh
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-import nvs
 from nvs.formats.camera_path import read_camera_path
 from nvs.geometry.box import Box
 from nvs.models.interface import Viewpoint
 from nvs.project.crop import read_crop, write_crop
-from nvs.project.directory import open_project
 from nvs.rendering.pictures import CHANNELS
 from nvs.synthetic.still_life import still_life
 from nvs.viewer import pace, screen
-from nvs.viewer.address import Address
 from nvs.viewer.exhibit import Exhibit
 from tests.support.exact_model import ExactModel
 from tests.support.splats import psnr
-from tests.support.visitor import Visitor
-
-MODEL = ExactModel(still_life(backdrop=False))
-CAMERAS = [nvs.look_at(position, (0, 0, 0.3), fov=40, size=(96, 72)) for position in [(3, 1, 2), (-1, 3, 1)]]
-BARE = Exhibit("scene", CAMERAS, 3.5)
-
-
-@pytest.fixture
-def project(posed_source, tmp_path):
-    return open_project(nvs.process(posed_source, project=tmp_path / "project").project)
-
-
-@pytest.fixture
-def exhibit(project):
-    return replace(BARE, project=project, views=project.views)
+from tests.viewer.scene import BARE, CAMERAS, MODEL
 
 
 def likeness(picture, channel, camera):
@@ -43,16 +26,11 @@ def likeness(picture, channel, camera):
     return psnr(np.array(picture.convert("L")) / 255, np.array(Image.fromarray(truth).convert("L")) / 255)
 
 
-def stand_at(visitor, camera):
-    space = BARE.space
-    visitor.look(*space.enter(camera.position + np.outer([0, 1], camera.forward)), np.radians(40), visitor.size)
-
-
 def test_the_picture_is_coarse_and_then_that_of_the_visitors_camera(visit):
     visitor = visit(BARE, MODEL)
     assert likeness(visitor.sharp_picture(), "rgb", CAMERAS[0]) > 38
     assert visitor.pictures()[0].width < 96
-    assert likeness(visitor.sharp_picture(lambda: stand_at(visitor, CAMERAS[1])), "rgb", CAMERAS[1]) > 38
+    assert likeness(visitor.sharp_picture(lambda: visitor.stand_at(CAMERAS[1])), "rgb", CAMERAS[1]) > 38
     assert likeness(visitor.sharp_picture(lambda: visitor.set("Show", "Depth")), "depth", CAMERAS[1]) > 38
     assert likeness(visitor.sharp_picture(lambda: visitor.set("Show", "Normals")), "normal", CAMERAS[1]) > 38
 
@@ -72,6 +50,8 @@ def test_the_visitor_chooses_the_time_and_the_appearance_of_a_model_that_has_the
     visitor.sharp_picture(lambda: visitor.set("Time", 0.25))
     visitor.sharp_picture(lambda: visitor.set("Appearance", "b.png"))
     assert asked[-1] == (15, 2)
+    visitor.sharp_picture(lambda: visitor.set("Time", 500))
+    assert asked[-1] == (30, 2)
 
 
 def test_a_slow_model_gets_sharp_band_by_band(visit, monkeypatch):
@@ -123,7 +103,7 @@ def test_before_training_it_shows_the_cameras_with_their_photos_and_the_points(v
 def test_keyframes_become_a_path_that_can_be_opened_again(visit, exhibit, project):
     visitor = visit(exhibit, None)
     for index, camera in enumerate((CAMERAS[0], CAMERAS[0], CAMERAS[1])):
-        stand_at(visitor, camera)
+        visitor.stand_at(camera)
         visitor.set("Add keyframe")
         visitor.until(partial(visitor.got, "CameraFrustumMessage", name=f"/path/{index}"))
     visitor.set("Keyframe", "2")
@@ -172,7 +152,6 @@ def test_the_mesh_is_placed_in_the_scene(visit, exhibit, project, name, upright)
     assert "nvs export-mesh" in visitor.notice("Show", "Mesh")
     project.exports_folder.mkdir()
     trimesh.creation.box().export(project.exports_folder / name)
-    visitor.set("Show", "Nothing")
 
     def is_shown_at(place):
         """The file's point (1, 2, 3)."""
@@ -200,36 +179,9 @@ def test_nothing_is_written_outside_the_project_and_nonsense_is_survived(visit, 
     assert "leads out of the project" in visitor.notice("Crop exports")
     visitor.drag("/crop/centre", [np.nan] * 3)  # each of its messages is refused
     visitor.set("Go to photo", "../../a.png")
-    visitor.until(lambda: "did not work" in visitor.notices()[-1])
+    visitor.until(lambda: "no photo called ../../a.png" in visitor.notices()[-1])
     assert set(visitor.notices()[2:-1]) == {"The box cannot go there."}
     visitor.look((1, 1, 1), (0, 0, 0), float("nan"), (0, 0))
     visitor.set("Edit box", False)
-    assert likeness(visitor.sharp_picture(lambda: stand_at(visitor, CAMERAS[1])), "rgb", CAMERAS[1]) > 38
+    assert likeness(visitor.sharp_picture(lambda: visitor.stand_at(CAMERAS[1])), "rgb", CAMERAS[1]) > 38
     assert not list(outside.iterdir())
-
-
-def test_another_sites_page_gets_nothing_and_nobody_gets_a_tunnel(visit, monkeypatch):
-    tunnels = []
-    monkeypatch.setattr("viser._viser.ViserTunnel", lambda *place: tunnels.append(place))
-    visitor = visit(BARE, MODEL)
-    with Visitor(visitor.url, origin="http://site.invalid") as stranger:
-        stranger.receive(30)
-        assert (stranger.socket.close_code, stranger.messages) == (1008, [])
-    visitor.sharp_picture(lambda: visitor.send("ShareUrlRequest"))
-    assert not tunnels
-
-
-@pytest.mark.parametrize(
-    ("listening", "origin", "host", "admitted"),
-    [
-        ("127.0.0.1", "http://localhost:9000", "localhost:9000", True),  # through ssh
-        ("127.0.0.1", "http://localhost:3000", "localhost:8080", False),
-        ("127.0.0.1", "null", "127.0.0.1:8080", False),
-        ("127.0.0.1", "http://site.invalid:8080", "site.invalid:8080", False),
-        ("::1", "http://[::1]:8080", "[::1]:8080", True),
-        ("0.0.0.0", "http://desk.invalid:8080", "desk.invalid:8080", True),
-        ("0.0.0.0", "http://site.invalid", "desk.invalid:8080", False),
-    ],
-)
-def test_which_pages_are_admitted(listening, origin, host, admitted):
-    assert Address(listening, 8080).admits(origin, host) == admitted

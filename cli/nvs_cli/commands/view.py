@@ -28,7 +28,8 @@ def view(
     if result.crop is not None:
         lines.append(f"Exports are cropped to the box in {result.crop}")
     if file is not None:
-        then = [suggestion("render", str(file), *(["--up", up] if up else []), project=None)]
+        path_words = ["--path", str(result.paths[-1])] if result.paths else []
+        then = [suggestion("render", str(file), *path_words, *(["--up", up] if up else []), project=None)]
     elif result.run is None:
         then = [suggestion("train", project=project)]
     else:
