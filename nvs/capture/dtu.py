@@ -1,8 +1,10 @@
 """Scenes as IDR and NeuS ship them: cameras.npz beside image/ and mask/."""
 
+import os
 from pathlib import Path
 
-from nvs.capture.shots import Capture, Shot
+from nvs.capture.companions import IDLE_MASK
+from nvs.capture.shots import Capture, Shot, check_picture_count
 from nvs.errors import NvsError
 from nvs.formats.dtu import read_projections
 from nvs.formats.names import natural_order
@@ -10,11 +12,14 @@ from nvs.formats.pictures import SUFFIXES
 from nvs.geometry.lens import Lens
 
 
-def read_dtu_scene(cameras_path: Path, passed_over: list[Path]) -> Capture:
-    """Its masks outline the object, unless the user has named their folder for some other purpose."""
-    projections, capture, source = read_projections(cameras_path), Capture("dtu"), cameras_path.parent
-    pictures, masks = _listed(source / "image"), _listed(source / "mask")
-    if (source / "mask").resolve() in map(Path.resolve, passed_over):
+def read_dtu_scene(cameras_path: Path, source: Path, reserved: list[Path]) -> Capture:
+    """Its masks outline the object, unless their folder is `reserved` for some other purpose."""
+    projections, folder = read_projections(cameras_path), cameras_path.parent
+    check_picture_count(len(projections))
+    capture = Capture("dtu", folder=source, dataset=folder)
+    capture.use(cameras_path, "camera poses and lenses")
+    pictures, masks = _listed(folder / "image"), _listed(folder / "mask")
+    if os.path.realpath(folder / "mask") in map(os.path.realpath, reserved):
         masks = []
     # They are paired by order alone, so one more or fewer would shift all after it.
     if len(pictures) != len(projections) or len(masks) not in (0, len(pictures)):
@@ -23,7 +28,11 @@ def read_dtu_scene(cameras_path: Path, passed_over: list[Path]) -> Capture:
             f"{len(masks)}, so they cannot be paired. Restore them, or give image/ instead to have poses estimated."
         )
     for number, (projection, path) in enumerate(zip(projections, pictures, strict=True)):
-        if info := capture.inspect(path.name, path):
+        if masks:
+            capture.pass_over(masks[number], IDLE_MASK)  # until a shot proves to have it
+        if isinstance(projection, str):
+            capture.leave_out_invalid(path.name, path, projection)
+        elif info := capture.inspect(path.name, path):
             shot = Shot(path.name, path, info, pose=projection.pose, object_mask=masks[number] if masks else None)
             capture.add_posed(
                 shot, Lens("PINHOLE", info.width, info.height, *projection.intrinsics), size_is_stated=False

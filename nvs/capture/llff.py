@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from nvs import progress
-from nvs.capture.shots import Capture, Shot
+from nvs.capture.shots import Capture, Shot, check_picture_count
 from nvs.errors import NvsError
 from nvs.formats.llff import POSES_FILE, read_pose_rows
 from nvs.formats.pictures import SUFFIXES
@@ -12,23 +11,21 @@ from nvs.formats.pictures import SUFFIXES
 _PICTURE_FOLDER = re.compile(r"images(?:_(?P<factor>\d+)|_(?P<width>\d+)x\d+)?")
 
 
-def read_llff_scene(source: Path, passed_over: list[Path]) -> Capture:
-    """`passed_over` holds the mask folders that the user has named."""
-    rows, capture = read_pose_rows(source / POSES_FILE), Capture("llff")
-    for row, path in zip(rows, _pictures(source, len(rows), rows[0].lens.width), strict=True):
-        if info := capture.inspect(path.name, path):
+def read_llff_scene(folder: Path, source: Path) -> Capture:
+    """`source` is the folder from which the report's names start."""
+    rows, capture = read_pose_rows(folder / POSES_FILE), Capture("llff", folder=source, dataset=folder)
+    check_picture_count(len(rows))
+    capture.use(folder / POSES_FILE, "camera poses, lenses and depth bounds")
+    full_width = next(row.lens.width for row in rows if not isinstance(row, str))
+    for row, path in zip(rows, _pictures(folder, len(rows), full_width, capture.remarks), strict=True):
+        if isinstance(row, str):
+            capture.leave_out_invalid(path.name, path, row)
+        elif info := capture.inspect(path.name, path):
             capture.add_posed(Shot(path.name, path, info, pose=row.pose, depth_bounds=row.depth_bounds), row.lens)
-    # The format has no masks. Some datasets add the subject's outline, and others what is to be removed.
-    for folder in (source / "masks", source / "mask"):
-        if folder.is_dir() and folder.resolve() not in map(Path.resolve, passed_over):
-            progress.note(
-                f"The masks in {folder} are not used. If they are white on the subject, give that folder as "
-                "--object-masks; if they are black on what is to be ignored, as --masks."
-            )
     return capture
 
 
-def _pictures(source: Path, count: int, full_width: int) -> list[Path]:
+def _pictures(source: Path, count: int, full_width: int, remarks: list[str]) -> list[Path]:
     """The largest set of `count` pictures. Rows name no files, so one more or fewer would shift the poses after it."""
     widths = {}
     for folder in sorted(source.iterdir()):
@@ -41,7 +38,7 @@ def _pictures(source: Path, count: int, full_width: int) -> list[Path]:
         pictures = [folder / name for name in names if not name.startswith(".")]
         if len(pictures) == count:
             if mismatches:
-                progress.note(f"Using {folder.name}/, since there are {count} poses but {', '.join(mismatches)}.")
+                remarks.append(f"Using {folder.name}/, since there are {count} poses but {', '.join(mismatches)}.")
             return pictures
         if pictures:
             mismatches.append(f"{len(pictures)} in {folder.name}/")

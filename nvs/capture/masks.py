@@ -1,42 +1,95 @@
 """Finding the mask of each picture, and reading it."""
 
+import os
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from posixpath import splitext
 
+import cv2
 import numpy as np
 
 from nvs import progress
-from nvs.capture.shots import Capture, Shot, same_shape, some_of
-from nvs.capture.sources import list_files
+from nvs.capture.companions import IDLE_MASK, NO_MASK
+from nvs.capture.listing import RESERVED, list_folder, stem_of, suffix_of
+from nvs.capture.shots import UNSUPPORTED, Capture, Shot, same_shape, some_of
 from nvs.errors import NvsError
 from nvs.formats.names import folded
+from nvs.formats.picture_info import PictureInfo
 from nvs.formats.pictures import SUFFIXES, UnreadablePicture, read_info, read_picture
 
 _MOST_LABELS = 100  # a mask that is no brighter numbers its objects
+_OTHER_SUFFIXES = (*UNSUPPORTED, ".gif", ".pbm", ".npy", ".npz")
+_IGNORE = "a mask, black where its picture is to be ignored"
+_COMPARED, _COMPARED_SIZE = 8, 256  # pictures, and pixels a side, when masks are held against edges
+_CLEARLY = 2  # times as strong, for the edges under one reading of the masks to decide
+
+
+def attach_own_masks(capture: Capture, reserved: list[Path]) -> None:
+    """Use a posed dataset's masks/ as black = ignore, unless the user has named that folder for some purpose.
+
+    Some datasets outline their subject in this way. Ignoring the rest is safe for those too, whereas taking a
+    passer-by for empty space would not be.
+    """
+    assert capture.dataset is not None
+    for folder in sorted(path for path in capture.dataset.iterdir() if folded(path.name) in ("masks", "mask")):
+        if not folder.is_dir() or os.path.realpath(folder) in map(os.path.realpath, reserved):
+            continue
+        if any(folder in shot.path.parents for shot in capture.shots):  # the photos are of a mask
+            continue
+        if found := _pair(capture, folder, _IGNORE, is_given=False):
+            _add_ignore_masks(capture, found)
+            capture.remarks.append(
+                f"Using the {len(found)} masks in {folder}: what is black in them is ignored. If black is empty space, "
+                "give that folder as --object-masks; to do without them, rename it."
+            )
 
 
 def attach_masks(capture: Capture, masks: Path | None, object_masks: Path | None) -> None:
-    if masks is not None:
-        found = _pair(capture.shots, masks)
-        if without := [shot.name for shot in capture.shots if shot.name not in found]:
-            progress.note(f"Used whole, for want of a mask: {some_of(without)}.")
-        capture.shots = [
-            replace(shot, masks=(*shot.masks, found[shot.name])) if shot.name in found else shot
-            for shot in capture.shots
-        ]
+    """Add the masks in the folders that the user has named, and settle which way round all masks are drawn."""
     if object_masks is not None:
-        found = _pair(capture.shots, object_masks)
+        found = _pair(capture, object_masks, "a mask, black where there is empty space")
         # One picture with its background would contradict all of those that show empty space there.
         if without := [shot.name for shot in capture.shots if shot.name not in found]:
             raise NvsError(f"{object_masks} has no mask for {some_of(without)}. Every picture needs an object mask.")
-        capture.shots = [replace(shot, object_mask=found[shot.name]) for shot in capture.shots]
+        for index, shot in enumerate(capture.shots):
+            # If the dataset names the same file as what to ignore, nothing would be learned of the empty space.
+            others = tuple(path for path in shot.masks if not path.samefile(found[shot.name]))
+            capture.shots[index] = replace(shot, masks=others, object_mask=found[shot.name])
+    if masks is not None:
+        found = _pair(capture, masks, _IGNORE)
+        if without := [shot.name for shot in capture.shots if shot.name not in found]:
+            progress.note(f"Used whole, for want of a mask: {some_of(without)}.")
+        _add_ignore_masks(capture, found)
+    _settle_orientation(capture)
 
 
 def read_mask(path: Path, shot: Shot) -> np.ndarray:
     """uint8 [height, width] from black to white, turned like `shot.size` but at its own resolution."""
+    if path == shot.path:  # instant-ngp's white_transparent and black_transparent
+        colours = read_picture(path, labels=True).pixels[..., :3]
+        is_empty = np.any([(colours == level).all(-1) for level in shot.transparent], axis=0)
+        return _like_shot(np.where(is_empty, 0, 255).astype(np.uint8), shot, is_stored=True)
+    mask, info = _mask_levels(path)
+    if _is_turned(info):  # the mask has an EXIF orientation of its own, and so says which way it is meant
+        mask, is_stored = info.stand_upright(mask), False
+    elif (is_stored := _stored_by_shape(info, shot)) is None:
+        is_stored = shot.posed_as_stored != (path in shot.turned_masks)
+    turned = _like_shot(mask, shot, is_stored=is_stored)
+    if not same_shape((turned.shape[1], turned.shape[0]), shot.size):
+        raise NvsError(
+            f"The mask {path} is {mask.shape[1]}x{mask.shape[0]}, but {shot.name} is "
+            f"{shot.info.upright_size[0]}x{shot.info.upright_size[1]}. Give it the shape of its picture."
+        )
+    return turned
+
+
+def _mask_levels(path: Path) -> tuple[np.ndarray, PictureInfo]:
+    """uint8 [height, width] from black to white, as stored; and the file's header."""
     try:
-        pixels = read_info(path).stand_upright(read_picture(path, labels=True).pixels)
+        pixels, info = read_picture(path, labels=True).pixels, read_info(path)
     except UnreadablePicture as error:
         raise NvsError(f"Cannot use the mask {path}: {error.reason}.") from error
     mask = pixels[..., :3].max(-1)
@@ -47,37 +100,168 @@ def read_mask(path: Path, shot: Shot) -> np.ndarray:
         mask = (mask > 0).astype(np.uint8) * 255
     elif mask.max() < 255:
         mask = np.rint(mask * (255 / mask.max())).astype(np.uint8)
-    size = mask.shape[1], mask.shape[0]
-    if same_shape(size, shot.size):
+    return mask, info
+
+
+def _is_turned(info: PictureInfo) -> bool:
+    return bool(info.turns or info.mirrored)
+
+
+def _like_shot(mask: np.ndarray, shot: Shot, *, is_stored: bool) -> np.ndarray:
+    """Turn a mask that lies like its picture's stored pixels, or else like the upright picture, as `shot.size` is."""
+    if is_stored == shot.posed_as_stored:
         return mask
-    if same_shape(size[::-1], shot.size) and shot.info.turns % 2:  # made with the other reading of the EXIF rotation
-        return np.rot90(mask, -shot.info.turns).copy() if shot.posed_as_stored else shot.info.stand_upright(mask)
-    raise NvsError(
-        f"The mask {path} is {size[0]}x{size[1]}, but {shot.name} is {shot.size[0]}x{shot.size[1]}. "
-        "Give it the shape of its picture."
-    )
+    if is_stored:
+        return shot.info.stand_upright(mask)
+    return np.ascontiguousarray(np.rot90(mask, -shot.info.turns)[:, :: -1 if shot.info.mirrored else 1])
 
 
-def _pair(shots: list[Shot], folder: Path) -> dict[str, Path]:
+def _stored_by_shape(mask: PictureInfo, shot: Shot) -> bool | None:
+    """Whether a mask lies like its picture's stored pixels and not like the upright picture, if its shape tells."""
+    as_stored = same_shape((mask.width, mask.height), (shot.info.width, shot.info.height))
+    return as_stored if as_stored != same_shape((mask.width, mask.height), shot.info.upright_size) else None
+
+
+def _settle_orientation(capture: Capture) -> None:
+    """Decide, for each folder of masks, whether they were drawn on the stored pixels or on the upright pictures.
+
+    Editors and OpenCV apply a photo's EXIF orientation, while Pillow and COLMAP do not. After a half turn or a
+    mirroring, a mask's shape cannot tell which made it. Then the shapes of the other masks in its folder decide;
+    failing those, the reading under which the outlines follow the pictures' edges; and failing that, the poses' own.
+    """
+    votes, open_cases = defaultdict(set), defaultdict(list)
+    for shot in (shot for shot in capture.shots if _is_turned(shot.info)):
+        for path in set(shot.files) - {shot.path}:
+            try:
+                info = read_info(path)
+            except UnreadablePicture:
+                continue  # it is refused when it is read
+            if not _is_turned(info) and (is_stored := _stored_by_shape(info, shot)) is not None:
+                votes[path.parent].add(is_stored)
+            elif not _is_turned(info):
+                open_cases[path.parent].append((shot, path))
+    turned = set()
+    for folder, cases in open_cases.items():
+        is_stored = votes[folder].pop() if len(votes[folder]) == 1 else _stored_by_edges(cases)
+        if is_stored is None:
+            way = "stored pixels, as the poses are" if cases[0][0].posed_as_stored else "upright pictures"
+            progress.note(
+                f"Nothing tells which way round the masks of {some_of(shot.name for shot, _ in cases)} are meant, "
+                f"since EXIF turns these pictures. They are taken to be drawn on the {way}. Check them in the project."
+            )
+        else:
+            turned |= {(shot.name, path) for shot, path in cases if is_stored != shot.posed_as_stored}
+    for index, shot in enumerate(capture.shots):
+        if paths := frozenset(path for path in shot.files if (shot.name, path) in turned):
+            capture.shots[index] = replace(shot, turned_masks=paths)
+
+
+def _stored_by_edges(cases: list[tuple[Shot, Path]]) -> bool | None:
+    """Compare the pictures' gradients along the masks' outlines, with each picture as stored and stood upright."""
+
+    def gradient(pixels: np.ndarray) -> np.ndarray:
+        small = cv2.resize(pixels, (_COMPARED_SIZE, _COMPARED_SIZE), interpolation=cv2.INTER_AREA)
+        spread = cv2.morphologyEx(small, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+        return np.atleast_3d(spread).max(-1).astype(np.float64)
+
+    stored = upright = 0.0
+    for shot, path in cases[:: -(-len(cases) // _COMPARED)]:
+        try:
+            edges = gradient(read_picture(shot.path, _COMPARED_SIZE).pixels)
+        except UnreadablePicture:
+            continue  # it is left out when the photos are read
+        outline = gradient(_mask_levels(path)[0])
+        stored += float(np.sum(outline * edges))
+        upright += float(np.sum(outline * shot.info.stand_upright(edges)))
+    return stored > upright if max(stored, upright) > _CLEARLY * min(stored, upright) else None
+
+
+def _add_ignore_masks(capture: Capture, found: dict[str, Path]) -> None:
+    capture.shots = [
+        replace(shot, masks=(*shot.masks, found[shot.name])) if shot.name in found else shot for shot in capture.shots
+    ]
+
+
+def _pair(capture: Capture, folder: Path, gives: str, *, is_given: bool = True) -> dict[str, Path]:
+    """The mask of each shot that has one in `folder`. Every file there goes on the capture's record."""
     if not folder.is_dir():
         raise NvsError(f"{folder} is not a folder. Give the folder that holds the masks.")
-    files = {folded(path.relative_to(folder).as_posix()): path for path in list_files(folder, [])}
-    found = {}
-    for shot in shots:
-        if path := next((files[name] for name in _mask_names(shot.name) if name in files), None):
-            found[shot.name] = path
-    if {path.resolve() for path in found.values()} & {shot.path.resolve() for shot in shots}:
+    listing = list_folder(folder)
+    listing.require_readable()
+    real_folder = os.path.realpath(folder)
+    for name in [name for name, reason in capture.passed_over.items() if reason == RESERVED]:
+        if os.path.realpath(capture.folder / name) == real_folder:
+            del capture.passed_over[name]  # its files are listed instead
+    pictures = {os.path.realpath(shot.path) for shot in capture.shots}
+    names = [name for name in listing.files if os.path.realpath(folder / name) not in pictures]
+    holds_pictures = len(names) < len(listing.files)
+    # A dataset that names its masks itself may call them anything.
+    own = set() if is_given else {name for name in names if folder / name in capture.accounted_for}
+    files = {folded(name): name for name in names if name not in own and suffix_of(name) in SUFFIXES}
+    found, spare, spellings = {}, set(), _spellings([*(shot.name for shot in capture.shots), *capture.left_out])
+    for shot in capture.shots:
+        if matches := [files[name] for name in _mask_names(spellings[shot.name], SUFFIXES) if name in files]:
+            found[shot.name] = folder / matches[0]
+            capture.use(folder / matches[0], gives, folder)
+            spare.update(matches[1:])
+    if holds_pictures and not found:
         raise NvsError(f"{folder} holds the pictures themselves. Put the masks in a folder of their own.")
-    if not found:
-        example = PurePosixPath(shots[0].name)
-        raise NvsError(
-            f"No mask in {folder} belongs to a picture. "
-            f"Call the mask of {example} either {example}.png or {example.with_suffix('.png')}."
-        )
+    unused = [name for name in names if name not in own and folder / name not in capture.accounted_for]
+    if holds_pictures:  # the source's inventory has dealt with its other files
+        return found
+    for name, reason in listing.skipped.items():
+        capture.passed_over[capture.name_of(folder / name, folder) + "/" * name.endswith("/")] = reason
+    idle = {start for name in capture.left_out if unused for start in _mask_names(spellings[name], ("",))}
+    strays = _pass_over_unused(capture, folder, unused, spare, idle)
+    if is_given and not found and not any(suffix_of(name) in _OTHER_SUFFIXES for name in strays):
+        raise NvsError(f"No mask in {folder} belongs to a picture. {_naming(capture)}.")
+    if strays and not own:
+        unsupported = [name for name in strays if suffix_of(name) not in SUFFIXES]
+        fault = f"are not in a format that is read: {some_of(unsupported)}. Save them as PNG"
+        fault = fault if unsupported else f"match no picture: {some_of(strays)}. {_naming(capture)}"
+        raise NvsError(f"Some masks in {folder} {fault}, or move them away.")
     return found
 
 
-def _mask_names(name: str) -> Iterator[str]:
-    path = PurePosixPath(folded(name))
-    for start in (path, path.with_suffix("")):
-        yield from (f"{start}{suffix}" for suffix in SUFFIXES)
+def _pass_over_unused(capture: Capture, folder: Path, names: list[str], spare: set[str], idle: set[str]) -> list[str]:
+    """Record why each file is not used, and return the masks that belong to no picture at all.
+
+    `spare` has the further masks of pictures that have one, and `idle` the stems of those of left-out pictures.
+    """
+    strays = []
+    for name in names:
+        if suffix_of(name) not in (*SUFFIXES, *_OTHER_SUFFIXES):
+            reason = NO_MASK
+        elif name in spare:
+            reason = "its picture has another mask in this folder, which is used"
+        elif folded(splitext(name)[0]) in idle or (capture.videos and re.match(r"frame_\d{6}\b", stem_of(name))):
+            reason = IDLE_MASK
+        else:
+            reason = "it is a mask that belongs to no picture"
+            strays.append(name)
+        capture.pass_over(folder / name, reason, folder)
+    return strays
+
+
+def _naming(capture: Capture) -> str:
+    example = PurePosixPath(capture.shots[0].name)
+    return f"Call the mask of {example} either {example}.png or {example.with_suffix('.png')}"
+
+
+def _spellings(names: list[str]) -> dict[str, list[str]]:
+    """Each name folded, and then without its leading folders, for as long as it stays the name of one picture alone.
+
+    Thus masks/a.png serves for images/a.jpg, but not for left/a.jpg if there is a right/a.jpg.
+    """
+    parts = {name: folded(name).split("/") for name in names}
+    tails = {name: ["/".join(own[start:]) for start in range(len(own))] for name, own in parts.items()}
+    counts = Counter(splitext(tail)[0] for own in tails.values() for tail in own)
+    return {name: own[:1] + [tail for tail in own[1:] if counts[splitext(tail)[0]] == 1] for name, own in tails.items()}
+
+
+def _mask_names(spellings: list[str], suffixes: tuple[str, ...]) -> Iterator[str]:
+    """As COLMAP, nerfstudio, Metashape and RealityCapture call the mask of a picture, the first of them preferred."""
+    for whole in spellings:
+        stem = splitext(whole)[0]
+        for start in (whole, stem, f"{stem}_mask", f"{whole}.mask", f"{stem}.mask"):
+            yield from (start + suffix for suffix in suffixes)

@@ -11,11 +11,13 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from nvs import progress
+from nvs.capture.listing import absolute
+from nvs.capture.plausibility import lens_fault
 from nvs.errors import NvsError
 from nvs.formats.colmap import SparseModel
 from nvs.formats.names import folded, portable_name
 from nvs.formats.picture_info import PictureInfo
-from nvs.formats.pictures import UnreadablePicture, read_info
+from nvs.formats.pictures import SUFFIXES, UnreadablePicture, read_info
 from nvs.formats.transforms import Split
 from nvs.geometry.lens import Lens
 from nvs.resources import affordable_threads, usable_cores
@@ -23,6 +25,18 @@ from nvs.resources import affordable_threads, usable_cores
 Kind = Literal["photos", "video", "colmap", "transforms", "blender", "llff", "dtu"]
 Optics = Literal["perspective", "fisheye", "equirectangular"]
 Result = TypeVar("Result")
+
+FEWEST_PHOTOS, MOST_PHOTOS = 3, 20_000
+UNSUPPORTED = {
+    suffix: reason
+    for suffixes, reason in {
+        ".dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .pef .srw .gpr": "raw photos are not supported; export them as JPEG",
+        ".avif .jxl .bmp .exr .hdr .jp2 .tga .ppm .pgm .psd": "its format is not supported; convert it to JPEG or PNG",
+        ".insp .insv .360": "it is not stitched; export it from the camera's app as an equirectangular JPEG or MP4",
+    }.items()
+    for suffix in suffixes.split()
+    if suffix not in SUFFIXES
+}
 
 _MOST_THREADS = 16
 _BYTES_A_PIXEL = 30  # of a full-size picture, while it is worked on
@@ -43,6 +57,8 @@ class Shot:
     masks: tuple[Path, ...] = ()  # black = ignore
     inverted_masks: tuple[Path, ...] = ()  # anything but black = ignore
     object_mask: Path | None = None  # black = empty space
+    transparent: tuple[int, ...] = ()  # grey levels that are empty space, where the picture is its own object mask
+    turned_masks: frozenset[Path] = frozenset()  # those drawn on the picture the other way: stored, or upright
     split: Split | None = None
     time: float | None = None
     depth_bounds: tuple[float, float] | None = None
@@ -75,24 +91,59 @@ class Capture:
     reprojection_error: float | None = None  # the mean in pixels, where nvs found the points
     estimated: SparseModel | None = None  # where nvs found the poses; its images are named as the shots are
     has_poses: bool = True  # if not, the shots all have one pose, for training to start from
+    folder: Path = Path()  # the source, or the folder that holds it; the names in `used` and `passed_over` start here
+    dataset: Path | None = None  # the folder of a posed dataset
+    picture_folder: Path | None = None  # the folder below which a posed dataset's pictures are named
+    unposed_reason: str = "the dataset gives it no pose; to have all poses estimated, give the folder of pictures"
+    accounted_for: set[Path] = field(default_factory=set)  # the files that have been used, left out or passed over
+    remarks: list[str] = field(default_factory=list)  # notes for the user, held back until this reading is chosen
 
     @property
     def needs_poses(self) -> bool:
         return self.kind in ("photos", "video")
 
+    def name_of(self, path: Path, below: Path | None = None) -> str:
+        """A file's name for the report. Outside the source, it tells nothing of the folders above `below`."""
+        whole = absolute(path)
+        if whole.is_relative_to(self.folder):
+            return whole.relative_to(self.folder).as_posix()
+        return f"{path.relative_to(below or path.parent).as_posix()} (outside the source)"
+
+    def use(self, path: Path, gives: str, below: Path | None = None) -> None:
+        self.accounted_for.add(path)
+        self.passed_over.pop(name := self.name_of(path, below), None)
+        self.used[name] = gives
+
+    def pass_over(self, path: Path, reason: str, below: Path | None = None) -> None:
+        self.accounted_for.add(path)
+        if (name := self.name_of(path, below)) not in self.used:
+            self.passed_over[name] = reason
+
+    def leave_out(self, name: str, path: Path, reason: str) -> None:
+        self.accounted_for.add(path)
+        self.left_out[name] = reason
+
+    def leave_out_invalid(self, name: str, path: Path, cause: str) -> None:
+        """One broken camera costs its own picture, and not the dataset."""
+        self.leave_out(name, path, f"{cause}; correct it, or give the folder of pictures to have the poses estimated")
+
     def inspect(self, name: str, path: Path) -> PictureInfo | None:
         """The picture's header; or None, with the reason on record, if it must be left out."""
+        self.accounted_for.add(path)
         if not path.is_file():
             self.left_out[name] = "the file is missing; restore it, unless it was removed on purpose"
             return None
         try:
             return read_info(path)
         except UnreadablePicture as error:
-            self.left_out[name] = error.reason
+            self.left_out[name] = UNSUPPORTED.get(path.suffix.lower(), error.reason)
             return None
 
     def add_posed(self, shot: Shot, lens: Lens, *, size_is_stated: bool = True) -> None:
         """Poses refer to the stored pixels, unless only the upright picture has the camera's shape."""
+        if fault := lens_fault(lens):
+            self.leave_out_invalid(shot.name, shot.path, fault)
+            return
         if not size_is_stated and max(abs(lens.cx / lens.width - 0.5), abs(lens.cy / lens.height - 0.5)) > _OFF_CENTRE:
             raise NvsError(
                 f"{shot.name} is {lens.width}x{lens.height}, but its camera's centre is at {lens.cx:.0f}, "
@@ -126,8 +177,10 @@ class Capture:
         digest = hashlib.sha256(self.points.tobytes() + self.colours.tobytes())
         files = [*self.videos.values(), *(path for kind in mask_files for path in kind)]
         digest.update(ascii([*self.videos, *([path.name for path in kind] for kind in mask_files)]).encode())
+        if self.stated_up is not None:
+            digest.update(ascii(self.stated_up.round(9).tolist()).encode())
         for shot in self.shots:
-            roles = (len(shot.masks), len(shot.inverted_masks), shot.object_mask is not None)
+            roles = (len(shot.masks), len(shot.inverted_masks), shot.object_mask is not None, *shot.transparent)
             pose = None if shot.pose is None else shot.pose.round(9).tolist()
             digest.update(ascii((shot.name, shot.lens, pose, shot.split, shot.time, shot.depth_bounds, roles)).encode())
             files += shot.files
@@ -145,6 +198,11 @@ def thread_pool(bytes_each: float) -> Iterator[ThreadPoolExecutor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def check_picture_count(count: int) -> None:
+    if count > MOST_PHOTOS:
+        raise NvsError(f"The source has {count:,} pictures, and the limit is {MOST_PHOTOS:,}. Use a part of them.")
 
 
 def same_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:

@@ -1,10 +1,13 @@
 """COLMAP's sparse models: binary and text in, binary out."""
 
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +15,8 @@ from nvs.errors import NvsError
 from nvs.formats.files import replacing
 from nvs.geometry.lens import Lens
 from nvs.geometry.poses import pose_from_opencv, pose_to_opencv, quaternion_to_rotation, rigid, rotation_to_quaternion
+
+Record = TypeVar("Record")
 
 # Name: (focal lengths, distortion coefficients). The position in this table is the model's id in binary files.
 LENS_MODELS = {
@@ -33,7 +38,12 @@ LENS_MODELS = {
     "FISHEYE": (2, 0),
     "EUCM": (2, 2),
 }
+MODEL_FILES = tuple(f"{part}{suffix}" for part in ("cameras", "images", "points3D") for suffix in (".bin", ".txt"))
+RIG_FILES = ("rigs.bin", "rigs.txt", "frames.bin", "frames.txt")  # the images' own poses include what these say
+
 _PANORAMA_ID = 17
+_WINDOWS_NAN = re.compile(r"[-+]?(nan\(\w*\)|1\.#\w+)", re.IGNORECASE)  # as its C library prints NaN and infinity
+_STATED_COUNT = re.compile(r"# Number of (?:cameras|images|points): (\d+)")
 _OBSERVATION = np.dtype([("pixel", "<f8", 2), ("point", "<i8")])
 
 
@@ -52,35 +62,52 @@ class SparseModel:
     points: np.ndarray  # [N, 3] float64
     colours: np.ndarray  # [N, 3] uint8
     errors: np.ndarray  # [N], mean reprojection error in pixels
+    invalid: dict[str, str] = field(default_factory=dict)  # the names of images without a usable camera: why
+    shortfalls: dict[str, str] = field(default_factory=dict)  # text files with fewer entries than they state: how many
 
 
 def holds_model(folder: Path) -> bool:
     return _is_binary(folder) or ((folder / "cameras.txt").is_file() and (folder / "images.txt").is_file())
 
 
+def model_files(folder: Path) -> tuple[Path, Path, Path]:
+    """The files of cameras, images and points: the binary ones if there are any. That of the points need not exist."""
+    suffix = ".bin" if _is_binary(folder) else ".txt"
+    return folder / f"cameras{suffix}", folder / f"images{suffix}", folder / f"points3D{suffix}"
+
+
 def read_model(folder: Path) -> SparseModel:
-    """Read the binary model in `folder`, or else the text one. It need not have points."""
+    """Read the model in `folder`. A camera or a pose that is not a number costs only the images that have it."""
+    cameras_path, images_path, points_path = model_files(folder)
     binary = _is_binary(folder)
-    suffix = ".bin" if binary else ".txt"
-    with _blaming(folder / f"cameras{suffix}") as path:
-        lenses = dict((_binary_lenses if binary else _text_lenses)(path))
-    with _blaming(folder / f"points3D{suffix}") as path:
-        rows = list((_binary_points if binary else _text_points)(path)) if path.exists() else []
+    shortfalls: dict[str, str] = {}
+    with _blaming(cameras_path) as path:
+        lenses = dict(_binary_lenses(path) if binary else _text_records(path, _text_lens, shortfalls))
+    with _blaming(points_path) as path:
+        rows: list[tuple[float, ...]] = []
+        if path.exists():
+            rows += _binary_points(path) if binary else _text_records(path, _text_point, shortfalls)
         table = np.array(sorted(rows), np.float64).reshape(-1, 8)  # id, position, colour, error
         table = table[np.isfinite(table[:, :7]).all(1)]
-    images = []
-    with _blaming(folder / f"images{suffix}") as path:
-        for name, lens_id, motion, seen in (_binary_images if binary else _text_images)(path):
+    images, invalid = [], {}
+    with _blaming(images_path) as path:
+        entries = _binary_images(path) if binary else _text_records(path, _text_image, shortfalls)
+        for name, lens_id, motion, seen in entries:
             if lens_id not in lenses:
-                raise ValueError(f"{name} uses camera {lens_id}, which cameras{suffix} lacks")
-            if not np.isfinite(motion).all() or not motion[:4].any():
-                raise ValueError(f"the pose of {name} is not valid")
-            pose = pose_from_opencv(rigid(quaternion_to_rotation(motion[:4]), motion[4:]))
-            indices = np.searchsorted(table[:, 0], seen["point"])
-            known = indices < len(table)
-            known[known] = table[indices[known], 0] == seen["point"][known]
-            images.append(ModelImage(name, lenses[lens_id], pose, seen["pixel"][known], indices[known]))
-    return SparseModel(images, table[:, 1:4], table[:, 4:7].clip(0, 255).astype(np.uint8), table[:, 7])
+                cut = f"; {shortfalls[cameras_path.name]}" if cameras_path.name in shortfalls else ""
+                raise ValueError(f"{name} uses camera {lens_id}, which {cameras_path.name} lacks{cut}")
+            if not lenses[lens_id].is_plausible:
+                invalid[name] = f"the size or parameters of camera {lens_id} in {cameras_path.name} are not valid"
+            elif not (np.abs(motion).max() < 1e100 and np.abs(motion[:4]).max() > 1e-100):
+                invalid[name] = f"its pose in {path.name} is not valid"
+            else:
+                pose = pose_from_opencv(rigid(quaternion_to_rotation(motion[:4]), motion[4:]))
+                indices = np.searchsorted(table[:, 0], seen["point"])
+                known = indices < len(table)
+                known[known] = table[indices[known], 0] == seen["point"][known]
+                images.append(ModelImage(name, lenses[lens_id], pose, seen["pixel"][known], indices[known]))
+    colours = table[:, 4:7].clip(0, 255).astype(np.uint8)
+    return SparseModel(images, table[:, 1:4], colours, table[:, 7], invalid, shortfalls)
 
 
 def write_model(folder: Path, model: SparseModel) -> None:
@@ -121,7 +148,9 @@ def _blaming(path: Path) -> Iterator[Path]:
         raise NvsError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, struct.error, OverflowError) as error:
         cause = error if isinstance(error, ValueError) else "it is cut short"
-        raise NvsError(f"{path} is not a valid COLMAP file ({cause}). Export the model again.") from error
+        raise NvsError(
+            f"{path} is not a valid COLMAP file ({cause}). Restore it, or export the model again."
+        ) from error
 
 
 def _parameter_count(model: str) -> int:
@@ -136,14 +165,10 @@ def _lens(model: str, width: int, height: int, values: tuple[float, ...]) -> Len
     if len(values) != _parameter_count(model):
         raise ValueError(f"a {model} camera takes {_parameter_count(model)} parameters, not {len(values)}")
     if model == "EQUIRECTANGULAR":
-        lens = Lens.panorama(width, height)
-    else:
-        focals = LENS_MODELS[model][0]
-        cx, cy, *coefficients = values[focals:]
-        lens = Lens(model, width, height, values[0], values[focals - 1], cx, cy, tuple(coefficients))
-    if not lens.is_plausible:
-        raise ValueError("a camera's size or parameters are not valid")
-    return lens
+        return Lens.panorama(width, height)
+    focals = LENS_MODELS[model][0]
+    cx, cy, *coefficients = values[focals:]
+    return Lens(model, width, height, values[0], values[focals - 1], cx, cy, tuple(coefficients))
 
 
 class _Cursor:
@@ -155,8 +180,10 @@ class _Cursor:
         self.offset += struct.calcsize(layout)
         return values
 
-    def records(self) -> range:
-        return range(self.take("<Q")[0])
+    def records(self) -> Iterator[int]:
+        yield from range(self.take("<Q")[0])
+        if self.offset > len(self.content):
+            raise ValueError("it is cut short")
 
 
 def _binary_lenses(path: Path) -> Iterator[tuple[int, Lens]]:
@@ -185,37 +212,73 @@ def _binary_points(path: Path) -> Iterator[tuple[float, ...]]:
         yield tuple(row)
 
 
-def _lines(path: Path) -> list[str]:
-    lines = (line.strip() for line in path.read_text(encoding="utf-8-sig").split("\n"))
-    return [line for line in lines if line and not line.startswith("#")]
+def _text_records(
+    path: Path, parse: Callable[[str, str], Record | None], shortfalls: dict[str, str]
+) -> Iterator[Record]:
+    """Parse each line of data, given the one that follows it, and hold their number against the header's.
+
+    People delete entries by hand and leave the header as it is, so a shortfall is an error only if the file also ends
+    within a line.
+    """
+    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    numbered = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1)]
+    lines = [(number, line) for number, line in numbered if line and not line.startswith("#")]
+    ends_within_a_line, count = not text.endswith("\n"), 0
+    for (number, line), (next_number, following) in pairwise([*lines, (len(numbered), "")]):
+        try:
+            record = parse(line, following)
+        except ValueError as error:
+            cut = "; it may be cut short" if ends_within_a_line and next_number == len(numbered) else ""
+            raise ValueError(f"line {number}: {error}{cut}") from error
+        if record is not None:
+            count += 1
+            yield record
+    if (stated := _STATED_COUNT.search(text, 0, 1000)) and int(stated[1]) > count:
+        shortfalls[path.name] = f"{path.name} has {count} of the {stated[1]} entries that its header states"
+        if ends_within_a_line:
+            raise ValueError(f"it is cut short, after {count} of the {stated[1]} entries that its header states")
 
 
-def _text_lenses(path: Path) -> Iterator[tuple[int, Lens]]:
-    for line in _lines(path):
-        number, model, width, height, *values = line.split()
-        yield int(number), _lens(model, int(width), int(height), tuple(map(float, values)))
+def _fields(line: str, count: int) -> list[str]:
+    """The first `count` - 1 fields, and the rest of the line."""
+    if len(fields := line.split(maxsplit=count - 1)) < count:
+        raise ValueError(f"it has {len(fields)} of at least {count} fields, which are separated by spaces")
+    return fields
 
 
-def _text_images(path: Path) -> Iterator[tuple[str, int, np.ndarray, np.ndarray]]:
+def _floats(words: list[str]) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, words))
+    except ValueError:
+        return tuple(float("nan" if _WINDOWS_NAN.fullmatch(word) else word) for word in words)
+
+
+def _text_lens(line: str, _following: str) -> tuple[int, Lens]:
+    number, model, width, height, values = _fields(line, 5)
+    size = _floats([width, height])
+    if not all(side.is_integer() for side in size):
+        raise ValueError(f"a camera's size cannot be {width}x{height}")
+    return int(number), _lens(model, int(size[0]), int(size[1]), _floats(values.split()))
+
+
+def _text_image(line: str, following: str) -> tuple[str, int, np.ndarray, np.ndarray] | None:
     # An image's line of observations may be empty, and editors drop empty lines. Only its first line ends in a name.
-    lines = _lines(path)
-    for line, following in zip(lines, [*lines[1:], ""], strict=False):
-        if _lists_observations(line):
-            continue
-        _, qw, qx, qy, qz, tx, ty, tz, lens_id, name = line.split(maxsplit=9)
-        triples = np.array(following.split() if _lists_observations(following) else [], np.float64).reshape(-1, 3)
-        seen = np.empty(len(triples), _OBSERVATION)
-        seen["pixel"], seen["point"] = triples[:, :2], triples[:, 2]
-        yield name, int(lens_id), np.array([qw, qx, qy, qz, tx, ty, tz], np.float64), seen
+    if _lists_observations(line):
+        return None
+    _, *motion, lens_id, name = _fields(line, 10)
+    numbers = _floats(following.split()) if _lists_observations(following) else ()
+    if len(numbers) % 3:
+        raise ValueError("the observations that follow it do not come in threes")
+    triples = np.array(numbers, np.float64).reshape(-1, 3)
+    seen = np.empty(len(triples), _OBSERVATION)
+    seen["pixel"], seen["point"] = triples[:, :2], np.nan_to_num(triples[:, 2], nan=-1).clip(-1, 2**53)
+    return name, int(lens_id), np.array(_floats(motion)), seen
 
 
 def _lists_observations(line: str) -> bool:
-    return bool(line) and line.rsplit(maxsplit=1)[-1].removeprefix("-").isdigit()
+    return bool(line) and re.fullmatch(r"-?\d*\.?\d*(e[-+]\d+)?", line.rsplit(maxsplit=1)[-1]) is not None
 
 
-def _text_points(path: Path) -> Iterator[tuple[float, ...]]:
-    for line in _lines(path):
-        row = tuple(map(float, line.split(maxsplit=8)[:8]))
-        if len(row) < 8:
-            raise ValueError(f"the line '{line[:60]}' is cut short")
-        yield row
+def _text_point(line: str, _following: str) -> tuple[float, ...]:
+    *values, rest = _fields(line, 8)
+    return _floats([*values, rest.split(maxsplit=1)[0]])

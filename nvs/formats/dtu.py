@@ -24,8 +24,11 @@ class Projection:
     pose: np.ndarray  # [4, 4], already with OpenGL axes
 
 
-def read_projections(path: Path) -> list[Projection]:
-    """From world_mat_0 onwards. The scale_mat entries only say where the object is, and change no camera."""
+def read_projections(path: Path) -> list[Projection | str]:
+    """For world_mat_0 onwards, its camera or else why that is not valid. At least one is a camera.
+
+    The scale_mat entries only say where the object is, and change no camera.
+    """
     matrices: list[np.ndarray] = []
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
@@ -36,13 +39,16 @@ def read_projections(path: Path) -> list[Projection]:
     except (BadZipFile, ValueError, TypeError, KeyError, EOFError, TokenError, zlib.error) as error:
         raise NvsError(f"{path} is damaged, or is not a NumPy archive of plain matrices. Export it again.") from error
     if not matrices:
-        raise NvsError(f'{path} has no "world_mat_0", so it holds no cameras. Export it again.')
-    return [_projection(matrix, f"world_mat_{number} in {path}") for number, matrix in enumerate(matrices)]
+        raise NvsError(f'{path} has no "world_mat_0", as IDR and NeuS need. Give the folder of pictures instead.')
+    projections = [_projection(matrix, f"world_mat_{number} in {path.name}") for number, matrix in enumerate(matrices)]
+    if all(isinstance(projection, str) for projection in projections):
+        raise NvsError(f"{path} holds no valid camera; {projections[0]}. Export it again.")
+    return projections
 
 
-def _projection(matrix: np.ndarray, label: str) -> Projection:
+def _projection(matrix: np.ndarray, label: str) -> Projection | str:
     if matrix.shape not in ((3, 4), (4, 4)) or not np.isfinite(matrix).all() or np.linalg.cond(matrix[:3, :3]) > 1e10:
-        raise NvsError(f"{label} is not a camera's projection matrix. Export it again.")
+        return f"{label} is not a camera's projection matrix"
     matrix = matrix[:3] * np.sign(np.linalg.det(matrix[:3, :3]))  # it counts only up to a factor
     lens, rotation = rq(matrix[:, :3])
     signs = np.sign(lens.diagonal())
@@ -50,5 +56,5 @@ def _projection(matrix: np.ndarray, label: str) -> Projection:
     pose = pose_from_opencv(rigid(rotation, np.linalg.solve(lens, matrix[:, 3])))
     (fx, skew, cx), (_, fy, cy), _ = (lens / lens[2, 2]).tolist()
     if abs(skew) > _MOST_SKEW * fx:
-        raise NvsError(f"{label} has skewed pixels, which no real camera does. Export it again.")
+        return f"{label} has skewed pixels, which no real camera does"
     return Projection((fx, fy, cx + 0.5, cy + 0.5), pose)  # the format has whole-number pixel centres

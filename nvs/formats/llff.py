@@ -22,7 +22,8 @@ class PoseRow:
     depth_bounds: tuple[float, float] | None
 
 
-def read_pose_rows(path: Path) -> list[PoseRow]:
+def read_pose_rows(path: Path) -> list[PoseRow | str]:
+    """For each picture its camera, or else why that is not valid. At least one is a camera."""
     try:
         # Mapping runs no pickle, and allocates nothing on the word of the header.
         table = np.array(np.lib.format.open_memmap(path, mode="r"))
@@ -34,12 +35,14 @@ def read_pose_rows(path: Path) -> list[PoseRow]:
         raise NvsError(
             f"{path} holds {table.dtype.name} of shape {table.shape}, not 17 numbers for each picture. {_REMEDY}"
         )
-    rows = []
+    rows: list[PoseRow | str] = []
     for number, values in enumerate(table.astype(np.float64), 1):
         try:
             rows.append(_row(values))
         except ValueError as error:
-            raise NvsError(f"{path} is not valid at row {number}: {error}. {_REMEDY}") from error
+            rows.append(f"row {number} of {POSES_FILE} is not valid: {error}")
+    if all(isinstance(row, str) for row in rows):
+        raise NvsError(f"{path} holds no valid camera; {rows[0]}. {_REMEDY}")
     return rows
 
 

@@ -86,14 +86,17 @@ def test_a_colmap_model_is_preferred_only_if_its_pictures_are_there(source):
     assert imported(source).manifest["source"]["kind"] == "colmap"
 
 
-def test_masks_beside_the_pictures_are_pointed_out_and_used_when_asked_for(source):
+def test_masks_beside_the_pictures_mark_what_to_ignore_unless_given_as_object_masks(source):
     for name in NAMES:
         save(source / "masks" / name, np.tile(np.arange(64) < 32, (48, 1)))
     notes, reporter = [], progress.Reporter()
     reporter.note = notes.append
     with progress.reporting_to(reporter):
-        assert not imported(source).has_alpha
-        alpha = imported(source, object_masks=source / "masks").views[0].read_picture()[..., 3]
+        project = imported(source)
+        assert not project.has_alpha and project.views[0].read_mask().mean() == 0.5
+        view = imported(source, object_masks=source / "masks").views[0]
+    alpha = view.read_picture()[..., 3]
+    assert view.read_mask() is None
     assert (alpha[:, :32].min(), alpha[:, 32:].max()) == (255, 0)
     assert sum("--object-masks" in note for note in notes) == 1
 
@@ -103,9 +106,9 @@ def stored(array, write=np.save):
     return file.getvalue()
 
 
-def with_value(column, value):
+def with_value(column, value, rows=slice(None)):
     table = TABLE.copy()
-    table[2, column] = value
+    table[rows, column] = value
     return stored(table)
 
 
@@ -120,9 +123,9 @@ REFUSED = {
     "text": (stored(TABLE.astype(str)), "17 numbers"),
     "no intrinsics": (stored(TABLE[:, :14]), "17 numbers"),
     "no rows": (stored(TABLE[:0]), "17 numbers"),
-    "nan": (with_value(3, np.nan), "row 3.*not a number"),
-    "no focal length": (with_value(14, 0), "row 3.*positive"),
-    "mirrored": (with_value([0, 5, 10], -TABLE[2, [0, 5, 10]]), "row 3.*mirrors"),
+    "nan": (with_value(3, np.nan), "row 1.*not a number"),
+    "no focal length": (with_value(14, 0), "row 1.*positive"),
+    "mirrored": (with_value([0, 5, 10], -TABLE[:, [0, 5, 10]]), "row 1.*mirrors"),
 }
 
 
@@ -132,6 +135,13 @@ def test_a_bad_file_is_refused_with_its_fault(source, case):
     (source / "poses_bounds.npy").write_bytes(content)
     with pytest.raises(NvsError, match=message):
         imported(source)
+
+
+def test_one_bad_row_costs_one_picture(source):
+    (source / "poses_bounds.npy").write_bytes(with_value(3, np.nan, rows=2))
+    project = imported(source)
+    assert list(project.manifest["left_out"]) == ["B.png"] and "row 3" in project.manifest["left_out"]["B.png"]
+    assert len(project.views) == 3 and sky_error(project)[1] <= 0.51
 
 
 def test_poses_without_pictures_say_where_to_put_them(source):

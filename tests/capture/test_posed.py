@@ -197,10 +197,18 @@ def test_a_dtu_scene_that_cannot_be_paired_or_holds_no_camera_is_refused(tmp_pat
     (source / "image/000001.png").unlink()
     with pytest.raises(NvsError, match="cannot be paired"):
         imported(source)
-    for matrix, words in [(np.full((4, 4), np.nan), "world_mat_2"), (np.array([{}]), "plain matrices")]:
-        np.savez(source / "cameras_sphere.npz", **matrices | {"world_mat_2": matrix})
+    for matrix, words in [(np.full((4, 4), np.nan), "world_mat_0"), (np.array([{}]), "plain matrices")]:
+        np.savez(source / "cameras_sphere.npz", **dict.fromkeys(matrices, matrix))
         with pytest.raises(NvsError, match=words):
             imported(source)
+
+
+def test_one_bad_matrix_costs_a_dtu_scene_one_picture(tmp_path):
+    matrices = write_dtu_scene(source := tmp_path / "source", 1)
+    np.savez(source / "cameras_sphere.npz", **matrices | {"world_mat_2": np.full((4, 4), np.nan)})
+    project = imported(source)
+    assert list(project.manifest["left_out"]) == ["000002.png"]
+    assert [np.count_nonzero(view.read_picture()[0, :, 3] == 0) for view in project.views] == [1, 2, 4]
 
 
 @pytest.mark.parametrize("orientation", [3, 6])

@@ -59,7 +59,7 @@ def test_a_file_cut_anywhere_is_refused_by_name(text_model, tmp_path, part):
     [
         ("7 CYLINDER 64 32 64 32", "unknown"),
         ("7 PINHOLE 64 48 60 32 24", "takes 4 parameters"),
-        ("7 PINHOLE 64 48 nan 60 32 24", "not valid"),
+        ("# cameras\n7 PINHOLE 64 48 60,5 60 32 24", "line 2.*60,5"),
         ("8 PINHOLE 64 48 60 60 32 24", "camera 7"),
     ],
 )

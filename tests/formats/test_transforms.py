@@ -49,7 +49,7 @@ def test_a_fisheye_without_coefficients_is_no_pinhole(tmp_path, top):
         ({"fl_x": float("nan")}, "must be a number"),
         ({"camera_angle_x": 40}, "cannot be 40"),
         ({"fl_x": 1, "camera_model": "ORTHOPHOTO"}, "ORTHOPHOTO"),
-        ({"fl_x": 1, "transform_matrix": np.diag([2, 2, 2, 1]).tolist()}, r"a\.png.*scales"),
+        ({"fl_x": 1, "transform_matrix": np.diag([2, 2, 1, 1]).tolist()}, r"a\.png.*scales"),
         ({"fl_x": 1, "transform_matrix": np.diag([1, np.nan, 1, 1]).tolist()}, r"a\.png.*must be a number"),
         ({"fl_x": 1, "transform_matrix": np.diag([1, 1, -1, 1]).tolist()}, "mirrors"),
         ({"fl_x": 1, "transform_matrix": (np.eye(4) + np.eye(4, k=-3)).tolist()}, "transposed"),

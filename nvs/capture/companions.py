@@ -1,0 +1,126 @@
+"""Telling photos from the pictures that accompany them: masks, depth maps and the like, thumbnails and copies.
+
+They are known by their names. Since a photo can have any name, a telling word mostly counts only if the picture has a
+counterpart without it, as depth/12.png has in rgb/12.jpg.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+from posixpath import dirname
+
+from nvs.capture.listing import stem_of, suffix_of
+from nvs.capture.shots import FEWEST_PHOTOS
+from nvs.formats.names import folded
+from nvs.formats.pictures import LOSSY_SUFFIXES, SUFFIXES, UnreadablePicture, read_info
+
+MASK = (
+    "it is a mask; to use it, give its folder as --masks if black is to be ignored, or as --object-masks if black is "
+    "empty space"
+)
+IDLE_MASK = "it is the mask of a picture that is not used"
+NO_MASK = "it lies among masks, and is not a picture"
+DEPTH = "it is a depth map, which nvs does not use"
+THUMBNAIL = "it is a thumbnail"
+COPY = "it is another copy of a picture"
+PICTURE_FOLDER = re.compile(r"input|images|corrected_images|images_\d+(x\d+)?")
+
+_NORMALS = "it is a normal map, which nvs does not use"
+_WORDS = {
+    word: reason
+    for words, reason in {
+        "mask masks matte mattes alpha": MASK,
+        "depth depths depthmap depthmaps disparity disp": DEPTH,
+        "confidence conf": "it is a confidence map, which nvs does not use",
+        "normal normals normalmap normalmaps": _NORMALS,
+        "seg segmentation semantic semantics labels": "it is a segmentation map, which nvs does not use",
+        "thumb thumbs thumbnail thumbnails thmbnl preview previews": THUMBNAIL,
+    }.items()
+    for word in words.split()
+}
+_STRONG_WORDS = ("mask", "masks", "depth", "depths", "normals", "confidence", "segmentation", "thumbnails")
+_FILLERS = ("map", "maps", "image", "images", "gt", "raw", "mono", "sensor", "object", "sky", "x")
+
+
+@lru_cache(maxsize=256)
+def folder_kind(folder: str) -> str | None:
+    """What a folder such as depth/ or NormalMaps_2/ holds, as the reason to pass that over, if its path tells."""
+    for words in map(_words, folder.split("/")):
+        if all(word in _WORDS or word in _FILLERS for word in words) and (kind := _kind(words)):
+            return kind
+    return None
+
+
+def find_companions(folder: Path, pictures: Sequence[str], has_video: bool) -> dict[str, str]:
+    """Which of the `pictures`, named below `folder`, are no photos, and why."""
+    # A folder's name may hold a telling word among others by chance, as "Sony Alpha" and "depth of field" do.
+    hint_of = cache(lambda parent: _kind(word for word in _words(parent) if word in _STRONG_WORDS))
+    named = {name: kind for name in pictures if (kind := folder_kind(dirname(name)) or _kind(_words(stem_of(name))))}
+    hinted = {name: kind for name in pictures if name not in named and (kind := hint_of(dirname(name)))}
+    plain = [name for name in pictures if name not in named and name not in hinted]
+    stems, whole_names = set(map(stem_of, plain)), set(map(folded, plain))
+    keys = set(map(_key, plain)) if named else set()
+    has_others = has_video or len(plain) >= FEWEST_PHOTOS
+    companions = {name: kind for name, kind in hinted.items() if {stem_of(name), stem_of(stem_of(name))} & stems}
+    for name, kind in named.items():
+        key, parents = _key(name), folded(dirname(name)).split("/")
+        if kind == THUMBNAIL:
+            certain = key in keys or (has_others and (folder_kind(dirname(name)) == kind or key == ("",)))
+        elif suffix_of(name) in LOSSY_SUFFIXES:  # "normal" is also what people call a lens
+            certain = key in keys and kind != _NORMALS
+        else:  # a depth camera's frames can have numbers of their own
+            certain = key in keys or key[:1] in keys or (has_others and folder_kind(dirname(name)) == kind)
+        if certain or "mask" in parents or "masks" in parents:
+            companions[name] = kind
+    for name in plain:  # COLMAP calls the mask of a.jpg a.jpg.png
+        if suffix_of(name) == ".png" and suffix_of(name[:-4]) in SUFFIXES and folded(name[:-4]) in whole_names:
+            companions[name] = MASK
+    return companions | dict.fromkeys(_copies(folder, plain), COPY)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def _kind(words: Iterable[str]) -> str | None:
+    return next((_WORDS[word] for word in words if word in _WORDS), None)
+
+
+def _key(name: str) -> tuple[str, ...]:
+    """What a picture shares with its counterpart: the numbers in its name, or else the rest of its words."""
+    stem = stem_of(name)
+    words = [word for word in re.findall(r"[^\W_]+", stem) if word not in _WORDS and f".{word}" not in SUFFIXES]
+    return tuple(number.lstrip("0") or "0" for number in re.findall(r"\d+", stem)) or (" ".join(words),)
+
+
+def _copies(folder: Path, pictures: Sequence[str]) -> list[str]:
+    """The pictures in folders such as images_4/ that repeat, reduced or undistorted, those of a folder beside them."""
+    families: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name in pictures:
+        parts = name.split("/")
+        for depth, part in enumerate(parts[:-1]):
+            if PICTURE_FOLDER.fullmatch(folded(part)):
+                families["/".join(parts[:depth])][folded(part)].append(name)
+                break
+    copies = []
+    for family in (family for family in families.values() if len(family) > 1):
+        widths = {part: picture_size(folder / names[0])[0] for part, names in family.items()}
+        original, *others = sorted(family, key=lambda part: (part != "input", part != "images", -widths[part]))
+        stems = {stem_of(name) for name in family[original]}
+        for part in others:
+            if "images" in family and part in ("images_2", "images_4", "images_8"):
+                copies += family[part]
+            elif widths[part] != widths[original] or not part.startswith("images_"):
+                copies += [name for name in family[part] if stem_of(name) in stems]
+    return copies
+
+
+def picture_size(path: Path) -> tuple[int, int]:
+    """The stored width and height, or zeros if it cannot be read."""
+    try:
+        info = read_info(path) if path.is_file() else None
+    except UnreadablePicture:
+        info = None
+    return (info.width, info.height) if info else (0, 0)
