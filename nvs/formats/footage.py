@@ -76,6 +76,7 @@ class Footage:
 
     def __post_init__(self) -> None:
         self._to_grey, self._to_colour = VideoReformatter(), VideoReformatter()  # each keeps its tables
+        self._decoder = _decoder(self.stream)
         self._margins = _stated_margins(self.container, self.stream)
         self._window: tuple[av.VideoFrame | None, ...] = (None, None, None)  # the latest frame, between its neighbours
         self._flags_fields = False  # whether the codec has marked any frame as interlaced
@@ -137,7 +138,7 @@ class Footage:
 
     def _frames_of(self, packet: Any) -> list[av.VideoFrame]:
         try:
-            frames = packet.decode()
+            frames = self._decoder.decode(packet)
         except av.InvalidDataError:
             self.damaged = True
             return []
@@ -267,7 +268,6 @@ def open_footage(path: Path) -> Iterator[Footage]:
         if not streams:
             raise UnreadableVideo(path, f"it holds no pictures that can be decoded; {_EXPORT}")
         footage = Footage(path, container, max(streams, key=lambda each: math.prod(_size(each))))
-        footage.stream.codec_context.thread_type = "AUTO"
         if footage.stated_frames > MOST_FRAMES and not (
             footage.clock_may_jump and _is_short(path, footage.stream.index)
         ):
@@ -282,6 +282,16 @@ def open_footage(path: Path) -> Iterator[Footage]:
 
 def _size(stream: Any) -> tuple[int, int]:
     return stream.codec_context.width, stream.codec_context.height
+
+
+def _decoder(stream: Any) -> Any:
+    """WebM keeps alpha in a second bitstream, which libvpx decodes and FFmpeg's own decoders pass over."""
+    decoder = stream.codec_context
+    has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
+    if has_alpha and decoder.name in ("vp8", "vp9"):
+        decoder = av.CodecContext.create("libvpx" if decoder.name == "vp8" else "libvpx-vp9", "r")
+    decoder.thread_type = "AUTO"
+    return decoder
 
 
 def _layout(frame: av.VideoFrame) -> tuple[int, int, str]:

@@ -201,6 +201,14 @@ def test_alpha_is_kept_and_hidden_colours_do_not_bleed(tmp_path):
     assert not picture[:, 17:, 3].any()
 
 
+def test_a_webms_alpha_is_kept(tmp_path):
+    pixels = np.dstack([plain(100), np.repeat([[255] * 32 + [0] * 32], 64, 0).astype(np.uint8)])
+    write_video(
+        str(path := tmp_path / "a.webm"), [av.VideoFrame.from_ndarray(pixels, "rgba")], "libvpx-vp9", "yuva420p"
+    )
+    np.testing.assert_allclose(first_picture(path)[9, [8, 56], 3], (255, 0), atol=2)
+
+
 def test_motion_jpeg_frames_may_have_exif(tmp_path):
     (exif := Image.Exif())[0x0112] = 6
     Image.fromarray(np.rot90(RAMP)).save(jpeg := io.BytesIO(), "JPEG", quality=98, subsampling=0, exif=exif)
