@@ -16,8 +16,10 @@ from nvs.models.team import Team
 _FROM = 0.5  # of the budget; before that the model is too coarse to tell photos apart
 _RECENCY = 6.0  # a step's weight is exp(this x its fraction of the budget)
 _MIN_PHOTOS = 5
-# A photo is a poor fit if its PSNR is below all of these bounds.
+# A photo is a poor fit if its PSNR is below all of these bounds. A misplaced camera stays near 10 to 13 dB however good
+# the model gets, while a sound but difficult view falls up to about a quarter short of the median.
 _MIN_GAP = 6.0  # dB under the median
+_MIN_SHARE = 0.3  # of the median, under it
 _MIN_DEVIATIONS = 4.0  # robust standard deviations under the median, for captures whose photos vary much
 _GOOD_ENOUGH = 25.0  # dB
 _MAD_TO_DEVIATION = 1.4826
@@ -63,5 +65,5 @@ def find_poor_fits(names: Sequence[str], psnrs: np.ndarray) -> list[PoorFit]:
         return []
     median = float(np.median(psnrs))
     deviation = _MAD_TO_DEVIATION * float(np.median(np.abs(psnrs - median)))
-    bound = min(median - max(_MIN_GAP, _MIN_DEVIATIONS * deviation), _GOOD_ENOUGH)
+    bound = min(median - max(_MIN_GAP, _MIN_SHARE * median, _MIN_DEVIATIONS * deviation), _GOOD_ENOUGH)
     return [PoorFit(names[index], float(psnrs[index]), median) for index in np.argsort(psnrs) if psnrs[index] < bound]
