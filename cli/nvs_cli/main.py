@@ -1,7 +1,6 @@
 """The entry point, and the table of commands."""
 
 import gc
-import os
 from typing import Annotated, Any
 
 import typer
@@ -73,8 +72,6 @@ def _overview(
 
 
 def main() -> None:
-    # Read once, when torch loads. Threads that spin while they wait starve the kernels' own on a busy machine.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Importing torch and Numba makes half a million lasting objects, and searching those again takes a quarter second.
     gc.set_threshold(700, 1000)
     with unbreakable_streams():

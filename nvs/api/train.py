@@ -159,7 +159,7 @@ def train(
         progress.note(f"{chosen.name} needs no training, so it takes no steps and has no budget.")
         steps, seconds = 0, None
     with ExitStack() as stack:
-        team, own_device = stack.enter_context(joined(opened.root, device, gpus))
+        team, own_device = stack.enter_context(joined(opened.root, device, gpus, chosen.traits.kernels))
         if not team.leads:
             return _result(*follow(opened, team, own_device), team)
         budget = Budget(steps, seconds)
@@ -197,7 +197,7 @@ def train(
 def _resume(run: Run, device: str, gpus: int | None, address: Address | None) -> TrainResult:
     config = run.config
     method = make_method(config.method, config.settings)
-    with joined(run.project.root, device, gpus) as (team, own_device):
+    with joined(run.project.root, device, gpus, method.traits.kernels) as (team, own_device):
         if not team.leads:
             return _result(*follow(run.project, team, own_device), team)
         with only_writer(run), training_set(run.project, config.held_out, own_device) as data:

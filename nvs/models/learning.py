@@ -188,6 +188,7 @@ class Traits:
     takes_steps: bool = True  # if not, `start` makes the finished model, and nothing is fitted
     finds_poses: bool = False  # it fits them by default, and can start without any
     has_own_appearance: bool = False  # so exposure is not fitted by default
+    kernels: str = "fields"  # the group of GPU kernels that it runs on: see nvs.kernels.devices
 
 
 class Method(Protocol):

@@ -23,5 +23,5 @@ def counts_in(line: dict[str, float]) -> dict[str, int]:
 def _numbers(text: bytes) -> dict[str, float]:
     try:
         return {name: value for name, value in json.loads(text).items() if abs(value) < 1e15}
-    except (ValueError, TypeError, AttributeError):
+    except (ValueError, TypeError, AttributeError, RecursionError):
         return {}

@@ -30,7 +30,7 @@ def read_saved_progress(model_path: Path) -> SavedProgress | None:
         return None if stated is None else record_from_json(SavedProgress, json.loads(stated))
     except OSError as error:
         raise NvsError(f"Cannot read {model_path}. Check its permissions.") from error
-    except (SafetensorError, TypeError, ValueError) as error:
+    except (SafetensorError, TypeError, ValueError, RecursionError) as error:
         raise NvsError(
             f"{model_path} is damaged ({error}). Restore it, or start a new run with `nvs train`."
         ) from error

@@ -33,11 +33,11 @@ def follow(project: Project, team: Team, device: torch.device) -> tuple[Run, Lea
         return run, state.learner, train_run(run, state, team)
 
 
-def main(project: str, device: str, folder: str) -> None:
+def main(project: str, device: str, kernels: str, folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the leader too
     try:
         with explaining_memory():
-            opened, chosen = open_project(project), device_of_rank(device)
+            opened, chosen = open_project(project), device_of_rank(device, kernels)
             sys.stdout.write("ready\n")
             sys.stdout.flush()
             with suppress(TeamBroken), meeting_at(Path(folder), chosen) as team:

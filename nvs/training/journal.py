@@ -89,5 +89,5 @@ def _lines_until(path: Path, step: int) -> list[str]:
     try:
         lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
         return [line for line in lines if json.loads(line)["step"] <= step]
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return []

@@ -18,11 +18,9 @@ _RECENCY = 6.0  # a step's weight is exp(this x its fraction of the budget)
 _MIN_PHOTOS = 5
 # A photo is a poor fit if its PSNR is below all of these bounds. A misplaced camera stays near 10 to 13 dB however good
 # the model gets, while a sound but difficult view falls up to about a quarter short of the median.
-_MIN_GAP = 6.0  # dB under the median
-_MIN_SHARE = 0.3  # of the median, under it
-_MIN_DEVIATIONS = 4.0  # robust standard deviations under the median, for captures whose photos vary much
+_SHARE_OF_MEDIAN = 0.7
+_BELOW_QUARTILE = 6.0  # dB under the lower quartile, which is far from the median where photos vary much
 _GOOD_ENOUGH = 25.0  # dB
-_MAD_TO_DEVIATION = 1.4826
 
 
 @dataclass(frozen=True)
@@ -60,10 +58,9 @@ class PhotoErrors:
 
 
 def find_poor_fits(names: Sequence[str], psnrs: np.ndarray) -> list[PoorFit]:
-    """The low outliers among `psnrs` [photos], by the median and the median absolute deviation."""
+    """The low outliers among `psnrs` [photos], the worst first."""
     if len(names) < _MIN_PHOTOS:
         return []
-    median = float(np.median(psnrs))
-    deviation = _MAD_TO_DEVIATION * float(np.median(np.abs(psnrs - median)))
-    bound = min(median - max(_MIN_GAP, _MIN_SHARE * median, _MIN_DEVIATIONS * deviation), _GOOD_ENOUGH)
+    quartile, median = np.percentile(psnrs, [25, 50]).tolist()
+    bound = min(_SHARE_OF_MEDIAN * median, quartile - _BELOW_QUARTILE, _GOOD_ENOUGH)
     return [PoorFit(names[index], float(psnrs[index]), median) for index in np.argsort(psnrs) if psnrs[index] < bound]

@@ -27,13 +27,16 @@ _PARTING_SECONDS = 5
 
 
 @contextmanager
-def joined(project: Path, device: str, gpus: int | None) -> Iterator[tuple[Team, torch.device]]:
-    """This process's team and device. With `gpus`, it leads that many ranks, and the others end with the block."""
+def joined(project: Path, device: str, gpus: int | None, kernels: str) -> Iterator[tuple[Team, torch.device]]:
+    """This process's team and device. With `gpus`, it leads that many ranks, and the others end with the block.
+
+    `kernels` is the group of GPU kernels that must work on the device.
+    """
     by_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
     if by_torchrun and gpus is not None:
         raise NvsError("torchrun has started the processes already. Leave out --gpus.")
     if by_torchrun:
-        chosen = device_of_rank(device)
+        chosen = device_of_rank(device, kernels)
         if not distributed.is_initialized():  # it stays, since a second one could not meet at the same place
             _meet(None)
             atexit.register(distributed.destroy_process_group)
@@ -47,21 +50,21 @@ def joined(project: Path, device: str, gpus: int | None) -> Iterator[tuple[Team,
             )
         device = "cuda" if device == "auto" else device
     if gpus is None or gpus == 1:
-        yield ALONE, choose_device(device)
+        yield ALONE, choose_device(device, [kernels])
     else:
-        with _leading(project, device, gpus) as led:
+        with _leading(project, device, gpus, kernels) as led:
             yield led
 
 
-def device_of_rank(name: str) -> torch.device:
+def device_of_rank(name: str, kernels: str) -> torch.device:
     """Each rank of a machine takes the GPU of its own number."""
     if name.startswith("cuda:"):
         raise NvsError(f"Several processes cannot share {name}. Choose their GPUs with CUDA_VISIBLE_DEVICES instead.")
     if name == "cuda" or (name == "auto" and torch.cuda.is_available()):
-        device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+        device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}", [kernels])
         torch.cuda.set_device(device)
         return device
-    return choose_device(name)
+    return choose_device(name, [kernels])
 
 
 @contextmanager
@@ -103,7 +106,7 @@ def _team(device: torch.device) -> Team:
 
 
 @contextmanager
-def _leading(project: Path, device: str, size: int) -> Iterator[tuple[Team, torch.device]]:
+def _leading(project: Path, device: str, size: int, kernels: str) -> Iterator[tuple[Team, torch.device]]:
     threads, loopback = torch.get_num_threads(), socket.if_nameindex()[0][1]
     shared = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
     shared |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
@@ -112,9 +115,9 @@ def _leading(project: Path, device: str, size: int) -> Iterator[tuple[Team, torc
         stack.enter_context(_environment(shared | _numbered(0)))
         stack.callback(torch.set_num_threads, threads)
         torch.set_num_threads(max(1, threads // size))
-        chosen = device_of_rank(device)
+        chosen = device_of_rank(device, kernels)
         with progress.task(f"Starting {size} processes"):
-            others = [stack.enter_context(_Follower(rank, project, device, folder)) for rank in range(1, size)]
+            others = [stack.enter_context(_Follower(rank, project, device, kernels, folder)) for rank in range(1, size)]
             for other in others:
                 other.wait_until_ready()
         try:
@@ -148,13 +151,13 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
 class _Follower:
     """A process that runs nvs.training.follower."""
 
-    def __init__(self, rank: int, project: Path, device: str, folder: Path) -> None:
+    def __init__(self, rank: int, project: Path, device: str, kernels: str, folder: Path) -> None:
         self._rank, self._log = rank, folder / f"{rank}.log"
         command, environment = python_module("nvs.training.follower")
         environment |= _numbered(rank) | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [*command, project, device, folder], env=environment, stdout=subprocess.PIPE, stderr=log
+                [*command, project, device, kernels, folder], env=environment, stdout=subprocess.PIPE, stderr=log
             )
 
     def __enter__(self) -> "_Follower":

@@ -41,7 +41,8 @@ def _machine_lines(result: "InfoResult") -> Iterator[str]:
     yield f"  cpu       {counted(machine.cpu_threads, 'thread')}"
     for gpu in machine.gpus:
         yield f"  {gpu.device:8}  {gpu.name}, {gpu.memory_bytes / 2**30:.0f} GiB"
-    yield "  The GPU is in use." if machine.gpu_in_use else f"  No GPU is in use. {machine.why_no_gpu}"
+    verdict = "The GPU is in use." if machine.gpu_in_use else "No GPU is in use."
+    yield f"  {verdict} {machine.why_no_gpu or ''}".rstrip()
 
 
 def _project_lines(project: "ProjectSummary") -> Iterator[str]:

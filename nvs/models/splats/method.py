@@ -23,7 +23,7 @@ _FIRST_CAP_STEPS = 500  # training starts with no more splats than so short a ru
 class Splat(Recipe):
     name: ClassVar[str] = "splat"
     purpose: ClassVar[str] = "3D Gaussians; by far the fastest to train and to render, so start here"
-    traits: ClassVar[Traits] = Traits()
+    traits: ClassVar[Traits] = Traits(kernels="splats")
 
     def for_surfaces(self) -> "Splat":
         return replace(self, smoothing_from=0.1, smoothing_every=1, normal_weight=0.05, stereo_weight=0.5)

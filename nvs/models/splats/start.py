@@ -13,6 +13,7 @@ from nvs.models.splats.table import pack
 from nvs.models.surface_gaps import fill_gaps
 from nvs.models.surface_guess import surface_points
 from nvs.models.swept_points import sweep_surface
+from nvs.resources import usable_cores
 
 _GUESSED_POINTS = 20_000
 _OPACITY_LOGIT = -1.0
@@ -37,7 +38,7 @@ def first_splats(data: TrainingSet, most: int, random: np.random.Generator) -> S
     points, colours = points[chosen], colours[chosen]
 
     distances = KDTree([view.camera.position for view in data.photos.views]).query(points)[0]
-    gaps = KDTree(points, balanced_tree=False).query(points, 4, eps=0.5, workers=-1)[0][:, 1:].mean(1)
+    gaps = KDTree(points, balanced_tree=False).query(points, 4, eps=0.5, workers=usable_cores())[0][:, 1:].mean(1)
     typical = float(np.median(distances))
     sizes = np.clip(_SIZE * gaps, 1e-4 * typical, _LARGEST * np.maximum(distances, 0.1 * typical))
     harmonics = np.zeros((len(points), MAX_TERMS, 3), np.float32)
