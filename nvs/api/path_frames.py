@@ -115,19 +115,18 @@ def _own_frames(subject: Subject) -> list[_Candidate]:
 def _dataset_frames(file: Path, subject: Subject) -> list[_Candidate]:
     """The original frames that a transforms.json may have had, the likeliest first."""
     poses, applied = read_dataset_frame(file)
-    to_scene = subject.from_source
-    if subject.run is not None and len(poses):
+    to_scene, photos = subject.from_source, _poses(subject.run.project) if subject.run else None
+    if photos is not None and len(poses):
         # The project may have been made from this file or from its COLMAP model, or the file may be the project's own.
         choices = [to_scene, *(to_scene @ np.linalg.inv(each) for each in applied), np.eye(4)]
-        photos = _poses(subject.run.project)[:, :3, 3]
-        matching = [each for each in choices if _same_places(transform_points(each, poses[:, :3, 3]), photos)]
+        matching = [each for each in choices if _same_places(transform_points(each, poses[:, :3, 3]), photos[:, :3, 3])]
         if not matching:
             raise NvsError(
                 f"{file} is not this project's source: its cameras stand elsewhere. Give --path-frame the "
                 "transforms.json that the project was made from, or make a project from this one."
             )
         to_scene = matching[0]
-    placed = transform_poses(to_scene, poses) if len(poses) else subject.run and _poses(subject.run.project)
+    placed = transform_poses(to_scene, poses) if len(poses) else photos
     return [_Candidate(str(file), to_scene @ each, each, placed) for each in applied]
 
 

@@ -33,7 +33,7 @@ class Subject:
 
     @classmethod
     def of_file(cls, file: Path, device: str, up: str | None) -> "Subject":
-        scene = open_splat_file(file, choose_device(device), up)
+        scene = open_splat_file(file, choose_device(device, ["splats"]), up)
         viewpoints, axes = list(map(Viewpoint, scene.cameras)), {FILE_PREFIX + scene.digest: scene.from_file}
         return cls(
             file.stem, scene.model, viewpoints, scene.from_file, axes, None, scene.distance, scene.from_nerfstudio

@@ -108,15 +108,14 @@ def read_setting(comments: Iterable[str]) -> Setting | None:
 
 
 def is_unmoved(splats: Splats, setting: Setting, comments: Iterable[str], has_our_layout: bool) -> bool:
-    """Whether the splats still lie where they did when the setting was written. Editors keep comments as they are.
+    """Whether the splats still lie where they did when the setting was written. Some editors keep comments.
 
     They may be in another order, and some may have been removed or added.
     """
     stated = _Stated(comments)
     if "landmark" not in stated.lines:
-        # Earlier versions wrote none. Then the signs are the order of the properties, and the cameras' view.
-        sample = transform_points(setting.to_project, splats.positions[:: len(splats) // 1000 + 1])
-        return has_our_layout and any(camera.sees(sample).any() for camera in setting.cameras)
+        # Earlier versions wrote none. Then the signs are the order of the properties, and where the cameras stand.
+        return has_our_layout and _is_near_cameras(splats, setting)
     wanted, present = stated.numbers("landmark", 4), _landmarks(splats)
     share = min(1, len(splats) / max(1, stated.numbers("splats")[0]))
     tolerances = _LANDMARK_TOLERANCE * np.append(np.full(3, np.abs(wanted[:, :3]).max() + 1e-30), 1)
@@ -126,6 +125,17 @@ def is_unmoved(splats: Splats, setting: Setting, comments: Iterable[str], has_ou
     found = len(np.unique(nearest[np.isfinite(distances)]))
     expected = share * len(np.unique(wanted, axis=0))
     return bool(found >= max(1, expected - 3 * np.sqrt(expected * (1 - share))))  # three binomial standard deviations
+
+
+def _is_near_cameras(splats: Splats, setting: Setting) -> bool:
+    """Whether any camera sees some of the splats, or stands within their own extent of them."""
+    sample = transform_points(setting.to_project, splats.positions[:: len(splats) // 1000 + 1])
+    sample = sample[np.isfinite(sample).all(1)]
+    if not len(sample):
+        return False
+    extent = np.ptp(np.quantile(sample, [0.05, 0.95], axis=0), axis=0).max()
+    gaps = [np.linalg.norm(sample - camera.position, axis=1).min() for camera in setting.cameras]
+    return bool(min(gaps) < extent or any(camera.sees(sample).any() for camera in setting.cameras))
 
 
 def _landmarks(splats: Splats) -> np.ndarray:
