@@ -14,7 +14,7 @@ from nvs.api.subjects import Subject, check_one_subject
 from nvs.models.interface import Model
 from nvs.project.crop import CROP
 from nvs.project.directory import open_project
-from nvs.project.runs import Run, list_runs
+from nvs.project.runs import Run, survey_runs
 from nvs.training.interrupts import deferred_interrupts
 from nvs.viewer.address import HOST, PORT, Address
 from nvs.viewer.exhibit import Exhibit
@@ -83,8 +83,12 @@ def _has_desktop() -> bool:
 
 def _open(project: str | Path | None, run: str | None, device: str) -> tuple[Exhibit, Model | None, Run | None]:
     opened = open_project(project)
-    if run is None and not any(each.fits_project and each.has_model for each in list_runs(opened)):
-        progress.note("The project has no trained model yet, so this shows its cameras and sparse points.")
+    runs, damaged = survey_runs(opened)
+    if run is None and not any(each.fits_project and each.has_model for each in runs):
+        for name, cause in damaged.items():
+            progress.note(f"The run '{name}' cannot be opened. {cause}")
+        lack = "no model for its present cameras" if runs or damaged else "no trained model yet"
+        progress.note(f"The project has {lack}, so this shows its cameras and sparse points.")
         return Exhibit.of_project(opened), None, None
     shown, model = load_run(project, run, device)
     return Exhibit.of_project(opened, shown), model, shown

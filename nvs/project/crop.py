@@ -19,6 +19,7 @@ from nvs.project.outputs import InTheWay, Outputs
 from nvs.project.path_references import frame_change, photo_poses, reference_poses
 
 CROP = "crop.json"
+MAX_COORDINATE = 1e10  # beyond any map's, and far from overflowing in an export
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class _Stored:
     reference_poses: dict[str, list[float]] = field(default_factory=dict)  # by which the box is carried into that
 
     def __post_init__(self) -> None:
-        if max(map(abs, (*self.centre, *self.size))) > 1e15:
-            raise TypeError('"centre" and "size" must be below 1e15')
+        if max(map(abs, (*self.centre, *self.size))) > MAX_COORDINATE:
+            raise TypeError(f'"centre" and "size" must be at most {MAX_COORDINATE:g}')
         if min(self.size) <= 0 or not 1e-6 < max(map(abs, self.quaternion)) < 1e6:
             raise TypeError('"size" must be above 0, and "quaternion" a rotation')
         for pose in self.reference_poses.values():

@@ -12,10 +12,10 @@ import viser
 from nvs.errors import NvsError
 from nvs.geometry.box import Box
 from nvs.geometry.poses import quaternion_to_rotation, rotation_to_quaternion
-from nvs.project.crop import CROP, CropFile
+from nvs.project.crop import CROP, MAX_COORDINATE, CropFile
 from nvs.project.directory import Project
 from nvs.viewer.desk import Desk
-from nvs.viewer.space import FARTHEST, Space
+from nvs.viewer.space import Space
 
 _SIDES = list(product(range(3), (-1, 1)))  # an axis of the box, and a direction along it
 _EDGES = np.array([pair for pair in combinations(range(8), 2) if (pair[0] ^ pair[1]).bit_count() == 1])  # by corners
@@ -100,7 +100,7 @@ class CropPanel:
         self._change(replace(box, centre=opposite + outwards * size[axis] / 2, size=size), drag.held)
 
     def _change(self, box: Box, held: viser.TransformControlsHandle | None = None) -> None:
-        if not np.abs(self._space.enter(box.corners())).max() < FARTHEST:
+        if not np.abs([box.centre, box.size]).max() < MAX_COORDINATE:
             self._show_saved()
             raise NvsError("The box cannot go there.")
         if held is None:

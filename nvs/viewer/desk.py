@@ -51,13 +51,13 @@ class Desk:
 
     def __init__(self, server: viser.ViserServer) -> None:
         self._server = server
-        self._requests: deque[Callable[[], None]] = deque()
+        self._requests: deque[Callable[[], object]] = deque()
         self._chores: deque[Callable[[], None]] = deque()
         self._polls: list[Callable[[], None]] = []
         self._poll_at = 0.0
 
     def will(
-        self, job: Callable[[Any], None], noted: Callable[[Any], Any] = lambda event: event
+        self, job: Callable[[Any], object], noted: Callable[[Any], Any] = lambda event: event
     ) -> Callable[[Any], Coroutine[None, None, None]]:
         """A callback for viser that queues `job(noted(event))`. A coroutine, since viser runs only those in order.
 
@@ -77,7 +77,7 @@ class Desk:
         """
 
         def take(event: Any) -> tuple[str, Any]:
-            option, dropdown.value = dropdown.value, NONE
+            option, event.target.value = event.target.value, NONE
             return option, event
 
         dropdown.on_update(self.will(lambda chosen: None if chosen[0] == NONE else job(*chosen), take))
@@ -110,7 +110,7 @@ class Desk:
             self.attempt(self._requests.popleft())
         return count > 0
 
-    def attempt(self, job: Callable[[], bool | None]) -> bool:
+    def attempt(self, job: Callable[[], object]) -> bool:
         """The job's answer; false if it failed, which the visitors are told."""
         try:
             return bool(job())

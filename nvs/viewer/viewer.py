@@ -104,7 +104,7 @@ class Viewer:
             if self._canvas is not None:
                 self._canvas.show(_CHANNELS.get(choice))
         except Exception:
-            self._choice.value = self._shown
+            self._choice.value = self._shown  # type: ignore[misc]  # mypy misses viser's setter
             raise
         self._shown = choice
 

@@ -144,6 +144,12 @@ def test_a_project_without_a_model_is_shown_too(browse, posed_source, tmp_path):
     assert (len(frusta), suggested(done.stderr)[0][0]) == (12, "train")
 
 
+def test_a_damaged_run_is_named(browse, trained_project):
+    (trained_project / "runs/splat-1/config.json").write_text("{")
+    done, _ = browse(lambda _: None, "-p", trained_project)
+    assert ("'splat-1' cannot be opened" in done.stderr, "no trained model yet" in done.stderr) == (True, False)
+
+
 def test_without_a_desktop_it_only_prints_the_address(trained_project, monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"):
         monkeypatch.delenv(name, raising=False)

@@ -77,6 +77,7 @@ def in_chromium(bench, folder, *, row):
     steps += [["choose", "Show", "Normals"], ["tick", "Sparse points"], *shoot("normals")]
     with _viewing("-p", project, "--device", bench.device) as url:
         job = {"modules": node_modules(), "chromium": program("chromium"), "url": url, "steps": steps}
+        (folder / "job.json").touch(0o600)  # it holds the token
         (folder / "job.json").write_text(json.dumps(job, default=os.fspath))
         done = measure([program("node"), Path(__file__).with_name("viewer.mjs"), folder / "job.json"])
 

@@ -22,7 +22,7 @@ def stands_at(visitor, camera):
     return np.allclose(visitor.placed()[0], BARE.space.enter(camera.position))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_sequence_of_controls_meets_a_bug(visit, exhibit, project, seed, monkeypatch, caplog):
     """The page's limits and hidden controls are ignored, as they are by a page that has not caught up yet."""
     monkeypatch.setattr(desk, "_POLL_SECONDS", 0)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from nvs.errors import NvsError
 from nvs.formats.camera_path import read_camera_path
 from nvs.geometry.box import Box
 from nvs.geometry.poses import rigid, transform_points, transform_poses
@@ -101,6 +102,13 @@ def test_a_box_saved_without_reference_poses_is_used_only_with_its_own_cameras(p
     (project.root / "crop.json").write_text(json.dumps(stored))
     np.testing.assert_allclose(read_crop(project).centre, (7, 8, 9))
     assert read_crop(reprocessed(project, partial(transform_poses, np.diag([2.0, 2, 2, 1])))) is None
+
+
+@pytest.mark.parametrize("wrong", [{"size": [1e308, 1, 1]}, {"reference_poses": {"00": [1, 2]}}])
+def test_a_box_with_impossible_numbers_is_refused(project, wrong):
+    (project.root / "crop.json").write_text(json.dumps(json.loads(BY_HAND) | wrong))
+    with pytest.raises(NvsError, match=f"does not hold a box: .*{next(iter(wrong))}"):
+        read_crop(project)
 
 
 def positions(project, number):
