@@ -5,6 +5,7 @@ import inspect
 import math
 import os
 import reprlib
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import wraps
@@ -105,6 +106,8 @@ def _convert(value: Any, kind: Any) -> Any:
 
 
 def _scalar(value: Any, kind: type) -> Any:
+    if kind is str and (torch := sys.modules.get("torch")) and isinstance(value, torch.device):
+        return str(value)
     if kind in (str, Path):
         return os.fsdecode(value)
     if kind is bool and isinstance(value, int) and value in (0, 1):

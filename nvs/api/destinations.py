@@ -29,7 +29,7 @@ def claim_outputs(
     The files lie side by side, or else anywhere below `folder`. `stale` files are removed when these take their places.
     Even with `force`, nothing replaces the project's own files or the command's other `inputs`.
     """
-    outputs = Outputs(folder or files[0].parent, files, project and project.root, force, stale, otherwise)
+    outputs = Outputs(folder or files[0].parent, files, project.root if project else None, force, stale, otherwise)
     # A picture's own path can lead from a harmless folder into one that is not.
     for inner in {path.parent for path in files} if folder else ():
         check_destination(project, inner, is_folder=True)

@@ -21,6 +21,7 @@ from nvs.project.crop import CROP
 from nvs.project.directory import Project, locate_project, open_project
 from nvs.project.outputs import Outputs
 from nvs.project.runs import Run, held_out_names, list_runs, open_run
+from nvs.project.writing import check_destination
 from nvs.training.budget import Budget, parse_duration
 from nvs.training.photo_errors import PoorFit
 
@@ -51,6 +52,8 @@ def run(
     lens: str | None = None,
     up: str | None = None,
     frames: int | None = None,
+    exclude: Sequence[str] = (),
+    gps: bool = False,
     force: bool = False,
     time: str | float | None = None,
     steps: int | None = None,
@@ -68,12 +71,17 @@ def run(
     budget = check_training(time, steps, holdout, device)
     root, skipped = locate_project(project), []
     options: dict[str, Any] = {"max_size": max_size, "masks": masks, "object_masks": object_masks}
-    options |= {"lens": lens, "up": up, "frames": frames}
-    if is_processed(source, project=root, **options):
-        progress.note("The project holds these pictures already.")
-        skipped.append("process")
+    options |= {"lens": lens, "up": up, "frames": frames, "exclude": exclude}
+    if not is_processed(source, project=root, **options):
+        check_destination(root, force=force)  # with `gps`, `process` would take a project of other pictures as it is
+        process(source, project=root, gps=gps, force=force, **options)
+    elif gps and (kept := open_project(root)).in_metres and kept.gps_origin is None:
+        process(source, project=root, gps=True, **options)  # this only adds the place
     else:
-        process(source, project=root, force=force, **options)
+        progress.note("The project holds these pictures already.")
+        if gps and not kept.in_metres:
+            progress.note("It has no place on Earth to store, since GPS did not give its scale.")
+        skipped.append("process")
 
     opened = open_project(root)
     trained, poor_fits = _run_to_keep(opened, budget, holdout), []
@@ -107,7 +115,7 @@ def check_training(time: str | float | None, steps: int | None, holdout: int | N
         if value is not None:
             check_count(option, value, least, MOST_COUNT)
     seconds = None if time is None else parse_duration(time)
-    choose_device(device)
+    choose_device(device, ["splats"])
     return None if steps is None and seconds is None else Budget(steps, seconds)
 
 

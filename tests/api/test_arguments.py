@@ -38,6 +38,7 @@ def echo(
         *(("time", each, 0.5) for each in (np.float16(0.5), np.array(0.5), torch.tensor(0.5), Fraction(1, 2))),
         ("count", None, None),
         ("time", np.str_("5m"), "5m"),
+        ("time", torch.device("cpu"), "cpu"),
         ("flag", np.True_, True),
         *(("size", each, (4, 3)) for each in (np.array([4, 3]), [np.int64(4), 3], torch.Size([4, 3]))),
         *(("names", each, ("a.jpg",)) for each in ("a.jpg", Path("a.jpg"), [Path("a.jpg")], np.array(["a.jpg"]))),

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from dataclasses import replace
@@ -7,7 +8,8 @@ import trimesh
 from PIL import Image, ImageOps
 
 import nvs
-from tests.cli.running import interrupt_training_at
+from nvs.project.directory import open_project
+from tests.cli.running import interrupt_training_at, invoke
 from tests.cli.sources import snapshot
 
 ALL = ["process", "train", "render", "export-mesh"]
@@ -104,6 +106,24 @@ def test_other_pictures_from_the_same_cameras_are_not_taken_as_done(posed_source
         os.utime(trained_project / "nvs.json", (0, 0))
     again = nvs.run(changed, project=trained_project, steps=80)
     assert (again.run, again.skipped) == ("splat-2", ["process"])
+
+
+def test_excluded_photos_are_part_of_what_is_done(posed_source, trained_project):
+    words = "run", posed_source, "-p", trained_project, "--exclude", "0[12].png", "--exclude", "03.png", "--json"
+    for more in ([], ["--gps"]):
+        assert "exists already" in invoke(*words, *more, status=1).stderr
+    invoke(*words, "--force", "--steps", 60)
+    assert len(open_project(trained_project).views) == 9
+    assert json.loads(invoke(*words, "--gps").stdout)["skipped"] == ALL
+
+
+def test_gps_adds_the_place_to_a_kept_project_and_force_does_not_remake_it(posed_source, trained_project, monkeypatch):
+    place = {"latitude": 46.8, "longitude": -92.5, "altitude": None}
+    monkeypatch.setattr("nvs.project.directory.Project.in_metres", True)
+    monkeypatch.setattr("nvs.api.process.find_place", lambda shots, views: place)
+    assert nvs.run(posed_source, project=trained_project, gps=True, force=True).skipped == ["train"]
+    assert open_project(trained_project).gps_origin == place
+    assert nvs.run(posed_source, project=trained_project, gps=True).skipped == ALL
 
 
 def test_an_interrupted_run_is_resumed_to_the_same_model(posed_source, trained_project, tmp_path, monkeypatch):

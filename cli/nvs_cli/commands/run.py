@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import nvs
 from nvs_cli import options
+from nvs_cli.commands.process import Exclude, Gps
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
 from nvs_cli.text import poor_fit_lines
@@ -21,6 +22,8 @@ def run(
     lens: options.Lens = None,
     up: options.Up = None,
     frames: options.VideoFrames = None,
+    exclude: Exclude = None,
+    gps: Gps = False,
     force: options.Force = False,
     time: options.Time = None,
     steps: options.Steps = None,
@@ -43,6 +46,8 @@ def run(
             lens=lens,
             up=up,
             frames=frames,
+            exclude=exclude or (),
+            gps=gps,
             force=force,
             time=time,
             steps=steps,
