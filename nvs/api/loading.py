@@ -8,6 +8,7 @@ from nvs.evaluation.halves import appearance_by_left_half
 from nvs.kernels.devices import choose_device
 from nvs.models.interface import Model, Relightable
 from nvs.models.looks import photographed
+from nvs.models.methods import make_method
 from nvs.models.wrappers import InAppearance
 from nvs.project.directory import open_project
 from nvs.project.runs import Run, open_run
@@ -19,7 +20,8 @@ def load_run(project: str | Path | None, run: str | None, device: str) -> tuple[
     opened = open_run(open_project(project), run)
     if not opened.finished:
         progress.note(f"The run '{opened.name}' has not finished training; this uses its last checkpoint.")
-    return opened, load_model(opened, choose_device(device))
+    kernels = make_method(opened.config.method, opened.config.settings).traits.kernels
+    return opened, load_model(opened, choose_device(device, [kernels]))
 
 
 def as_photographed(run: Run, model: Model) -> Callable[[View], Model]:
