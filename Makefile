@@ -3,16 +3,17 @@
 PYTHON ?= python3
 PROJECT ?= nvs-project
 DATA ?= ../shared/data
+ENDS ?= oldest newest
 
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint bench gpu-check
+.PHONY: install demo test lint bounds bench gpu-check
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml requirements.lock
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("nvs needs Python 3.11 or later: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("nvs needs Python 3.11 to 3.14: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --requirement requirements.lock
 	$(BIN)/python -m pip install --no-build-isolation --constraint requirements.lock --editable '.[dev]'
@@ -29,6 +30,11 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bounds: $(INSTALLED)
+	$(BIN)/python -m tests.bounds $(ENDS) $(if $(BOUNDS_DIR),--folder "$(BOUNDS_DIR)") \
+		$(if $(OLDEST_PYTHON),--oldest-python "$(OLDEST_PYTHON)") $(if $(NEWEST_PYTHON),--newest-python "$(NEWEST_PYTHON)") \
+		$(if $(TESTS),--tests $(TESTS))
 
 bench: $(INSTALLED)
 	$(BIN)/python -m tests.benchmarks --data "$(DATA)" $(if $(PROTOTYPE),--prototype "$(PROTOTYPE)") \

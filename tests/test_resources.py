@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -53,6 +54,13 @@ def test_free_memory_is_the_least_under_any_limit(tmp_path, monkeypatch, machine
     assert [resources.affordable_threads(4, free / share) for share in (0.1, 7, 100)] == [1, 3, 4]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert resources.free_host_memory() == free // 4
+
+
+def test_other_systems_ask_psutil(monkeypatch):
+    pytest.importorskip("psutil", reason="nvs does not need it on Linux; `make bounds` installs it")
+    available = 1024 * resources._figures(Path("/proc/meminfo"))["MemAvailable:"]
+    monkeypatch.setattr(resources, "sys", SimpleNamespace(platform="darwin"))
+    assert resources.free_host_memory() == pytest.approx(available, abs=2 << 30)  # other programs come and go
 
 
 UNDER_A_LIMIT = """

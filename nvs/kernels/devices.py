@@ -92,7 +92,7 @@ def _obstacle(index: int | None, kernels: Iterable[str]) -> str | None:
     version = triton_version()
     if version is None or tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRITON:
         remedy = (
-            "Install the version of triton-windows that goes with this PyTorch."
+            "Install it with `pip install triton-windows`."
             if sys.platform == "win32"
             else "PyTorch's own builds for GPUs bring it, so install one of those again."
         )
@@ -111,10 +111,10 @@ def _why_torch_finds_no_gpu() -> str:
             f"This machine has a GPU ({card}), but PyTorch {torch.__version__} cannot use it. "
             "Update the driver, or install a build of PyTorch for the CUDA version that nvidia-smi shows."
         )
-    also = ", and triton-windows" if sys.platform == "win32" else ""
+    lines = "the README's lines for Windows, which add triton-windows" if sys.platform == "win32" else "the README"
     return (
         f"This machine has a GPU ({card}), but this PyTorch is built for the CPU alone. "
-        f"Install a CUDA build of PyTorch in its place{also}, as the README of nvs shows."
+        f"To get a CUDA build, run `pip uninstall torch`, and then install nvs again by {lines}."
     )
 
 

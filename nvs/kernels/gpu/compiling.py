@@ -104,7 +104,8 @@ class Kernel:
         if programs:
             values = [convert(value) for convert, value in zip(self._conversions, arguments, strict=True)]
             with torch.cuda.device_of(values[0]):  # Triton launches on the current device, wherever the memory is
-                self.compiled[programs,](*values, num_warps=self._warps)
+                # Fusing multiplications and additions is the default only up to Triton 3.9.
+                self.compiled[programs,](*values, num_warps=self._warps, enable_fp_fusion=True)
 
 
 def kernel(*, warps: int) -> Callable[[Callable[..., None]], Kernel]:
