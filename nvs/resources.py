@@ -58,7 +58,7 @@ def cpu_quota() -> int | None:
     """The tightest limit on CPU time, such as that of `docker run --cpus`, in cores and rounded up."""
     limits = []
     for version, folder in _control_groups("cpu"):
-        with suppress(OSError):  # a group without this controller has no such files
+        with suppress(OSError, ValueError):  # a group without this controller has no such files
             quota, period = " ".join((folder / name).read_text() for name in _QUOTA_FILES[version]).split()
             if quota not in ("max", "-1"):
                 limits.append(math.ceil(int(quota) / int(period)))
