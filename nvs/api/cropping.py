@@ -8,13 +8,10 @@ from nvs import progress
 from nvs.api.arguments import check_number
 from nvs.errors import NvsError
 from nvs.geometry.box import Box
-from nvs.project.crop import CROP, read_crop
+from nvs.project.crop import CROP, MAX_COORDINATE, read_crop
 from nvs.project.directory import Project
 
 FRAMES = ("upright", "source")
-
-# Beyond any map's coordinates. A box is kept as a centre and a size, so one far larger would blur its nearer sides.
-_MAX_COORDINATE = 1e10
 
 
 def check_bounds(bounds: Sequence[float] | None) -> None:
@@ -23,7 +20,7 @@ def check_bounds(bounds: Sequence[float] | None) -> None:
     if len(bounds) != 6:
         raise NvsError(f"--bounds must be six numbers, X0,Y0,Z0,X1,Y1,Z1, not {bounds!r}.")
     for value in bounds:
-        check_number("Each number of --bounds", value, -_MAX_COORDINATE, _MAX_COORDINATE)
+        check_number("Each number of --bounds", value, -MAX_COORDINATE, MAX_COORDINATE)
     if any(low >= high for low, high in zip(bounds[:3], bounds[3:], strict=True)):
         raise NvsError("--bounds is the lowest corner and then the highest: each of X1, Y1 and Z1 must be the greater.")
 
