@@ -61,9 +61,13 @@ class Visitor:
         return [each["props"]["body"] for each in self.got("NotificationShowMessage")]
 
     def placed(self):
-        """Where the server last put the camera: its position, what it looks at, and its angle of view."""
+        """Where the server last put the camera: its position, what it looks at, and its angle of view.
+
+        As in the page, a later change of the initial camera does not move one that has been placed.
+        """
         fields = {"Position": "position", "LookAt": "look_at", "Fov": "fov"}
-        return [self.got(f"SetCamera{kind}Message")[-1][field] for kind, field in fields.items()]
+        sent = {field: self.got(f"SetCamera{kind}Message") for kind, field in fields.items()}
+        return [[each[0], *(one for one in each if not one["initial"])][-1][field] for field, each in sent.items()]
 
     def look(self, position, target, fov, size):
         """In the browser's frame, with Z up."""
