@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from nvs.capture.companions import folder_kind, picture_size
 from nvs.capture.listing import Listing, locate
 from nvs.capture.posed import REDUCED_FOLDERS, name_pictures, without_repeats
-from nvs.capture.shots import Capture, Shot, some_of
+from nvs.capture.shots import Capture, Shot, is_whole_reduction, some_of
 from nvs.errors import NvsError
 from nvs.formats.colmap import RIG_FILES, SparseModel, holds_model, model_files, read_model
 from nvs.formats.names import folded
@@ -181,9 +181,7 @@ def _candidate(folder: Path, lenses: dict[str, Lens]) -> _Candidate | None:
     if not (found := [name for name in lenses if name in located.found]):
         return None
     size, lens = picture_size(located.paths[found[0]]), lenses[found[0]]
-    factor = max(1, round(max(lens.width, lens.height) / max(*size, 1)))
-    error = max(abs(a / factor - b) for a, b in zip(sorted((lens.width, lens.height)), sorted(size), strict=True))
-    return _Candidate(folder, len(found), error < 1 or size == (0, 0))
+    return _Candidate(folder, len(found), size == (0, 0) or is_whole_reduction(size, (lens.width, lens.height)))
 
 
 def _may_pair(pictures: _Candidate, others: list[_Candidate], model: Path, is_pinhole: bool) -> bool:

@@ -32,7 +32,7 @@ from nvs.formats.png import read_software
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar", ".zst")
 GEOMETRY_SUFFIXES = (".ply", ".spz", ".splat", ".sog", ".obj", ".glb", ".gltf", ".fbx", ".usdz", ".stl", ".las", ".e57")
-OTHER_VIDEO_SUFFIXES = (".braw", ".r3d", ".crm", ".gif", ".rm", ".rmvb", ".mod", ".tod", ".ts", ".mpg", ".wmv", ".mxf")
+OTHER_VIDEO_SUFFIXES = (".braw", ".crm", ".nev", ".gif", ".rm", ".rmvb")  # those that are not read
 
 OWN_OUTPUT = "nvs made it, so it is no photo"
 RAW_TWIN = "it is the same photo as another file, in a format that is not supported"
@@ -78,9 +78,9 @@ def account_for_rest(capture: Capture, listing: Listing) -> None:
     _account_for_others(capture, listing.folder, _new(capture, listing.folder, others))
 
 
-def notable(capture: Capture, listing: Listing) -> list[str]:
-    """A sentence for each reason for which something that could matter is passed over."""
-    quiet = _QUIET | (set() if capture.needs_poses else {COPY, THUMBNAIL})
+def notable(capture: Capture, listing: Listing, expected: Iterable[str] = ()) -> list[str]:
+    """A sentence for each reason for which something that could matter is passed over, but the `expected` ones."""
+    quiet = {*_QUIET, *expected, *(() if capture.needs_poses else (COPY, THUMBNAIL))}
     by_reason = defaultdict(list)
     for name, reason in capture.passed_over.items():
         if reason not in quiet and name not in listing.skipped:
@@ -88,8 +88,10 @@ def notable(capture: Capture, listing: Listing) -> list[str]:
     return [f"Passed over {some_of(_by_folder(names))}: {reason}." for reason, names in by_reason.items()]
 
 
-def tell(capture: Capture, listing: Listing) -> None:
-    for text in (*capture.remarks, *notable(capture, listing)):
+def tell(capture: Capture, listing: Listing, reserved: list[Path]) -> None:
+    """The source may itself be `reserved` as the folder of masks, which are then about to be used."""
+    expected = [MASK] if os.path.realpath(listing.folder) in map(os.path.realpath, reserved) else []
+    for text in (*capture.remarks, *notable(capture, listing, expected)):
         progress.note(text)
     capture.remarks.clear()
 
@@ -160,7 +162,7 @@ def _account_for_others(capture: Capture, folder: Path, names: Iterable[str]) ->
     heads = 0
     for name in sorted(names, key=lambda name: name.count("/")):
         if (pattern := re.sub(r"\d+(?=.*\.)", "0", name)) not in reasons:
-            heads += (may_open := suffix_of(name) in (".json", ".xml", ".xmp", ".csv"))
+            heads += (may_open := suffix_of(name) in (".json", ".xml", ".xmp", ".csv", ".srt"))
             reasons[pattern] = _reason(capture, folder, name, identify=not may_open or heads <= _MOST_HEADS)
         capture.passed_over[name] = reasons[pattern]
 

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import count
 from pathlib import Path, PureWindowsPath
 from posixpath import split, splitext
 
@@ -121,7 +122,7 @@ def locate(base: Path, listed: Sequence[str], usual: Sequence[str] = (), taken: 
         parent, name = split(path)
         groups[parent][path] = name
     index = cache(lambda parent: _Folder(base, parent))
-    paths, found, moved = {}, set(), set()
+    paths, found, moved = dict[str, Path](), set[str](), set[str]()
     for parent, names in groups.items():
         parts = parent.strip("/").split("/")
         places = [parent, *("/".join(parts[start:]) for start in range(len(parts) + 1)), *usual]
@@ -161,7 +162,7 @@ class _Folder:
         for wanted in (name, *(start + suffix for suffix in (*SUFFIXES, ".exr"))):
             if wanted in self.names:
                 return wanted
-            if len(spellings := self._spellings.get(folded(wanted), ())) == 1:
+            if len(spellings := self._spellings.get(folded(wanted), [])) == 1:
                 return spellings[0]
         return None
 
@@ -174,15 +175,16 @@ def picture_names(base: Path, located: Located, folder: Path | None = None) -> t
     if folder is None:
         parents = {located.paths[path].parent for path in located.found} or {base}
         first = min(parents)
-        folder = next((up for up in (first, *first.parents) if all(each.is_relative_to(up) for each in parents)), base)
-    names, owners = {}, dict[str, Path]()
+        folder = next((up for up in [first, *first.parents] if all(each.is_relative_to(up) for each in parents)), base)
+    names, owners, numbers = {}, dict[str, Path](), count(2)
     prefix_of = cache(lambda parent: _prefix(base, folder, parent))
     for listed in sorted(located.paths, key=lambda listed: listed not in located.found):
         path = located.paths[listed]
         is_foreign = listed not in located.found and PureWindowsPath(listed).anchor and not os.path.isdir(path.parent)
-        name = wanted = path.name if is_foreign else prefix_of(path.parent) + path.name
+        name = path.name if is_foreign else prefix_of(path.parent) + path.name
+        stem, suffix = splitext(name)
         while owners.setdefault(name, path) != path:
-            name = f"{splitext(wanted)[0]} ({len(owners)}){splitext(wanted)[1]}"
+            name = f"{stem} ({next(numbers)}){suffix}"
         names[listed] = name
     return folder, names
 

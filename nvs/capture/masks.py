@@ -1,27 +1,24 @@
-"""Finding the mask of each picture, and reading it."""
+"""Giving each picture its masks, and reading them the right way round."""
 
 import os
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
-from posixpath import splitext
+from pathlib import Path
 
 import cv2
 import numpy as np
 
 from nvs import progress
-from nvs.capture.companions import IDLE_MASK, NO_MASK
-from nvs.capture.listing import RESERVED, list_folder, stem_of, suffix_of
-from nvs.capture.shots import UNSUPPORTED, Capture, Shot, same_shape, some_of
+from nvs.capture.companions import picture_size
+from nvs.capture.listing import list_folder, suffix_of
+from nvs.capture.mask_pairing import pair_masks
+from nvs.capture.shots import Capture, Shot, is_whole_reduction, same_shape, some_of
 from nvs.errors import NvsError
 from nvs.formats.names import folded
 from nvs.formats.picture_info import PictureInfo
 from nvs.formats.pictures import SUFFIXES, UnreadablePicture, read_info, read_picture
 
 _MOST_LABELS = 100  # a mask that is no brighter numbers its objects
-_OTHER_SUFFIXES = (*UNSUPPORTED, ".gif", ".pbm", ".npy", ".npz")
 _IGNORE = "a mask, black where its picture is to be ignored"
 _COMPARED, _COMPARED_SIZE = 8, 256  # pictures, and pixels a side, when masks are held against edges
 _CLEARLY = 2  # times as strong, for the edges under one reading of the masks to decide
@@ -39,7 +36,11 @@ def attach_own_masks(capture: Capture, reserved: list[Path]) -> None:
             continue
         if any(folder in shot.path.parents for shot in capture.shots):  # the photos are of a mask
             continue
-        if found := _pair(capture, folder, _IGNORE, is_given=False):
+        if _fits_only_originals(capture, folder):
+            reason = "it is a mask of the originals in input/, and does not fit the undistorted pictures that are used"
+            for name in list_folder(folder).files:
+                capture.pass_over(folder / name, reason, folder)
+        elif found := pair_masks(capture, folder, _IGNORE, is_given=False):
             _add_ignore_masks(capture, found)
             capture.remarks.append(
                 f"Using the {len(found)} masks in {folder}: what is black in them is ignored. If black is empty space, "
@@ -50,7 +51,7 @@ def attach_own_masks(capture: Capture, reserved: list[Path]) -> None:
 def attach_masks(capture: Capture, masks: Path | None, object_masks: Path | None) -> None:
     """Add the masks in the folders that the user has named, and settle which way round all masks are drawn."""
     if object_masks is not None:
-        found = _pair(capture, object_masks, "a mask, black where there is empty space")
+        found = pair_masks(capture, object_masks, "a mask, black where there is empty space")
         # One picture with its background would contradict all of those that show empty space there.
         if without := [shot.name for shot in capture.shots if shot.name not in found]:
             raise NvsError(f"{object_masks} has no mask for {some_of(without)}. Every picture needs an object mask.")
@@ -59,7 +60,7 @@ def attach_masks(capture: Capture, masks: Path | None, object_masks: Path | None
             others = tuple(path for path in shot.masks if not path.samefile(found[shot.name]))
             capture.shots[index] = replace(shot, masks=others, object_mask=found[shot.name])
     if masks is not None:
-        found = _pair(capture, masks, _IGNORE)
+        found = pair_masks(capture, masks, _IGNORE)
         if without := [shot.name for shot in capture.shots if shot.name not in found]:
             progress.note(f"Used whole, for want of a mask: {some_of(without)}.")
         _add_ignore_masks(capture, found)
@@ -75,8 +76,9 @@ def read_mask(path: Path, shot: Shot) -> np.ndarray:
     mask, info = _mask_levels(path)
     if _is_turned(info):  # the mask has an EXIF orientation of its own, and so says which way it is meant
         mask, is_stored = info.stand_upright(mask), False
-    elif (is_stored := _stored_by_shape(info, shot)) is None:
-        is_stored = shot.posed_as_stored != (path in shot.turned_masks)
+    else:
+        by_shape = _stored_by_shape(info, shot)
+        is_stored = shot.posed_as_stored != (path in shot.turned_masks) if by_shape is None else by_shape
     turned = _like_shot(mask, shot, is_stored=is_stored)
     if not same_shape((turned.shape[1], turned.shape[0]), shot.size):
         raise NvsError(
@@ -176,92 +178,17 @@ def _stored_by_edges(cases: list[tuple[Shot, Path]]) -> bool | None:
     return stored > upright if max(stored, upright) > _CLEARLY * min(stored, upright) else None
 
 
+def _fits_only_originals(capture: Capture, folder: Path) -> bool:
+    """Whether the masks have the size of the photos in input/, from which the dataset's were undistorted."""
+    shot = capture.shots[0]
+    original = picture_size(folder.with_name("input") / shot.name)
+    if original == (0, 0) or is_whole_reduction((shot.info.width, shot.info.height), original):
+        return False
+    masks = [name for name in list_folder(folder).files if suffix_of(name) in SUFFIXES]
+    return bool(masks) and picture_size(folder / masks[0]) == original
+
+
 def _add_ignore_masks(capture: Capture, found: dict[str, Path]) -> None:
     capture.shots = [
         replace(shot, masks=(*shot.masks, found[shot.name])) if shot.name in found else shot for shot in capture.shots
     ]
-
-
-def _pair(capture: Capture, folder: Path, gives: str, *, is_given: bool = True) -> dict[str, Path]:
-    """The mask of each shot that has one in `folder`. Every file there goes on the capture's record."""
-    if not folder.is_dir():
-        raise NvsError(f"{folder} is not a folder. Give the folder that holds the masks.")
-    listing = list_folder(folder)
-    listing.require_readable()
-    real_folder = os.path.realpath(folder)
-    for name in [name for name, reason in capture.passed_over.items() if reason == RESERVED]:
-        if os.path.realpath(capture.folder / name) == real_folder:
-            del capture.passed_over[name]  # its files are listed instead
-    pictures = {os.path.realpath(shot.path) for shot in capture.shots}
-    names = [name for name in listing.files if os.path.realpath(folder / name) not in pictures]
-    holds_pictures = len(names) < len(listing.files)
-    # A dataset that names its masks itself may call them anything.
-    own = set() if is_given else {name for name in names if folder / name in capture.accounted_for}
-    files = {folded(name): name for name in names if name not in own and suffix_of(name) in SUFFIXES}
-    found, spare, spellings = {}, set(), _spellings([*(shot.name for shot in capture.shots), *capture.left_out])
-    for shot in capture.shots:
-        if matches := [files[name] for name in _mask_names(spellings[shot.name], SUFFIXES) if name in files]:
-            found[shot.name] = folder / matches[0]
-            capture.use(folder / matches[0], gives, folder)
-            spare.update(matches[1:])
-    if holds_pictures and not found:
-        raise NvsError(f"{folder} holds the pictures themselves. Put the masks in a folder of their own.")
-    unused = [name for name in names if name not in own and folder / name not in capture.accounted_for]
-    if holds_pictures:  # the source's inventory has dealt with its other files
-        return found
-    for name, reason in listing.skipped.items():
-        capture.passed_over[capture.name_of(folder / name, folder) + "/" * name.endswith("/")] = reason
-    idle = {start for name in capture.left_out if unused for start in _mask_names(spellings[name], ("",))}
-    strays = _pass_over_unused(capture, folder, unused, spare, idle)
-    if is_given and not found and not any(suffix_of(name) in _OTHER_SUFFIXES for name in strays):
-        raise NvsError(f"No mask in {folder} belongs to a picture. {_naming(capture)}.")
-    if strays and not own:
-        unsupported = [name for name in strays if suffix_of(name) not in SUFFIXES]
-        fault = f"are not in a format that is read: {some_of(unsupported)}. Save them as PNG"
-        fault = fault if unsupported else f"match no picture: {some_of(strays)}. {_naming(capture)}"
-        raise NvsError(f"Some masks in {folder} {fault}, or move them away.")
-    return found
-
-
-def _pass_over_unused(capture: Capture, folder: Path, names: list[str], spare: set[str], idle: set[str]) -> list[str]:
-    """Record why each file is not used, and return the masks that belong to no picture at all.
-
-    `spare` has the further masks of pictures that have one, and `idle` the stems of those of left-out pictures.
-    """
-    strays = []
-    for name in names:
-        if suffix_of(name) not in (*SUFFIXES, *_OTHER_SUFFIXES):
-            reason = NO_MASK
-        elif name in spare:
-            reason = "its picture has another mask in this folder, which is used"
-        elif folded(splitext(name)[0]) in idle or (capture.videos and re.match(r"frame_\d{6}\b", stem_of(name))):
-            reason = IDLE_MASK
-        else:
-            reason = "it is a mask that belongs to no picture"
-            strays.append(name)
-        capture.pass_over(folder / name, reason, folder)
-    return strays
-
-
-def _naming(capture: Capture) -> str:
-    example = PurePosixPath(capture.shots[0].name)
-    return f"Call the mask of {example} either {example}.png or {example.with_suffix('.png')}"
-
-
-def _spellings(names: list[str]) -> dict[str, list[str]]:
-    """Each name folded, and then without its leading folders, for as long as it stays the name of one picture alone.
-
-    Thus masks/a.png serves for images/a.jpg, but not for left/a.jpg if there is a right/a.jpg.
-    """
-    parts = {name: folded(name).split("/") for name in names}
-    tails = {name: ["/".join(own[start:]) for start in range(len(own))] for name, own in parts.items()}
-    counts = Counter(splitext(tail)[0] for own in tails.values() for tail in own)
-    return {name: own[:1] + [tail for tail in own[1:] if counts[splitext(tail)[0]] == 1] for name, own in tails.items()}
-
-
-def _mask_names(spellings: list[str], suffixes: tuple[str, ...]) -> Iterator[str]:
-    """As COLMAP, nerfstudio, Metashape and RealityCapture call the mask of a picture, the first of them preferred."""
-    for whole in spellings:
-        stem = splitext(whole)[0]
-        for start in (whole, stem, f"{stem}_mask", f"{whole}.mask", f"{stem}.mask"):
-            yield from (start + suffix for suffix in suffixes)

@@ -26,7 +26,7 @@ def read_transforms_scene(path: Path, source: Path) -> Capture:
 
 
 def read_blender_scene(folder: Path, source: Path) -> Capture:
-    files, seen = {}, set()
+    files, seen = {}, set[str]()
     for split in _SPLITS:
         if (path := folder / f"transforms_{split}.json").is_file():
             transforms = read_transforms(path, skip_invalid=True)
@@ -66,7 +66,7 @@ def without_repeats(capture: Capture, source: Path) -> Capture:
 def _add_files(capture: Capture, files: dict[Path, Transforms], picture_folder: Path | None) -> None:
     """The files lie in one folder."""
     base, frames = next(iter(files)).parent, [frame for each in files.values() for frame in each.frames]
-    listed = [frame.file_path for each in files.values() for frame in (*each.frames, *each.invalid)]
+    listed = [frame.file_path for frame in frames] + [bad.file_path for each in files.values() for bad in each.invalid]
     # A focal length in pixels would not fit reduced pictures, unless the size that it refers to is stated.
     reduced = REDUCED_FOLDERS if all("w" in frame.intrinsics for frame in frames) else ()
     pictures = locate(base, listed, ("images", *reduced))

@@ -211,6 +211,12 @@ def same_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:
     return abs(small_width * height - small_height * width) <= 1.5 * max(width, height)
 
 
+def is_whole_reduction(size: tuple[int, int], full: tuple[int, int]) -> bool:
+    """Whether `size` is `full` divided by a whole number, turned or not. Undistortion changes a size by a fraction."""
+    factor = max(1, round(max(full) / max(*size, 1)))
+    return all(abs(long / factor - short) < 1 for long, short in zip(sorted(full), sorted(size), strict=True))
+
+
 def view_stems(names: Sequence[str]) -> list[str]:
     """For each name, a path without suffix that is safe, and unique, on every file system."""
     wanted = [_safe_stem(name) for name in names]

@@ -62,7 +62,7 @@ def read_source(source: Path, passed_over: list[Path]) -> Capture:
             + " ".join([*inventory.notable(capture, listing)[:3], "Give the folder that holds the photos."])
         )
     require_shots(capture, source)
-    inventory.tell(capture, listing)
+    inventory.tell(capture, listing, passed_over)
     return capture
 
 

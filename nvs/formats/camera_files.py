@@ -15,6 +15,7 @@ _SIGNS: tuple[tuple[str, str, tuple[bytes, ...]], ...] = (
     ("Polycam's cameras", r"\.json", (rb'"t_00"',)),
     ("3D Scanner App's cameras", r"\.json", (rb'"cameraPoseARFrame"',)),
     ("Record3D's cameras", r"/metadata(\.json)?", (rb'"(poses|initPose|perFrameIntrinsicCoeffs)"',)),
+    ("a Record3D recording", r"\.r3d", (rb"\APK",)),
     ("OpenMVG's cameras", r"\.json", (rb'"sfm_data_version"',)),
     ("Meshroom's cameras", r"\.(json|sfm)", (rb'"poseId"',)),
     ("OpenSfM's cameras", r"\.json", (rb'"projection_type"',)),
@@ -22,7 +23,11 @@ _SIGNS: tuple[tuple[str, str, tuple[bytes, ...]], ...] = (
     ("Nerfies' cameras", r"\.json", (rb'"orientation"', rb'"focal_length"', rb'"position"')),
     ("a camera path to render along", r"\.json", (rb'"(camera_path|keyframes)"\s*:\s*\[',)),
     ("nerfstudio's change of frame for training", r"/dataparser_transforms\.json", ()),
-    ("another tool's cameras", r"\.json", (rb'(?i)"(poses?|c2w|w2c|cam2world|(ex|in)trinsics?\w*|cameras)"\s*:',)),
+    (
+        "another tool's cameras",
+        r"\.json",
+        (rb'(?i)"(poses?|c2w|w2c|cam2world|(ex|in)trinsics?\w*|cameras)"\s*:\s*[\[{]',),
+    ),
     ("Metashape's cameras", r"\.xml", (rb"<document", rb"<(sensor|camera)s?\b")),
     ("cameras in the BlocksExchange format", r"\.xml", (rb"<BlocksExchange",)),
     ("RealityCapture's cameras", r"\.xmp", (rb"xcr:",)),
@@ -35,6 +40,7 @@ _SIGNS: tuple[tuple[str, str, tuple[bytes, ...]], ...] = (
     ("a Metashape project", r"\.(psx|psz)", ()),
     ("a RealityCapture project", r"\.(rcproj|rsproj)", ()),
     ("a MeshLab project", r"\.mlp", ()),
+    ("a drone's GPS track", r"\.srt", (rb"(?i)latitude|GPS ?\(",)),
     ("ground control points or camera positions", r"/(gcp_list|geo)\.txt|\.mrk", ()),
     (
         "another tool's cameras",

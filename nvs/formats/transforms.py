@@ -97,7 +97,7 @@ class Transforms:
 class _WithComments(json.JSONDecoder):
     """instant-ngp allows C's comments. They become blanks, so that an error's line and column stay right."""
 
-    def decode(self, s: str, *rest: Any) -> Any:  # type: ignore[override]
+    def decode(self, s: str, *rest: Any) -> Any:
         return super().decode(_STRING_OR_COMMENT.sub(lambda found: found[1] or re.sub(".", " ", found[0]), s), *rest)
 
 

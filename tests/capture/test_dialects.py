@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvs.capture.masks import read_mask
+from nvs.api.process import process
 from nvs.capture.plausibility import lens_fault
 from nvs.errors import NvsError
 from nvs.geometry.lens import Lens
+from nvs.project.directory import open_project
 from tests.capture.datasets import edit_json, photograph, ring, save, write_transforms_scene
 from tests.capture.reading import NAMES, add_files, add_pictures, paths_of, read
 from tests.support.properties import examples
@@ -164,8 +165,8 @@ def test_a_transparent_colour_is_empty_space(tmp_path, key, level):
     source, pixels = write_transforms_scene(tmp_path, **{key: True}), photograph(ring()[0])
     pixels[:10], pixels[10:20], pixels[20:30, :, 0] = level, 255 - level, level
     save(source / "images/0.png", pixels)
-    shot = read(source)[0].shots[0]
-    assert read_mask(shot.object_mask, shot)[:, 5].tolist() == [0] * 10 + [255] * 38
+    project = open_project(process(source, project=tmp_path / "project").project)
+    assert project.has_alpha and project.views[0].read_picture()[:, 5, 3].tolist() == [0] * 10 + [255] * 38
 
 
 def test_instant_ngps_files_beside_a_picture_count(tmp_path):

@@ -147,7 +147,7 @@ CAMERA_FILES = {
 def test_other_tools_cameras_are_called_by_their_names(tmp_path, name):
     content, tool = CAMERA_FILES[name]
     add_pictures(tmp_path / "rgb", PHOTOS)
-    add_files(tmp_path, {name: content, "notes.txt": "", "settings.json": "{}", "depth/0.exr": ""})
+    add_files(tmp_path, {name: content, "notes.txt": "", "settings.json": '{"poses": true}', "depth/0.exr": ""})
     capture, notes = read(tmp_path)
     assert capture.kind == "photos" and not capture.left_out
     assert f"{name}: it holds" in notes and tool in notes and "notes.txt" not in notes and "settings" not in notes

@@ -164,3 +164,10 @@ def test_a_masks_folder_need_not_repeat_the_photos_folders_unless_names_recur(tm
     add_pictures(tmp_path, ["more/0.jpg"])
     with pytest.raises(NvsError, match="No mask in"):
         read(tmp_path, tmp_path / "masks")
+
+
+def test_masks_may_lie_among_the_photos(tmp_path):
+    add_pictures(tmp_path, [f"{number}.jpg{suffix}" for number in range(3) for suffix in ("", ".png")])
+    capture, notes = read(tmp_path, tmp_path)
+    assert [shot.masks for shot in capture.shots] == [(tmp_path / f"{number}.jpg.png",) for number in range(3)]
+    assert not notes and not capture.passed_over

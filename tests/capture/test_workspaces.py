@@ -112,3 +112,13 @@ def test_points_are_taken_from_a_ply_if_the_model_has_none(tmp_path):
     assert len(read(tmp_path)[0].points) == 2
     (model / "points3D.txt").unlink()
     assert len(read(tmp_path)[0].points) == 5
+
+
+@pytest.mark.parametrize("size, used", [((64, 48), True), ((60, 45), False)])
+def test_masks_of_the_originals_are_not_laid_over_undistorted_pictures(tmp_path, size, used):
+    add_model(tmp_path / "sparse/0")
+    add_pictures(tmp_path / "images")
+    add_pictures(tmp_path / "input", size=(60, 45))
+    add_pictures(tmp_path / "masks", size=size)
+    capture, notes = read(tmp_path)
+    assert bool(capture.shots[0].masks) == used and ("does not fit" in notes) != used
