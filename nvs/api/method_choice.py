@@ -44,16 +44,16 @@ def fit_size_to_budget(method: Method, size: str | None, budget: Budget, device:
     """
     if not isinstance(method, Shrinkable):
         return method, budget
-    is_open = budget.steps is None and budget.seconds is None
+    traits, is_open = method.traits, budget.steps is None and budget.seconds is None
     if size == "paper" and is_open:
         if device.type == "cpu":
             raise NvsError(
-                f"The paper's {method.paper_steps:,} steps of {method.name} would take a CPU days or more. "
+                f"The paper's {traits.paper_steps:,} steps of {method.name} would take a CPU days or more. "
                 "Give --steps or --time, or leave out --size."
             )
-        return method, Budget(method.paper_steps, None)
+        return method, Budget(traits.paper_steps, None)
     if size is None and device.type != "cpu":
-        share = (budget.steps or 0) / method.paper_steps + (budget.seconds or 0) / (3600 * method.paper_hours)
+        share = (budget.steps or 0) / traits.paper_steps + (budget.seconds or 0) / (3600 * traits.paper_hours)
         size = "paper" if share >= _PAPER_SHARE else "small"
         other = "--size small overrides that" if size == "paper" else "--size paper gives the paper's"
         progress.note(f"{method.name} gets its {size} size, which suits this budget. {other}.")

@@ -189,6 +189,8 @@ class Traits:
     finds_poses: bool = False  # it fits them by default, and can start without any
     has_own_appearance: bool = False  # so exposure is not fitted by default
     kernels: str = "fields"  # the group of GPU kernels that it runs on: see nvs.kernels.devices
+    paper_steps: int = 30_000  # for a `Shrinkable` method, the length of its paper's schedule
+    paper_hours: float = 1.0  # and roughly what that takes on one GPU
 
 
 class Method(Protocol):
@@ -228,8 +230,5 @@ class Capped(Protocol):
 @runtime_checkable
 class Shrinkable(Protocol):
     """A method whose defaults are a paper's sizes, which take a GPU up to days."""
-
-    paper_steps: ClassVar[int]  # the length of the paper's schedule
-    paper_hours: ClassVar[float]  # roughly what that takes on one GPU
 
     def small(self) -> Method: ...

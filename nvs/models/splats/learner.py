@@ -62,6 +62,7 @@ class SplatLearner:
         self.growth = Growth(count, count, inherited=inherited)
         self._ceiling = recipe.max_splats or affordable_splats(data, model.table.nbytes)  # no part of the state
         self._ceiling_told = False
+        self._is_new = True  # until its first batch, unless it is restored from a state
         self._pulls: list[Tensor] | None = None  # of this rank's steps; None if the batch is one step of one rank
         self._forget_gradients()
 
@@ -74,7 +75,7 @@ class SplatLearner:
     def from_state(cls, recipe: Recipe, data: TrainingSet, state: dict[str, Tensor]) -> "SplatLearner":
         red, green, blue = state["background"].tolist()
         learner = cls(recipe, data, SplatModel(state["table"], state["near"].item(), (red, green, blue)), False)
-        learner.growth = Growth(*state["growth"].tolist())
+        learner.growth, learner._is_new = Growth(*state["growth"].tolist()), False
         learner.moments = [state["first_moments"], state["second_moments"]]
         learner._ceiling = recipe.max_splats or affordable_splats(data, 3 * learner.model.table.nbytes)
         learner.usage = state["usage"]
@@ -110,6 +111,9 @@ class SplatLearner:
         return {"splats": self.growth.count}
 
     def prepare(self, batch: Batch) -> None:
+        if self._is_new:  # a run that is resumed from its model alone has had the densification rounds before this
+            self.growth.rounds, self.growth.last_step = self._rounds_due(batch.first), batch.first.number
+            self._is_new = False
         self._pulls = [] if len(batch.steps) > 1 or batch.team.size > 1 else None
         if self.recipe.stereo_weight:
             self._stereo.expect(batch.coming, self._scale(batch.first))
@@ -179,8 +183,7 @@ class SplatLearner:
     @torch.no_grad()
     def _densify(self, step: Step, team: Team) -> None:
         """If a round is due. Unlike processors round differently, so here the ranks also become equal again."""
-        recipe, growth = self.recipe, self.growth
-        due = min(recipe.growth_rounds, int(step.fraction / recipe.growth_until * recipe.growth_rounds))
+        recipe, growth, due = self.recipe, self.growth, self._rounds_due(step)
         if due <= growth.rounds or step.number - growth.last_step < _FEWEST_STEPS_IN_A_ROUND:
             return
         target = self._target(step, (due / recipe.growth_rounds) ** recipe.growth_power, team)
@@ -197,6 +200,10 @@ class SplatLearner:
                 self.moments[which] = select_splats(self.moments[which], plan.parents)
             self.usage = self.usage.new_zeros(len(plan.parents), USAGE)
         team.copy_from_leader(table, *self.moments)
+
+    def _rounds_due(self, step: Step) -> int:
+        rounds = self.recipe.growth_rounds
+        return min(rounds, int(step.fraction / self.recipe.growth_until * rounds))
 
     def _target(self, step: Step, grown: float, team: Team) -> int:
         """The number of splats that is that share of the way to the cap."""

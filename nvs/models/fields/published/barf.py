@@ -23,9 +23,7 @@ from nvs.models.usual_time import usual_seconds
 class Barf(Deep):
     name: ClassVar[str] = "barf"
     purpose: ClassVar[str] = "finds the poses too, for photos that face one way (Lin et al. 2021)"
-    paper_steps: ClassVar[int] = 200_000
-    paper_hours: ClassVar[float] = 10
-    traits: ClassVar[Traits] = Traits(finds_poses=True)
+    traits: ClassVar[Traits] = Traits(finds_poses=True, paper_steps=200_000, paper_hours=10)
 
     rays: int | None = 2048
     samples: int = 128

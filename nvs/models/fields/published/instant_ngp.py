@@ -10,14 +10,14 @@ from nvs.models.fields.gridded import Hashed, warp_of
 from nvs.models.fields.published.plain import Plain
 from nvs.models.fields.readings import AtPoints
 from nvs.models.fields.stage import Scenery
+from nvs.models.learning import Traits
 
 
 @dataclass(frozen=True)
 class InstantNgp(Plain, Hashed):
     name: ClassVar[str] = "instant-ngp"
     purpose: ClassVar[str] = "a hash grid and tiny networks; quick, best on objects (Müller et al. 2022)"
-    paper_steps: ClassVar[int] = 35_000
-    paper_hours: ClassVar[float] = 0.1
+    traits: ClassVar[Traits] = Traits(paper_steps=35_000, paper_hours=0.1)
 
     finest: int = 2048
     rays: int | None = None  # as many as make 2**18 samples on a GPU

@@ -15,14 +15,14 @@ from nvs.models.fields.opacities import Softplus
 from nvs.models.fields.published.nerf import Deep, near_and_far
 from nvs.models.fields.readings import OverGaussians
 from nvs.models.fields.stage import Scenery
+from nvs.models.learning import Traits
 
 
 @dataclass(frozen=True)
 class MipNerf(Deep):
     name: ClassVar[str] = "mip-nerf"
     purpose: ClassVar[str] = "nerf without aliasing, for photos at several scales (Barron et al. 2021)"
-    paper_steps: ClassVar[int] = 1_000_000
-    paper_hours: ClassVar[float] = 48
+    traits: ClassVar[Traits] = Traits(paper_steps=1_000_000, paper_hours=48)
 
     frequencies: int = 16
     coarse: int = 128

@@ -18,14 +18,14 @@ from nvs.models.fields.published.nerf import Deep
 from nvs.models.fields.readings import OverGaussians
 from nvs.models.fields.spacings import whole_way
 from nvs.models.fields.stage import Scenery
+from nvs.models.learning import Traits
 
 
 @dataclass(frozen=True)
 class MipNerf360(Deep):
     name: ClassVar[str] = "mip-nerf-360"
     purpose: ClassVar[str] = "mip-nerf for scenes without bounds (Barron et al. 2022)"
-    paper_steps: ClassVar[int] = 250_000
-    paper_hours: ClassVar[float] = 48
+    traits: ClassVar[Traits] = Traits(paper_steps=250_000, paper_hours=48)
 
     frequencies: int = 12
     off_axis: bool = True  # 21 directions of waves in place of 3, which can tell how a Gaussian is turned

@@ -19,6 +19,7 @@ from nvs.models.fields.published.plain import Plain
 from nvs.models.fields.readings import AtPoints, Reading
 from nvs.models.fields.spacings import Disparity, Receding, Spacing, WithinCube
 from nvs.models.fields.stage import Scenery, Stage
+from nvs.models.learning import Traits
 
 _FAR = 4  # times the usual distance, in a scene that has no bounds of its own
 
@@ -58,8 +59,7 @@ class Deep(Plain):
 class Nerf(Deep):
     name: ClassVar[str] = "nerf"
     purpose: ClassVar[str] = "the original: a deep network of sines of position (Mildenhall et al. 2020)"
-    paper_steps: ClassVar[int] = 200_000
-    paper_hours: ClassVar[float] = 24
+    traits: ClassVar[Traits] = Traits(paper_steps=200_000, paper_hours=24)
 
     coarse: int = 64
     fine: int = 128

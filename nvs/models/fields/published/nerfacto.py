@@ -10,14 +10,14 @@ from nvs.models.fields.gridded import Hashed, warp_of
 from nvs.models.fields.published.plain import Plain
 from nvs.models.fields.readings import AtPoints
 from nvs.models.fields.stage import Scenery
+from nvs.models.learning import Traits
 
 
 @dataclass(frozen=True)
 class Nerfacto(Plain, Hashed):
     name: ClassVar[str] = "nerfacto"
     purpose: ClassVar[str] = "a hash grid with proposals; quick, for real scenes (Tancik et al. 2023)"
-    paper_steps: ClassVar[int] = 30_000
-    paper_hours: ClassVar[float] = 0.5
+    traits: ClassVar[Traits] = Traits(paper_steps=30_000, paper_hours=0.5)
 
     finest: int = 2048
     proposals: tuple[int, ...] = (256, 96)

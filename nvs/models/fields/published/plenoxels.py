@@ -15,14 +15,14 @@ from nvs.models.fields.published.plain import Plain
 from nvs.models.fields.readings import AtPoints
 from nvs.models.fields.stage import Scenery
 from nvs.models.fields.voxels import SparseVoxels
+from nvs.models.learning import Traits
 
 
 @dataclass(frozen=True)
 class Plenoxels(Plain, Gridded):
     name: ClassVar[str] = "plenoxels"
     purpose: ClassVar[str] = "sparse voxels of harmonics, with no network (Fridovich-Keil et al. 2022)"
-    paper_steps: ClassVar[int] = 128_000
-    paper_hours: ClassVar[float] = 0.2
+    traits: ClassVar[Traits] = Traits(paper_steps=128_000, paper_hours=0.2)
 
     resolutions: tuple[int, ...] = (256, 512)
     milestones: tuple[float, ...] = (0.3,)  # of pruning and subdivision

@@ -16,14 +16,14 @@ from nvs.models.fields.opacities import Softplus
 from nvs.models.fields.published.plain import Plain
 from nvs.models.fields.readings import AtPoints
 from nvs.models.fields.stage import Scenery
+from nvs.models.learning import Traits
 
 
 @dataclass(frozen=True)
 class Tensorf(Plain, Gridded):
     name: ClassVar[str] = "tensorf"
     purpose: ClassVar[str] = "grids as products of planes and lines (Chen et al. 2022)"
-    paper_steps: ClassVar[int] = 30_000
-    paper_hours: ClassVar[float] = 0.3
+    traits: ClassVar[Traits] = Traits(paper_steps=30_000, paper_hours=0.3)
     decomposition: ClassVar[Decomposition] = VECTOR_MATRIX
 
     density_components: int = 16  # of each product

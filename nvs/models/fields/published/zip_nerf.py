@@ -12,14 +12,14 @@ from nvs.models.fields.gridded import Hashed, warp_of
 from nvs.models.fields.published.plain import Plain
 from nvs.models.fields.readings import AtMultisamples
 from nvs.models.fields.stage import Scenery
+from nvs.models.learning import Traits
 
 
 @dataclass(frozen=True)
 class ZipNerf(Plain, Hashed):
     name: ClassVar[str] = "zip-nerf"
     purpose: ClassVar[str] = "a hash grid without aliasing, for pictures at several scales (Barron et al. 2023)"
-    paper_steps: ClassVar[int] = 25_000
-    paper_hours: ClassVar[float] = 7
+    traits: ClassVar[Traits] = Traits(paper_steps=25_000, paper_hours=7)
 
     levels: int = 10
     finest: int = 8192
