@@ -62,6 +62,6 @@ def fuse(maps: Sequence[DepthMap], blocks: np.ndarray, truncation: float, step: 
     totals = corners.new_zeros((len(blocks), 2, VOXELS), device=device)
     for each in progress.track("Fusing depth", maps):
         in_view = each.may_see(centres, step * BLOCK * 3**0.5 / 2).nonzero()[:, 0]
-        inputs = corners, in_view, each.projection() * stretch, each.depth, each.trust
-        fuse_depth(totals, *(part.to(device) for part in inputs), truncation=truncation)
+        projection, depth, trust = (part.to(device) for part in (each.projection() * stretch, each.depth, each.trust))
+        fuse_depth(totals, corners.to(device), in_view.to(device), projection, depth, trust, truncation)
     return Volume(blocks, (totals[:, 0] / totals[:, 1]).view(-1, BLOCK, BLOCK, BLOCK).cpu().numpy(), truncation)
