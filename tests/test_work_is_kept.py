@@ -52,7 +52,8 @@ def test_replacing_a_project_leaves_the_old_or_the_new_and_can_be_repeated(tmp_p
 
 
 @pytest.mark.parametrize(("failure", "stride"), [("kill", 4), ("full", 9)])
-def test_training_ends_as_an_unbroken_run_does(trained_project, tmp_path, failure, stride):
+def test_training_ends_as_an_unbroken_run_does(trained_project, tmp_path, monkeypatch, failure, stride):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # for the models that the full disk refuses
     arguments = {"project": ".", "steps": 2, "name": "run", "device": "cpu", "appearance": True, "refine_poses": True}
     folders = wrecks(failure, "train", arguments, trained_project, tmp_path / "out", stride)
     expected = nvs.train(**arguments | {"project": trained_project}).model.read_bytes()

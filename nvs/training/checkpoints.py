@@ -46,8 +46,7 @@ class TrainingState:
 
     @classmethod
     def fresh(cls, run: Run, data: TrainingSet, learner: Learner, corrections: Corrections) -> Self:
-        names = [view.name for view in data.photos.views]
-        return cls(learner, Adjustment(run, data, corrections), PhotoErrors(names, data.device))
+        return cls(learner, Adjustment(run, data, corrections), PhotoErrors(data.photos.views, data.device))
 
 
 class RunIsBusy(NvsError):

@@ -4,23 +4,26 @@ The steps compute these errors anyway. They are summed on the device and read on
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from nvs.evaluation.halves import counted_pixels
+from nvs.evaluation.metrics import on_white, psnr
 from nvs.models.learning import Batch, StepLoss
 from nvs.models.team import Team
+from nvs.project.views import View
 
 _FROM = 0.5  # of the budget; before that the model is too coarse to tell photos apart
 _RECENCY = 6.0  # a step's weight is exp(this x its fraction of the budget)
 _MIN_PHOTOS = 5
-# A photo is a poor fit if its PSNR is below all of these bounds. A misplaced camera stays near 10 to 13 dB however good
-# the model gets, while a sound but difficult view falls up to about a quarter short of the median.
-_SHARE_OF_MEDIAN = 0.7
-_BELOW_QUARTILE = 6.0  # dB under the lower quartile, which is far from the median where photos vary much
 _GOOD_ENOUGH = 25.0  # dB
+_SHARE_OF_MEDIAN = 0.7  # a sound but difficult view falls up to about a quarter short of the median PSNR
+_WIDE_GAP, _NARROW_GAP = 6.0, 4.0  # dB below the lower quartile
+_FAR_OUT = 3.0  # interquartile ranges below the lower quartile, after Tukey
+_BARELY_LEARNED = 7.0  # dB above the photo's mean colour: the model leaves a fifth of its variance unexplained
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,9 @@ class PoorFit:
 
 
 class PhotoErrors:
-    def __init__(self, names: Sequence[str], device: torch.device) -> None:
-        self._names = names
-        self.sums = torch.zeros(2, len(names), device=device)  # [2, views]: weighted squared errors, and the weights
+    def __init__(self, views: Sequence[View], device: torch.device) -> None:
+        self._views = views
+        self.sums = torch.zeros(2, len(views), device=device)  # [2, views]: weighted squared errors, and the weights
 
     def add(self, batch: Batch, losses: Sequence[StepLoss]) -> None:
         """`losses` are those of this rank's steps. Errors that are not finite do not count."""
@@ -54,13 +57,30 @@ class PhotoErrors:
         errors, weights = np.reshape(team.totals(*self.sums.flatten().tolist()), (2, -1))
         seen = np.flatnonzero(weights > 0)
         psnrs = -10 * np.log10((errors[seen] / weights[seen]).clip(1e-10))
-        return find_poor_fits([self._names[index] for index in seen], psnrs)
+        views = [self._views[index] for index in seen]
+        found = find_outliers(psnrs, lambda index: _flat_psnr(views[index]))
+        return [PoorFit(views[index].name, float(psnrs[index]), float(np.median(psnrs))) for index in found]
 
 
-def find_poor_fits(names: Sequence[str], psnrs: np.ndarray) -> list[PoorFit]:
-    """The low outliers among `psnrs` [photos], the worst first."""
-    if len(names) < _MIN_PHOTOS:
+def find_outliers(psnrs: np.ndarray, flat_psnr: Callable[[int], float]) -> list[int]:
+    """The indices of the low outliers among `psnrs` [photos], the worst first.
+
+    A misplaced camera usually stays near 10 to 13 dB, far below the rest. In a scene of little contrast its error is
+    smaller, so a lesser outlier counts too if it barely beats `flat_psnr`, the score of that photo's mean colour.
+    """
+    if len(psnrs) < _MIN_PHOTOS:
         return []
-    quartile, median = np.percentile(psnrs, [25, 50]).tolist()
-    bound = min(_SHARE_OF_MEDIAN * median, quartile - _BELOW_QUARTILE, _GOOD_ENOUGH)
-    return [PoorFit(names[index], float(psnrs[index]), median) for index in np.argsort(psnrs) if psnrs[index] < bound]
+    lower, median, upper = np.percentile(psnrs, [25, 50, 75])
+    far_below = min(_SHARE_OF_MEDIAN * median, lower - max(_WIDE_GAP, upper - lower))
+    outlying = lower - max(_NARROW_GAP, _FAR_OUT * (upper - lower))
+    return [
+        index
+        for index in np.argsort(psnrs).tolist()
+        if (score := psnrs[index]) < _GOOD_ENOUGH
+        and (score < far_below or (score < outlying and score < flat_psnr(index) + _BARELY_LEARNED))
+    ]
+
+
+def _flat_psnr(view: View) -> float:
+    photo, counted = on_white(view.read_picture()), counted_pixels(view)
+    return psnr(photo, photo[counted].mean(0), counted)

@@ -1,4 +1,4 @@
-"""Collecting the notes that the library gives the user."""
+"""Collecting what the library tells the user."""
 
 from contextlib import contextmanager
 
@@ -6,9 +6,14 @@ from nvs import progress
 
 
 @contextmanager
-def collected_notes():
-    """Yields the list to which each note is added."""
-    notes, reporter = [], progress.Reporter()
-    reporter.note = notes.append
-    with progress.reporting_to(reporter):
+def collected_notes(react=lambda text: None):
+    """Yields the list of notes so far. `react` is called with each as it comes."""
+    notes = []
+
+    class Collector(progress.Reporter):
+        def note(self, text):
+            notes.append(text)
+            react(text)
+
+    with progress.reporting_to(Collector()):
         yield notes

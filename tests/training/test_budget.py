@@ -1,6 +1,9 @@
 import pytest
+import torch
 
+from nvs.api.method_choice import fit_size_to_budget
 from nvs.errors import NvsError
+from nvs.models.methods import METHODS, make_method
 from nvs.models.team import Team
 from nvs.training.budget import Budget, parse_duration
 from nvs.training.steps import plan_batch, plan_step
@@ -39,3 +42,18 @@ def test_each_of_a_ranks_photos_is_announced_shortly_before_its_turn(size, rank,
     )
     lead = len(turns) - len(following := [(step.number, step.view) for step in turns if step.number >= announced[0][0]])
     assert 0 < lead <= 8 and announced[: len(following)] == following
+
+
+@pytest.mark.parametrize("name", [name for name, kind in METHODS.items() if hasattr(kind, "small")])
+def test_size_and_budget_follow_each_other(name):
+    paper, none, cpu, gpu = make_method(name), Budget(None, None), torch.device("cpu"), torch.device("cuda")
+    whole = Budget(paper.traits.paper_steps, None)
+    for budget in (none, Budget(200, None), Budget(None, 60)):
+        assert fit_size_to_budget(paper, None, budget, gpu) == (paper.small(), budget)
+    for budget in (whole, Budget(None, 24 * 3600)):
+        assert fit_size_to_budget(paper, None, budget, gpu) == (paper, budget)
+        assert fit_size_to_budget(paper, "small", budget, gpu)[0] == paper.small()
+        assert fit_size_to_budget(paper, None, budget, cpu)[0] == paper.small()
+    assert fit_size_to_budget(paper, "paper", none, gpu) == (paper, whole)
+    with pytest.raises(NvsError, match="Give --steps or --time"):
+        fit_size_to_budget(paper, "paper", none, cpu)

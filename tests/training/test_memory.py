@@ -1,13 +1,19 @@
 """Training within the memory that is free."""
 
+from itertools import count
+
+import cv2
+import numpy as np
 import pytest
 import torch
 
 import nvs
+from nvs.errors import is_out_of_memory
 from nvs.models.fields.learner import FieldLearner
 from nvs.models.splats import capacity
 from nvs.models.splats import learner as splat_learner
 from nvs.training import loop
+from tests.cli.running import invoke
 
 
 def train(project, **options):
@@ -55,3 +61,37 @@ def test_a_field_takes_fewer_rays_and_gives_up_when_that_does_not_help(trained_p
     most = 0
     with pytest.raises(MemoryError):
         train(trained_project, method="field", steps=5)
+
+
+def no_thread():
+    raise RuntimeError("can't start new thread")
+
+
+# No address space is this large, so these fail at once, without taking any memory.
+SHORTAGES = {
+    "torch": lambda: torch.empty(2**60, dtype=torch.uint8),
+    "numpy": lambda: np.empty(2**60, np.uint8),
+    "opencv": lambda: cv2.resize(np.zeros((2, 2, 4)), (2**27, 2**27)),
+    "thread": no_thread,
+}
+
+
+@pytest.mark.parametrize("library", SHORTAGES)
+def test_any_librarys_shortage_is_recovered_from_or_explained(trained_project, monkeypatch, library):
+    rasterise, calls = splat_learner.rasterise, count()
+
+    def short_once(*arguments, **options):
+        return SHORTAGES[library]() if next(calls) == 1 else rasterise(*arguments, **options)
+
+    monkeypatch.setattr(splat_learner, "rasterise", short_once)
+    assert train(trained_project, steps=3, from_run="splat-1").finished and next(calls) == 4
+    monkeypatch.setattr("nvs.api.eval.score_views", lambda *_: SHORTAGES[library]())
+    with pytest.raises(nvs.NvsError, match="Out of memory"):
+        nvs.eval(project=trained_project)
+    assert "Error: Out of memory" in invoke("eval", "-p", trained_project, status=1).stderr
+
+
+def test_other_errors_are_not_taken_for_a_shortage():
+    name = "CUDA out of memory.jpg"
+    errors = [RuntimeError("shape mismatch"), nvs.NvsError(name), FileNotFoundError(2, "No such file", name)]
+    assert not any(map(is_out_of_memory, errors))

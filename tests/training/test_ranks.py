@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
+from datetime import timedelta
 
 import pytest
 import torch
@@ -72,6 +74,16 @@ def test_one_ranks_shortage_lowers_the_cap_of_all(by_torchrun):
     assert [report["counts"]["splats"] <= 2400 for report in by_torchrun[1]["short"]] == [True, True]
 
 
+@pytest.mark.parametrize("says", ["", "ready"])
+def test_a_rank_that_dies_at_its_start_is_named(trained_project, monkeypatch, says):
+    program = [sys.executable, "-c", f"print({says!r}); raise SystemExit('no driver')"]
+    monkeypatch.setattr("nvs.training.ranks.python_module", lambda _: (program, dict(os.environ)))
+    monkeypatch.setattr("nvs.training.ranks._MEETING", timedelta(seconds=1))
+    with pytest.raises(nvs.NvsError, match=r"Process 1 stopped.*no driver"):
+        nvs.train(project=trained_project, steps=1, gpus=2, device="cpu")
+    assert not torch.distributed.is_initialized()
+
+
 def test_a_run_goes_on_with_other_numbers_of_ranks_and_survives_the_loss_of_one(trained_project, monkeypatch):
     common = {"project": trained_project, "device": "cpu"}
     whole = nvs.train(**common, steps=60, batch=2, appearance=False)
@@ -95,7 +107,8 @@ def test_a_run_goes_on_with_other_numbers_of_ranks_and_survives_the_loss_of_one(
 
 
 def test_a_follower_saves_the_run_when_the_leader_dies(trained_project, tmp_path):
-    run_python("-c", LEADER_IS_KILLED, trained_project, status=-signal.SIGKILL, TMPDIR=str(tmp_path))
+    (awkward := tmp_path / "a b#c?d%20é").mkdir()  # where the ranks meet
+    run_python("-c", LEADER_IS_KILLED, trained_project, status=-signal.SIGKILL, TMPDIR=str(awkward))
     assert load_file(trained_project / "runs/orphan/state.safetensors")["spent"][0] == 8
     assert nvs.train(project=trained_project, resume=True, device="cpu").finished
 
