@@ -85,7 +85,9 @@ def _meet(file: Path | None) -> None:
             distributed.init_process_group("gloo", "env://", _PATIENCE, size, rank)
         else:
             store = distributed.FileStore(os.fsencode(file), size)  # type: ignore[arg-type]  # a path need not be UTF-8
-            store.set_timeout(_MEETING)
+            # A roll call first, because a failed init_process_group spoils this process's next one.
+            store.set(f"present {rank}", "")
+            store.wait([f"present {each}" for each in range(size)], _MEETING)
             distributed.init_process_group("gloo", None, _MEETING, size, rank, store)
     except (RuntimeError, ValueError) as error:
         cause = str(error).splitlines()[0]
