@@ -23,7 +23,7 @@ from nvs.errors import NvsError
 from nvs.formats.files import resolved, write_json
 from nvs.formats.pictures import decoding_photos
 from nvs.project.directory import Project, locate_project, open_project
-from nvs.project.layout import MANIFEST, OVERVIEW, PROCESS_FOLDERS, REPORT
+from nvs.project.layout import MANIFEST, OVERVIEW, PROCESS_FILES, PROCESS_FOLDERS, REPORT
 from nvs.project.writing import check_destination, drafting
 
 SMALLEST_SIZE, LARGEST_SIZE = 16, 8192
@@ -268,9 +268,10 @@ def _digest(values: list[Any], length: int) -> str:
 
 
 def _protect_source(capture: Capture, source: Path, root: Path) -> None:
-    replaced = [resolved(root / name) for name in PROCESS_FOLDERS]
-    for path in (path for shot in capture.shots for path in shot.files):
+    replaced = [resolved(root / name) for name in (*PROCESS_FOLDERS, *PROCESS_FILES)]
+    read = [(source if source.is_dir() else source.parent) / name for name in capture.used]
+    for path in (source, *read, *capture.videos.values(), *(path for shot in capture.shots for path in shot.files)):
         if any(map(resolved(path).is_relative_to, replaced)):
             raise NvsError(
-                f"{path} lies in a folder that processing {source} would replace. Choose another folder with --project."
+                f"{path} lies where processing {source} would replace it. Choose another folder with --project."
             )

@@ -12,11 +12,13 @@ from nvs.geometry.poses import invert_rigid, rigid
 
 _OPENCV = np.diag([1.0, -1, -1, 1])
 _MIRROR = np.diag([-1.0, 1, 1, 1])
-_FOCAL_LENGTHS = np.geomspace(0.15, 8, 30)  # in long sides
+_FOCAL_LENGTHS = np.geomspace(0.3, 8, 25)  # in long sides
 _SAMPLE, _COARSE_SAMPLE = 3000, 300  # matches
-_DECISIVE = 3.0  # times as well as the source's own cameras, which a correction must fit
+# How many times better than the source's own cameras a correction must fit: if it leaves only noise, and otherwise.
+_DECISIVE, _DECISIVE_IF_ROUGH = 1.6, 6.0
+_EXACT = 3.0  # times the noise
 _TIE = 1.3  # a correction that fits within this factor of the best is as good, and the simpler one wins
-_LEAST_ZOOM = 0.02
+_LEAST_ZOOM = 0.025
 
 # How a matrix [N, 4, 4], as the source's file holds it, may have been meant.
 _READINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -75,15 +77,22 @@ def find_correction(
 
     candidates = list(_corrections(_OPENCV if opencv else np.eye(4)))
     given = error(candidates[0])
-    if given < 2 * noise:
+    if given < noise:
         return None
+    if given < _EXACT * noise:  # a wrong convention is never so near
+        del candidates[1:]
     if zooms:
         factors = _FOCAL_LENGTHS[::3] / np.median(matches.focals)
         promising = sorted(candidates, key=lambda each: min(error(replace(each, zoom=z), coarse) for z in factors))[:4]
         candidates += [with_best_zoom(each) for each in candidates if each in promising or each is candidates[0]]
     errors = np.array([error(each) for each in candidates])
     best = int(np.argmax(errors <= _TIE * errors.min()))
-    return candidates[best] if _DECISIVE * errors[best] < given else None
+    found = candidates[best]
+    if errors[best] < _EXACT * noise:
+        return found if _DECISIVE * errors[best] < given else None
+    # Another convention and a free focal length together can bend wrong cameras to a rough fit.
+    is_one_mistake = found.zoom == 1 or (not found.reading and np.array_equal(found.axes, np.eye(4)))
+    return found if is_one_mistake and _DECISIVE_IF_ROUGH * errors[best] < given else None
 
 
 def _corrections(file_axes: np.ndarray) -> Iterator[Correction]:

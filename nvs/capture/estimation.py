@@ -184,7 +184,7 @@ def _orders(capture: Capture) -> dict[str, int]:
     folders = defaultdict(list)
     for shot in capture.shots:
         folders[shot.path.parent].append(shot)
-    orders = {}
+    orders: dict[str, int] = {}
     for number, shots in enumerate(folders.values()):
         if all(shot.info.taken is not None for shot in shots):
             shots.sort(key=lambda shot: shot.info.taken or 0)

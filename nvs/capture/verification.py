@@ -59,7 +59,7 @@ class Verifier:
         poses = np.stack([shot.pose for shot in self._shots if shot.pose is not None])
         faces, zooms = np.linalg.solve(poses, self._poses), not any(shot.is_panorama for shot in self._shots)
         found = find_correction(matches, poses, faces, self._noise, opencv=self._capture.kind == "colmap", zooms=zooms)
-        if found is None or np.median(matches.zoomed(found.zoom).errors(found.poses(poses) @ faces)) > _HOPELESS:
+        if found is None or np.median(matches.zoomed(found.zoom).errors(found.poses(poses) @ faces)) > _MISPLACED:
             return None
         return found
 

@@ -5,7 +5,6 @@ import numpy as np
 from nvs.geometry.poses import nearest_rotation
 
 _FOCAL_LENGTHS = np.geomspace(0.3, 4, 60)  # in long sides
-_ROTATION_RESIDUAL = 0.002  # of the long side
 
 
 def epipolar_errors(first: np.ndarray, second: np.ndarray, baseline: np.ndarray) -> np.ndarray:
@@ -25,19 +24,22 @@ def epipolar_errors(first: np.ndarray, second: np.ndarray, baseline: np.ndarray)
     return np.hypot(np.minimum(sine, other_sine) * twist, divergence)
 
 
-def is_pure_rotation(first: np.ndarray, second: np.ndarray) -> bool:
+def is_pure_rotation(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
     """Whether a rotation alone, with some focal length, explains the matched pixels [M, 2] of two pictures.
 
-    The pixels are measured from the centre, in long sides.
+    The pixels are measured from the centre. They and the `tolerance` are in long sides.
     """
     focals = np.broadcast_to(_FOCAL_LENGTHS[:, None, None], (len(_FOCAL_LENGTHS), len(first), 1))
     rays, other_rays = (
         unit(np.concatenate([np.broadcast_to(pixels, (*focals.shape[:2], 2)), focals], -1))
         for pixels in (first, second)
     )
-    rotations = nearest_rotation(rays.transpose(0, 2, 1) @ other_rays)  # Kabsch's method, for each focal length
-    residuals = angles_between(rays @ rotations, other_rays) * focals[..., 0]
-    return bool(np.quantile(residuals, 0.8, axis=1).min() < _ROTATION_RESIDUAL)
+    weights = np.ones_like(focals)
+    for _ in range(5):  # Kabsch's method for each focal length, reweighted against false matches
+        rotations = nearest_rotation((weights * rays).transpose(0, 2, 1) @ other_rays)
+        residuals = angles_between(rays @ rotations, other_rays) * focals[..., 0]
+        weights = 1 / (1 + (residuals[..., None] / tolerance) ** 2)
+    return bool(np.quantile(residuals, 0.8, axis=1).min() < tolerance)
 
 
 def angles_between(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Panoramas, fisheyes, mixed cameras and video, through the real COLMAP and against exact cameras."""
 
 import json
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 
 from nvs.api.process import process
 from nvs.capture.panoramas import wraps_round
+from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import fit_similarity, transform_poses
 from nvs.project.directory import open_project
@@ -124,7 +126,18 @@ def test_cameras_zooms_formats_and_shapes_mix_and_gps_gives_metres(tmp_path):
     np.testing.assert_allclose([view.camera.fx for view in project.views[:3]], (277.3, 277.3, 381.3), rtol=0.05)
     found = np.array([view.camera.position for view in project.views])
     np.testing.assert_allclose(found - found.mean(0), places - places.mean(0), atol=1)
-    assert result.in_metres and project.gps_origin["latitude"] == pytest.approx(46.8, abs=1e-3)
+    assert result.in_metres and project.gps_origin is None
+    before = datasets.snapshot(project.root)
+    assert not any(b"46.8" in before[name] or b"46.79" in before[name] for name in ("nvs.json", "report.txt"))
+    assert process(tmp_path / "source", project=project.root, gps=True) == replace(result, reprojection_error=None)
+    assert {name for name, content in datasets.snapshot(project.root).items() if content != before[name]} == {
+        "nvs.json"
+    }
+    origin = datasets.earth_coordinates([(places - found).mean(0)])[0]
+    misses = np.array(list(open_project(project.root).gps_origin.values())) - origin
+    assert np.all(np.abs(misses) < (1e-5, 1e-5, 1))
+    with pytest.raises(NvsError, match="other options"):
+        process(tmp_path / "source", project=project.root, gps=True, max_size=100)
     assert not any(Image.open(view.picture_path).getexif() for view in project.views)
 
 

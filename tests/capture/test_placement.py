@@ -8,6 +8,7 @@ import pytest
 from nvs.capture.placement import parse_up, place
 from nvs.capture.shots import Capture, Shot
 from nvs.formats.picture_info import PictureInfo
+from nvs.geometry.gps import locate_origin
 from nvs.geometry.poses import transform_poses
 from tests.capture.datasets import earth_coordinates, look_at, random_motion, ring
 
@@ -16,7 +17,7 @@ WALK = np.array([look_at((x, x / 2, 2), (x - 4, x / 2 + 8, 2)) for x in range(0,
 
 
 def placed(poses, noise=0.0, edit=lambda coordinates: None, up=None, origin=(46.8, -92.0, 200.0)):
-    """The poses in the project, having been estimated in an arbitrary frame and scale; and the placement."""
+    """The poses in the project, having been estimated in an arbitrary frame and scale; and its origin."""
     coordinates = earth_coordinates(
         poses[:, :3, 3] + np.random.default_rng(0).normal(0, noise, (len(poses), 3)), origin
     )
@@ -26,7 +27,8 @@ def placed(poses, noise=0.0, edit=lambda coordinates: None, up=None, origin=(46.
     shots = [Shot(f"{number}.jpg", Path(), info) for number, info in enumerate(infos)]
     estimated = transform_poses(random_motion(1) @ np.diag([0.07, 0.07, 0.07, 1]), poses)
     placement = place(Capture("photos", shots), shots, estimated, up and parse_up(up))
-    return transform_poses(placement.to_project, estimated), placement
+    found = transform_poses(placement.to_project, estimated)
+    return found, locate_origin(found[:, :3, 3], coordinates) if placement.in_metres else None
 
 
 def assert_same_but_for_a_shift(found, poses, metres, turn):
@@ -36,10 +38,10 @@ def assert_same_but_for_a_shift(found, poses, metres, turn):
 
 @pytest.mark.parametrize("origin", [(46.8, -92.0, 200.0), (-16.8, 180.0, 5.0)])
 def test_a_survey_with_one_heading_lies_flat_in_metres_where_it_was_flown(origin):
-    found, placement = placed(SURVEY, origin=origin)
+    found, place_on_earth = placed(SURVEY, origin=origin)
     assert_same_but_for_a_shift(found, SURVEY, 0.02, 1e-3)
     expected = earth_coordinates([SURVEY[0, :3, 3] - found[0, :3, 3]], origin)[0]
-    misses = np.array(list(placement.gps_origin.values())) - expected
+    misses = np.array(list(place_on_earth.values())) - expected
     assert np.all(np.abs((misses + 180) % 360 - 180) < (3e-7, 3e-7, 0.03))
 
 
@@ -55,15 +57,15 @@ def test_a_straight_walk_gets_scale_and_north_from_gps_and_up_from_the_cameras(a
     def edit(coordinates):
         coordinates[:, 2] = altitude or coordinates[:, 2] + np.linspace(0, 9, len(coordinates))
 
-    found, placement = placed(WALK, 0.5, edit)
+    found, place_on_earth = placed(WALK, 0.5, edit)
     assert_same_but_for_a_shift(found, WALK, 1.0, 0.03)
-    assert (placement.gps_origin["altitude"] is None) == (altitude is not None)
+    assert (place_on_earth["altitude"] is None) == (altitude is not None)
 
 
 @pytest.mark.parametrize("noise", [0, 8])
 def test_a_small_orbit_takes_nothing_from_gps(noise):
-    found, placement = placed(np.array(ring(20)), noise)
-    assert placement.gps_origin is None
+    found, place_on_earth = placed(np.array(ring(20)), noise)
+    assert place_on_earth is None
     np.testing.assert_allclose(found[:, 2, 3], 0.07, rtol=0.02)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from nvs.api.process import process
 from nvs.capture.triangulation import intersect
+from nvs.errors import NvsError
 from nvs.project.directory import open_project
 from tests.capture.datasets import edit_json, llff_table, look_at, random_motion, save, write_colmap_text
 
@@ -108,19 +109,28 @@ def test_test_and_validation_pictures_have_no_say(tmp_path):
     np.testing.assert_array_equal(colours, same_colours)
 
 
-@pytest.mark.parametrize("fault", ["other axes", "a tripod", "blank pictures", "one picture", "only test pictures"])
+@pytest.mark.parametrize("fault", ["blank pictures", "one picture", "only test pictures"])
 def test_a_hopeless_source_gets_no_points_and_no_error(tmp_path, fault):
-    poses = POSES @ np.diag([1, -1, -1, 1]) if fault == "other axes" else POSES.copy()
-    if fault == "a tripod":
-        poses[:, :3, 3] = 1
     top = {"test_filenames": [f"images/{name}" for name in NAMES]} if fault == "only test pictures" else {}
-    source = write_scene(tmp_path / "source", poses, **top)
+    source = write_scene(tmp_path / "source", **top)
     for name in NAMES if fault == "blank pictures" else []:
         save(source / "images" / name, np.zeros((HEIGHT, WIDTH, 3), np.uint8))
     if fault == "one picture":
         edit_json(source / "transforms.json", lambda scene: scene.update(frames=scene["frames"][:1]))
     result, points, _ = processed(source)
     assert (len(points), result.reprojection_error) == (0, None)
+
+
+def test_cameras_in_other_axes_get_their_points_all_the_same(tmp_path):
+    _, points, _ = processed(write_scene(tmp_path / "source", POSES @ np.diag([1, -1, -1, 1])))
+    assert len(points) > 300 and np.quantile(np.abs(points[:, 2]), 0.95) < 3 * PIXEL
+
+
+def test_cameras_that_all_stand_in_one_place_contradict_pictures_with_parallax(tmp_path):
+    poses = POSES.copy()
+    poses[:, :3, 3] = 1
+    with pytest.raises(NvsError, match="do not belong to its pictures"):
+        processed(write_scene(tmp_path / "source", poses))
 
 
 def test_a_false_ray_is_dropped_and_uncertain_points_with_it():

@@ -71,16 +71,17 @@ def _reconstruct(
     job, options = (database, pictures, effort, threads, free_lenses), incremental_options(effort, threads, free_lenses)
     # A video's backbone is known, and is quicker to map. Photos come to it only if all their pairs tear the model.
     is_video = all(each.is_frame for each in pictures)
-    backbone = map_along_backbone(*job) if is_video else None
-    models = map_pictures(*job) if backbone is None else [backbone]
+    found = map_along_backbone(*job) if is_video else None
+    models, believed = (map_pictures(*job), database) if found is None else ([found[0]], found[1])
     if not models:
         return [], Checks()
-    checks = repair(models[0], database, pictures, options)
-    if tears(models[0], database, pictures):
-        backbone = None if is_video else map_along_backbone(*job)
-        if backbone is not None and is_sounder(backbone, models[0], database, pictures):
-            models, checks = [backbone], Checks()
-        earlier, checks = checks, repair(models[0], database, pictures, options, blocks=True)
+    checks = repair(models[0], believed, pictures, options)
+    is_torn = tears(models[0], believed, pictures) > 0
+    found = map_along_backbone(*job) if is_torn and not is_video else None
+    if found is not None and is_sounder(found[0], models[0], database, pictures):
+        models, believed, checks = [found[0]], found[1], Checks()
+    if is_torn:
+        earlier, checks = checks, repair(models[0], believed, pictures, options, blocks=True)
         checks.faults |= earlier.faults
         checks.placed_again |= earlier.placed_again
     return (models if models[0].num_reg_images() > 1 else []), checks

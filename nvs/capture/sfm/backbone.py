@@ -6,18 +6,16 @@ partners. So the model is first built from the pairs along a spanning tree of th
 """
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pycolmap
-from scipy.sparse import coo_array, eye_array
 
 from nvs.capture.sfm.mapping import adjust, incremental_options, map_incrementally, map_pictures, reopened
 from nvs.capture.sfm.reporting import report
-from nvs.capture.sfm.soundness import MatchGraph, strongest_links, verified_pairs
+from nvs.capture.sfm.soundness import MatchGraph, verified_pairs
 from nvs.capture.sfm_job import Effort, JobPicture
+from nvs.geometry.view_graph import near_on_tree, strongest_links
 
 _HOPS = 6  # along the tree, between the pictures of a pair
 _IN_SEQUENCE = 0.8  # the share of consecutive pictures that must match, for their order to mean something
@@ -28,38 +26,39 @@ _MOST_OPEN = 0.25  # the share of the loop-closing matches that may stay unexpla
 
 def map_along_backbone(
     database: Path, pictures: list[JobPicture], effort: Effort, threads: int, free_lenses: bool
-) -> pycolmap.Reconstruction | None:
-    """None if the backbone places fewer than half of the pictures."""
+) -> tuple[pycolmap.Reconstruction, Path] | None:
+    """The model, and a copy of the database without the look-alikes. None if fewer than half are placed."""
     pairs, matches = verified_pairs(database)
-    distant = pairs[~near_on_tree(pairs, _backbone(database, pictures, pairs, matches), _HOPS)]
-    with _without(database, distant) as pruned:
-        models = map_pictures(pruned, pictures, effort, threads, free_lenses)
+    distant = pairs[~near_on_tree(pairs, backbone_pairs(database, pictures, pairs, matches), _HOPS)]
+    models = map_pictures(_without(database, distant), pictures, effort, threads, free_lenses)
     if not models or 2 * (model := models[0]).num_reg_images() < len(pictures):
         return None
     report("Closing loops", None)
     graph, options = MatchGraph(model, database), incremental_options(effort, threads, free_lenses)
     placed = [(first, second) for first, second in distant.tolist() if second in graph.matches[first]]
     false = {pair for pair in placed if graph.parallax(*pair) > _WIDEST_PARALLAX and _is_contradicted(graph, *pair)}
-    with _without(database, np.array(sorted(false))) as pruned:
-        with reopened(model, pruned, options) as mapper:
-            adjust(mapper, options)
-        graph.refresh()
-        loops = [(len(graph.matches[a][b]), graph.explained(a, b)) for a, b in placed if (a, b) not in false]
-        total, explained = np.sum([(0, 0), *loops], 0)
-        if total - explained > _MOST_OPEN * total:  # too much drift, or look-alikes that face the same way
-            again = map_pictures(pruned, pictures, effort, threads, free_lenses)
-            if again and is_sounder(again[0], model, database, pictures, ties=True):
-                return again[0]
-        if model.num_reg_images() < len(pictures):
-            return next(iter(map_incrementally(pruned, len(pictures), effort, threads, free_lenses, model)), model)
-    return model
+    pruned = _without(database, np.array(sorted(false)))
+    with reopened(model, pruned, options) as mapper:
+        adjust(mapper, options)
+    graph.refresh()
+    loops = [(len(graph.matches[a][b]), graph.explained(a, b)) for a, b in placed if (a, b) not in false]
+    total, explained = np.sum([(0, 0), *loops], 0)
+    if total - explained > _MOST_OPEN * total:  # too much drift, or look-alikes that face the same way
+        again = map_pictures(pruned, pictures, effort, threads, free_lenses)
+        if again and is_sounder(again[0], model, database, pictures, ties=True):
+            return again[0], pruned
+    if model.num_reg_images() < len(pictures):
+        model = next(iter(map_incrementally(pruned, len(pictures), effort, threads, free_lenses, model)), model)
+    return model, pruned
 
 
 def tears(model: pycolmap.Reconstruction, database: Path, pictures: list[JobPicture]) -> int:
     """How many pairs of the backbone the model contradicts. A fold has one at each end."""
     graph = MatchGraph(model, database)
     pairs, matches, explained = graph.pairs()
-    return int(np.count_nonzero(_backbone(database, pictures, pairs, matches) & (explained < _CONTRADICTED * matches)))
+    return int(
+        np.count_nonzero(backbone_pairs(database, pictures, pairs, matches) & (explained < _CONTRADICTED * matches))
+    )
 
 
 def is_sounder(
@@ -75,19 +74,7 @@ def is_sounder(
     return bool(nearly_whole and tears(model, database, pictures) < tears(rival, database, pictures) + ties)
 
 
-def near_on_tree(pairs: np.ndarray, in_tree: np.ndarray, hops: int) -> np.ndarray:
-    """Which [P] of the `pairs` [P, 2] are at most `hops` apart along those that are `in_tree` [P]."""
-    if not len(pairs):
-        return in_tree
-    size = pairs.max() + 1
-    tree = coo_array((np.ones(in_tree.sum(), bool), pairs[in_tree].T), shape=(size, size))
-    reach = step = (tree + tree.T + eye_array(size, dtype=bool)).tocsr()
-    for _ in range(hops - 1):
-        reach = reach @ step
-    return np.asarray(reach[pairs[:, 0], pairs[:, 1]]).ravel()
-
-
-def _backbone(database: Path, pictures: list[JobPicture], pairs: np.ndarray, matches: np.ndarray) -> np.ndarray:
+def backbone_pairs(database: Path, pictures: list[JobPicture], pairs: np.ndarray, matches: np.ndarray) -> np.ndarray:
     """Which pairs [P] form the spanning tree: consecutive pictures if they are a sequence, then the best matched."""
     by_name = {each.name: each.order for each in pictures}
     with pycolmap.Database.open(database) as opened:
@@ -101,12 +88,10 @@ def _is_contradicted(graph: MatchGraph, first: int, second: int) -> bool:
     return graph.explained(first, second) < _CONTRADICTED * len(graph.matches[first][second])
 
 
-@contextmanager
-def _without(database: Path, pairs: np.ndarray) -> Iterator[Path]:
-    """A copy of the database in which the `pairs` [P, 2] have no verified matches."""
-    path = Path(shutil.copy(database, "pruned.db"))
+def _without(database: Path, pairs: np.ndarray) -> Path:
+    """A copy of the database in which the `pairs` [P, 2] have no verified matches. It replaces the last such copy."""
+    path = Path(shutil.copy(database, database.with_name("pruned.db")))
     with pycolmap.Database.open(path) as copy, pycolmap.DatabaseTransaction(copy):
         for first, second in pairs.tolist():
             copy.delete_two_view_geometry(first, second)
-    yield path
-    path.unlink()
+    return path

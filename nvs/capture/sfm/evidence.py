@@ -7,10 +7,13 @@ import pycolmap
 from PIL import Image
 
 from nvs.capture.sfm.repair import Checks
-from nvs.capture.sfm.soundness import angular_tolerance, camera_rays, strongest_links, verified_pairs, world_rays
+from nvs.capture.sfm.soundness import FEWEST_MATCHES, angular_tolerance, camera_rays, verified_pairs, world_rays
 from nvs.capture.sfm_job import Evidence
 from nvs.geometry.epipolar import epipolar_errors, is_pure_rotation, unit
+from nvs.geometry.view_graph import strongest_links
 
+_WELL_HELD = 100  # points
+_ROTATION_SLACK = 0.002  # of the long side, and at least a pixel
 _FEWEST_ON_OBJECT = 30  # matches, in all
 _SILHOUETTE_SLACK = 0.04  # of its extent, since masks are never exact
 
@@ -33,11 +36,12 @@ def gather_evidence(
         for image in database.read_all_images():
             each = image.image_id
             partner, matches = best.get(each, (None, 0))
+            is_held = each in placed and models[0].image(each).num_points3D >= _WELL_HELD
             evidence[image.name] = Evidence(
                 features=database.num_keypoints_for_image(each),
                 matches=int(matches),
                 elsewhere=each in elsewhere,
-                turning=each not in placed and _is_turning(database, image, partner),
+                turning=not is_held and _is_turning(database, image, partner),
                 object_moved=object_moved,
                 agreement=checks.agreement.get(each),
                 gps_miss=checks.gps_miss.get(each),
@@ -81,15 +85,17 @@ def object_moves(model: pycolmap.Reconstruction, path: Path, masks: Path) -> boo
 
 def _is_turning(database: pycolmap.Database, image: pycolmap.Image, partner: int | None) -> bool:
     camera = database.read_camera(image.camera_id)
-    if partner is None or camera.model.name == "EQUIRECTANGULAR":
+    # Where verification dropped stationary matches, a camera that stood still has no partner.
+    partner = partner or image.image_id % database.num_images() + 1
+    matches = database.read_matches(image.image_id, partner).T
+    if matches.shape[1] < FEWEST_MATCHES or camera.model.name == "EQUIRECTANGULAR":
         return False
-    matches = database.read_two_view_geometry(image.image_id, partner).inlier_matches.T
     centre, long_side = np.array([camera.width, camera.height]) / 2, max(camera.width, camera.height)
     first, second = (
         (database.read_keypoints(each)[own, :2] - centre) / long_side
         for each, own in zip((image.image_id, partner), matches, strict=True)
     )
-    return is_pure_rotation(first, second)
+    return is_pure_rotation(first[:200], second[:200], max(_ROTATION_SLACK, 1 / long_side))
 
 
 def _on(mask: np.ndarray, pixels: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Judging and refining the lenses of a model."""
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -81,41 +81,46 @@ def is_as_good(model: pycolmap.Reconstruction, rival: pycolmap.Reconstruction) -
 
 
 def refined(model: pycolmap.Reconstruction, threads: int) -> pycolmap.Reconstruction:
-    """Free the principal point and a second radial term, where many features support them and then fit better."""
+    """Adjust once more with a robust loss, since features on outlines bias a weakly determined focal length.
+
+    The principal point and a second radial term are freed where many features support them and then fit better.
+    """
     model.update_point_3d_errors()
-    richer, config = copy.deepcopy(model), pycolmap.BundleAdjustmentConfig()
-    for image_id in richer.reg_image_ids():
-        config.add_image(image_id)
-    config.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
-    users = [richer.image(image_id).camera_id for image_id in richer.reg_image_ids()]
-    freed = []
-    for camera_id in set(users):
-        camera = richer.camera(camera_id)
-        is_common = users.count(camera_id) >= _PICTURES_FOR_A_FULL_LENS and camera.model.name in _RICHER_MODELS
-        if not is_common or _terms(camera, _observed(model, camera_id)) < 2:
-            config.set_constant_cam_intrinsics(camera_id)
-        else:
-            camera.model, camera.params = (
-                pycolmap.CameraModelId(_RICHER_MODELS[camera.model.name]),
-                [*camera.params, 0.0],
-            )
-            freed.append(camera)
+    richer = copy.deepcopy(model)
+    users = Counter(model.image(image_id).camera_id for image_id in model.reg_image_ids())
+    freed = [
+        camera
+        for camera in map(richer.camera, users)
+        if users[camera.camera_id] >= _PICTURES_FOR_A_FULL_LENS
+        and camera.model.name in _RICHER_MODELS
+        and _terms(camera, _observed(model, camera.camera_id)) == 2
+    ]
+    for camera in freed:
+        camera.model, camera.params = pycolmap.CameraModelId(_RICHER_MODELS[camera.model.name]), [*camera.params, 0.0]
     if not freed:
+        _adjust(model, set(), threads, principal_point=False)
         return model
-    options = pycolmap.BundleAdjustmentOptions(refine_principal_point=True, print_summary=False)
-    options.ceres.loss_function_type = pycolmap.LossFunctionType.SOFT_L1
-    options.ceres.loss_function_scale = 0.5
-    solver = options.ceres.solver_options
-    solver.num_threads, solver.max_num_iterations, solver.function_tolerance = threads, 30, 1e-6
-    pycolmap.create_default_bundle_adjuster(options, config, richer).solve()
-    richer.update_point_3d_errors()
+    _adjust(richer, set(users) - {each.camera_id for each in freed}, threads, principal_point=True)
     centred = all(
         np.hypot(each.principal_point_x - each.width / 2, each.principal_point_y - each.height / 2)
         < 0.03 * max(each.width, each.height)
         for each in freed
     )
-    return (
-        richer
-        if centred and richer.compute_mean_reprojection_error() < model.compute_mean_reprojection_error()
-        else model
-    )
+    is_better = richer.compute_mean_reprojection_error() < model.compute_mean_reprojection_error()
+    return richer if centred and is_better else model
+
+
+def _adjust(model: pycolmap.Reconstruction, fixed_lenses: set[int], threads: int, *, principal_point: bool) -> None:
+    config = pycolmap.BundleAdjustmentConfig()
+    for image_id in model.reg_image_ids():
+        config.add_image(image_id)
+    config.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
+    for camera_id in fixed_lenses:
+        config.set_constant_cam_intrinsics(camera_id)
+    options = pycolmap.BundleAdjustmentOptions(refine_principal_point=principal_point, print_summary=False)
+    options.ceres.loss_function_type = pycolmap.LossFunctionType.SOFT_L1
+    options.ceres.loss_function_scale = 0.5
+    solver = options.ceres.solver_options
+    solver.num_threads, solver.max_num_iterations, solver.function_tolerance = threads, 30, 1e-6
+    pycolmap.create_default_bundle_adjuster(options, config, model).solve()
+    model.update_point_3d_errors()

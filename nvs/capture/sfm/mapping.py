@@ -10,8 +10,9 @@ import numpy as np
 import pycolmap
 
 from nvs.capture.sfm.reporting import report
-from nvs.capture.sfm.soundness import FEWEST_MATCHES, MatchGraph, largest_group, verified_pairs
+from nvs.capture.sfm.soundness import FEWEST_MATCHES, MatchGraph, verified_pairs
 from nvs.capture.sfm_job import PICTURES, Effort, JobPicture
+from nvs.geometry.view_graph import largest_group
 
 _LARGE = 300  # pictures; with fewer, there is little time to save
 _TRACKS = 150  # through each picture; with 50, real captures come apart

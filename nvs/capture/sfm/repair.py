@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import pycolmap
 
+from nvs.capture.sfm.backbone import backbone_pairs
 from nvs.capture.sfm.mapping import adjust, reopened
 from nvs.capture.sfm.reporting import report
-from nvs.capture.sfm.soundness import MatchGraph, displaced_blocks
+from nvs.capture.sfm.soundness import MatchGraph
 from nvs.capture.sfm_job import JobPicture
 from nvs.geometry.gps import fix_errors
 from nvs.geometry.outliers import far_from_fixes, jumps
+from nvs.geometry.view_graph import displaced_blocks
 
 # Shares of a camera's matches that its pose explains. Clouds and repeated patterns cost a right camera up to a third.
 _DOUBTFUL, _FAILING, _BETTER = 0.75, 0.4, 0.15
@@ -48,7 +50,10 @@ def repair(
     report("Checking the cameras", None)
     graph, by_name = MatchGraph(model, database), {each.name: each for each in pictures}
     checks = check(graph, by_name)
-    displaced = displaced_blocks(*graph.pairs()) if blocks else set()
+    displaced: set[int] = set()
+    if blocks:
+        pairs, matches, explained = graph.pairs()
+        displaced = displaced_blocks(pairs, backbone_pairs(database, pictures, pairs, matches), matches, explained)
     suspects = sorted(checks.doubts, key=lambda each: checks.agreement[each])
     if not (displaced or checks.faults or any(_better_pose(graph, each) for each in suspects)):
         return checks

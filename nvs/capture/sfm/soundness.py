@@ -10,8 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pycolmap
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
 from nvs.geometry.epipolar import angles_between, epipolar_errors, unit
 
@@ -115,36 +113,6 @@ class MatchGraph:
         return table[:, :2], table[:, 2], table[:, 3]
 
 
-def strongest_links(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Which [P] of the `pairs` [P, 2] form the maximum spanning forest under the positive `weights` [P]."""
-    if not len(pairs):
-        return np.zeros(0, bool)
-    tree = minimum_spanning_tree(coo_array((1 / weights, pairs.T), shape=(pairs.max() + 1,) * 2))
-    return np.asarray((tree + tree.T).tocsr()[pairs[:, 0], pairs[:, 1]]).ravel() > 0
-
-
-def displaced_blocks(pairs: np.ndarray, matches: np.ndarray, explained: np.ndarray) -> set[int]:
-    """The images of groups that fit together, but contradict most of their matches with the rest.
-
-    The arguments are those of `MatchGraph.pairs`. The groups are what is left of the match graph's maximum spanning
-    tree without the pairs that the model contradicts, so a few false matches with a look-alike do not hold one on.
-    """
-    if not len(pairs):
-        return set()
-    groups = _components(pairs[strongest_links(pairs, matches) & (2 * explained >= matches)], pairs.max() + 1)
-    sides, sizes = groups[pairs], np.bincount(groups)
-    crossing = sides[:, 0] != sides[:, 1]
-    balance = np.bincount(sides[crossing].ravel(), np.repeat((2 * explained - matches)[crossing], 2), len(sizes))
-    displaced = (balance < 0) & (sizes > 1) & (np.arange(len(sizes)) != sizes.argmax())
-    return set(np.flatnonzero(displaced[groups]).tolist())
-
-
-def largest_group(pairs: np.ndarray) -> set[int]:
-    """Of the ids that `pairs` [P, 2] connect."""
-    groups = _components(pairs, pairs.max(initial=0) + 1)
-    return set(np.flatnonzero(groups == np.bincount(groups).argmax()).tolist())
-
-
 def verified_pairs(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """The database's pairs of image ids [P, 2] that have verified matches, and how many [P]."""
     with pycolmap.Database.open(path) as database:
@@ -169,8 +137,3 @@ def angular_tolerance(camera: pycolmap.Camera) -> float:
 
 def _long_side(image: pycolmap.Image) -> int:
     return int(max(image.camera.width, image.camera.height))
-
-
-def _components(pairs: np.ndarray, size: int) -> np.ndarray:
-    graph = coo_array((np.ones(len(pairs)), pairs.T), shape=(size, size))
-    return connected_components(graph, directed=False)[1]

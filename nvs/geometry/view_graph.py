@@ -1,0 +1,52 @@
+"""The view graph, whose nodes are images and whose edges are the pairs that match."""
+
+import numpy as np
+from scipy.sparse import coo_array, eye_array
+from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
+
+
+def strongest_links(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Which [P] of the `pairs` [P, 2] form the maximum spanning forest under the positive `weights` [P]."""
+    if not len(pairs):
+        return np.zeros(0, bool)
+    tree = minimum_spanning_tree(coo_array((1 / weights, pairs.T), shape=(pairs.max() + 1,) * 2))
+    return np.asarray((tree + tree.T).tocsr()[pairs[:, 0], pairs[:, 1]]).ravel() > 0
+
+
+def displaced_blocks(pairs: np.ndarray, in_tree: np.ndarray, matches: np.ndarray, explained: np.ndarray) -> set[int]:
+    """The images of groups that fit together, but contradict most of their matches with the rest.
+
+    The `pairs` [P, 2] have `matches` [P], of which the cameras fit `explained` [P]. The groups are what is left of the
+    spanning tree `in_tree` [P] without its contradicted pairs, so that false matches with a look-alike hold none on.
+    """
+    if not len(pairs):
+        return set()
+    groups = _components(pairs[in_tree & (2 * explained >= matches)], pairs.max() + 1)
+    sides, sizes = groups[pairs], np.bincount(groups)
+    crossing = sides[:, 0] != sides[:, 1]
+    balance = np.bincount(sides[crossing].ravel(), np.repeat((2 * explained - matches)[crossing], 2), len(sizes))
+    displaced = (balance < 0) & (sizes > 1) & (np.arange(len(sizes)) != sizes.argmax())
+    return set(np.flatnonzero(displaced[groups]).tolist())
+
+
+def largest_group(pairs: np.ndarray) -> set[int]:
+    """Of the ids that `pairs` [P, 2] connect."""
+    groups = _components(pairs, pairs.max(initial=0) + 1)
+    return set(np.flatnonzero(groups == np.bincount(groups).argmax()).tolist())
+
+
+def near_on_tree(pairs: np.ndarray, in_tree: np.ndarray, hops: int) -> np.ndarray:
+    """Which [P] of the `pairs` [P, 2] are at most `hops` apart along those that are `in_tree` [P]."""
+    if not len(pairs):
+        return in_tree
+    size = pairs.max() + 1
+    tree = coo_array((np.ones(in_tree.sum(), bool), pairs[in_tree].T), shape=(size, size))
+    reach = step = (tree + tree.T + eye_array(size, dtype=bool)).tocsr()
+    for _ in range(hops - 1):
+        reach = reach @ step
+    return np.asarray(reach[pairs[:, 0], pairs[:, 1]]).ravel()
+
+
+def _components(pairs: np.ndarray, size: int) -> np.ndarray:
+    graph = coo_array((np.ones(len(pairs)), pairs.T), shape=(size, size))
+    return connected_components(graph, directed=False)[1]
