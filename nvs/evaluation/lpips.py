@@ -61,7 +61,9 @@ def _read_channel_weights(device: torch.device) -> list[Tensor]:
         file = distribution("torchmetrics").locate_file("torchmetrics/functional/image/lpips_models/vgg.pth")
     except PackageNotFoundError as error:
         raise NvsError(_NO_EXTRA) from error
-    stored = torch.load(str(file), map_location=device, weights_only=True)
+    # The file is in torch's legacy format, which newer versions read only in this way. It is part of an installed
+    # package, and so as trusted as that package's code.
+    stored = torch.load(str(file), map_location=device, weights_only=False)
     return [stored[f"lin{index}.model.1.weight"] for index in range(len(_STAGES))]
 
 

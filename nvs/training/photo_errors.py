@@ -23,7 +23,7 @@ _GOOD_ENOUGH = 25.0  # dB
 _SHARE_OF_MEDIAN = 0.7  # a sound but difficult view falls up to about a quarter short of the median PSNR
 _WIDE_GAP, _NARROW_GAP = 6.0, 4.0  # dB below the lower quartile
 _FAR_OUT = 3.0  # interquartile ranges below the lower quartile, after Tukey
-_BARELY_LEARNED = 7.0  # dB above the photo's mean colour: the model leaves a fifth of its variance unexplained
+_BARELY_LEARNED = 9.0  # dB above the photo's mean colour: the model leaves an eighth of its variance unexplained
 
 
 @dataclass(frozen=True)

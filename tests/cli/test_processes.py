@@ -21,7 +21,7 @@ finally:
 
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["pycolmap", "av", "pi_heif", "trimesh", "skimage"]))
+sys.modules.update(dict.fromkeys(["pycolmap", "av", "triton", "trimesh", "skimage"]))
 from nvs_cli.main import app
 for command in ("train --steps 3 --holdout 6", "eval", "render --path test -o out", "render --frames 2 -o orbit"):
     assert not app(command.split(), standalone_mode=False), command

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -36,6 +37,8 @@ def test_it_agrees_with_torchmetrics_and_ignores_what_is_masked(vgg, monkeypatch
         Lpips(vgg[1], CPU),
     )
     planes = (torch.tensor(each).float().permute(2, 0, 1)[None] for each in (a, b))
+    # Since torch 2.16, torchmetrics cannot read its own weights without this.
+    monkeypatch.setattr(torch, "load", partial(torch.load, weights_only=False))
     expected = reference._NoTrainLpips(net="vgg")(*planes, normalize=True).item()
     assert lpips(a, b, mask) == pytest.approx(expected, rel=1e-4)
     mask[:, :15] = False

@@ -24,7 +24,7 @@ PLAIN = {"refine_poses": False, "appearance": False, "device": "cpu"}
 
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
-    return small_project(tmp_path_factory.mktemp("clean"), alpha=False, size=(64, 48))
+    return small_project(tmp_path_factory.mktemp("clean"), alpha=True, size=(64, 48))
 
 
 @pytest.fixture
