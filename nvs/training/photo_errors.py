@@ -57,7 +57,7 @@ class PhotoErrors:
         errors, weights = np.reshape(team.totals(*self.sums.flatten().tolist()), (2, -1))
         seen = np.flatnonzero(weights > 0)
         psnrs = -10 * np.log10((errors[seen] / weights[seen]).clip(1e-10))
-        views = [self._views[index] for index in seen]
+        views = [self._views[index] for index in seen.tolist()]
         found = find_outliers(psnrs, lambda index: _flat_psnr(views[index]))
         return [PoorFit(views[index].name, float(psnrs[index]), float(np.median(psnrs))) for index in found]
 
