@@ -62,7 +62,7 @@ def _lossy(stream: TextIO | None) -> tuple[TextIO, _Lossy | None]:
         stream = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115, PTH123
         os.set_inheritable(stream.fileno(), True)
         return stream, None
-    if stream is not sys.__stdout__ and stream is not sys.__stderr__:  # a caller has redirected it
+    if not any(stream is original for original in (sys.__stdout__, sys.__stderr__)):  # a caller has redirected it
         return stream, None
     raw = _Lossy(getattr(stream.buffer, "raw", stream.buffer))
     # Characters that the encoding lacks, as in a file's name, are spelt as escapes.

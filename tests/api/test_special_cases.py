@@ -133,7 +133,7 @@ def test_a_project_without_poses_takes_its_lens_from_the_source_or_the_user(comm
     content = json.loads((photos / "transforms.json").read_text())
     content["frames"] = [frame | {"transform_matrix": np.eye(4).tolist()} for frame in content["frames"]]
     (photos / "transforms.json").write_text(json.dumps(content))
-    assert focal(photos) == 64
+    assert focal(photos, poses=False) == 64
     (photos / "transforms.json").unlink()
     assert focal(photos, poses=False, fov=90) == pytest.approx(32)
     assert focal(photos, poses=False) == pytest.approx(32 / np.tan(np.radians(65 / 2)))
