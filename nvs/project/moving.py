@@ -3,15 +3,18 @@
 Marking the manifest as unfinished commits to the move. From then on nothing is undone, and every step can be repeated.
 """
 
+import os
 import shutil
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from nvs import progress
 from nvs.errors import Setback
-from nvs.formats.files import read_json, replace_patiently, write_json
+from nvs.formats.files import file_digest, read_json, replace_patiently, write_json
 from nvs.project.layout import FORMAT_VERSION, MANIFEST, PROCESS_FILES, PROCESS_FOLDERS, path_within, read_manifest
 
 WORK, LOCK = ".process", ".process.lock"
@@ -21,7 +24,8 @@ _OUTGOING = f"{WORK}/outgoing.json"  # the files that are still to be removed
 
 def move_in(root: Path, manifest: dict[str, Any]) -> None:
     """Replace what `process` wrote before by the draft, whose files `manifest` lists. The caller holds the lock."""
-    files, listed = manifest["files"], (read_manifest(root) or {}).get("files")
+    earlier = read_manifest(root) or {}
+    files, listed = manifest["files"], earlier.get("files")
     # Without a record, what is in the way is replaced, and the rest is left.
     outgoing = [name for name in (listed if isinstance(listed, list) else files) if _is_process_file(root, name)]
     identities = {_identity(root / name) for name in outgoing if (root / name).is_file()}
@@ -31,8 +35,12 @@ def move_in(root: Path, manifest: dict[str, Any]) -> None:
         blockers = [root / name, *(root / parent for parent in Path(name).parents if not (root / parent).is_dir())]
         if theirs := [path for path in blockers if path.exists() and _identity(path) not in identities]:
             raise Setback(f"{theirs[0]} is in the way, and nvs did not write it. Move it out of the project.")
+    digests = {name: file_digest(root / DRAFT / name) for name in files}
+    if isinstance(written := earlier.get("digests"), dict):
+        known = [name for name in outgoing if name in written and (root / name).is_file()]
+        _keep(root, [name for name in known if file_digest(root / name) not in (written[name], digests.get(name))])
     write_json(root / _OUTGOING, outgoing)
-    write_json(root / DRAFT / MANIFEST, manifest)
+    write_json(root / DRAFT / MANIFEST, manifest | {"digests": digests})
     write_json(root / MANIFEST, {"format": FORMAT_VERSION, "unfinished": True, "files": [*outgoing, *files]})
     finish_moving(root)
 
@@ -78,6 +86,21 @@ def remove_empty(folder: Path, keep: Path) -> None:
         while folder != keep:
             folder.rmdir()
             folder = folder.parent
+
+
+def _keep(root: Path, edited: list[str]) -> None:
+    """Replacing a project always takes --force, so that does not show that the user means to lose a painted mask.
+
+    The files are copied and not moved, so that the project is still whole if the process is killed here.
+    """
+    if not edited:
+        return
+    folder = next(each for number in count(1) if not os.path.lexists(each := root / f"edited-{number}"))
+    for name in edited:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(root / name, folder / name)
+    more = f" and {len(edited) - 1} more" if len(edited) > 1 else ""
+    progress.note(f"The new project does not use the changes made to {edited[0]}{more}. They are kept in {folder}.")
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from nvs.errors import NvsError
 from nvs.project.directory import open_project
 from nvs.project.writing import drafting
 from tests.capture.datasets import edit_json, photograph, ring, save, snapshot, write_transforms_scene
+from tests.support.notes import collected_notes
 
 FILES = ["nvs.json", "points.ply", "transforms.json", "report.txt", "cameras.png"]
 
@@ -49,6 +50,20 @@ def test_force_replaces_only_what_nvs_wrote(root, other):
     files = {name for name, content in snapshot(root).items() if content}
     assert files == {*kept, "images/0.png", "images/sub/new.png", *FILES}
     assert (other / "0.png").exists()
+
+
+def test_force_keeps_a_copy_of_what_was_edited(source, other, root):
+    for number, given in enumerate([source, other], 1):
+        save(root / "images/1.png", photograph(ring()[3]))
+        edit_json(root / "transforms.json", lambda transforms: transforms.update(aabb_scale=4))
+        edited = {name: (root / name).read_bytes() for name in ("images/1.png", "transforms.json")}
+        with collected_notes() as notes:
+            process(given, project=root, force=True)
+        folder = root / f"edited-{number}"
+        assert {name: content for name, content in snapshot(folder).items() if content} == edited
+        assert any("images/1.png and 1 more" in note and str(folder) in note for note in notes)
+    process(source, project=root, force=True)
+    assert not (root / "edited-3").exists()
 
 
 def test_a_users_file_is_not_overwritten(root, other):
