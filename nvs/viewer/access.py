@@ -6,8 +6,7 @@ Every user of a machine can connect to its loopback ports, read its command line
 import os
 import secrets
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
@@ -23,6 +22,7 @@ RequestHandler = Callable[[ServerConnection, Request], Response | None]
 _TOKEN_BYTES = 16
 _SOCKET_TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))  # Linux's
 _STDERR = 2
+_ROOT = 0
 _READ_BY_OTHERS = stat.S_IRGRP | stat.S_IROTH
 
 
@@ -31,11 +31,15 @@ class AccessGuard:
 
     The token is the first part of the path, because viser's page connects to its own address less the query. The
     ticket is for the command line of a browser that nvs starts: it redirects to the token once, and only for this user.
+    If the token goes into a log that others can read, it does not admit the other users of this machine.
     """
 
     def __init__(self, address: Address) -> None:
         self.token, self.ticket = secrets.token_hex(_TOKEN_BYTES), f"open-{secrets.token_hex(_TOKEN_BYTES)}"
         self._address, self._ticket_is_used = address, False
+        self._log_is_shared = _others_can_read_log()
+        if self._log_is_shared and not (address.is_private and _SOCKET_TABLES[0].exists()):
+            progress.note("Whoever can read this log can open the viewer. To prevent that, start it under `umask 077`.")
 
     def check(self, serve: RequestHandler, connection: ServerConnection, request: Request) -> Response | None:
         """A refusal, a redirect, or what `serve` answers to the request without its token."""
@@ -45,6 +49,9 @@ class AccessGuard:
             return connection.respond(HTTPStatus.FORBIDDEN, text)
         first, _, rest = request.path.partition("?")[0].removeprefix("/").partition("/")
         if _is_secret(first, self.token):
+            if self._log_is_shared and _is_other_user(connection):
+                text = "This viewer's address is in a log that others can read, so it admits only its own user.\n"
+                return connection.respond(HTTPStatus.FORBIDDEN, text)
             return serve(connection, replace(request, path=f"/{rest}"))
         if _is_secret(first, self.ticket) and not self._ticket_is_used and _is_own_user(connection):
             self._ticket_is_used = True
@@ -59,40 +66,31 @@ def _is_secret(given: str, secret: str) -> bool:
     return given.isascii() and secrets.compare_digest(given, secret)
 
 
-def _is_own_user(connection: ServerConnection) -> bool:
-    """Whether this user owns the other end of the connection.
-
-    Only Linux can tell. On macOS and Windows, `webbrowser` puts the address on no command line that others can read.
-    """
+def _owners(connection: ServerConnection) -> set[int] | None:
+    """The user ID that owns the other end of the connection, if that is on this machine. None except on Linux."""
     tables = [table for table in _SOCKET_TABLES if table.exists()]
     if not tables:
-        return True
+        return None
     ports = [connection.remote_address[1], connection.local_address[1]]
     # A row's columns 1 and 2 are its own end and the other, as hexadecimal ADDRESS:PORT, and column 7 is its owner.
     rows = (line.split() for table in tables for line in table.read_text().splitlines()[1:])
-    owners = {int(row[7]) for row in rows if [int(end.partition(":")[2], 16) for end in row[1:3]] == ports}
-    return owners == {os.geteuid()}
+    return {int(row[7]) for row in rows if [int(end.partition(":")[2], 16) for end in row[1:3]] == ports}
 
 
-@contextmanager
-def private_log() -> Iterator[None]:
-    """If stderr is a file that others can read, they cannot during the block, for as long as the token is valid."""
-    mode = None
-    if os.name == "posix":
-        with suppress(OSError):  # stderr may be closed
-            status = os.fstat(_STDERR)
-            if stat.S_ISREG(status.st_mode) and status.st_mode & _READ_BY_OTHERS:
-                mode = stat.S_IMODE(status.st_mode)
-    if mode is None:
-        yield
-        return
+def _is_own_user(connection: ServerConnection) -> bool:
+    """On macOS and Windows, `webbrowser` puts the address on no command line that others can read."""
+    return (owners := _owners(connection)) is None or owners == {os.geteuid()}
+
+
+def _is_other_user(connection: ServerConnection) -> bool:
+    """Not root, who can read everything anyway, and as whom some port forwarders run."""
+    return any(owner not in (_ROOT, os.geteuid()) for owner in _owners(connection) or ())
+
+
+def _others_can_read_log() -> bool:
+    """Whether stderr, where the token is printed, is such a file, as it is in most batch jobs."""
     try:
-        os.fchmod(_STDERR, mode & ~_READ_BY_OTHERS)
-        progress.note("This log will hold the viewer's address, so only you can read it until the viewer ends.")
-    except OSError as error:
-        progress.note(f"This log cannot be made private ({error.strerror}). Whoever can read it can open the viewer.")
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            os.fchmod(_STDERR, mode)
+        mode = os.fstat(_STDERR).st_mode
+    except OSError:  # stderr may be closed
+        return False
+    return os.name == "posix" and stat.S_ISREG(mode) and bool(mode & _READ_BY_OTHERS)

@@ -15,7 +15,7 @@ import viser
 import websockets.asyncio.server
 
 from nvs import progress
-from nvs.viewer.access import AccessGuard, RequestHandler, private_log
+from nvs.viewer.access import AccessGuard, RequestHandler
 from nvs.viewer.address import Address
 
 _LAST_MESSAGES_SECONDS = 2  # the longest wait for a page to take them
@@ -56,16 +56,15 @@ def listening(address: Address) -> Iterator[tuple[GuardedServer, str]]:
         progress.note(
             "Other machines can open the viewer, with this machine's name in its address. Nothing is encrypted."
         )
-    with private_log():
-        server = GuardedServer(address)
-        try:
-            server.gui.configure_theme(dark_mode=True, show_logo=False, show_share_button=False)
-            server.gui.main_panel.dock_right()
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Queued .* on a closed connection")  # a page closed meanwhile
-                yield server, server.url
-        finally:
-            server.stop()
+    server = GuardedServer(address)
+    try:
+        server.gui.configure_theme(dark_mode=True, show_logo=False, show_share_button=False)
+        server.gui.main_panel.dock_right()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Queued .* on a closed connection")  # a page closed meanwhile
+            yield server, server.url
+    finally:
+        server.stop()
 
 
 @contextmanager

@@ -54,15 +54,18 @@ def test_another_user_can_neither_use_that_address_nor_use_it_up(server, monkeyp
     assert fetch(server.launch_url)[0] == 303
 
 
-@pytest.mark.skipif(os.name != "posix", reason="it needs POSIX permissions")
-def test_a_log_is_private_while_the_token_is_valid(tmp_path, monkeypatch):
-    log = tmp_path / "train.log"
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says who owns a connection")
+@pytest.mark.parametrize(("mode", "status"), [(0o644, 403), (0o600, 200)])
+def test_a_token_in_a_readable_log_admits_no_other_user(tmp_path, monkeypatch, mode, status):
+    log, other = tmp_path / "train.log", os.geteuid() + 1
     with log.open("w") as file:
-        log.chmod(0o664)
+        log.chmod(mode)
         monkeypatch.setattr("nvs.viewer.access._STDERR", file.fileno())
-        with listening(Address.checked(HOST, 0)):
-            assert log.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH) == 0
-        assert stat.S_IMODE(log.stat().st_mode) == 0o664
+        with listening(Address.checked(HOST, 0)) as (_, url):
+            assert (fetch(url)[0], stat.S_IMODE(log.stat().st_mode)) == (200, mode)
+            monkeypatch.setattr(os, "geteuid", lambda: other)
+            monkeypatch.setattr("nvs.viewer.access._ROOT", other)  # the tests may be run by root
+            assert fetch(url)[0] == status
 
 
 def test_another_sites_page_gets_nothing_and_nobody_gets_a_tunnel(visit, monkeypatch):
