@@ -71,7 +71,8 @@ def check_destination(project: Project | None, path: Path, *, is_folder: bool) -
             _protect_project(project, path, existing)
         if target.exists() and target.is_dir() != is_folder:
             raise NvsError(f"{path} is {'a file, not a folder' if is_folder else 'a folder'}. Choose another -o.")
-        TemporaryFile(dir=target.parent if target.is_file() else existing[0]).close()
+        folder = target if is_folder else resolved(path.parent)  # a link to a file is replaced, and not followed
+        TemporaryFile(dir=next(place for place in (folder, *folder.parents) if place.exists())).close()
 
 
 def _protect_project(project: Project, path: Path, existing: list[Path]) -> None:

@@ -19,7 +19,7 @@ from filelock import BaseFileLock, FileLock
 
 from nvs.errors import NvsError, Setback
 
-_PARTIAL = re.compile(r"\.partial-([0-9a-f]{12}(\.\w+)?|[a-z0-9_]{8})")  # the short form is Python's tempfile's
+_PARTIAL = re.compile(r"\.partial-[0-9a-f]{12}(\.\w+)?")
 _ABANDONED_SECONDS = 3600  # a temporary file without a lock has no writer if it has not changed for this long
 _RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1, 1, 1, 1)
 

@@ -107,6 +107,20 @@ def test_a_splat_file_is_rendered_again_without_a_project(trained_project, tmp_p
     assert list(contents()) == [RECORD] * (not has_home) + ["a.gif"]
 
 
+def test_force_replaces_a_link_that_leads_where_nothing_can_be_written(run, tmp_path):
+    (tmp_path / "file").write_text("mine")
+    Path("a.gif").symlink_to(tmp_path / "file/a.gif")
+    nvs.render(output="a.gif", frames=1, force=True)
+    assert not Path("a.gif").is_symlink() and (tmp_path / "file").read_text() == "mine"
+
+
+def test_a_users_old_folder_with_a_similar_name_is_not_taken_for_a_leftover(run):
+    Path(".partial-download").mkdir()
+    os.utime(".partial-download", (0, 0))
+    nvs.render(output="a.gif", frames=1)
+    assert Path(".partial-download").is_dir()
+
+
 def test_force_removes_no_frame_that_was_not_rendered(run):
     nvs.render(output=".", frames=3)
     Image.new("RGB", (4, 4)).save("frame_00900.png")

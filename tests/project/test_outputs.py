@@ -156,7 +156,11 @@ def test_links_are_neither_replaced_nor_written_through(folder, tmp_path):
 
 
 def test_old_leftovers_go_from_all_of_a_project_and_fresh_ones_stay(folder):
-    old = ["renders/.partial-0123456789ab.mp4", "renders/a/.partial-x_3k9qzp/frame.png", ".partial-0123456789ab.json"]
+    old = [
+        "renders/.partial-0123456789ab.mp4",
+        "renders/a/.partial-0123456789ab/frame.png",
+        ".partial-0123456789ab.json",
+    ]
     kept = ["renders/.partial-ba9876543210.mp4", "renders/.partial-notes.txt"]
     for name in old + kept:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
