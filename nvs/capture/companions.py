@@ -1,7 +1,7 @@
 """Telling photos from the pictures that accompany them: masks, depth maps and the like, thumbnails and copies.
 
 They are known by their names. Since a photo can have any name, a telling word mostly counts only if the picture has a
-counterpart without it, as depth/12.png has in rgb/12.jpg.
+counterpart without it, as depth/12.png has in rgb/12.jpg, and only if the pixels do not say otherwise.
 """
 
 import re
@@ -11,10 +11,12 @@ from functools import cache, lru_cache
 from pathlib import Path
 from posixpath import dirname
 
+import numpy as np
+
 from nvs.capture.listing import stem_of, suffix_of
-from nvs.capture.shots import FEWEST_PHOTOS
+from nvs.capture.shots import FEWEST_PHOTOS, same_shape
 from nvs.formats.names import folded
-from nvs.formats.pictures import LOSSY_SUFFIXES, SUFFIXES, UnreadablePicture, read_info
+from nvs.formats.pictures import LOSSY_SUFFIXES, SUFFIXES, UnreadablePicture, read_info, read_picture
 
 MASK = (
     "it is a mask; to use it, give its folder as --masks if black is to be ignored, or as --object-masks if black is "
@@ -41,6 +43,9 @@ _WORDS = {
     for word in words.split()
 }
 _STRONG_WORDS = ("mask", "masks", "depth", "depths", "normals", "confidence", "segmentation", "thumbnails")
+# These also name subjects, cameras and parts of a shoot, as in african_mask_01.jpg, alpha/ and conf_room_01.jpg.
+_EVERYDAY_WORDS = ("mask", "masks", "matte", "alpha", "conf", "seg", "labels", "normal")
+_SAMPLED_SIDE = 64  # pixels
 _FILLERS = ("map", "maps", "image", "images", "gt", "raw", "mono", "sensor", "object", "sky", "x")
 
 
@@ -65,19 +70,60 @@ def find_companions(folder: Path, pictures: Sequence[str], has_video: bool) -> d
     has_others = has_video or len(plain) >= FEWEST_PHOTOS
     companions = {name: kind for name, kind in hinted.items() if {stem_of(name), stem_of(stem_of(name))} & stems}
     for name, kind in named.items():
-        key, parents = _key(name), folded(dirname(name)).split("/")
+        key = _key(name)
         if kind == THUMBNAIL:
             certain = key in keys or (has_others and (folder_kind(dirname(name)) == kind or key == ("",)))
         elif suffix_of(name) in LOSSY_SUFFIXES:  # "normal" is also what people call a lens
             certain = key in keys and kind != _NORMALS
         else:  # a depth camera's frames can have numbers of their own
             certain = key in keys or key[:1] in keys or (has_others and folder_kind(dirname(name)) == kind)
-        if certain or "mask" in parents or "masks" in parents:
+        if certain:
             companions[name] = kind
+    for name in _photos_among(folder, companions, stems):
+        del companions[name]
+    companions |= {name: kind for name, kind in named.items() if {"mask", "masks"} & set(folded(name).split("/"))}
     for name in plain:  # COLMAP calls the mask of a.jpg a.jpg.png
         if suffix_of(name) == ".png" and suffix_of(name[:-4]) in SUFFIXES and folded(name[:-4]) in whole_names:
             companions[name] = MASK
     return companions | dict.fromkeys(_copies(folder, plain), COPY)
+
+
+def _photos_among(folder: Path, suspects: dict[str, str], stems: set[str]) -> list[str]:
+    """The suspects whose names mislead. One picture is looked at for all whose names differ only in their numbers.
+
+    `stems` are those of the photos. A name that is one of them with a telling word added is no coincidence.
+    """
+    series = defaultdict(list)
+    for name, kind in suspects.items():
+        start = re.fullmatch(rf"(.+?)[\W_]+({'|'.join(_WORDS)})", stem_of(name))
+        if kind != THUMBNAIL and not (start and {start[1], stem_of(start[1])} & stems):
+            series[re.sub(r"\d+", "0", name)].append(name)
+    return [name for names in series.values() if _is_photo(folder, names[len(names) // 2]) for name in names]
+
+
+def _is_photo(folder: Path, name: str) -> bool:
+    """Whether a picture is opaque and rich in colours, as no mask or label map is, and is not a normal map.
+
+    A depth map in false colours passes that test too, so a technical word is overruled only by a camera's EXIF.
+    """
+    if not (path := folder / name).is_file():
+        return False
+    try:
+        if read_info(path).focal is None and any(
+            word not in _EVERYDAY_WORDS for word in _words(name) if word in _WORDS
+        ):
+            return False
+        pixels = read_picture(path, _SAMPLED_SIDE, labels=True).pixels
+    except UnreadablePicture:
+        return False
+    step = max(1, max(pixels.shape) // _SAMPLED_SIDE)
+    samples = pixels[::step, ::step].reshape(-1, pixels.shape[2])
+    colours, counts = np.unique(samples, axis=0, return_counts=True)
+    is_flat = np.sort(counts)[-16:].sum() > len(samples) / 2
+    is_grey = np.ptp(colours[:, :3], axis=1).mean() < 2
+    lengths = np.linalg.norm(colours[:, :3] / 127.5 - 1, axis=1)
+    are_normals = np.mean(np.abs(lengths - 1) < 0.1) > 0.8
+    return not (pixels.shape[2] == 4 or is_flat or is_grey or are_normals)
 
 
 def _words(name: str) -> list[str]:
@@ -106,15 +152,24 @@ def _copies(folder: Path, pictures: Sequence[str]) -> list[str]:
                 break
     copies = []
     for family in (family for family in families.values() if len(family) > 1):
-        widths = {part: picture_size(folder / names[0])[0] for part, names in family.items()}
-        original, *others = sorted(family, key=lambda part: (part != "input", part != "images", -widths[part]))
+        sizes = {part: picture_size(folder / names[0]) for part, names in family.items()}
+        original, *others = sorted(family, key=lambda part: (part != "input", part != "images", -max(sizes[part])))
         stems = {stem_of(name) for name in family[original]}
         for part in others:
             if "images" in family and part in ("images_2", "images_4", "images_8"):
                 copies += family[part]
-            elif widths[part] != widths[original] or not part.startswith("images_"):
+            elif not part.startswith("images_") or _is_reduced(part, sizes[part], original, sizes[original]):
                 copies += [name for name in family[part] if stem_of(name) in stems]
     return copies
+
+
+def _is_reduced(name: str, size: tuple[int, int], original: str, full: tuple[int, int]) -> bool:
+    """Tell images_4/ or images_640x480/ from a second camera's folder, by whether its number fits its pictures."""
+    if "x" in name:
+        return size != full and same_shape(size, full)
+    factor = int(name.removeprefix("images_")) / max(1, int(re.sub(r"\D", "", original) or 1))
+    # Undistortion changes a picture's size a little, so the fit need not be exact.
+    return factor > 1 and abs(max(size) * factor - max(full)) < 0.1 * max(full) and size != full
 
 
 def picture_size(path: Path) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from posixpath import splitext
 
-from nvs.capture.companions import IDLE_MASK, NO_MASK
+from nvs.capture.companions import IDLE_MASK, NO_MASK, PICTURE_FOLDER
 from nvs.capture.listing import RESERVED, list_folder, stem_of, suffix_of
 from nvs.capture.shots import UNSUPPORTED, Capture, some_of
 from nvs.errors import NvsError
@@ -50,6 +50,10 @@ def pair_masks(capture: Capture, folder: Path, gives: str, *, is_given: bool = T
     for name, reason in listing.skipped.items():
         capture.passed_over[capture.name_of(folder / name, folder) + "/" * name.endswith("/")] = reason
     idle = {start for name in capture.left_out if unused for start in _mask_names(spellings[name], ("",))}
+    for name in capture.passed_over if unused else ():  # such as an original in input/ that could not be posed
+        parts = folded(name).split("/")
+        starts = [place + 1 for place, part in enumerate(parts[:-1]) if PICTURE_FOLDER.fullmatch(part)]
+        idle.update(_mask_names(["/".join(parts[start:]) for start in starts], ("",)))
     strays = _pass_over_unused(capture, folder, unused, spare, idle)
     if is_given and not found and not any(suffix_of(name) in _OTHER_SUFFIXES for name in strays):
         raise NvsError(f"No mask in {folder} belongs to a picture. {_naming(capture)}.")

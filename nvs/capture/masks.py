@@ -25,14 +25,15 @@ _CLEARLY = 2  # times as strong, for the edges under one reading of the masks to
 
 
 def attach_own_masks(capture: Capture, reserved: list[Path]) -> None:
-    """Use a posed dataset's masks/ as black = ignore, unless the user has named that folder for some purpose.
+    """Use a posed dataset's masks/ as black = ignore, unless the user has named that folder, or one in it.
 
     Some datasets outline their subject in this way. Ignoring the rest is safe for those too, whereas taking a
     passer-by for empty space would not be.
     """
     assert capture.dataset is not None
     for folder in sorted(path for path in capture.dataset.iterdir() if folded(path.name) in ("masks", "mask")):
-        if not folder.is_dir() or os.path.realpath(folder) in map(os.path.realpath, reserved):
+        is_named = any(Path(os.path.realpath(each)).is_relative_to(os.path.realpath(folder)) for each in reserved)
+        if is_named or not folder.is_dir():
             continue
         if any(folder in shot.path.parents for shot in capture.shots):  # the photos are of a mask
             continue

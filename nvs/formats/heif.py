@@ -24,6 +24,7 @@ _DECODERS = {b"hvc1": ("hevc", b"hvcC"), b"av01": ("libdav1d", b"av1C")}  # and 
 _ALPHA = (b"urn:mpeg:hevc:2015:auxid:1\0", b"urn:mpeg:mpegB:cicp:systems:auxiliary:alpha\0")
 _TRANSFORMS = (b"clap", b"irot", b"imir")
 _MAX_HEADER = 1 << 24  # bytes of the `meta` box
+_MAX_TILES = 10_000  # in all; the largest photo that is read has 4,600 if they are 256 pixels a side
 _MAX_DEPTH = 3  # of pictures that are derived from other pictures
 
 
@@ -109,6 +110,7 @@ class HeifImage(ImageFile.ImageFile):
     def decode(self) -> tuple[np.ndarray, np.ndarray | None, ColourSpace]:
         """Return upright uint8 or uint16 RGB [height, width, 3], any uint8 alpha [height, width], and the space."""
         self._converter, self._space = VideoReformatter(), ColourSpace()
+        self._tile_count = 0
         colour = self._picture(self._primary, self._primary.colour(b"nclx"), False)
         if self._alpha is None:
             return colour, None, self._space
@@ -133,11 +135,16 @@ class HeifImage(ImageFile.ImageFile):
                 raise ValueError("a derived picture has the wrong sources")
             if sum(map(_pixel_count, sources)) > 4 * max(width * height, 1 << 20):
                 raise ValueError("the tiles are far larger than their picture")
+            self._tile_count += len(sources)
+            if self._tile_count > _MAX_TILES:
+                raise UnsupportedHeif(f"it is made of more than {_MAX_TILES:,} tiles")
             tiles = [self._picture(each, nclx, is_alpha, depth + 1) for each in sources]
             pixels = np.vstack([np.hstack(tiles[row * columns : (row + 1) * columns]) for row in range(rows)])
         if pixels.shape[0] < height or pixels.shape[1] < width:
             raise ValueError("a picture is smaller than stated")
-        return _transformed(pixels[:height, :width], item)
+        if not (pixels := _transformed(pixels[:height, :width], item)).size:
+            raise ValueError("a picture is empty")
+        return pixels
 
     def _decoded(self, item: _Item, nclx: bytes | None, is_alpha: bool) -> np.ndarray:
         name, setup = _DECODERS[item.kind]

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import ExifTags, Image
 
 from nvs.errors import NvsError
 from nvs.formats.png import write_png
 from nvs.formats.video import write_video as render_video
-from tests.capture.datasets import llff_table, ring, write_transforms_scene
+from tests.capture.datasets import llff_table, ring, save, write_transforms_scene
 from tests.capture.reading import NAMES, add_files, add_model, add_pictures, paths_of, read
 from tests.formats.samples import write_video
 from tests.support.properties import examples
@@ -231,3 +232,51 @@ def test_missing_frames_are_not_each_sought_in_many_places(tmp_path, monkeypatch
     with pytest.raises(NvsError, match="297 more: the file is missing"):
         read(tmp_path)
     assert len(calls) < 2 * len(frames)
+
+
+def colourful(seed=0):
+    return np.random.default_rng(seed).integers(256, size=(48, 64, 3), dtype=np.uint8)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["conf_room_{}.jpg", "african_mask_{}.jpg", "alpha/{}.jpg", "seg2/{}.png", "normal/{}.png", "venetian mask/{}.jpg"],
+)
+def test_photos_with_a_telling_word_in_their_names_are_kept(tmp_path, pattern):
+    for number in range(4):
+        for name in (pattern, "hall/{}.jpg"):
+            save(tmp_path / name.format(number), colourful(number))
+    capture, notes = read(tmp_path)
+    assert len(capture.shots) == 8 and not notes
+
+
+def test_maps_in_colour_are_not_photos_unless_a_camera_took_them(tmp_path):
+    vectors = np.random.default_rng(0).normal(size=(48, 64, 3))
+    normals = (127.5 + 127.5 * vectors / np.linalg.norm(vectors, axis=2, keepdims=True)).astype(np.uint8)
+    labels = colourful()[:3, :4].repeat(16, 0).repeat(16, 1)
+    maps = {"normal/{}.png": normals, "seg/{}.jpg": labels, "depth/{}.jpg": colourful(), "{}_mask.jpg": colourful()}
+    maps["alpha/{}.png"] = np.dstack([colourful(), colourful()[..., 0]])
+    maps["conf/{}.png"] = colourful()[..., 0]
+    (exif := Image.Exif()).get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.FocalLengthIn35mmFilm] = 50
+    for number in range(4):
+        save(tmp_path / f"{number}.jpg", colourful(number))
+        save(tmp_path / f"depth of field/{number}.jpg", colourful(number), exif=exif)
+        for name, pixels in maps.items():
+            save(tmp_path / name.format(number), pixels)
+    assert paths_of(read(tmp_path)[0], tmp_path) == [*PHOTOS, *(f"depth of field/{name}" for name in PHOTOS)]
+
+
+@pytest.mark.parametrize(
+    "sizes, count",
+    [
+        ({"images_1": (64, 48), "images_2": (48, 64)}, 8),
+        ({"images_2023": (64, 48), "images_2024": (32, 24)}, 8),
+        ({"images": (64, 48), "images_3": (80, 45)}, 8),
+        ({"images_2": (64, 48), "images_4": (32, 24)}, 4),
+        ({"images": (64, 48), "images_32x24": (32, 24), "images_3": (21, 16)}, 4),
+    ],
+)
+def test_a_second_cameras_folder_is_no_reduced_copy(tmp_path, sizes, count):
+    for folder, size in sizes.items():
+        add_pictures(tmp_path / folder, PHOTOS, size)
+    assert len(read(tmp_path)[0].shots) == count

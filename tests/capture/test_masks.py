@@ -171,3 +171,22 @@ def test_masks_may_lie_among_the_photos(tmp_path):
     capture, notes = read(tmp_path, tmp_path)
     assert [shot.masks for shot in capture.shots] == [(tmp_path / f"{number}.jpg.png",) for number in range(3)]
     assert not notes and not capture.passed_over
+
+
+def test_a_folder_within_the_datasets_masks_can_be_given(tmp_path):
+    add_model(tmp_path / "sparse/0")
+    for folder in ("images", "masks/people", "masks/sky"):
+        add_pictures(tmp_path / folder)
+    capture, notes = read(tmp_path, tmp_path / "masks/people")
+    assert {mask.parent.name for shot in capture.shots for mask in shot.masks} == {"people"} and "masks/sky" in notes
+
+
+def test_the_mask_of_an_original_that_was_not_posed_is_no_stray(tmp_path):
+    add_model(tmp_path / "sparse/0")
+    for folder in ("images", "input", "masks"):
+        add_pictures(tmp_path / folder)
+    add_pictures(tmp_path, ["input/9.jpg", "masks/9.png"])
+    assert all(shot.masks for shot in read(tmp_path)[0].shots)
+    add_pictures(tmp_path, ["masks/8.png"])
+    with pytest.raises(NvsError, match=r"match no picture: 8\.png\."):
+        read(tmp_path)

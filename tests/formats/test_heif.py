@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps, features
 
+from nvs.formats.heif import HeifImage
 from nvs.formats.pictures import UnreadablePicture, decoding_photos, read_info, read_picture
 from tests.capture.datasets import gps_exif
 from tests.formats.samples import box, display_p3_profile, write_heic
@@ -78,3 +79,26 @@ def test_a_damaged_container_is_refused_or_gives_a_picture_of_its_stated_size(tm
         except UnreadablePicture:
             refused += 1
     assert 0 < refused < 300
+
+
+def test_a_grid_of_countless_tiny_tiles_is_refused_before_any_is_decoded(tmp_path):
+    content = write_heic(path := tmp_path / "a.heic", RAMP[:64, :64], tile=64).read_bytes()
+    own_tile, many_tiles = box(b"dimg", "3H", 1, 1, 2), box(b"dimg", "HH", 1, 255 * 255, rest=b"\0\2" * 255 * 255)
+    # The new `meta` box is appended and the old one renamed, so that the offsets stay right. Its tile is one pixel.
+    start, end = content.index(b"meta") - 4, content.index(b"mdat") - 4
+    parts = content[start + 8 : end].replace(box(b"iref", "I", 0, rest=own_tile), box(b"iref", "I", 0, rest=many_tiles))
+    parts = b"ispe".join([*parts.rsplit(b"ispe", 1)[:1], bytes(4) + b"\0\0\0\1" * 2 + parts.rsplit(b"ispe", 1)[1][12:]])
+    rest = content[end:].replace(b"mdat\0\0\0\0", b"mdat\0\0\xfe\xfe", 1)
+    path.write_bytes(content[:end].replace(b"meta", b"free", 1) + rest + box(b"meta", rest=parts))
+    with pytest.raises(UnreadablePicture, match="10,000 tiles"):
+        read_picture(path)
+
+
+@needs_avif
+def test_an_empty_alpha_picture_counts_as_damage(tmp_path):
+    Image.fromarray(np.dstack([RAMP, RAMP[..., 0]])).save(path := tmp_path / "a.avif", speed=10)
+    with path.open("rb") as file:
+        image = HeifImage(file)
+        image._alpha.properties.insert(0, (b"ispe", bytes(12)))
+        with pytest.raises(ValueError, match="empty"):
+            image.decode()
