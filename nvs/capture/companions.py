@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
-from posixpath import dirname
+from posixpath import dirname, splitext
 
 import numpy as np
 
@@ -79,9 +79,15 @@ def find_companions(folder: Path, pictures: Sequence[str], has_video: bool) -> d
             certain = key in keys or key[:1] in keys or (has_others and folder_kind(dirname(name)) == kind)
         if certain:
             companions[name] = kind
+    masks = {name: kind for name, kind in named.items() if {"mask", "masks"} & set(folded(name).split("/"))}
+    companions |= masks
     for name in _photos_among(folder, companions, stems):
-        del companions[name]
-    companions |= {name: kind for name, kind in named.items() if {"mask", "masks"} & set(folded(name).split("/"))}
+        if not (has_others and name in masks):  # masks/ beside photos may hold those photos, masked
+            del companions[name]
+    lossy = {folded(splitext(name)[0]) for name in plain if suffix_of(name) in LOSSY_SUFFIXES}
+    twins = [name for name in plain if suffix_of(name) == ".png" and folded(name[:-4]) in lossy]
+    if twins and _is_black_and_white(folder / twins[len(twins) // 2]):
+        companions |= {name: MASK for name in twins if _is_black_and_white(folder / name)}
     for name in plain:  # COLMAP calls the mask of a.jpg a.jpg.png
         if suffix_of(name) == ".png" and suffix_of(name[:-4]) in SUFFIXES and folded(name[:-4]) in whole_names:
             companions[name] = MASK
@@ -106,24 +112,34 @@ def _is_photo(folder: Path, name: str) -> bool:
 
     A depth map in false colours passes that test too, so a technical word is overruled only by a camera's EXIF.
     """
-    if not (path := folder / name).is_file():
+    if (samples := _sample(folder / name)) is None:
         return False
-    try:
-        if read_info(path).focal is None and any(
-            word not in _EVERYDAY_WORDS for word in _words(name) if word in _WORDS
-        ):
-            return False
-        pixels = read_picture(path, _SAMPLED_SIDE, labels=True).pixels
-    except UnreadablePicture:
+    is_technical = any(word not in _EVERYDAY_WORDS for word in _words(name) if word in _WORDS)
+    if is_technical and read_info(folder / name).focal is None:
         return False
-    step = max(1, max(pixels.shape) // _SAMPLED_SIDE)
-    samples = pixels[::step, ::step].reshape(-1, pixels.shape[2])
     colours, counts = np.unique(samples, axis=0, return_counts=True)
     is_flat = np.sort(counts)[-16:].sum() > len(samples) / 2
     is_grey = np.ptp(colours[:, :3], axis=1).mean() < 2
     lengths = np.linalg.norm(colours[:, :3] / 127.5 - 1, axis=1)
     are_normals = np.mean(np.abs(lengths - 1) < 0.1) > 0.8
-    return not (pixels.shape[2] == 4 or is_flat or is_grey or are_normals)
+    return not (samples.shape[1] == 4 or is_flat or is_grey or are_normals)
+
+
+def _is_black_and_white(path: Path) -> bool:
+    """Soft outlines are allowed."""
+    return (samples := _sample(path)) is not None and bool(np.isin(samples, (0, 1, 255)).all(axis=1).mean() > 0.9)
+
+
+def _sample(path: Path) -> np.ndarray | None:
+    """A grid of a picture's pixels, uint8 [count, 3 or 4], or None if it cannot be read."""
+    if not path.is_file():
+        return None
+    try:
+        pixels = read_picture(path, _SAMPLED_SIDE, labels=True).pixels
+    except UnreadablePicture:
+        return None
+    step = max(1, max(pixels.shape) // _SAMPLED_SIDE)
+    return pixels[::step, ::step].reshape(-1, pixels.shape[2])
 
 
 def _words(name: str) -> list[str]:

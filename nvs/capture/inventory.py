@@ -187,6 +187,8 @@ def _reason(capture: Capture, folder: Path, name: str, *, identify: bool) -> str
     if suffix in GEOMETRY_SUFFIXES:
         return "it is a point cloud or a 3D model that no dataset names as its points"
     if suffix in (*VIDEO_SUFFIXES, *OTHER_VIDEO_SUFFIXES):
+        if capture.dataset is not None and not (folder / name).is_relative_to(capture.dataset):
+            return "it is a video outside the posed dataset; to use it instead, give it as the source"
         return _WITH_POSES
     if suffix in (".npy", ".npz", ".pfm", ".bin", ".dpt", ".depth", ".conf", ".raw", ".h5"):
         kind = folder_kind(name)

@@ -114,9 +114,7 @@ def _like_shot(mask: np.ndarray, shot: Shot, *, is_stored: bool) -> np.ndarray:
     """Turn a mask that lies like its picture's stored pixels, or else like the upright picture, as `shot.size` is."""
     if is_stored == shot.posed_as_stored:
         return mask
-    if is_stored:
-        return shot.info.stand_upright(mask)
-    return np.ascontiguousarray(np.rot90(mask, -shot.info.turns)[:, :: -1 if shot.info.mirrored else 1])
+    return shot.info.stand_upright(mask) if is_stored else shot.info.as_stored(mask)
 
 
 def _stored_by_shape(mask: PictureInfo, shot: Shot) -> bool | None:

@@ -17,7 +17,7 @@ from nvs.errors import NvsError
 from nvs.formats.colmap import SparseModel
 from nvs.formats.names import folded, portable_name
 from nvs.formats.picture_info import PictureInfo
-from nvs.formats.pictures import SUFFIXES, UnreadablePicture, read_info
+from nvs.formats.pictures import UnreadablePicture, read_info
 from nvs.formats.transforms import Split
 from nvs.geometry.lens import Lens
 from nvs.resources import affordable_threads, usable_cores
@@ -30,12 +30,15 @@ FEWEST_PHOTOS, MOST_PHOTOS = 3, 20_000
 UNSUPPORTED = {
     suffix: reason
     for suffixes, reason in {
-        ".dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .pef .srw .gpr": "raw photos are not supported; export them as JPEG",
-        ".avif .jxl .bmp .exr .hdr .jp2 .tga .ppm .pgm .psd": "its format is not supported; convert it to JPEG or PNG",
+        ".dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .pef .srw .gpr .3fr .fff .iiq .nrw .crw .rwl .sr2 .x3f .erf .mrw": (
+            "raw photos are not supported; export them as JPEG"
+        ),
+        ".jxl .jxr .bmp .exr .hdr .dpx .jp2 .j2k .tga .ppm .pgm .pnm .psd": (
+            "its format is not supported; convert it to JPEG or PNG"
+        ),
         ".insp .insv .360": "it is not stitched; export it from the camera's app as an equirectangular JPEG or MP4",
     }.items()
     for suffix in suffixes.split()
-    if suffix not in SUFFIXES
 }
 
 _MOST_THREADS = 16

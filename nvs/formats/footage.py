@@ -23,22 +23,8 @@ from nvs.formats.colour import ColourSpace, choose_encoding, eight_bits, to_srgb
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".mov", ".m4v", ".qt", ".3gp", ".3g2", ".avi", ".mkv", ".webm", ".mts", ".m2ts", ".m2t", ".ts"),
-    *(
-        ".mpg",
-        ".mpeg",
-        ".m2v",
-        ".vob",
-        ".wmv",
-        ".asf",
-        ".flv",
-        ".ogv",
-        ".mxf",
-        ".dv",
-        ".y4m",
-        ".h264",
-        ".h265",
-        ".hevc",
-    ),
+    *(".mpg", ".mpeg", ".m2v", ".vob", ".wmv", ".asf", ".flv", ".ogv", ".mxf", ".dv"),
+    *(".y4m", ".h264", ".h265", ".hevc"),
 )
 MOST_FRAMES = 216_000  # an hour at 60 a second
 MOST_SIDE = 16_384

@@ -19,7 +19,7 @@ from nvs.formats.picture_info import PictureInfo, describe, stated_space
 from nvs.formats.png import read_skipped_chunks
 
 JPEG_SUFFIXES = (".jpg", ".jpeg")
-LOSSY_SUFFIXES = (*JPEG_SUFFIXES, ".heic", ".heif", ".hif", ".avif", ".webp")
+LOSSY_SUFFIXES = (*JPEG_SUFFIXES, ".jpe", ".jfif", ".mpo", ".heic", ".heif", ".hif", ".avif", ".webp")
 SUFFIXES = (".png", *LOSSY_SUFFIXES, ".tif", ".tiff")
 FORMAT_NAMES = "JPEG, PNG, HEIC, AVIF, WebP or TIFF"
 MOST_PIXELS = 300_000_000

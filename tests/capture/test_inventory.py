@@ -280,3 +280,33 @@ def test_a_second_cameras_folder_is_no_reduced_copy(tmp_path, sizes, count):
     for folder, size in sizes.items():
         add_pictures(tmp_path / folder, PHOTOS, size)
     assert len(read(tmp_path)[0].shots) == count
+
+
+def test_a_png_with_a_photos_name_is_its_mask_only_if_black_and_white(tmp_path):
+    add_pictures(tmp_path, [*PHOTOS, "3.png"])
+    for number in range(3):
+        save(tmp_path / f"{number}.png", 255 * np.tri(48, 64, dtype=np.uint8))
+    capture, notes = read(tmp_path)
+    assert paths_of(capture, tmp_path) == [*PHOTOS, "3.png"] and "it is a mask" in notes
+
+
+def test_photos_of_a_mask_are_used_if_there_are_no_others(tmp_path):
+    for number in range(4):
+        save(tmp_path / f"mask/{number}.jpg", colourful(number))
+    assert len(read(tmp_path)[0].shots) == 4
+    add_pictures(tmp_path, PHOTOS)
+    assert paths_of(read(tmp_path)[0], tmp_path) == PHOTOS
+
+
+def test_rarer_suffixes_of_photos_are_used_or_left_out(tmp_path):
+    add_pictures(tmp_path, ["0.jpg", "1.jfif", "2.JPE"])
+    add_files(tmp_path, {"3.NRW": "", "4.dpx": ""})
+    capture, _ = read(tmp_path)
+    assert len(capture.shots) == 3 and list(capture.left_out) == ["3.NRW", "4.dpx"]
+
+
+def test_a_video_above_a_posed_dataset_is_named(tmp_path):
+    add_dataset(tmp_path / "older", "transforms")
+    add_files(tmp_path, {"walk.mp4": "", "older/its_own.mp4": ""})
+    _, notes = read(tmp_path)
+    assert "walk.mp4" in notes and "its_own" not in notes
