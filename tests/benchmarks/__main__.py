@@ -1,44 +1,23 @@
-"""Measure nvs against its targets. The status is 1 if a target is missed or a row fails."""
+"""Measure nvs against an earlier commit and its targets. The status is 1 if anything is missed or goes unmeasured."""
 
 import argparse
 import shutil
 import sys
+import traceback
 from datetime import datetime
-from fractions import Fraction
 from pathlib import Path
 
 from tests.benchmarks import curves, store
 from tests.benchmarks.figures import table
-from tests.benchmarks.measuring import BenchError
-from tests.benchmarks.references import Scorer, Yardstick
-from tests.benchmarks.rows import ROWS, Bench
+from tests.benchmarks.measuring import Bench, BenchError, export_baseline
+from tests.benchmarks.rows import DEFAULT_ROWS, ROWS
 
 
 def main():
-    bench, names, fresh = _read_arguments()
-    results, remarks, failed = {}, [], False
-    if not bench.yardstick.files:
-        remarks.append(f"No yardstick at {bench.yardstick.script} (PROTOTYPE=): times are not scaled to this machine.")
-    if not bench.scorer.files:
-        remarks.append(f"No scorer at {bench.scorer.script} (SCORER=): poses and meshes are not scored.")
-    for name in names:
-        try:
-            _obtain(name, bench, fresh, results, remarks)
-        except BenchError as error:
-            remarks.append(f"{name} FAILED: {error}.")
-            failed = True
-    remarks += curves.plot(results, store.STORE)
-    print("", table(results), "", curves.table(results), "", *remarks, sep="\n")
-    return int(failed or any(figure.verdict == "MISSED" for figures in results.values() for figure in figures))
-
-
-def _read_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}")
-    parser.add_argument("--data", type=Path, required=True, help="the folder of scenes")
-    parser.add_argument("--prototype", type=Path, help="the yardstick; by default DATA/../prototype/train.py")
-    parser.add_argument("--scorer", type=Path, help="by default DATA/../tools/score.py")
-    parser.add_argument("--share", type=Fraction, default="1/3", help="of the yardstick's seconds, to train for")
+    parser.add_argument("--data", type=Path, help="the folder of data sets; see docs/benchmarks.md")
+    parser.add_argument("--baseline", default="2f88da7", help="the commit to compare with (default: %(default)s)")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--opensplat", type=Path, help="an OpenSplat binary; by default the one on the PATH, if any")
     parser.add_argument("--fresh", action="store_true", help="measure again even what is stored")
@@ -46,32 +25,45 @@ def _read_arguments():
     names = [name for word in given.rows for name in word.split(",") if name]
     if unknown := [name for name in names if name not in ROWS]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")
-    if given.share <= 0:
-        parser.error("--share must be above 0")
-    data = given.data.resolve()
-    prototype = (given.prototype or data.parent / "prototype").resolve()
-    yardstick = Yardstick(prototype if prototype.suffix == ".py" else prototype / "train.py")
-    scorer = Scorer((given.scorer or data.parent / "tools/score.py").resolve())
-    chosen = [name for name, row in ROWS.items() if (name in names if names else row.by_default)]
-    return (
-        Bench(data, yardstick, scorer, float(given.share), given.device, given.opensplat or shutil.which("opensplat")),
-        chosen,
-        given.fresh,
-    )
+    try:
+        baseline = export_baseline(given.baseline, store.STORE / "baselines")
+    except BenchError as error:
+        parser.error(str(error))
+    if not names:
+        names = [name for name in DEFAULT_ROWS if given.data or not ROWS[name].scenes]
+        print(f"The default rows {'with' if given.data else 'without'} DATA= are {', '.join(names)}.")
+    data, opensplat = given.data and given.data.resolve(), given.opensplat or shutil.which("opensplat")
+    return run(Bench(data, baseline, given.device, opensplat), [name for name in ROWS if name in names], given.fresh)
+
+
+def run(bench, names, fresh=False):
+    """Measure the rows, print the report, and return the exit status."""
+    results, remarks, failures = {}, [f"The baseline is commit {bench.baseline.root.name[:7]}."], []
+    for name in names:
+        try:
+            _obtain(name, bench, fresh, results, remarks)
+        except Exception as error:  # One broken row must not lose the measurements of the others.
+            if not isinstance(error, BenchError):
+                traceback.print_exc()
+            failures.append(f"{name} FAILED: {error}.")
+    for name, figures in results.items():
+        failures += [f"{name} {each.verdict}: {each.name.strip()}." for each in figures if each.failed]
+    remarks += curves.plot(results, store.STORE)
+    print("", table(results), "", curves.table(results), "", *remarks, *failures, sep="\n")
+    return int(bool(failures))
 
 
 def _obtain(name, bench, fresh, results, remarks):
     """Put the row's figures into `results`: the stored ones if nothing has changed since, else new ones."""
     row, folder = ROWS[name], store.STORE / name
-    scenes = [bench.data / scene for scene in row.scenes]
-    if missing := [scene for scene in scenes if not scene.is_dir()]:
-        raise BenchError(f"there is no scene at {missing[0]} (DATA=)")
+    for scene in row.scenes:
+        if bench.data is None or not (bench.data / scene).is_dir():
+            raise BenchError(f"it needs the data set {Path(bench.data or 'DATA', scene)}; see docs/benchmarks.md")
     if row.after and row.after not in results:
         _obtain(row.after, bench, False, results, remarks)
 
     def current_key():
-        settings = [bench.share, bench.device, str(bench.opensplat), repr(results.get(row.after))]
-        return store.key_of(settings, scenes, [*bench.yardstick.files, *bench.scorer.files])
+        return store.key_of([repr(bench), repr(results.get(row.after))], [bench.data / each for each in row.scenes])
 
     key = current_key()
     if not fresh and folder.is_dir() and (stored := store.load(name, key)):
@@ -81,10 +73,12 @@ def _obtain(name, bench, fresh, results, remarks):
     store.forget(name)
     if folder.exists():
         shutil.rmtree(folder)
-    folder.mkdir(parents=True)
-    results[name] = row.measure(bench, folder)
+    bench.baseline.folder(folder).mkdir(parents=True)
+    if not (figures := row.measure(bench, folder)):
+        raise BenchError("it gave no figures")
+    results[name] = figures
     if current_key() == key:
-        store.save(name, key, results[name], f"{datetime.now():%Y-%m-%d %H:%M}")
+        store.save(name, key, figures, f"{datetime.now():%Y-%m-%d %H:%M}")
     else:
         remarks.append(f"{name} is not stored: code or data changed while it was measured.")
 

@@ -1,41 +1,99 @@
-"""Captures as people bring them, through the four commands with their defaults."""
-
-import json
+"""Measure pose estimation on real captures, and the four commands with their defaults."""
 
 import numpy as np
-from PIL import ExifTags, Image
-from scipy.spatial.distance import pdist
 
-from tests.benchmarks.figures import Figure
-from tests.benchmarks.measuring import nvs
-
-_EARTH_RADIUS = 6_371_000
+from tests.benchmarks import scoring
+from tests.benchmarks.figures import Figure, no_slower
+from tests.benchmarks.measuring import nvs, peak, work
 
 
-def own_capture(bench, folder, *, source, least_posed, gps=False):
-    common = ("-p", folder / "project", "--device", bench.device)
-    processed = nvs("process", bench.data / source, "-p", folder / "project")
-    later = [nvs(*command, *common) for command in (["train"], ["render", "--path", "orbit"], ["export-mesh"])]
-    posed, given = processed.result["views"], processed.result["views"] + len(processed.result["left_out"])
-    figures = [Figure("posed, %", 100 * posed / given, at_least=least_posed, note=f"{posed} of {given}")]
-    if gps:
-        figures.append(Figure("spacing against GPS, % off", _spacing_error(folder, bench.data / source), at_most=5))
+def poses(bench, folder, *, source, check, min_posed=None, repeats=3):
+    """Report the worst of several runs, since COLMAP's result varies.
+
+    `check(poses, data)` returns figures with upper limits. By default, as many photos must be posed as by the baseline.
+    """
+
+    def process(version, repeat):
+        project = version.folder(folder) / f"project-{repeat}"
+        done = version.nvs("process", bench.data / source, "-p", project)
+        return done, check(scoring.read_poses(project / "transforms.json"), bench.data)
+
+    (runs, checks), (old_runs, old_checks) = (zip(*each, strict=True) for each in bench.interleave(process, repeats))
+    posed, old_posed = (min(run.result["views"] for run in each) for each in (runs, old_runs))
+    figures = [Figure("photos posed", posed, at_least=min_posed or old_posed, note=f"baseline {old_posed}")]
+    for index, first in enumerate(checks[0]):
+        worst, old_worst = (float(np.max([run[index].value for run in each])) for each in (checks, old_checks))
+        figures.append(Figure(first.name, worst, at_most=first.at_most, note=f"baseline {old_worst:.3g}"))
+    return [*figures, no_slower("nvs process, s", runs, old_runs), Figure("peak memory, GB", peak(*runs))]
+
+
+def against_truth(poses, data, *, truth, max_error):
+    positions, rotations = scoring.pose_errors(poses, scoring.read_poses(data / truth))
     return [
-        *figures,
-        Figure("nvs process, s", processed.seconds),
-        Figure("all four commands, s", sum(each.seconds for each in (processed, *later))),
-        Figure("PSNR on the training photos, dB", later[0].result["training_psnr"]),
+        Figure("median position error, %", np.median(positions), at_most=max_error),
+        Figure("median rotation error, degrees", np.median(rotations)),
     ]
 
 
-def _spacing_error(folder, photos):
-    """The median, over all pairs of cameras."""
-    ours, theirs = [], []
-    for frame in json.loads((folder / "project/transforms.json").read_text())["frames"]:
-        with Image.open(photos / frame["file_path"].removeprefix("images/")) as image:
-            tags = image.getexif().get_ifd(ExifTags.IFD.GPSInfo)
-        north, east = (np.radians(np.array(tags[key], float) @ (1, 1 / 60, 1 / 3600)) for key in (2, 4))
-        direction = np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)
-        ours.append(np.array(frame["transform_matrix"])[:3, 3])
-        theirs.append((_EARTH_RADIUS + float(tags[6])) * np.array(direction))
-    return 100 * float(np.median(np.abs(pdist(ours) / pdist(theirs) - 1)))
+def against_gps(poses, data):
+    distances = scoring.gps_distances(poses, scoring.read_gps(data / "lund"))
+    return [Figure("largest distance from a GPS fix, m", distances.max(), at_most=20)]
+
+
+def against_roll(poses, data):
+    return [Figure("largest roll, degrees", scoring.rolls(poses).max(), at_most=30)]
+
+
+def against_jumps(poses, data):
+    return [Figure("largest jump between frames, orbit radii", scoring.jumps(poses).max(), at_most=0.5)]
+
+
+def _four_commands(bench, project, source, nvs, **environment):
+    later = {"train": (), "render": ("--path", "orbit"), "export-mesh": ()}
+    commands = {"process": (bench.data / source,)} | {name: (*later[name], "--device", bench.device) for name in later}
+    return {name: nvs(name, *arguments, "-p", project, **environment) for name, arguments in commands.items()}
+
+
+def main_job(bench, folder):
+    """Each version starts with an empty kernel cache, so that compiling counts."""
+
+    def run(version, _):
+        cache = version.folder(folder) / "kernels"
+        return _four_commands(bench, version.project(folder), "fox/images", version.nvs, NVS_CACHE_DIR=cache)
+
+    (new,), (old,) = bench.interleave(run)
+    return [
+        no_slower("wall time, s", *([sum(each.seconds for each in job.values())] for job in (new, old))),
+        *(Figure(f"nvs {name}, s", new[name].seconds, note=f"baseline {old[name].seconds:.0f}") for name in new),
+        Figure("PSNR on the training photos, dB", new["train"].result["training_psnr"], note=work(new["train"])),
+        Figure("peak memory, GB", peak(*new.values())),
+    ]
+
+
+def demo(bench, folder):
+    def run(version, _):
+        cache = version.folder(folder) / "kernels"
+        return version.nvs("demo", "-p", version.project(folder), "--device", bench.device, NVS_CACHE_DIR=cache)
+
+    new, old = bench.interleave(run)
+    return [
+        no_slower("wall time with compiling, s", new, old),
+        Figure("held-out PSNR, dB", new[0].result["psnr"], note=f"baseline {old[0].result['psnr']:.2f}"),
+        Figure("peak memory, GB", new[0].peak_gb),
+    ]
+
+
+def own_capture(bench, folder, *, source, min_posed, gps=False):
+    done = _four_commands(bench, folder / "project", source, nvs)
+    posed = done["process"].result["views"]
+    given = posed + len(done["process"].result["left_out"])
+    figures = [Figure("posed, %", 100 * posed / given, at_least=min_posed, note=f"{posed} of {given}")]
+    if gps:
+        cameras, fixes = scoring.read_poses(folder / "project/transforms.json"), scoring.read_gps(bench.data / source)
+        figures.append(Figure("spacing against GPS, % off", scoring.gps_spacing_error(cameras, fixes), at_most=5))
+    return [
+        *figures,
+        Figure("nvs process, s", done["process"].seconds),
+        Figure("all four commands, s", sum(each.seconds for each in done.values())),
+        Figure("PSNR on the training photos, dB", done["train"].result["training_psnr"]),
+    ]

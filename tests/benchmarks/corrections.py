@@ -1,10 +1,8 @@
 """How much of a known disturbance of the demo scene's photos a run undoes."""
 
-from nvs.project.directory import open_project
-from nvs.project.runs import open_run
 from nvs.synthetic.still_life import PHOTO_COUNT, PHOTO_SIZE
 from tests.benchmarks.figures import Figure
-from tests.benchmarks.measuring import nvs
+from tests.benchmarks.training import Experiment
 from tests.support.disturbed import HOLDOUT, pose_errors, write_disturbed_source
 
 _SECONDS = {"splat": 30, "field": 120}
@@ -12,8 +10,7 @@ _SECONDS = {"splat": 30, "field": 120}
 
 def disturbed_poses(bench, folder, *, method):
     exact = write_disturbed_source(folder / "source", PHOTO_COUNT, PHOTO_SIZE, degrees=1.0)
-    scores = _train(bench, folder, method, "--refine-poses")
-    run = open_run(open_project(folder / "project"))
+    scores, run = _train(bench, folder, method, "--refine-poses")
     given = [view for view in run.project.views if view.name not in run.config.held_out]
     before, after = pose_errors(given, exact), pose_errors(run.training_views, exact)
     return [
@@ -31,8 +28,8 @@ def disturbed_poses(bench, folder, *, method):
 def disturbed_exposures(bench, folder, *, method):
     write_disturbed_source(folder / "even/source", PHOTO_COUNT, PHOTO_SIZE)
     write_disturbed_source(folder / "source", PHOTO_COUNT, PHOTO_SIZE, stops=0.5)
-    undisturbed = _train(bench, folder / "even", method, "--no-appearance")["psnr"]
-    scores = _train(bench, folder, method, "--appearance")
+    undisturbed = _train(bench, folder / "even", method, "--no-appearance")[0]["psnr"]
+    scores, _ = _train(bench, folder, method, "--appearance")
     return [
         Figure("held-out PSNR, dB", scores["psnr"], at_least=undisturbed - 1),
         Figure("with the view fitted, dB", scores["fitted"]["psnr"]),
@@ -41,8 +38,7 @@ def disturbed_exposures(bench, folder, *, method):
 
 
 def _train(bench, folder, method, option):
-    """From folder/source, in folder/project. Returns the scores."""
-    seconds, common = bench.yardstick.scaled(_SECONDS[method]), ("-p", folder / "project", "--device", bench.device)
-    nvs("process", folder / "source", "-p", folder / "project")
-    nvs("train", "--method", method, option, "--holdout", HOLDOUT, "--time", f"{seconds:.0f}s", *common)
-    return nvs("eval", *common).result
+    """Train on folder/source, and return the scores and the run."""
+    experiment = Experiment(bench, folder, folder / "source")
+    experiment.train(method, option, "--holdout", HOLDOUT, "--time", f"{_SECONDS[method]}s")
+    return experiment.score(), experiment.run

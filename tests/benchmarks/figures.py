@@ -1,6 +1,9 @@
 """A measured figure with its target, and the table of them."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+
+_PSNR_MARGIN = 0.25  # dB; two runs with the same time budget do not take the same number of steps
 
 
 @dataclass(frozen=True)
@@ -19,13 +22,28 @@ class Figure:
 
     @property
     def verdict(self):
-        if self.value is None:
-            return "not measured"
+        if self.value is None or not math.isfinite(self.value):
+            return "NOT MEASURED"
         if not self.target:
             return ""
         high_enough = self.at_least is None or self.value >= self.at_least
         low_enough = self.at_most is None or self.value <= self.at_most
         return "met" if high_enough and low_enough else "MISSED"
+
+    @property
+    def failed(self):
+        return self.verdict not in ("", "met")
+
+
+def no_slower(name, runs, baseline_runs, margin=1.1):
+    """Compare the fastest runs, given as measurements or seconds, because other jobs only ever add time."""
+    new, old = (min(getattr(run, "seconds", run) for run in each) for each in (runs, baseline_runs))
+    return Figure(name, new, at_most=margin * old, note=f"{new / old:.3f} times the baseline's {_number(old)}")
+
+
+def no_worse(psnr, baseline_psnr):
+    """Give a PSNR figure the target of matching the baseline's."""
+    return replace(psnr, at_least=baseline_psnr.value - _PSNR_MARGIN)
 
 
 def table(rows):

@@ -1,11 +1,10 @@
-"""What shows `warp` and `mpi`."""
+"""Measure the image-based methods, `warp` and `mpi`."""
 
 from statistics import fmean
 
-import numpy as np
-
 from tests.benchmarks.figures import Figure
-from tests.benchmarks.special_cases import Contest
+from tests.benchmarks.scoring import psnr
+from tests.benchmarks.training import Experiment, compare
 from tests.support.exact_warp import warp_against_cross_fade
 
 
@@ -19,13 +18,13 @@ def warp_cards(bench, folder):
 
 def warp_fern(bench, folder):
     """Holes count, in the model's background colour."""
-    contest = Contest(bench, folder, None, bench.data / "fern")
-    contest.train("warp", "--holdout", 8)
-    scores, run = contest.score(), contest.run
+    experiment = Experiment(bench, folder, bench.data / "fern")
+    experiment.train("warp", "--holdout", 8)
+    scores, run = experiment.score(), experiment.run
 
     def by_the_best_photo(view):
         photo = view.read_picture() / 255
-        return max(-10 * np.log10(np.mean((each.read_picture() / 255 - photo) ** 2)) for each in run.training_views)
+        return max(psnr(each.read_picture() / 255, photo) for each in run.training_views)
 
     nearest = fmean(map(by_the_best_photo, run.held_out_views))
     return [
@@ -35,6 +34,4 @@ def warp_fern(bench, folder):
 
 
 def mpi_fern(bench, folder):
-    contest = Contest(bench, folder, 120, bench.data / "fern")
-    note = contest.train("mpi", "--holdout", 8)
-    return [Figure("mpi, dB", contest.score()["psnr"], at_least=22, note=note)]
+    return compare(bench, folder, bench.data / "fern", "mpi", 120, "--holdout", 8)[0]

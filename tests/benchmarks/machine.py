@@ -1,76 +1,52 @@
-"""Starting up, drawing, and how the kernels use the hardware."""
+"""Measure start-up, rendering speed, and how well the kernels use the hardware."""
 
 import json
 import shutil
-import time
-import timeit
+from pathlib import Path
 
-from tests.benchmarks.figures import Figure
-from tests.benchmarks.measuring import module, nvs
+from tests.benchmarks.figures import Figure, no_slower
+from tests.benchmarks.measuring import module
 from tests.benchmarks.training import profile_of
 from tests.benchmarks.viewer import topped_up
 
-_REPEATS = 3  # the best counts: other jobs on the machine only ever add time
+_REPEATS = 3
 _AVX2 = "+avx,+avx2,+fma,+bmi,+bmi2,+lzcnt,+popcnt,+f16c,+sse4.2"
 
 
+def _one_step(bench, folder, row, method, cold=False):
+    """Time `nvs train --steps 1` in both versions. A `cold` run has an empty kernel cache."""
+
+    def train(version, repeat):
+        own = version.folder(folder) / f"{method}-{repeat}"
+        project = shutil.copytree(version.project(folder.with_name(row)), own / "project")
+        options = "--method", method, "--steps", 1, "-p", project, "--device", bench.device
+        return version.nvs("train", *options, **({"NVS_CACHE_DIR": own / "kernels"} if cold else {}))
+
+    return bench.interleave(train, _REPEATS)
+
+
 def starting(bench, folder, *, row):
-    project = shutil.copytree(folder.with_name(row) / "project", folder / "project")
-
-    def first_step():
-        began = time.time()
-        return (
-            float(module("tests.benchmarks.first_step", "train", "-p", project, "--device", bench.device).output)
-            - began
-        )
-
-    limit = bench.yardstick.scaled
-    return [Figure("to the end of the first step, s", min(first_step() for _ in range(_REPEATS)), at_most=limit(5))]
+    return [no_slower("nvs train --steps 1, s", *_one_step(bench, folder, row, "splat"))]
 
 
 def compiling(bench, folder, *, row):
-    project, limit = shutil.copytree(folder.with_name(row) / "project", folder / "project"), bench.yardstick.scaled
-    figures = [
-        Figure("nvs --help, s", min(module("nvs_cli", "--help").seconds for _ in range(_REPEATS)), at_most=limit(0.3))
+    helps = bench.interleave(lambda version, _: version.python("-m", "nvs_cli", "--help"), 10)
+    first_uses = {method: _one_step(bench, folder, row, method, cold=True) for method in ("splat", "field")}
+    return [
+        no_slower("nvs --help, s", *helps),
+        *(no_slower(f"a first use of {method}, s", *runs) for method, runs in first_uses.items()),
     ]
-    for method in ("splat", "field"):
-        done = nvs(
-            "train",
-            "--method",
-            method,
-            "--steps",
-            1,
-            "-p",
-            project,
-            "--device",
-            bench.device,
-            kernel_cache=folder / method,
-        )
-        figures.append(
-            Figure(f"a first use of {method}, s", done.seconds, at_most=limit(90), note="compiling, and one step")
-        )
-    return figures
 
 
 def rendering(bench, folder, *, row):
-    import nvs
-
-    project = folder.with_name(row) / "project"
-    scene = nvs.load(topped_up(project, folder / "scene.ply"), device=bench.device)
-    cameras = [camera.scaled(1280 / camera.width) for camera in scene.cameras.values()][:60]
-    cameras = [camera.cut((0, (camera.height - 720) // 2, 1280, (camera.height + 720) // 2)) for camera in cameras]
-
-    def lap():
-        for camera in cameras:
-            scene.render(camera)
-
-    seconds = min(timeit.repeat(lap, repeat=_REPEATS, number=1))
-    rate, note = len(cameras) / seconds, f"250,000 splats, {len(cameras)} views"
-    return [Figure("frames a second at 1280x720", rate, at_least=1 / bench.yardstick.scaled(1 / 15), note=note)]
+    file = topped_up(folder.with_name(row) / "project", folder / "scene.ply")
+    command = Path(__file__).with_name("frame_time.py"), file, bench.device
+    times = bench.interleave(lambda version, _: float(version.python(*command).output), _REPEATS)
+    return [no_slower("a frame of 250,000 splats at 1280x720, s", *times)]
 
 
 def _best_steps(folder, row, *environments):
-    """For each environment, its fastest profile. They take turns, so that drift spoils all alike."""
+    """Return the fastest profile for each environment. The runs are interleaved, so that drift affects all alike."""
     rounds = [[profile_of(folder, row, **each) for each in environments] for _ in range(_REPEATS)]
     return [min(runs, key=lambda run: run.result["seconds"]) for runs in zip(*rounds, strict=True)]
 

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import numpy as np
 
 from tests.benchmarks.figures import Figure
-from tests.benchmarks.measuring import measure, module
-from tests.benchmarks.splat_files import psnr
+from tests.benchmarks.measuring import BenchError, measure, module
+from tests.benchmarks.scoring import psnr
 
 _OPENSPLAT_STEPS = 500, 2000
 _GSPLAT_STEPS = 2000, 7000
@@ -41,7 +41,9 @@ def peers(bench, folder, *, row):
         file = folder / f"gsplat-{steps}.ply"
         done = module("tests.benchmarks.with_gsplat", run.project.root, steps, bench.device, file)
         figures.append(scored("gsplat", steps, float(done.output.split()[-1]), done, file))
-    return figures or [Figure("a peer's PSNR", None, note="give OPENSPLAT=, or install gsplat and give DEVICE=cuda")]
+    if not figures:
+        raise BenchError("it needs a peer: give OPENSPLAT=, or install gsplat and give DEVICE=cuda")
+    return figures
 
 
 def _training_photos(run, folder):

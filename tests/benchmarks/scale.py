@@ -2,8 +2,11 @@
 
 import json
 
+import numpy as np
+
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.measuring import module, nvs, work
+from tests.benchmarks.scoring import pose_errors, read_poses
 from tests.support import ranks
 
 _SPLATS = 200_000, 2_000_000
@@ -20,12 +23,12 @@ def many_photos(bench, folder):
     for count in (100, 1000):
         source, project = _flight(folder, count, 720), folder / f"project-{count}"
         processed = nvs("process", source / "images", "-p", project)
-        score = bench.scorer.score("poses", project / "transforms.json", source / "transforms.json")
+        errors, _ = pose_errors(read_poses(project / "transforms.json"), read_poses(source / "transforms.json"))
         seconds.append(processed.seconds)
         figures += [
             Figure(f"{count} photos: posed, %", 100 * processed.result["views"] / count, at_least=98),
-            Figure("  median position error, %", score.get("median_position_pct")),
-            Figure("  worst position error, %", score.get("worst_position_pct"), at_most=1),
+            Figure("  median position error, %", np.median(errors)),
+            Figure("  worst position error, %", errors.max(), at_most=1),
             Figure("  wall time, s", processed.seconds),
             Figure("  peak memory, GB", processed.peak_gb),
         ]

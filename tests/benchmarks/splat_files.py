@@ -5,14 +5,13 @@ It needs Node.js and Chromium. NVS_NODE_MODULES names a folder with the packages
 
 import json
 import os
-import shutil
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from tests.benchmarks.figures import Figure
-from tests.benchmarks.measuring import CHECKOUT, BenchError, measure
+from tests.benchmarks.measuring import CHECKOUT, BenchError, measure, program
+from tests.benchmarks.scoring import psnr, read_image
 
 _PACKAGES = (
     "@playcanvas/splat-transform@2.7.1",
@@ -21,7 +20,7 @@ _PACKAGES = (
     "playwright-core@1.66.1",
     "gltf-validator@2.0.0-dev.3.10",
 )
-_LEAST_PSNR = {"ply": 45, "spz": 35, "splat": None}
+_MIN_PSNR = {"ply": 45, "spz": 35, "splat": None}
 _AS_MOST_VIEWERS = {"preBlurAmount": 0.3, "blurAmount": 0, "sortRadial": False}  # Spark's default is to anti-alias
 
 
@@ -30,13 +29,13 @@ def splat_files(bench, folder, *, row):
     from nvs.formats.splats.files import read_splats
 
     project, modules = folder.with_name(row) / "project", node_modules()
-    files = {kind: folder / f"scene.{kind}" for kind in (*_LEAST_PSNR, "html")}
+    files = {kind: folder / f"scene.{kind}" for kind in (*_MIN_PSNR, "html")}
     exported = {kind: nvs.export_splats(project=project, output=file) for kind, file in files.items()}
     plain = nvs.export_splats(project=project, output=folder / "plain.ply", bake=False).output
     model, setting = nvs.load(project=project, device=bench.device), read_splats(files["ply"])[1].setting
 
     figures, cameras = [], list(model.cameras.values())[::8]
-    for kind, least in _LEAST_PSNR.items():
+    for kind, least in _MIN_PSNR.items():
         again = nvs.load(files[kind], device=bench.device)
         pairs = (
             [each.render(camera, background=setting.background).rgb for each in (model, again)] for camera in cameras
@@ -63,7 +62,7 @@ def splat_files(bench, folder, *, row):
     truth = model.render(camera).rgb
     for (name, (_, _, least)), picture in zip(shots.items(), pictures, strict=True):
         figures.append(Figure(f"{name}, dB", psnr(picture, truth), at_least=least))
-    dragged = read_picture(folder / f"shot-{len(shots) - 1}-dragged.png")
+    dragged = read_image(folder / f"shot-{len(shots) - 1}-dragged.png")
     return [*figures, Figure("  against itself after a drag, dB", psnr(dragged, pictures[-1]), at_most=25)]
 
 
@@ -82,7 +81,7 @@ def screenshots(folder, modules, camera, background, shots):
     done = measure([program("node"), Path(__file__).with_name("browser.mjs"), folder / "job.json"])
     if problems := done.result["problems"]:
         raise BenchError(f"in the browser: {'; '.join(problems)}")
-    return [read_picture(shot["picture"]) for shot in listed]
+    return [read_image(shot["picture"]) for shot in listed]
 
 
 def node_modules():
@@ -91,17 +90,3 @@ def node_modules():
     folder = CHECKOUT / ".bench/node"
     measure([program("npm"), "install", "--prefix", folder, "--ignore-scripts", "--no-audit", *_PACKAGES])
     return folder / "node_modules"
-
-
-def program(name):
-    if (found := shutil.which(name)) is None:
-        raise BenchError(f"{name} is not on the PATH")
-    return found
-
-
-def read_picture(path):
-    return np.array(Image.open(path).convert("RGB")) / 255
-
-
-def psnr(a, b):
-    return float(-10 * np.log10(max(np.mean((a - b) ** 2), 1e-10)))

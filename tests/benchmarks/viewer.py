@@ -14,8 +14,9 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from tests.benchmarks.figures import Figure
-from tests.benchmarks.measuring import BenchError, measure, nvs
-from tests.benchmarks.splat_files import node_modules, program, psnr, read_picture
+from tests.benchmarks.measuring import BenchError, measure, nvs, program
+from tests.benchmarks.scoring import psnr, read_image
+from tests.benchmarks.splat_files import node_modules
 
 _SPLATS = 250_000
 _WINDOW = (1280, 720)
@@ -81,7 +82,7 @@ def in_chromium(bench, folder, *, row):
         (folder / "job.json").write_text(json.dumps(job, default=os.fspath))
         done = measure([program("node"), Path(__file__).with_name("viewer.mjs"), folder / "job.json"])
 
-    shown, scene = read_picture(folder / "scene.png"), api.load(project=project, device=bench.device)
+    shown, scene = read_image(folder / "scene.png"), api.load(project=project, device=bench.device)
     camera = read_camera_path(project / "paths/path-1.json").frames[0].camera(*shown.shape[1::-1])
     raised = (camera.project(centre)[0] - camera.project(read_crop(opened).centre)[0])[1]
     problems = done.result["problems"]
