@@ -52,7 +52,7 @@ def run(
     lens: str | None = None,
     up: str | None = None,
     frames: int | None = None,
-    exclude: Sequence[str] = (),
+    exclude: Sequence[str] | None = None,
     gps: bool = False,
     force: bool = False,
     time: str | float | None = None,
@@ -71,7 +71,7 @@ def run(
     budget = check_training(time, steps, holdout, device)
     root, skipped = locate_project(project), []
     options: dict[str, Any] = {"max_size": max_size, "masks": masks, "object_masks": object_masks}
-    options |= {"lens": lens, "up": up, "frames": frames, "exclude": exclude}
+    options |= {"lens": lens, "up": up, "frames": frames, "exclude": exclude or ()}
     if not is_processed(source, project=root, **options):
         check_destination(root, force=force)  # with `gps`, `process` would take a project of other pictures as it is
         process(source, project=root, gps=gps, force=force, **options)

@@ -46,7 +46,7 @@ def run(
             lens=lens,
             up=up,
             frames=frames,
-            exclude=exclude or (),
+            exclude=exclude,
             gps=gps,
             force=force,
             time=time,
