@@ -23,10 +23,11 @@ from nvs.errors import NvsError
 from nvs.formats.files import resolved, write_json
 from nvs.formats.pictures import decoding_photos
 from nvs.project.directory import Project, locate_project, open_project
-from nvs.project.layout import MANIFEST, OVERVIEW, PROCESS_FILES, PROCESS_FOLDERS, REPORT
+from nvs.project.layout import MANIFEST, OVERVIEW, PROCESS_FILES, PROCESS_FOLDERS, REPORT, read_manifest
 from nvs.project.writing import check_destination, drafting
 
 SMALLEST_SIZE, LARGEST_SIZE = 16, 8192
+_SCRATCH_FORMAT = 2  # rises when the stages that an interrupted `process` left can no longer be trusted
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ def process(
     mask_folders = _paths(masks, object_masks)
     try:
         with decoding_photos():
-            if gps and not force and (root / MANIFEST).is_file():
+            if gps and not force and (manifest := read_manifest(root)) and not manifest.get("unfinished"):
                 capture = _add_place(open_project(root), source, mask_folders, options, exclude)
             else:
                 capture = _make(root, source, mask_folders, options, exclude, gps=gps, force=force)
@@ -187,7 +188,7 @@ def _make(
     if gps and not (options.poses and capture.kind == "photos" and any(shot.info.gps for shot in capture.shots)):
         raise NvsError("--gps needs photos with GPS positions, whose poses are estimated. Leave it out.")
     frame_size = max(options.max_size, LARGEST_SEARCH) if capture.videos else 0
-    work = _digest([__version__, origin["digest"], options.lens, options.frames, frame_size], 16)
+    work = _digest([__version__, _SCRATCH_FORMAT, origin["digest"], options.lens, options.frames, frame_size], 16)
     with drafting(root, work, force=force) as draft:
         if capture.videos:
             add_frames(capture, draft.scratch, options.frames, frame_size)

@@ -16,7 +16,7 @@ from nvs.capture.shots import Capture, Shot
 from nvs.capture.sources import require_shots
 from nvs.capture.triangulation import triangulate, views_to_triangulate
 from nvs.capture.undistort import stems_by_shot, write_views
-from nvs.capture.verification import Verifier, corrected
+from nvs.capture.verification import Verifier
 from nvs.formats.colmap import ModelImage, SparseModel, write_model
 from nvs.formats.files import replacing
 from nvs.formats.names import natural_order
@@ -119,7 +119,7 @@ def _write_verified(
         verifier = Verifier(capture, [each.shot for each in written], views, features)
         if corrections < _MOST_CORRECTIONS and (correction := verifier.correction()):
             progress.note(f"Corrected the source's cameras, which contradicted its pictures: {correction}.")
-            capture.shots, corrections = [corrected(shot, correction) for shot in capture.shots], corrections + 1
+            capture.shots, corrections = [correction.applied(shot) for shot in capture.shots], corrections + 1
             continue
         verdict = verifier.verdict()
         if not verdict.points_fit:

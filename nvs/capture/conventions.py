@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from nvs.capture.correspondences import Correspondences
+from nvs.capture.shots import Shot
 from nvs.geometry.poses import invert_rigid, rigid
 
 _OPENCV = np.diag([1.0, -1, -1, 1])
@@ -38,6 +39,11 @@ class Correction:
 
     def poses(self, poses: np.ndarray) -> np.ndarray:
         return _READINGS[self.reading](poses @ self.file_axes) @ self.file_axes @ self.axes
+
+    def applied(self, shot: Shot) -> Shot:
+        assert shot.lens is not None and shot.pose is not None
+        lens = replace(shot.lens, fx=shot.lens.fx * self.zoom, fy=shot.lens.fy * self.zoom)
+        return replace(shot, lens=lens, pose=self.poses(shot.pose))
 
     def __str__(self) -> str:
         mistakes = [self.reading] if self.reading else []

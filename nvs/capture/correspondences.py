@@ -12,7 +12,8 @@ from nvs.geometry.epipolar import epipolar_errors, unit
 from nvs.geometry.selection import evenly
 
 _PARTNERS = 3  # look-alikes of each view, besides its neighbours by name
-_MOST_OF_A_PAIR = 200
+_MOST_OF_A_PAIR, _MOST_IN_ALL = 200, 4_000_000  # matches, at 64 bytes each
+_BLOCK = 100_000  # matches that are measured at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +27,7 @@ class Correspondences:
     def __len__(self) -> int:
         return len(self.views)
 
-    def __getitem__(self, chosen: np.ndarray) -> "Correspondences":
+    def __getitem__(self, chosen: np.ndarray | slice) -> "Correspondences":
         return Correspondences(self.views[chosen], self.offsets[chosen], self.focals[chosen])
 
     def __add__(self, other: "Correspondences") -> "Correspondences":
@@ -46,6 +47,8 @@ class Correspondences:
 
     def errors(self, poses: np.ndarray) -> np.ndarray:
         """How far [M] each match lies from where `poses` [N, 4, 4] allow."""
+        if len(self) > _BLOCK:
+            return np.concatenate([self[start : start + _BLOCK].errors(poses) for start in range(0, len(self), _BLOCK)])
         rays, centres = self.rays(poses), poses[self.views, :3, 3]
         lengths = np.hypot(self.focals, np.linalg.norm(self.offsets, axis=-1)).mean(1)  # of a radian, at that pixel
         return epipolar_errors(rays[:, 0], rays[:, 1], centres[:, 1] - centres[:, 0]) * lengths
@@ -59,10 +62,11 @@ def likely_pairs(features: Sequence[Features], shots: np.ndarray) -> list[tuple[
 
 def correspond(features: Sequence[Features], pairs: Sequence[tuple[int, int]]) -> Correspondences:
     views, offsets, focals = [np.empty((0, 2), int)], [np.empty((0, 2, 2))], [np.empty((0, 2))]
+    most = min(_MOST_OF_A_PAIR, _MOST_IN_ALL // max(len(pairs), 1))
     for pair in progress.track("Checking the cameras", pairs):
         both = [features[index] for index in pair]
         matches = match_freely(*both)
-        matches = matches[np.array(evenly(len(matches), _MOST_OF_A_PAIR), int)]
+        matches = matches[np.array(evenly(len(matches), most), int)]
         cameras = [each.camera for each in both]
         lengths = np.array([each.fx / max(each.width, each.height) for each in cameras])
         planes = [

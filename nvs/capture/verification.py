@@ -5,12 +5,13 @@ cameras give. Errors are in long sides of the picture, so 0.01 is about half a d
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from nvs import progress
+from nvs.capture.calibration import LensCorrection, fit_lens
 from nvs.capture.conventions import Correction, find_correction
 from nvs.capture.correspondences import correspond, likely_pairs
 from nvs.capture.features import Features
@@ -18,6 +19,7 @@ from nvs.capture.report import CameraFigures
 from nvs.capture.shots import Capture, Shot
 from nvs.capture.triangulation import intersect
 from nvs.errors import NvsError
+from nvs.geometry.view_graph import detached_groups
 from nvs.project.views import View
 
 _NOISE = 0.25  # pixels of the picture that was searched: the median error of right cameras
@@ -50,7 +52,7 @@ class Verifier:
         self._matches = correspond(features, self._tried)
         self._noise = _NOISE / float(np.median([max(each.camera.width, each.camera.height) for each in features]))
 
-    def correction(self) -> Correction | None:
+    def correction(self) -> Correction | LensCorrection | None:
         """The dataset's own test and validation views have no say in it."""
         training = np.array([view.split in (None, "train") for view in self._views])
         matches = self._matches[training[self._matches.views].all(1)]
@@ -59,9 +61,12 @@ class Verifier:
         poses = np.stack([shot.pose for shot in self._shots if shot.pose is not None])
         faces, zooms = np.linalg.solve(poses, self._poses), not any(shot.is_panorama for shot in self._shots)
         found = find_correction(matches, poses, faces, self._noise, opencv=self._capture.kind == "colmap", zooms=zooms)
-        if found is None or np.median(matches.zoomed(found.zoom).errors(found.poses(poses) @ faces)) > _MISPLACED:
+        if found and np.median(matches.zoomed(found.zoom).errors(found.poses(poses) @ faces)) < _MISPLACED:
+            return found
+        lens, *others = {shot.lens for shot in self._shots}
+        if lens is None or lens.is_panorama or others:
             return None
-        return found
+        return fit_lens(lens, matches, poses, faces, self._noise)
 
     def verdict(self) -> Verdict:
         """Raises NvsError if the cameras as a whole contradict the pictures."""
@@ -75,7 +80,7 @@ class Verifier:
         if is_still and is_matched and usual > _HOPELESS and np.mean(errors < 2 * tight) < _FEWEST_FITTING:
             raise NvsError(
                 f"The source's cameras do not belong to its pictures: matched features lie {usual:.0%} of the picture "
-                "from where they allow, and no other axes, inverse or focal length explains that. They may be listed "
+                "from where they allow, and no other axes, inverse or lens explains that. They may be listed "
                 f"in another order, or come from other pictures. {_REMEDY}"
             )
         limit = max(_MISPLACED, _TIMES_THE_USUAL * min(usual, 3 * float(np.quantile(errors, 0.25))))
@@ -91,18 +96,27 @@ class Verifier:
 
     def _misplaced(self, limit: float) -> list[str]:
         """A look-alike contradicts a right camera too, so a suspect is also matched with the cameras nearest to it."""
-        suspects = np.flatnonzero(np.isin(self._owners, self._contradicted(limit)))
+        suspects = np.flatnonzero(np.isin(self._owners, self._contradicted(limit) + self._displaced(limit)))
         pairs = {(min(view, other), max(view, other)) for view in suspects.tolist() for other in self._nearest(view)}
         if untried := sorted(pairs - set(self._tried)):
             self._matches += correspond(self._features, untried)
-        return self._names[self._contradicted(limit)].tolist()
+        return self._names[self._displaced(limit) or self._contradicted(limit)].tolist()
 
-    def _contradicted(self, limit: float) -> list[int]:
-        """The shots whose best pairs contradict them. The worst is taken first, which clears its partners."""
+    def _pairs(self, limit: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The pairs of shots [P, 2] that match, their matches [P], and whether [P] most are within `limit`."""
         pairs, pair_of, counts = np.unique(
             self._owners[self._matches.views], axis=0, return_inverse=True, return_counts=True
         )
-        fits = 2 * np.bincount(pair_of.ravel(), self._matches.errors(self._poses) < limit) >= counts
+        return pairs, counts, 2 * np.bincount(pair_of.ravel(), self._matches.errors(self._poses) < limit) >= counts
+
+    def _displaced(self, limit: float) -> list[int]:
+        """The shots of groups that fit together but not with the rest, as when tracking was lost and begun again."""
+        pairs, counts, fits = self._pairs(limit)
+        return detached_groups(pairs, counts, self._pairs(limit / 3)[2], ~fits & (counts >= _FEWEST_MATCHES))
+
+    def _contradicted(self, limit: float) -> list[int]:
+        """The shots whose best pairs contradict them. The worst is taken first, which clears its partners."""
+        pairs, counts, fits = self._pairs(limit)
         found: list[int] = []
         while True:
             left = ~np.isin(pairs, found).any(1)
@@ -148,9 +162,3 @@ class Verifier:
         covered = KDTree(given).query(found)[0] < slack
         distances, nearest = KDTree(found).query(given)
         return bool(max(covered.mean(), np.mean(distances < slack[nearest])) > _FEWEST_NEAR)
-
-
-def corrected(shot: Shot, correction: Correction) -> Shot:
-    assert shot.lens is not None and shot.pose is not None
-    lens = replace(shot.lens, fx=shot.lens.fx * correction.zoom, fy=shot.lens.fy * correction.zoom)
-    return replace(shot, lens=lens, pose=correction.poses(shot.pose))

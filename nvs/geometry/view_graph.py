@@ -29,6 +29,26 @@ def displaced_blocks(pairs: np.ndarray, in_tree: np.ndarray, matches: np.ndarray
     return set(np.flatnonzero(displaced[groups]).tolist())
 
 
+def detached_groups(pairs: np.ndarray, matches: np.ndarray, fits: np.ndarray, contradicts: np.ndarray) -> list[int]:
+    """The images of groups whose best pairs with the largest group contradict the cameras.
+
+    The `pairs` [P, 2] have `matches` [P], and each `fits` [P], `contradicts` [P] or is in between. This asks more than
+    `displaced_blocks`, for cameras that cannot be placed again: one good pair outweighs any number of look-alikes.
+    """
+    strong = strongest_links(pairs, matches) | (matches > np.median(matches))
+    groups = _components(pairs[strong & fits], pairs.max() + 1)
+    sides, sizes = groups[pairs], np.bincount(groups)
+    found = []
+    for group in np.flatnonzero((sizes > 1) & (np.arange(len(sizes)) != sizes.argmax())):
+        ends = (sides == group).sum(1)
+        against = matches[(ends == 1) & (sides == sizes.argmax()).any(1) & contradicts]
+        # A false match between two parts of a scene is weaker than the pairs within either.
+        support = max(2 * matches[(ends == 1) & fits].max(initial=0), np.median(matches[ends == 2]) / 2)
+        if len(against) > 1 and against.max() > support:
+            found.append(group)
+    return np.flatnonzero(np.isin(groups, found)).tolist()
+
+
 def largest_group(pairs: np.ndarray) -> set[int]:
     """Of the ids that `pairs` [P, 2] connect."""
     groups = _components(pairs, pairs.max(initial=0) + 1)

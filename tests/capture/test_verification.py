@@ -8,10 +8,14 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from nvs.api.process import process
+from nvs.capture.calibration import fit_lens
+from nvs.capture.correspondences import Correspondences
 from nvs.errors import NvsError
 from nvs.formats.point_ply import write_points
 from nvs.geometry.epipolar import epipolar_errors, unit
+from nvs.geometry.lens import Lens
 from nvs.geometry.poses import fit_similarity, transform_poses
+from nvs.geometry.view_graph import detached_groups
 from nvs.project.directory import open_project
 from nvs.synthetic.still_life import photo_cameras, still_life
 from tests.capture.datasets import edit_json, save, write_colmap_text
@@ -111,6 +115,52 @@ def test_a_left_handed_frame_is_mirrored_back(imported, original):
         transform_poses(fit_similarity(found[:, :3, 3], POSES[:, :3, 3]), found), POSES, atol=1e-6
     )
     assert "left-handed" in said
+
+
+@pytest.mark.parametrize(
+    "stated, cause",
+    [
+        ({"cx": 96, "cy": 128}, "principal point"),
+        ({"fl_y": 0.75 * FOCAL}, "vertical focal length"),
+        ({"fl_x": FOCAL / 2, "cx": 64, "cy": 48}, "focal lengths and principal point"),
+    ],
+)
+def test_a_wrong_lens_is_fitted_to_the_matches(imported, stated, cause):
+    _, project, said = imported(edit=lambda scene: scene.update(stated))
+    camera = project.views[0].camera
+    np.testing.assert_allclose([camera.fx, camera.fy, camera.cx, camera.cy], [FOCAL, FOCAL, 128, 96], rtol=0.015)
+    np.testing.assert_allclose(source_poses(project), POSES, atol=1e-9)
+    assert cause in said and "--refine-poses" not in said
+
+
+def test_distortion_is_fitted_through_views_that_were_turned_upright():
+    random, true = np.random.default_rng(0), Lens("SIMPLE_RADIAL", 256, 192, FOCAL, FOCAL, 128, 96, (-0.2,))
+    views = np.array([random.choice(9, 2, replace=False) for _ in range(300)])
+    ahead = np.column_stack([random.uniform(-0.4, 0.4, (300, 2)), -np.ones(300)]) * random.uniform(2, 5, (300, 1))
+    points = np.einsum("mij,mj->mi", POSES[views[:, 0], :3, :3], ahead) + POSES[views[:, 0], :3, 3]
+    local = np.einsum("mkji,mkj->mki", POSES[views, :3, :3], points[:, None] - POSES[views, :3, 3]) * (1, -1, -1)
+    plane = local[..., :2] / local[..., 2:]
+    right, down = np.moveaxis(true.pixels(plane) - (128, 96), -1, 0) / 256
+    matches = Correspondences(views, np.stack([down, right], -1), np.full((300, 2), FOCAL / 256))
+    turns = np.tile([[0.0, 1, 0, 0], [-1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]], (9, 1, 1))
+    stated = Lens("PINHOLE", 256, 192, FOCAL, FOCAL, 128, 96)
+    found = fit_lens(stated, matches[np.abs(plane).max((1, 2)) < 0.5], POSES, turns, noise=1e-4)
+    assert "distortion" in str(found) and found.lens.coefficients == pytest.approx((-0.2,), abs=0.005)
+
+
+def test_a_group_of_cameras_in_another_frame_is_left_out(imported):
+    poses, turn = POSES.copy(), np.eye(4)
+    turn[:3, :3] = Rotation.from_euler("x", 25, degrees=True).as_matrix()
+    poses[5:] = turn @ poses[5:]
+    assert list(imported(poses)[0].left_out) == NAMES[5:]
+
+
+def test_look_alikes_detach_no_group_that_a_good_pair_holds():
+    pairs = np.array([[0, 1], [1, 2], [2, 3], [4, 5], [5, 6], [0, 4], [1, 5], [2, 6], [3, 4]])
+    matches, fits = np.array([200, 200, 200, 200, 200, 120, 120, 120, 70]), np.arange(9) < 5
+    assert detached_groups(pairs, matches, fits, ~fits) == [4, 5, 6]
+    fits[8] = True
+    assert detached_groups(pairs, matches, fits, ~fits) == []
 
 
 def test_cameras_in_another_order_are_refused(imported, tmp_path):
