@@ -86,7 +86,7 @@ def process(
     frames: int | None = None,
     poses: bool = True,
     fov: float | None = None,
-    exclude: Sequence[str] = (),
+    exclude: Sequence[str] | None = None,
     gps: bool = False,
     force: bool = False,
 ) -> ProcessResult:
@@ -119,9 +119,9 @@ def process(
     try:
         with decoding_photos():
             if gps and not force and (manifest := read_manifest(root)) and not manifest.get("unfinished"):
-                capture = _add_place(open_project(root), source, mask_folders, options, exclude)
+                capture = _add_place(open_project(root), source, mask_folders, options, exclude or ())
             else:
-                capture = _make(root, source, mask_folders, options, exclude, gps=gps, force=force)
+                capture = _make(root, source, mask_folders, options, exclude or (), gps=gps, force=force)
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
         raise NvsError(
@@ -158,13 +158,13 @@ def is_processed(
     lens: str | None = None,
     up: str | None = None,
     frames: int | None = None,
-    exclude: Sequence[str] = (),
+    exclude: Sequence[str] | None = None,
 ) -> bool:
     """Whether the project is whole, and was made from pictures, poses and masks with this content, by these options."""
     try:
         opened, options = open_project(project), _Options(max_size, lens, up, frames)
         with decoding_photos(), progress.reporting_to(progress.Reporter()):
-            _, origin = _read(Path(source), opened.root, _paths(masks, object_masks), options, exclude)
+            _, origin = _read(Path(source), opened.root, _paths(masks, object_masks), options, exclude or ())
     except (NvsError, OSError):
         return False
     recorded = opened.manifest.get("source")

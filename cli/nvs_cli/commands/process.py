@@ -56,7 +56,7 @@ def process(
             frames=frames,
             poses=poses,
             fov=fov,
-            exclude=exclude or (),
+            exclude=exclude,
             gps=gps,
             force=force,
         )
