@@ -48,7 +48,7 @@ def test_replacing_a_project_leaves_the_old_or_the_new_and_can_be_repeated(tmp_p
         assert sky_error(project)[1] <= 0.51
         counts.append(len(project.views))
         assert snapshot(nvs.process(source, project=folder / "project", force=True).project) == expected
-    assert (counts[0], counts[-1], set(counts)) == (4, 2, {4, 2}) and len(counts) > 20
+    assert counts == sorted(counts, reverse=True) and set(counts) == {4, 2} and len(counts) > 20
 
 
 @pytest.mark.parametrize(("failure", "stride"), [("kill", 4), ("full", 9)])

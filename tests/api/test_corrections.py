@@ -45,7 +45,7 @@ def files_of(result):
 
 @pytest.mark.parametrize("method", ["splat", "field"])
 def test_poses_exposures_and_vignetting_are_found(disturbed, project, method):
-    train(project, method=method, steps=1200, **BOTH)
+    train(project, method=method, steps=1500, **BOTH)
     run = open_run(open_project(project))
     assert pose_errors(run.training_views, disturbed[1]).max() < 0.33
     log_gains = np.array([run.corrections.log_gains[view.name] for view in run.training_views])

@@ -105,7 +105,7 @@ def test_barf_turns_the_cameras_of_a_project_without_poses_towards_the_truth(com
     refuses("splat cannot find them", nvs.train, method="splat", **common)
     refuses("--holdout", nvs.train, holdout=8, **common)
     refuses("--no-refine-poses", nvs.train, refine_poses=False, **common)
-    trained = nvs.train(steps=400, **common)
+    trained = nvs.train(steps=500, **common)
     assert trained.method == "barf" and trained.refine_poses
 
     def matches(cameras, depth):  # where all the others see what the first does
@@ -144,10 +144,10 @@ def test_a_project_without_poses_takes_its_lens_from_the_source_or_the_user(comm
 def test_an_image_based_model_reports_holes_meshes_by_tsdf_and_says_what_it_cannot_do(common, source, tmp_path, method):
     nvs.process(source, project=common["project"])
     with no_default_device():
-        trained = nvs.train(method=method, steps=150, holdout=8, **common)
+        trained = nvs.train(method=method, steps=200, holdout=8, **common)
         scores = nvs.eval(**common)
-    assert trained.finished and trained.steps == {"warp": 0, "mpi": 150}[method]
-    assert scores.psnr > 17 and scores.holes < 0.15
+    assert trained.finished and trained.steps == {"warp": 0, "mpi": 200}[method]
+    assert scores.psnr > 18 and scores.holes < 0.15
     far = invoke("render", "--radius", 3, "--frames", 2, "-o", tmp_path / "far", "-p", common["project"])
     assert float(re.search(r"make up ([\d.]+)%", far.stdout)[1]) > 100 * scores.holes + 10
 
