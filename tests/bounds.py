@@ -23,9 +23,7 @@ TEST_TOOLS = "embreex", "hypothesis", "pytest", "rtree"
 TESTS = {
     "tests/test_end_to_end.py": "pycolmap, torch, numba, llvmlite, numpy, scipy, OpenCV, safetensors, scikit-image",
     "tests/formats": "av, Pillow, OpenCV, trimesh, zstandard",
-    "tests/capture/test_video.py": "av",
-    "tests/capture/test_mapping.py": "pycolmap",
-    "tests/capture/test_estimation.py": "pycolmap",
+    "tests/capture": "pycolmap, av, OpenCV, scipy",
     "tests/cli/test_commands.py": "typer, filelock, safetensors",
     "tests/cli/test_terminal.py": "rich",
     "tests/cli/test_processes.py": "typer",
@@ -37,7 +35,7 @@ TESTS = {
     "tests/meshing/test_marching_cubes.py": "scikit-image",
     "tests/test_resources.py": "psutil",
     "tests/test_threads.py": "torch's OpenMP runtime",
-    "tests/viewer/test_viewer.py": "viser, websockets",
+    "tests/viewer": "viser, websockets",
 }
 
 
