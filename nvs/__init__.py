@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from nvs.errors import NvsError, explaining_memory
+from nvs.errors import NvsError, translate_oom
 from nvs.threads import configure_threads
 
 __version__ = "0.1.0"
@@ -60,14 +60,14 @@ else:  # hidden from type checkers, which would otherwise accept any misspelt na
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'nvs' has no attribute {name!r}")
-        with explaining_memory():
+        with translate_oom():
             value = getattr(import_module(_HOMES.get(name, f"nvs.api.{name}")), name)
         return value if isinstance(value, type) else _public(value)
 
     @cache
     def _public(function: Callable[..., object]) -> Callable[..., object]:
         """The function, raising NvsError when memory runs out in any library."""
-        wrapped = explaining_memory()(function)
+        wrapped = translate_oom()(function)
         wrapped.__module__ = __name__  # where pickle looks for it
         return wrapped
 

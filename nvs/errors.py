@@ -1,4 +1,7 @@
-"""The errors that users see, and how to recognise a lack of memory in the errors of libraries."""
+"""The errors that users see, and how to recognise a lack of memory in the errors of libraries.
+
+The error of a reader that has a stream of bytes, and does not know the file's name.
+"""
 
 import errno
 import re
@@ -25,11 +28,11 @@ class NvsError(Exception):
     """A problem that the user can put right. The message names the cause and the remedy."""
 
 
-class Setback(NvsError):
+class RetryableError(NvsError):
     """A problem that spoils none of the work done so far. That is kept, for the next try to go on from."""
 
 
-class OutOfMemory(Setback, MemoryError):
+class OutOfMemory(RetryableError, MemoryError):
     """Memory ran out, whichever library noticed it."""
 
 
@@ -45,7 +48,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explaining_memory(remedy: str = "use smaller pictures with `nvs process --max-size`") -> Iterator[None]:
+def translate_oom(remedy: str = "use smaller pictures with `nvs process --max-size`") -> Iterator[None]:
     """Raise `OutOfMemory` in place of any error that reports a lack of memory. This also works as a decorator."""
     try:
         yield
@@ -57,3 +60,11 @@ def explaining_memory(remedy: str = "use smaller pictures with `nvs process --ma
         raise OutOfMemory(
             f"Out of memory. Close other programs, raise any limit on memory or threads, or {remedy}."
         ) from error
+
+
+class MalformedError(Exception):
+    """The message goes on from "Cannot read FILE: ". `remedy` is for a file that exporting again would not mend."""
+
+    def __init__(self, cause: str, remedy: str | None = None) -> None:
+        super().__init__(cause)
+        self.remedy = remedy

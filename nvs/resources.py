@@ -65,7 +65,7 @@ def cpu_quota() -> int | None:
     return min(limits, default=None)
 
 
-def affordable_threads(most: int, bytes_each: float) -> int:
+def threads_within_memory(most: int, bytes_each: float) -> int:
     """From 1 to `most`: as many as fit into half of what is free."""
     return max(1, min(most, int(free_host_memory() / 2 / bytes_each)))
 

@@ -51,7 +51,7 @@ def test_free_memory_is_the_least_under_any_limit(tmp_path, monkeypatch, machine
     write_files(tmp_path, files | {"proc/meminfo": "MemTotal:  16 kB\nMemAvailable:   8 kB\nHugePages_Free: 0\n"})
     monkeypatch.setattr(resources, "_ROOT", tmp_path)
     assert resources.free_host_memory() == free
-    assert [resources.affordable_threads(4, free / share) for share in (0.1, 7, 100)] == [1, 3, 4]
+    assert [resources.threads_within_memory(4, free / share) for share in (0.1, 7, 100)] == [1, 3, 4]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert resources.free_host_memory() == free // 4
 

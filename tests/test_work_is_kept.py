@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nvs
-from nvs.models.fields.learner import FieldLearner
-from nvs.models.splats.learner import SplatLearner
+from nvs.models.fields.trainer import FieldTrainer
+from nvs.models.splats.trainer import SplatTrainer
 from nvs.project.directory import open_project
 from nvs.project.runs import list_runs
 from nvs.synthetic.still_life import photo_cameras, still_life
@@ -125,7 +125,7 @@ def same(one, other):
     return all(torch.equal(values, other[name]) for name, values in one.items())
 
 
-@pytest.mark.parametrize(("method", "learner"), [("splat", SplatLearner), ("field", FieldLearner)])
+@pytest.mark.parametrize(("method", "learner"), [("splat", SplatTrainer), ("field", FieldTrainer)])
 def test_a_step_without_a_number_is_skipped(trained_project, monkeypatch, method, learner):
     seen = spoil(monkeypatch, learner, lambda number: number == 3)
     result = nvs.train(
@@ -136,7 +136,7 @@ def test_a_step_without_a_number_is_skipped(trained_project, monkeypatch, method
 
 
 def test_many_such_steps_stop_the_run_with_the_last_good_model(trained_project, monkeypatch):
-    seen = spoil(monkeypatch, SplatLearner, lambda number: number >= 5)
+    seen = spoil(monkeypatch, SplatTrainer, lambda number: number >= 5)
     with pytest.raises(nvs.NvsError, match="last good model is kept"):
         nvs.train(project=trained_project, steps=10**6, device="cpu")
     assert same(seen[5], load_file(trained_project / "runs/splat-2/model.safetensors"))

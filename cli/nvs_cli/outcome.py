@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from nvs.errors import NvsError, explaining_memory
+from nvs.errors import NvsError, translate_oom
 from nvs_cli.interrupts import reliable_interrupts
 from nvs_cli.text import say
 
@@ -20,7 +20,7 @@ FAILED, INTERRUPTED = 1, 130
 def working(as_json: bool, *, silently: bool = False) -> Iterator[None]:
     """Wraps a command's call. Any error that is not explained here is a bug in nvs, and keeps its traceback."""
     try:
-        with explaining_memory():
+        with translate_oom():
             from nvs_cli.reporters import showing_progress  # not at the top: --help has no use for rich
 
             with nullcontext() if silently else showing_progress(), reliable_interrupts():

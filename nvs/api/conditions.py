@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvs.api.arguments import check_number
+from nvs.arguments import check_number
 from nvs.errors import NvsError
-from nvs.models.interface import Model, Moving, Relightable, Viewpoint
+from nvs.models.base import Model, Moving, Relightable, Viewpoint
 from nvs.project.runs import Run
 
 Times = float | tuple[float, float] | None
@@ -22,7 +22,7 @@ def stopped(model: Model, time: float | None) -> Model:
     """A model that stands still: one that moves is stopped at the `time`, or at its first."""
     if time is not None:
         _check_times(model, [time])
-    return model.stopped_at(time) if isinstance(model, Moving) else model
+    return model.at_time(time) if isinstance(model, Moving) else model
 
 
 def timed(viewpoints: list[Viewpoint], model: Model, time: Times) -> list[Viewpoint]:
@@ -31,7 +31,7 @@ def timed(viewpoints: list[Viewpoint], model: Model, time: Times) -> list[Viewpo
         ends = list(time) if isinstance(time, tuple | list) and len(time) == 2 else [time, time]
         _check_times(model, ends)
     elif isinstance(model, Moving) and all(each.time is None for each in viewpoints):
-        ends = list(model.span)
+        ends = list(model.time_range)
     else:
         return viewpoints
     times = np.linspace(ends[0], ends[1], len(viewpoints)).tolist()
@@ -77,7 +77,7 @@ def _appearances(run: Run, model: Relightable, names: list[str]) -> Tensor:
 def _check_times(model: Model, times: Sequence[object]) -> None:
     if not isinstance(model, Moving):
         raise NvsError("This model stands still. Leave out --time, or train with --method d-nerf.")
-    first, last = model.span
+    first, last = model.time_range
     for time in times:
         if not (isinstance(time, Real) and first <= float(time) <= last):
             raise NvsError(

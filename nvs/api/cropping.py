@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from nvs import progress
-from nvs.api.arguments import check_number
+from nvs.arguments import check_number
 from nvs.errors import NvsError
-from nvs.geometry.box import Box
+from nvs.geometry.box import OrientedBox
 from nvs.project.crop import CROP, MAX_COORDINATE, read_crop
 from nvs.project.directory import Project
 
@@ -25,10 +25,10 @@ def check_bounds(bounds: Sequence[float] | None) -> None:
         raise NvsError("--bounds is the lowest corner and then the highest: each of X1, Y1 and Z1 must be the greater.")
 
 
-def choose_box(project: Project, bounds: Sequence[float] | None, frame: str, crop: bool) -> Box | None:
+def choose_box(project: Project, bounds: Sequence[float] | None, frame: str, crop: bool) -> OrientedBox | None:
     """In the project frame. `bounds` are in that frame too, or the source's if `frame` is; they replace crop.json."""
     if bounds is not None:
-        box = Box.between(*np.array(bounds, float).reshape(2, 3))
+        box = OrientedBox.between(*np.array(bounds, float).reshape(2, 3))
         return box.transformed(project.source_to_project) if frame == "source" else box
     saved = read_crop(project) if crop else None
     if saved is not None:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from nvs.api.arguments import plain_arguments
 from nvs.api.eval import eval
 from nvs.api.run import RunResult, check_training, run
+from nvs.arguments import coerce_arguments
 from nvs.errors import NvsError
+from nvs.project.draft import check_project_destination
 from nvs.project.layout import MANIFEST, read_manifest
-from nvs.project.writing import check_destination
 from nvs.synthetic.still_life import write_photos
 
 DEFAULT_FOLDER = "nvs-demo"
@@ -27,7 +27,7 @@ class DemoResult(RunResult):
     comparison: Path | None = None
 
 
-@plain_arguments()
+@coerce_arguments()
 def demo(
     *,
     project: str | Path | None = None,
@@ -46,7 +46,7 @@ def demo(
         time = _SECONDS
     if (root / MANIFEST).is_file() and not _is_demo(root):
         raise NvsError(f"{root} holds a project that is not the demo's. Choose a new folder with --project.")
-    check_destination(root, force=True)
+    check_project_destination(root, force=True)
     with TemporaryDirectory(prefix="nvs-") as scratch:
         photos = Path(scratch, _SOURCE_NAME)
         write_photos(photos)

@@ -5,18 +5,17 @@ from pathlib import Path
 from statistics import fmean
 
 from nvs import progress
-from nvs.api.arguments import plain_arguments
-from nvs.api.destinations import claim_outputs, staged
 from nvs.api.loading import as_photographed, load_run
+from nvs.arguments import coerce_arguments
 from nvs.evaluation.comparison import comparison_picture
 from nvs.evaluation.curves import write_curves
 from nvs.evaluation.lpips import DEFAULT_WEIGHTS, Lpips
 from nvs.evaluation.scores import ViewScore, score_fitted_views, score_views
 from nvs.evaluation.stored import FINGERPRINT, are_unrecorded_originals, fingerprint, score_files
 from nvs.formats.files import write_json
-from nvs.formats.png import write_png
-from nvs.models.interface import Relightable
-from nvs.models.wrappers import HoleCount
+from nvs.formats.images.png import write_png
+from nvs.models.base import HoleCounter, Relightable
+from nvs.project.destinations import claim_outputs, staged
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class EvalResult:
     curves: Path  # loss and PSNR during training
 
 
-@plain_arguments()
+@coerce_arguments()
 def eval(
     *,
     project: str | Path | None = None,
@@ -71,7 +70,7 @@ def eval(
     finished, scored = opened.finished, fingerprint(opened)
     if opened.model_was_replaced:  # training saved again just after the model was opened, so those two are of another
         finished, scored = False, ""
-    if not opened.learnt_these_pictures:
+    if not opened.matches_images:
         progress.note(f"The project's pictures or masks have changed since '{opened.name}' was trained.")
     network = Lpips(lpips_weights or DEFAULT_WEIGHTS, model.device) if lpips or lpips_weights else None
     split, views = ("test", opened.held_out_views) if opened.held_out_views else ("train", opened.training_views)
@@ -81,7 +80,7 @@ def eval(
             + " To measure new views, train with --holdout 8." * opened.project.has_poses
         )
     half = "right" if right_half or (split == "test" and isinstance(model, Relightable)) else None
-    model_for, holes = as_photographed(opened, model), HoleCount()
+    model_for, holes = as_photographed(opened, model), HoleCounter()
     scores, fitted = score_views(lambda view: holes.watching(model_for(view)), views, network, half), None
     if opened.corrections:
         fitted_scores = score_fitted_views(model_for, views, scores, opened.project.has_alpha, half)

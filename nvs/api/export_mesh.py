@@ -7,24 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs.api.arguments import MOST_COUNT, check_choice, check_count, check_number, plain_arguments
 from nvs.api.conditions import stopped
 from nvs.api.cropping import choose_box
-from nvs.api.destinations import claim_outputs, staged
 from nvs.api.loading import load_run
 from nvs.api.surfaces import check_gps, check_surface_options, for_file, surface_of
+from nvs.arguments import MAX_COUNT, check_choice, check_count, check_number, coerce_arguments
 from nvs.errors import NvsError
-from nvs.formats.mesh import Mesh, Texture
-from nvs.formats.mesh_files import MESH_FORMATS, MeshFormat
-from nvs.formats.png import write_png
-from nvs.meshing.atlas import MAX_SIDE, MIN_SIDE
-from nvs.meshing.finishing import Reconstruction
-from nvs.meshing.marching_cubes import mesh_by_marching_cubes
-from nvs.meshing.review import Review, review_mesh
-from nvs.meshing.shots import PhotoShots, RenderedShots
-from nvs.meshing.sightings import Wishes
-from nvs.meshing.tsdf import mesh_by_tsdf
-from nvs.models.interface import Model, Moving, Relightable, Volumetric
+from nvs.formats.images.png import write_png
+from nvs.formats.meshes.io import MESH_FORMATS, MeshFormat
+from nvs.formats.meshes.mesh import Mesh, Texture
+from nvs.meshing.fusion.sightings import MeshOptions
+from nvs.meshing.pipeline import Reconstruction, mesh_by_marching_cubes, mesh_by_tsdf
+from nvs.meshing.preview import MeshPreview, preview_mesh
+from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource
+from nvs.meshing.texturing.uv_atlas import MAX_TEXTURE_SIZE, MIN_TEXTURE_SIZE
+from nvs.models.base import Model, Moving, Relightable, Volumetric
+from nvs.project.destinations import claim_outputs, staged
 from nvs.project.runs import Run
 
 _FEWEST_FACES = 100
@@ -53,7 +51,7 @@ class ExportMeshResult:
     coverage: float  # the share of their solid pixels that it covers
 
 
-@plain_arguments()
+@coerce_arguments()
 def export_mesh(
     *,
     project: str | Path | None = None,
@@ -97,9 +95,9 @@ def export_mesh(
     file_format = _format_of(output)
     textured = texture and file_format.holds_texture
     if faces is not None:
-        check_count("--faces", faces, _FEWEST_FACES, MOST_COUNT)
+        check_count("--faces", faces, _FEWEST_FACES, MAX_COUNT)
     if texture_size is not None:
-        check_count("--texture-size", texture_size, MIN_SIDE, MAX_SIDE)
+        check_count("--texture-size", texture_size, MIN_TEXTURE_SIZE, MAX_TEXTURE_SIZE)
         if not textured:
             raise NvsError("--texture-size needs a texture, which --no-texture and .ply files lack. Leave it out.")
     opened, model = load_run(project, run, device)
@@ -113,9 +111,9 @@ def export_mesh(
     outputs = claim_outputs(opened.project, [*files, preview], force=force)
 
     box = choose_box(opened.project, bounds, frame, crop)
-    wishes = Wishes(resolution, box, faces or (_TEXTURED_FACES if textured else _PLAIN_FACES), watertight)
-    painter = surface_of(opened, still, build, wishes)
-    mesh = painter.with_texture(texture_size) if textured else painter.with_vertex_colours()
+    options = MeshOptions(resolution, box, faces or (_TEXTURED_FACES if textured else _PLAIN_FACES), watertight)
+    painter = surface_of(opened, still, build, options)
+    mesh = painter.with_texture(texture_size) if textured else painter.with_vertex_colors()
     split, review = _reviewed(mesh, opened, still, moves=isinstance(model, Moving))
     mesh = for_file(mesh, opened.project, frame, file_format.upright, gps)
     with staged(outputs) as folder:
@@ -132,7 +130,7 @@ def export_mesh(
         resolution=painter.surface.resolution,
         voxel_size=painter.surface.voxel_size,
         level=painter.surface.level,
-        texture_size=len(mesh.colours.picture) if isinstance(mesh.colours, Texture) else None,
+        texture_size=len(mesh.colors.picture) if isinstance(mesh.colors, Texture) else None,
         size=(x, y, z),
         bytes=sum(path.stat().st_size for path in files),
         preview=preview,
@@ -151,12 +149,12 @@ def default_method(model: Model) -> str:
     return "marching-cubes" if isinstance(model, Volumetric) and model.scalar_field().level is not None else "tsdf"
 
 
-def _reviewed(mesh: Mesh, run: Run, model: Model, *, moves: bool) -> tuple[str, Review]:
+def _reviewed(mesh: Mesh, run: Run, model: Model, *, moves: bool) -> tuple[str, MeshPreview]:
     """What the mesh is compared with, and the result. Photos of other moments or in other light give no fair PSNR."""
     views = run.held_out_views or run.training_views
     if moves:
-        return "model", replace(review_mesh(mesh, RenderedShots(views, model)), psnr=None)
-    review = review_mesh(mesh, PhotoShots(views, run.corrections))
+        return "model", replace(preview_mesh(mesh, RenderedSource(views, model)), psnr=None)
+    review = preview_mesh(mesh, PhotoSource(views, run.corrections))
     split = "test" if run.config.held_out else "train"
     return split, replace(review, psnr=None) if isinstance(model, Relightable) else review
 

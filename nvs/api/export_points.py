@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs.api.arguments import plain_arguments
 from nvs.api.conditions import stopped
 from nvs.api.cropping import choose_box
-from nvs.api.destinations import claim_outputs, staged
 from nvs.api.export_mesh import METHODS, default_method
 from nvs.api.loading import load_run
 from nvs.api.surfaces import check_gps, check_surface_options, for_file, surface_of
+from nvs.arguments import coerce_arguments
 from nvs.errors import NvsError
-from nvs.formats.mesh_files import write_ply
-from nvs.meshing.sightings import Wishes
+from nvs.formats.meshes.io import write_mesh_ply
+from nvs.meshing.fusion.sightings import MeshOptions
+from nvs.project.destinations import claim_outputs, staged
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ExportPointsResult:
     voxel_size: float  # in the scene's units; about the points' spacing
 
 
-@plain_arguments()
+@coerce_arguments()
 def export_points(
     *,
     project: str | Path | None = None,
@@ -55,10 +55,10 @@ def export_points(
     output = opened.project.exports_folder / f"{opened.name}-points.ply" if output is None else Path(output)
     outputs = claim_outputs(opened.project, [output], force=force)
 
-    wishes = Wishes(resolution, choose_box(opened.project, bounds, frame, crop))
+    options = MeshOptions(resolution, choose_box(opened.project, bounds, frame, crop))
     still = stopped(model, time)
-    painter = surface_of(opened, still, METHODS[default_method(still)], wishes)
-    mesh, surface = for_file(painter.with_vertex_colours(), opened.project, frame, np.eye(4), gps), painter.surface
+    painter = surface_of(opened, still, METHODS[default_method(still)], options)
+    mesh, surface = for_file(painter.with_vertex_colors(), opened.project, frame, np.eye(4), gps), painter.surface
     with staged(outputs) as folder:
-        write_ply(folder / output.name, mesh, as_points=True)
+        write_mesh_ply(folder / output.name, mesh, as_points=True)
     return ExportPointsResult(opened.name, frame, output, len(mesh.vertices), surface.resolution, surface.voxel_size)

@@ -6,21 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs.api.arguments import check_choice, plain_arguments
 from nvs.api.cropping import FRAMES, check_bounds, choose_box, project_to_file
-from nvs.api.destinations import claim_outputs, staged
 from nvs.api.loading import load_run
+from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError
-from nvs.formats.splats.files import SPLAT_FORMATS, SplatFormat, fitting_scale, write_splats
-from nvs.formats.splats.notes import MOST_CAMERAS, Notes, Setting
+from nvs.formats.splats.arrays import SplatArrays
+from nvs.formats.splats.io import SPLAT_FORMATS, SplatFormat, fitting_scale, write_splats
+from nvs.formats.splats.metadata import MAX_CAMERAS, RenderSetup, SplatMetadata
 from nvs.formats.splats.page import write_page
-from nvs.formats.splats.values import Splats
 from nvs.geometry.camera import Camera
-from nvs.geometry.paths import most_varied, typical_camera
+from nvs.geometry.paths import farthest_point_sample, typical_camera
 from nvs.geometry.poses import rigid, transform_points
 from nvs.kernels.splat_layout import PIXEL_VARIANCE
-from nvs.models.splats.baking import BAKED_VARIANCE, baked
-from nvs.models.splats.exchange import MadeOfSplats, splats_of
+from nvs.models.splats.antialiasing import BAKED_VARIANCE, bake_antialiasing
+from nvs.models.splats.io import MadeOfSplats, model_to_splats
+from nvs.project.destinations import claim_outputs, staged
 
 _PAGE = ".html"
 _FAR_OUT = 100  # times its own size from the origin, a scene needs an offset to keep its detail in 24 bits
@@ -37,7 +37,7 @@ class ExportSplatsResult:
     scale: float  # the file's lengths are the scene's times this; 1 unless .spz could not hold them
 
 
-@plain_arguments()
+@coerce_arguments()
 def export_splats(
     *,
     project: str | Path | None = None,
@@ -71,38 +71,38 @@ def export_splats(
     output = opened.project.exports_folder / f"{opened.name}-splats.ply" if output is None else Path(output)
     outputs = claim_outputs(opened.project, [output], force=force)
 
-    whole, box = splats_of(model), choose_box(opened.project, bounds, frame, crop)
+    whole, box = model_to_splats(model), choose_box(opened.project, bounds, frame, crop)
     if not len(whole):
         raise NvsError(f"The run '{opened.name}' has no splat that can be seen. Train again with `nvs train`.")
     cameras, distance = _some_cameras([view.camera for view in opened.training_views], whole)
-    setting = Setting(np.eye(4), cameras, model.background, model.near, BAKED_VARIANCE * (bake and suffix != _PAGE))
-    splats = baked(whole if box is None else whole[box.holds(whole.positions)], setting).visible()
+    setup = RenderSetup(np.eye(4), cameras, model.background, model.near, BAKED_VARIANCE * (bake and suffix != _PAGE))
+    splats = bake_antialiasing(whole if box is None else whole[box.contains(whole.positions)], setup).visible()
     if not len(splats):
         raise NvsError("No splat lies in the box. Give other --bounds, or export everything with --no-crop.")
 
     with staged(outputs) as folder:
         if suffix == _PAGE:
-            write_page(folder / output.name, splats, setting, opened.name, distance=distance, variance=PIXEL_VARIANCE)
+            write_page(folder / output.name, splats, setup, opened.name, distance=distance, variance=PIXEL_VARIANCE)
         else:
             kind = SPLAT_FORMATS[suffix]
             to_file = project_to_file(opened.project, frame, kind.upright)
             if frame == "source":
-                setting = replace(setting, offset=_offset(transform_points(to_file, whole.positions), kind))
-            to_file = rigid(np.eye(3), -setting.offset) @ to_file
+                setup = replace(setup, offset=_offset(transform_points(to_file, whole.positions), kind))
+            to_file = rigid(np.eye(3), -setup.offset) @ to_file
             splats = splats.transformed(to_file)
             scale = fitting_scale(splats, suffix, keep_units=frame == "source")
-            setting = replace(setting, to_project=np.linalg.inv(to_file), scale=scale)
-            write_splats(folder / output.name, splats.scaled(scale), Notes(not bake, setting))
-    offset = tuple(setting.offset.tolist()) if setting.offset.any() else None
-    return ExportSplatsResult(opened.name, frame, output, len(splats), output.stat().st_size, offset, setting.scale)
+            setup = replace(setup, to_project=np.linalg.inv(to_file), scale=scale)
+            write_splats(folder / output.name, splats.scaled(scale), SplatMetadata(not bake, setup))
+    offset = tuple(setup.offset.tolist()) if setup.offset.any() else None
+    return ExportSplatsResult(opened.name, frame, output, len(splats), output.stat().st_size, offset, setup.scale)
 
 
-def _some_cameras(cameras: list[Camera], splats: Splats) -> tuple[list[Camera], float]:
+def _some_cameras(cameras: list[Camera], splats: SplatArrays) -> tuple[list[Camera], float]:
     """A few that stand for them all, starting with the first, and how far that one is from what it is aimed at."""
     middle = replace(cameras[0], fx=3 * cameras[0].fx, fy=3 * cameras[0].fy)
     seen = middle.sees(splats.positions)
     distance = float(np.median(np.linalg.norm(splats.positions[seen | ~seen.any()] - middle.position, axis=1)))
-    chosen = most_varied(np.array([camera.pose for camera in cameras]), distance, MOST_CAMERAS)
+    chosen = farthest_point_sample(np.array([camera.pose for camera in cameras]), distance, MAX_CAMERAS)
     return [typical_camera(cameras).at(cameras[index].pose) for index in chosen], distance
 
 

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nvs import __version__
-from nvs.api.arguments import plain_arguments
-from nvs.api.destinations import claim_outputs, staged
+from nvs.arguments import coerce_arguments
 from nvs.errors import NvsError
 from nvs.evaluation.curves import write_curves
 from nvs.evaluation.stored import are_current, read_scores
 from nvs.kernels.devices import MachineReport, describe_machine
+from nvs.project.destinations import claim_outputs, staged
 from nvs.project.directory import MANIFEST, Project, locate_project, open_project
-from nvs.project.logs import counts_in, read_log
-from nvs.project.runs import Run, list_runs, survey_runs
+from nvs.project.run_progress import counts_in, read_log
+from nvs.project.runs import Run, list_runs, scan_runs
 from nvs.training.budget import Budget
 
 RunState = Literal["finished", "unfinished", "no model", "damaged", "outdated"]
@@ -62,7 +62,7 @@ class InfoResult:
     curves: Path | None
 
 
-@plain_arguments()
+@coerce_arguments()
 def info(*, project: str | Path | None = None, curves: str | Path | None = None, force: bool = False) -> InfoResult:
     """Describe this machine and the project. Having no project is an error only if one was named.
 
@@ -88,7 +88,7 @@ def _draw_curves(project: Project, path: Path, force: bool) -> None:
 def _summarise(project: Project) -> ProjectSummary:
     source = _mapping(project.manifest.get("source"))
     largest = max((view.camera for view in project.views), key=lambda camera: camera.width * camera.height)
-    runs, damaged = survey_runs(project)
+    runs, damaged = scan_runs(project)
     return ProjectSummary(
         root=project.root,
         source=source.get("name"),
@@ -113,7 +113,7 @@ def _summarise_run(run: Run) -> RunSummary:
     return RunSummary(
         name=run.name,
         method=config.method,
-        state=state if run.fits_project else "outdated",
+        state=state if run.matches_cameras else "outdated",
         budget=str(Budget(config.steps, config.seconds)),
         held_out=len(config.held_out),
         right_half=bool(scores.get("right_half")),

@@ -9,16 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nvs.api.arguments import check_count, check_number, plain_arguments
 from nvs.api.conditions import lit, timed
 from nvs.api.loading import load_run
 from nvs.api.look_at import finite_array
 from nvs.api.subjects import Subject, check_one_subject
-from nvs.errors import NvsError, explaining_memory
+from nvs.arguments import check_count, check_number, coerce_arguments
+from nvs.errors import NvsError, translate_oom
 from nvs.formats.camera_path import MAX_SIDE
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import transform_poses
-from nvs.models.interface import Model, Viewpoint
+from nvs.models.base import Model, Viewpoint
 from nvs.project.runs import Run
 
 
@@ -48,8 +48,8 @@ class Scene:
         """Carry a camera here from a posed input's own coordinates, or from the splat file's."""
         return camera.at(transform_poses(self._from_source, _checked(camera).pose))
 
-    @explaining_memory("render a smaller picture")
-    @plain_arguments(options=False)
+    @translate_oom("render a smaller picture")
+    @coerce_arguments(options=False)
     def render(
         self,
         camera: Camera,
@@ -72,14 +72,14 @@ class Scene:
         viewpoints = timed([Viewpoint(_checked(camera), background=background)], self._model, time)
         (viewpoint,) = lit(viewpoints, self._run, self._model, appearance, blend)
         drawn = self._model.render(viewpoint, geometry=geometry)
-        rgb, alpha = _array(drawn.colour), _array(drawn.alpha)
+        rgb, alpha = _array(drawn.color), _array(drawn.alpha)
         rgb.clip(0, 1, out=rgb)
         if drawn.geometry is None:
             return Picture(rgb, alpha, None, None)
         return Picture(rgb, alpha, _array(drawn.geometry.depth), _array(drawn.geometry.normal))
 
 
-@plain_arguments(options=False)
+@coerce_arguments(options=False)
 def load(
     file: str | Path | None = None,
     *,
@@ -96,7 +96,7 @@ def load(
         return Scene(subject.model, cameras, subject.from_source)
     opened, model = load_run(project, run, device)
     corrections = opened.corrections
-    cameras = {view.name: corrections.moved(view).camera for view in opened.project.views}
+    cameras = {view.name: corrections.refined(view).camera for view in opened.project.views}
     return Scene(model, cameras, opened.project.source_to_project, opened)
 
 

@@ -6,10 +6,9 @@ from pathlib import Path
 from nvs import progress
 from nvs.evaluation.halves import appearance_by_left_half
 from nvs.kernels.devices import choose_device
-from nvs.models.interface import Model, Relightable
-from nvs.models.looks import photographed
-from nvs.models.methods import make_method
-from nvs.models.wrappers import InAppearance
+from nvs.models.base import Model, Relightable, WithAppearance
+from nvs.models.exposure import with_exposure
+from nvs.models.registry import make_method
 from nvs.project.directory import open_project
 from nvs.project.runs import Run, open_run
 from nvs.project.views import View
@@ -34,11 +33,11 @@ def as_photographed(run: Run, model: Model) -> Callable[[View], Model]:
         found = dict(zip((view.name for view in run.training_views), model.appearances, strict=True))
 
     def model_for(view: View) -> Model:
-        look, shown = corrections.look(view), model
+        exposure, shown = corrections.exposure(view), model
         if isinstance(model, Relightable):
             if view.name not in found:
-                found[view.name] = appearance_by_left_half(model, view, look)
-            shown = InAppearance(model, found[view.name])
-        return photographed(shown, look, run.project.has_alpha)
+                found[view.name] = appearance_by_left_half(model, view, exposure)
+            shown = WithAppearance(model, found[view.name])
+        return with_exposure(shown, exposure, run.project.has_alpha)
 
     return model_for

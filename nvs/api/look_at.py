@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nvs.api.arguments import check_count, check_number, plain_arguments
+from nvs.arguments import check_count, check_number, coerce_arguments
 from nvs.errors import NvsError
 from nvs.formats.camera_path import MAX_SIDE
 from nvs.geometry import paths
@@ -11,7 +11,7 @@ from nvs.geometry.camera import Camera
 from nvs.geometry.keyframes import Keyframe
 
 
-@plain_arguments(options=False)
+@coerce_arguments(options=False)
 def look_at(position: ArrayLike, target: ArrayLike, *, fov: float = 50, size: tuple[int, int] = (1280, 720)) -> Camera:
     """A level camera, with Z up. `fov` is in degrees from top to bottom, and `size` is (width, height)."""
     check_number("fov", fov, 0.01, 179.99)

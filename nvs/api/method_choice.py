@@ -3,10 +3,10 @@
 import torch
 
 from nvs import progress
-from nvs.api.arguments import check_choice
+from nvs.arguments import check_choice
 from nvs.errors import NvsError
-from nvs.models.learning import Capped, Method, Shrinkable
-from nvs.models.methods import METHODS, make_method
+from nvs.models.method import Capped, Method, Shrinkable
+from nvs.models.registry import METHODS, make_method
 from nvs.project.directory import Project
 from nvs.project.runs import Run
 from nvs.training.budget import Budget

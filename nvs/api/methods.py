@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from nvs.models.learning import Shrinkable
-from nvs.models.methods import METHODS
+from nvs.models.method import Shrinkable
+from nvs.models.registry import METHODS
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from nvs.errors import NvsError
 from nvs.formats.camera_path import APPLIED_TRANSFORMS, CameraPath, read_dataparser, read_dataset_frame
 from nvs.geometry.poses import transform_points, transform_poses
 from nvs.project.directory import Project
-from nvs.project.path_references import in_current_frame
+from nvs.project.reference_poses import in_current_frame
 
 # How far the photos may be from where nerfstudio would put them, in its units (the cameras lie within 1) or radians.
 _TOLERANCE = 0.02

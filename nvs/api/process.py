@@ -7,24 +7,24 @@ from pathlib import Path
 from typing import Any, get_args
 
 from nvs import __version__, progress
-from nvs.api.arguments import check_choice, check_count, check_number, plain_arguments
+from nvs.arguments import check_choice, check_count, check_number, coerce_arguments
+from nvs.capture.alignment import find_place, parse_up
 from nvs.capture.assemble import assemble
-from nvs.capture.estimation import LARGEST_SEARCH, estimate_poses
+from nvs.capture.estimation import MAX_SFM_SIZE, estimate_poses
 from nvs.capture.exclusion import exclude_shots
-from nvs.capture.masks import attach_masks
-from nvs.capture.optics import choose_optics
-from nvs.capture.placement import find_place, parse_up
+from nvs.capture.images.masks import attach_masks
+from nvs.capture.images.panoramas import choose_optics
+from nvs.capture.images.video import add_frames, keep_frames
+from nvs.capture.loaders.source import FEWEST_PHOTOS, MOST_PHOTOS, list_files, read_source, require_shots
 from nvs.capture.report import by_reason
 from nvs.capture.shots import Capture, Optics, some_of
-from nvs.capture.sources import FEWEST_PHOTOS, MOST_PHOTOS, list_files, read_source, require_shots
 from nvs.capture.unposed import drop_poses, forget_placeholder_poses
-from nvs.capture.video import add_frames, keep_frames
 from nvs.errors import NvsError
-from nvs.formats.files import resolved, write_json
-from nvs.formats.pictures import decoding_photos
+from nvs.formats.files import real_path, write_json
+from nvs.formats.images.photos import allow_large_images
 from nvs.project.directory import Project, locate_project, open_project
+from nvs.project.draft import check_project_destination, open_draft
 from nvs.project.layout import MANIFEST, OVERVIEW, PROCESS_FILES, PROCESS_FOLDERS, REPORT, read_manifest
-from nvs.project.writing import check_destination, drafting
 
 SMALLEST_SIZE, LARGEST_SIZE = 16, 8192
 _SCRATCH_FORMAT = 2  # rises when the stages that an interrupted `process` left can no longer be trusted
@@ -73,7 +73,7 @@ class _Options:
             raise NvsError("With --no-poses, up is the top of the photos. Leave out --up.")
 
 
-@plain_arguments()
+@coerce_arguments()
 def process(
     source: str | Path,
     *,
@@ -117,7 +117,7 @@ def process(
     source, root, options = Path(source), locate_project(project), _Options(max_size, lens, up, frames, poses, fov)
     mask_folders = _paths(masks, object_masks)
     try:
-        with decoding_photos():
+        with allow_large_images():
             if gps and not force and (manifest := read_manifest(root)) and not manifest.get("unfinished"):
                 capture = _add_place(open_project(root), source, mask_folders, options, exclude or ())
             else:
@@ -147,7 +147,7 @@ def process(
     )
 
 
-@plain_arguments()
+@coerce_arguments()
 def is_processed(
     source: str | Path,
     *,
@@ -163,7 +163,7 @@ def is_processed(
     """Whether the project is whole, and was made from pictures, poses and masks with this content, by these options."""
     try:
         opened, options = open_project(project), _Options(max_size, lens, up, frames)
-        with decoding_photos(), progress.reporting_to(progress.Reporter()):
+        with allow_large_images(), progress.reporting_to(progress.Reporter()):
             _, origin = _read(Path(source), opened.root, _paths(masks, object_masks), options, exclude or ())
     except (NvsError, OSError):
         return False
@@ -182,14 +182,14 @@ def _make(
     force: bool,
 ) -> Capture:
     direction = None if options.up is None else parse_up(options.up)
-    check_destination(root, force=force)
+    check_project_destination(root, force=force)
     capture, origin = _read(source, root, mask_folders, options, exclude)
     _protect_source(capture, source, root)
     if gps and not (options.poses and capture.kind == "photos" and any(shot.info.gps for shot in capture.shots)):
         raise NvsError("--gps needs photos with GPS positions, whose poses are estimated. Leave it out.")
-    frame_size = max(options.max_size, LARGEST_SEARCH) if capture.videos else 0
+    frame_size = max(options.max_size, MAX_SFM_SIZE) if capture.videos else 0
     work = _digest([__version__, _SCRATCH_FORMAT, origin["digest"], options.lens, options.frames, frame_size], 16)
-    with drafting(root, work, force=force) as draft:
+    with open_draft(root, work, force=force) as draft:
         if capture.videos:
             add_frames(capture, draft.scratch, options.frames, frame_size)
             keep_frames(capture, draft.folder / "frames")
@@ -269,10 +269,10 @@ def _digest(values: list[Any], length: int) -> str:
 
 
 def _protect_source(capture: Capture, source: Path, root: Path) -> None:
-    replaced = [resolved(root / name) for name in (*PROCESS_FOLDERS, *PROCESS_FILES)]
+    replaced = [real_path(root / name) for name in (*PROCESS_FOLDERS, *PROCESS_FILES)]
     read = [(source if source.is_dir() else source.parent) / name for name in capture.used]
     for path in (source, *read, *capture.videos.values(), *(path for shot in capture.shots for path in shot.files)):
-        if any(map(resolved(path).is_relative_to, replaced)):
+        if any(map(real_path(path).is_relative_to, replaced)):
             raise NvsError(
                 f"{path} lies where processing {source} would replace it. Choose another folder with --project."
             )

@@ -9,19 +9,19 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from nvs import progress
-from nvs.api.arguments import check_choice, plain_arguments
 from nvs.api.conditions import Times, lit, timed
-from nvs.api.destinations import check_destination, claim_outputs, staged
 from nvs.api.loading import as_photographed, load_run
 from nvs.api.routes import SPLITS, Route, Shots, plan
 from nvs.api.subjects import Subject, check_one_subject
+from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError
-from nvs.formats import gif
 from nvs.formats.camera_path import CameraPath, write_camera_path
-from nvs.formats.video import write_video
+from nvs.formats.images import video_writer
+from nvs.formats.images.video_writer import write_video
 from nvs.geometry.keyframes import Keyframe
 from nvs.geometry.paths import reframed, typical_camera
-from nvs.models.wrappers import HoleCount
+from nvs.models.base import HoleCounter
+from nvs.project.destinations import check_destination, claim_outputs, staged
 from nvs.rendering.folders import frame_names, frames_in, is_render, write_pictures
 from nvs.rendering.pictures import CHANNELS, colour_picture
 from nvs.rendering.raw_depth import INDEX, array_names, arrays_in, write_raw_depth
@@ -45,7 +45,7 @@ class RenderResult:
     holes: float | None  # the share of a picture that the model has nothing for, if it can tell
 
 
-@plain_arguments()
+@coerce_arguments()
 def render(
     file: str | Path | None = None,
     *,
@@ -109,11 +109,11 @@ def render(
     check_destination(home, output, is_folder=kind == _FOLDER)
     one_file = None if kind == _FOLDER else claim([output])  # a folder's files are known only from the path
 
-    shots = plan(route, subject, gif.USUAL_RATE if kind == _GIF else None)
+    shots = plan(route, subject, video_writer.DEFAULT_GIF_FPS if kind == _GIF else None)
     viewpoints = lit(timed(shots.viewpoints, subject.model, time), subject.run, subject.model, appearance, blend)
-    shots, holes = replace(shots, viewpoints=viewpoints), HoleCount()
+    shots, holes = replace(shots, viewpoints=viewpoints), HoleCounter()
     if kind != _FOLDER and size is None:
-        shots = _at_one_size(shots, gif.USUAL_SIDE if kind == _GIF else None)
+        shots = _at_one_size(shots, video_writer.DEFAULT_GIF_SIDE if kind == _GIF else None)
     count, size = len(shots.viewpoints), (shots.viewpoints[0].camera.width, shots.viewpoints[0].camera.height)
     names, stale = _folder_content(output, shots, channel, force) if one_file is None else ([], [])
     with staged(one_file or claim([output / name for name in names], folder=output, stale=stale)) as folder:
@@ -122,7 +122,9 @@ def render(
         elif kind == _MP4:
             size = write_video(folder / output.name, _pictures(subject, shots, channel, holes), size, shots.fps)
         elif kind == _GIF:
-            gif.write_gif(folder / output.name, _pictures(subject, shots, channel, holes), count, size, shots.fps)
+            video_writer.write_gif(
+                folder / output.name, _pictures(subject, shots, channel, holes), count, size, shots.fps
+            )
         elif channel == _RAW_DEPTH:
             write_raw_depth(folder, names[1:], holes.watching(subject.model), shots.viewpoints)
         else:
@@ -160,7 +162,7 @@ def _at_one_size(shots: Shots, longest: int | None) -> Shots:
     return replace(shots, viewpoints=viewpoints)
 
 
-def _pictures(subject: Subject, shots: Shots, channel: str, holes: HoleCount) -> Iterator[np.ndarray]:
+def _pictures(subject: Subject, shots: Shots, channel: str, holes: HoleCounter) -> Iterator[np.ndarray]:
     in_turn = progress.track("Rendering", shots.viewpoints)
     # These are the pictures that `eval` scores, unless an appearance was chosen.
     if subject.run and shots.views and channel == "rgb" and shots.viewpoints[0].appearance is None:

@@ -5,15 +5,23 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs.api.arguments import check_choice, check_count, check_number
 from nvs.api.path_frames import file_to_scene, path_in_scene
 from nvs.api.subjects import Subject
+from nvs.arguments import check_choice, check_count, check_number
 from nvs.errors import NvsError
-from nvs.formats.camera_path import FRAME_RATE, MAX_FRAMES, MAX_SIDE, RATES, CameraPath, frame_count, read_camera_path
-from nvs.geometry.keyframes import Keyframe, retimed
+from nvs.formats.camera_path import (
+    DEFAULT_FPS,
+    FPS_RANGE,
+    MAX_FRAMES,
+    MAX_SIDE,
+    CameraPath,
+    frame_count,
+    read_camera_path,
+)
+from nvs.geometry.keyframes import Keyframe, resample_path
 from nvs.geometry.paths import reframed, typical_camera
-from nvs.models.interface import Viewpoint
-from nvs.project.path_references import reference_poses
+from nvs.models.base import Viewpoint
+from nvs.project.reference_poses import reference_poses
 from nvs.project.views import View
 from nvs.rendering.flights import FLIGHTS, plan_flight
 from nvs.rendering.pictures import viewpoint_of
@@ -48,7 +56,7 @@ class Route:
                 raise NvsError(f"--path {self.path} renders one picture for each photo. Leave out --frames.")
             check_count("--frames", self.frames, 1, MAX_FRAMES)
         if self.fps is not None:
-            check_number("--fps", self.fps, *RATES)
+            check_number("--fps", self.fps, *FPS_RANGE)
             if self.seconds is not None and (self.frames is not None or self.path in SPLITS):
                 raise NvsError("The number of frames is fixed, so --duration and --fps set each other. Leave out one.")
         for option, value, limits in (("--radius", self.radius, (0.01, 100)), ("--height", self.height, (-10, 10))):
@@ -71,7 +79,7 @@ class Route:
     def pace(self, usual_seconds: float, usual_fps: float, count: int | None) -> tuple[int, float]:
         """The number of frames, which is `count` if that is given, and how many are shown each second."""
         if count is not None and self.seconds is not None:
-            check_number("The frames a second that --duration leads to", count / self.seconds, *RATES)
+            check_number("The frames a second that --duration leads to", count / self.seconds, *FPS_RANGE)
             return count, count / self.seconds
         fps = self.fps or usual_fps
         return count or frame_count(self.seconds or usual_seconds, fps), fps
@@ -90,7 +98,7 @@ def plan(route: Route, subject: Subject, usual_fps: float | None) -> Shots:
     """`usual_fps` is the output's, if it has a preference."""
     if route.is_file:
         return _from_file(route, subject, usual_fps)
-    shots = _photos(route, subject) if route.path in SPLITS else _flight(route, subject, usual_fps or FRAME_RATE)
+    shots = _photos(route, subject) if route.path in SPLITS else _flight(route, subject, usual_fps or DEFAULT_FPS)
     if route.size is None:
         return shots
     return replace(
@@ -110,7 +118,7 @@ def _photos(route: Route, subject: Subject) -> Shots:
 
 def _flight(route: Route, subject: Subject, usual_fps: float) -> Shots:
     distance = subject.distance()
-    usual_seconds = len(plan_flight(route.path, subject.poses, distance, None)) / FRAME_RATE
+    usual_seconds = len(plan_flight(route.path, subject.poses, distance, None)) / DEFAULT_FPS
     count, fps = route.pace(usual_seconds, usual_fps, route.frames)
     poses = plan_flight(route.path, subject.poses, distance, count, route.radius or 1, route.height or 0)
     camera = typical_camera([viewpoint.camera for viewpoint in subject.viewpoints])
@@ -122,5 +130,7 @@ def _from_file(route: Route, subject: Subject, usual_fps: float | None) -> Shots
     path = path_in_scene(read_camera_path(file), file, route.path_frame, route.dataparser, subject)
     count, fps = route.pace(path.seconds, min(path.fps, usual_fps or path.fps), route.frames)
     size = route.size or (path.width, path.height)
-    viewpoints = [Viewpoint(frame.camera(*size), frame.time) for frame in retimed(path.frames, count, loop=path.loop)]
+    viewpoints = [
+        Viewpoint(frame.camera(*size), frame.time) for frame in resample_path(path.frames, count, loop=path.loop)
+    ]
     return Shots(viewpoints, fps, path.loop, keyframes=path.keyframes)

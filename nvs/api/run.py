@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from nvs import progress
-from nvs.api.arguments import MOST_COUNT, check_count, plain_arguments
-from nvs.api.destinations import writing
 from nvs.api.export_mesh import export_mesh, preview_of
 from nvs.api.process import is_processed, process
 from nvs.api.render import render
 from nvs.api.train import train
+from nvs.arguments import MAX_COUNT, check_count, coerce_arguments
 from nvs.errors import NvsError
 from nvs.formats.files import file_digest, read_json, staging_folder, write_json
 from nvs.kernels.devices import choose_device
 from nvs.project.crop import CROP
+from nvs.project.destinations import translate_write_errors
 from nvs.project.directory import Project, locate_project, open_project
+from nvs.project.draft import check_project_destination
 from nvs.project.outputs import Outputs
 from nvs.project.runs import Run, held_out_names, list_runs, open_run
-from nvs.project.writing import check_destination
 from nvs.training.budget import Budget, parse_duration
 from nvs.training.photo_errors import PoorFit
 
@@ -41,7 +41,7 @@ class RunResult:
     poor_fits: list[PoorFit]  # as `train` gives them; empty if that step was skipped
 
 
-@plain_arguments()
+@coerce_arguments()
 def run(
     source: str | Path,
     *,
@@ -73,7 +73,9 @@ def run(
     options: dict[str, Any] = {"max_size": max_size, "masks": masks, "object_masks": object_masks}
     options |= {"lens": lens, "up": up, "frames": frames, "exclude": exclude or ()}
     if not is_processed(source, project=root, **options):
-        check_destination(root, force=force)  # with `gps`, `process` would take a project of other pictures as it is
+        check_project_destination(
+            root, force=force
+        )  # with `gps`, `process` would take a project of other pictures as it is
         process(source, project=root, gps=gps, force=force, **options)
     elif gps and (kept := open_project(root)).in_metres and kept.gps_origin is None:
         process(source, project=root, gps=True, **options)  # this only adds the place
@@ -113,7 +115,7 @@ def check_training(time: str | float | None, steps: int | None, holdout: int | N
         raise NvsError("Give --time or --steps, not both.")
     for option, value, least in (("--steps", steps, 1), ("--holdout", holdout, 2)):
         if value is not None:
-            check_count(option, value, least, MOST_COUNT)
+            check_count(option, value, least, MAX_COUNT)
     seconds = None if time is None else parse_duration(time)
     choose_device(device, ["splats"])
     return None if steps is None and seconds is None else Budget(steps, seconds)
@@ -126,7 +128,7 @@ def _run_to_keep(project: Project, budget: Budget | None, holdout: int | None) -
         as_asked = budget in (None, _budget_of(candidate)) and (
             holdout is None or held_out == candidate.config.held_out
         )
-        if as_asked and candidate.learnt_these_pictures:
+        if as_asked and candidate.matches_images:
             return candidate
     return None
 
@@ -146,7 +148,7 @@ def _kept_or_made(
             progress.note(f"{output} is up to date.")
             return output, True
     # The name is chosen afterwards, so that an export which another command makes meanwhile is safe too.
-    with writing(usual), staging_folder(usual.parent) as folder:
+    with translate_write_errors(usual), staging_folder(usual.parent) as folder:
         make(output=(new := folder / usual.name))
         digest = file_digest(new)
         output = _place(trained, new, usual, with_preview)

@@ -7,9 +7,9 @@ import numpy as np
 
 from nvs.errors import NvsError
 from nvs.kernels.devices import choose_device
-from nvs.models.interface import Model, Viewpoint
-from nvs.models.splats.opening import open_splat_file
-from nvs.project.path_references import FILE_PREFIX, photo_poses
+from nvs.models.base import Model, Viewpoint
+from nvs.models.splats.io import open_splat_file
+from nvs.project.reference_poses import FILE_PREFIX, photo_poses
 from nvs.project.runs import Run
 from nvs.rendering.flights import viewing_distance
 from nvs.rendering.pictures import viewpoint_of

@@ -6,16 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from nvs import progress
-from nvs.api.arguments import check_choice, check_count
 from nvs.api.cropping import FRAMES, check_bounds, project_to_file
+from nvs.arguments import check_choice, check_count
 from nvs.errors import NvsError
-from nvs.formats.mesh import Mesh
-from nvs.meshing.finishing import Reconstruction
-from nvs.meshing.painting import Painter
-from nvs.meshing.shots import PhotoShots, RenderedShots
-from nvs.meshing.sightings import MAX_RESOLUTION, MIN_RESOLUTION, Wishes
-from nvs.meshing.tsdf import TooMuchSurface
-from nvs.models.interface import Model, Moving, Relightable
+from nvs.formats.meshes.mesh import Mesh
+from nvs.meshing.fusion.sightings import MAX_RESOLUTION, MIN_RESOLUTION, MeshOptions
+from nvs.meshing.pipeline import Reconstruction, VolumeTooLarge
+from nvs.meshing.texturing.baking import ColorBaker
+from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource
+from nvs.models.base import Model, Moving, Relightable
 from nvs.project.directory import Project
 from nvs.project.runs import Run
 
@@ -34,28 +33,28 @@ def check_gps(project: Project, gps: bool) -> None:
         raise NvsError("The project has no GPS position: its photos had none that could place it. Leave out --gps.")
 
 
-def surface_of(run: Run, model: Model, method: Callable[..., Reconstruction], wishes: Wishes) -> Painter:
+def surface_of(run: Run, model: Model, method: Callable[..., Reconstruction], options: MeshOptions) -> ColorBaker:
     """Decimation keeps every tunnel and piece. If those need too many faces, coarser voxels close and drop some."""
-    views, resolution_is_given = run.training_views, wishes.resolution is not None
+    views, resolution_is_given = run.training_views, options.resolution is not None
     while True:
         try:
-            surface = method(model, views, wishes, has_alpha=run.project.has_alpha)
-        except TooMuchSurface as shortage:
+            surface = method(model, views, options, has_alpha=run.project.has_alpha)
+        except VolumeTooLarge as shortage:
             if resolution_is_given or shortage.fits < MIN_RESOLUTION:
                 raise
-            wishes = replace(wishes, resolution=shortage.fits)
+            options = replace(options, resolution=shortage.fits)
             progress.note(f"The free memory limits the resolution to {shortage.fits}.")
             continue
-        if wishes.faces is None or len(surface.faces) <= wishes.faces:
+        if options.faces is None or len(surface.faces) <= options.faces:
             if isinstance(model, Moving | Relightable):
-                return Painter(surface, model, RenderedShots(surface.views, model))
-            return Painter(surface, model, PhotoShots(surface.views, run.corrections))
+                return ColorBaker(surface, model, RenderedSource(surface.views, model))
+            return ColorBaker(surface, model, PhotoSource(surface.views, run.corrections))
         if surface.resolution == MIN_RESOLUTION:
             raise NvsError(f"This scene is too intricate for so few faces. Try --faces {len(surface.faces)}.")
-        wishes = replace(wishes, resolution=max(MIN_RESOLUTION, surface.resolution // 2))
-        progress.note(f"That is too intricate for {wishes.faces:,} faces. Trying resolution {wishes.resolution}.")
+        options = replace(options, resolution=max(MIN_RESOLUTION, surface.resolution // 2))
+        progress.note(f"That is too intricate for {options.faces:,} faces. Trying resolution {options.resolution}.")
 
 
 def for_file(mesh: Mesh, project: Project, frame: str, upright: np.ndarray, gps: bool) -> Mesh:
-    facts = {"gps_origin": project.gps_origin} if gps else {}
-    return replace(mesh.transformed(project_to_file(project, frame, upright)), facts=facts)
+    metadata = {"gps_origin": project.gps_origin} if gps else {}
+    return replace(mesh.transformed(project_to_file(project, frame, upright)), metadata=metadata)

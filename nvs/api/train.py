@@ -9,25 +9,25 @@ from pathlib import Path
 import torch
 
 from nvs import progress
-from nvs.api.arguments import MOST_COUNT, check_count, plain_arguments
 from nvs.api.method_choice import choose_method, fit_size_to_budget, settle_corrections
 from nvs.api.watching import viewer_address, watched
-from nvs.errors import NvsError, explaining_memory
+from nvs.arguments import MAX_COUNT, check_count, coerce_arguments
+from nvs.distributed import Communicator
+from nvs.errors import NvsError, translate_oom
 from nvs.evaluation.stored import remove_outdated_scores
-from nvs.models.learning import Learner, Method, TrainingSet
-from nvs.models.methods import make_method
-from nvs.models.team import Team
+from nvs.models.method import Method, Trainer, TrainingSet
+from nvs.models.registry import make_method
 from nvs.project.corrections import Corrections
 from nvs.project.directory import open_project
 from nvs.project.runs import Run, RunConfig, check_name_is_free, create_run, held_out_names, open_run
 from nvs.training.budget import Budget, parse_duration
+from nvs.training.camera_opt.defaults import choose_corrections
 from nvs.training.checkpoints import Spent, TrainingState, load_checkpoint, load_model, only_writer, save_checkpoint
-from nvs.training.defaults import choose_corrections
-from nvs.training.follower import follow
+from nvs.training.launch import MAX_RANKS, joined
 from nvs.training.loop import Outcome, batch_size, train_run
-from nvs.training.material import training_set
 from nvs.training.photo_errors import PoorFit
-from nvs.training.ranks import MOST_RANKS, joined
+from nvs.training.session import training_set
+from nvs.training.worker import follow
 from nvs.viewer.address import HOST, PORT, Address
 
 _MOST_BATCH = 1024
@@ -54,10 +54,8 @@ class TrainResult:
     poor_fits: list[PoorFit]  # photos that a finished run fits far worse than the rest, the worst first
 
 
-@explaining_memory(
-    "train a smaller model (--size small, --max-splats) or on smaller pictures (`nvs process --max-size`)"
-)
-@plain_arguments()
+@translate_oom("train a smaller model (--size small, --max-splats) or on smaller pictures (`nvs process --max-size`)")
+@coerce_arguments()
 def train(
     *,
     project: str | Path | None = None,
@@ -109,11 +107,11 @@ def train(
     """
     address = viewer_address(view, host, port)
     for option, value, *limits in (
-        ("steps", steps, 0, MOST_COUNT),
-        ("holdout", holdout, 2, MOST_COUNT),
-        ("seed", seed, 0, MOST_COUNT),
+        ("steps", steps, 0, MAX_COUNT),
+        ("holdout", holdout, 2, MAX_COUNT),
+        ("seed", seed, 0, MAX_COUNT),
         ("max-splats", max_splats, *_CAP_LIMITS),
-        ("gpus", gpus, 1, MOST_RANKS),
+        ("gpus", gpus, 1, MAX_RANKS),
         ("batch", batch, 1, _MOST_BATCH),
     ):
         if value is not None:
@@ -159,9 +157,9 @@ def train(
         progress.note(f"{chosen.name} needs no training, so it takes no steps and has no budget.")
         steps, seconds = 0, None
     with ExitStack() as stack:
-        team, own_device = stack.enter_context(joined(opened.root, device, gpus, chosen.traits.kernels))
-        if not team.leads:
-            return _result(*follow(opened, team, own_device), team)
+        comm, own_device = stack.enter_context(joined(opened.root, device, gpus, chosen.traits.kernels))
+        if not comm.is_main:
+            return _result(*follow(opened, comm, own_device), comm)
         budget = Budget(steps, seconds)
         if parent is None:
             chosen, budget = fit_size_to_budget(chosen, size, budget, own_device)
@@ -169,10 +167,10 @@ def train(
         if budget.steps is None and budget.seconds is None:
             budget = Budget(None, chosen.default_seconds(data))
         if chosen.traits.takes_steps:
-            progress.note(f"Training for {budget} on {len(data.photos)} photos, {_where(own_device, team)}.")
+            progress.note(f"Training for {budget} on {len(data.photos)} photos, {_where(own_device, comm)}.")
         with ThreadPoolExecutor(1) as aside:  # loading the kernels leaves the other cores idle
             corrections = aside.submit(choose_corrections, opened, data, refine_poses, appearance)
-            learner = _start(chosen, data, seed or 0, parent)
+            trainer = _start(chosen, data, seed or 0, parent)
         refine_poses, appearance = corrections.result()
         config = RunConfig(
             method=chosen.name,
@@ -191,20 +189,20 @@ def train(
         )
         run = create_run(opened, name, config)
         with only_writer(run):
-            return _spend(run, TrainingState.fresh(run, data, learner, inherited), team, address)
+            return _spend(run, TrainingState.fresh(run, data, trainer, inherited), comm, address)
 
 
 def _resume(run: Run, device: str, gpus: int | None, address: Address | None) -> TrainResult:
     config = run.config
     method = make_method(config.method, config.settings)
-    with joined(run.project.root, device, gpus, method.traits.kernels) as (team, own_device):
-        if not team.leads:
-            return _result(*follow(run.project, team, own_device), team)
+    with joined(run.project.root, device, gpus, method.traits.kernels) as (comm, own_device):
+        if not comm.is_main:
+            return _result(*follow(run.project, comm, own_device), comm)
         with only_writer(run), training_set(run.project, config.held_out, own_device) as data:
             _check_resumable(run)
             budget = Budget(config.steps, config.seconds)
-            progress.note(f"Resuming '{run.name}', a run of {budget}, {_where(own_device, team)}.")
-            return _spend(run, _saved_state(run, method, data), team, address)
+            progress.note(f"Resuming '{run.name}', a run of {budget}, {_where(own_device, comm)}.")
+            return _spend(run, _saved_state(run, method, data), comm, address)
 
 
 def _saved_state(run: Run, method: Method, data: TrainingSet) -> TrainingState:
@@ -227,14 +225,14 @@ def _saved_state(run: Run, method: Method, data: TrainingSet) -> TrainingState:
 def _check_resumable(run: Run) -> None:
     if run.finished:
         raise NvsError(f"The run '{run.name}' has finished. To train it further, use --from with its name.")
-    if not run.learnt_these_pictures:
+    if not run.matches_images:
         raise NvsError(
             f"The project's pictures or masks have changed since '{run.name}' began. "
             "Start a new run with `nvs train`, or from this one's model with --from."
         )
 
 
-def _start(method: Method, data: TrainingSet, seed: int, parent: Run | None) -> Learner:
+def _start(method: Method, data: TrainingSet, seed: int, parent: Run | None) -> Trainer:
     with progress.task("Preparing the model"):
         return method.start(data, seed, None if parent is None else load_model(parent, data.device).tensors())
 
@@ -243,38 +241,38 @@ def _corrections_of(parent: Run | None) -> Corrections:
     return Corrections.none() if parent is None else parent.corrections
 
 
-def _spend(run: Run, state: TrainingState, team: Team, address: Address | None) -> TrainResult:
-    if team.size > 1:  # the others start from the checkpoint
+def _spend(run: Run, state: TrainingState, comm: Communicator, address: Address | None) -> TrainResult:
+    if comm.size > 1:  # the others start from the checkpoint
         save_checkpoint(run, state)
-        team.announce(run.name)
-    with watched(state.learner, run, address) as shown:
-        outcome = train_run(run, replace(state, learner=shown), team)
+        comm.announce(run.name)
+    with watched(state.trainer, run, address) as shown:
+        outcome = train_run(run, replace(state, trainer=shown), comm)
     remove_outdated_scores(run)
-    return _result(run, state.learner, outcome, team)
+    return _result(run, state.trainer, outcome, comm)
 
 
-def _result(run: Run, learner: Learner, outcome: Outcome, team: Team) -> TrainResult:
+def _result(run: Run, trainer: Trainer, outcome: Outcome, comm: Communicator) -> TrainResult:
     return TrainResult(
         project=run.project.root,
         run=run.name,
         method=run.config.method,
-        device=str(learner.model.device),
+        device=str(trainer.model.device),
         model=run.model_path,
         finished=outcome.finished,
         steps=outcome.spent.steps,
         seconds=outcome.spent.seconds,
         training_psnr=outcome.psnr,
         held_out=len(run.config.held_out),
-        counts=learner.summary(),
+        counts=trainer.summary(),
         refine_poses=run.config.refine_poses,
         appearance=run.config.appearance,
-        ranks=team.size,
-        batch=batch_size(run, team),
+        ranks=comm.size,
+        batch=batch_size(run, comm),
         poor_fits=outcome.poor_fits,
     )
 
 
-def _where(device: torch.device, team: Team) -> str:
+def _where(device: torch.device, comm: Communicator) -> str:
     threads = torch.get_num_threads()
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{threads} CPU thread{'s' * (threads > 1)}"
-    return f"on {name}" if team.size == 1 else f"in {team.size} processes, each on {name}"
+    return f"on {name}" if comm.size == 1 else f"in {comm.size} processes, each on {name}"

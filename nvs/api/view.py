@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nvs import progress
-from nvs.api.arguments import plain_arguments
 from nvs.api.loading import load_run
 from nvs.api.subjects import Subject, check_one_subject
-from nvs.models.interface import Model
+from nvs.arguments import coerce_arguments
+from nvs.models.base import Model
 from nvs.project.crop import CROP
 from nvs.project.directory import open_project
-from nvs.project.runs import Run, survey_runs
+from nvs.project.runs import Run, scan_runs
 from nvs.training.interrupts import deferred_interrupts
 from nvs.viewer.address import HOST, PORT, Address
 from nvs.viewer.exhibit import Exhibit
@@ -30,7 +30,7 @@ class ViewResult:
     crop: Path | None  # the project's box, if it now has one
 
 
-@plain_arguments()
+@coerce_arguments()
 def view(
     file: str | Path | None = None,
     *,
@@ -83,8 +83,8 @@ def _has_desktop() -> bool:
 
 def _open(project: str | Path | None, run: str | None, device: str) -> tuple[Exhibit, Model | None, Run | None]:
     opened = open_project(project)
-    runs, damaged = survey_runs(opened)
-    if run is None and not any(each.fits_project and each.has_model for each in runs):
+    runs, damaged = scan_runs(opened)
+    if run is None and not any(each.matches_cameras and each.has_model for each in runs):
         for name, cause in damaged.items():
             progress.note(f"The run '{name}' cannot be opened. {cause}")
         lack = "no model for its present cameras" if runs or damaged else "no trained model yet"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.models.learning import Learner
+from nvs.models.method import Trainer
 from nvs.project.runs import Run
 from nvs.viewer.address import HOST, PORT, Address
 
@@ -17,10 +17,10 @@ def viewer_address(view: bool, host: str, port: int) -> Address | None:
 
 
 @contextmanager
-def watched(learner: Learner, run: Run, address: Address | None) -> Iterator[Learner]:
+def watched(trainer: Trainer, run: Run, address: Address | None) -> Iterator[Trainer]:
     """The learner to train, shown at the address if there is one."""
     if address is None:
-        yield learner
+        yield trainer
         return
     # Not at the top: training alone needs no viser.
     from nvs.viewer.exhibit import Exhibit
@@ -29,11 +29,11 @@ def watched(learner: Learner, run: Run, address: Address | None) -> Iterator[Lea
     from nvs.viewer.watching import Watched
 
     with listening(address) as (server, url):
-        viewer = Viewer(server, Exhibit.of_project(run.project, run), learner.model)
+        viewer = Viewer(server, Exhibit.of_project(run.project, run), trainer.model)
         progress.announce(f"The viewer is at {url} while this trains.")
         cause = "Training has failed. The terminal says why."
         try:
-            yield Watched(learner, viewer)
+            yield Watched(trainer, viewer)
             cause = "Training has finished." if run.finished else "Training was stopped."
         finally:
             viewer.close(cause)

@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 
 from nvs import progress
+from nvs.capture.alignment import Up, find_place, leave_out_strays, place
 from nvs.capture.features import Features, find_all_features
-from nvs.capture.panoramas import panorama_rays
-from nvs.capture.placement import Up, find_place, leave_out_strays, place
+from nvs.capture.images.panoramas import panorama_rays
+from nvs.capture.images.undistort import stems_by_shot, write_views
+from nvs.capture.loaders.source import require_shots
 from nvs.capture.report import CameraFigures, overview_picture, report_text
 from nvs.capture.shots import Capture, Shot
-from nvs.capture.sources import require_shots
 from nvs.capture.triangulation import triangulate, views_to_triangulate
-from nvs.capture.undistort import stems_by_shot, write_views
-from nvs.capture.verification import Verifier
-from nvs.formats.colmap import ModelImage, SparseModel, write_model
-from nvs.formats.files import replacing
+from nvs.capture.verification.verifier import Verifier
+from nvs.formats.cameras.colmap import ModelImage, SparseModel, write_model
+from nvs.formats.files import atomic_write
+from nvs.formats.images.png import write_png
 from nvs.formats.names import natural_order
-from nvs.formats.png import write_png
 from nvs.geometry.lens import Lens
 from nvs.geometry.poses import pose_to_opencv, transform_points, transform_poses
+from nvs.project.draft import Draft
 from nvs.project.layout import OVERVIEW, REPORT
 from nvs.project.views import View
-from nvs.project.writing import Draft
 
 _FEW_POINTS = 200
 _MOST_CORRECTIONS = 3  # a new focal length changes the undistortion, and so the features that it was fitted to
@@ -70,13 +70,13 @@ def assemble(
             each.name: replace(each, pose=transform_poses(to_project, each.pose)) for each in capture.estimated.images
         }
         images = [_observations(by_name[shot.name], view, points) for shot, view in zip(shots, views, strict=True)]
-        write_model(draft.folder / "colmap", SparseModel(images, points, capture.colours, capture.estimated.errors))
+        write_model(draft.folder / "colmap", SparseModel(images, points, capture.colors, capture.estimated.errors))
 
     capture.left_out = {name: capture.left_out[name] for name in sorted(capture.left_out, key=natural_order)}
-    with replacing(draft.folder / REPORT) as temporary:
+    with atomic_write(draft.folder / REPORT) as temporary:
         temporary.write_text(report_text(capture, figures), encoding="utf-8")
     cameras, unit = [view.camera for view in views], "m" if placement.in_metres else "units"
-    write_png(draft.folder / OVERVIEW, overview_picture(cameras, points, capture.colours, unit))
+    write_png(draft.folder / OVERVIEW, overview_picture(cameras, points, capture.colors, unit))
     manifest = {
         "source": origin,
         "left_out": capture.left_out,
@@ -87,7 +87,7 @@ def assemble(
         "has_alpha": any(each.has_alpha for each in written),
         "has_poses": capture.has_poses,
     }
-    draft.publish(views, points, capture.colours, manifest)
+    draft.publish(views, points, capture.colors, manifest)
 
 
 def _write(capture: Capture, source: Path, draft: Draft, max_size: int) -> list[_Written]:
@@ -124,7 +124,7 @@ def _write_verified(
         verdict = verifier.verdict()
         if not verdict.points_fit:
             progress.note("The source's points are not where its cameras see the scene, so they are not used.")
-            capture.points, capture.colours = capture.points[:0], capture.colours[:0]
+            capture.points, capture.colors = capture.points[:0], capture.colors[:0]
         capture.left_out |= dict.fromkeys(verdict.misplaced, _MISPLACED)
         capture.shots = [shot for shot in capture.shots if shot.name not in verdict.misplaced]
         if verdict.points_fit and not verdict.misplaced:
@@ -136,7 +136,7 @@ def _write_verified(
 
 def _find_points(capture: Capture, views: list[View], features: list[Features]) -> None:
     found = triangulate(views, features)
-    capture.points, capture.colours = found.positions, found.colours
+    capture.points, capture.colors = found.positions, found.colors
     capture.reprojection_error = float(found.errors.mean()) if len(found.errors) else None
     if len(found.positions) < _FEW_POINTS:
         progress.note("Few points or none could be triangulated; training can start without them.")

@@ -11,23 +11,23 @@ from pathlib import Path
 import numpy as np
 
 from nvs import progress
+from nvs.capture.images.undistort import fitted_size, read_layers
+from nvs.capture.loaders.source import FEWEST_PHOTOS
 from nvs.capture.report import CameraFigures
-from nvs.capture.sfm_job import EVIDENCE_FILE, JOB_FILE, PANORAMA_GAIN, RESULT, Effort, Evidence, JobPicture
+from nvs.capture.sfm.job import EVIDENCE_FILE, JOB_FILE, PANORAMA_GAIN, RESULT, Effort, Evidence, JobPicture
 from nvs.capture.shots import Capture, Shot, some_of
-from nvs.capture.sources import FEWEST_PHOTOS
-from nvs.capture.undistort import fitted_size, read_layers
-from nvs.errors import NvsError, Setback
-from nvs.formats.colmap import ModelImage, SparseModel, holds_model, read_model
+from nvs.errors import NvsError, RetryableError
+from nvs.formats.cameras.colmap import ModelImage, SparseModel, holds_model, read_model
 from nvs.formats.files import read_json, write_json
-from nvs.formats.pictures import write_picture
-from nvs.formats.programs import last_words, python_module
-from nvs.geometry.gps import local_fixes
+from nvs.formats.images.photos import write_image
+from nvs.geometry.gps import fixes_to_enu
 from nvs.resources import usable_cores
+from nvs.subprocesses import last_log_line, module_command
 
-LARGEST_SEARCH = 1600  # pixels
+MAX_SFM_SIZE = 1600  # pixels
 
 _USUAL = Effort(size=1024, features=2048, contrast=0.005, partners=10)
-_THOROUGH = Effort(size=LARGEST_SEARCH, features=8192, contrast=0.002, partners=20, lenient=True)
+_THOROUGH = Effort(size=MAX_SFM_SIZE, features=8192, contrast=0.002, partners=20, lenient=True)
 _GOOD_SHARE, _LEAST_SHARE = 0.95, 0.5
 _FEWEST_POINTS = 20  # a camera that sees fewer is not held in place
 _FEW_FEATURES, _FEW_MATCHES = 100, 30
@@ -76,7 +76,7 @@ def estimate_poses(capture: Capture, scratch: Path) -> dict[str, CameraFigures]:
         for shot in capture.shots
         if shot.name in posed
     ]
-    capture.points, capture.colours = best.model.points, best.model.colours
+    capture.points, capture.colors = best.model.points, best.model.colors
     capture.reprojection_error = float(best.model.errors.mean())
     capture.estimated = replace(best.model, images=list(posed.values()))
     figures = {name: _figures(image, best.model, best.evidence[pictures[name].name]) for name, image in posed.items()}
@@ -159,18 +159,18 @@ def _stage(capture: Capture, numbers: dict[str, int], scratch: Path, masks: str)
     groups = {key: group for group, key in enumerate(dict.fromkeys(map(_lens_key, capture.shots)))}
     orders = _orders(capture)
     located = {shot.name: shot.info.gps for shot in capture.shots if shot.info.gps}
-    fixes = dict(zip(located, local_fixes(np.array(list(located.values())))[0].tolist(), strict=True))
+    fixes = dict(zip(located, fixes_to_enu(np.array(list(located.values())))[0].tolist(), strict=True))
 
     def stage(shot: Shot) -> tuple[str, JobPicture]:
-        name, long_side = f"{numbers[shot.name]:05}.jpg", LARGEST_SEARCH * (PANORAMA_GAIN if shot.is_panorama else 1)
+        name, long_side = f"{numbers[shot.name]:05}.jpg", MAX_SFM_SIZE * (PANORAMA_GAIN if shot.is_panorama else 1)
         (width, height), mask_path = fitted_size(shot, long_side), scratch / masks / f"{name}.png"
         if not mask_path.exists():
             layers = read_layers(shot, long_side)
-            write_picture(scratch / "pictures" / name, layers.pixels[..., :3])
+            write_image(scratch / "pictures" / name, layers.pixels[..., :3])
             keep = np.full((height, width), 255, np.uint8) if layers.keep is None else layers.keep
             if layers.pixels.shape[-1] == 4:  # on a turntable, the background would hold the cameras still
                 keep = np.where(layers.pixels[..., 3] > 127, keep, 0)
-            write_picture(mask_path, keep)  # COLMAP drops a picture that lacks one
+            write_image(mask_path, keep)  # COLMAP drops a picture that lacks one
         focal = None if shot.info.focal is None else shot.info.focal * width / shot.size[0]
         lens = groups[_lens_key(shot)], shot.optics, focal
         history = orders[shot.name], bool(capture.videos), fixes.get(shot.name)
@@ -215,7 +215,7 @@ def _attempt(folder: Path, pictures: list[JobPicture], effort: Effort, masks: st
 
 
 def _run_worker(folder: Path) -> None:
-    (command, environment), log_path = python_module("nvs.capture.sfm"), folder / "worker.log"
+    (command, environment), log_path = module_command("nvs.capture.sfm"), folder / "worker.log"
     with (
         log_path.open("wb") as log,
         subprocess.Popen(
@@ -233,7 +233,7 @@ def _run_worker(folder: Path) -> None:
         finally:
             worker.kill()
     if worker.returncode != 0:
-        raise Setback(
-            f"Estimating poses stopped with status {worker.returncode}; its last words were: {last_words(log_path)}\n"
+        raise RetryableError(
+            f"Estimating poses stopped with status {worker.returncode}; its last words were: {last_log_line(log_path)}\n"
             "Check that there is free memory and disk space, and that pycolmap is installed. The same command goes on."
         )

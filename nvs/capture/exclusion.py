@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
+from nvs.capture.images.undistort import stems_by_shot
 from nvs.capture.shots import Capture, Shot, some_of
-from nvs.capture.undistort import stems_by_shot
 from nvs.errors import NvsError
-from nvs.formats.names import folded
+from nvs.formats.names import fold_name
 
 EXCLUDED = "it was named by --exclude; nothing need be done"
 
@@ -17,7 +17,7 @@ def exclude_shots(capture: Capture, patterns: Sequence[str]) -> None:
     stems, excluded = stems_by_shot(capture.shots), set()
     for pattern in patterns:
         named = _named(capture.shots, stems, pattern)
-        if not named and not any(folded(name) == folded(pattern) for name in capture.left_out):
+        if not named and not any(fold_name(name) == fold_name(pattern) for name in capture.left_out):
             example = f", such as {capture.shots[0].name}" if capture.shots else ""
             raise NvsError(f"--exclude {pattern} names no picture. Give a name as report.txt does{example}.")
         excluded.update(named)
@@ -27,7 +27,7 @@ def exclude_shots(capture: Capture, patterns: Sequence[str]) -> None:
 
 def _named(shots: Sequence[Shot], stems: dict[str, list[str]], pattern: str) -> list[str]:
     """The most literal reading that names a picture counts, so a name with brackets is no wildcard."""
-    wanted = folded(pattern.replace("\\", "/"))
+    wanted = fold_name(pattern.replace("\\", "/"))
     if exact := [shot.name for shot in shots if pattern == shot.name]:
         return exact
     if Path(pattern).is_file() and (same := [shot.name for shot in shots if shot.path.samefile(pattern)]):
@@ -35,9 +35,9 @@ def _named(shots: Sequence[Shot], stems: dict[str, list[str]], pattern: str) -> 
     bare = wanted.removesuffix(PurePosixPath(wanted).suffix)
     is_wildcard = any(sign in wanted for sign in "*?[")
     for found in (
-        [shot.name for shot in shots if folded(shot.name) == wanted],
-        [name for name, own in stems.items() if {wanted, bare} & set(map(folded, own))],
-        [shot.name for shot in shots if folded(shot.path.name) == wanted],
+        [shot.name for shot in shots if fold_name(shot.name) == wanted],
+        [name for name, own in stems.items() if {wanted, bare} & set(map(fold_name, own))],
+        [shot.name for shot in shots if fold_name(shot.path.name) == wanted],
     ):
         if len(found) > 1:
             raise NvsError(f"--exclude {pattern} could mean {some_of(found)}. Give the whole name of each.")
@@ -46,5 +46,5 @@ def _named(shots: Sequence[Shot], stems: dict[str, list[str]], pattern: str) -> 
     return [
         shot.name
         for shot in shots
-        if is_wildcard and any(fnmatchcase(folded(name), wanted) for name in (shot.name, shot.path.name))
+        if is_wildcard and any(fnmatchcase(fold_name(name), wanted) for name in (shot.name, shot.path.name))
     ]

@@ -28,7 +28,7 @@ _FEWEST_FREE_MATCHES = 16  # a fundamental matrix fits any seven
 class Features:
     camera: Camera  # of the picture that was searched
     pixels: np.ndarray  # [K, 2], the strongest first
-    colours: np.ndarray  # uint8 [K, 3]
+    colors: np.ndarray  # uint8 [K, 3]
     descriptors: np.ndarray  # uint8 [K, 128]
     empty: np.ndarray | None  # bool, a coarse picture of where the view shows nothing but empty space
 

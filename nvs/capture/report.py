@@ -71,10 +71,10 @@ def _row(name: str, figures: CameraFigures) -> str:
     return f"{row}  {name}{' (placed again)' if figures.placed_again else ''}"
 
 
-def overview_picture(cameras: Sequence[Camera], points: np.ndarray, colours: np.ndarray, unit: str) -> np.ndarray:
+def overview_picture(cameras: Sequence[Camera], points: np.ndarray, colors: np.ndarray, unit: str) -> np.ndarray:
     """uint8 [H, W, 3]: three sights of the project frame at one scale. `unit` names its length."""
     step = len(points) // _MOST_POINTS + 1
-    points, colours = points[::step], colours[::step]
+    points, colors = points[::step], colors[::step]
     shown = np.vstack(
         [[camera.position for camera in cameras], *([np.quantile(points, (0.05, 0.95), 0)] if len(points) else [])]
     )
@@ -88,7 +88,7 @@ def overview_picture(cameras: Sequence[Camera], points: np.ndarray, colours: np.
         order = order[np.all((places[order, :2] >= 0) & (places[order, :2] < _PANEL - 1), 1)]
         x, y = places[order, :2].astype(int).T
         for across, down in ((0, 0), (1, 0), (0, 1), (1, 1)):
-            canvas[y + down, x + across] = colours[order]
+            canvas[y + down, x + across] = colors[order]
         panel = Image.fromarray(canvas)
         pen, font = ImageDraw.Draw(panel), ImageFont.load_default(15)
         for camera in cameras:

@@ -11,16 +11,15 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from nvs import progress
-from nvs.capture.listing import absolute
-from nvs.capture.plausibility import lens_fault
+from nvs.capture.loaders.listing import absolute
 from nvs.errors import NvsError
-from nvs.formats.colmap import SparseModel
-from nvs.formats.names import folded, portable_name
-from nvs.formats.picture_info import PictureInfo
-from nvs.formats.pictures import UnreadablePicture, read_info
-from nvs.formats.transforms import Split
-from nvs.geometry.lens import Lens
-from nvs.resources import affordable_threads, usable_cores
+from nvs.formats.cameras.colmap import SparseModel
+from nvs.formats.cameras.transforms import Split
+from nvs.formats.images.metadata import ImageInfo
+from nvs.formats.images.photos import UnreadableImage, read_info
+from nvs.formats.names import fold_name, portable_name
+from nvs.geometry.lens import Lens, lens_fault
+from nvs.resources import threads_within_memory, usable_cores
 
 Kind = Literal["photos", "video", "colmap", "transforms", "blender", "llff", "dtu"]
 Optics = Literal["perspective", "fisheye", "equirectangular"]
@@ -52,7 +51,7 @@ class Shot:
 
     name: str  # its path below the source's picture folder
     path: Path
-    info: PictureInfo
+    info: ImageInfo
     optics: Optics = "perspective"  # what kind of lens to estimate
     lens: Lens | None = None  # lens and pose are unknown for photos, until they are estimated
     pose: np.ndarray | None = None  # [4, 4], in the source's frame
@@ -90,7 +89,7 @@ class Capture:
     stated_up: np.ndarray | None = None  # a unit vector in the source's frame, if the source says which way is up
     videos: dict[str, Path] = field(default_factory=dict)  # by name; their frames become shots later
     points: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))
-    colours: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.uint8))
+    colors: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.uint8))
     reprojection_error: float | None = None  # the mean in pixels, where nvs found the points
     estimated: SparseModel | None = None  # where nvs found the poses; its images are named as the shots are
     has_poses: bool = True  # if not, the shots all have one pose, for training to start from
@@ -130,7 +129,7 @@ class Capture:
         """One broken camera costs its own picture, and not the dataset."""
         self.leave_out(name, path, f"{cause}; correct it, or give the folder of pictures to have the poses estimated")
 
-    def inspect(self, name: str, path: Path) -> PictureInfo | None:
+    def inspect(self, name: str, path: Path) -> ImageInfo | None:
         """The picture's header; or None, with the reason on record, if it must be left out."""
         self.accounted_for.add(path)
         if not path.is_file():
@@ -138,7 +137,7 @@ class Capture:
             return None
         try:
             return read_info(path)
-        except UnreadablePicture as error:
+        except UnreadableImage as error:
             self.left_out[name] = UNSUPPORTED.get(path.suffix.lower(), error.reason)
             return None
 
@@ -170,14 +169,14 @@ class Capture:
                 try:
                     results.append(future.result())
                     kept.append(shot)
-                except UnreadablePicture as error:
+                except UnreadableImage as error:
                     self.left_out[shot.name] = error.reason
         self.shots = kept
         return results
 
     def digest(self, mask_files: Sequence[Sequence[Path]] = ()) -> str:
         """Changes when anything in the source that bears on the project does, but not when the source is moved."""
-        digest = hashlib.sha256(self.points.tobytes() + self.colours.tobytes())
+        digest = hashlib.sha256(self.points.tobytes() + self.colors.tobytes())
         files = [*self.videos.values(), *(path for kind in mask_files for path in kind)]
         digest.update(ascii([*self.videos, *([path.name for path in kind] for kind in mask_files)]).encode())
         if self.stated_up is not None:
@@ -196,7 +195,7 @@ class Capture:
 @contextmanager
 def thread_pool(bytes_each: float) -> Iterator[ThreadPoolExecutor]:
     """Threads for work on pictures. After an error or Ctrl-C, work that has not begun is dropped."""
-    pool = ThreadPoolExecutor(affordable_threads(min(usable_cores(), _MOST_THREADS), bytes_each))
+    pool = ThreadPoolExecutor(threads_within_memory(min(usable_cores(), _MOST_THREADS), bytes_each))
     try:
         yield pool
     finally:
@@ -223,13 +222,13 @@ def is_whole_reduction(size: tuple[int, int], full: tuple[int, int]) -> bool:
 def view_stems(names: Sequence[str]) -> list[str]:
     """For each name, a path without suffix that is safe, and unique, on every file system."""
     wanted = [_safe_stem(name) for name in names]
-    reserved, taken, stems = set(map(folded, wanted)), set(), []
+    reserved, taken, stems = set(map(fold_name, wanted)), set(), []
     for stem in wanted:
         unique, number = stem, 1
-        while folded(unique) in taken or (number > 1 and folded(unique) in reserved):
+        while fold_name(unique) in taken or (number > 1 and fold_name(unique) in reserved):
             number += 1
             unique = f"{stem}_{number}"
-        taken.add(folded(unique))
+        taken.add(fold_name(unique))
         stems.append(unique)
     return stems
 

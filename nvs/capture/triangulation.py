@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import connected_components
 from nvs import progress
 from nvs.capture.features import TOLERANCE, Features, match_features
 from nvs.capture.pairs import choose_posed_pairs
-from nvs.geometry.selection import evenly
+from nvs.geometry.view_selection import evenly_spaced
 from nvs.project.views import View
 
 _MOST_VIEWS = 600  # their features are all held at once, at half a megabyte each
@@ -21,14 +21,14 @@ _MOST_EMPTY = 0.3  # the share of views that may show empty space at a point, fo
 @dataclass(frozen=True, eq=False)
 class SparsePoints:
     positions: np.ndarray  # [N, 3] float64
-    colours: np.ndarray  # [N, 3] uint8
+    colors: np.ndarray  # [N, 3] uint8
     errors: np.ndarray  # [N], the mean reprojection error in pixels of the views
 
 
 def views_to_triangulate(views: list[View]) -> list[int]:
     """Their indices. A dataset's own test and validation views take no part."""
     training = [index for index, view in enumerate(views) if view.split in (None, "train")]
-    return [training[index] for index in evenly(len(training), _MOST_VIEWS)]
+    return [training[index] for index in evenly_spaced(len(training), _MOST_VIEWS)]
 
 
 def triangulate(views: list[View], features: list[Features]) -> SparsePoints:
@@ -57,8 +57,8 @@ def triangulate(views: list[View], features: list[Features]) -> SparsePoints:
         own = slice(*np.searchsorted(seen, starts[number : number + 2]))
         misses = found.camera.project(positions[tracks[own]])[0] - found.pixels[seen[own] - starts[number]]
         errors[own] = np.linalg.norm(misses, axis=1) * view.camera.width / found.camera.width
-    colours = _means(np.concatenate([each.colours for each in features])[seen], tracks, np.ones(len(seen)))
-    return SparsePoints(positions, np.rint(colours).astype(np.uint8), _means(errors, tracks, np.ones(len(seen))))
+    colors = _means(np.concatenate([each.colors for each in features])[seen], tracks, np.ones(len(seen)))
+    return SparsePoints(positions, np.rint(colors).astype(np.uint8), _means(errors, tracks, np.ones(len(seen))))
 
 
 def intersect(

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from nvs import progress
+from nvs.capture.loaders.source import FEWEST_PHOTOS, require_shots
 from nvs.capture.shots import Capture, Optics, Shot
-from nvs.capture.sources import FEWEST_PHOTOS, require_shots
 from nvs.errors import NvsError
 from nvs.geometry.lens import Lens
 from nvs.geometry.paths import look_at
@@ -24,7 +24,7 @@ def forget_placeholder_poses(capture: Capture) -> None:
         return
     progress.note("All the source's cameras have the same pose, so the poses are estimated from the pictures.")
     capture.kind, capture.stated_up = "photos", None
-    capture.points, capture.colours = capture.points[:0], capture.colours[:0]
+    capture.points, capture.colors = capture.points[:0], capture.colors[:0]
     capture.shots = [_as_photo(shot) for shot in capture.shots]
 
 
@@ -58,7 +58,7 @@ def drop_poses(capture: Capture, source: Path, fov: float | None) -> None:
     shots = [shot for shot in capture.shots if shot.name not in capture.left_out]
     capture.shots = [replace(shot, lens=_lens(shot, fov), pose=_LEVEL, split=None, depth_bounds=None) for shot in shots]
     require_shots(capture, source)
-    capture.points, capture.colours, capture.has_poses = capture.points[:0], capture.colours[:0], False
+    capture.points, capture.colors, capture.has_poses = capture.points[:0], capture.colors[:0], False
 
 
 def _lens(shot: Shot, fov: float | None) -> Lens:

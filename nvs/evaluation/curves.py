@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs.formats.plot import line_plot
-from nvs.formats.png import write_png
-from nvs.project.logs import read_log
+from nvs.formats.images.plot import line_plot
+from nvs.formats.images.png import write_png
+from nvs.project.run_progress import read_log
 from nvs.project.runs import Run
 
 CURVES_MARK = "nvs curves"

@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 
 from nvs.geometry.camera import Camera
-from nvs.geometry.twists import pixel_motion, twisted
-from nvs.models.interface import Model, Viewpoint
+from nvs.geometry.se3 import apply_twists, pixel_jacobian
+from nvs.models.base import Model, Viewpoint
 from nvs.rendering.survey import surface_depth
 
 _LONG_SIDE = 320  # pixels; thousands of them together place a camera to a small part of one
@@ -27,7 +27,7 @@ def fit_camera(model: Model, viewpoint: Viewpoint, photo: np.ndarray, mask: np.n
     given = viewpoint.camera
     camera = given.scaled(min(1, _LONG_SIDE / max(given.width, given.height)))
     rendering = model.render(replace(viewpoint, camera=camera), geometry=True)
-    picture = rendering.colour.nan_to_num(0).clamp(0, 1).permute(1, 2, 0).contiguous().cpu().numpy()
+    picture = rendering.color.nan_to_num(0).clamp(0, 1).permute(1, 2, 0).contiguous().cpu().numpy()
     depth = surface_depth(rendering, faint=True).cpu().numpy()
     depth = np.where(depth > 0, depth, cv2.dilate(depth, np.ones((5, 5), np.uint8)))  # an outline has two sides
     chosen = np.flatnonzero(depth > 0)
@@ -36,7 +36,7 @@ def fit_camera(model: Model, viewpoint: Viewpoint, photo: np.ndarray, mask: np.n
     chosen = np.random.default_rng(0).permutation(chosen)[:_MOST_SAMPLES]
     pixels, depths = camera.pixel_centres().reshape(-1, 2)[chosen], depth.ravel()[chosen]
     points = camera.position + depths[:, None] * camera.directions(pixels)
-    motion = pixel_motion(camera, pixels, depths)
+    motion = pixel_jacobian(camera, pixels, depths)
     full_planes = np.dstack([photo, mask]).astype(np.float32)
     planes = cv2.resize(full_planes, (camera.width, camera.height), interpolation=cv2.INTER_AREA)
 
@@ -54,16 +54,16 @@ def fit_camera(model: Model, viewpoint: Viewpoint, photo: np.ndarray, mask: np.n
             weighted = jacobian.T * ((found[:, 3] > 0.99).repeat(3) / np.hypot(errors, _OUTLIER))
             normal = weighted @ jacobian
             step = np.linalg.solve(normal + np.diag(_DAMPING * normal.diagonal() + 1e-12), weighted @ errors)
-            camera, gains = camera.at(twisted(camera.pose, step[:6])), gains * np.exp(-step[6:].clip(-1, 1))
+            camera, gains = camera.at(apply_twists(camera.pose, step[:6])), gains * np.exp(-step[6:].clip(-1, 1))
     return given.at(camera.pose)
 
 
-def fit_exposure(colour: np.ndarray, behind: np.ndarray, photo: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def fit_exposure(color: np.ndarray, behind: np.ndarray, photo: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """`colour` [H, W, 3] with the gain for each channel that brings it closest to `photo`.
 
     `behind` [H, W, 1] is the part of it that is background, and keeps its value.
     """
-    scene = colour - behind
+    scene = color - behind
     counted = scene * (mask[..., None] & (photo < 1))  # a clipped highlight says little about the gain
     power = np.einsum("yxc,yxc->c", counted, scene) + 1e-9
     return behind + scene * (np.einsum("yxc,yxc->c", counted, photo - behind) + 1e-9) / power

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvs.models.interface import Relightable
-from nvs.models.looks import look_gains
-from nvs.project.corrections import Look
+from nvs.models.base import Relightable
+from nvs.models.exposure import exposure_gains
+from nvs.project.corrections import Exposure
 from nvs.project.views import View
 from nvs.rendering.pictures import viewpoint_of
 
@@ -18,9 +18,9 @@ def counted_pixels(view: View, half: str | None = None) -> np.ndarray:
     return mask if half is None else mask & ((np.arange(width) < width // 2) == (half == "left"))
 
 
-def appearance_by_left_half(model: Relightable, view: View, look: Look | None) -> Tensor:
+def appearance_by_left_half(model: Relightable, view: View, look: Exposure | None) -> Tensor:
     device, picture, counted = model.appearances.device, view.read_picture(), counted_pixels(view, "left")
     counted &= (picture[..., 3:] == 255).all(-1)
     photo = torch.from_numpy(picture[..., :3]).to(device).permute(2, 0, 1) / 255
-    photo = photo if look is None else photo / look_gains(look, view.camera, device)
+    photo = photo if look is None else photo / exposure_gains(look, view.camera, device)
     return model.fit_appearance(viewpoint_of(view), photo, torch.from_numpy(counted).to(device))

@@ -11,7 +11,7 @@ from nvs.evaluation.fitting import fit_camera, fit_exposure
 from nvs.evaluation.halves import counted_pixels
 from nvs.evaluation.lpips import Lpips
 from nvs.evaluation.metrics import on_white, psnr, ssim
-from nvs.models.interface import Model
+from nvs.models.base import Model
 from nvs.project.views import View
 from nvs.rendering.pictures import colour_picture, viewpoint_of
 
@@ -24,7 +24,7 @@ class ViewScore:
     lpips: float | None = None
 
 
-ModelFor = Callable[[View], Model]  # the model as each view's camera shows it; see nvs.models.looks
+ModelFor = Callable[[View], Model]  # the model as each view's camera shows it; see nvs.models.exposure
 
 
 def read_pair(model: Model, view: View, half: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -62,9 +62,9 @@ def score_fitted_views(
         model, viewpoint = model_for(view), viewpoint_of(view)
         photo, mask = on_white(view.read_picture()), counted_pixels(view, half)
         rendering = model.render(replace(viewpoint, camera=fit_camera(model, viewpoint, photo, mask)))
-        colour = rendering.colour.nan_to_num(0).permute(1, 2, 0).cpu().numpy()
+        color = rendering.color.nan_to_num(0).permute(1, 2, 0).cpu().numpy()
         behind = (1 - rendering.alpha.cpu().numpy()[..., None]) * has_alpha
-        picture = np.rint(255 * fit_exposure(colour, behind, photo, mask).clip(0, 1)) / 255
+        picture = np.rint(255 * fit_exposure(color, behind, photo, mask).clip(0, 1)) / 255
         fitted = ViewScore(view.name, psnr(picture, photo, mask), ssim(picture, photo, mask))
         scores.append(fitted if fitted.psnr > score.psnr else replace(score, lpips=None))
     return scores

@@ -13,7 +13,7 @@ from PIL import Image
 from nvs.errors import NvsError
 from nvs.evaluation.curves import CURVES_MARK
 from nvs.formats.files import file_digest, read_json
-from nvs.formats.png import read_software
+from nvs.formats.images.png import read_software
 from nvs.project.layout import TRANSFORMS
 from nvs.project.outputs import Outputs
 from nvs.project.runs import Run
@@ -53,7 +53,7 @@ def are_current(run: Run, stored: dict[str, Any]) -> bool:
     try:
         if FINGERPRINT in stored:
             return bool(stored[FINGERPRINT] == fingerprint(run))
-        return run.fits_project and run.has_model and _are_newer_than_their_inputs(run)
+        return run.matches_cameras and run.has_model and _are_newer_than_their_inputs(run)
     except (OSError, ValueError):
         return False
 
@@ -86,6 +86,6 @@ def _are_newer_than_their_inputs(run: Run) -> bool:
     """Scores of nvs 0.1.0 have no fingerprint. The files' times tell instead, unless a copy has reset them."""
     began = datetime.fromisoformat(run.config.created).timestamp()
     if abs(run.config_path.stat().st_mtime - began) > _CLOCK_SLACK:
-        return run.learnt_these_pictures
-    inputs = [run.model_path, *([] if run.learnt_these_pictures else [run.project.root / TRANSFORMS])]
+        return run.matches_images
+    inputs = [run.model_path, *([] if run.matches_images else [run.project.root / TRANSFORMS])]
     return all(path.stat().st_mtime <= run.metrics_path.stat().st_mtime for path in inputs)

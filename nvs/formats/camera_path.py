@@ -12,13 +12,13 @@ import numpy as np
 from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.files import read_json, write_json
-from nvs.geometry.keyframes import Keyframe, glide
+from nvs.geometry.keyframes import Keyframe, interpolate_keyframes
 from nvs.geometry.poses import nearest_rotation, rigid, transform_poses
 
-FRAME_RATE = 30
+DEFAULT_FPS = 30
 MAX_SIDE = 8192
 MAX_FRAMES = 36_000
-RATES = (0.01, 1000)  # the fewest and the most frames a second
+FPS_RANGE = (0.01, 1000)  # the fewest and the most frames a second
 MAX_REFERENCES = 12
 # What nerfstudio's tools apply to COLMAP's coordinates: now, and before they began to state it in transforms.json.
 APPLIED_TRANSFORMS = (
@@ -47,7 +47,7 @@ class CameraPath:
     loop: bool = False
     ours: bool = True  # false if another program wrote its file
     from_nerfstudio: bool = False  # whether nerfstudio wrote it, and so in the frame that it trained in
-    # Poses [4, 4] of some of the scene's photos, by name, in the path's coordinates; see nvs.project.path_references.
+    # Poses [4, 4] of some of the scene's photos, by name, in the path's coordinates; see nvs.project.reference_poses.
     references: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
@@ -65,7 +65,7 @@ def path_through(
     size: tuple[int, int],
     *,
     seconds: float | None = None,
-    fps: float = FRAME_RATE,
+    fps: float = DEFAULT_FPS,
     loop: bool = False,
     distance: float | None = None,
 ) -> CameraPath:
@@ -73,7 +73,7 @@ def path_through(
     if not 1 <= len(keyframes) <= _MOST_KEYFRAMES:
         raise NvsError(f"A path needs from 1 to {_MOST_KEYFRAMES} keyframes, not {len(keyframes)}.")
     seconds = _SECONDS_A_KEYFRAME * max(1, len(keyframes) - 1 + loop) if seconds is None else seconds
-    frames = glide(keyframes, frame_count(seconds, fps), loop=loop, distance=distance)
+    frames = interpolate_keyframes(keyframes, frame_count(seconds, fps), loop=loop, distance=distance)
     return CameraPath(frames, *size, fps, list(keyframes), loop)
 
 
@@ -136,7 +136,7 @@ def read_camera_path(file: Path) -> CameraPath:
         if str(kind := content.get("camera_type") or "perspective").lower() != "perspective":
             raise ValueError(f'its "camera_type" is {kind!r:.40}, and nvs renders only "perspective"')
         width, height = (round(_number(content, f"render_{side}", 1, MAX_SIDE)) for side in ("width", "height"))
-        fps = FRAME_RATE if content.get("fps") is None else _number(content, "fps", *RATES)
+        fps = DEFAULT_FPS if content.get("fps") is None else _number(content, "fps", *FPS_RANGE)
         seconds = None if content.get("seconds") is None else _number(content, "seconds", 1e-3, 1e7)
         loop, ours = content.get("is_cycle") or False, _MARK.items() <= content.items()
         if loop not in (True, False):
@@ -146,7 +146,7 @@ def read_camera_path(file: Path) -> CameraPath:
             frames = path_through(keyframes, (width, height), seconds=seconds, fps=fps, loop=loop).frames
         # nerfstudio goes by the duration. The stated rate is the rounder number where the two agree.
         elif seconds is not None and abs(seconds * fps - len(frames)) >= 1:
-            fps = float(np.clip(len(frames) / seconds, *RATES))
+            fps = float(np.clip(len(frames) / seconds, *FPS_RANGE))
         from_nerfstudio = not ours and not _VIEWER_KEYS.isdisjoint(content)
         return CameraPath(frames, width, height, fps, keyframes, loop, ours, from_nerfstudio, _references(content))
 

@@ -17,14 +17,14 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
-from nvs.errors import NvsError, Setback
+from nvs.errors import NvsError, RetryableError
 
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{12}(\.\w+)?")
 _ABANDONED_SECONDS = 3600  # a temporary file without a lock has no writer if it has not changed for this long
 _RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1, 1, 1, 1)
 
 
-class NotReplaced(Setback):
+class ReplaceError(RetryableError):
     """A finished file could not take its place. It is not lost: it lies at `kept`."""
 
     def __init__(self, message: str, kept: Path | None = None) -> None:
@@ -33,7 +33,7 @@ class NotReplaced(Setback):
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield an empty temporary file with the same suffix. It replaces `path` if the block succeeds, and goes otherwise.
 
     Its permissions follow the umask, even if the block's writer chooses others, as safetensors does.
@@ -50,15 +50,15 @@ def replacing(path: Path) -> Iterator[Path]:
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         try:
-            replace_patiently(temporary, path)
+            replace_with_retries(temporary, path)
         except PermissionError as error:
             kept = keep_beside(temporary, path, path.suffix)
-            raise NotReplaced(f"{why_not_replaced(path, error)} The new file is kept as {kept}.", kept) from error
+            raise ReplaceError(f"{why_not_replaced(path, error)} The new file is kept as {kept}.", kept) from error
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def replace_patiently(finished: Path, path: Path) -> None:
+def replace_with_retries(finished: Path, path: Path) -> None:
     """Rename over `path`. Windows refuses while any program has it open, so a brief reader is waited for."""
     for seconds in _RETRY_SECONDS:
         with suppress(PermissionError):
@@ -129,7 +129,7 @@ def _partial_name() -> str:
     return f".partial-{secrets.token_hex(6)}"
 
 
-def made_once(folder: Path, fill: Callable[[Path], object]) -> Path:
+def build_folder_once(folder: Path, fill: Callable[[Path], object]) -> Path:
     """`folder`, filled first unless it exists. It gets its name only when complete, so a later try can trust it."""
     if not folder.exists():
         partial = folder.with_name(f"partial-{folder.name}")
@@ -143,7 +143,7 @@ def made_once(folder: Path, fill: Callable[[Path], object]) -> Path:
 def write_json(path: Path, value: Any) -> None:
     """NumPy's numbers and arrays are written as plain ones."""
     text = json.dumps(value, indent=2, allow_nan=False, default=lambda array: array.tolist())
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_text(text + "\n", encoding="utf-8")
 
 
@@ -165,7 +165,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def resolved(path: Path) -> Path:
+def real_path(path: Path) -> Path:
     """`path` with its links followed. Unlike Path.resolve, it treats a loop of links alike in every Python version."""
     try:
         path.stat()

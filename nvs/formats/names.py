@@ -7,14 +7,14 @@ _FORBIDDEN = re.compile(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff<>:"/\\|?*]')
 _DEVICE = re.compile(r"^(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³])(?= *(\.|$))", re.IGNORECASE)
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """The same for names that some file system takes for the same."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def natural_order(name: str) -> tuple[str, str]:
     """A sort key that puts 2.jpg before 10.jpg."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), folded(name)), name
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), fold_name(name)), name
 
 
 def portable_name(name: str) -> str:

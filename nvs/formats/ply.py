@@ -1,14 +1,20 @@
-"""The header and the vertices of a PLY file, whether they are splats or plain points."""
+"""The header and the vertices of a PLY file, whether they are splats or plain points.
+
+Coloured point clouds as PLY.
+"""
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from nvs.formats.malformed import MalformedError
+from nvs.errors import MalformedError, NvsError
+from nvs.formats.files import atomic_write
+from nvs.geometry.sh import SH_C0
 
 _TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
 _TYPES |= {"float": "f4", "double": "f8", "half": "f2"}
@@ -112,3 +118,55 @@ def plain_colours(vertices: np.ndarray, names: Sequence[str]) -> np.ndarray:
     if kind.kind == "f":
         return values / (255 if len(values) and np.quantile(values, 0.9) > 2 else 1)
     return values / (65535 if kind.itemsize == 2 and values.max(initial=0) > 255 else 255)
+
+
+_SPLAT_COLOUR = ("f_dc_0", "f_dc_1", "f_dc_2")
+_MAX_ROUNDING = 1e-5  # of the cloud's size
+
+
+def write_points(path: Path, positions: np.ndarray, colors: np.ndarray) -> None:
+    """Write positions [N, 3] and colours [N, 3] uint8.
+
+    Positions are floats, since some readers, such as OpenSplat's, take them for floats whatever the header says. A
+    project's frame is centred on its subject, so floats are fine enough. Only map coordinates are written as doubles.
+    """
+    name, kind = ("float", "<f4") if _fits_float32(positions) else ("double", "<f8")
+    vertices = np.empty(len(positions), [("position", kind, 3), ("colour", "u1", 3)])
+    vertices["position"], vertices["colour"] = positions, colors
+    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"]
+    header += [f"property {name} {axis}" for axis in "xyz"]
+    header += [f"property uchar {channel}" for channel in ("red", "green", "blue")]
+    with atomic_write(path) as temporary:
+        temporary.write_bytes("\n".join([*header, "end_header\n"]).encode() + vertices.tobytes())
+
+
+def _fits_float32(positions: np.ndarray) -> bool:
+    if len(positions) < 2:
+        return True
+    centre, limits = np.median(positions, axis=0), np.finfo(np.float32)
+    size = np.median(np.abs(positions - centre).max(1))
+    return bool(limits.eps * np.abs(centre).max() <= _MAX_ROUNDING * size and np.abs(positions).max() < limits.max)
+
+
+def read_points(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Positions [N, 3] float64 and colours [N, 3] uint8, grey if the file has none. Non-finite points are dropped."""
+    try:
+        with path.open("rb") as file:
+            header = read_header(file)
+            names = header.vertex.properties.keys()
+            if not names >= set("xyz"):
+                raise MalformedError('it has no vertices with "x", "y" and "z"')
+            vertices = read_vertices(file, header, path.stat().st_size)
+    except OSError as error:
+        raise NvsError(f"Cannot read {path}: {error.strerror}.") from error
+    except MalformedError as error:
+        raise NvsError(f"Cannot read {path} as a PLY point cloud: {error}. Export it again.") from error
+    positions = columns(vertices, "xyz", np.float64)
+    if channels := colour_names(header.vertex):
+        colors = plain_colours(vertices, channels)
+    elif names >= set(_SPLAT_COLOUR):
+        colors = 0.5 + SH_C0 * np.nan_to_num(columns(vertices, _SPLAT_COLOUR))
+    else:
+        colors = np.full(positions.shape, 0.5)
+    finite = np.isfinite(positions).all(1)
+    return positions[finite], np.rint(255 * colors[finite].clip(0, 1)).astype(np.uint8)

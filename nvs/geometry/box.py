@@ -7,26 +7,26 @@ import numpy as np
 
 
 @dataclass(frozen=True, eq=False)
-class Box:
+class OrientedBox:
     centre: np.ndarray  # [3]
     size: np.ndarray  # [3] along its own axes
     axes: np.ndarray = field(default_factory=lambda: np.eye(3))  # [3, 3] a rotation; its columns are the box's axes
 
     @classmethod
-    def between(cls, low: np.ndarray, high: np.ndarray) -> "Box":
+    def between(cls, low: np.ndarray, high: np.ndarray) -> "OrientedBox":
         return cls((low + high) / 2, high - low)
 
-    def transformed(self, matrix: np.ndarray) -> "Box":
+    def transformed(self, matrix: np.ndarray) -> "OrientedBox":
         """Moved by a rigid [4, 4] matrix."""
-        return Box(matrix[:3, :3] @ self.centre + matrix[:3, 3], self.size, matrix[:3, :3] @ self.axes)
+        return OrientedBox(matrix[:3, :3] @ self.centre + matrix[:3, 3], self.size, matrix[:3, :3] @ self.axes)
 
     def corners(self) -> np.ndarray:
         """[8, 3]"""
         return self.centre + (np.array(list(product((-0.5, 0.5), repeat=3))) * self.size) @ self.axes.T
 
-    def excess(self, points: np.ndarray) -> np.ndarray:
+    def signed_distance(self, points: np.ndarray) -> np.ndarray:
         """[...]: how far points [..., 3] lie beyond the side that they are most beyond; negative inside."""
         return (np.abs((points - self.centre) @ self.axes) - self.size / 2).max(-1)
 
-    def holds(self, points: np.ndarray) -> np.ndarray:
-        return self.excess(points) <= 0
+    def contains(self, points: np.ndarray) -> np.ndarray:
+        return self.signed_distance(points) <= 0

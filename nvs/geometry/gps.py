@@ -18,7 +18,7 @@ _FOR_SCALE = (3.0, 5.0)  # along the cameras' longest direction
 _FOR_UP = (5.0, 15.0)  # across it
 
 
-def local_fixes(coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def fixes_to_enu(coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Readings [N, 3] as metres [N, 3] from one of them; that one [3]; and which [N] have an altitude.
 
     The others get the median altitude.
@@ -28,7 +28,7 @@ def local_fixes(coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
     coordinates[~has_altitude, 2] = np.median(coordinates[has_altitude, 2]) if has_altitude.any() else 0
     # One of the readings, because a mean of longitudes fails where they change sign.
     origin = coordinates[np.argsort(coordinates[:, 0])[len(coordinates) // 2]] if len(coordinates) else np.zeros(3)
-    return to_local(coordinates, origin), origin, has_altitude
+    return to_enu(coordinates, origin), origin, has_altitude
 
 
 def locate_origin(positions: np.ndarray, coordinates: np.ndarray) -> dict[str, float | None] | None:
@@ -38,23 +38,23 @@ def locate_origin(positions: np.ndarray, coordinates: np.ndarray) -> dict[str, f
     """
     if len(positions) < _FEWEST:
         return None
-    local, reference, has_altitude = local_fixes(coordinates)
+    local, reference, has_altitude = fixes_to_enu(coordinates)
     offsets = local - positions
     misses = np.linalg.norm((offsets - np.median(offsets, 0))[:, :2], axis=1)
     if np.median(misses) > 0.5 * np.linalg.norm(positions[:, :2].std(0)):
         return None
     agreeing = misses <= 4 * _typical(misses) + 1e-6
     height = np.median(offsets[has_altitude if has_altitude.any() else agreeing, 2])
-    north, east, altitude = from_local(np.append(offsets[agreeing, :2].mean(0), height), reference).tolist()
+    north, east, altitude = from_enu(np.append(offsets[agreeing, :2].mean(0), height), reference).tolist()
     return {"latitude": north, "longitude": east, "altitude": altitude if has_altitude.any() else None}
 
 
-def to_local(coordinates: np.ndarray, origin: np.ndarray) -> np.ndarray:
+def to_enu(coordinates: np.ndarray, origin: np.ndarray) -> np.ndarray:
     """[N, 3] metres from the coordinates `origin` [3], along its axes."""
     return (_from_centre(coordinates) - _from_centre(origin)) @ _axes(origin).T
 
 
-def from_local(position: np.ndarray, origin: np.ndarray) -> np.ndarray:
+def from_enu(position: np.ndarray, origin: np.ndarray) -> np.ndarray:
     """The reverse of `to_local`, for one position [3]."""
     x, y, z = _from_centre(origin) + position @ _axes(origin)
     north, across = np.radians(origin[0]), np.hypot(x, y)
@@ -64,17 +64,17 @@ def from_local(position: np.ndarray, origin: np.ndarray) -> np.ndarray:
     return np.array([np.degrees(north), np.degrees(np.arctan2(y, x)), altitude])
 
 
-def fit_in_space(positions: np.ndarray, local: np.ndarray) -> np.ndarray | None:
+def fit_similarity_3d(positions: np.ndarray, local: np.ndarray) -> np.ndarray | None:
     """The [4, 4] similarity from `positions` [N, 3] to their GPS readings. None if those do not settle the tilt."""
     return _fit(fit_similarity, positions, local, axis=1, least=_FOR_UP)
 
 
-def fit_on_map(positions: np.ndarray, local: np.ndarray) -> np.ndarray | None:
+def fit_similarity_2d(positions: np.ndarray, local: np.ndarray) -> np.ndarray | None:
     """The same for `positions` that have Z up already, whatever the altitudes. None if they do not settle the scale."""
     return _fit(_level_similarity, positions * (1, 1, 0), local * (1, 1, 0), axis=0, least=_FOR_SCALE)
 
 
-def fix_errors(positions: np.ndarray, local: np.ndarray) -> np.ndarray | None:
+def gps_residuals(positions: np.ndarray, local: np.ndarray) -> np.ndarray | None:
     """How many metres [N] `positions` [N, 3] lie from their GPS readings, under the similarity that suits most.
 
     None if the readings are too few or too close together to tell.

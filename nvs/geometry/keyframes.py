@@ -35,7 +35,7 @@ class Keyframe:
         return Keyframe(transform_poses(similarity, self.pose), self.fov, self.time)
 
 
-def glide(
+def interpolate_keyframes(
     keyframes: Sequence[Keyframe], count: int, *, loop: bool = False, distance: float | None = None
 ) -> list[Keyframe]:
     """`count` frames through the keyframes, without corners, at an even pace. A loop ends just short of its start.
@@ -57,7 +57,7 @@ def glide(
     return curve(np.interp(np.linspace(0, travelled[-1], count, endpoint=not loop), travelled, fine))
 
 
-def retimed(frames: Sequence[Keyframe], count: int, *, loop: bool) -> list[Keyframe]:
+def resample_path(frames: Sequence[Keyframe], count: int, *, loop: bool) -> list[Keyframe]:
     """The same flight, with its changes of pace, in another number of frames."""
     if len(frames) in (1, count):
         return list(frames) * (count // len(frames))

@@ -13,8 +13,8 @@ import numpy as np
 from scipy.interpolate import CubicSpline
 from scipy.ndimage import gaussian_filter1d
 
+from nvs.geometry.focus import find_focus
 from nvs.geometry.paths import UP, look_at
-from nvs.geometry.subject import find_subject
 
 # From a phase (one loop is 2 pi) and a lift (-1 to 1, across the track; 0 is on it) to a pose.
 Track = Callable[[float, float], np.ndarray]
@@ -39,10 +39,10 @@ def spiral(poses: np.ndarray, distance: float, frames: int) -> np.ndarray:
     return np.array([track(2 * phase, np.sin(phase)) for phase in np.linspace(0, 2 * np.pi, frames, endpoint=False)])
 
 
-def resized(loop: np.ndarray, poses: np.ndarray, distance: float, radius: float, height: float) -> np.ndarray:
+def resize_orbit(loop: np.ndarray, poses: np.ndarray, distance: float, radius: float, height: float) -> np.ndarray:
     """An orbit or spiral [frames, 4, 4] of the poses, `radius` times as far from what it looks at, and then raised by
     `height` times that far. It still looks at the same things."""
-    subject = find_subject(poses) if _round_subject(poses) else None
+    subject = find_focus(poses) if _round_subject(poses) else None
 
     def moved(pose: np.ndarray) -> np.ndarray:
         reach = distance if subject is None else np.linalg.norm(pose[:3, 3] - subject.point)
@@ -110,9 +110,9 @@ def _direction(bearing: float, elevation: float) -> np.ndarray:
 
 
 def _round_subject(poses: np.ndarray) -> Track | None:
-    if (subject := find_subject(poses)) is None:
+    if (subject := find_focus(poses)) is None:
         return None
-    offsets = poses[subject.watchers, :3, 3] - subject.point
+    offsets = poses[subject.inliers, :3, 3] - subject.point
     radii = np.linalg.norm(offsets, axis=1)
     beside = np.abs(offsets[:, 2]) < _STEEP * radii
     if beside.mean() < 0.5:

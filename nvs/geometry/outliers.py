@@ -6,12 +6,12 @@ _GPS_FACTOR, _GPS_FLOOR = 5.0, 5.0  # times the median error, and metres
 _JUMP_FACTOR = 6.0
 
 
-def far_from_fixes(errors: np.ndarray) -> np.ndarray:
+def gps_outliers(errors: np.ndarray) -> np.ndarray:
     """Which [N] of the cameras' distances from their fixes, `errors` [N] in metres, stand out from the rest."""
     return errors > max(_GPS_FACTOR * float(np.median(errors)), _GPS_FLOOR)
 
 
-def jumps(positions: np.ndarray) -> np.ndarray:
+def trajectory_outliers(positions: np.ndarray) -> np.ndarray:
     """Which [N] of the `positions` [N, 3] of a sequence lie far from their neighbours, which lie near each other."""
     if len(positions) < 5:
         return np.zeros(len(positions), bool)

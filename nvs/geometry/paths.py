@@ -11,7 +11,7 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 from scipy.spatial.transform import Rotation
 
-from nvs.geometry import neighbours
+from nvs.geometry import view_selection
 from nvs.geometry.camera import Camera
 
 UP = np.array([0.0, 0.0, 1.0])
@@ -46,11 +46,11 @@ def reframed(camera: Camera, width: int, height: int) -> Camera:
     return Camera(width, height, camera.fx * zoom, camera.fy * zoom, cx, cy, camera.pose)
 
 
-def most_varied(poses: np.ndarray, distance: float, count: int) -> list[int]:
+def farthest_point_sample(poses: np.ndarray, distance: float, count: int) -> list[int]:
     """The sorted indices of up to `count` of the poses [N, 4, 4], each as unlike the others as can be."""
     if len(poses) <= count:
         return list(range(len(poses)))
-    places = neighbours.places(poses, distance)
+    places = view_selection.pose_embedding(poses, distance)
     gaps, chosen = np.full(len(poses), np.inf), []
     for _ in range(count):
         chosen.append(int(gaps.argmax()))
@@ -59,23 +59,23 @@ def most_varied(poses: np.ndarray, distance: float, count: int) -> list[int]:
     return sorted(chosen)
 
 
-def middlemost(poses: np.ndarray, distance: float) -> np.ndarray:
+def central_pose(poses: np.ndarray, distance: float) -> np.ndarray:
     """The one of the poses [N, 4, 4] that is most like the others."""
-    places = neighbours.places(poses, distance)
+    places = view_selection.pose_embedding(poses, distance)
     return poses[_apart(places, places.mean(0)).argmin()]
 
 
 def visiting_order(poses: np.ndarray, distance: float) -> np.ndarray:
     """The poses' own order where it follows the photographer; where it jumps about, a short tour of them."""
-    places = neighbours.places(poses, distance)
+    places = view_selection.pose_embedding(poses, distance)
     given, tour = np.arange(len(poses)), _short_tour(places)
     return given if _steps(places).sum() <= 2 * _steps(places[tour]).sum() else tour
 
 
-def interpolate(poses: np.ndarray, distance: float, frames: int | None = None) -> np.ndarray:
+def interpolate_poses(poses: np.ndarray, distance: float, frames: int | None = None) -> np.ndarray:
     """[frames, 4, 4] through the poses [N, 4, 4] at an even pace. Without `frames`, as many as make it a calm one."""
-    poses = poses[np.append(True, _steps(neighbours.places(poses, distance)) > 1e-6)]
-    knots = np.append(0, _steps(neighbours.places(poses, distance)).cumsum())
+    poses = poses[np.append(True, _steps(view_selection.pose_embedding(poses, distance)) > 1e-6)]
+    knots = np.append(0, _steps(view_selection.pose_embedding(poses, distance)).cumsum())
     frames = frames or int(np.clip(knots[-1] / _RADIANS_PER_FRAME, _FEWEST_FRAMES, _MOST_FRAMES))
     if len(poses) == 1:
         return poses.repeat(frames, axis=0)
@@ -91,7 +91,7 @@ def interpolate(poses: np.ndarray, distance: float, frames: int | None = None) -
         return result
 
     times = np.linspace(0, knots[-1], 32 * len(poses))
-    travelled = np.append(0, _steps(neighbours.places(sample(times), distance)).cumsum())
+    travelled = np.append(0, _steps(view_selection.pose_embedding(sample(times), distance)).cumsum())
     return sample(np.interp(np.linspace(0, travelled[-1], frames), travelled, times))
 
 

@@ -5,7 +5,7 @@ from scipy.sparse import coo_array, eye_array
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
 
-def strongest_links(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def spanning_tree(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Which [P] of the `pairs` [P, 2] form the maximum spanning forest under the positive `weights` [P]."""
     if not len(pairs):
         return np.zeros(0, bool)
@@ -35,7 +35,7 @@ def detached_groups(pairs: np.ndarray, matches: np.ndarray, fits: np.ndarray, co
     The `pairs` [P, 2] have `matches` [P], and each `fits` [P], `contradicts` [P] or is in between. This asks more than
     `displaced_blocks`, for cameras that cannot be placed again: one good pair outweighs any number of look-alikes.
     """
-    strong = strongest_links(pairs, matches) | (matches > np.median(matches))
+    strong = spanning_tree(pairs, matches) | (matches > np.median(matches))
     groups = _components(pairs[strong & fits], pairs.max() + 1)
     sides, sizes = groups[pairs], np.bincount(groups)
     found = []
@@ -49,7 +49,7 @@ def detached_groups(pairs: np.ndarray, matches: np.ndarray, fits: np.ndarray, co
     return np.flatnonzero(np.isin(groups, found)).tolist()
 
 
-def largest_group(pairs: np.ndarray) -> set[int]:
+def largest_component(pairs: np.ndarray) -> set[int]:
     """Of the ids that `pairs` [P, 2] connect."""
     groups = _components(pairs, pairs.max(initial=0) + 1)
     return set(np.flatnonzero(groups == np.bincount(groups).argmax()).tolist())

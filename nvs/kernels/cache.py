@@ -22,7 +22,7 @@ from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
 from nvs import progress
-from nvs.geometry import harmonics
+from nvs.geometry import sh
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -35,7 +35,7 @@ def cache_folder() -> Path | None:
     """
     here = Path(__file__).parent
     sources = [*here.glob("cpu/**/*.py"), *here.glob("formulas/**/*.py"), *here.glob("*_layout.py")]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*sorted(sources), Path(harmonics.__file__)]))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*sorted(sources), Path(sh.__file__)]))
     try:
         root = os.environ.get("NVS_CACHE_DIR") or Path(
             os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nvs"

@@ -13,10 +13,10 @@ import torch
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.kernels.field_trial import run_field_trial
-from nvs.kernels.fusion_trial import run_fusion_trial
-from nvs.kernels.selftest import Trial, find_fault, triton_version
-from nvs.kernels.trial import run_trial
+from nvs.kernels.selftest.compare import Workload, find_fault, triton_version
+from nvs.kernels.selftest.fields import run_field_kernels
+from nvs.kernels.selftest.splats import run_splat_kernels
+from nvs.kernels.selftest.tsdf import run_tsdf_kernel
 
 MODEL_KERNELS = "splats", "fields"  # the groups of kernels, of which a model needs one
 
@@ -60,7 +60,7 @@ def choose_device(name: str, kernels: Iterable[str] = MODEL_KERNELS) -> torch.de
     return _CPU
 
 
-def fusion_device(device: torch.device) -> torch.device:
+def tsdf_device(device: torch.device) -> torch.device:
     """Where to fuse depth maps that are on `device`: there, unless that is a GPU on which the fusion kernel fails."""
     if device.type == "cuda" and (fault := _fault("depth fusion", device)):
         progress.note(f"Fusing depth on the CPU. {fault}")
@@ -140,10 +140,10 @@ def _nvidia_card() -> str | None:
 
 @cache
 def _fault(group: str, device: torch.device) -> str | None:
-    trials: dict[str, list[Trial]] = {
-        "splats": [partial(run_trial, geometry=geometry) for geometry in (False, True)],
-        "fields": [partial(run_field_trial, networks=())],  # nvs.kernels.mlp tests each network that is used
-        "depth fusion": [run_fusion_trial],
+    trials: dict[str, list[Workload]] = {
+        "splats": [partial(run_splat_kernels, geometry=geometry) for geometry in (False, True)],
+        "fields": [partial(run_field_kernels, networks=())],  # nvs.kernels.ops.mlp tests each network that is used
+        "depth fusion": [run_tsdf_kernel],
     }
     return find_fault(group, device, *trials[group])
 

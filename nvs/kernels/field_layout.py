@@ -46,7 +46,7 @@ def grid_levels(resolutions: Sequence[int], most_entries: int) -> tuple[Tensor, 
     return torch.tensor(levels, dtype=torch.int32, device="cpu"), entries
 
 
-def picture_level(width: int, height: int, first_entry: int) -> tuple[list[int], int]:
+def image_level(width: int, height: int, first_entry: int) -> tuple[list[int], int]:
     """A level that is one picture, row after row, and its resolution: texel (x, y) lies at (x, y, 0) over that.
 
     The table must go on for `width` + 1 entries after it.

@@ -15,41 +15,41 @@ POSITION = 0
 LOG_SCALE = 3
 QUATERNION = 6  # w, x, y, z, of any length
 OPACITY_LOGIT = 10
-HARMONICS = 11  # term k of channel c is row HARMONICS + 3 k + c; colour = 0.5 + the sum of the terms
-MAX_TERMS = 16
-ROWS = HARMONICS + 3 * MAX_TERMS
+SH = 11  # term k of channel c is row HARMONICS + 3 k + c; colour = 0.5 + the sum of the terms
+MAX_SH_TERMS = 16
+ROWS = SH + 3 * MAX_SH_TERMS
 
 # A projected splat is a record of RECORD floats, one cache line. The rest after the normal is zero.
 RECORD = 16
 ELLIPSE = 0  # x, y, a, b, c, log_opacity: see formulas.projection
-COLOUR = 6
+COLOR = 6
 # Each ray meets a splat where it is densest along the ray, and those points lie in a plane: see formulas.planes.
-CLOSENESS = 9  # one over that plane's distance from the camera
+INV_DISTANCE = 9  # one over that plane's distance from the camera
 NORMAL = 10  # its unit normal, facing the camera, in the camera's axes
 
 # The rasteriser's planes: 3 of colour over the background, then alpha. With geometry, also these.
-ALPHA_PLANE = 3
-COLOUR_PLANES = 4
-NEARNESS_PLANE = 4  # the sum of weight x nearness, which is one over the depth at which the ray meets the splat
-NORMAL_PLANE = 5  # 3 planes: the sum of weight x normal
-MEDIAN_PLANE = 8  # the nearness of the splat that takes transmittance to one half or less; 0 if none does
-GEOMETRY_PLANES = 9
+ALPHA_CHANNEL = 3
+RGBA_CHANNELS = 4
+INV_DEPTH_CHANNEL = 4  # the sum of weight x nearness, which is one over the depth at which the ray meets the splat
+NORMAL_CHANNEL = 5  # 3 planes: the sum of weight x normal
+MEDIAN_CHANNEL = 8  # the nearness of the splat that takes transmittance to one half or less; 0 if none does
+ALL_CHANNELS = 9
 
 # How the pictures use each splat: float32 [splats, USAGE], to which the rasteriser's backward pass adds.
-USAGE = 3
-STRAIN = 0  # the sum over pixels of |d loss / d ln alpha| (u**2 + v**2): how hard they pull at its flanks, either way
-COVERAGE = 1  # the sum over pixels of its blending weight
-SIGHTINGS = 2  # the number of pictures in which it had any weight
+DENSIFY_STATS = 3
+ABS_GRAD = 0  # the sum over pixels of |d loss / d ln alpha| (u**2 + v**2): how hard they pull at its flanks, either way
+WEIGHT_SUM = 1  # the sum over pixels of its blending weight
+VIEW_COUNT = 2  # the number of pictures in which it had any weight
 
 LOG_MIN_ALPHA = math.log2(1 / 255)  # a splat ends where its alpha falls below this
 MAX_OPACITY = 0.999  # a factor on all opacities, so that 1 - alpha can be divided by
 MIN_TRANSMITTANCE = 1e-3  # a pixel takes no more splats once this little light gets through
 PIXEL_VARIANCE = 0.1  # the pixel's own blur, in square pixels; a box filter has 1/12
-LEAST_THICKNESS = 0.02  # a variance in square pixels, which bounds the depths of a splat that is seen edge on
+MIN_THICKNESS = 0.02  # a variance in square pixels, which bounds the depths of a splat that is seen edge on
 SLOPE_MARGIN = 0.15  # how far outside the picture, as a share of its size, the projection's Jacobian is exact
 
 
-class Lens(NamedTuple):
+class Intrinsics(NamedTuple):
     fx: float
     fy: float
     cx: float
@@ -59,18 +59,18 @@ class Lens(NamedTuple):
     near: float  # splats at this depth or less are not drawn
 
 
-class Rates(NamedTuple):
+class LearningRates(NamedTuple):
     """Adam's step size for each kind of row."""
 
     position: float  # as a share of the splat's distance from the camera, so that it suits any scale and depth
     log_scale: float
     quaternion: float
     opacity_logit: float
-    colour: float  # the constant harmonic term
+    color: float  # the constant harmonic term
     harmonics: float
 
 
-class Smoothing(NamedTuple):
+class NormalConsistency(NamedTuple):
     """The settings of the consistency loss."""
 
     normals: float  # the weight of the splats' disagreement with the depth map's normal
@@ -81,7 +81,7 @@ class Smoothing(NamedTuple):
 class AdamUpdate:
     first: Tensor  # the moments, shaped like the table
     second: Tensor
-    rates: Rates
+    rates: LearningRates
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Projected:
     records: Tensor  # float32 [splats, RECORD]; differentiable
     boxes: Tensor  # int32 [4, splats]: left, top, right, bottom, in pixels, the last two excluded; all 0 if empty
     depths: Tensor  # float32 [splats], of the centres, to sort by
-    lens: Lens
+    lens: Intrinsics
 
     @property
     def width(self) -> int:

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from nvs.geometry.camera import Camera
-from nvs.project.photos import Photos
+from nvs.project.photos import PhotoCache
 
 SmallPhoto = tuple[Camera, np.ndarray]  # float32 [H, W, 4], with NaN where it is masked
 
@@ -14,7 +14,7 @@ _LEAST_LIKENESS = 0.35
 _BACKWARDS = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
 
 
-def small_picture(photos: Photos, index: int, side: int = 160) -> SmallPhoto:
+def small_photo(photos: PhotoCache, index: int, side: int = 160) -> SmallPhoto:
     full = photos.views[index].camera
     photo = photos.get(index, min(1, side / max(full.width, full.height)))
     picture = np.ones((photo.camera.height, photo.camera.width, 4), np.float32)
@@ -24,7 +24,7 @@ def small_picture(photos: Photos, index: int, side: int = 160) -> SmallPhoto:
     return photo.camera, picture
 
 
-def pixels_under(camera: Camera, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def project_to_pixels(camera: Camera, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For `points` [3, N]: their pixels' flat indices, whether they are in the picture at all, and their nearness."""
     matrix = camera.projection()
     x, y, depths = matrix[:, :3] @ points + matrix[:, 3:]
@@ -34,7 +34,7 @@ def pixels_under(camera: Camera, points: np.ndarray) -> tuple[np.ndarray, np.nda
     return np.where(inside, np.floor(y) * camera.width + x, 0).astype(int), inside, nearness
 
 
-def nearness_range(camera: Camera, points: np.ndarray) -> tuple[float, float] | None:
+def inv_depth_range(camera: Camera, points: np.ndarray) -> tuple[float, float] | None:
     """The least and the most, with room for what has no `points` [N, 3]. None if it sees too few."""
     known = 1 / camera.project(points[camera.sees(points)])[1]
     if len(known) < 8:
@@ -43,7 +43,7 @@ def nearness_range(camera: Camera, points: np.ndarray) -> tuple[float, float] | 
     return float(farthest), float(nearest)
 
 
-def match_planes(group: list[SmallPhoto], planes: np.ndarray, stride: int = 1) -> np.ndarray:
+def plane_sweep(group: list[SmallPhoto], planes: np.ndarray, stride: int = 1) -> np.ndarray:
     """For every `stride`th row and column of the first photo, the nearness at which the others look most like it.
 
     It lies between the even `planes` [P], or is NaN where nothing matches.

@@ -7,12 +7,12 @@ import numpy as np
 
 from nvs.errors import NvsError
 from nvs.formats.files import read_json, write_json
-from nvs.geometry.twists import twisted
+from nvs.geometry.se3 import apply_twists
 from nvs.project.views import View
 
 
 @dataclass(frozen=True)
-class Look:
+class Exposure:
     """A photo shows the scene's sRGB colour times exp(log_gains + vignetting . (r^2, r^4)).
 
     r is the distance from the principal point, with half the picture's diagonal as 1.
@@ -26,7 +26,7 @@ class Look:
 class Corrections:
     """By name, for the training and the held-out views. What the run does not correct is empty."""
 
-    twists: dict[str, np.ndarray]  # [6] each; see nvs.geometry.twists
+    twists: dict[str, np.ndarray]  # [6] each; see nvs.geometry.se3
     log_gains: dict[str, np.ndarray]  # [3] each
     vignetting: np.ndarray  # [2]
 
@@ -37,13 +37,13 @@ class Corrections:
     def __bool__(self) -> bool:
         return bool(self.twists or self.log_gains)
 
-    def moved(self, view: View) -> View:
+    def refined(self, view: View) -> View:
         if view.name not in self.twists:
             return view
-        return replace(view, camera=view.camera.at(twisted(view.camera.pose, self.twists[view.name])))
+        return replace(view, camera=view.camera.at(apply_twists(view.camera.pose, self.twists[view.name])))
 
-    def look(self, view: View) -> Look | None:
-        return Look(self.log_gains[view.name], self.vignetting) if view.name in self.log_gains else None
+    def exposure(self, view: View) -> Exposure | None:
+        return Exposure(self.log_gains[view.name], self.vignetting) if view.name in self.log_gains else None
 
 
 def write_corrections(path: Path, corrections: Corrections) -> None:

@@ -12,11 +12,11 @@ from scipy.spatial.transform import Rotation
 from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.files import read_json, write_json
-from nvs.formats.records import record_from_json
-from nvs.geometry.box import Box
+from nvs.formats.typed_json import dataclass_from_json
+from nvs.geometry.box import OrientedBox
 from nvs.project.directory import Project
-from nvs.project.outputs import InTheWay, Outputs
-from nvs.project.path_references import frame_change, photo_poses, reference_poses
+from nvs.project.outputs import OutputExistsError, Outputs
+from nvs.project.reference_poses import frame_change, photo_poses, reference_poses
 
 CROP = "crop.json"
 MAX_COORDINATE = 1e10  # beyond any map's, and far from overflowing in an export
@@ -41,17 +41,17 @@ class _Stored:
                 raise TypeError('each of the "reference_poses" must be 16 numbers')
 
 
-def read_crop(project: Project) -> Box | None:
+def read_crop(project: Project) -> OrientedBox | None:
     """In the project's present frame. None if there is none, or if its place among these cameras is unknown."""
     path = project.root / CROP
     if not path.exists():
         return None
     try:
-        stored = record_from_json(_Stored, read_json(path))
+        stored = dataclass_from_json(_Stored, read_json(path))
     except TypeError as error:
         raise NvsError(f"{path} does not hold a box: {error}. Correct it, or delete it.") from error
     axes = Rotation.from_quat(np.roll(stored.quaternion, -1)).as_matrix()
-    box = Box(np.array(stored.centre, float), np.array(stored.size, float), axes)
+    box = OrientedBox(np.array(stored.centre, float), np.array(stored.size, float), axes)
     if stored.cameras_digest in (None, project.cameras_digest):
         return box
     references = {name: np.array(pose, float).reshape(4, 4) for name, pose in stored.reference_poses.items()}
@@ -60,10 +60,10 @@ def read_crop(project: Project) -> Box | None:
         return None
     scale = np.cbrt(np.linalg.det(change[:3, :3]))
     moved = box.transformed(change)
-    return Box(moved.centre, scale * box.size, moved.axes / scale)
+    return OrientedBox(moved.centre, scale * box.size, moved.axes / scale)
 
 
-def write_crop(project: Project, box: Box | None) -> None:
+def write_crop(project: Project, box: OrientedBox | None) -> None:
     """None removes it. Raises InTheWay if the file that is there is not as nvs wrote it."""
     path = project.own_path(CROP)
     outputs = Outputs(project.root, [path], project.root)
@@ -90,20 +90,20 @@ class CropFile:
         """Whether somebody else has written or removed it since it was last read or written here."""
         return self._content() != self._seen
 
-    def read(self) -> Box | None:
+    def read(self) -> OrientedBox | None:
         self._seen = self._content()
         self._is_unusable = self._seen is not None
         if (box := read_crop(self._project)) is not None:
             self._is_unusable = False
         return box
 
-    def write(self, box: Box | None) -> Path | None:
+    def write(self, box: OrientedBox | None) -> Path | None:
         """None removes it.
 
         A file that is not as nvs wrote it, or that gave no box, is renamed first, and its new path is returned.
         """
         if not self._is_unusable:
-            with suppress(InTheWay):
+            with suppress(OutputExistsError):
                 self._write(box)
                 return None
         names = (self._path.with_name(f"crop-kept-{number}.json") for number in count(1))
@@ -115,7 +115,7 @@ class CropFile:
             raise
         return kept
 
-    def _write(self, box: Box | None) -> None:
+    def _write(self, box: OrientedBox | None) -> None:
         write_crop(self._project, box)
         self._seen, self._is_unusable = self._content(), False
 

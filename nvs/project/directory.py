@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from nvs.errors import NvsError
+from nvs.formats.cameras.transforms import Frame, read_transforms
 from nvs.formats.names import natural_order
-from nvs.formats.point_ply import read_points
-from nvs.formats.transforms import Frame, read_transforms
+from nvs.formats.ply import read_points
 from nvs.geometry.camera import Camera
+from nvs.project.draft import finish_abandoned_move, is_moving
 from nvs.project.layout import MANIFEST, POINTS, TRANSFORMS, path_within, read_manifest
-from nvs.project.moving import finish_abandoned_move, is_moving
 from nvs.project.views import View
 
 DEFAULT_FOLDER = "nvs-project"

@@ -4,8 +4,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from nvs.errors import NvsError
-from nvs.formats.files import read_json, resolved
-from nvs.formats.transforms import listed_file
+from nvs.formats.cameras.transforms import listed_file
+from nvs.formats.files import read_json, real_path
 
 FORMAT_VERSION = 1
 MANIFEST, TRANSFORMS, POINTS, REPORT, OVERVIEW = (
@@ -42,6 +42,6 @@ def path_within(root: Path, relative: str, *, listed: bool = False) -> Path:
     """
     spelled = PureWindowsPath(relative)  # it knows both separators, and drives
     path = listed_file(root, relative) if listed else root / relative
-    if spelled.anchor or ".." in spelled.parts or resolved(root) not in resolved(path).parents:
+    if spelled.anchor or ".." in spelled.parts or real_path(root) not in real_path(path).parents:
         raise ValueError(f"the path {relative} leads outside it")
     return path

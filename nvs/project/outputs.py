@@ -19,23 +19,23 @@ from filelock import FileLock
 
 from nvs.errors import NvsError
 from nvs.formats.files import (
-    NotReplaced,
+    ReplaceError,
     file_digest,
     keep_beside,
+    real_path,
     remove_abandoned,
-    replace_patiently,
-    resolved,
+    replace_with_retries,
     staging_folder,
     why_not_replaced,
 )
-from nvs.project.moving import remove_empty
+from nvs.project.draft import remove_empty
 
 RECORD = ".nvs-written"
 
 _LOCK_SECONDS = 60
 
 
-class InTheWay(NvsError):
+class OutputExistsError(NvsError):
     """Writing would replace a file that nvs did not write, or that has been changed since."""
 
 
@@ -60,7 +60,7 @@ class Outputs:
         if not self.force and (foreign := self.in_the_way()):
             more = f" The same goes for {len(foreign) - 1} more." if len(foreign) > 1 else ""
             otherwise = f"{self.otherwise}, " if self.otherwise else ""
-            raise InTheWay(
+            raise OutputExistsError(
                 f"{foreign[0]} is in the way: nvs did not write it, has no record of it, or it has been changed since."
                 f"{more} Move it, {otherwise}or replace it with --force."
             )
@@ -71,7 +71,7 @@ class Outputs:
 
         If by then they cannot, they are kept under another name, which the NotReplaced error gives.
         """
-        target = resolved(self.folder)
+        target = real_path(self.folder)
         existing = next(folder for folder in (target, *target.parents) if folder.exists())
         self._tidy_project()
         try:
@@ -97,11 +97,11 @@ class Outputs:
                     path.unlink(missing_ok=True)
                 for path, new in finished.items():
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    replace_patiently(new, path)
-            except (InTheWay, PermissionError) as error:
+                    replace_with_retries(new, path)
+            except (OutputExistsError, PermissionError) as error:
                 cause = why_not_replaced(path, error) if isinstance(error, OSError) else error
                 kept = keep_beside(staged, self.folder / self.files[0].name)
-                raise NotReplaced(f"{cause} The new files are kept in {kept}.", kept) from error
+                raise ReplaceError(f"{cause} The new files are kept in {kept}.", kept) from error
 
     def _records(self) -> list[Path]:
         """The last, beside the files, is written only if no other can be."""
@@ -129,7 +129,7 @@ class Outputs:
             return
         for pattern in ("", "paths/", "exports/", "renders/", "renders/*/", "runs/", "runs/*/"):
             for folder in {leftover.parent for leftover in root.glob(f"{pattern}.partial-*")}:
-                if resolved(folder).is_relative_to(resolved(root)):
+                if real_path(folder).is_relative_to(real_path(root)):
                     remove_abandoned(folder)
 
 

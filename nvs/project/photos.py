@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nvs.geometry.camera import Camera
-from nvs.geometry.selection import evenly
+from nvs.geometry.view_selection import evenly_spaced
 from nvs.project.views import View
 from nvs.resources import free_memory, usable_cores
 
@@ -20,7 +20,7 @@ _MEMORY_SHARE = 0.25  # of what is free on the device
 _LARGE = 2**30  # bytes of a whole capture
 _OVERFLOW = 1.5  # times the limit: of a capture that is larger still, nothing is kept
 _SAMPLE = 24  # views
-AHEAD = 8  # how many turns before its use a photo is worth announcing
+PREFETCH_DEPTH = 8  # how many turns before its use a photo is worth announcing
 
 _Key = tuple[int, int, int]  # a view's index, and a width and height
 
@@ -37,7 +37,7 @@ class Photo:
         return self.pixels.nbytes + (0 if self.mask is None else self.mask.nbytes)
 
 
-class Photos:
+class PhotoCache:
     """Keeps the views that fit, at full size and at the one smaller size last asked for; the rest are read each time.
 
     Training visits all views in turn, so dropping the least recently used one would make every visit a miss. What
@@ -68,34 +68,34 @@ class Photos:
     @property
     def sample(self) -> list[int]:
         """Evenly spaced views, for a first look at the capture."""
-        return evenly(len(self), _SAMPLE)
+        return evenly_spaced(len(self), _SAMPLE)
 
     @contextmanager
-    def reading_ahead(self) -> Iterator[None]:
+    def prefetching(self) -> Iterator[None]:
         """Meanwhile the other cores decode all photos, if they fit. Afterwards, nothing more is read ahead."""
         for index in [*self.sample, *range(len(self))] if self._held_whole else ():
-            self.expect(index)
+            self.prefetch(index)
         try:
             yield
         finally:
             self._readers.shutdown(cancel_futures=True)
 
-    def expect(self, index: int, scale: float = 1.0) -> None:
+    def prefetch(self, index: int, scale: float = 1.0) -> None:
         """Have another core decode a photo that will be asked for soon."""
         key = self._key(index, 1 if self._held_whole else scale)
         if key in self._kept or key in self._coming:
             return
-        most = len(self) if self._held_whole else min(12 * AHEAD, self.limit // _most_bytes(key))
+        most = len(self) if self._held_whole else min(12 * PREFETCH_DEPTH, self.limit // _most_bytes(key))
         while len(self._coming) > most:  # the oldest was never asked for
             self._coming.pop(next(iter(self._coming))).cancel()
         with suppress(RuntimeError):  # there is no room for another thread, so `get` will decode it
             self._coming[key] = self._readers.submit(self._read, key)
 
-    def in_turn(self, indices: Sequence[int], scale: float = 1.0) -> Iterator[Photo]:
+    def iterate(self, indices: Sequence[int], scale: float = 1.0) -> Iterator[Photo]:
         """Each is decoded while those before it are used."""
         for turn, index in enumerate(indices):
-            for coming in indices[turn + 1 : turn + 1 + AHEAD]:
-                self.expect(coming, scale)
+            for coming in indices[turn + 1 : turn + 1 + PREFETCH_DEPTH]:
+                self.prefetch(coming, scale)
             yield self.get(index, scale)
 
     def get(self, index: int, scale: float = 1.0) -> Photo:

@@ -13,11 +13,10 @@ from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.files import read_json, staging_folder, write_json
 from nvs.formats.names import portable_name
-from nvs.formats.records import record_from_json
+from nvs.formats.typed_json import dataclass_from_json
 from nvs.project.corrections import Corrections, read_corrections
 from nvs.project.directory import Project
-from nvs.project.logs import read_log
-from nvs.project.saved_progress import SavedProgress, read_saved_progress
+from nvs.project.run_progress import SavedProgress, read_log, read_saved_progress
 from nvs.project.views import View
 
 _NAME = re.compile(r"\w([\w .+-]{0,78}[\w+-])?")
@@ -122,13 +121,13 @@ class Run:
         return False
 
     @property
-    def fits_project(self) -> bool:
+    def matches_cameras(self) -> bool:
         """False once the project has been processed again into other cameras."""
         return self.config.cameras_digest == self.project.cameras_digest
 
     @property
-    def learnt_these_pictures(self) -> bool:
-        return self.fits_project and self.config.source_digest == self.project.source_digest
+    def matches_images(self) -> bool:
+        return self.matches_cameras and self.config.source_digest == self.project.source_digest
 
     @property
     def corrections(self) -> Corrections:
@@ -142,13 +141,13 @@ class Run:
     @property
     def training_views(self) -> list[View]:
         """With the cameras that the model was fitted to."""
-        return list(map(self.corrections.moved, views_to_train_on(self.project, self.config.held_out)))
+        return list(map(self.corrections.refined, views_to_train_on(self.project, self.config.held_out)))
 
     @property
     def held_out_views(self) -> list[View]:
         """With their cameras in the model's frame."""
         held_out, corrections = set(self.config.held_out), self.corrections
-        return [corrections.moved(view) for view in self.project.views if view.name in held_out]
+        return [corrections.refined(view) for view in self.project.views if view.name in held_out]
 
 
 def held_out_names(project: Project, every: int | None) -> list[str]:
@@ -191,10 +190,10 @@ def create_run(project: Project, name: str | None, config: RunConfig) -> Run:
 
 def list_runs(project: Project) -> list[Run]:
     """Those that can be opened, oldest first."""
-    return survey_runs(project)[0]
+    return scan_runs(project)[0]
 
 
-def survey_runs(project: Project) -> tuple[list[Run], dict[str, str]]:
+def scan_runs(project: Project) -> tuple[list[Run], dict[str, str]]:
     """The runs that can be opened, oldest first; and by name, what is wrong with each of the others."""
     runs, damaged = [], {}
     for folder in sorted(project.runs_folder.glob("[!.]*")):
@@ -215,7 +214,7 @@ def open_run(project: Project, name: str | None = None, *, needs_model: bool = T
     else:
         known = ", ".join(run.name for run in list_runs(project)) or "none"
         raise NvsError(f"The project has no run called '{name}'. Its runs: {known}.")
-    if not run.fits_project:
+    if not run.matches_cameras:
         raise NvsError(f"The run '{run.name}' was trained before the project's cameras changed. Run `nvs train` again.")
     if needs_model and run.saved_progress is None:
         raise NvsError(_why_no_model(run))
@@ -224,8 +223,8 @@ def open_run(project: Project, name: str | None = None, *, needs_model: bool = T
 
 def _latest_run(project: Project, needs_model: bool) -> Run:
     """An older run never stands in for a damaged one, and stands in for any other only with a note."""
-    runs, damaged = survey_runs(project)
-    usable = [run for run in runs if run.fits_project and (run.has_model or not needs_model)]
+    runs, damaged = scan_runs(project)
+    usable = [run for run in runs if run.matches_cameras and (run.has_model or not needs_model)]
     if not usable:
         if damaged:
             raise NvsError(next(f"The run '{name}' cannot be opened. {cause}" for name, cause in damaged.items()))
@@ -239,9 +238,9 @@ def _latest_run(project: Project, needs_model: bool) -> Run:
         if not _is_older(project.runs_folder / name, chosen):
             raise NvsError(f"The run '{name}' may be the latest, and cannot be opened. {cause} {instead}")
     for newer in runs[runs.index(chosen) + 1 :] if needs_model else ():
-        if newer.fits_project and _lost_its_model(newer):
+        if newer.matches_cameras and _lost_its_model(newer):
             raise NvsError(f"{_why_no_model(newer)} {instead}")
-        reason = "has no model yet" if newer.fits_project else "was trained on other cameras"
+        reason = "has no model yet" if newer.matches_cameras else "was trained on other cameras"
         progress.note(f"Using the run '{chosen.name}': the newer '{newer.name}' {reason}.")
     return chosen
 
@@ -311,7 +310,7 @@ def _claim(project: Project, name: str, config: dict[str, Any]) -> bool:
 def _read_run(project: Project, name: str) -> Run:
     path = project.own_path(f"runs/{name}") / _CONFIG
     try:
-        return Run(project, name, record_from_json(RunConfig, read_json(path)), _stamp(path.with_name(_MODEL)))
+        return Run(project, name, dataclass_from_json(RunConfig, read_json(path)), _stamp(path.with_name(_MODEL)))
     except NvsError as error:
         raise NvsError(f"{path} is missing or damaged. Restore it, or start a new run with `nvs train`.") from error
     except TypeError as error:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from nvs.errors import NvsError
-from nvs.formats.transforms import Split
+from nvs.formats.cameras.transforms import Split
 from nvs.geometry.camera import Camera
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from nvs.errors import NvsError
-from nvs.formats.camera_path import FRAME_RATE
-from nvs.geometry.orbit import orbit, resized, spiral
-from nvs.geometry.paths import interpolate, middlemost, visiting_order
-from nvs.models.interface import Model, Viewpoint
+from nvs.formats.camera_path import DEFAULT_FPS
+from nvs.geometry.orbit import orbit, resize_orbit, spiral
+from nvs.geometry.paths import central_pose, interpolate_poses, visiting_order
+from nvs.models.base import Model, Viewpoint
 from nvs.rendering.survey import depth_percentile, survey
 
 
@@ -21,13 +21,14 @@ class Flight:
 
 
 FLIGHTS = {
-    "orbit": Flight(lambda poses, distance, frames: orbit(poses, distance, frames or 6 * FRAME_RATE), True),
-    "spiral": Flight(lambda poses, distance, frames: spiral(poses, distance, frames or 10 * FRAME_RATE), True),
+    "orbit": Flight(lambda poses, distance, frames: orbit(poses, distance, frames or 6 * DEFAULT_FPS), True),
+    "spiral": Flight(lambda poses, distance, frames: spiral(poses, distance, frames or 10 * DEFAULT_FPS), True),
     "interpolate": Flight(
-        lambda poses, distance, frames: interpolate(poses[visiting_order(poses, distance)], distance, frames), False
+        lambda poses, distance, frames: interpolate_poses(poses[visiting_order(poses, distance)], distance, frames),
+        False,
     ),
     "still": Flight(
-        lambda poses, distance, frames: np.stack([middlemost(poses, distance)] * (frames or 4 * FRAME_RATE)), False
+        lambda poses, distance, frames: np.stack([central_pose(poses, distance)] * (frames or 4 * DEFAULT_FPS)), False
     ),
 }
 
@@ -44,4 +45,4 @@ def plan_flight(
 ) -> np.ndarray:
     """[frames, 4, 4] from the photos' poses. Without `frames`, as many as suit FRAME_RATE."""
     flown = FLIGHTS[name].poses(poses, distance, frames)
-    return flown if (radius, height) == (1, 0) else resized(flown, poses, distance, radius, height)
+    return flown if (radius, height) == (1, 0) else resize_orbit(flown, poses, distance, radius, height)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs.formats.png import read_software, write_png
+from nvs.formats.images.png import read_software, write_png
 
 _MARK = "nvs render"  # in the Software tag, which tells a render from a photo
 _FRAME = re.compile(r"frame_\d{5}\.png")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvs.models.interface import Model, Viewpoint
+from nvs.models.base import Model, Viewpoint
 from nvs.project.views import View
 from nvs.rendering.survey import depth_percentile, survey
 
@@ -25,7 +25,7 @@ def to_bytes(planes: Tensor) -> Tensor:
 
 
 def colour_picture(model: Model, viewpoint: Viewpoint) -> np.ndarray:
-    return to_bytes(model.render(viewpoint).colour).cpu().numpy()
+    return to_bytes(model.render(viewpoint).color).cpu().numpy()
 
 
 def _alpha_picture(model: Model, viewpoint: Viewpoint) -> np.ndarray:

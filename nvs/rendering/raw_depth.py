@@ -8,8 +8,8 @@ import numpy as np
 
 from nvs import progress
 from nvs.formats.camera_path import is_marked, write_marked
-from nvs.formats.files import read_json, replacing
-from nvs.models.interface import Model, Viewpoint
+from nvs.formats.files import atomic_write, read_json
+from nvs.models.base import Model, Viewpoint
 from nvs.rendering.survey import surface_depth
 
 INDEX = "cameras.json"
@@ -23,7 +23,7 @@ def write_raw_depth(folder: Path, names: Sequence[str], model: Model, viewpoints
     """Each array is float32 [H, W], in the scene's units along the optical axis, and 0 where there is no surface."""
     for name, viewpoint in zip(names, progress.track("Rendering", viewpoints), strict=True):
         depth = surface_depth(model.render(viewpoint, geometry=True), faint=False)
-        with replacing(folder / name) as temporary:
+        with atomic_write(folder / name) as temporary:
             np.save(temporary, depth.float().cpu().numpy())
     write_marked(folder / INDEX, {"camera_model": "PINHOLE", "frames": list(map(_frame, names, viewpoints))})
 

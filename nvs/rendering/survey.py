@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from nvs.geometry.camera import Camera
-from nvs.geometry.selection import evenly
-from nvs.models.interface import Model, Rendering, Viewpoint
+from nvs.geometry.view_selection import evenly_spaced
+from nvs.models.base import Model, Rendering, Viewpoint
 
 _LONG_SIDE = 128
 _FAINTEST = 0.1  # the least opacity whose depth means anything
@@ -43,7 +43,7 @@ def surface_depth(rendering: Rendering, faint: bool) -> Tensor:
 def survey(model: Model, viewpoints: Sequence[Viewpoint], count: int = 16, *, faint: bool = False) -> list[Glance]:
     """Small depth maps from up to `count` of the viewpoints, evenly spaced."""
     glances = []
-    for index in evenly(len(viewpoints), count):
+    for index in evenly_spaced(len(viewpoints), count):
         camera = viewpoints[index].camera
         camera = camera.scaled(min(1, _LONG_SIDE / max(camera.width, camera.height)))
         rendering = model.render(replace(viewpoints[index], camera=camera), geometry=True)

@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from nvs.geometry.camera import Camera
+from nvs.synthetic.cube_map import CubeMap
 from nvs.synthetic.materials import Material
 from nvs.synthetic.shapes import Shape
-from nvs.synthetic.skin import Skin
 
 _SUN = np.array([[0.48], [-0.6], [0.64]], np.float32)  # the unit direction towards it
 _SUNLIGHT = np.array([[0.80], [0.72], [0.58]], np.float32)
@@ -34,7 +34,7 @@ class Surface:
     normal: np.ndarray  # [H, W, 3]
 
 
-class Scene:
+class SyntheticScene:
     def __init__(self, solids: Sequence[Solid]) -> None:
         self.solids = tuple(solids)
 
@@ -55,14 +55,14 @@ class Scene:
         fine = camera.resized(camera.width * samples, camera.height * samples)
         planes = np.zeros((4, fine.height * fine.width), np.float32)
         for index, pixels, _, points in self._cast(fine):
-            for plane, values in zip(planes, (*self.skins[index].at(points), 1), strict=True):
+            for plane, values in zip(planes, (*self.cube_maps[index].at(points), 1), strict=True):
                 plane[pixels] = values
         grid = planes.reshape(4, fine.height, fine.width)
         total = np.sum([grid[:, y::samples, x::samples] for y, x in np.ndindex(samples, samples)], axis=0)
         return total.transpose(1, 2, 0) / samples**2
 
     @cached_property
-    def skins(self) -> list[Skin]:
+    def cube_maps(self) -> list[CubeMap]:
         """Each solid's lit colours. Baking them takes a moment, and waits until a picture needs them."""
         with ThreadPoolExecutor(2) as pool:
             return list(pool.map(self._bake, self.solids))
@@ -93,9 +93,9 @@ class Scene:
                     points = origin + depths * directions.reshape(3, -1).take(pixels, axis=1)
                     yield index, pixels + top * camera.width, depths, points
 
-    def _bake(self, solid: Solid) -> Skin:
+    def _bake(self, solid: Solid) -> CubeMap:
         shape = solid.shape
-        shade = Skin(shape, solid.texel * _SHADE_TEXELS, lambda points: self._exposure(shape, points))
+        shade = CubeMap(shape, solid.texel * _SHADE_TEXELS, lambda points: self._exposure(shape, points))
 
         def paint(points: np.ndarray) -> np.ndarray:
             normals = shape.normal(points)
@@ -103,7 +103,7 @@ class Scene:
             light = _SUNLIGHT * (sun * (normals * _SUN).sum(0).clip(0)) + _SKYLIGHT * (sky * (0.85 + 0.15 * normals[2]))
             return (solid.material(points) * light ** (1 / 2.2)).clip(0, 1)
 
-        return Skin(shape, solid.texel, paint)
+        return CubeMap(shape, solid.texel, paint)
 
     def _exposure(self, shape: Shape, points: np.ndarray) -> np.ndarray:
         """[2, N] the shares of the sun and of the sky that reach a shape's points, by how near the others come."""

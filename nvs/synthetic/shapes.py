@@ -107,7 +107,7 @@ class Sphere(Shape):
         return length(local)[None] - self.half_size[0]
 
 
-class Box(Shape):
+class Cuboid(Shape):
     def _gauge(self, unit: np.ndarray) -> np.ndarray:
         return np.abs(unit).max(0)
 

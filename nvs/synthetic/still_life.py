@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from nvs import progress
-from nvs.formats.png import write_png
+from nvs.formats.images.png import write_png
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
 from nvs.resources import usable_cores
 from nvs.synthetic import materials
 from nvs.synthetic.materials import Material
-from nvs.synthetic.scene import Scene, Solid
-from nvs.synthetic.shapes import Box, Cylinder, Sphere
+from nvs.synthetic.scene import Solid, SyntheticScene
+from nvs.synthetic.shapes import Cuboid, Cylinder, Sphere
 
 PHOTO_COUNT = 30
 PHOTO_SIZE = (512, 384)
@@ -27,7 +27,7 @@ _TEXEL = 0.004  # about a pixel of the default photos
 
 
 @cache
-def still_life(backdrop: bool = True) -> Scene:
+def still_life(backdrop: bool = True) -> SyntheticScene:
     """Without its backdrop, the plinth floats in empty space."""
     solids = [
         Solid(Cylinder((0, 0, -0.15), (1, 1, 0.15)), materials.terrazzo, _TEXEL),
@@ -40,19 +40,19 @@ def still_life(backdrop: bool = True) -> Scene:
         *_book((0.14, -0.42, 0.12), (0.27, 0.19, 0.05), -16, materials.marbled(0x0E3440, 0x1E7078, 0xD8E6C8)),
         Solid(Sphere((0.2, -0.43, 0.325), (0.105, 0.105, 0.105)), materials.peel, _TEXEL),
         Solid(Sphere((-0.42, -0.46, 0.11), (0.11, 0.11, 0.11)), materials.peel, _TEXEL),
-        Solid(Box((-0.66, -0.12, 0.1), (0.1, 0.1, 0.1), 35), materials.wood, _TEXEL),
+        Solid(Cuboid((-0.66, -0.12, 0.1), (0.1, 0.1, 0.1), 35), materials.wood, _TEXEL),
     ]
     if backdrop:
         solids.append(Solid(Cylinder((0, 0, 1.1), (3.2, 3.2, 1.4), hollow=True), materials.room, 3 * _TEXEL))
-    return Scene(solids)
+    return SyntheticScene(solids)
 
 
 def _book(
     foot: tuple[float, float, float], half_size: tuple[float, float, float], turn: float, cover: Material
 ) -> list[Solid]:
     (x, y, z), (long, wide, thick), board = foot, half_size, 0.011
-    pages = Box((x, y, z + thick), (long - 0.012, wide - 0.012, thick - 2 * board), turn)
-    boards = [Box((x, y, level), (long, wide, board), turn) for level in (z + board, z + 2 * thick - board)]
+    pages = Cuboid((x, y, z + thick), (long - 0.012, wide - 0.012, thick - 2 * board), turn)
+    boards = [Cuboid((x, y, level), (long, wide, board), turn) for level in (z + board, z + 2 * thick - board)]
     return [Solid(pages, materials.pages, _TEXEL), *(Solid(shape, cover, _TEXEL) for shape in boards)]
 
 
@@ -80,7 +80,7 @@ def write_photos(folder: Path, count: int = PHOTO_COUNT, size: tuple[int, int] =
         write_png(folder / name, np.rint(255 * scene.picture(cameras[name])[..., :3]).astype(np.uint8))
 
     with progress.task("Generating photos") as stage, ThreadPoolExecutor(min(usable_cores(), 4)) as pool:
-        _ = scene.skins  # once, before the threads ask for them
+        _ = scene.cube_maps  # once, before the threads ask for them
         for done, _photo in enumerate(pool.map(photograph, cameras), 1):
             stage.update(done / count, f"{done}/{count}")
     return cameras

@@ -12,17 +12,17 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from nvs.errors import NvsError, explaining_memory
-from nvs.formats.files import NotReplaced, remove_abandoned, replacing
-from nvs.models.interface import Model
-from nvs.models.learning import Learner, Method, TrainingSet
-from nvs.models.methods import make_method
-from nvs.models.team import Team
+from nvs.distributed import Communicator
+from nvs.errors import NvsError, translate_oom
+from nvs.formats.files import ReplaceError, atomic_write, remove_abandoned
+from nvs.models.base import Model
+from nvs.models.method import Method, Trainer, TrainingSet
+from nvs.models.registry import make_method
 from nvs.project.corrections import Corrections, write_corrections
 from nvs.project.layout import RUN_LOCK
+from nvs.project.run_progress import SavedProgress
 from nvs.project.runs import Run
-from nvs.project.saved_progress import SavedProgress
-from nvs.training.adjustment import Adjustment
+from nvs.training.camera_opt.optimizer import CameraOptimizer
 from nvs.training.photo_errors import PhotoErrors
 
 _ADJUSTMENT = "adjustment."  # begins the names of that part of the state
@@ -39,14 +39,14 @@ class Spent:
 class TrainingState:
     """Everything that training changes, and that a checkpoint holds."""
 
-    learner: Learner
-    adjustment: Adjustment
+    trainer: Trainer
+    camera_optimizer: CameraOptimizer
     photo_errors: PhotoErrors
     spent: Spent = field(default_factory=Spent)
 
     @classmethod
-    def fresh(cls, run: Run, data: TrainingSet, learner: Learner, corrections: Corrections) -> Self:
-        return cls(learner, Adjustment(run, data, corrections), PhotoErrors(data.photos.views, data.device))
+    def fresh(cls, run: Run, data: TrainingSet, trainer: Trainer, corrections: Corrections) -> Self:
+        return cls(trainer, CameraOptimizer(run, data, corrections), PhotoErrors(data.photos.views, data.device))
 
 
 class RunIsBusy(NvsError):
@@ -82,10 +82,10 @@ def save_checkpoint(run: Run, state: TrainingState, folder: Path | None = None) 
     """Into the run's own folder by default. The state goes before the model, so it is never the older of the two."""
     folder = folder or run.folder
     try:
-        _save_corrections(folder / run.corrections_path.name, state.adjustment)
+        _save_corrections(folder / run.corrections_path.name, state.camera_optimizer)
         _save_state(folder / run.state_path.name, state)
         _save_model(folder / run.model_path.name, state, finished=False)
-    except NotReplaced as error:  # another program has the file open, and a later save will supersede this one
+    except ReplaceError as error:  # another program has the file open, and a later save will supersede this one
         raise SaveFailed(discard_kept(error)) from error
 
 
@@ -93,8 +93,8 @@ def save_model_alone(run: Run, state: TrainingState, folder: Path | None = None,
     """Save the model and its corrections, and remove any state, which is then out of date."""
     folder = folder or run.folder
     try:
-        _save_corrections(folder / run.corrections_path.name, state.adjustment)
-    except NotReplaced:  # they are kept under another name, which the error gives, and the model must be kept too
+        _save_corrections(folder / run.corrections_path.name, state.camera_optimizer)
+    except ReplaceError:  # they are kept under another name, which the error gives, and the model must be kept too
         _save_model(folder / run.model_path.name, state, finished=finished)
         raise
     _save_model(folder / run.model_path.name, state, finished=finished)
@@ -102,18 +102,18 @@ def save_model_alone(run: Run, state: TrainingState, folder: Path | None = None,
         (folder / run.state_path.name).unlink()
 
 
-def discard_kept(error: NotReplaced) -> str:
+def discard_kept(error: ReplaceError) -> str:
     """Remove the new file that could not take its place. Returns the cause, without the sentence about that file."""
     if error.kept is not None:
         error.kept.unlink(missing_ok=True)
     return str(error).removesuffix(f" The new file is kept as {error.kept}.")
 
 
-def rescue(run: Run, state: TrainingState, save_log: Callable[[], None], team: Team) -> None:
+def rescue(run: Run, state: TrainingState, save_log: Callable[[], None], comm: Communicator) -> None:
     """Save what a run had reached when it failed, if possible. If the leader is gone, the quickest other rank does."""
-    with suppress(RunIsBusy, SaveFailed), nullcontext() if team.leads else only_writer(run, _LOCK_SECONDS):
-        if state.spent.steps > _saved_steps(run) and is_sound(state.learner.model):
-            state.adjustment.forget()
+    with suppress(RunIsBusy, SaveFailed), nullcontext() if comm.is_main else only_writer(run, _LOCK_SECONDS):
+        if state.spent.steps > _saved_steps(run) and is_sound(state.trainer.model):
+            state.camera_optimizer.forget()
             save_checkpoint(run, state)
             save_log()
 
@@ -133,7 +133,7 @@ def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> TrainingStat
         adjusted = {name.removeprefix(_ADJUSTMENT): tensors.pop(name) for name in names}
         photo_errors = tensors.pop("photo_errors", None)
         state = TrainingState.fresh(run, data, method.resume(data, tensors), corrections)
-        state.adjustment.restore(adjusted)
+        state.camera_optimizer.restore(adjusted)
         if photo_errors is not None and photo_errors.shape == state.photo_errors.sums.shape:
             state.photo_errors.sums = photo_errors
         state.spent = Spent(int(steps), seconds)
@@ -146,34 +146,34 @@ def load_model(run: Run, device: torch.device) -> Model:
         return method.load(tensors)
 
 
-def _save_corrections(path: Path, adjustment: Adjustment) -> None:
-    if corrections := adjustment.corrections():
+def _save_corrections(path: Path, camera_optimizer: CameraOptimizer) -> None:
+    if corrections := camera_optimizer.corrections():
         with _saving(path):
             write_corrections(path, corrections)
 
 
 def _save_state(path: Path, state: TrainingState) -> None:
     with _saving(path):
-        adjusted = {_ADJUSTMENT + name: values for name, values in state.adjustment.state().items()}
+        adjusted = {_ADJUSTMENT + name: values for name, values in state.camera_optimizer.state().items()}
         clock = torch.tensor([state.spent.steps, state.spent.seconds], dtype=torch.float64, device="cpu")
-        _save(path, state.learner.state() | adjusted | {"spent": clock, "photo_errors": state.photo_errors.sums})
+        _save(path, state.trainer.state() | adjusted | {"spent": clock, "photo_errors": state.photo_errors.sums})
 
 
 def _save_model(path: Path, state: TrainingState, *, finished: bool) -> None:
     reached = SavedProgress(finished, state.spent.steps, 0.0 if finished else state.spent.seconds)
     with _saving(path):
-        _save(path, state.learner.model.tensors(), reached.metadata())
+        _save(path, state.trainer.model.tensors(), reached.metadata())
 
 
 def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         save_file({name: values.cpu().contiguous() for name, values in tensors.items()}, temporary, metadata)
 
 
 @contextmanager
 def _saving(path: Path) -> Iterator[None]:
     try:
-        with explaining_memory():
+        with translate_oom():
             yield
     except MemoryError as error:
         raise SaveFailed(f"Memory ran out while writing {path}.") from error

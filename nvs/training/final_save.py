@@ -8,7 +8,7 @@ from pathlib import Path
 from time import monotonic
 
 from nvs import progress
-from nvs.errors import NvsError, explaining_memory
+from nvs.errors import NvsError, translate_oom
 from nvs.project.runs import Run
 from nvs.training.budget import Budget
 from nvs.training.checkpoints import SaveFailed, TrainingState, save_checkpoint, save_model_alone
@@ -55,7 +55,7 @@ def _save_in_place(run: Run, state: TrainingState, finished: bool) -> str | None
             save_checkpoint(run, state)
             return None
     try:
-        with suppress(OSError, MemoryError), explaining_memory():
+        with suppress(OSError, MemoryError), translate_oom():
             _make_room(run, state)
         save_model_alone(run, state, finished=finished)
     except SaveFailed as error:
@@ -68,7 +68,7 @@ def _save_in_place(run: Run, state: TrainingState, finished: bool) -> str | None
 def _make_room(run: Run, state: TrainingState) -> None:
     """Remove the last checkpoint's state, which is about three models large, if only that lets the model fit."""
     held, free = run.state_path.stat().st_size, shutil.disk_usage(run.folder).free
-    needed = _SLACK + sum(values.nbytes for values in state.learner.model.tensors().values())
+    needed = _SLACK + sum(values.nbytes for values in state.trainer.model.tensors().values())
     if free < needed <= free + held:
         run.state_path.unlink()
 

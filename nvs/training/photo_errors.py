@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from nvs.distributed import Communicator
 from nvs.evaluation.halves import counted_pixels
 from nvs.evaluation.metrics import on_white, psnr
-from nvs.models.learning import Batch, StepLoss
-from nvs.models.team import Team
+from nvs.models.method import Batch, StepLoss
 from nvs.project.views import View
 
 _FROM = 0.5  # of the budget; before that the model is too coarse to tell photos apart
@@ -43,7 +43,7 @@ class PhotoErrors:
         if batch.first.fraction < _FROM:
             return
         weight = math.exp(_RECENCY * batch.first.fraction)
-        for step, loss in zip(batch.own, losses, strict=True):
+        for step, loss in zip(batch.local_steps, losses, strict=True):
             if loss.rays is None:
                 error = loss.squared_error.nan_to_num(0, 0)
                 self.sums[:, step.view].add_(torch.stack([error, error.sign()]), alpha=weight)
@@ -52,9 +52,9 @@ class PhotoErrors:
                 self.sums[0].index_add_(0, views, errors, alpha=weight)
                 self.sums[1].index_add_(0, views, errors.sign(), alpha=weight)  # an ignored pixel's error is zero
 
-    def poor_fits(self, team: Team) -> list[PoorFit]:
+    def poor_fits(self, comm: Communicator) -> list[PoorFit]:
         """The worst first. All ranks must call this."""
-        errors, weights = np.reshape(team.totals(*self.sums.flatten().tolist()), (2, -1))
+        errors, weights = np.reshape(comm.sum_scalars(*self.sums.flatten().tolist()), (2, -1))
         seen = np.flatnonzero(weights > 0)
         psnrs = -10 * np.log10((errors[seen] / weights[seen]).clip(1e-10))
         views = [self._views[index] for index in seen.tolist()]

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvs.geometry.box import Box
+from nvs.geometry.box import OrientedBox
 from nvs.geometry.camera import Camera
-from nvs.models.interface import Model, Relightable, Rendering, Viewpoint
+from nvs.models.base import Model, Relightable, Rendering, Viewpoint
 from nvs.rendering.pictures import CHANNELS, Painter
 from nvs.rendering.survey import surface_depth
 from nvs.viewer.pace import Pace
@@ -27,7 +27,7 @@ class Canvas:
         self.edition = 0  # counts the changes that call for a new picture
         self.painter: Painter | None = None
         self._viewpoints = [Viewpoint(camera) for camera in cameras[:: -(-len(cameras) // _SURVEYED)]]
-        self._box: Box | None = None
+        self._box: OrientedBox | None = None
         self._time: float | None = None
         self._photo: int | None = None  # whose appearance is shown
         self.pace = Pace(0)
@@ -42,7 +42,7 @@ class Canvas:
             self.painter(speck)
             self.pace = Pace(perf_counter() - began)
 
-    def dim_outside(self, box: Box | None) -> None:
+    def dim_outside(self, box: OrientedBox | None) -> None:
         self._box = box
         self.edition += 1
 
@@ -69,10 +69,10 @@ class Canvas:
             return self.model.render(viewpoint, geometry=geometry)
         drawn = self.model.render(viewpoint, geometry=True)
         inside = _shows_inside(viewpoint.camera, surface_depth(drawn, faint=True), self._box)
-        return replace(drawn, colour=drawn.colour * torch.where(inside, 1.0, _DIMMED))
+        return replace(drawn, color=drawn.color * torch.where(inside, 1.0, _DIMMED))
 
 
-def _shows_inside(camera: Camera, depth: Tensor, box: Box) -> Tensor:
+def _shows_inside(camera: Camera, depth: Tensor, box: OrientedBox) -> Tensor:
     """bool [H, W]: whether each pixel has a surface, at `depth` [H, W], that lies in the box."""
     across = depth.new_tensor((np.arange(camera.width) + 0.5 - camera.cx) / camera.fx)
     up = depth.new_tensor((camera.cy - 0.5 - np.arange(camera.height)) / camera.fy)[:, None]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import viser
 
-from nvs.models.interface import Moving, Relightable
+from nvs.models.base import Moving, Relightable
 from nvs.viewer.canvas import Canvas
 from nvs.viewer.desk import NONE, Desk, plain
 
@@ -13,7 +13,7 @@ from nvs.viewer.desk import NONE, Desk, plain
 def add_conditions(server: viser.ViserServer, desk: Desk, canvas: Canvas, photos: Sequence[str]) -> None:
     """`photos` are the names of those that the model was trained on."""
     if isinstance(canvas.model, Moving):
-        first, last = canvas.model.span
+        first, last = canvas.model.time_range
         moment = server.gui.add_slider("Time", 0.0, 1.0, 0.005, 0.0)
 
         def set_time(_: object) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import viser
 
 from nvs.errors import NvsError
-from nvs.geometry.box import Box
+from nvs.geometry.box import OrientedBox
 from nvs.geometry.poses import quaternion_to_rotation, rotation_to_quaternion
 from nvs.project.crop import CROP, MAX_COORDINATE, CropFile
 from nvs.project.directory import Project
@@ -36,17 +36,22 @@ class _Drag:
 
 @dataclass(frozen=True, eq=False)
 class _Crop:
-    box: Box  # kept while cropping is off, so that a stray click loses nothing
+    box: OrientedBox  # kept while cropping is off, so that a stray click loses nothing
     used: bool
 
 
 class CropPanel:
     def __init__(
-        self, server: viser.ViserServer, desk: Desk, space: Space, project: Project, dim: Callable[[Box | None], None]
+        self,
+        server: viser.ViserServer,
+        desk: Desk,
+        space: Space,
+        project: Project,
+        dim: Callable[[OrientedBox | None], None],
     ) -> None:
         self._desk, self._space, self._file, self._dim = desk, space, CropFile(project), dim
         saved = self._file.read()
-        self._usual = Box(space.centre, np.full(3, _USUAL * space.distance))
+        self._usual = OrientedBox(space.centre, np.full(3, _USUAL * space.distance))
         self._saved = _Crop(saved or self._usual, saved is not None)  # what the file says
         self._box = self._saved.box  # it differs from that only while a handle is held
         self._history: list[_Crop] = []  # what the file said before, for undoing
@@ -88,7 +93,7 @@ class CropPanel:
 
     def _move(self, drag: _Drag) -> None:
         centre, axes = self._space.leave(drag.position), quaternion_to_rotation(drag.quaternion)
-        self._change(Box(centre, self._box.size, axes), drag.held)
+        self._change(OrientedBox(centre, self._box.size, axes), drag.held)
 
     def _stretch(self, axis: int, sign: int, drag: _Drag) -> None:
         """The opposite side stays where it is."""
@@ -99,7 +104,7 @@ class CropPanel:
         size[axis] = max(reach, _THINNEST * self._space.distance)
         self._change(replace(box, centre=opposite + outwards * size[axis] / 2, size=size), drag.held)
 
-    def _change(self, box: Box, held: viser.TransformControlsHandle | None = None) -> None:
+    def _change(self, box: OrientedBox, held: viser.TransformControlsHandle | None = None) -> None:
         if not np.abs([box.centre, box.size]).max() < MAX_COORDINATE:
             self._show_saved()
             raise NvsError("The box cannot go there.")

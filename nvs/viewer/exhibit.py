@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from nvs.geometry.camera import Camera
-from nvs.geometry.depths import typical_depths
+from nvs.geometry.focus import typical_depths
 from nvs.geometry.keyframes import Keyframe
 from nvs.geometry.paths import look_at, reframed
 from nvs.project.directory import Project
-from nvs.project.path_references import reference_poses
+from nvs.project.reference_poses import reference_poses
 from nvs.project.runs import Run, views_to_train_on
 from nvs.project.views import View
 from nvs.viewer.space import Space
@@ -32,7 +32,7 @@ class Exhibit:
     @classmethod
     def of_project(cls, project: Project, run: Run | None = None) -> "Exhibit":
         """With the cameras as the run refined them."""
-        views = project.views if run is None else list(map(run.corrections.moved, project.views))
+        views = project.views if run is None else list(map(run.corrections.refined, project.views))
         cameras, title = [view.camera for view in views], project.root.resolve().name
         distance = float(np.median(typical_depths(cameras[:: len(cameras) // _MEASURED + 1], project.read_points()[0])))
         untrained = cls(title, cameras, distance, reference_poses(project), project, views)

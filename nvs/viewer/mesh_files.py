@@ -9,7 +9,7 @@ import numpy as np
 import trimesh
 
 from nvs.errors import NvsError
-from nvs.formats.mesh import Z_UP_TO_Y_UP
+from nvs.formats.meshes.mesh import Z_UP_TO_Y_UP
 
 UPRIGHT = {".glb": Z_UP_TO_Y_UP, ".obj": Z_UP_TO_Y_UP, ".ply": np.eye(4)}  # from Z up, as `export-mesh` writes them
 

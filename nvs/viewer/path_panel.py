@@ -15,8 +15,8 @@ from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.camera_path import MAX_SIDE, path_as_json, path_through, read_camera_path
 from nvs.formats.files import write_json
-from nvs.geometry.keyframes import Keyframe, glide
-from nvs.project.path_references import in_current_frame, photo_poses
+from nvs.geometry.keyframes import Keyframe, interpolate_keyframes
+from nvs.project.reference_poses import in_current_frame, photo_poses
 from nvs.viewer.desk import NONE, Desk, explained, offer, plain
 from nvs.viewer.exhibit import Exhibit
 from nvs.viewer.space import FARTHEST, is_sound
@@ -166,7 +166,9 @@ class PathPanel:
             self._marks.append(frustum)
         self._preview = []
         if len(keyframes) > 1:
-            self._preview = glide(keyframes, _PREVIEWED, loop=self._loop.value, distance=self._space.distance)
+            self._preview = interpolate_keyframes(
+                keyframes, _PREVIEWED, loop=self._loop.value, distance=self._space.distance
+            )
             line = self._space.enter(np.array([frame.pose[:3, 3] for frame in self._preview]))
             segments = np.stack([line[:-1], line[1:]], axis=1)
             self._marks.append(

@@ -9,7 +9,7 @@ import numpy as np
 import viser
 
 from nvs.geometry.camera import Camera
-from nvs.models.interface import Viewpoint
+from nvs.models.base import Viewpoint
 from nvs.rendering.pictures import Painter
 from nvs.viewer.canvas import Canvas
 from nvs.viewer.space import Space, is_sound

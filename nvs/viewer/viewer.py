@@ -7,8 +7,8 @@ from time import perf_counter, sleep
 import viser
 
 from nvs import progress
-from nvs.geometry.box import Box
-from nvs.models.interface import Model
+from nvs.geometry.box import OrientedBox
+from nvs.models.base import Model
 from nvs.training.interrupts import deferred_interrupts
 from nvs.viewer.canvas import Canvas
 from nvs.viewer.capture_panel import CapturePanel
@@ -108,6 +108,6 @@ class Viewer:
             raise
         self._shown = choice
 
-    def _dim_outside(self, box: Box | None) -> None:
+    def _dim_outside(self, box: OrientedBox | None) -> None:
         if self._canvas is not None:
             self._canvas.dim_outside(box)

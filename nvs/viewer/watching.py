@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from nvs.models.interface import Model
-from nvs.models.learning import Batch, Learner, Step, StepLoss
-from nvs.models.team import Team
+from nvs.distributed import Communicator
+from nvs.models.base import Model
+from nvs.models.method import Batch, Step, StepLoss, Trainer
 from nvs.viewer.viewer import Viewer
 
 
@@ -14,28 +14,28 @@ from nvs.viewer.viewer import Viewer
 class Watched:
     """A learner that gives the viewer a turn after each step, when the model is whole and no kernel is running."""
 
-    learner: Learner
+    trainer: Trainer
     viewer: Viewer
 
     @property
     def model(self) -> Model:
-        return self.learner.model
+        return self.trainer.model
 
     def prepare(self, batch: Batch) -> None:
-        self.learner.prepare(batch)
+        self.trainer.prepare(batch)
 
     def loss(self, step: Step) -> StepLoss:
-        return self.learner.loss(step)
+        return self.trainer.loss(step)
 
-    def advance(self, batch: Batch) -> None:
-        self.learner.advance(batch)
-        self.viewer.watch(self.learner.model)
+    def apply_gradients(self, batch: Batch) -> None:
+        self.trainer.apply_gradients(batch)
+        self.viewer.watch(self.trainer.model)
 
-    def make_room(self, team: Team) -> str:
-        return self.learner.make_room(team)
+    def recover_from_oom(self, comm: Communicator) -> str:
+        return self.trainer.recover_from_oom(comm)
 
     def summary(self) -> dict[str, int]:
-        return self.learner.summary()
+        return self.trainer.summary()
 
     def state(self) -> dict[str, Tensor]:
-        return self.learner.state()
+        return self.trainer.state()

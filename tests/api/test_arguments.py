@@ -12,13 +12,13 @@ import pytest
 import torch
 
 import nvs
-from nvs.api.arguments import plain_arguments
+from nvs.arguments import coerce_arguments
 from tests.cli.running import invoke
 
 FUNCTIONS = [name for name in nvs.__all__ if name.islower() and name[0] != "_"]
 
 
-@plain_arguments()
+@coerce_arguments()
 def echo(
     *,
     count: int | None = None,

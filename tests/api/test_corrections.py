@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import nvs
-from nvs.models import methods
+from nvs.models import registry
 from nvs.project.directory import open_project
 from nvs.project.runs import open_run
 from nvs.training import loop
@@ -31,7 +31,7 @@ def disturbed(tmp_path_factory):
 
 @pytest.fixture
 def project(disturbed, tmp_path, monkeypatch):
-    monkeypatch.setitem(methods.METHODS, "field", SmallField)
+    monkeypatch.setitem(registry.METHODS, "field", SmallField)
     return shutil.copytree(disturbed[0], tmp_path / "project")
 
 
@@ -66,10 +66,10 @@ def test_resuming_is_exact_and_held_out_photos_have_no_influence(project, monkey
     for path in sorted((project / "images").iterdir())[::HOLDOUT]:
         Image.new("RGB", (160, 120), "red").save(path)
 
-    def interrupted(learner, batch):
+    def interrupted(trainer, batch):
         if batch.first.number == 14:  # between two updates, so that a gradient is pending
             signal.raise_signal(signal.SIGINT)
-        return take_steps(learner, batch)
+        return take_steps(trainer, batch)
 
     monkeypatch.setattr(loop, "take_steps", interrupted)
     assert not train(project, method=method, steps=30, **BOTH).finished

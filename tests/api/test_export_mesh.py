@@ -103,9 +103,9 @@ def test_a_signed_distance_is_meshed_at_its_zero_by_default(run, monkeypatch):
 class Sliding(ExactModel):
     """At its first time it stands aside from where the photos show it."""
 
-    span = (0.0, 1.0)
+    time_range = (0.0, 1.0)
 
-    def stopped_at(self, time):
+    def at_time(self, time):
         return ExactModel(self.scene, shift=(0.6, 0, 0))
 
 
@@ -181,7 +181,7 @@ def test_trained_splats_are_meshed_by_marching_cubes_from_the_command_line(train
 
 def test_the_default_resolution_gives_way_to_free_memory_and_a_given_one_does_not(run, tmp_path, monkeypatch):
     roomy = export_mesh(output=tmp_path / "a.ply").resolution
-    monkeypatch.setattr("nvs.meshing.tsdf.free_memory", lambda device: 1e6)
+    monkeypatch.setattr("nvs.meshing.pipeline.free_memory", lambda device: 1e6)
     assert export_mesh(output=tmp_path / "a.ply").resolution < roomy
     with pytest.raises(NvsError, match="free memory"):
         export_mesh(output=tmp_path / "a.ply", resolution=roomy)

@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 
 import nvs
-from nvs.formats.splats.files import read_splats, write_splats
-from nvs.formats.splats.notes import Notes
-from nvs.geometry.box import Box
+from nvs.formats.splats.io import read_splats, write_splats
+from nvs.formats.splats.metadata import SplatMetadata
+from nvs.geometry.box import OrientedBox
 from nvs.geometry.poses import rigid, transform_points
-from nvs.models.splats.exchange import model_of
+from nvs.models.splats.io import splats_to_model
 from nvs.project.crop import write_crop
 from nvs.project.directory import open_project
 from nvs.synthetic.still_life import still_life
@@ -37,7 +37,7 @@ def served(tmp_path, monkeypatch):
         views = exact_views(EXACT, tmp_path / "project", count=3, size=(48, 36))
         run = replace(exact_run(EXACT, tmp_path / "project", views, (), source_to_project), name=name)
         for module in ("export_splats", "load"):
-            serve(monkeypatch, module, run, model_of(splats, 0.1, BLACK, torch.device("cpu")))
+            serve(monkeypatch, module, run, splats_to_model(splats, 0.1, BLACK, torch.device("cpu")))
         return nvs.load()
 
     return start
@@ -80,7 +80,7 @@ def test_a_file_from_elsewhere_is_drawn_as_its_own_viewer_draws_it(tmp_path):
     splats, camera = random_splats(300, log_scales=(-6, -3)), nvs.look_at((1, -4, 1), (0, 0, 0), size=(48, 36))
     scores = {}
     for antialiased in (False, True):
-        write_splats(tmp_path / "a.ply", splats, Notes(antialiased))
+        write_splats(tmp_path / "a.ply", splats, SplatMetadata(antialiased))
         scores[antialiased] = psnr(
             nvs.load(tmp_path / "a.ply", up="z").render(camera).rgb, plain_picture(splats, camera)
         )
@@ -89,7 +89,7 @@ def test_a_file_from_elsewhere_is_drawn_as_its_own_viewer_draws_it(tmp_path):
 
 @pytest.mark.parametrize("up", ["x", "-x", "y", "-y", "z", "-z"])
 def test_up_stands_a_file_up(tmp_path, up):
-    write_splats(tmp_path / "a.ply", random_splats(5), Notes())
+    write_splats(tmp_path / "a.ply", random_splats(5), SplatMetadata())
     position = float(up[:-1] + "1") * np.eye(3)["xyz".index(up[-1])]
     moved = nvs.load(tmp_path / "a.ply", up=up).from_source(nvs.look_at(position, (0, 0, 0)))
     np.testing.assert_allclose(moved.position, (0, 0, 1), atol=1e-9)
@@ -99,7 +99,7 @@ def test_up_stands_a_file_up(tmp_path, up):
 def test_a_file_is_rendered_without_a_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     splats = random_splats(300)
-    write_splats(tmp_path / "far.splat", replace(splats, positions=splats.positions + 5000), Notes())
+    write_splats(tmp_path / "far.splat", replace(splats, positions=splats.positions + 5000), SplatMetadata())
     result = json.loads(invoke("render", "far.splat", "--frames", 3, "--size", "64x36", "--json").stdout)
     assert (result["run"], result["output"]) == (None, "far-orbit.mp4")
     for frame in nvs.render("far.splat", frames=3, size=(64, 36), channel="alpha", output="frames").output.iterdir():
@@ -129,7 +129,7 @@ def test_map_coordinates_keep_their_detail(served, tmp_path):
     for name in ("a.ply", "a.spz"):
         result = nvs.export_splats(output=tmp_path / name, frame="source")
         stored, notes = read_splats(result.output)
-        assert tuple(notes.setting.offset) == result.offset
+        assert tuple(notes.setup.offset) == result.offset
         np.testing.assert_allclose(stored.positions + result.offset, splats.positions + origin, rtol=0, atol=1e-5)
     on_the_map = nvs.look_at(origin + 3, origin)
     np.testing.assert_allclose(scene.from_source(on_the_map).position, 3)
@@ -141,7 +141,7 @@ def test_cropping(trained_project, monkeypatch):
     monkeypatch.chdir(trained_project)
     whole = nvs.export_splats()
     above = int((read_splats(whole.output)[0].positions[:, 1] <= 0).sum())
-    write_crop(open_project(), Box.between(np.array([-1e3, -1e3, 0]), np.full(3, 1e3)))
+    write_crop(open_project(), OrientedBox.between(np.array([-1e3, -1e3, 0]), np.full(3, 1e3)))
     assert 0 < nvs.export_splats().splats == above < whole.splats == nvs.export_splats(crop=False).splats
     done = invoke("export-splats", "--bounds", "-1e3,-1e3,-1e3,1e3,1e3,0")
     assert f"{whole.splats - above:,} splats" in done.stdout

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageColor
 
 import nvs
-from nvs.formats.plot import COLOURS
+from nvs.formats.images.plot import COLORS
 from tests.cli.running import interrupt_training_at
 
 
@@ -59,7 +59,7 @@ def test_curves_show_each_run_and_replace_no_other_picture(trained_project, tmp_
     assert (second.steps, second.seconds) == (80, 50)  # the steps are the model's own, whatever the log says
     for picture, count in ((result.curves, 2), (nvs.eval(project=trained_project, run="second").curves, 1)):
         below_legend = np.array(Image.open(picture))[40:]
-        assert sum((below_legend == ImageColor.getrgb(colour)).all(2).any() for colour in COLOURS) == count
+        assert sum((below_legend == ImageColor.getrgb(colour)).all(2).any() for colour in COLORS) == count
     Image.new("RGB", (4, 4)).save(tmp_path / "photo.png")
     with pytest.raises(nvs.NvsError, match="in the way"):
         nvs.info(project=trained_project, curves=tmp_path / "photo.png")

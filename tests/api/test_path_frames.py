@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 import nvs
-from nvs.formats.splats.files import write_splats
-from nvs.formats.splats.notes import Notes
+from nvs.formats.splats.io import write_splats
+from nvs.formats.splats.metadata import SplatMetadata
 from nvs.geometry.poses import rigid, transform_poses
-from nvs.project.path_references import frame_change
+from nvs.project.reference_poses import frame_change
 from nvs.synthetic.still_life import still_life
 from tests.support.exact_model import ExactModel
 from tests.support.exact_run import exact_run, exact_views, serve
@@ -157,7 +157,7 @@ def test_a_change_of_frame_is_found_despite_noise(seed, count, log_scale):
 
 def test_paths_for_a_splat_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_splats(tmp_path / "a.ply", random_splats(5), Notes())
+    write_splats(tmp_path / "a.ply", random_splats(5), SplatMetadata())
     in_file = used_poses("a.ply", path="orbit", frames=2, up="x", path_frame="source")
     nvs.render("a.ply", frames=2, up="x", output="path.json")
     np.testing.assert_allclose(used_poses("a.ply", up="z"), in_file, atol=1e-9)

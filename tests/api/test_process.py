@@ -7,7 +7,7 @@ from filelock import FileLock
 from nvs.api.process import is_processed, process
 from nvs.errors import NvsError
 from nvs.project.directory import open_project
-from nvs.project.writing import drafting
+from nvs.project.draft import open_draft
 from tests.capture.datasets import edit_json, photograph, ring, save, snapshot, write_transforms_scene
 from tests.support.notes import collected_notes
 
@@ -97,7 +97,7 @@ def test_other_folders_and_the_source_itself_are_never_written_to(source, other,
 
 
 def test_two_processes_do_not_share_a_project(source, tmp_path):
-    with drafting(tmp_path / "project", "work", force=False), pytest.raises(NvsError, match="Another"):
+    with open_draft(tmp_path / "project", "work", force=False), pytest.raises(NvsError, match="Another"):
         process(source, project=tmp_path / "project")
 
 

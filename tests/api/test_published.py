@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import nvs
 from nvs.api.loading import load_run
-from nvs.models.methods import METHODS
-from nvs.models.optimiser import Optimiser
+from nvs.models.optimizer import Optimizer
+from nvs.models.registry import METHODS
 from tests.cli.running import interrupt_training_at, invoke
 from tests.kernels.gpu.watchers import no_default_device
 from tests.support.balls import write_balls
@@ -65,7 +65,7 @@ def test_it_takes_an_open_scene_and_every_correction(projects, tmp_path, method)
         assert nvs.render(path="train", channel="normal", output=tmp_path / "normals", **common).frames == 6
     run, model = load_run(common["project"], None, "cpu")
     assert np.isfinite(result.training_psnr) and np.any(list(run.corrections.twists.values()))
-    assert method == "mpi" or model.scenery.outlook is not None
+    assert method == "mpi" or model.scene.ndc_transform is not None
 
 
 @pytest.mark.parametrize("method", ["plenoxels"], indirect=True)
@@ -100,13 +100,13 @@ def test_the_command_lists_them_all():
 
 @pytest.mark.parametrize("method", ["plenoxels", "tensorf"], indirect=True)
 def test_a_grid_that_memory_is_too_short_for_stays_as_it_was(projects, tmp_path, monkeypatch, method):
-    project, adopt = shutil.copytree(projects[0], tmp_path / "project"), Optimiser.adopt
+    project, adopt = shutil.copytree(projects[0], tmp_path / "project"), Optimizer.adopt
 
     def cramped(self):
         if any(grid.cells > 8 for grid in self._module.grids().values()):
             raise torch.OutOfMemoryError
         adopt(self)
 
-    monkeypatch.setattr(Optimiser, "adopt", cramped)
+    monkeypatch.setattr(Optimizer, "adopt", cramped)
     assert nvs.train(project=project, method=method, steps=6, batch=2, device="cpu").finished
     assert {grid.cells for grid in load_run(project, None, "cpu")[1].grids().values()} == {8}

@@ -7,7 +7,7 @@ from PIL import Image
 
 from nvs.api.render import render
 from nvs.errors import NvsError
-from nvs.models.interface import Viewpoint
+from nvs.models.base import Viewpoint
 from nvs.synthetic.still_life import still_life
 from tests.support.exact_model import ExactModel
 from tests.support.exact_run import exact_run, exact_views, serve
@@ -46,7 +46,7 @@ def test_every_frame_of_a_flight_shows_the_scene(run, path):
 def test_test_views_keep_their_photos_paths_and_sizes(run):
     folder = render(path="test").output
     assert set(contents(folder)) == {"ring/0.png", "images/a.b.png"}
-    expected = MODEL.render(Viewpoint(run.project.views[0].camera)).colour.permute(1, 2, 0).numpy()
+    expected = MODEL.render(Viewpoint(run.project.views[0].camera)).color.permute(1, 2, 0).numpy()
     np.testing.assert_array_equal(read(folder / "images/a.b.png"), np.rint(255 * expected))
 
 

@@ -8,8 +8,8 @@ from scipy.spatial.transform import Rotation
 
 from nvs import NvsError, look_at
 from nvs.api.render import render
+from nvs.geometry.focus import find_focus
 from nvs.geometry.poses import rigid
-from nvs.geometry.subject import find_subject
 from nvs.synthetic.still_life import still_life
 from tests.support.exact_model import ExactModel
 from tests.support.exact_run import exact_run, exact_views, serve
@@ -65,7 +65,7 @@ def test_a_path_from_nerfstudios_viewer_sees_the_true_depth(run, tmp_path):
 
 
 def test_radius_and_height_move_the_orbit_and_keep_its_aim(run):
-    centre = find_subject(np.array([view.camera.pose for view in run.training_views])).point
+    centre = find_focus(np.array([view.camera.pose for view in run.training_views])).point
     usual, moved = saved_poses(frames=8)[:, :3, 3] - centre, saved_poses(frames=8, radius=2, height=0.25)
     expected = 2 * (usual + 0.25 * np.linalg.norm(usual, axis=1, keepdims=True) * [0, 0, 1])
     np.testing.assert_allclose(moved[:, :3, 3] - centre, expected, atol=1e-6)

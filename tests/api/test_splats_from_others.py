@@ -9,15 +9,15 @@ import zstandard
 from scipy.spatial.transform import Rotation
 
 import nvs
-from nvs.formats.splats.files import read_splats, write_splats
-from nvs.formats.splats.notes import Notes, Setting
+from nvs.formats.splats.io import read_splats, write_splats
+from nvs.formats.splats.metadata import RenderSetup, SplatMetadata
 from nvs.geometry.poses import rigid
-from tests.formats.splats.test_files import COLUMNS, ply
+from tests.formats.splats.test_io import COLUMNS, ply
 from tests.support.notes import collected_notes
 from tests.support.splats import covariances, plain_picture, psnr, random_splats
 
 CAMERA = nvs.look_at((1, -4, 1), (0, 0, 0), size=(32, 24))
-SETTING = Setting(np.eye(4), [CAMERA], (1.0, 1.0, 1.0), 0.1, 0.0)
+SETTING = RenderSetup(np.eye(4), [CAMERA], (1.0, 1.0, 1.0), 0.1, 0.0)
 
 
 def commented(folder, *comments, columns=COLUMNS):
@@ -117,7 +117,7 @@ def with_extensions(file, extensions, version):
 )
 def test_adobes_coordinate_system_is_obeyed(tmp_path, version, system, right_front_up):
     splats = random_splats(40, log_scales=(-2.5, -1))
-    write_splats(tmp_path / "a.spz", splats, Notes())
+    write_splats(tmp_path / "a.spz", splats, SplatMetadata())
     with_extensions(tmp_path / "a.spz", [(0x12340001, b"abc"), (0xADBE0003, struct.pack("<I", system))], version)
     with collected_notes() as notes:
         picture = nvs.load(tmp_path / "a.spz").render(CAMERA).rgb
@@ -154,7 +154,7 @@ def moved(matrix, shift=0):
     ],
 )
 def test_our_cameras_are_used_only_while_the_splats_are_in_place(tmp_path, change, options, trusted):
-    write_splats(tmp_path / "a.ply", random_splats(300), Notes(setting=SETTING))
+    write_splats(tmp_path / "a.ply", random_splats(300), SplatMetadata(setup=SETTING))
     edit(tmp_path / "a.ply", change, **options)
     with collected_notes() as notes:
         scene = nvs.load(tmp_path / "a.ply")
@@ -164,5 +164,5 @@ def test_our_cameras_are_used_only_while_the_splats_are_in_place(tmp_path, chang
 
 
 def test_the_count_is_on_the_third_line_for_sibr(tmp_path):
-    write_splats(tmp_path / "a.ply", random_splats(7), Notes(True, SETTING))
+    write_splats(tmp_path / "a.ply", random_splats(7), SplatMetadata(True, SETTING))
     assert (tmp_path / "a.ply").read_bytes().split(b"\n")[2] == b"element vertex 7"

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import nvs
-from nvs.formats.splats.files import read_splats
+from nvs.formats.splats.io import read_splats
 from nvs.geometry.poses import transform_poses
-from nvs.models.splats.exchange import model_of
+from nvs.models.splats.io import splats_to_model
 from nvs.synthetic.still_life import still_life
 from tests.support.exact_model import ExactModel
 from tests.support.exact_run import exact_run, exact_views, serve
@@ -30,7 +30,7 @@ def serve_splats(tmp_path, monkeypatch, splats, unit=1.0):
     run = replace(run, project=replace(run.project, views=[replace(run.project.views[0], camera=camera)]))
     splats = replace(splats, positions=unit * splats.positions, log_scales=splats.log_scales + np.float32(np.log(unit)))
     for module in ("export_splats", "load"):
-        serve(monkeypatch, module, run, model_of(splats, 0.1 * unit, (0.0, 0.0, 0.0), torch.device("cpu")))
+        serve(monkeypatch, module, run, splats_to_model(splats, 0.1 * unit, (0.0, 0.0, 0.0), torch.device("cpu")))
     return camera
 
 

@@ -14,7 +14,7 @@ from nvs.api.loading import load_run
 from nvs.api.process import process
 from nvs.api.train import train
 from nvs.errors import NvsError
-from nvs.models.interface import Viewpoint
+from nvs.models.base import Viewpoint
 from nvs.project.directory import open_project
 from nvs.training import loop
 from tests.support.small_project import small_project
@@ -33,11 +33,11 @@ def project(pristine, tmp_path):
 def at_step(monkeypatch, number, action):
     take_steps = loop.take_steps
 
-    def watched(learner, batch):
+    def watched(trainer, batch):
         if batch.first.number == number:
             monkeypatch.setattr(loop, "take_steps", take_steps)
             action()
-        return take_steps(learner, batch)
+        return take_steps(trainer, batch)
 
     monkeypatch.setattr(loop, "take_steps", watched)
 
@@ -102,12 +102,12 @@ def test_the_seed_matters(project):
 def test_a_time_budget_is_spent_once_over_all_sittings(project, monkeypatch):
     clock, fractions, take_steps = [0.0], [], loop.take_steps
 
-    def one_second_step(learner, batch):
+    def one_second_step(trainer, batch):
         clock[0] += 1
         fractions.append(batch.first.fraction)
         if batch.first.number == 9:
             ctrl_c()
-        return take_steps(learner, batch)
+        return take_steps(trainer, batch)
 
     monkeypatch.setattr(loop, "take_steps", one_second_step)
     monkeypatch.setattr(loop, "perf_counter", lambda: clock[0])

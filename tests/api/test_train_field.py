@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 import nvs
 from nvs.api.loading import load_run
-from nvs.models import methods
-from nvs.models.fields import pixels
-from nvs.models.interface import Viewpoint
+from nvs.models import registry
+from nvs.models.base import Viewpoint
+from nvs.models.fields import pixel_pool
 from nvs.synthetic.still_life import still_life
 from nvs.training import loop
 from tests.support.small_field import SmallField
@@ -25,14 +25,14 @@ from tests.support.small_project import small_project
 def trained(request, tmp_path_factory):
     root = small_project(tmp_path_factory.mktemp(request.param), alpha=request.param == "object", count=32)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(methods.METHODS, "field", SmallField)
+        patch.setitem(registry.METHODS, "field", SmallField)
         nvs.train(project=root, method="field", steps=500, holdout=8, device="cpu")
         yield root
 
 
 def test_held_out_photos_are_reproduced_with_the_sampler_that_suits_them(trained):
     run, model = load_run(trained, None, "cpu")
-    assert model.stage.bounded == run.project.has_alpha
+    assert model.box.bounded == run.project.has_alpha
     assert nvs.eval(project=trained).psnr > 26
     for view in run.held_out_views:
         alpha = view.read_picture()[..., 3] / 255 if run.project.has_alpha else 1
@@ -43,8 +43,8 @@ def test_a_small_picture_is_nearer_the_mean_of_a_large_one_than_its_samples_are(
     run, model = load_run(trained, None, "cpu")
     damped = sampled = 0
     for view in run.held_out_views:
-        large = model.render(Viewpoint(view.camera)).colour.permute(1, 2, 0).numpy()
-        small = model.render(Viewpoint(view.camera.scaled(1 / 3))).colour.permute(1, 2, 0).numpy()
+        large = model.render(Viewpoint(view.camera)).color.permute(1, 2, 0).numpy()
+        small = model.render(Viewpoint(view.camera.scaled(1 / 3))).color.permute(1, 2, 0).numpy()
         mean = cv2.resize(large, small.shape[1::-1], interpolation=cv2.INTER_AREA)
         damped, sampled = damped + np.mean((small - mean) ** 2), sampled + np.mean((large[1::3, 1::3] - mean) ** 2)
     assert damped < 0.5 * sampled
@@ -60,13 +60,13 @@ def test_its_mesh_lies_on_the_subject(trained, tmp_path, method):
 
 def test_resuming_ends_as_an_unbroken_run_does_and_a_new_run_can_start_from_it(trained, tmp_path, monkeypatch):
     project, take_steps = shutil.copytree(trained, tmp_path / "project"), loop.take_steps
-    monkeypatch.setitem(pixels._POOL, "cpu", 4000)  # so that it is drawn several times
+    monkeypatch.setitem(pixel_pool._POOL_SIZE, "cpu", 4000)  # so that it is drawn several times
     whole = nvs.train(project=project, method="field", steps=36, device="cpu")
 
-    def interrupted(learner, batch):
+    def interrupted(trainer, batch):
         if batch.first.number == 20:
             signal.raise_signal(signal.SIGINT)
-        return take_steps(learner, batch)
+        return take_steps(trainer, batch)
 
     monkeypatch.setattr(loop, "take_steps", interrupted)
     assert nvs.train(project=project, method="field", steps=36, device="cpu").steps == 21

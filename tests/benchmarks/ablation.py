@@ -10,7 +10,7 @@ from dataclasses import replace
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-from nvs.models.methods import METHODS
+from nvs.models.registry import METHODS
 from nvs_cli.main import main
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Held-out PSNR against the training loop's wall time, collected from all rows."""
 
-from nvs.formats.plot import line_plot
-from nvs.formats.png import write_png
+from nvs.formats.images.plot import line_plot
+from nvs.formats.images.png import write_png
 from tests.benchmarks.figures import aligned
 
 

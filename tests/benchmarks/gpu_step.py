@@ -17,14 +17,14 @@ from torch.utils._pytree import tree_leaves
 from nvs.geometry.camera import Camera
 from nvs.kernels import backends
 from nvs.kernels.gpu import binning
-from nvs.kernels.gpu.compiling import Kernel
+from nvs.kernels.gpu.runtime.jit import Kernel
 from nvs.kernels.splat_layout import BLOCK, ROWS
-from nvs.models.learning import TrainingSet
-from nvs.models.splats.learner import SplatLearner
+from nvs.models.method import TrainingSet
 from nvs.models.splats.method import Splat
 from nvs.models.splats.model import SplatModel
-from nvs.project.photos import Photos
-from nvs.training.steps import plan_batch, take_steps
+from nvs.models.splats.trainer import SplatTrainer
+from nvs.project.photos import PhotoCache
+from nvs.training.loop import plan_batch, take_steps
 from tests.kernels.gpu.watchers import HostWaits
 
 _SPLATS, _PAIRS_EACH, _WIDTH, _HEIGHT = 500_000, 6, 1920, 1080
@@ -56,17 +56,17 @@ def count(number):
     picture = np.zeros((_HEIGHT, _WIDTH, 3), np.uint8)
     camera = Camera(_WIDTH, _HEIGHT, 1500, 1500, _WIDTH / 2, _HEIGHT / 2, np.eye(4))
     view = SimpleNamespace(camera=camera, read_picture=lambda: picture, read_mask=lambda: None)
-    data = TrainingSet(Photos([view], torch.device("cpu")), np.empty((0, 3)), np.empty((0, 3)), False)
+    data = TrainingSet(PhotoCache([view], torch.device("cpu")), np.empty((0, 3)), np.empty((0, 3)), False)
     data.photos.get(0)
-    learner = SplatLearner(Splat(), data, SplatModel(torch.zeros(_SPLATS // BLOCK, ROWS, BLOCK), 0.1, (0, 0, 0)), True)
-    learner.growth.rounds = learner.recipe.growth_rounds
+    trainer = SplatTrainer(Splat(), data, SplatModel(torch.zeros(_SPLATS // BLOCK, ROWS, BLOCK), 0.1, (0, 0, 0)), True)
+    trainer.densify_state.rounds = trainer.config.growth_rounds
     with (
         mock.patch.object(backends, "backend_name", lambda _: "gpu"),
         mock.patch.object(Kernel, "__call__", lambda *arguments, **options: tally.launch(*arguments, **options)),
         HostWaits() as waits,
         _Tally() as tally,
     ):
-        take_steps(learner, plan_batch(0, number, 0.9, 1))
+        take_steps(trainer, plan_batch(0, number, 0.9, 1))
     return dict(tally.counts) | {"waits": len(waits.seen)}
 
 

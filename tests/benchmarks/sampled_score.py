@@ -21,7 +21,7 @@ def sampled_psnr(model, view, stride):
     """For a project with alpha, on white."""
     camera, part = view.camera, np.s_[stride // 2 :: stride, stride // 2 :: stride]
     chosen = torch.arange(camera.height * camera.width).view(camera.height, -1)[part].flatten()
-    rays, colours = model.stage.enter(camera_rays(camera, model.device)), []
+    rays, colours = model.box.normalize_rays(camera_rays(camera, model.device)), []
     for some in chosen.split(model.rays_at_once):
         trace = model.trace(rays[some], torch.full((len(some),), 0.5))
         colours.append((trace.colour + 1 - trace.alpha).clamp(0, 1).T.numpy())

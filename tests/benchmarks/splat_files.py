@@ -26,19 +26,19 @@ _AS_MOST_VIEWERS = {"preBlurAmount": 0.3, "blurAmount": 0, "sortRadial": False} 
 
 def splat_files(bench, folder, *, row):
     import nvs
-    from nvs.formats.splats.files import read_splats
+    from nvs.formats.splats.io import read_splats
 
     project, modules = folder.with_name(row) / "project", node_modules()
     files = {kind: folder / f"scene.{kind}" for kind in (*_MIN_PSNR, "html")}
     exported = {kind: nvs.export_splats(project=project, output=file) for kind, file in files.items()}
     plain = nvs.export_splats(project=project, output=folder / "plain.ply", bake=False).output
-    model, setting = nvs.load(project=project, device=bench.device), read_splats(files["ply"])[1].setting
+    model, setup = nvs.load(project=project, device=bench.device), read_splats(files["ply"])[1].setup
 
     figures, cameras = [], list(model.cameras.values())[::8]
     for kind, least in _MIN_PSNR.items():
         again = nvs.load(files[kind], device=bench.device)
         pairs = (
-            [each.render(camera, background=setting.background).rgb for each in (model, again)] for camera in cameras
+            [each.render(camera, background=setup.background).rgb for each in (model, again)] for camera in cameras
         )
         note = f"the worst of {len(cameras)} views; {exported[kind].bytes / 1e6:.1f} MB"
         figures.append(Figure(f".{kind} read back, dB", min(psnr(*pair) for pair in pairs), at_least=least, note=note))
@@ -49,7 +49,7 @@ def splat_files(bench, folder, *, row):
         share = 100 * len(read_splats(converted)[0]) / exported[kind].splats
         figures.append(Figure("  splats that splat-transform reads, %", share, at_least=99.9))
 
-    camera = setting.cameras[0]
+    camera = setup.cameras[0]
     shots = {
         "Spark's .ply": (files["ply"], {}, 25),
         "Spark's .spz": (files["spz"], {}, 25),
@@ -58,7 +58,7 @@ def splat_files(bench, folder, *, row):
         "  the same with --no-bake": (plain, _AS_MOST_VIEWERS, None),
         "the .html page": (files["html"], {}, 35),
     }
-    pictures = screenshots(folder, modules, camera, setting.background, [shot[:2] for shot in shots.values()])
+    pictures = screenshots(folder, modules, camera, setup.background, [shot[:2] for shot in shots.values()])
     truth = model.render(camera).rgb
     for (name, (_, _, least)), picture in zip(shots.items(), pictures, strict=True):
         figures.append(Figure(f"{name}, dB", psnr(picture, truth), at_least=least))

@@ -14,13 +14,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import torch
 
 from nvs.api.loading import load_run
-from nvs.kernels.cpu.compiling import Kernel
-from nvs.models.fields.learner import FieldLearner
-from nvs.models.learning import TrainingSet
-from nvs.models.methods import make_method
-from nvs.models.splats.learner import SplatLearner
-from nvs.project.photos import Photos
-from nvs.training.steps import plan_batch, take_steps
+from nvs.kernels.cpu.runtime.jit import Kernel
+from nvs.models.fields.trainer import FieldTrainer
+from nvs.models.method import TrainingSet
+from nvs.models.registry import make_method
+from nvs.models.splats.trainer import SplatTrainer
+from nvs.project.photos import PhotoCache
+from nvs.training.loop import plan_batch, take_steps
 
 _SAMPLES = 1 << 18
 _WARM_UP, _STEPS = 8, 64  # multiples of the periods of all upkeep
@@ -61,34 +61,34 @@ def timing_kernels():
 def late_learner(project, name=None):
     """One that goes on from the run's model, with its photos in memory."""
     run, model = load_run(project, name, "cpu")
-    data = TrainingSet(Photos(run.training_views, model.device), *run.project.read_points(), run.project.has_alpha)
+    data = TrainingSet(PhotoCache(run.training_views, model.device), *run.project.read_points(), run.project.has_alpha)
     for index in range(len(data.photos)):
         data.photos.get(index)
-    learner = make_method(run.config.method, run.config.settings).start(data, 0, model.tensors())
-    if isinstance(learner, SplatLearner):
-        learner.growth.rounds = learner.recipe.growth_rounds  # they are over
-    return learner
+    trainer = make_method(run.config.method, run.config.settings).start(data, 0, model.tensors())
+    if isinstance(trainer, SplatTrainer):
+        trainer.densify_state.rounds = trainer.config.growth_rounds  # they are over
+    return trainer
 
 
-def late_step(learner, number):
-    take_steps(learner, plan_batch(0, 10_000 + number, 0.99, len(learner.data.photos)))
+def late_step(trainer, number):
+    take_steps(trainer, plan_batch(0, 10_000 + number, 0.99, len(trainer.data.photos)))
 
 
 def main(project, name=None):
     torch.set_num_threads(int(os.environ.get("THREADS", torch.get_num_threads())))  # even more than there are cores
-    learner = late_learner(project, name)
-    spent, rays = timing_kernels(), 4096
+    trainer = late_learner(project, name)
+    spent, num_rays = timing_kernels(), 4096
     for number in range(_WARM_UP + _STEPS):
         if number == _WARM_UP:
             spent.clear()
             began = perf_counter()
-        if isinstance(learner, FieldLearner):
-            learner.rays = rays = round(rays * _SAMPLES / (learner.samples or _SAMPLES))
-        late_step(learner, number)
+        if isinstance(trainer, FieldTrainer):
+            trainer.num_rays = num_rays = round(num_rays * _SAMPLES / (trainer.samples or _SAMPLES))
+        late_step(trainer, number)
     whole = perf_counter() - began
     spent["Python and torch"] = whole - spent.total()
     stages = {name: seconds / _STEPS for name, seconds in spent.items()}
-    print(json.dumps({"seconds": whole / _STEPS, "counts": learner.summary(), "stages": stages}))
+    print(json.dumps({"seconds": whole / _STEPS, "counts": trainer.summary(), "stages": stages}))
 
 
 if __name__ == "__main__":

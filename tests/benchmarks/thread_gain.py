@@ -29,12 +29,12 @@ def gain(work):
     return seconds[0] / seconds[1]
 
 
-def steps(learner, turn):
+def steps(trainer, turn):
     for number in range(_STEPS):
-        late_step(learner, _STEPS * turn + number)
+        late_step(trainer, _STEPS * turn + number)
 
 
 if __name__ == "__main__":
-    learner, matrix = late_learner(sys.argv[1]), torch.ones(1500, 1500)
-    turns = [(gain(partial(steps, learner, turn)), gain(partial(torch.mm, matrix, matrix))) for turn in range(_TURNS)]
+    trainer, matrix = late_learner(sys.argv[1]), torch.ones(1500, 1500)
+    turns = [(gain(partial(steps, trainer, turn)), gain(partial(torch.mm, matrix, matrix))) for turn in range(_TURNS)]
     print(*map(statistics.median, zip(*turns, strict=True)))

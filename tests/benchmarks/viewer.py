@@ -126,7 +126,7 @@ def _idle_share(project, seconds):
 def topped_up(project, file):
     """The project's splats as a file, with some left out or repeated a little way off, so that there are _SPLATS."""
     import nvs as api
-    from nvs.formats.splats.files import read_splats, write_splats
+    from nvs.formats.splats.io import read_splats, write_splats
 
     splats, notes = read_splats(api.export_splats(project=project, output=file).output)
     random = np.random.default_rng(0)

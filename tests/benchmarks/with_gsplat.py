@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from nvs.geometry.harmonics import CONSTANT
-from nvs.kernels.loss import photometric_loss
+from nvs.geometry.sh import SH_C0
+from nvs.kernels.ops.l1_ssim import photometric_loss
 from nvs.project.directory import open_project
-from nvs.project.photos import Photos
+from nvs.project.photos import PhotoCache
 from nvs.project.runs import open_run
-from nvs.training.steps import plan_step
+from nvs.training.loop import plan_step
 
 
 def first_splats(points, colours, extent):
@@ -28,7 +28,7 @@ def first_splats(points, colours, extent):
         "scales": (np.log(gaps)[:, None].repeat(3, 1), 5e-3),
         "quats": (np.random.default_rng(0).random((len(points), 4)), 1e-3),
         "opacities": (np.full(len(points), np.log(0.1 / 0.9)), 5e-2),
-        "sh0": ((colours[:, None] / 255 - 0.5) / CONSTANT, 2.5e-3),
+        "sh0": ((colours[:, None] / 255 - 0.5) / SH_C0, 2.5e-3),
         "shN": (np.zeros((len(points), 15, 3)), 2.5e-3 / 20),
     }
 
@@ -54,7 +54,7 @@ def matrices_of(camera, device):
 
 def main(project, steps, device, output):
     run = open_run(open_project(project), None)
-    photos = Photos(run.training_views, device)
+    photos = PhotoCache(run.training_views, device)
     matrices = [matrices_of(photos.get(index).camera, device) for index in range(len(photos))]
     positions = np.array([view.camera.position for view in photos.views])
     extent = 1.1 * np.linalg.norm(positions - positions.mean(0), axis=1).max()

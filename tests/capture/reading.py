@@ -3,8 +3,8 @@
 import numpy as np
 
 from nvs import progress
-from nvs.capture.masks import attach_masks
-from nvs.capture.sources import read_source
+from nvs.capture.images.masks import attach_masks
+from nvs.capture.loaders.source import read_source
 from tests.capture.datasets import HEIGHT, WIDTH, ring, save, write_colmap_text
 
 NAMES = [f"{number}.png" for number in range(4)]

@@ -16,7 +16,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from nvs.capture.sfm.__main__ import _reconstruct
-from nvs.capture.sfm_job import Effort, JobPicture
+from nvs.capture.sfm.job import Effort, JobPicture
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import fit_similarity, transform_points
 from tests.capture.datasets import look_at

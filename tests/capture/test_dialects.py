@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvs.api.process import process
-from nvs.capture.plausibility import lens_fault
 from nvs.errors import NvsError
-from nvs.geometry.lens import Lens
+from nvs.geometry.lens import Lens, lens_fault
 from nvs.project.directory import open_project
 from tests.capture.datasets import edit_json, photograph, ring, save, write_transforms_scene
 from tests.capture.reading import NAMES, add_files, add_pictures, paths_of, read

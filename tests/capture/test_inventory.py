@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from nvs.errors import NvsError
-from nvs.formats.png import write_png
-from nvs.formats.video import write_video as render_video
+from nvs.formats.images.png import write_png
+from nvs.formats.images.video_writer import write_video as render_video
 from tests.capture.datasets import llff_table, ring, save, write_transforms_scene
 from tests.capture.reading import NAMES, add_files, add_model, add_pictures, paths_of, read
 from tests.formats.samples import write_video

@@ -13,7 +13,7 @@ MAPPING = """
 import json, os, sys
 from pathlib import Path
 from nvs.capture.sfm import mapping, matching
-from nvs.capture.sfm_job import Effort, JobPicture
+from nvs.capture.sfm.job import Effort, JobPicture
 import copy, numpy as np, pycolmap
 
 os.chdir(sys.argv[1])

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from nvs.api.process import process
-from nvs.capture.masks import read_mask
+from nvs.capture.images.masks import read_mask
 from nvs.errors import NvsError
 from nvs.project.directory import open_project
 from tests.capture.datasets import edit_json, ring, save, write_transforms_scene

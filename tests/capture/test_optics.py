@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from nvs.api.process import process
-from nvs.capture.panoramas import wraps_round
+from nvs.capture.images.panoramas import wraps_round
 from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import fit_similarity, transform_poses
@@ -32,8 +32,8 @@ def room(pose, rays):
     hits = pose[:3, 3] + np.take_along_axis(reaches, axis, -1) * rays
     x, y = np.moveaxis(np.take_along_axis(hits, (axis + np.array([1, 2])) % 3, -1) * 159 + 159.5, -1, 0)
     wall = 2 * axis[..., 0] + (np.take_along_axis(hits, axis, -1)[..., 0] > 0)
-    colours = cv2.remap(WALLS, x.astype(np.float32), (y + 320 * wall).astype(np.float32), cv2.INTER_LINEAR)
-    return np.rint(255 * colours.clip(0, 1)).astype(np.uint8)
+    colors = cv2.remap(WALLS, x.astype(np.float32), (y + 320 * wall).astype(np.float32), cv2.INTER_LINEAR)
+    return np.rint(255 * colors.clip(0, 1)).astype(np.uint8)
 
 
 def sphere_rays(width):

@@ -58,8 +58,8 @@ def test_colmap_models_are_found_and_undistorted(tmp_path, place, given):
     assert result.left_out == project.manifest["left_out"]
     assert list(result.left_out) == ["gone.png"] and "missing" in result.left_out["gone.png"]
     assert sky_error(project)[0] < 0.7
-    points, colours = project.read_points()
-    np.testing.assert_allclose(points[colours[:, 0] == 1][0], (project.source_to_project @ (0.1, 0.2, 0.3, 1))[:3])
+    points, colors = project.read_points()
+    np.testing.assert_allclose(points[colors[:, 0] == 1][0], (project.source_to_project @ (0.1, 0.2, 0.3, 1))[:3])
 
 
 def test_a_blender_scene_keeps_its_frame_splits_times_and_bytes(tmp_path):

@@ -8,9 +8,9 @@ import pytest
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import shortest_path
 
-from nvs.geometry.gps import fix_errors
-from nvs.geometry.outliers import far_from_fixes, jumps
-from nvs.geometry.view_graph import displaced_blocks, near_on_tree, strongest_links
+from nvs.geometry.gps import gps_residuals
+from nvs.geometry.outliers import gps_outliers, trajectory_outliers
+from nvs.geometry.view_graph import displaced_blocks, near_on_tree, spanning_tree
 from tests.cli.running import run_python
 
 
@@ -48,14 +48,14 @@ def test_only_the_camera_that_leaves_a_walk_stands_out(seed):
     random = np.random.default_rng(seed)
     walk = np.cumsum(random.uniform(0.5, 1.5, (30, 1)) * (3, 1, 0) + random.normal(0, 0.3, (30, 3)), 0)
     fixes, stray = walk + random.normal(0, 2, walk.shape), (0, 29, *random.integers(30, size=8))[seed]
-    assert not jumps(walk).any() and not far_from_fixes(fix_errors(walk / 7, fixes)).any()
+    assert not trajectory_outliers(walk).any() and not gps_outliers(gps_residuals(walk / 7, fixes)).any()
     walk[stray, 2] += 100
-    assert np.flatnonzero(jumps(walk)).tolist() == [stray]
-    assert np.flatnonzero(far_from_fixes(fix_errors(walk / 7, fixes))).tolist() == [stray]
+    assert np.flatnonzero(trajectory_outliers(walk)).tolist() == [stray]
+    assert np.flatnonzero(gps_outliers(gps_residuals(walk / 7, fixes))).tolist() == [stray]
 
 
 def test_a_cut_in_a_sequence_is_no_jump():
-    assert not jumps(np.arange(20.0)[:, None] * (1, 0, 0) + (np.arange(20) > 9)[:, None] * 500).any()
+    assert not trajectory_outliers(np.arange(20.0)[:, None] * (1, 0, 0) + (np.arange(20) > 9)[:, None] * 500).any()
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -69,7 +69,7 @@ def test_the_backbone_is_the_heaviest_tree_and_its_hops_are_those_of_a_search(se
         )
 
     trees = [list(each) for each in combinations(range(10), 4) if np.isfinite(hops(list(each))).all()]
-    tree = strongest_links(pairs, weights)
+    tree = spanning_tree(pairs, weights)
     assert weights[tree].sum() == max(weights[each].sum() for each in trees)
     np.testing.assert_array_equal(near_on_tree(pairs, tree, 2), hops(tree)[tuple(pairs.T)] <= 2)
 

@@ -8,7 +8,7 @@ from nvs import __version__
 from nvs.api.process import process
 from nvs.errors import NvsError
 from nvs.project.directory import open_project
-from nvs.project.writing import Draft
+from nvs.project.draft import Draft
 from tests.capture.datasets import edit_json, ring, write_transforms_scene
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from nvs.capture.loaders.source import read_source
 from nvs.capture.shots import view_stems
-from nvs.capture.sources import read_source
 from nvs.errors import NvsError
 from tests.capture.datasets import save
 

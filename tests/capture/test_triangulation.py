@@ -51,9 +51,9 @@ def processed(source, motion=None, **options):
     """The result, and the points in the floor's frame with their colours."""
     result = process(source, project=source.parent / "project", force=True, **options)
     project = open_project(result.project)
-    points, colours = project.read_points()
+    points, colors = project.read_points()
     to_project = project.source_to_project if motion is None else project.source_to_project @ motion
-    return result, (points - to_project[:3, 3]) @ to_project[:3, :3], colours
+    return result, (points - to_project[:3, 3]) @ to_project[:3, :3], colors
 
 
 @pytest.mark.parametrize("kind", ["transforms", "llff", "colmap"])
@@ -68,13 +68,13 @@ def test_points_lie_on_the_surface_and_have_its_colour(tmp_path, kind):
         (write_colmap_text(source / "sparse/0", motion @ POSES, NAMES, k1=0.2) / "points3D.txt").write_text("")
         for name, pose in zip(NAMES, POSES, strict=True):
             save(source / "images" / name, photograph(pose, k1=0.2))
-    result, points, colours = processed(source, motion)
+    result, points, colors = processed(source, motion)
     assert (result.kind, result.points) == (kind, len(points))
     assert len(points) > 300
     assert len(np.unique(points.round(3), axis=0)) == len(points)
     assert np.quantile(np.abs(points[:, 2]), 0.95) < 3 * PIXEL
     assert abs(np.median(points[:, 2])) < 0.1 * PIXEL  # features half a pixel off would lift the floor by 0.7
-    assert np.median(np.abs(colours[:, 0] - (128 + 25 * points[:, 0]))) < 1
+    assert np.median(np.abs(colors[:, 0] - (128 + 25 * points[:, 0]))) < 1
     assert 0.01 < result.reprojection_error < 0.3
 
 
@@ -100,13 +100,13 @@ def test_test_and_validation_pictures_have_no_say(tmp_path):
     paths = [f"images/{name}" for name in NAMES]
     splits = {"train_filenames": paths[:4], "val_filenames": paths[4:5], "test_filenames": paths[5:]}
     source = write_scene(tmp_path / "source", **splits)
-    _, points, colours = processed(source)
+    _, points, colors = processed(source)
     for path in paths[4:]:
         save(source / path, np.zeros((HEIGHT, WIDTH, 3), np.uint8))
     _, same_points, same_colours = processed(source)
     assert len(points) > 200
     np.testing.assert_array_equal(points, same_points)
-    np.testing.assert_array_equal(colours, same_colours)
+    np.testing.assert_array_equal(colors, same_colours)
 
 
 @pytest.mark.parametrize("fault", ["blank pictures", "one picture", "only test pictures"])

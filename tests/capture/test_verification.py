@@ -8,10 +8,10 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from nvs.api.process import process
-from nvs.capture.calibration import fit_lens
-from nvs.capture.correspondences import Correspondences
+from nvs.capture.verification.calibration import fit_lens
+from nvs.capture.verification.correspondences import Correspondences
 from nvs.errors import NvsError
-from nvs.formats.point_ply import write_points
+from nvs.formats.ply import write_points
 from nvs.geometry.epipolar import epipolar_errors, unit
 from nvs.geometry.lens import Lens
 from nvs.geometry.poses import fit_similarity, transform_poses

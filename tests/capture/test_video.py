@@ -5,9 +5,8 @@ import cv2
 import numpy as np
 import pytest
 
-from nvs.capture.frame_choice import Measures, choose_frames
-from nvs.capture.sources import read_source
-from nvs.capture.video import add_frames
+from nvs.capture.images.video import Measures, add_frames, choose_frames
+from nvs.capture.loaders.source import read_source
 from tests.formats.samples import add_to_sample_entry, box, write_video
 
 WALL = cv2.resize(np.random.default_rng(0).integers(256, size=(30, 150, 3), dtype=np.uint8), None, fx=6, fy=6)

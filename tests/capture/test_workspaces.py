@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nvs.errors import NvsError
-from nvs.formats.point_ply import write_points
+from nvs.formats.ply import write_points
 from tests.capture.reading import NAMES, add_model, add_pictures, paths_of, read
 
 

@@ -50,9 +50,9 @@ def interrupt_training_at(monkeypatch, number):
     """A real SIGINT during that step. A resumed run starts after it."""
     take_steps = loop.take_steps
 
-    def interrupted(learner, batch):
+    def interrupted(trainer, batch):
         if batch.first.number == number:
             signal.raise_signal(signal.SIGINT)
-        return take_steps(learner, batch)
+        return take_steps(trainer, batch)
 
     monkeypatch.setattr(loop, "take_steps", interrupted)

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from nvs.formats.point_ply import write_points
+from nvs.formats.ply import write_points
 from nvs.synthetic.still_life import photo_cameras, still_life
 
 

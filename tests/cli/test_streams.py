@@ -32,10 +32,10 @@ def hang_up_handler():
 def test_a_signal_saves_the_run_and_nohup_goes_on(trained_project, monkeypatch, hang_up_handler, name, nohup, steps):
     take_steps = loop.take_steps
 
-    def signalled(learner, batch):
+    def signalled(trainer, batch):
         if batch.first.number == 2:
             signal.raise_signal(getattr(signal, name))
-        return take_steps(learner, batch)
+        return take_steps(trainer, batch)
 
     hang_up_handler(signal.SIG_IGN if nohup else signal.SIG_DFL)
     monkeypatch.setattr(loop, "take_steps", signalled)

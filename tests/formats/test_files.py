@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nvs.errors import NvsError
-from nvs.formats.files import NotReplaced, read_json, write_json
+from nvs.formats.files import ReplaceError, read_json, write_json
 
 
 def hold_open(monkeypatch, tries):
@@ -33,7 +33,7 @@ def test_a_lasting_reader_loses_no_finished_file(tmp_path, monkeypatch):
     write_json(tmp_path / "a.json", "old")
     hold_open(monkeypatch, 10**6)
     for number in (1, 2):
-        with pytest.raises(NotReplaced, match=rf"kept as .*a\.new-{number}\.json"):
+        with pytest.raises(ReplaceError, match=rf"kept as .*a\.new-{number}\.json"):
             write_json(tmp_path / "a.json", number)
     assert [read_json(path) for path in sorted(tmp_path.iterdir())] == ["old", 1, 2]
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from nvs.geometry.focus import find_focus
 from nvs.geometry.orbit import orbit, spiral
 from nvs.geometry.paths import look_at
-from nvs.geometry.subject import find_subject
 
 DISTANCE = 4.0
 
@@ -108,6 +108,6 @@ def test_scale_and_place_do_not_matter(name):
 def test_stray_photos_do_not_move_the_subject():
     rng = np.random.default_rng(0)
     strays = facing(rng.normal(3, 1, (8, 3)), (0, 1, 0.2))
-    subject = find_subject(np.array([*capture("ring"), *strays]))
+    subject = find_focus(np.array([*capture("ring"), *strays]))
     assert np.linalg.norm(subject.point) < 0.1
-    assert subject.watchers.tolist() == [True] * 36 + [False] * 8
+    assert subject.inliers.tolist() == [True] * 36 + [False] * 8

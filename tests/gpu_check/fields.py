@@ -4,18 +4,18 @@ from functools import partial
 
 import torch
 
-from nvs.kernels.adam import sparse_adam_step
-from nvs.kernels.compositing import distortion_loss, ray_sums, ray_weights
 from nvs.kernels.field_layout import FEATURES, grid_levels, weight_count
-from nvs.kernels.field_trial import NETWORKS, run_field_trial
-from nvs.kernels.hash_grid import grid_features
-from nvs.kernels.histograms import interlevel_loss, resample
-from nvs.kernels.marching import clearance_of, march
-from nvs.kernels.mlp import mlp, network_fault
-from nvs.kernels.selftest import Draws
-from nvs.kernels.trial import differences
-from nvs.models.methods import make_method
-from nvs.training.steps import plan_batch, take_steps
+from nvs.kernels.ops.adam import sparse_adam_step
+from nvs.kernels.ops.compositing import distortion_loss, ray_sums, ray_weights
+from nvs.kernels.ops.hash_grid import hash_encode
+from nvs.kernels.ops.marching import clearance_grid, march
+from nvs.kernels.ops.mlp import mlp, network_fault
+from nvs.kernels.ops.proposal import interlevel_loss, resample
+from nvs.kernels.selftest.compare import RandomInputs
+from nvs.kernels.selftest.fields import NETWORKS, run_field_kernels
+from nvs.kernels.selftest.splats import relative_errors
+from nvs.models.registry import make_method
+from nvs.training.loop import plan_batch, take_steps
 from tests.gpu_check.measuring import host_waits, stage_times, training_set
 from tests.kernels import field_comparisons as comparisons
 
@@ -47,13 +47,13 @@ def compare_with_twins(device):
 def look_for_races(device, sizes):
     """Many samples add to each entry of the trial's table, in any order. All else must repeat exactly: even
     the MLPs' gradients, which are sums of whole numbers."""
-    first = run_field_trial(device, rays=sizes.rays)
-    found = differences(first, run_field_trial(torch.device("cpu"), rays=sizes.rays))
+    first = run_field_kernels(device, rays=sizes.rays)
+    found = relative_errors(first, run_field_kernels(torch.device("cpu"), rays=sizes.rays))
     worst = max(found, key=found.get)
     print(f"  {len(first['blending']):,} samples; furthest from the CPU is the {worst}, by {found[worst]:.0e}")
     assert all(share < 1e-3 for share in found.values()), f"the GPU differs from the CPU: {found}"
     for _ in range(sizes.repeats):
-        for name, again in run_field_trial(device, rays=sizes.rays).items():
+        for name, again in run_field_kernels(device, rays=sizes.rays).items():
             if name.endswith("by its table"):
                 torch.testing.assert_close(again, first[name], rtol=1e-4, atol=5e-3)  # a lost addition shows
             else:
@@ -62,10 +62,10 @@ def look_for_races(device, sizes):
 
 def count_host_waits(device, root):
     data = training_set(device, root)
-    learner = make_method("field").start(data, 0, None)
-    step = partial(take_steps, learner, plan_batch(0, 0, 0.0, len(data.photos)))
+    trainer = make_method("field").start(data, 0, None)
+    step = partial(take_steps, trainer, plan_batch(0, 0, 0.0, len(data.photos)))
     step()
-    most = 4 if learner.model.stage.bounded else 0
+    most = 4 if trainer.model.box.bounded else 0
     assert len(host_waits(step)) <= most, f"a step of this capture should wait at most {most} times"
 
 
@@ -81,18 +81,18 @@ def _timed_stages(draws, rays):
     networks = [(widths, (draws.uniform(weight_count(widths)) - 0.5).requires_grad_()) for widths, _ in NETWORKS]
     slopes, alphas = draws.uniform(count, 32), (draws.uniform(count) / 8).requires_grad_()
     inputs = {width: draws.uniform(count, width) for width in (3, 16, 32)}
-    clearance, steps = clearance_of(draws.uniform(128, 128, 128) < 0.1), (draws.uniform(rays) * 512).int()
+    clearance, steps = clearance_grid(draws.uniform(128, 128, 128) < 0.1), (draws.uniform(rays) * 512).int()
     starts = torch.arange(rays + 1, device=draws.device).int() * _SAMPLES
     footprints, middles, lengths = torch.zeros_like(alphas), edges[:, 1:].flatten(), edges.diff().flatten()
 
     def stages():
         march(clearance, origins * 128, directions / 2, steps)
         yield "march"
-        features = grid_features(table, levels, points, footprints, gradient)
+        features = hash_encode(table, levels, points, footprints, gradient)
         yield "hash grid"
         features.backward(slopes)
         yield "table gradient"
-        grid_features(table.detach(), levels, points.detach().requires_grad_(), footprints).backward(slopes)
+        hash_encode(table.detach(), levels, points.detach().requires_grad_(), footprints).backward(slopes)
         yield "hash grid and point gradient"
         for widths, weights in networks:
             outputs = mlp(inputs[widths[0]], weights, widths, 16)
@@ -112,5 +112,5 @@ def _timed_stages(draws, rays):
 
 
 def time_stages(device, sizes):
-    figures = stage_times(device, _timed_stages(Draws(device), sizes.rays), sizes.repeats)
+    figures = stage_times(device, _timed_stages(RandomInputs(device), sizes.rays), sizes.repeats)
     print(f"  {sizes.rays * _SAMPLES:,} samples, in ms: {figures}")

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from nvs.models.learning import TrainingSet
+from nvs.models.method import TrainingSet
 from nvs.project.directory import open_project
-from nvs.project.photos import Photos
+from nvs.project.photos import PhotoCache
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Sizes:
 
 def training_set(device, root):
     project = open_project(root)
-    return TrainingSet(Photos(project.views, device), *project.read_points(), project.has_alpha)
+    return TrainingSet(PhotoCache(project.views, device), *project.read_points(), project.has_alpha)
 
 
 def host_waits(work):

@@ -5,14 +5,13 @@ from functools import partial
 
 import torch
 
-from nvs.kernels.binning import bin_splats
-from nvs.kernels.loss import photometric_loss
-from nvs.kernels.projection import project_splats
-from nvs.kernels.rasteriser import rasterise
-from nvs.kernels.splat_layout import USAGE, AdamUpdate, Rates
-from nvs.kernels.trial import differences, step_once
-from nvs.models.methods import make_method
-from nvs.training.steps import plan_batch, take_steps
+from nvs.kernels.ops.l1_ssim import photometric_loss
+from nvs.kernels.ops.projection import project_splats
+from nvs.kernels.ops.rasterize import bin_splats, rasterize
+from nvs.kernels.selftest.splats import relative_errors, training_step
+from nvs.kernels.splat_layout import DENSIFY_STATS, AdamUpdate, LearningRates
+from nvs.models.registry import make_method
+from nvs.training.loop import plan_batch, take_steps
 from tests.gpu_check.measuring import host_waits, stage_times, training_set
 from tests.kernels import comparisons
 
@@ -49,14 +48,14 @@ def look_for_races(device, sizes):
     atomic additions may change, and the forward pass has none."""
     for index, size in enumerate(sizes.scenes):
         scene, geometry = _large_scene(device, *size), index % 2 == 0
-        first = step_once(*scene, geometry)
-        found = differences(first, step_once(*_large_scene("cpu", *size), geometry))
+        first = training_step(*scene, geometry)
+        found = relative_errors(first, training_step(*_large_scene("cpu", *size), geometry))
         print(f"  {_name(size)}, from the CPU:", ", ".join(f"{name} {share:.0e}" for name, share in found.items()))
         assert all(share < 2e-2 for share in found.values()), "the GPU differs from the CPU"
         for _ in range(sizes.repeats):
-            again = step_once(*scene, geometry)
+            again = training_step(*scene, geometry)
             assert all(torch.equal(again[name], first[name]) for name in ("picture", "loss")), "a forward pass varies"
-            found = differences(again, first)
+            found = relative_errors(again, first)
             assert all(share < 1e-3 for share in found.values()), f"a backward pass varies: {found}"
             torch.testing.assert_close(again["usage"], first["usage"], rtol=1e-3, atol=1e-9)  # a lost addition shows
 
@@ -68,13 +67,13 @@ def count_host_waits(device, root):
     assert len(host_waits(step)) == 1, "a step should wait once, for the number of pairs"
 
 
-def _stages_of_a_step(table, pose, lens, photo, update, usage):
+def _stages_of_a_step(table, pose, lens, photo, update, densify_stats):
     projected = project_splats(table, pose, lens, 3, update)
     yield "project"
     tiles = bin_splats(projected)
     yield "bin"
     records = projected.records.detach().requires_grad_()
-    planes = rasterise(replace(projected, records=records), tiles, comparisons.BACKGROUND, usage=usage)
+    planes = rasterize(replace(projected, records=records), tiles, comparisons.BACKGROUND, densify_stats=densify_stats)
     yield "rasterise"
     loss, _ = photometric_loss(planes, photo, None, comparisons.BACKGROUND, 0.2)
     yield "loss"
@@ -87,9 +86,17 @@ def _stages_of_a_step(table, pose, lens, photo, update, usage):
 def time_stages(device, sizes):
     for size in sizes.scenes:
         table, pose, lens, photo = _large_scene(device, *size)
-        update = AdamUpdate(torch.zeros_like(table), torch.zeros_like(table), Rates(*[0.0] * len(Rates._fields)))
+        update = AdamUpdate(
+            torch.zeros_like(table), torch.zeros_like(table), LearningRates(*[0.0] * len(LearningRates._fields))
+        )
         step = partial(
-            _stages_of_a_step, table.requires_grad_(), pose, lens, photo, update, table.new_zeros(size[0], USAGE)
+            _stages_of_a_step,
+            table.requires_grad_(),
+            pose,
+            lens,
+            photo,
+            update,
+            table.new_zeros(size[0], DENSIFY_STATS),
         )
         pairs = int(bin_splats(project_splats(table, pose, lens, 0)).starts[-1])
         print(f"  {_name(size)}, {pairs:,} pairs, in ms: {stage_times(device, step, sizes.repeats)}")

@@ -6,14 +6,13 @@ from dataclasses import replace
 import torch
 
 from nvs.kernels import splat_layout as layout
-from nvs.kernels.binning import bin_splats
-from nvs.kernels.consistency import consistency_loss
-from nvs.kernels.exposure import expose_planes
-from nvs.kernels.fusion import fuse_depth
-from nvs.kernels.loss import photometric_loss
-from nvs.kernels.projection import project_splats
-from nvs.kernels.rasteriser import rasterise
-from nvs.kernels.selection import select_splats
+from nvs.kernels.ops.exposure import apply_exposure
+from nvs.kernels.ops.l1_ssim import photometric_loss
+from nvs.kernels.ops.normal_consistency import normal_consistency_loss
+from nvs.kernels.ops.projection import project_splats
+from nvs.kernels.ops.rasterize import bin_splats, rasterize
+from nvs.kernels.ops.selection import select_splats
+from nvs.kernels.ops.tsdf import integrate_tsdf
 from tests.kernels import twins
 
 BACKGROUND = (0.2, 0.9, 0.5)
@@ -33,7 +32,7 @@ def random_scene(seed, count=96, width=45, height=38, size=0.12):
     rows[:, 10] = rows[:, 10] * 2.5 + 1
     rows[:, 14:] *= 0.3
     table = rows.view(-1, layout.BLOCK, layout.ROWS).transpose(1, 2).contiguous()
-    return table, pose, layout.Lens(0.9 * width, 1.1 * width, 0.4 * width, 0.65 * height, width, height, 0.2)
+    return table, pose, layout.Intrinsics(0.9 * width, 1.1 * width, 0.4 * width, 0.65 * height, width, height, 0.2)
 
 
 def noise(*shape, seed=0):
@@ -93,12 +92,12 @@ def compare_adam(device, seed, degree):
     gradient = plain.grad.cpu().double()
 
     first, second = noise(*table.shape, seed=1), noise(*table.shape, seed=2).square()
-    rates = layout.Rates(0.01, 0.02, 0.03, 0.04, 0.05, 0.06)
+    rates = layout.LearningRates(0.01, 0.02, 0.03, 0.04, 0.05, 0.06)
     update = layout.AdamUpdate(first.clone().to(device), second.clone().to(device), rates)
     stepped = leaf(table, device)
     project_splats(stepped, pose.to(device), lens, degree, update).records.backward(d_records.to(device))
 
-    active = torch.arange(layout.ROWS)[:, None] < layout.HARMONICS + 3 * (degree + 1) ** 2
+    active = torch.arange(layout.ROWS)[:, None] < layout.SH + 3 * (degree + 1) ** 2
     moved = gradient.any(1, keepdim=True) & active
     new_first, new_second = 0.9 * first + 0.1 * gradient, 0.99 * second + 0.01 * gradient**2
     rate = torch.tensor(rates).repeat_interleave(torch.tensor([3, 3, 4, 1, 3, 45]))[:, None].repeat(len(table), 1, 16)
@@ -144,9 +143,11 @@ def compare_rasteriser(device, seed, geometry, **scene):
     table, pose, lens = random_scene(seed, **scene)
     projected = project_splats(table.to(device), pose.to(device), lens, 1)
     records = leaf(projected.records, device)
-    usage = torch.ones(len(records), layout.USAGE, device=device)
+    densify_stats = torch.ones(len(records), layout.DENSIFY_STATS, device=device)
     tiles = bin_splats(projected)
-    planes = rasterise(replace(projected, records=records), tiles, BACKGROUND, geometry=geometry, usage=usage)
+    planes = rasterize(
+        replace(projected, records=records), tiles, BACKGROUND, geometry=geometry, densify_stats=densify_stats
+    )
 
     seen = (projected.boxes[2] > 0).nonzero().flatten().cpu()
     order = seen[projected.depths.cpu()[seen].argsort(stable=True)]
@@ -154,7 +155,7 @@ def compare_rasteriser(device, seed, geometry, **scene):
     power = twins.powers(true_records, lens.width, lens.height)
     power.retain_grad()
     true_planes, weight = twins.blend(power, true_records, lens, BACKGROUND)
-    assert len(planes) == (layout.GEOMETRY_PLANES if geometry else layout.COLOUR_PLANES)
+    assert len(planes) == (layout.ALL_CHANNELS if geometry else layout.RGBA_CHANNELS)
 
     # A pixel that sits on a threshold may round to either side, so those few are left out.
     light = 1 - weight.cumsum(0)
@@ -171,11 +172,11 @@ def compare_rasteriser(device, seed, geometry, **scene):
     for field in range(layout.RECORD):
         assert_close(records.grad.cpu()[order, field], true_records.grad[:, field], 2e-3)
 
-    added = usage.cpu() - 1
+    added = densify_stats.cpu() - 1
     strain = (power.grad.abs() / math.log(2) * (true_records[:, 5, None, None] - power)).sum((1, 2))
-    assert_close(added[order, layout.STRAIN], strain, 2e-3)
-    assert_close(added[order, layout.COVERAGE], weight.sum((1, 2)), 2e-3)
-    assert (added[order, layout.SIGHTINGS] != weight.any((1, 2)).float()).sum() <= len(order) // 100
+    assert_close(added[order, layout.ABS_GRAD], strain, 2e-3)
+    assert_close(added[order, layout.WEIGHT_SUM], weight.sum((1, 2)), 2e-3)
+    assert (added[order, layout.VIEW_COUNT] != weight.any((1, 2)).float()).sum() <= len(order) // 100
     assert not added[projected.boxes[2].cpu() == 0].any()
 
 
@@ -199,7 +200,7 @@ def compare_exposure(device, seed, width, height):
     inputs = noise(4, height, width, seed=seed).sigmoid(), 0.4 * noise(5, seed=seed + 1)
     radii, weights = noise(height, width, seed=seed + 2).sigmoid(), noise(3, height, width, seed=seed + 3)
     ours, theirs = [leaf(each, device) for each in inputs], [leaf(each.double(), "cpu") for each in inputs]
-    colour, truth = expose_planes(*ours, radii.to(device), BACKGROUND), twins.expose(*theirs, radii, BACKGROUND)
+    colour, truth = apply_exposure(*ours, radii.to(device), BACKGROUND), twins.expose(*theirs, radii, BACKGROUND)
     assert_close(colour, truth)
     (colour * weights.to(device)).sum().backward()
     (truth * weights).sum().backward()
@@ -208,17 +209,23 @@ def compare_exposure(device, seed, width, height):
 
 
 def compare_consistency(device, seed, width, height):
-    lens, smoothing = layout.Lens(40, 50, 0.3 * width, 0.6 * height, width, height, 0), layout.Smoothing(0.7, 0.3)
-    planes = noise(layout.GEOMETRY_PLANES, height, width, seed=seed)
+    lens, smoothing = (
+        layout.Intrinsics(40, 50, 0.3 * width, 0.6 * height, width, height, 0),
+        layout.NormalConsistency(0.7, 0.3),
+    )
+    planes = noise(layout.ALL_CHANNELS, height, width, seed=seed)
     planes[3] = (planes[3] + 1.5).sigmoid()
     planes[4], planes[8] = planes[3] * (0.4 + 0.02 * planes[4]), 0.4 + 0.02 * planes[8]
     planes[8, :, width // 2 :] *= 3  # an outline
     ours, theirs, weights = leaf(planes, device), leaf(planes.double(), "cpu"), 1e-3 * noise(4, height, width)
-    (colour, loss), truth = consistency_loss(ours, lens, smoothing), twins.consistency_loss(theirs, lens, smoothing)
+    (colour, loss), truth = (
+        normal_consistency_loss(ours, lens, smoothing),
+        twins.consistency_loss(theirs, lens, smoothing),
+    )
     assert_close(loss, truth)
     (3 * loss + (colour * weights.to(device)).sum()).backward()
     (3 * truth + (theirs[:4] * weights).sum()).backward()
-    for plane in range(layout.GEOMETRY_PLANES):
+    for plane in range(layout.ALL_CHANNELS):
         assert_close(ours.grad[plane], theirs.grad[plane], 1e-3)
 
 
@@ -232,7 +239,7 @@ def compare_fusion(device, seed, blocks):
     depth = torch.nn.functional.pad(depth, (1,) * 4, value=-1e9)
     trust, before = (255 * noise(22, 29, seed=3).sigmoid()).byte(), noise(blocks, 2, 512, seed=4)
     chosen, totals = torch.arange(1, blocks), before.clone().to(device)
-    fuse_depth(totals, *(part.to(device) for part in (corners, chosen, projection, depth, trust)), 3.5)
+    integrate_tsdf(totals, *(part.to(device) for part in (corners, chosen, projection, depth, trust)), 3.5)
     points = (corners[1:, None].double() + torch.cartesian_prod(*[torch.arange(8)] * 3)).view(-1, 3)
     *added, unclear = twins.fuse_depth(points, projection.double(), depth, trust, 3.5)
     assert 0.1 < (added[1] > 0).double().mean() < 0.9 and torch.equal(totals[0].cpu(), before[0])
@@ -242,7 +249,7 @@ def compare_fusion(device, seed, blocks):
 
 def draw(table, pose, lens, update=None):
     projected = project_splats(table, pose, lens, 3, update)
-    return rasterise(projected, bin_splats(projected), BACKGROUND, geometry=True)
+    return rasterize(projected, bin_splats(projected), BACKGROUND, geometry=True)
 
 
 def compare_broken_splats(device):

@@ -2,13 +2,13 @@
 
 import torch
 
-from nvs.kernels.adam import sparse_adam_step
-from nvs.kernels.compositing import distortion_loss, ray_sums, ray_weights
-from nvs.kernels.field_layout import FEATURES, grid_levels, picture_level, weight_count
-from nvs.kernels.hash_grid import grid_features
-from nvs.kernels.histograms import interlevel_loss, resample
-from nvs.kernels.marching import clearance_of, march
-from nvs.kernels.mlp import mlp
+from nvs.kernels.field_layout import FEATURES, grid_levels, image_level, weight_count
+from nvs.kernels.ops.adam import sparse_adam_step
+from nvs.kernels.ops.compositing import distortion_loss, ray_sums, ray_weights
+from nvs.kernels.ops.hash_grid import hash_encode
+from nvs.kernels.ops.marching import clearance_grid, march
+from nvs.kernels.ops.mlp import mlp
+from nvs.kernels.ops.proposal import interlevel_loss, resample
 from tests.kernels import field_twins as twins
 from tests.kernels.comparisons import assert_close, leaf, noise
 
@@ -35,7 +35,7 @@ def compare_hash_grid(device, seed, count, resolutions=(1, 5, 11, 40)):
     points[:, 0] = torch.tensor([1.0, 0.0, 1.0])
     compare_both_passes(
         device,
-        lambda table, points: grid_features(table, levels.to(device), points, footprints.to(device)),
+        lambda table, points: hash_encode(table, levels.to(device), points, footprints.to(device)),
         lambda table, points: twins.grid_features(table, levels, points, footprints.double()),
         [noise(entries, FEATURES, seed=seed), points],
     )
@@ -43,7 +43,7 @@ def compare_hash_grid(device, seed, count, resolutions=(1, 5, 11, 40)):
 
 def compare_picture_level(device):
     """The second of two pictures of 7x5 in one table, up to its last texel, against torch's own sampling."""
-    (level, resolution), texels = picture_level(7, 5, 35), torch.tensor([[6.0], [4.0]])
+    (level, resolution), texels = image_level(7, 5, 35), torch.tensor([[6.0], [4.0]])
     places = torch.cat([uniform(2, 50) * texels, texels], 1)
     points, levels = torch.cat([places, 0 * places[:1]]).to(device) / resolution, torch.tensor([level]).int().to(device)
 
@@ -52,7 +52,7 @@ def compare_picture_level(device):
         return torch.nn.functional.grid_sample(picture, grid, align_corners=True)[0, :, 0].T
 
     compare_both_passes(
-        device, lambda table: grid_features(table, levels, points, points[2]), sampled, [noise(78, FEATURES)]
+        device, lambda table: hash_encode(table, levels, points, points[2]), sampled, [noise(78, FEATURES)]
     )
 
 
@@ -62,7 +62,7 @@ def compare_broken_points(device):
     points = torch.tensor([[float("nan"), float("inf"), 0.3], [-float("inf"), 1e30, 0.6], [0.5, float("nan"), -1e30]])
     table, true_table = (leaf(noise(entries, FEATURES), where) for where in (device, "cpu"))
     gradient, footprints = torch.ones_like(table), torch.zeros(3)
-    features = grid_features(table, levels.to(device), points.to(device), footprints.to(device), gradient)
+    features = hash_encode(table, levels.to(device), points.to(device), footprints.to(device), gradient)
     truth = twins.grid_features(true_table, levels, points.nan_to_num(0), footprints)
     assert_close(features, truth)
     features.sum().backward()
@@ -95,7 +95,7 @@ def compare_marching(device, seed, rays, side=32):
     steps = (uniform(rays, seed=seed + 4) * 130 - 10).int()
     origins[0, 0], strides[:, 1] = float("nan"), 0
     given = (values.to(device) for values in (origins, strides, steps))
-    starts, our_rays, numbers = (values.cpu() for values in march(clearance_of(occupied.to(device)), *given))
+    starts, our_rays, numbers = (values.cpu() for values in march(clearance_grid(occupied.to(device)), *given))
     truth = twins.march(occupied, origins.nan_to_num(-1e6).double(), strides.double(), steps)
     assert truth.any()
     assert torch.equal(torch.stack([our_rays, numbers.long()], 1), truth.nonzero())
@@ -170,8 +170,8 @@ def compare_no_samples(device):
     levels, entries = grid_levels((2, 3, 4, 50), 256)
     table, weights = leaf(noise(entries, FEATURES), device), leaf(noise(256), device)
     empty, rays = torch.zeros(8, 8, 8, dtype=torch.bool, device=device), torch.ones(3, 5, device=device)
-    starts, _, numbers = march(clearance_of(empty), rays, rays, rays[0].int() * 4)
-    outputs = mlp(grid_features(table, levels.to(device), numbers.expand(3, -1), numbers), weights, (16, 16), 4)
+    starts, _, numbers = march(clearance_grid(empty), rays, rays, rays[0].int() * 4)
+    outputs = mlp(hash_encode(table, levels.to(device), numbers.expand(3, -1), numbers), weights, (16, 16), 4)
     sums = ray_sums(ray_weights(outputs[:, 0], starts), outputs[:, 1:], starts)
     sums.sum().backward()
     assert sums.shape == (5, 4)

@@ -9,7 +9,7 @@ import torch
 
 from nvs import progress
 from nvs.kernels import cache
-from nvs.kernels.cpu.compiling import Kernel
+from nvs.kernels.cpu.runtime.jit import Kernel
 from tests.kernels.test_devices import Notes
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from nvs.kernels.cpu import buffers
-from nvs.kernels.loss import photometric_loss
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.ops.l1_ssim import photometric_loss
 from tests.kernels import comparisons, twins
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from nvs.kernels.field_layout import FEATURES, grid_levels
-from nvs.kernels.hash_grid import grid_features
+from nvs.kernels.ops.hash_grid import hash_encode
 from tests.kernels import field_comparisons as comparisons
 
 
@@ -20,7 +20,7 @@ def test_dense_levels_interpolate_as_grid_sample_does():
     table, points = comparisons.noise(entries, FEATURES), comparisons.uniform(3, 200)
     volume = table[: 7**3].T.reshape(1, FEATURES, 7, 7, 7)
     truth = torch.nn.functional.grid_sample(volume, (2 * points.T - 1).view(1, 1, 1, -1, 3), align_corners=True)
-    comparisons.assert_close(grid_features(table, levels, points, torch.zeros(200)), truth.view(FEATURES, -1).T)
+    comparisons.assert_close(hash_encode(table, levels, points, torch.zeros(200)), truth.view(FEATURES, -1).T)
 
 
 @pytest.mark.parametrize("axis", range(3))
@@ -29,7 +29,7 @@ def test_hashing_spreads_a_flat_surface_over_the_table(axis):
     levels, entries = grid_levels([127], 2**14)
     table = torch.zeros(entries, FEATURES, requires_grad=True)
     points = torch.cartesian_prod(torch.arange(128.0), torch.arange(128.0), torch.zeros(1)).T.roll(axis, 0) / 127
-    grid_features(table, levels, points, torch.zeros(2**14)).sum().backward()
+    hash_encode(table, levels, points, torch.zeros(2**14)).sum().backward()
     assert (table.grad[:, 0] > 0.5).float().mean() > 0.55
 
 

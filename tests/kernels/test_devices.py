@@ -8,10 +8,12 @@ import torch
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.kernels import cache, devices, mlp, selftest
-from nvs.kernels.field_trial import run_field_trial
-from nvs.kernels.fusion_trial import run_fusion_trial
-from nvs.kernels.trial import run_trial
+from nvs.kernels import cache, devices
+from nvs.kernels.ops import mlp
+from nvs.kernels.selftest import compare
+from nvs.kernels.selftest.fields import run_field_kernels
+from nvs.kernels.selftest.splats import run_splat_kernels
+from nvs.kernels.selftest.tsdf import run_tsdf_kernel
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -41,10 +43,10 @@ def _new_process(monkeypatch):
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     """Two pretended GPUs, whose results are the CPU's after `spoil`, `spoil_fields` or `spoil_fusion`."""
-    truth = {geometry: run_trial(CPU, geometry=geometry) for geometry in (False, True)}
+    truth = {geometry: run_splat_kernels(CPU, geometry=geometry) for geometry in (False, True)}
     state = SimpleNamespace(card="Card", triton="3.6.0", spoil=dict, spoil_fields=dict, spoil_fusion=dict, trials=[])
     state.fraction = 1.0
-    field_truth, fusion_truth = run_field_trial(CPU, ()), run_fusion_trial(CPU)
+    field_truth, fusion_truth = run_field_kernels(CPU, ()), run_tsdf_kernel(CPU)
 
     def field_trial(device, networks):
         state.trials.append(f"fields on {device}")
@@ -70,10 +72,10 @@ def machine(monkeypatch, tmp_path):
     }
     for name, function in pretended.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    monkeypatch.setattr(devices, "run_trial", trial)
-    monkeypatch.setattr(devices, "run_field_trial", field_trial)
-    monkeypatch.setattr(devices, "run_fusion_trial", fusion_trial)
-    for module in (devices, selftest):
+    monkeypatch.setattr(devices, "run_splat_kernels", trial)
+    monkeypatch.setattr(devices, "run_field_kernels", field_trial)
+    monkeypatch.setattr(devices, "run_tsdf_kernel", fusion_trial)
+    for module in (devices, compare):
         monkeypatch.setattr(module, "triton_version", lambda: state.triton)
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
     return state
@@ -87,7 +89,7 @@ def test_a_bad_name_is_refused(name):
 
 def test_without_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(devices, "run_trial", None)
+    monkeypatch.setattr(devices, "run_splat_kernels", None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with progress.reporting_to(notes := Notes()):
         assert devices.choose_device("auto") == CPU
@@ -169,7 +171,7 @@ def test_a_failure_takes_the_gpu_only_from_what_failed(machine, spoilt, failing,
         start_anew()
         with progress.reporting_to(notes := Notes()):
             chosen = {group: devices.choose_device("auto", [group]) for group in ("splats", "fields")}
-            chosen["depth fusion"] = devices.fusion_device(GPU)
+            chosen["depth fusion"] = devices.tsdf_device(GPU)
         assert chosen == dict.fromkeys(chosen, GPU) | {failing: CPU}
         (note,) = notes.texts
         assert f"for {failing}" in note
@@ -184,7 +186,7 @@ def test_each_network_is_compared_once_and_a_failed_one_is_left_to_torch(machine
         compared.extend([(widths[0], mixed)] * (draws.device == CPU))
         return {"output": torch.tensor(2.0 if draws.device != CPU and widths[0] == 48 else 1.0)}
 
-    monkeypatch.setattr(mlp, "network_trial", trial)
+    monkeypatch.setattr(mlp, "run_mlp", trial)
     monkeypatch.setattr(mlp, "_fused", lambda inputs, *_, mixed: launched.append(inputs.shape[1]))
     with progress.reporting_to(notes := Notes()):
         for width, mixed in [(32, True), (48, True), (32, False)] * 2:
@@ -202,17 +204,17 @@ def test_torchs_products_give_the_kernels_results(widths):
         return mlp._unfused(*arguments)
 
     with torch.enable_grad():
-        ours, theirs = (mlp.network_trial(each, selftest.Draws(CPU), 70, widths, True) for each in (unfused, mlp.mlp))
+        ours, theirs = (mlp.run_mlp(each, compare.RandomInputs(CPU), 70, widths, True) for each in (unfused, mlp.mlp))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     assert all(values.any() for values in ours.values())
 
 
 def test_a_self_test_runs_inside_inference_mode(machine):
     def trial(_):
-        return mlp.network_trial(mlp.mlp, selftest.Draws(CPU), 9, (16, 16), True)
+        return mlp.run_mlp(mlp.mlp, compare.RandomInputs(CPU), 9, (16, 16), True)
 
     with torch.inference_mode():
-        assert selftest.find_fault("a network", GPU, trial) is None
+        assert compare.find_fault("a network", GPU, trial) is None
 
 
 def install_driver(monkeypatch, cards):
@@ -261,7 +263,7 @@ def test_triton_is_found_under_its_name_for_windows(monkeypatch):
         return "3.6.0.post26"
 
     monkeypatch.setattr(metadata, "version", version)
-    assert selftest.triton_version() == "3.6.0.post26"
+    assert compare.triton_version() == "3.6.0.post26"
 
 
 @pytest.mark.parametrize(

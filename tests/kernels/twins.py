@@ -61,7 +61,7 @@ def project(table, pose, lens, degree):
     terms = (degree + 1) ** 2
     basis = real_harmonics(functional.normalize(offset, dim=1))[:, :terms]
     colour = (0.5 + (basis[:, :, None] * rows[:, 11:].view(-1, 16, 3)[:, :terms]).sum(1)).clamp(min=0)
-    thickness = layout.LEAST_THICKNESS * offset.square().sum(1) / (lens.fx * lens.fy)
+    thickness = layout.MIN_THICKNESS * offset.square().sum(1) / (lens.fx * lens.fy)
     covariance = (rotation * scale[:, None] ** 2) @ rotation.mT + thickness[:, None, None] * torch.eye(3)
     normal = -functional.normalize(torch.linalg.solve(covariance, offset), dim=1, eps=0)
     plane = torch.cat([-1 / (normal * offset).sum(1, keepdim=True), normal @ pose[:3, :3]], 1)
@@ -102,8 +102,8 @@ def blend(power, records, lens, background):
     weight = torch.where(before > layout.MIN_TRANSMITTANCE, alpha * before, 0)
     coverage = weight.sum(0, keepdim=True)
     normals = records[:, layout.NORMAL : layout.NORMAL + 3]
-    nearness = -torch.einsum("nc,chw->nhw", normals, rays(lens)) * records[:, layout.CLOSENESS, None, None]
-    colour = torch.einsum("nhw,nc->chw", weight, records[:, layout.COLOUR : layout.COLOUR + 3])
+    nearness = -torch.einsum("nc,chw->nhw", normals, rays(lens)) * records[:, layout.INV_DISTANCE, None, None]
+    colour = torch.einsum("nhw,nc->chw", weight, records[:, layout.COLOR : layout.COLOR + 3])
     colour = colour + (1 - coverage) * torch.tensor(background, dtype=torch.float64)[:, None, None]
     mean, median = ((shares * nearness).sum(0, keepdim=True) for shares in (weight, (before > 0.5) & (after <= 0.5)))
     return torch.cat([colour, coverage, mean, torch.einsum("nhw,nc->chw", weight, normals), median]), weight

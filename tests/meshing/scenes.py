@@ -8,14 +8,16 @@ import trimesh
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
 from nvs.project.views import View
-from nvs.synthetic.scene import Scene, Solid
+from nvs.synthetic.scene import Solid, SyntheticScene
 from nvs.synthetic.shapes import Sphere
 from tests.support.exact_model import ExactModel
 
 
 def plain(*shapes, texel=0.1):
     """A model whose colour tells the position."""
-    return ExactModel(Scene([Solid(shape, lambda points: 0.5 + 0.3 * np.sin(points), texel) for shape in shapes]))
+    return ExactModel(
+        SyntheticScene([Solid(shape, lambda points: 0.5 + 0.3 * np.sin(points), texel) for shape in shapes])
+    )
 
 
 def views_from(positions, targets):

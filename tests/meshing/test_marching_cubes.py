@@ -5,10 +5,10 @@ import pytest
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.meshing.fragments import in_cavities
-from nvs.meshing.marching_cubes import mesh_by_marching_cubes
-from nvs.meshing.sightings import Wishes
-from nvs.synthetic.shapes import Box
+from nvs.meshing.cleanup.floaters import in_cavities
+from nvs.meshing.fusion.sightings import MeshOptions
+from nvs.meshing.pipeline import mesh_by_marching_cubes
+from nvs.synthetic.shapes import Cuboid
 from tests.meshing.scenes import ALL_ROUND, BALL, as_trimesh, plain, views_from
 from tests.support.exact_model import ExactVolume, soft_edge
 
@@ -17,7 +17,7 @@ SCENE = plain(BALL).scene
 
 
 def ball(profile, fixed_level=None, **options):
-    return mesh_by_marching_cubes(ExactVolume(SCENE, profile, fixed_level), VIEWS, Wishes(64), **options)
+    return mesh_by_marching_cubes(ExactVolume(SCENE, profile, fixed_level), VIEWS, MeshOptions(64), **options)
 
 
 def radii(built):
@@ -78,8 +78,8 @@ def test_fog_that_the_cameras_see_through_or_never_see_is_left_out():
         return soft_edge(20)(points, inside) * (inside < 0.1) + 99 * ((inside < -0.6) | (inside > 0.3))
 
     positions = np.array([(x, -3, z) for x in np.linspace(-2, 2, 5) for z in (0, 0.4)])
-    model = ExactVolume(plain(Box((0, 1, 0), (9, 1, 3))).scene, profile)
-    built = mesh_by_marching_cubes(model, views_from(positions, np.add(positions, (0, 1, 0))), Wishes(160))
+    model = ExactVolume(plain(Cuboid((0, 1, 0), (9, 1, 3))).scene, profile)
+    built = mesh_by_marching_cubes(model, views_from(positions, np.add(positions, (0, 1, 0))), MeshOptions(160))
     surface = as_trimesh(built)
     np.testing.assert_allclose(surface.vertices[:, 1], 0, atol=0.3 * built.voxel_size)
     assert (surface.face_normals[:, 1] < -0.9).all() and surface.extents[0] > 6
@@ -88,7 +88,7 @@ def test_fog_that_the_cameras_see_through_or_never_see_is_left_out():
 def test_the_level_follows_the_scenes_scale():
     model = ExactVolume(SCENE, soft_edge(20, width=0.1), scale=1e-3, shift=(0.01, 0, 0))
     views = [replace(view, camera=model.placed(view.camera)) for view in VIEWS]
-    assert mesh_by_marching_cubes(model, views, Wishes(48)).level == pytest.approx(20e3, rel=0.1)
+    assert mesh_by_marching_cubes(model, views, MeshOptions(48)).level == pytest.approx(20e3, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from nvs.models.learning import TrainingSet
-from nvs.models.methods import make_method
+from nvs.models.method import TrainingSet
+from nvs.models.registry import make_method
 from nvs.synthetic.still_life import photo_cameras
-from nvs.training.steps import plan_batch, take_steps
+from nvs.training.loop import plan_batch, take_steps
 from tests.kernels.gpu.scenarios import training_set
 
 
@@ -19,13 +19,13 @@ def test_a_step_by_way_of_its_pull_is_the_fused_step(trained_project, fraction):
     """The batch's second step has a loss that is not a number, so it changes nothing."""
     data, results = training_set(trained_project), []
     for size in (1, 2):
-        learner, batch = make_method("splat").start(data, 0, None), plan_batch(0, 4, fraction, len(data.photos), size)
+        trainer, batch = make_method("splat").start(data, 0, None), plan_batch(0, 4, fraction, len(data.photos), size)
         poses = torch.tensor(np.array([view.camera.pose for view in data.photos.views])).float().requires_grad_()
-        learner.loss = lambda step, loss=learner.loss: replace(
+        trainer.loss = lambda step, loss=trainer.loss: replace(
             found := loss(step), total=found.total * (torch.nan if step.number > 4 else 1)
         )
-        take_steps(learner, replace(batch, steps=[replace(step, poses=poses) for step in batch.steps]))
-        results.append([learner.model.table, *learner.moments, poses.grad])
+        take_steps(trainer, replace(batch, steps=[replace(step, poses=poses) for step in batch.steps]))
+        results.append([trainer.model.table, *trainer.moments, poses.grad])
     assert all(map(torch.equal, *results)) and results[0][1].any() and results[0][3].any()
 
 

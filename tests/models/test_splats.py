@@ -6,26 +6,24 @@ import torch
 from scipy.spatial import KDTree
 
 from nvs.geometry.camera import Camera
-from nvs.geometry.harmonics import CONSTANT
-from nvs.kernels.binning import bin_splats
-from nvs.kernels.projection import project_splats
-from nvs.kernels.rasteriser import rasterise
-from nvs.kernels.splat_layout import COVERAGE, STRAIN, USAGE
-from nvs.models.interface import Viewpoint
-from nvs.models.splats.densify import plan_regrowth, regrow
-from nvs.models.splats.model import SplatModel
-from nvs.models.splats.table import pack, unpack
-from nvs.models.surface_gaps import fill_gaps
+from nvs.geometry.sh import SH_C0
+from nvs.kernels.ops.projection import project_splats
+from nvs.kernels.ops.rasterize import bin_splats, rasterize
+from nvs.kernels.splat_layout import ABS_GRAD, DENSIFY_STATS, WEIGHT_SUM
+from nvs.models.base import Viewpoint
+from nvs.models.init.gap_filling import fill_gaps
+from nvs.models.splats.densify import plan_densify, regrow
+from nvs.models.splats.model import SplatModel, pack, unpack
 from nvs.project.directory import open_project
-from nvs.project.photos import Photos
+from nvs.project.photos import PhotoCache
 
 CAMERA = Camera(64, 48, 70, 60, 22.5, 30.5, np.eye(4))  # off centre, and looking down -z
 
 
-def splats(positions, scales, opacity=0.9, quaternion=(1, 0, 0, 0), colour=(1, 0.5, 0)):
+def splats(positions, scales, opacity=0.9, quaternion=(1, 0, 0, 0), color=(1, 0.5, 0)):
     count = len(positions)
     harmonics = torch.zeros(count, 16, 3)
-    harmonics[:, 0] = (torch.tensor(colour) - 0.5) / CONSTANT
+    harmonics[:, 0] = (torch.tensor(color) - 0.5) / SH_C0
     parts = {
         "positions": torch.tensor(positions).float(),
         "log_scales": torch.tensor(scales).log().expand(count, 3),
@@ -42,7 +40,7 @@ def test_a_splat_is_drawn_where_the_camera_projects_it():
     alpha = rendering.alpha.numpy()
     centre = (CAMERA.pixel_centres() * alpha[..., None]).sum((0, 1)) / alpha.sum()
     assert centre == pytest.approx(CAMERA.project(position)[0], abs=0.01)
-    assert rendering.colour.numpy() == pytest.approx(np.stack([alpha, alpha / 2, 1 - alpha]), abs=1e-5)
+    assert rendering.color.numpy() == pytest.approx(np.stack([alpha, alpha / 2, 1 - alpha]), abs=1e-5)
 
 
 def test_a_tilted_disc_gives_its_depth_and_normal():
@@ -76,7 +74,7 @@ def test_the_pose_gradient_matches_finite_differences():
         zero = twist.new_zeros(())
         motion = torch.stack([zero, -z, y, twist[3], z, zero, -x, twist[4], -y, x, zero, twist[5], *[zero] * 4])
         projected = project_splats(model.table, motion.view(4, 4).matrix_exp(), model.lens(CAMERA), 3)
-        return (rasterise(projected, bin_splats(projected), model.background, geometry=True)[:8] * weights).sum()
+        return (rasterize(projected, bin_splats(projected), model.background, geometry=True)[:8] * weights).sum()
 
     twist = torch.zeros(6, requires_grad=True)
     score(twist).backward()
@@ -97,22 +95,25 @@ def test_regrowth_drops_the_faint_and_the_unused_and_splits_the_most_strained_al
     turn = (1, 0, 0, 1)  # a quarter turn about z: the long axis lies along y
     model = splats([[x, 0, -5] for x in range(6)], [0.2, 0.05, 0.05], quaternion=turn)
     model.table[0, 10, 1] = -7
-    usage = torch.zeros(16, USAGE)
-    usage[:6, STRAIN], usage[:6, COVERAGE] = torch.tensor([1, 9, 2, 5, 0, 1]), torch.tensor([9, 9, 9, 9, 0, 9])
-    grown = unpack(regrow(model.table, plan_regrowth(model.table, usage, 5, all_views_seen=True), 1))
+    densify_stats = torch.zeros(16, DENSIFY_STATS)
+    densify_stats[:6, ABS_GRAD], densify_stats[:6, WEIGHT_SUM] = (
+        torch.tensor([1, 9, 2, 5, 0, 1]),
+        torch.tensor([9, 9, 9, 9, 0, 9]),
+    )
+    grown = unpack(regrow(model.table, plan_densify(model.table, densify_stats, 5, all_views_seen=True), 1))
     assert grown["positions"][:, 0].tolist() == pytest.approx([0, 2, 3, 3, 5], abs=1e-6)
     assert 0.1 < grown["positions"][3, 1] == -grown["positions"][2, 1] < 0.2
-    assert plan_regrowth(model.table, usage, 5, all_views_seen=False).parents[:5].tolist() == [0, 2, 3, 4, 5]
+    assert plan_densify(model.table, densify_stats, 5, all_views_seen=False).parents[:5].tolist() == [0, 2, 3, 4, 5]
 
 
 def test_regrowth_never_leaves_nothing():
     model = splats([[0, 0, -5]] * 3, [0.1] * 3, opacity=1e-4)
-    assert plan_regrowth(model.table, torch.zeros(16, USAGE), 100, all_views_seen=True).count == 3
+    assert plan_densify(model.table, torch.zeros(16, DENSIFY_STATS), 100, all_views_seen=True).count == 3
 
 
 def test_parts_of_the_photos_without_sparse_points_get_some_near_their_surface(trained_project):
     project = open_project(trained_project)
-    photos, points = Photos(project.views, torch.device("cpu")), project.read_points()[0]
+    photos, points = PhotoCache(project.views, torch.device("cpu")), project.read_points()[0]
     floor = np.quantile(points[:, 2], 0.05)
     hole = (np.linalg.norm(points[:, :2], axis=1) < 2.9) & (points[:, 2] < floor + 0.01)
     added, _ = fill_gaps(photos, points[~hole], np.random.default_rng(0))

@@ -8,15 +8,15 @@ import torch
 
 import nvs
 from nvs.api.loading import load_run
-from nvs.models import methods
-from nvs.models.interface import Viewpoint
-from nvs.models.learning import TrainingSet
-from nvs.models.stereo import Stereo, choose_pixels
-from nvs.models.swept_points import sweep_surface
+from nvs.models import registry
+from nvs.models.base import Viewpoint
+from nvs.models.init.dense_points import dense_points
+from nvs.models.method import TrainingSet
+from nvs.models.multiview_ncc import MultiviewNcc, sample_pixels
 from nvs.project.directory import open_project
-from nvs.project.photos import Photos
+from nvs.project.photos import PhotoCache
 from nvs.synthetic.still_life import still_life
-from nvs.training.steps import plan_step
+from nvs.training.loop import plan_step
 from tests.kernels.gpu.watchers import no_default_device
 from tests.support.small_field import SmallField
 from tests.support.small_project import small_project
@@ -36,7 +36,7 @@ def data(project):
     back = np.linalg.inv(opened.source_to_project)
     views = [replace(view, camera=view.camera.at(back @ view.camera.pose)) for view in opened.views]
     points = np.concatenate([shown(view.camera.scaled(0.05), SCENE.surface).reshape(-1, 3) for view in views])
-    return TrainingSet(Photos(views, torch.device("cpu")), points, np.zeros_like(points, np.uint8), False)
+    return TrainingSet(PhotoCache(views, torch.device("cpu")), points, np.zeros_like(points, np.uint8), False)
 
 
 def shown(camera, geometry_of):
@@ -46,7 +46,7 @@ def shown(camera, geometry_of):
 
 
 def test_plane_sweeping_finds_the_surface_and_the_bare_floor_too(data):
-    points, colours = sweep_surface(data.photos, data.points, data.point_colours + 0.5)
+    points, colours = dense_points(data.photos, data.points, data.point_colors + 0.5)
     footprint = 2.5 / data.photos.views[0].camera.fx
     assert (np.percentile(SCENE.distance(points), [50, 90]) < (footprint, 6 * footprint)).all()
     on_floor = np.abs(points[:, 2] + 0.3) < 2 * footprint
@@ -56,19 +56,19 @@ def test_plane_sweeping_finds_the_surface_and_the_bare_floor_too(data):
 def test_patches_match_best_on_the_true_surface_and_pull_a_wrong_one_towards_it(data):
     step = plan_step(0, 0, 0.5, len(data.photos))
     photo = data.photos.get(step.view)
-    x, y = choose_pixels(step, photo, 2000)
+    x, y = sample_pixels(step, photo, 2000)
     truth = SCENE.surface(photo.camera)
     nearness = torch.from_numpy(1 / truth.depth).float()[y, x]
     normals = torch.from_numpy(truth.normal @ photo.camera.pose[:3, :3]).float()[y, x].T
 
-    def mismatch(factor, normals=normals):
+    def ncc_loss(factor, normals=normals):
         factor, same = torch.tensor(factor, requires_grad=True), replace(step, random=np.random.default_rng(0))
-        cost = Stereo(data).mismatch(same, 1.0, photo, x, y, nearness * factor, normals, x >= 0)
+        cost = MultiviewNcc(data).ncc_loss(same, 1.0, photo, x, y, nearness * factor, normals, x >= 0)
         return cost.item(), torch.autograd.grad(cost, factor)[0].item()
 
-    (far, far_slope), (right, _), (near, near_slope) = map(mismatch, (0.97, 1.0, 1.03))
+    (far, far_slope), (right, _), (near, near_slope) = map(ncc_loss, (0.97, 1.0, 1.03))
     assert right < 0.9 * min(far, near) and far_slope < 0 < near_slope
-    assert right < mismatch(1.0, torch.tensor([[0.0], [0], [1]]).expand(3, 2000))[0]
+    assert right < ncc_loss(1.0, torch.tensor([[0.0], [0], [1]]).expand(3, 2000))[0]
 
 
 def depth_error(project, **options):
@@ -89,7 +89,7 @@ def test_splats_trained_for_surfaces_lie_nearer_the_truth(project):
 
 
 def test_a_fields_surface_losses_bring_it_nearer_the_truth(project, monkeypatch):
-    monkeypatch.setitem(methods.METHODS, "field", SmallField)
+    monkeypatch.setitem(registry.METHODS, "field", SmallField)
     plain, pulled = (depth_error(project, method="field", steps=150, surface=surface) for surface in (False, True))
     assert pulled < 0.95 * plain
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from nvs.errors import NvsError
-from nvs.formats.files import NotReplaced
-from nvs.project.outputs import RECORD, InTheWay, Outputs
+from nvs.formats.files import ReplaceError
+from nvs.project.outputs import RECORD, OutputExistsError, Outputs
 from tests.cli.running import run_python
 
 NAMES = ["a.obj", "a.mtl"]
@@ -70,7 +70,7 @@ def test_any_history_of_writes_and_edits_follows_the_rule(folder):
             (folder / name).unlink(missing_ok=True)
             edited.discard(name)
         elif edited and action == "write":
-            with pytest.raises(InTheWay):
+            with pytest.raises(OutputExistsError):
                 write(folder, str(step))
             assert texts(folder) == before
         else:
@@ -111,7 +111,7 @@ def test_writers_at_once_leave_one_whole_set(folder):
 
 
 def test_a_file_that_appears_during_the_work_is_kept_and_so_is_the_work(folder):
-    with pytest.raises(NotReplaced, match=r"a\.mtl is in the way.*kept in .*a\.new-1"):
+    with pytest.raises(ReplaceError, match=r"a\.mtl is in the way.*kept in .*a\.new-1"):
         write(folder, "new", meanwhile=lambda: (folder / "a.mtl").write_text("mine"))
     assert texts(folder) == {"a.mtl": "mine", "a.new-1": False, "a.new-1/a.obj": "new", "a.new-1/a.mtl": "new"}
 
@@ -123,7 +123,7 @@ def test_a_file_that_stays_open_elsewhere_costs_no_work(folder, monkeypatch):
     write(folder, "old")
     monkeypatch.setattr(Path, "replace", refused)
     monkeypatch.setattr("time.sleep", lambda seconds: None)
-    with pytest.raises(NotReplaced, match="another program has it open") as caught:
+    with pytest.raises(ReplaceError, match="another program has it open") as caught:
         write(folder, "new")
     assert texts(caught.value.kept) == dict.fromkeys(NAMES, "new") and texts(folder)["a.obj"] == "old"
 
@@ -149,7 +149,7 @@ def test_links_are_neither_replaced_nor_written_through(folder, tmp_path):
     write(folder, "text", root=root)
     (folder / "a.obj").unlink()
     (folder / "a.obj").symlink_to(tmp_path / "theirs")
-    with pytest.raises(InTheWay):
+    with pytest.raises(OutputExistsError):
         write(folder, "text", root=root)
     write(folder, "text", root=root, force=True)
     assert (tmp_path / "theirs").read_text() == "theirs"

@@ -44,13 +44,13 @@ def as_first_released(folder):
 def test_a_checkpoints_scores_are_not_the_runs(trained_project, tmp_path, monkeypatch, old):
     take_steps, folder = loop.take_steps, trained_project / "runs/run"
 
-    def scoring_meanwhile(learner, batch):
+    def scoring_meanwhile(trainer, batch):
         if batch.first.number == 2:
             assert not nvs.eval().finished and summary("run").psnr is not None
             if old:
                 as_first_released(folder)
             shutil.copy2(folder / "metrics.json", tmp_path)
-        return take_steps(learner, batch)
+        return take_steps(trainer, batch)
 
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(loop, "take_steps", scoring_meanwhile)

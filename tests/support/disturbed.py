@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from nvs.formats.point_ply import write_points
+from nvs.formats.ply import write_points
 from nvs.geometry.poses import fit_similarity, transform_poses
 from nvs.synthetic.still_life import SUBJECT, photo_cameras, still_life
 

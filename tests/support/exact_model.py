@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from nvs.models.interface import WHITE, Geometry, Rendering
+from nvs.models.base import WHITE, Geometry, Rendering
 
 
 class ExactModel:

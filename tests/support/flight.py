@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from nvs.formats.point_ply import write_points
+from nvs.formats.ply import write_points
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import rigid
 

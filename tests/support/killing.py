@@ -57,7 +57,7 @@ def main(failure, function, arguments, start, out, stride):
     if function != "process":  # load the kernels once, on this thread alone: a child inherits no other
         torch = importlib.import_module("torch")
         torch.set_num_threads(1)
-        importlib.import_module("nvs.kernels.trial").run_trial(torch.device("cpu"))
+        importlib.import_module("nvs.kernels.selftest.splats").run_splat_kernels(torch.device("cpu"))
     for fatal in count(0, int(stride)):
         os.chdir(shutil.copytree(start, Path(out, str(fatal))))
         if not (child := os.fork()):

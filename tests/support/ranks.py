@@ -17,7 +17,8 @@ import torch
 from torch import distributed
 
 import nvs
-from nvs.training import loop, steps
+from nvs.training import loop
+from nvs.training import loop as steps
 
 
 def torchrun(count=2):
@@ -36,14 +37,14 @@ def reports(folder):
 def _train(short_at=None, **options):
     learners, sent, backward = [], [], steps._with_gradients
 
-    def take_steps(learner, batch):
+    def take_steps(trainer, batch):
         nonlocal short_at
-        learners[:] = [learner]
-        if batch.team.rank == 1 and batch.first.number == short_at:
+        learners[:] = [trainer]
+        if batch.comm.rank == 1 and batch.first.number == short_at:
             short_at = None
             with mock.patch.object(steps, "_with_gradients", lambda loss: (backward(loss), _run_out())):
-                return steps.take_steps(learner, batch)
-        return steps.take_steps(learner, batch)
+                return steps.take_steps(trainer, batch)
+        return steps.take_steps(trainer, batch)
 
     def counting(name):
         send = getattr(distributed, name)

@@ -11,8 +11,8 @@ from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
 from nvs.geometry.poses import rigid
 from nvs.synthetic import materials
-from nvs.synthetic.scene import Scene, Solid
-from nvs.synthetic.shapes import Box, Cylinder, Sphere
+from nvs.synthetic.scene import Solid, SyntheticScene
+from nvs.synthetic.shapes import Cuboid, Cylinder, Sphere
 
 
 def write_source(folder, cameras, pictures, times=None, tested=()):
@@ -55,9 +55,11 @@ def paste_occluders(folder, clean_every=8):
 def write_moving(folder, side=160, counts=(120, 12)):
     """On a plate, a globe swings and bounces while a block slides and turns. Each photo has a time of its own."""
     texel = 1.5 / side
-    plate = Scene([Solid(Cylinder((0, 0, -0.45), (0.8, 0.8, 0.05)), materials.terrazzo, texel)])
-    globe = Scene([Solid(Sphere((0, 0, 0), (0.3, 0.3, 0.3)), materials.globe, texel)])
-    block = Scene([Solid(Box((0, 0, 0), (0.26, 0.18, 0.22)), materials.marbled(0x4E1220, 0x9E2B33, 0xEBC07A), texel)])
+    plate = SyntheticScene([Solid(Cylinder((0, 0, -0.45), (0.8, 0.8, 0.05)), materials.terrazzo, texel)])
+    globe = SyntheticScene([Solid(Sphere((0, 0, 0), (0.3, 0.3, 0.3)), materials.globe, texel)])
+    block = SyntheticScene(
+        [Solid(Cuboid((0, 0, 0), (0.26, 0.18, 0.22)), materials.marbled(0x4E1220, 0x9E2B33, 0xEBC07A), texel)]
+    )
 
     def picture(camera, time):
         swing = -0.35, 0.35 * np.sin(2 * np.pi * time), -0.05 + 0.45 * np.sin(np.pi * time) ** 2
@@ -86,9 +88,11 @@ def cards(texel=0.006):
         ((-0.5, 3.1, 0.55), (0.55, 0.4), -15, materials.porcelain),
         ((0.6, 3.4, -0.6), (0.7, 0.45), 0, paper),
     )
-    solids = [Solid(Box(at, (x, 0.002, z), turn), _enlarged(paint, 2.5), texel) for at, (x, z), turn, paint in layout]
-    wall = Box((0, 5, 0), (5, 0.01, 4))
-    return Scene([*solids, Solid(wall, _enlarged(materials.terrazzo, 6), 3 * texel)])
+    solids = [
+        Solid(Cuboid(at, (x, 0.002, z), turn), _enlarged(paint, 2.5), texel) for at, (x, z), turn, paint in layout
+    ]
+    wall = Cuboid((0, 5, 0), (5, 0.01, 4))
+    return SyntheticScene([*solids, Solid(wall, _enlarged(materials.terrazzo, 6), 3 * texel)])
 
 
 def _enlarged(paint, factor):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nvs.models.fields.method import Field
+from nvs.models.fields.methods.field import Field
 
 
 @dataclass(frozen=True)

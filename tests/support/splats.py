@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from nvs.formats.splats.values import Splats
-from nvs.geometry.harmonics import harmonics
+from nvs.formats.splats.arrays import SplatArrays
+from nvs.geometry.sh import sh_basis
 
 
 def random_splats(count, seed=0, terms=16, log_scales=(-4, -1)):
@@ -15,7 +15,7 @@ def random_splats(count, seed=0, terms=16, log_scales=(-4, -1)):
         random.uniform(-1, 2, count),
         random.uniform(-0.2, 0.2, (count, terms, 3)) * np.append(8, np.ones(terms - 1))[:, None],
     ]
-    return Splats(random.uniform(-1, 1, (count, 3)), *(each.astype(np.float32) for each in rest))
+    return SplatArrays(random.uniform(-1, 1, (count, 3)), *(each.astype(np.float32) for each in rest))
 
 
 def covariances(splats):
@@ -31,7 +31,7 @@ def plain_picture(splats, camera):
     )
     conics = np.linalg.inv(jacobians @ covariances(splats) @ jacobians.transpose(0, 2, 1) + 0.3 * np.eye(2))
     rays = splats.positions - camera.position
-    basis = np.array(harmonics(rays.T / np.linalg.norm(rays, axis=1)))[: splats.harmonics.shape[1]]
+    basis = np.array(sh_basis(rays.T / np.linalg.norm(rays, axis=1)))[: splats.harmonics.shape[1]]
     colours = (0.5 + np.einsum("kn,nkc->nc", basis, splats.harmonics)).clip(0)
     picture, pixels = np.zeros((camera.height, camera.width, 3)), camera.pixel_centres()
     for index in np.argsort(-depths):

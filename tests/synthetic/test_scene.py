@@ -3,14 +3,14 @@ import pytest
 import trimesh
 from PIL import Image
 
-from nvs.synthetic.shapes import Box, Cylinder, Sphere
-from nvs.synthetic.skin import Skin
+from nvs.synthetic.cube_map import CubeMap
+from nvs.synthetic.shapes import Cuboid, Cylinder, Sphere
 from nvs.synthetic.still_life import photo_cameras, still_life, write_photos
 
 CENTRE = (0.3, -0.2, 0.5)
 SHAPES = {
     "sphere": (Sphere(CENTRE, (0.6, 0.6, 0.6)), lambda: trimesh.creation.icosphere(3, 0.6)),
-    "box": (Box(CENTRE, (0.7, 0.4, 0.2), 25), lambda: trimesh.creation.box((1.4, 0.8, 0.4))),
+    "box": (Cuboid(CENTRE, (0.7, 0.4, 0.2), 25), lambda: trimesh.creation.box((1.4, 0.8, 0.4))),
     "cylinder": (Cylinder(CENTRE, (0.4, 0.4, 0.6)), lambda: trimesh.creation.cylinder(0.4, 1.2, sections=64)),
 }
 
@@ -28,7 +28,7 @@ def test_distances_match_a_triangle_mesh(kind):
 def test_a_skin_returns_what_was_painted(kind):
     shape = SHAPES[kind][0]
     points = shape.surface_towards(np.random.default_rng(0).normal(size=(3, 2000)))
-    np.testing.assert_allclose(Skin(shape, 0.01, lambda at: at).at(points), points, atol=5e-3)
+    np.testing.assert_allclose(CubeMap(shape, 0.01, lambda at: at).at(points), points, atol=5e-3)
 
 
 def test_depths_are_first_hits_and_normals_lead_away_from_the_surface():

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from nvs.api.method_choice import fit_size_to_budget
+from nvs.distributed import Communicator
 from nvs.errors import NvsError
-from nvs.models.methods import METHODS, make_method
-from nvs.models.team import Team
+from nvs.models.registry import METHODS, make_method
 from nvs.training.budget import Budget, parse_duration
-from nvs.training.steps import plan_batch, plan_step
+from nvs.training.loop import plan_batch, plan_step
 
 
 @pytest.mark.parametrize(
@@ -35,10 +35,10 @@ def test_every_lap_visits_every_view_in_a_new_order():
 
 @pytest.mark.parametrize(("size", "rank", "ranks"), [(1, 0, 1), (3, 0, 1), (8, 5, 8), (16, 1, 2)])
 def test_each_of_a_ranks_photos_is_announced_shortly_before_its_turn(size, rank, ranks):
-    batches = [plan_batch(0, size * number, 0, 50, size, Team(rank, ranks)) for number in range(30)]
+    batches = [plan_batch(0, size * number, 0, 50, size, Communicator(rank, ranks)) for number in range(30)]
     announced, turns = (
-        [pair for batch in batches for pair in batch.coming],
-        [step for batch in batches for step in batch.own],
+        [pair for batch in batches for pair in batch.upcoming],
+        [step for batch in batches for step in batch.local_steps],
     )
     lead = len(turns) - len(following := [(step.number, step.view) for step in turns if step.number >= announced[0][0]])
     assert 0 < lead <= 8 and announced[: len(following)] == following

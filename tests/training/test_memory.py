@@ -9,9 +9,9 @@ import torch
 
 import nvs
 from nvs.errors import is_out_of_memory
-from nvs.models.fields.learner import FieldLearner
-from nvs.models.splats import capacity
-from nvs.models.splats import learner as splat_learner
+from nvs.models.fields.trainer import FieldTrainer
+from nvs.models.splats import config
+from nvs.models.splats import trainer as splat_learner
 from nvs.training import loop
 from tests.cli.running import invoke
 
@@ -22,8 +22,8 @@ def train(project, **options):
 
 def test_the_cap_follows_free_memory_unless_it_is_given(trained_project, monkeypatch):
     roomy = train(trained_project, steps=80).counts["splats"]
-    monkeypatch.setattr(capacity, "free_memory", lambda device: 0)
-    assert train(trained_project, steps=80).counts["splats"] <= capacity.FEWEST_SPLATS < roomy
+    monkeypatch.setattr(config, "free_memory", lambda device: 0)
+    assert train(trained_project, steps=80).counts["splats"] <= config.MIN_SPLATS < roomy
     assert 1.8 * roomy < train(trained_project, steps=80, max_splats=2 * roomy).counts["splats"] <= 2 * roomy
     assert train(trained_project, steps=0, from_run="splat-1", max_splats=100).counts["splats"] == 100
     with pytest.raises(nvs.NvsError, match="no splats"):
@@ -36,7 +36,7 @@ def test_running_out_anywhere_lowers_the_cap_and_training_goes_on(trained_projec
     work, take_steps, learners = getattr(splat_learner, stage), loop.take_steps, []
 
     def cramped(*arguments, **options):
-        if learners[-1].growth.count > 1500:
+        if learners[-1].densify_state.count > 1500:
             raise torch.OutOfMemoryError
         return work(*arguments, **options)
 
@@ -48,14 +48,14 @@ def test_running_out_anywhere_lowers_the_cap_and_training_goes_on(trained_projec
 
 
 def test_a_field_takes_fewer_rays_and_gives_up_when_that_does_not_help(trained_project, monkeypatch):
-    loss, most = FieldLearner.loss, 600
+    loss, most = FieldTrainer.loss, 600
 
     def cramped(self, step):
-        if self.rays > most:
+        if self.num_rays > most:
             raise torch.OutOfMemoryError
         return loss(self, step)
 
-    monkeypatch.setattr(FieldLearner, "loss", cramped)
+    monkeypatch.setattr(FieldTrainer, "loss", cramped)
     result = train(trained_project, method="field", steps=5)
     assert result.finished and 256 < result.counts["rays a step"] <= most
     most = 0
@@ -78,7 +78,7 @@ SHORTAGES = {
 
 @pytest.mark.parametrize("library", SHORTAGES)
 def test_any_librarys_shortage_is_recovered_from_or_explained(trained_project, monkeypatch, library):
-    rasterise, calls = splat_learner.rasterise, count()
+    rasterise, calls = splat_learner.rasterize, count()
 
     def short_once(*arguments, **options):
         return SHORTAGES[library]() if next(calls) == 1 else rasterise(*arguments, **options)

@@ -11,10 +11,10 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import nvs
-from nvs.models.learning import StepLoss
-from nvs.models.team import ALONE
+from nvs.distributed import SINGLE_PROCESS
+from nvs.models.method import StepLoss
+from nvs.training.loop import plan_batch
 from nvs.training.photo_errors import PhotoErrors, find_outliers
-from nvs.training.steps import plan_batch
 from tests.cli.running import interrupt_training_at, invoke
 from tests.support.small_project import small_project
 from tests.support.tiny import make_tiny
@@ -80,5 +80,5 @@ def test_ignored_pixels_and_skipped_steps_do_not_count():
     views = torch.tensor([0, 0, 0, 1, 2, 3, 4, 5, 6])
     squared = torch.tensor([0.1, 0, torch.nan, 1e-3, 1e-3, 1e-3, 1e-3, 0, torch.inf])
     errors.add(plan_batch(0, 9, 0.9, 7), [StepLoss(squared.sum(), squared.mean(), (views, squared))])
-    (found,) = errors.poor_fits(ALONE)
+    (found,) = errors.poor_fits(SINGLE_PROCESS)
     assert (found.name, found.psnr, found.median_psnr) == ("a", pytest.approx(10), pytest.approx(30))

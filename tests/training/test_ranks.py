@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import nvs
-from nvs.models.team import TeamBroken
+from nvs.distributed import RankLost
 from nvs.training import loop
 from tests.cli.running import interrupt_training_at, run_python
 from tests.support import ranks
@@ -77,8 +77,8 @@ def test_one_ranks_shortage_lowers_the_cap_of_all(by_torchrun):
 @pytest.mark.parametrize("says", ["", "ready"])
 def test_a_rank_that_dies_at_its_start_is_named(trained_project, monkeypatch, says):
     program = [sys.executable, "-c", f"print({says!r}); raise SystemExit('no driver')"]
-    monkeypatch.setattr("nvs.training.ranks.python_module", lambda _: (program, dict(os.environ)))
-    monkeypatch.setattr("nvs.training.ranks._MEETING", timedelta(seconds=1))
+    monkeypatch.setattr("nvs.training.launch.python_module", lambda _: (program, dict(os.environ)))
+    monkeypatch.setattr("nvs.training.launch._MEETING", timedelta(seconds=1))
     with pytest.raises(nvs.NvsError, match=r"Process 1 stopped.*no driver"):
         nvs.train(project=trained_project, steps=1, gpus=2, device="cpu")
     assert not torch.distributed.is_initialized()
@@ -92,12 +92,12 @@ def test_a_run_goes_on_with_other_numbers_of_ranks_and_survives_the_loss_of_one(
 
     followers, start, take_steps = [], subprocess.Popen, loop.take_steps
 
-    def killing(learner, batch):
+    def killing(trainer, batch):
         if batch.first.number == 34:
             followers[0].kill()
-        return take_steps(learner, batch)
+        return take_steps(trainer, batch)
 
-    with monkeypatch.context() as patch, pytest.raises(TeamBroken, match=r"(?s)--resume.*Process 1 .* signal 9"):
+    with monkeypatch.context() as patch, pytest.raises(RankLost, match=r"(?s)--resume.*Process 1 .* signal 9"):
         patch.setattr(subprocess, "Popen", lambda *a, **k: followers.append(start(*a, **k)) or followers[-1])
         patch.setattr(loop, "take_steps", killing)
         nvs.train(**common, resume=True, gpus=2)

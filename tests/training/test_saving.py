@@ -120,7 +120,7 @@ def test_an_interrupted_run_keeps_its_model_where_the_state_does_not_fit(train, 
 
 def test_a_reader_that_holds_the_files_open_cannot_end_training(train, expected, trained_project, monkeypatch):
     """As on Windows, where such a file cannot be replaced."""
-    replace = files.replace_patiently
+    replace = files.replace_with_retries
 
     def unless_held(finished, path):
         if path.exists():

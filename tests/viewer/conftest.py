@@ -7,7 +7,7 @@ import pytest
 
 import nvs
 from nvs.project.directory import open_project
-from nvs.project.path_references import reference_poses
+from nvs.project.reference_poses import reference_poses
 from nvs.viewer.address import HOST, Address
 from nvs.viewer.server import listening
 from nvs.viewer.viewer import Viewer

@@ -10,13 +10,13 @@ from scipy.spatial.transform import Rotation
 
 from nvs.errors import NvsError
 from nvs.formats.camera_path import read_camera_path
-from nvs.geometry.box import Box
+from nvs.geometry.box import OrientedBox
 from nvs.geometry.poses import rigid, transform_points, transform_poses
 from nvs.project.crop import read_crop, write_crop
 from nvs.viewer.exhibit import Exhibit
 from tests.viewer.scene import CAMERAS
 
-BOX = Box(np.array([1.0, 2, 3]), np.array([4.0, 5, 6]))
+BOX = OrientedBox(np.array([1.0, 2, 3]), np.array([4.0, 5, 6]))
 BY_HAND = json.dumps({"centre": [7, 8, 9], "size": [1, 2, 3]})
 
 

@@ -9,8 +9,8 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from nvs.formats.camera_path import read_camera_path
-from nvs.geometry.box import Box
-from nvs.models.interface import Viewpoint
+from nvs.geometry.box import OrientedBox
+from nvs.models.base import Viewpoint
 from nvs.project.crop import read_crop, write_crop
 from nvs.rendering.pictures import CHANNELS
 from nvs.synthetic.still_life import still_life
@@ -37,7 +37,7 @@ def test_the_picture_is_coarse_and_then_that_of_the_visitors_camera(visit):
 
 def test_the_visitor_chooses_the_time_and_the_appearance_of_a_model_that_has_them(visit):
     class Changing(ExactModel):
-        span, appearances, stopped_at, fit_appearance = (10.0, 30.0), np.array([[1.0], [2.0]]), print, print
+        time_range, appearances, at_time, fit_appearance = (10.0, 30.0), np.array([[1.0], [2.0]]), print, print
 
         def render(self, viewpoint, **options):
             asked.append((viewpoint.time, None if viewpoint.appearance is None else viewpoint.appearance[0]))
@@ -122,7 +122,7 @@ def test_keyframes_become_a_path_that_can_be_opened_again(visit, exhibit, projec
 
 
 def test_the_crop_box_is_dragged_dimmed_and_saved(visit, exhibit, project):
-    write_crop(project, Box.between(np.full(3, -2.0), np.full(3, 2.0)))
+    write_crop(project, OrientedBox.between(np.full(3, -2.0), np.full(3, 2.0)))
     visitor = visit(exhibit, MODEL)
     whole = np.array(visitor.sharp_picture().convert("L"), float)
     visitor.sharp_picture(lambda: visitor.set("Edit box"))

@@ -10,14 +10,13 @@ from pathlib import Path
 import pycolmap
 
 from nvs.capture.sfm.backbone import is_sounder, map_along_backbone, tears
-from nvs.capture.sfm.evidence import gather_evidence, object_moves
-from nvs.capture.sfm.lenses import drifted, drop_unsupported_distortion, is_as_good, refined
+from nvs.capture.sfm.diagnostics import gather_evidence, object_moves
+from nvs.capture.sfm.intrinsics import drifted, drop_unsupported_distortion, is_as_good, refined
+from nvs.capture.sfm.job import EVIDENCE_FILE, JOB_FILE, OBJECT_MASKS, RESULT, Effort, JobPicture, report
 from nvs.capture.sfm.mapping import incremental_options, map_pictures
 from nvs.capture.sfm.matching import find_features, match
 from nvs.capture.sfm.repair import Checks, repair
-from nvs.capture.sfm.reporting import report
-from nvs.capture.sfm_job import EVIDENCE_FILE, JOB_FILE, OBJECT_MASKS, RESULT, Effort, JobPicture
-from nvs.formats.files import made_once, read_json, write_json
+from nvs.formats.files import build_folder_once, read_json, write_json
 
 _DATABASE = "database.db"
 
@@ -34,12 +33,12 @@ def main() -> None:
         find_features(folder / _DATABASE, pictures, job["masks"], effort, threads)
 
     def pair(folder: Path) -> None:
-        shutil.copytree(made_once(Path("features"), search), folder, dirs_exist_ok=True)
+        shutil.copytree(build_folder_once(Path("features"), search), folder, dirs_exist_ok=True)
         match(folder / _DATABASE, pictures, effort, threads)
         drop_unsupported_distortion(folder / _DATABASE)
 
     def place(folder: Path) -> None:
-        database = made_once(Path("matches"), pair) / _DATABASE
+        database = build_folder_once(Path("matches"), pair) / _DATABASE
         shutil.rmtree("features", ignore_errors=True)
         models, checks = _reconstruct(database, pictures, effort, threads, free_lenses=True)
         trusting = False
@@ -55,7 +54,7 @@ def main() -> None:
             (models[0] if trusting else refined(models[0], threads)).write_binary(folder)
             pycolmap.Reconstruction(folder)  # writing says nothing if the disk is full
 
-    made_once(Path(RESULT), place)
+    build_folder_once(Path(RESULT), place)
     shutil.rmtree("matches")
 
 

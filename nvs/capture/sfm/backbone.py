@@ -11,11 +11,10 @@ from pathlib import Path
 import numpy as np
 import pycolmap
 
+from nvs.capture.sfm.job import Effort, JobPicture, report
 from nvs.capture.sfm.mapping import adjust, incremental_options, map_incrementally, map_pictures, reopened
-from nvs.capture.sfm.reporting import report
-from nvs.capture.sfm.soundness import MatchGraph, verified_pairs
-from nvs.capture.sfm_job import Effort, JobPicture
-from nvs.geometry.view_graph import near_on_tree, strongest_links
+from nvs.capture.sfm.match_graph import MatchGraph, verified_pairs
+from nvs.geometry.view_graph import near_on_tree, spanning_tree
 
 _HOPS = 6  # along the tree, between the pictures of a pair
 _IN_SEQUENCE = 0.8  # the share of consecutive pictures that must match, for their order to mean something
@@ -81,7 +80,7 @@ def backbone_pairs(database: Path, pictures: list[JobPicture], pairs: np.ndarray
         orders = {image.image_id: by_name[image.name] for image in opened.read_all_images()}
     consecutive = np.array([abs(orders[first] - orders[second]) == 1 for first, second in pairs.tolist()], bool)
     in_sequence = consecutive.sum() >= _IN_SEQUENCE * (len(np.unique(pairs)) - 1)
-    return strongest_links(pairs, matches + (in_sequence & consecutive) * matches.max(initial=0))
+    return spanning_tree(pairs, matches + (in_sequence & consecutive) * matches.max(initial=0))
 
 
 def _is_contradicted(graph: MatchGraph, first: int, second: int) -> bool:

@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 import pycolmap
 
-from nvs.capture.sfm.reporting import report
-from nvs.capture.sfm.soundness import FEWEST_MATCHES, MatchGraph, verified_pairs
-from nvs.capture.sfm_job import PICTURES, Effort, JobPicture
-from nvs.geometry.view_graph import largest_group
+from nvs.capture.sfm.job import PICTURES, Effort, JobPicture, report
+from nvs.capture.sfm.match_graph import FEWEST_MATCHES, MatchGraph, verified_pairs
+from nvs.geometry.view_graph import largest_component
 
 _LARGE = 300  # pictures; with fewer, there is little time to save
 _TRACKS = 150  # through each picture; with 50, real captures come apart
@@ -64,12 +63,12 @@ def passes_check(model: pycolmap.Reconstruction, database: Path) -> bool:
     disagreeing = np.bincount(pairs[~agreed].ravel(), minlength=len(partners)) / partners.clip(1)
     if np.count_nonzero(disagreeing >= _TORN) > _MOST_TORN:
         return False
-    held = largest_group(pairs[agreed])  # a block that hangs by a thread has too few pictures at its edge to count
+    held = largest_component(pairs[agreed])  # a block that hangs by a thread has too few pictures at its edge to count
     for image_id in list(model.reg_image_ids()):
         if image_id not in held or disagreeing[image_id] > _MISPLACED:
             model.deregister_frame(model.image(image_id).frame_id)
     pairs, matches = verified_pairs(database)
-    return bool(model.num_reg_images() >= _NEARLY_ALL * len(largest_group(pairs[matches >= FEWEST_MATCHES])))
+    return bool(model.num_reg_images() >= _NEARLY_ALL * len(largest_component(pairs[matches >= FEWEST_MATCHES])))
 
 
 def incremental_options(effort: Effort, threads: int, free_lenses: bool) -> pycolmap.IncrementalPipelineOptions:

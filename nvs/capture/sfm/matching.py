@@ -7,9 +7,8 @@ import numpy as np
 import pycolmap
 
 from nvs.capture.pairs import choose_pairs
-from nvs.capture.sfm.reporting import batches
-from nvs.capture.sfm_job import PANORAMA_GAIN, PICTURES, Effort, JobPicture
-from nvs.resources import affordable_threads
+from nvs.capture.sfm.job import PANORAMA_GAIN, PICTURES, Effort, JobPicture, batches
+from nvs.resources import threads_within_memory
 
 # Richer models often fail to start, so they come only at the end.
 _FIRST_MODELS = {
@@ -43,7 +42,7 @@ def find_features(database: Path, pictures: list[JobPicture], masks: str, effort
         scale = 2 if doubled else min(1, gain * effort.size / max(picture.width, picture.height))
         return picture.width * picture.height * scale**2
 
-    threads = affordable_threads(threads, _BYTES_A_PIXEL * max(map(searched_pixels, pictures)))
+    threads = threads_within_memory(threads, _BYTES_A_PIXEL * max(map(searched_pixels, pictures)))
     reader = pycolmap.ImageReaderOptions(mask_path=masks)
     options = pycolmap.FeatureExtractionOptions(num_threads=threads)
     options.sift.peak_threshold = effort.contrast

@@ -11,12 +11,11 @@ import numpy as np
 import pycolmap
 
 from nvs.capture.sfm.backbone import backbone_pairs
+from nvs.capture.sfm.job import JobPicture, report
 from nvs.capture.sfm.mapping import adjust, reopened
-from nvs.capture.sfm.reporting import report
-from nvs.capture.sfm.soundness import MatchGraph
-from nvs.capture.sfm_job import JobPicture
-from nvs.geometry.gps import fix_errors
-from nvs.geometry.outliers import far_from_fixes, jumps
+from nvs.capture.sfm.match_graph import MatchGraph
+from nvs.geometry.gps import gps_residuals
+from nvs.geometry.outliers import gps_outliers, trajectory_outliers
 from nvs.geometry.view_graph import displaced_blocks
 
 # Shares of a camera's matches that its pose explains. Clouds and repeated patterns cost a right camera up to a third.
@@ -104,12 +103,12 @@ def check(graph: MatchGraph, pictures: dict[str, JobPicture]) -> Checks:
     checks = Checks({each: graph.agreement(each) for each in ids.tolist()})
 
     off_fix, located = np.zeros(len(ids), bool), [index for index, each in enumerate(stated) if each.fix is not None]
-    errors = fix_errors(centres[located], np.array([stated[index].fix for index in located]))
+    errors = gps_residuals(centres[located], np.array([stated[index].fix for index in located]))
     if errors is not None:
         checks.gps_miss = dict(zip(ids[located].tolist(), errors.tolist(), strict=True))
-        off_fix[located] = far_from_fixes(errors)
+        off_fix[located] = gps_outliers(errors)
     breaks = np.flatnonzero(np.diff([each.order for each in stated]) > len(pictures)) + 1
-    jumped = np.concatenate([jumps(part) for part in np.split(centres, breaks)])
+    jumped = np.concatenate([trajectory_outliers(part) for part in np.split(centres, breaks)])
 
     distances = [_point_distances(graph, *each) for each in zip(ids.tolist(), centres, strict=True)]
     usual = np.median([np.median(each) for each in distances if len(each)] or [np.inf])

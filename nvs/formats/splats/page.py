@@ -11,28 +11,30 @@ from string import Template
 
 import numpy as np
 
-from nvs.formats.files import replacing
-from nvs.formats.splats.files import fitting_scale
-from nvs.formats.splats.notes import Notes, Setting
+from nvs.formats.files import atomic_write
+from nvs.formats.splats.arrays import SplatArrays
+from nvs.formats.splats.io import fitting_scale
+from nvs.formats.splats.metadata import RenderSetup, SplatMetadata
 from nvs.formats.splats.spz import write_spz
-from nvs.formats.splats.values import Splats
 from nvs.geometry.poses import transform_poses
 
 
-def write_page(path: Path, splats: Splats, setting: Setting, title: str, *, distance: float, variance: float) -> None:
+def write_page(
+    path: Path, splats: SplatArrays, setup: RenderSetup, title: str, *, distance: float, variance: float
+) -> None:
     """The splats are in the project frame, and are drawn anti-aliased with a blur of `variance` square pixels.
 
     The page opens at the setting's first camera, and turns about a point `distance` ahead of it.
     """
-    packed, lens = io.BytesIO(), setting.cameras[0]
+    packed, lens = io.BytesIO(), setup.cameras[0]
     scale = fitting_scale(splats, ".html")  # the cameras grow with the scene, so the picture stays the same
-    poses = [transform_poses(np.diag([scale, scale, scale, 1]), camera.pose) for camera in setting.cameras]
-    write_spz(packed, splats.scaled(scale).with_all_terms(), Notes(antialiased=True))
+    poses = [transform_poses(np.diag([scale, scale, scale, 1]), camera.pose) for camera in setup.cameras]
+    write_spz(packed, splats.scaled(scale).with_all_terms(), SplatMetadata(antialiased=True))
     scene = {
         "poses": [pose[:3].T.tolist() for pose in poses],
         "lens": {"width": lens.width, "height": lens.height, "focal": lens.fy},
-        "background": setting.background,
-        "near": scale * setting.near,
+        "background": setup.background,
+        "near": scale * setup.near,
         "distance": scale * distance,
         "variance": variance,
     }
@@ -46,5 +48,5 @@ def write_page(path: Path, splats: Splats, setting: Setting, title: str, *, dist
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(page.encode())

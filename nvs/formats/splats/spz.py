@@ -13,9 +13,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from nvs.formats.malformed import MalformedError
-from nvs.formats.splats.notes import Notes, read_setting, setting_lines
-from nvs.formats.splats.values import TERMS, Splats, logits, to_bytes
+from nvs.errors import MalformedError
+from nvs.formats.splats.arrays import SH_COUNTS, SplatArrays, logits, to_bytes
+from nvs.formats.splats.metadata import SplatMetadata, read_setting, setting_lines
 
 _LOG_SCALES = (-10, 255 / 16 - 10)  # the least and the most that a byte holds
 
@@ -38,7 +38,7 @@ _GZIP_WITH_COMMENT = b"\x1f\x8b\x08\x10\0\0\0\0\0\xff"  # no time and no name
 _FEW = 100_000  # so many splats fit in memory however small their file is
 
 
-def scale_range(splats: Splats) -> tuple[float, float]:
+def scale_range(splats: SplatArrays) -> tuple[float, float]:
     """The least and the greatest factor on the splats' lengths with which .spz keeps their sizes and places.
 
     Raises OverflowError if there is no such factor.
@@ -56,19 +56,19 @@ def scale_range(splats: Splats) -> tuple[float, float]:
     return least, most
 
 
-def clipped_share(splats: Splats) -> float:
+def clipped_share(splats: SplatArrays) -> float:
     """The share of the splats that have a colour coefficient well beyond the range of its byte."""
     limits = np.append(127.5 / _COLOUR_STEP, np.ones(splats.harmonics.shape[1] - 1))
     return float((np.abs(splats.harmonics).max(2) > 1.1 * limits).any(1).mean())
 
 
-def write_spz(file: BinaryIO, splats: Splats, notes: Notes) -> None:
+def write_spz(file: BinaryIO, splats: SplatArrays, notes: SplatMetadata) -> None:
     # Positions wrap round silently, so the farthest splat decides how fine they all can be.
     bits = min(22, math.floor(math.log2(_LARGEST_POSITION / max(np.abs(splats.positions).max(), 1))))
     if bits < 0:
         raise OverflowError("a splat lies more than 8 million units from the origin")
     positions = np.rint(splats.positions * 2**bits).astype("<i4", order="C").view(np.uint8).reshape(-1, 4)[:, :3]
-    degree, flags = TERMS.index(splats.harmonics.shape[1]), _ANTIALIASED * notes.antialiased
+    degree, flags = SH_COUNTS.index(splats.harmonics.shape[1]), _ANTIALIASED * notes.antialiased
     attributes = [
         positions,
         to_bytes(255 * splats.opacities),
@@ -79,17 +79,17 @@ def write_spz(file: BinaryIO, splats: Splats, notes: Notes) -> None:
     ]
     header = _HEADER.pack(_MAGIC, 3, len(splats), degree, bits, flags, 0)
     stream = gzip.compress(b"".join([header, *(each.tobytes() for each in attributes)]), 6, mtime=0)
-    comment = "\n".join(setting_lines(notes.setting)).encode()
+    comment = "\n".join(setting_lines(notes.setup)).encode()
     file.write(_GZIP_WITH_COMMENT + comment + b"\0" + stream[len(_GZIP_WITH_COMMENT) :])
 
 
-def read_spz(file: BinaryIO, size: int) -> tuple[Splats, Notes]:
+def read_spz(file: BinaryIO, size: int) -> tuple[SplatArrays, SplatMetadata]:
     start = file.read(1 << 14)
     file.seek(0)
     header, streams, extensions = (_read_zstd if start.startswith(_MAGIC) else _read_gzip)(file, size)
     if [len(stream) for stream in streams] != header.sizes:
         raise MalformedError(f"it does not hold the {header.count:,} splats that its header promises")
-    positions, opacities, colours, scales, rotations, higher = (
+    positions, opacities, colors, scales, rotations, higher = (
         np.frombuffer(stream, np.uint8).reshape(header.count, width)
         for stream, width in zip(streams, header.widths, strict=True)
     )
@@ -98,13 +98,13 @@ def read_spz(file: BinaryIO, size: int) -> tuple[Splats, Notes]:
     else:
         padded = np.pad(positions.reshape(-1, 3), ((0, 0), (1, 0)))  # so that the sign lands in the top bit
         places = padded.view("<i4").reshape(-1, 3) / 2.0 ** (header.bits + 8)
-    terms = higher.reshape(header.count, header.widths[-1] // 3, 3)[:, : TERMS[-1] - 1] / np.float32(128) - 1
-    splats = Splats(
+    terms = higher.reshape(header.count, header.widths[-1] // 3, 3)[:, : SH_COUNTS[-1] - 1] / np.float32(128) - 1
+    splats = SplatArrays(
         places,
         scales / np.float32(16) + _LOG_SCALES[0],
         np.roll(_unpack_rotations(rotations), 1, axis=1).astype(np.float32),
         logits(opacities[:, 0] / 255),
-        np.concatenate([(colours[:, None] - np.float32(127.5)) / _COLOUR_STEP, terms], axis=1),
+        np.concatenate([(colors[:, None] - np.float32(127.5)) / _COLOUR_STEP, terms], axis=1),
     )
     comment = start[len(_GZIP_WITH_COMMENT) :].partition(b"\0")[0] if start[:4] == _GZIP_WITH_COMMENT[:4] else b""
     upright, unused = _read_extensions(extensions if header.flags & _HAS_EXTENSIONS else b"")
@@ -113,8 +113,8 @@ def read_spz(file: BinaryIO, size: int) -> tuple[Splats, Notes]:
     unused += ["the harmonics of degree 4"] * (header.degree == 4)
     if unknown := header.flags & ~(_ANTIALIASED | _HAS_EXTENSIONS):
         unused.append(f"the flags {unknown:#04x}")
-    setting = read_setting(comment.decode("latin-1").splitlines())
-    return splats, Notes(bool(header.flags & _ANTIALIASED), setting, upright=upright, unused=tuple(unused))
+    setup = read_setting(comment.decode("latin-1").splitlines())
+    return splats, SplatMetadata(bool(header.flags & _ANTIALIASED), setup, upright=upright, unused=tuple(unused))
 
 
 def _read_extensions(content: bytes) -> tuple[np.ndarray | None, list[str]]:

@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-from nvs.kernels.cpu.access import Memory, load_row, store_row
-from nvs.kernels.cpu.compiling import Kernel, bind
-from nvs.kernels.cpu.jobs import Jobs
-from nvs.kernels.cpu.simd import LANES, any_lane, full, where
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind
+from nvs.kernels.cpu.runtime.memory import Memory, load_row, store_row
+from nvs.kernels.cpu.runtime.simd import LANES, any_lane, full, where
 from nvs.kernels.formulas import adam
 
 _JOB = 1 << 16  # values

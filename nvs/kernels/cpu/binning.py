@@ -7,10 +7,9 @@ import torch
 from numba.cpython.unsafe.numbers import leading_zeros
 from torch import Tensor
 
-from nvs.kernels.cpu import buffers
-from nvs.kernels.cpu.access import Memory, scratch_ints
-from nvs.kernels.cpu.compiling import Kernel, inline
-from nvs.kernels.cpu.jobs import Jobs
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
+from nvs.kernels.cpu.runtime.memory import Memory, scratch_ints
 from nvs.kernels.splat_layout import Projected, Tiles, check_pair_count
 
 TILE_SHIFT = 5

@@ -3,10 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from nvs.kernels.cpu import buffers
-from nvs.kernels.cpu.access import Memory
-from nvs.kernels.cpu.compiling import Kernel, inline
-from nvs.kernels.cpu.jobs import Jobs
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
+from nvs.kernels.cpu.runtime.memory import Memory
 
 _JOB = 1024  # rays
 _ZERO, _ONE = np.float32(0), np.float32(1)

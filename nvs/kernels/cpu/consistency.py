@@ -4,13 +4,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvs.kernels.cpu import buffers
-from nvs.kernels.cpu.access import Memory, broadcast, load, load_row, store, store_row
-from nvs.kernels.cpu.compiling import Kernel, bind, inline
-from nvs.kernels.cpu.jobs import Jobs
-from nvs.kernels.cpu.simd import LANES, Vec, full
-from nvs.kernels.formulas import planes as formulas
-from nvs.kernels.splat_layout import ALPHA_PLANE, MEDIAN_PLANE, NEARNESS_PLANE, NORMAL_PLANE, Lens, Smoothing
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
+from nvs.kernels.cpu.runtime.memory import Memory, broadcast, load, load_row, store, store_row
+from nvs.kernels.cpu.runtime.simd import LANES, Vec, full
+from nvs.kernels.formulas import depth_normal as formulas
+from nvs.kernels.splat_layout import (
+    ALPHA_CHANNEL,
+    INV_DEPTH_CHANNEL,
+    MEDIAN_CHANNEL,
+    NORMAL_CHANNEL,
+    Intrinsics,
+    NormalConsistency,
+)
 
 _ROWS = 16  # of a job
 _CENTRES = np.arange(LANES, dtype=np.float32) + 0.5
@@ -37,18 +43,18 @@ def _write(planes: Memory, plane: int, place: Place, values: Vec) -> None:
 @inline
 def _pixel(planes: Memory, place: Place, right: int, down: int) -> Vec:
     return (
-        _read(planes, ALPHA_PLANE, place, right, down),
-        _read(planes, NEARNESS_PLANE, place, right, down),
-        _read(planes, MEDIAN_PLANE, place, right, down),
+        _read(planes, ALPHA_CHANNEL, place, right, down),
+        _read(planes, INV_DEPTH_CHANNEL, place, right, down),
+        _read(planes, MEDIAN_CHANNEL, place, right, down),
     )
 
 
 @inline
 def _judge(planes: Memory, place: Place, lens: Vec, smoothing: Vec, asked: Memory, d_planes: Memory) -> Vec:
     normal = (
-        _read(planes, NORMAL_PLANE, place, 0, 0),
-        _read(planes, NORMAL_PLANE + 1, place, 0, 0),
-        _read(planes, NORMAL_PLANE + 2, place, 0, 0),
+        _read(planes, NORMAL_CHANNEL, place, 0, 0),
+        _read(planes, NORMAL_CHANNEL + 1, place, 0, 0),
+        _read(planes, NORMAL_CHANNEL + 2, place, 0, 0),
     )
     left, right = _pixel(planes, place, -1, 0), _pixel(planes, place, 1, 0)
     around = left, right, _pixel(planes, place, 0, -1), _pixel(planes, place, 0, 1)
@@ -56,9 +62,9 @@ def _judge(planes: Memory, place: Place, lens: Vec, smoothing: Vec, asked: Memor
     value, d_alpha, d_normal, d_nearness = _inconsistency(
         _pixel(planes, place, 0, 0), around, normal, eye, lens, smoothing[1]
     )
-    _write(d_planes, ALPHA_PLANE, place, d_alpha * smoothing[0])
+    _write(d_planes, ALPHA_CHANNEL, place, d_alpha * smoothing[0])
     for axis in range(3):
-        _write(d_planes, NORMAL_PLANE + axis, place, d_normal[axis] * smoothing[0])
+        _write(d_planes, NORMAL_CHANNEL + axis, place, d_normal[axis] * smoothing[0])
         _write(asked, axis, place, d_nearness[axis] * smoothing[0])
     return value * smoothing[0]
 
@@ -69,9 +75,9 @@ def _collect(planes: Memory, place: Place, smoothing: Vec, asked: Memory, d_plan
     d_blended = _read(asked, 0, place, 0, 0) + _read(asked, 1, place, -1, 0) - _read(asked, 1, place, 1, 0)
     d_blended += _read(asked, 2, place, 0, -1) - _read(asked, 2, place, 0, 1)
     d_alpha, d_sum, d_median = _nearness_backward(pixel, d_blended, smoothing[1])
-    _write(d_planes, ALPHA_PLANE, place, _read(d_planes, ALPHA_PLANE, place, 0, 0) + d_alpha)
-    _write(d_planes, NEARNESS_PLANE, place, d_sum)
-    _write(d_planes, MEDIAN_PLANE, place, d_median)
+    _write(d_planes, ALPHA_CHANNEL, place, _read(d_planes, ALPHA_CHANNEL, place, 0, 0) + d_alpha)
+    _write(d_planes, INV_DEPTH_CHANNEL, place, d_sum)
+    _write(d_planes, MEDIAN_CHANNEL, place, d_median)
 
 
 @Kernel
@@ -100,7 +106,7 @@ def _pass(
             store(sums, job * LANES, total)
 
 
-def consistency_loss(planes: Tensor, lens: Lens, smoothing: Smoothing) -> tuple[Tensor, Tensor]:
+def consistency_loss(planes: Tensor, lens: Intrinsics, smoothing: NormalConsistency) -> tuple[Tensor, Tensor]:
     """The sum over pixels, and its gradient, whose colour planes are left unwritten."""
     jobs = -(-lens.height // _ROWS)
     asked, d_planes = buffers.empty(3, lens.height, lens.width), buffers.empty(*planes.shape)

@@ -3,11 +3,10 @@
 import numpy as np
 from torch import Tensor
 
-from nvs.kernels.cpu import buffers
-from nvs.kernels.cpu.access import Memory, broadcast, load_row, store, store_row
-from nvs.kernels.cpu.compiling import Kernel, bind, inline
-from nvs.kernels.cpu.jobs import Jobs
-from nvs.kernels.cpu.simd import LANES, Vec, full, lane_sums
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
+from nvs.kernels.cpu.runtime.memory import Memory, broadcast, load_row, store, store_row
+from nvs.kernels.cpu.runtime.simd import LANES, Vec, full, lane_sums
 from nvs.kernels.formulas import exposure
 
 _JOB = 1 << 14  # pixels
@@ -31,16 +30,16 @@ def _forward(jobs: Jobs, planes: Memory, look: Memory, radii: Memory, background
     for job in jobs:
         for at in range(job * _JOB, min(job * _JOB + _JOB, count), LANES):
             for channel in range(3):
-                colour, behind, factor = _channel((planes, look, radii, background), channel, at)
-                store_row(result, channel * count, at, count, _expose(colour, behind, factor))
+                color, behind, factor = _channel((planes, look, radii, background), channel, at)
+                store_row(result, channel * count, at, count, _expose(color, behind, factor))
 
 
 @inline
 def _channel_backward(inputs: Memory, channel: int, at: int, d_result: Memory, d_planes: Memory) -> tuple[Vec, Vec]:
     """Write the colour's gradient. Returns the channel's part of alpha's, and the log gain's."""
     count = len(inputs[2])
-    colour, behind, factor = _channel(inputs, channel, at)
-    slopes = _expose_slopes(colour, behind, factor, load_row(d_result, channel * count, at, count))
+    color, behind, factor = _channel(inputs, channel, at)
+    slopes = _expose_slopes(color, behind, factor, load_row(d_result, channel * count, at, count))
     store_row(d_planes, channel * count, at, count, slopes[0])
     return slopes[1] * (0.0 - broadcast(inputs[3], channel)), slopes[2]
 

@@ -3,18 +3,16 @@
 import numpy as np
 from torch import Tensor
 
-from nvs.kernels.cpu.access import Memory, accumulate, broadcast, gather, load
-from nvs.kernels.cpu.compiling import Kernel, bind, inline
-from nvs.kernels.cpu.integers import truncated
-from nvs.kernels.cpu.jobs import Jobs
-from nvs.kernels.cpu.simd import LANES, Vec, any_lane, floor, full
-from nvs.kernels.formulas import fusion
-from nvs.kernels.volume_layout import SIDE, VOXELS
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
+from nvs.kernels.cpu.runtime.memory import Memory, accumulate, broadcast, gather, load
+from nvs.kernels.cpu.runtime.simd import LANES, Vec, any_lane, floor, full, truncated
+from nvs.kernels.formulas import tsdf
+from nvs.kernels.formulas.tsdf import BLOCK_SIDE, BLOCK_VOXELS
 
 _JOB = 32  # blocks
-_WITHIN = np.indices((SIDE,) * 3, np.float32).ravel()
+_WITHIN = np.indices((BLOCK_SIDE,) * 3, np.float32).ravel()
 
-_pixel_square, _verdict = bind(fusion.pixel_square), bind(fusion.verdict)
+_pixel_square, _verdict = bind(tsdf.pixel_square), bind(tsdf.verdict)
 
 
 @inline
@@ -38,10 +36,10 @@ def _fuse(
     columns, rows = full(width), full(len(depth) // width)
     for job in jobs:
         for block in chosen[job * _JOB : job * _JOB + _JOB]:
-            for voxel in range(0, VOXELS, LANES):
+            for voxel in range(0, BLOCK_VOXELS, LANES):
                 x = load(_WITHIN, voxel) + broadcast(corners, 3 * block)
-                y = load(_WITHIN, VOXELS + voxel) + broadcast(corners, 3 * block + 1)
-                z = load(_WITHIN, 2 * VOXELS + voxel) + broadcast(corners, 3 * block + 2)
+                y = load(_WITHIN, BLOCK_VOXELS + voxel) + broadcast(corners, 3 * block + 1)
+                z = load(_WITHIN, 2 * BLOCK_VOXELS + voxel) + broadcast(corners, 3 * block + 2)
                 projected = _row(projection, 0, x, y, z), _row(projection, 4, x, y, z), _row(projection, 8, x, y, z)
                 (column, row), fractions = _pixel_square(projected, columns, rows)
                 at = truncated(row) * width + truncated(column)
@@ -55,8 +53,8 @@ def _fuse(
                 if any_lane(weight > 0.0):
                     nearest = at + truncated(floor(fractions[1] + 0.5) * columns + floor(fractions[0] + 0.5))
                     weight *= gather(trust, nearest)
-                    accumulate(totals, 2 * VOXELS * block + voxel, weight * distance)
-                    accumulate(totals, 2 * VOXELS * block + VOXELS + voxel, weight)
+                    accumulate(totals, 2 * BLOCK_VOXELS * block + voxel, weight * distance)
+                    accumulate(totals, 2 * BLOCK_VOXELS * block + BLOCK_VOXELS + voxel, weight)
 
 
 def fuse_depth(

@@ -7,8 +7,9 @@ its top face, with the features of the corners (x, y) = (0, 0), (1, 0), (0, 1), 
 import numpy as np
 from torch import Tensor
 
-from nvs.kernels.cpu import buffers
-from nvs.kernels.cpu.access import (
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
+from nvs.kernels.cpu.runtime.memory import (
     Memory,
     accumulate,
     accumulate_halves,
@@ -22,10 +23,7 @@ from nvs.kernels.cpu.access import (
     store,
     store_quads,
 )
-from nvs.kernels.cpu.compiling import Kernel, bind, inline
-from nvs.kernels.cpu.integers import truncated
-from nvs.kernels.cpu.jobs import Jobs
-from nvs.kernels.cpu.simd import LANES, Vec, absolute, any_lane, full, lane_sums, quad_sums
+from nvs.kernels.cpu.runtime.simd import LANES, Vec, absolute, any_lane, full, lane_sums, quad_sums, truncated
 from nvs.kernels.field_layout import ADDRESSING, FEATURES, FIRST_ENTRY, LEVEL, RESOLUTION
 from nvs.kernels.formulas import hash_grid
 

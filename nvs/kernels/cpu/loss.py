@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvs.kernels.cpu import buffers
-from nvs.kernels.cpu.access import Memory, broadcast, load, load_row, scratch, store, store_row
-from nvs.kernels.cpu.compiling import Kernel, bind, inline
-from nvs.kernels.cpu.jobs import Jobs
-from nvs.kernels.cpu.simd import LANES, Vec, absolute, any_lane, full, lane_sums, where
-from nvs.kernels.formulas import similarity
-from nvs.kernels.formulas.similarity import WINDOW
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
+from nvs.kernels.cpu.runtime.memory import Memory, broadcast, load, load_row, scratch, store, store_row
+from nvs.kernels.cpu.runtime.simd import LANES, Vec, absolute, any_lane, full, lane_sums, where
+from nvs.kernels.formulas import ssim as similarity
+from nvs.kernels.formulas.ssim import WINDOW
 
 _RADIUS = WINDOW // 2
 _STRIP = 96  # columns of gradient
@@ -36,9 +35,9 @@ _loss_slope = bind(similarity.loss_slope)
 @inline
 def _pixels(pictures: Memory, channel: int, y: int, x: int) -> tuple[Vec, Vec, Vec]:
     """The rendering, the photo over the background, and the mask. All are zero outside the picture or the mask."""
-    colour, photo, mask, background, width, height = pictures
+    color, photo, mask, background, width, height = pictures
     present = width if 0 <= y < height else 0
-    rendered = load_row(colour, (channel * height + y) * width, x, present)
+    rendered = load_row(color, (channel * height + y) * width, x, present)
     wanted = load_row(photo, (channel * height + y) * width, x, present) * (1 / 255)
     if len(photo) > 3 * width * height:
         alpha = load_row(photo, (3 * height + y) * width, x, present) * (1 / 255)
@@ -146,7 +145,7 @@ def _strip(pictures: Memory, channel: int, left: int, top: int, bottom: int, wei
 @Kernel
 def _loss(
     jobs: Jobs,
-    colour: Memory,
+    color: Memory,
     photo: Memory,
     mask: Memory,
     background: Memory,
@@ -157,7 +156,7 @@ def _loss(
     d_colour: Memory,
     sums: Memory,
 ) -> None:
-    pictures = colour, photo, mask, background, width, height
+    pictures = color, photo, mask, background, width, height
     weights = full(ssim_weight), full(1 / (3 * width * height))
     strips = (width + _STRIP - 1) // _STRIP
     for job in jobs:

@@ -4,10 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvs.kernels.cpu import buffers
-from nvs.kernels.cpu.access import Memory
-from nvs.kernels.cpu.compiling import Kernel
-from nvs.kernels.cpu.jobs import Jobs
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel
+from nvs.kernels.cpu.runtime.memory import Memory
 
 _JOB = 256  # rays
 

@@ -4,12 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvs.kernels.cpu import buffers
-from nvs.kernels.cpu.access import Memory, load, scratch, store
-from nvs.kernels.cpu.compiling import Kernel, inline
-from nvs.kernels.cpu.jobs import Jobs
-from nvs.kernels.cpu.products import HAS_PAIRS, multiply, pair_lanes, pair_neighbours
-from nvs.kernels.cpu.simd import LANES, maximum, where
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
+from nvs.kernels.cpu.runtime.matmul import HAS_PAIRS, multiply, pair_lanes, pair_neighbours
+from nvs.kernels.cpu.runtime.memory import Memory, load, scratch, store
+from nvs.kernels.cpu.runtime.simd import LANES, maximum, where
 from nvs.kernels.field_layout import MAX_LAYERS, MAX_WIDTH, weight_matrices
 
 _CHUNK = 64  # rows

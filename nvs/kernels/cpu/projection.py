@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvs.geometry import harmonics as harmonic_formulas
-from nvs.kernels.cpu import buffers
-from nvs.kernels.cpu.access import (
+from nvs.geometry import sh as harmonic_formulas
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
+from nvs.kernels.cpu.runtime.memory import (
     Memory,
     accumulate,
     broadcast,
@@ -17,16 +18,13 @@ from nvs.kernels.cpu.access import (
     store_three,
     transpose,
 )
-from nvs.kernels.cpu.compiling import Kernel, bind, inline
-from nvs.kernels.cpu.jobs import Jobs
-from nvs.kernels.cpu.simd import Vec, absolute, any_lane, full, maximum, where
+from nvs.kernels.cpu.runtime.simd import Vec, absolute, any_lane, full, maximum, where
 from nvs.kernels.formulas import adam, projection, vectors
 from nvs.kernels.splat_layout import (
     BLOCK,
-    CLOSENESS,
-    COLOUR,
+    COLOR,
     ELLIPSE,
-    HARMONICS,
+    INV_DISTANCE,
     LOG_SCALE,
     NORMAL,
     OPACITY_LOGIT,
@@ -34,9 +32,10 @@ from nvs.kernels.splat_layout import (
     QUATERNION,
     RECORD,
     ROWS,
+    SH,
     AdamUpdate,
-    Lens,
-    Rates,
+    Intrinsics,
+    LearningRates,
 )
 
 _project = bind(projection.project)
@@ -44,8 +43,8 @@ _project_backward = bind(projection.project_backward)
 _pixel_box = bind(projection.pixel_box)
 _view_direction = bind(projection.view_direction)
 _is_finite = bind(projection.is_finite)
-_harmonics = bind(harmonic_formulas.harmonics)
-_harmonics_slopes = bind(harmonic_formulas.harmonics_slopes)
+_harmonics = bind(harmonic_formulas.sh_basis)
+_harmonics_slopes = bind(harmonic_formulas.sh_basis_gradients)
 _adam_step = bind(adam.adam_step)
 _dot, _plus, _scaled = bind(vectors.dot), bind(vectors.plus), bind(vectors.scaled)
 
@@ -85,10 +84,10 @@ def _load_splats(table: Memory, at: int) -> Vec:
 
 @inline
 def _colour(table: Memory, at: int, basis: Vec, terms: int) -> Vec:
-    colour = full(0.5), full(0.5), full(0.5)
+    color = full(0.5), full(0.5), full(0.5)
     for term in range(terms):
-        colour = _plus(colour, _scaled(load_three(table, at + (HARMONICS + 3 * term) * BLOCK), basis[term]))
-    return colour
+        color = _plus(color, _scaled(load_three(table, at + (SH + 3 * term) * BLOCK), basis[term]))
+    return color
 
 
 @Kernel
@@ -117,8 +116,8 @@ def _forward(
                 seen = seen & _is_finite(red + green + blue + closeness + normal[2])
                 store_three(fields, ELLIPSE * BLOCK, ellipse[:3])
                 store_three(fields, (ELLIPSE + 3) * BLOCK, ellipse[3:])
-                store_three(fields, COLOUR * BLOCK, (maximum(red, 0), maximum(green, 0), maximum(blue, 0)))
-                store(fields, CLOSENESS * BLOCK, closeness)
+                store_three(fields, COLOR * BLOCK, (maximum(red, 0), maximum(green, 0), maximum(blue, 0)))
+                store(fields, INV_DISTANCE * BLOCK, closeness)
                 store_three(fields, NORMAL * BLOCK, normal)
                 transpose(fields, 0, records, block * _RECORDS_FLOATS)
                 store(depths, block * BLOCK, depth)
@@ -130,15 +129,15 @@ def _forward(
 def _colour_backward(table: Memory, at: int, direction: Vec, terms: int, d_clamped: Vec, d_block: Memory) -> Vec:
     """Put the gradient by the harmonics into `d_block`, and return the gradient by the direction."""
     basis, slopes = _harmonics(direction), _harmonics_slopes(direction)
-    colour = _colour(table, at, basis, terms)
+    color = _colour(table, at, basis, terms)
     d_colour = (
-        where(colour[0] > 0, d_clamped[0], 0),
-        where(colour[1] > 0, d_clamped[1], 0),
-        where(colour[2] > 0, d_clamped[2], 0),
+        where(color[0] > 0, d_clamped[0], 0),
+        where(color[1] > 0, d_clamped[1], 0),
+        where(color[2] > 0, d_clamped[2], 0),
     )
     d_direction = full(0), full(0), full(0)
     for term in range(terms):
-        row = (HARMONICS + 3 * term) * BLOCK
+        row = (SH + 3 * term) * BLOCK
         store_three(d_block, row, _scaled(d_colour, basis[term]))
         d_direction = _plus(d_direction, _scaled(slopes[term], _dot(d_colour, load_three(table, at + row))))
     return d_direction
@@ -195,18 +194,18 @@ def _backward(
             splats = _load_splats(table, at)
             direction, nearness = _view_direction(splats[0], pose)
             distance = 1.0 / nearness
-            d_direction = _colour_backward(table, at, direction, terms, load_three(d_fields, COLOUR * BLOCK), d_block)
+            d_direction = _colour_backward(table, at, direction, terms, load_three(d_fields, COLOR * BLOCK), d_block)
             d_ellipse = load_three(d_fields, ELLIPSE * BLOCK) + load_three(d_fields, (ELLIPSE + 3) * BLOCK)
-            d_projected = d_ellipse, load(d_fields, CLOSENESS * BLOCK), load_three(d_fields, NORMAL * BLOCK)
+            d_projected = d_ellipse, load(d_fields, INV_DISTANCE * BLOCK), load_three(d_fields, NORMAL * BLOCK)
             d_splats, d_pose = _project_backward(splats, pose, lens, d_projected, d_direction)
             _store_splats(d_block, d_splats)
-            used = used & _is_finite(_magnitude(d_block, HARMONICS + 3))
+            used = used & _is_finite(_magnitude(d_block, SH + 3))
 
             if len(d_poses):
                 for column in range(4):
                     for row in range(3):
                         accumulate(d_poses, (job * 12 + row * 4 + column) * BLOCK, where(used, d_pose[column][row], 0))
-            for row in range(HARMONICS + 3 * terms):
+            for row in range(SH + 3 * terms):
                 place, gradient = at + row * BLOCK, load(d_block, row * BLOCK)
                 if len(rates):
                     value, first, second = load(table, place), load(first_moments, place), load(second_moments, place)
@@ -219,7 +218,7 @@ def _backward(
                     store(d_table, place, where(used, gradient, 0))
 
 
-def project(table: Tensor, pose: Tensor, lens: Lens, terms: int) -> tuple[Tensor, Tensor, Tensor]:
+def project(table: Tensor, pose: Tensor, lens: Intrinsics, terms: int) -> tuple[Tensor, Tensor, Tensor]:
     count = len(table) * BLOCK
     records, boxes, depths = (
         buffers.empty(count, RECORD),
@@ -233,7 +232,7 @@ def project(table: Tensor, pose: Tensor, lens: Lens, terms: int) -> tuple[Tensor
 def project_backward(
     table: Tensor,
     pose: Tensor,
-    lens: Lens,
+    lens: Intrinsics,
     terms: int,
     right_sides: Tensor,
     d_records: Tensor,
@@ -254,6 +253,6 @@ def project_backward(
     return d_table, torch.from_numpy(d_poses.numpy().sum(axis=(0, 3))) if wants_pose else None
 
 
-def _rates_by_row(rates: Rates) -> np.ndarray:
-    bounds = (POSITION, LOG_SCALE, QUATERNION, OPACITY_LOGIT, HARMONICS, HARMONICS + 3, ROWS)
+def _rates_by_row(rates: LearningRates) -> np.ndarray:
+    bounds = (POSITION, LOG_SCALE, QUATERNION, OPACITY_LOGIT, SH, SH + 3, ROWS)
     return np.repeat(np.array(rates, np.float32), np.diff(bounds))

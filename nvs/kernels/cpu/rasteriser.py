@@ -5,8 +5,9 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from nvs.kernels.cpu import buffers
-from nvs.kernels.cpu.access import (
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
+from nvs.kernels.cpu.runtime.memory import (
     Memory,
     accumulate,
     broadcast,
@@ -16,9 +17,7 @@ from nvs.kernels.cpu.access import (
     scratch,
     store,
 )
-from nvs.kernels.cpu.compiling import Kernel, inline
-from nvs.kernels.cpu.jobs import Jobs
-from nvs.kernels.cpu.simd import LANES, any_lane, exp2, where
+from nvs.kernels.cpu.runtime.simd import LANES, any_lane, exp2, where
 from nvs.kernels.cpu.tile import (
     LANE_X,
     LANE_Y,
@@ -34,28 +33,28 @@ from nvs.kernels.cpu.tile import (
     write_plane,
 )
 from nvs.kernels.splat_layout import (
-    ALPHA_PLANE,
-    CLOSENESS,
-    COLOUR,
-    COLOUR_PLANES,
+    ALL_CHANNELS,
+    ALPHA_CHANNEL,
+    COLOR,
     ELLIPSE,
-    GEOMETRY_PLANES,
+    INV_DEPTH_CHANNEL,
+    INV_DISTANCE,
     LOG_MIN_ALPHA,
-    MEDIAN_PLANE,
+    MEDIAN_CHANNEL,
     MIN_TRANSMITTANCE,
-    NEARNESS_PLANE,
     NORMAL,
-    NORMAL_PLANE,
+    NORMAL_CHANNEL,
     RECORD,
+    RGBA_CHANNELS,
     Projected,
     Tiles,
 )
 
 # The state has one layer for each plane. Until the tile is finished, alpha's layer holds the transmittance.
 # Two more have the x and y of `towards`.
-_LIGHT = ALPHA_PLANE * LAYER
-_EYE_LAYER = GEOMETRY_PLANES
-_STATE_FLOATS = (GEOMETRY_PLANES + 2) * LAYER
+_LIGHT = ALPHA_CHANNEL * LAYER
+_EYE_LAYER = ALL_CHANNELS
+_STATE_FLOATS = (ALL_CHANNELS + 2) * LAYER
 
 
 @inline
@@ -65,7 +64,7 @@ def _blend(
     """Blend one splat into the patches `todo`. Returns those that it coloured, and those still lit."""
     a, b, c = broadcast_three(records, at + ELLIPSE + 2)
     log_opacity = broadcast(records, at + ELLIPSE + 5)
-    colour = broadcast_three(records, at + COLOUR)
+    color = broadcast_three(records, at + COLOR)
     dx = load(LANE_X, 0) + (left - broadcast(records, at + ELLIPSE))
     dy = load(LANE_Y, 0) + (top - broadcast(records, at + ELLIPSE + 1))
     corner_u, corner_v = a * dx + b * dy, c * dy
@@ -83,15 +82,15 @@ def _blend(
         light_after = light - weight
         store(state, _LIGHT + here, light_after)
         for channel in range(3):
-            accumulate(state, channel * LAYER + here, weight * colour[channel])
+            accumulate(state, channel * LAYER + here, weight * color[channel])
         if geometry:
             normal, eye = broadcast_three(records, at + NORMAL), _EYE_LAYER * LAYER + here
             facing = normal[0] * load(state, eye) + normal[1] * load(state, eye + LAYER) + normal[2]
-            nearness = facing * broadcast(records, at + CLOSENESS)
-            accumulate(state, NEARNESS_PLANE * LAYER + here, weight * nearness)
-            accumulate(state, MEDIAN_PLANE * LAYER + here, where((light > 0.5) & (light_after <= 0.5), nearness, 0.0))
+            nearness = facing * broadcast(records, at + INV_DISTANCE)
+            accumulate(state, INV_DEPTH_CHANNEL * LAYER + here, weight * nearness)
+            accumulate(state, MEDIAN_CHANNEL * LAYER + here, where((light > 0.5) & (light_after <= 0.5), nearness, 0.0))
             for axis in range(3):
-                accumulate(state, (NORMAL_PLANE + axis) * LAYER + here, weight * normal[axis])
+                accumulate(state, (NORMAL_CHANNEL + axis) * LAYER + here, weight * normal[axis])
         coloured |= bit & -int(any_lane(counts))
         lit ^= bit & int(any_lane(light_after > MIN_TRANSMITTANCE)) - 1
     return coloured, lit
@@ -127,8 +126,8 @@ def _forward(
         left, top = region[:2]
         for layer in range(plane_count):
             fill(state, layer, 0.0)
-        lit = light_up(state, ALPHA_PLANE, region)
-        if plane_count == GEOMETRY_PLANES:
+        lit = light_up(state, ALPHA_CHANNEL, region)
+        if plane_count == ALL_CHANNELS:
             aim(state, _EYE_LAYER, region, lens)
         first, end = np.int64(starts[tile]), np.int64(starts[tile + 1])
         while lit and first < end:
@@ -140,7 +139,7 @@ def _forward(
                 todo = patches[np.uint64(pair)] & lit
                 if todo:
                     at = splats[np.uint64(pair)] * RECORD
-                    if plane_count == COLOUR_PLANES:  # two calls, so that each is compiled without the test
+                    if plane_count == RGBA_CHANNELS:  # two calls, so that each is compiled without the test
                         todo, lit = _blend(state, records, at, left, top, todo, lit, False)
                     else:
                         todo, lit = _blend(state, records, at, left, top, todo, lit, True)

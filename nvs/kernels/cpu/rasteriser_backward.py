@@ -11,8 +11,10 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from nvs.kernels.cpu import buffers
-from nvs.kernels.cpu.access import (
+from nvs.kernels.cpu.binning import SlottedTiles
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
+from nvs.kernels.cpu.runtime.memory import (
     Memory,
     accumulate,
     broadcast,
@@ -22,10 +24,7 @@ from nvs.kernels.cpu.access import (
     scratch,
     store,
 )
-from nvs.kernels.cpu.binning import SlottedTiles
-from nvs.kernels.cpu.compiling import Kernel, bind, inline
-from nvs.kernels.cpu.jobs import Jobs
-from nvs.kernels.cpu.simd import LANES, Vec, absolute, exp2, full, lane_sums, where
+from nvs.kernels.cpu.runtime.simd import LANES, Vec, absolute, exp2, full, lane_sums, where
 from nvs.kernels.cpu.tile import (
     LANE_X,
     LANE_Y,
@@ -41,31 +40,31 @@ from nvs.kernels.cpu.tile import (
 )
 from nvs.kernels.formulas import vectors
 from nvs.kernels.splat_layout import (
-    ALPHA_PLANE,
-    CLOSENESS,
-    COLOUR,
-    COLOUR_PLANES,
-    COVERAGE,
+    ABS_GRAD,
+    ALL_CHANNELS,
+    ALPHA_CHANNEL,
+    COLOR,
+    DENSIFY_STATS,
     ELLIPSE,
-    GEOMETRY_PLANES,
+    INV_DEPTH_CHANNEL,
+    INV_DISTANCE,
     LOG_MIN_ALPHA,
-    MEDIAN_PLANE,
+    MEDIAN_CHANNEL,
     MIN_TRANSMITTANCE,
-    NEARNESS_PLANE,
     NORMAL,
-    NORMAL_PLANE,
+    NORMAL_CHANNEL,
     RECORD,
-    SIGHTINGS,
-    STRAIN,
-    USAGE,
+    RGBA_CHANNELS,
+    VIEW_COUNT,
+    WEIGHT_SUM,
     Projected,
 )
 
 # The state has the gradient of each plane in the layer of that number, and then these.
-_LIGHT_LAYER = GEOMETRY_PLANES
-_BEHIND_LAYER = GEOMETRY_PLANES + 1
-_EYE_LAYER = GEOMETRY_PLANES + 2  # and the next: the x and y of `towards`
-_STATE_FLOATS = (GEOMETRY_PLANES + 4) * LAYER
+_LIGHT_LAYER = ALL_CHANNELS
+_BEHIND_LAYER = ALL_CHANNELS + 1
+_EYE_LAYER = ALL_CHANNELS + 2  # and the next: the x and y of `towards`
+_STATE_FLOATS = (ALL_CHANNELS + 4) * LAYER
 
 # A pair's usage travels in the unused lanes of its gradient.
 _STRAIN_LANE = NORMAL + 3
@@ -84,10 +83,10 @@ def _begin(state: Memory, region: tuple[int, int, int, int], planes: Memory, d_p
     fill(state, _BEHIND_LAYER, 0.0)
     for plane in range(count):
         read_plane(d_planes, plane, region, state, plane)
-        if plane != MEDIAN_PLANE:
+        if plane != MEDIAN_CHANNEL:
             read_plane(planes, plane, region, state, _LIGHT_LAYER)
             # Alpha is 1 - transmittance, so it acts as a background of -1, where the other planes include theirs.
-            shift = 1.0 if plane == ALPHA_PLANE else 0.0
+            shift = 1.0 if plane == ALPHA_CHANNEL else 0.0
             for here in range(0, PATCHES * LANES, LANES):
                 value = load(state, _LIGHT_LAYER * LAYER + here) - shift
                 accumulate(state, _BEHIND_LAYER * LAYER + here, value * load(state, plane * LAYER + here))
@@ -107,7 +106,7 @@ def _pair_gradient(
     """The gradient by one splat's record from the patches `todo`, with its usage."""
     a, b, c = broadcast_three(records, at + ELLIPSE + 2)
     log_opacity = broadcast(records, at + ELLIPSE + 5)
-    colour = broadcast_three(records, at + COLOUR)
+    color = broadcast_three(records, at + COLOR)
     corner_dx = load(LANE_X, 0) + (region[0] - broadcast(records, at + ELLIPSE))
     corner_dy = load(LANE_Y, 0) + (region[1] - broadcast(records, at + ELLIPSE + 1))
     corner_u, corner_v = a * corner_dx + b * corner_dy, c * corner_dy
@@ -129,16 +128,16 @@ def _pair_gradient(
         store(state, _LIGHT_LAYER * LAYER + here, light_after)
 
         d_pixel = _three_layers(state, 0, here)
-        worth = _dot(d_pixel, colour)
+        worth = _dot(d_pixel, color)
         d_colour = _plus(d_colour, _scaled(d_pixel, weight))
         if geometry:
-            normal, closeness = broadcast_three(records, at + NORMAL), broadcast(records, at + CLOSENESS)
+            normal, closeness = broadcast_three(records, at + NORMAL), broadcast(records, at + INV_DISTANCE)
             eye = load(state, _EYE_LAYER * LAYER + here), load(state, (_EYE_LAYER + 1) * LAYER + here), full(1)
             facing = _dot(normal, eye)
-            d_pixel_nearness = load(state, NEARNESS_PLANE * LAYER + here)
-            d_pixel_normal = _three_layers(state, NORMAL_PLANE, here)
+            d_pixel_nearness = load(state, INV_DEPTH_CHANNEL * LAYER + here)
+            d_pixel_normal = _three_layers(state, NORMAL_CHANNEL, here)
             worth += d_pixel_nearness * closeness * facing + _dot(d_pixel_normal, normal)
-            d_median = where((light > 0.5) & (light_after <= 0.5), load(state, MEDIAN_PLANE * LAYER + here), 0.0)
+            d_median = where((light > 0.5) & (light_after <= 0.5), load(state, MEDIAN_CHANNEL * LAYER + here), 0.0)
             d_nearness = d_pixel_nearness * weight + d_median
             d_closeness += d_nearness * facing
             d_normal = _plus(_plus(d_normal, _scaled(d_pixel_normal, weight)), _scaled(eye, d_nearness * closeness))
@@ -194,7 +193,7 @@ def _backward(
             continue
         region = place(tile, width, height)
         _begin(state, region, planes, d_planes, plane_count)
-        if plane_count == GEOMETRY_PLANES:
+        if plane_count == ALL_CHANNELS:
             aim(state, _EYE_LAYER, region, lens)
         for pair in range(first, end):
             coming = np.uint64(min(pair + _AHEAD, end - 1))  # type: ignore[arg-type]
@@ -203,7 +202,7 @@ def _backward(
             todo = patches[np.uint64(pair)]
             if todo:
                 at, slot = splats[np.uint64(pair)] * RECORD, np.uint32(slots[np.uint64(pair)])
-                if plane_count == COLOUR_PLANES:  # two calls, so that each is compiled without the test
+                if plane_count == RGBA_CHANNELS:  # two calls, so that each is compiled without the test
                     store(d_slots, slot * RECORD, _pair_gradient(state, records, at, region, todo, False))
                 else:
                     store(d_slots, slot * RECORD, _pair_gradient(state, records, at, region, todo, True))
@@ -211,7 +210,9 @@ def _backward(
 
 
 @Kernel
-def _gather(jobs: Jobs, first_slots: Memory, d_slots: Memory, filled: Memory, d_records: Memory, usage: Memory) -> None:
+def _gather(
+    jobs: Jobs, first_slots: Memory, d_slots: Memory, filled: Memory, d_records: Memory, densify_stats: Memory
+) -> None:
     count = len(first_slots) - 1
     lanes = scratch(RECORD)
     for job in jobs:
@@ -223,11 +224,11 @@ def _gather(jobs: Jobs, first_slots: Memory, d_slots: Memory, filled: Memory, d_
             for slot in range(start, end):
                 total += where(full(filled[np.uint64(slot)]) > 0, load(d_slots, slot * RECORD), 0.0)
             store(d_records, splat * RECORD, total * load(_IS_GRADIENT, 0))
-            if len(usage):
+            if len(densify_stats):
                 store(lanes, 0, total)
-                usage[np.uint64(splat * USAGE + STRAIN)] += lanes[_STRAIN_LANE]
-                usage[np.uint64(splat * USAGE + COVERAGE)] += lanes[_COVERAGE_LANE]
-                usage[np.uint64(splat * USAGE + SIGHTINGS)] += lanes[_COVERAGE_LANE] > 0
+                densify_stats[np.uint64(splat * DENSIFY_STATS + ABS_GRAD)] += lanes[_STRAIN_LANE]
+                densify_stats[np.uint64(splat * DENSIFY_STATS + WEIGHT_SUM)] += lanes[_COVERAGE_LANE]
+                densify_stats[np.uint64(splat * DENSIFY_STATS + VIEW_COUNT)] += lanes[_COVERAGE_LANE] > 0
 
 
 def rasterise_backward(
@@ -236,7 +237,7 @@ def rasterise_backward(
     trace: tuple[Tensor, ...],
     planes: Tensor,
     d_planes: Tensor,
-    usage: Tensor | None,
+    densify_stats: Tensor | None,
 ) -> Tensor:
     patches, ends = trace
     count, pairs = len(projected.records), len(tiles.splats)
@@ -245,6 +246,6 @@ def rasterise_backward(
     picture = projected.width, projected.height, np.array(projected.lens, np.float32)
     _backward(projected.records, *pairing, *picture, planes, d_planes, d_slots, filled, jobs=len(ends))
     d_records = buffers.empty(count, RECORD)
-    usage = torch.empty(0, device="cpu") if usage is None else usage
-    _gather(tiles.first_slots, d_slots, filled, d_records, usage, jobs=-(-count // _JOB))
+    densify_stats = torch.empty(0, device="cpu") if densify_stats is None else densify_stats
+    _gather(tiles.first_slots, d_slots, filled, d_records, densify_stats, jobs=-(-count // _JOB))
     return d_records

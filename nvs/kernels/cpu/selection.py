@@ -4,9 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvs.kernels.cpu.access import Memory
-from nvs.kernels.cpu.compiling import Kernel
-from nvs.kernels.cpu.jobs import Jobs
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel
+from nvs.kernels.cpu.runtime.memory import Memory
 from nvs.kernels.splat_layout import BLOCK, ROWS
 
 _JOB = 1024  # splats

@@ -6,7 +6,9 @@ state of a tile is scratch memory [layers, PATCHES, LANES], small enough for the
 
 import numpy as np
 
-from nvs.kernels.cpu.access import (
+from nvs.kernels.cpu.binning import TILE
+from nvs.kernels.cpu.runtime.jit import bind, inline
+from nvs.kernels.cpu.runtime.memory import (
     Memory,
     broadcast,
     load,
@@ -19,11 +21,9 @@ from nvs.kernels.cpu.access import (
     store_row,
     transpose,
 )
-from nvs.kernels.cpu.binning import TILE
-from nvs.kernels.cpu.compiling import bind, inline
-from nvs.kernels.cpu.simd import LANES, any_lane, exp2, floor, where
-from nvs.kernels.formulas import ellipse as ellipse_formulas
-from nvs.kernels.formulas import planes as plane_formulas
+from nvs.kernels.cpu.runtime.simd import LANES, any_lane, exp2, floor, where
+from nvs.kernels.formulas import depth_normal as plane_formulas
+from nvs.kernels.formulas import rasterize as ellipse_formulas
 from nvs.kernels.formulas import vectors
 from nvs.kernels.splat_layout import ELLIPSE, RECORD
 

@@ -10,10 +10,10 @@ def gain(log_gain: Lanes, first: Lanes, second: Lanes, squared_radius: Lanes) ->
     return exp2((log_gain + (first + second * squared_radius) * squared_radius) * _LOG2_E)
 
 
-def exposed(colour: Lanes, behind: Lanes, factor: Lanes) -> Lanes:
-    return minimum(behind + (colour - behind) * factor, 1.0)
+def exposed(color: Lanes, behind: Lanes, factor: Lanes) -> Lanes:
+    return minimum(behind + (color - behind) * factor, 1.0)
 
 
-def expose_slopes(colour: Lanes, behind: Lanes, factor: Lanes, slope: Lanes) -> Lanes:
+def expose_slopes(color: Lanes, behind: Lanes, factor: Lanes, slope: Lanes) -> Lanes:
     """By the colour, by `behind` and by the factor's logarithm, as if nothing were cut off at white."""
-    return slope * factor, slope * (1.0 - factor), slope * factor * (colour - behind)
+    return slope * factor, slope * (1.0 - factor), slope * factor * (color - behind)

@@ -9,8 +9,8 @@
 Unlike the usual conic, this triangular form loses no precision on long thin splats, and costs less for each pixel.
 """
 
+from nvs.kernels.formulas.depth_normal import meeting_plane, meeting_plane_backward
 from nvs.kernels.formulas.operations import Lanes, absolute, exp2, floor, log2, maximum, sqrt, where
-from nvs.kernels.formulas.planes import meeting_plane, meeting_plane_backward
 from nvs.kernels.formulas.vectors import (
     Vector,
     along_axes,

@@ -4,8 +4,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.adam import sparse_step
-from nvs.kernels.gpu.access import own_items
-from nvs.kernels.gpu.compiling import Unaligned, kernel, pieces
+from nvs.kernels.gpu.runtime.jit import Unaligned, kernel, pieces
+from nvs.kernels.gpu.runtime.memory import own_items
 
 _VALUES = 1024  # of one program
 

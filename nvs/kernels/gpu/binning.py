@@ -7,10 +7,10 @@ splats that cover the whole picture hold nothing up.
 import torch
 import triton.language as tl
 
-from nvs.kernels.formulas.ellipse import span
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.gpu.access import load_ellipse, own_items
-from nvs.kernels.gpu.compiling import Pointer, kernel, pieces
+from nvs.kernels.formulas.rasterize import span
+from nvs.kernels.gpu.runtime.jit import Pointer, kernel, pieces
+from nvs.kernels.gpu.runtime.memory import load_ellipse, own_items
 from nvs.kernels.splat_layout import RECORD, Projected, Tiles, check_pair_count
 
 TILE = 16

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel
+from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, kernel
 
 _STRETCH = 32  # samples
 _WARPS = 1

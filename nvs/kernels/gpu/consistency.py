@@ -3,11 +3,18 @@
 import triton.language as tl
 from torch import Tensor
 
+from nvs.kernels.formulas.depth_normal import inconsistency, nearness_backward, towards
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.formulas.planes import inconsistency, nearness_backward, towards
-from nvs.kernels.gpu.access import own_items
-from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel, pieces
-from nvs.kernels.splat_layout import ALPHA_PLANE, MEDIAN_PLANE, NEARNESS_PLANE, NORMAL_PLANE, Lens, Smoothing
+from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, kernel, pieces
+from nvs.kernels.gpu.runtime.memory import own_items
+from nvs.kernels.splat_layout import (
+    ALPHA_CHANNEL,
+    INV_DEPTH_CHANNEL,
+    MEDIAN_CHANNEL,
+    NORMAL_CHANNEL,
+    Intrinsics,
+    NormalConsistency,
+)
 
 _PIXELS = 256  # of one program
 
@@ -36,9 +43,9 @@ def _write(planes: Pointer, plane: tl.constexpr, place: Lanes, values: Lanes) ->
 
 def _pixel(planes: Pointer, place: Lanes, right: tl.constexpr, down: tl.constexpr) -> Lanes:
     return (
-        _read(planes, ALPHA_PLANE, place, right, down),
-        _read(planes, NEARNESS_PLANE, place, right, down),
-        _read(planes, MEDIAN_PLANE, place, right, down),
+        _read(planes, ALPHA_CHANNEL, place, right, down),
+        _read(planes, INV_DEPTH_CHANNEL, place, right, down),
+        _read(planes, MEDIAN_CHANNEL, place, right, down),
     )
 
 
@@ -59,9 +66,9 @@ def _judge_pixels(
 ) -> None:
     place, lens = _own_place(width, height), (fx, fy, cx, cy)
     normal = (
-        _read(planes, NORMAL_PLANE, place, 0, 0),
-        _read(planes, NORMAL_PLANE + 1, place, 0, 0),
-        _read(planes, NORMAL_PLANE + 2, place, 0, 0),
+        _read(planes, NORMAL_CHANNEL, place, 0, 0),
+        _read(planes, NORMAL_CHANNEL + 1, place, 0, 0),
+        _read(planes, NORMAL_CHANNEL + 2, place, 0, 0),
     )
     left, right = _pixel(planes, place, -1, 0), _pixel(planes, place, 1, 0)
     around = left, right, _pixel(planes, place, 0, -1), _pixel(planes, place, 0, 1)
@@ -69,9 +76,9 @@ def _judge_pixels(
     value, d_alpha, d_normal, d_nearness = inconsistency(
         _pixel(planes, place, 0, 0), around, normal, eye, lens, median_share
     )
-    _write(d_planes, ALPHA_PLANE, place, d_alpha * weight)
+    _write(d_planes, ALPHA_CHANNEL, place, d_alpha * weight)
     for axis in tl.static_range(3):
-        _write(d_planes, NORMAL_PLANE + axis, place, d_normal[axis] * weight)
+        _write(d_planes, NORMAL_CHANNEL + axis, place, d_normal[axis] * weight)
         _write(asked, axis, place, d_nearness[axis] * weight)
     tl.store(sums + tl.program_id(0), tl.sum(value) * weight)
 
@@ -85,12 +92,12 @@ def _collect_pixels(
     d_blended = _read(asked, 0, place, 0, 0) + _read(asked, 1, place, -1, 0) - _read(asked, 1, place, 1, 0)
     d_blended += _read(asked, 2, place, 0, -1) - _read(asked, 2, place, 0, 1)
     d_alpha, d_sum, d_median = nearness_backward(pixel, d_blended, median_share)
-    _write(d_planes, ALPHA_PLANE, place, _read(d_planes, ALPHA_PLANE, place, 0, 0) + d_alpha)
-    _write(d_planes, NEARNESS_PLANE, place, d_sum)
-    _write(d_planes, MEDIAN_PLANE, place, d_median)
+    _write(d_planes, ALPHA_CHANNEL, place, _read(d_planes, ALPHA_CHANNEL, place, 0, 0) + d_alpha)
+    _write(d_planes, INV_DEPTH_CHANNEL, place, d_sum)
+    _write(d_planes, MEDIAN_CHANNEL, place, d_median)
 
 
-def consistency_loss(planes: Tensor, lens: Lens, smoothing: Smoothing) -> tuple[Tensor, Tensor]:
+def consistency_loss(planes: Tensor, lens: Intrinsics, smoothing: NormalConsistency) -> tuple[Tensor, Tensor]:
     """The sum over pixels, and its gradient, whose colour planes are left unwritten."""
     size, programs = (lens.width, lens.height), pieces(lens.width * lens.height, _PIXELS)
     memory = planes, planes.new_empty(3, lens.height, lens.width), planes.new_empty(planes.shape)

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.exposure import expose_slopes, exposed, gain
-from nvs.kernels.gpu.access import own_items
-from nvs.kernels.gpu.compiling import Unaligned, kernel, pieces
+from nvs.kernels.gpu.runtime.jit import Unaligned, kernel, pieces
+from nvs.kernels.gpu.runtime.memory import own_items
 
 _PIXELS = 512  # of one program
 
@@ -36,8 +36,8 @@ def _exposure(
     blue: float,
     result: Unaligned,
 ) -> None:
-    places, is_colour, _level, _radius, colour, behind, factor = _inputs(planes, look, radii, count, red, green, blue)
-    tl.store(result + places, exposed(colour, behind, factor), is_colour)
+    places, is_colour, _level, _radius, color, behind, factor = _inputs(planes, look, radii, count, red, green, blue)
+    tl.store(result + places, exposed(color, behind, factor), is_colour)
 
 
 @kernel(warps=4)
@@ -53,8 +53,8 @@ def _exposure_backward(
     d_planes: Unaligned,
     sums: Unaligned,
 ) -> None:
-    places, is_colour, level, radius, colour, behind, factor = _inputs(planes, look, radii, count, red, green, blue)
-    d_colour, d_behind, d_log = expose_slopes(colour, behind, factor, tl.load(d_result + places, is_colour, 0.0))
+    places, is_colour, level, radius, color, behind, factor = _inputs(planes, look, radii, count, red, green, blue)
+    d_colour, d_behind, d_log = expose_slopes(color, behind, factor, tl.load(d_result + places, is_colour, 0.0))
     tl.store(d_planes + places, d_colour, is_colour)
     at, channel, own = own_items(_PIXELS), tl.arange(0, 4), sums + 5 * tl.program_id(0)
     tl.store(d_planes + 3 * count + at, -tl.sum(d_behind * level, 0), at < count)

@@ -3,11 +3,10 @@
 import triton.language as tl
 from torch import Tensor
 
-from nvs.kernels.formulas.fusion import pixel_square, verdict
 from nvs.kernels.formulas.operations import Lanes
+from nvs.kernels.formulas.tsdf import BLOCK_SIDE, BLOCK_VOXELS, pixel_square, verdict
 from nvs.kernels.formulas.vectors import Vector, dot
-from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel
-from nvs.kernels.volume_layout import SIDE, VOXELS
+from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, kernel
 
 
 def _row(row: Pointer, point: Vector) -> Lanes:
@@ -26,11 +25,11 @@ def _fuse(
     height: int,
     truncation: float,
 ) -> None:
-    block, voxel = tl.load(chosen + tl.program_id(0)), tl.arange(0, VOXELS)
+    block, voxel = tl.load(chosen + tl.program_id(0)), tl.arange(0, BLOCK_VOXELS)
     point = (
-        (voxel // (SIDE * SIDE)).to(tl.float32) + tl.load(corners + 3 * block),
-        (voxel // SIDE % SIDE).to(tl.float32) + tl.load(corners + 3 * block + 1),
-        (voxel % SIDE).to(tl.float32) + tl.load(corners + 3 * block + 2),
+        (voxel // (BLOCK_SIDE * BLOCK_SIDE)).to(tl.float32) + tl.load(corners + 3 * block),
+        (voxel // BLOCK_SIDE % BLOCK_SIDE).to(tl.float32) + tl.load(corners + 3 * block + 1),
+        (voxel % BLOCK_SIDE).to(tl.float32) + tl.load(corners + 3 * block + 2),
     )
     projected = _row(projection, point), _row(projection + 4, point), _row(projection + 8, point)
     first, fractions = pixel_square(projected, tl.cast(width, tl.float32), tl.cast(height, tl.float32))
@@ -40,9 +39,9 @@ def _fuse(
     counts = weight > 0.0
     nearest = at + tl.where(fractions[1] < 0.5, 0, width) + tl.where(fractions[0] < 0.5, 0, 1)
     weight *= tl.load(trust + nearest, counts, 0).to(tl.float32)
-    sums = totals + block * (2 * VOXELS) + voxel
+    sums = totals + block * (2 * BLOCK_VOXELS) + voxel
     tl.store(sums, tl.load(sums, counts, 0.0) + weight * distance, counts)
-    tl.store(sums + VOXELS, tl.load(sums + VOXELS, counts, 0.0) + weight, counts)
+    tl.store(sums + BLOCK_VOXELS, tl.load(sums + BLOCK_VOXELS, counts, 0.0) + weight, counts)
 
 
 def fuse_depth(

@@ -11,8 +11,8 @@ from torch import Tensor
 from nvs.kernels.field_layout import ADDRESSING, FEATURES, FIRST_ENTRY, LEVEL, RESOLUTION
 from nvs.kernels.formulas.hash_grid import cell_along, damping, vertex_entry
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.gpu.access import own_items
-from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel, pieces
+from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, kernel, pieces
+from nvs.kernels.gpu.runtime.memory import own_items
 
 _POINTS = 256  # of one program
 _WARPS = 8

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.gpu.access import own_items
-from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel, pieces
+from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, kernel, pieces
+from nvs.kernels.gpu.runtime.memory import own_items
 
 _EDGES = 512  # that one program draws
 _RAYS, _OWN, _OTHERS = 8, 32, 8  # a block of pairs of intervals

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.formulas.similarity import WINDOW, WINDOW_WEIGHTS, loss_slope, ssim
-from nvs.kernels.gpu.compiling import Pointer, kernel, pieces
+from nvs.kernels.formulas.ssim import WINDOW, WINDOW_WEIGHTS, loss_slope, ssim
+from nvs.kernels.gpu.runtime.jit import Pointer, kernel, pieces
 
 _RADIUS = WINDOW // 2
 _ROWS, _COLUMNS = 16, 32
@@ -56,14 +56,14 @@ def _blur_maps(maps: Pointer, count: tl.constexpr, block: Lanes, right: tl.const
 
 def _pixels(pictures: Lanes, block: Lanes, right: tl.constexpr) -> Lanes:
     """The rendering, the photo over the background, and where they count. Both are zero where they do not."""
-    colour, photo, mask, has_alpha, has_mask, red, green, blue = pictures
+    color, photo, mask, has_alpha, has_mask, red, green, blue = pictures
     channel = block[0]
     kept = _inside(block, right, 0)
     kept = kept & (tl.load(_plane(mask, 0, block) + right, kept & (has_mask != 0), 1) != 0)
     wanted = tl.load(_plane(photo, channel, block) + right, kept, 0).to(tl.float32) * (1 / 255)
     alpha = tl.load(_plane(photo, 3, block) + right, kept & (has_alpha != 0), 255).to(tl.float32) * (1 / 255)
     behind = tl.where(channel == 0, red, tl.where(channel == 1, green, blue))
-    return tl.load(_plane(colour, channel, block) + right, kept, 0.0), wanted * alpha + behind * (1.0 - alpha), kept
+    return tl.load(_plane(color, channel, block) + right, kept, 0.0), wanted * alpha + behind * (1.0 - alpha), kept
 
 
 @kernel(warps=_WARPS)
@@ -71,7 +71,7 @@ def _moments_across(
     moments: Pointer,
     width: int,
     height: int,
-    colour: Pointer,
+    color: Pointer,
     photo: Pointer,
     mask: Pointer,
     has_alpha: int,
@@ -84,7 +84,7 @@ def _moments_across(
     zero = tl.zeros((_ROWS, _COLUMNS), tl.float32)
     mean_x, mean_y, squares, product = zero, zero, zero, zero
     for tap in tl.static_range(WINDOW):
-        x, y, _kept = _pixels((colour, photo, mask, has_alpha, has_mask, red, green, blue), block, tap - _RADIUS)
+        x, y, _kept = _pixels((color, photo, mask, has_alpha, has_mask, red, green, blue), block, tap - _RADIUS)
         mean_x += x * WINDOW_WEIGHTS[tap]
         mean_y += y * WINDOW_WEIGHTS[tap]
         squares += (x * x + y * y) * WINDOW_WEIGHTS[tap]
@@ -117,7 +117,7 @@ def _gradient_down(
     height: int,
     ssim_weight: float,
     scale: float,
-    colour: Pointer,
+    color: Pointer,
     photo: Pointer,
     mask: Pointer,
     has_alpha: int,
@@ -128,7 +128,7 @@ def _gradient_down(
 ) -> None:
     """Also fills `sums` [2, programs] with each program's share of the loss and of the mean squared error."""
     block = _own_block(width, height)
-    x, y, kept = _pixels((colour, photo, mask, has_alpha, has_mask, red, green, blue), block, 0)
+    x, y, kept = _pixels((color, photo, mask, has_alpha, has_mask, red, green, blue), block, 0)
     slope = loss_slope(x, y, _blur_maps(blurred, 3, block, 0, 1), ssim_weight)
     _store_maps(d_colour, block, (tl.where(kept, slope * scale, 0.0),))
     program = tl.program_id(0)

@@ -11,7 +11,7 @@ from torch import Tensor
 from nvs.errors import NvsError
 from nvs.kernels.formulas.operations import Lanes
 from nvs.kernels.formulas.vectors import Vector
-from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel
+from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, kernel
 
 _STEPS = 64  # at a time
 _MOST_STEPS = 2**24  # that float32 can number. A GPU makes 2**31 - 1 of an infinite count, and the loop would not end.

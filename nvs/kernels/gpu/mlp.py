@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.gpu.compiling import Pointer, Unaligned, kernel, pieces
+from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, kernel, pieces
 
 _ROWS = 32  # of a chunk; with more, the backward pass runs out of registers
 

@@ -8,10 +8,10 @@ instructions of blocks [splats, pixels]. Records are loaded one splat ahead, and
 import triton.language as tl
 
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.gpu.access import load_ellipse, load_three
 from nvs.kernels.gpu.binning import TILE
-from nvs.kernels.gpu.compiling import Pointer
-from nvs.kernels.splat_layout import CLOSENESS, COLOUR, LOG_MIN_ALPHA, MIN_TRANSMITTANCE, NORMAL, RECORD
+from nvs.kernels.gpu.runtime.jit import Pointer
+from nvs.kernels.gpu.runtime.memory import load_ellipse, load_three
+from nvs.kernels.splat_layout import COLOR, INV_DISTANCE, LOG_MIN_ALPHA, MIN_TRANSMITTANCE, NORMAL, RECORD
 
 WARPS = 1
 PATCHES = 2  # of a tile, one above the other. More keep a large GPU busy on small pictures; fewer do less work.
@@ -39,8 +39,8 @@ def load_record(records: Pointer, splat: Lanes, wanted: Lanes) -> Lanes:
     record = records + splat.to(tl.int64) * RECORD
     return (
         load_ellipse(record, wanted),
-        load_three(record + COLOUR, 1, wanted),
-        tl.load(record + CLOSENESS, wanted, 0.0),
+        load_three(record + COLOR, 1, wanted),
+        tl.load(record + INV_DISTANCE, wanted, 0.0),
         load_three(record + NORMAL, 1, wanted),
     )
 

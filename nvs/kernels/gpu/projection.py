@@ -5,35 +5,35 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from nvs.geometry.harmonics import harmonics, harmonics_slopes
+from nvs.geometry.sh import sh_basis, sh_basis_gradients
 from nvs.kernels.formulas.adam import adam_step
 from nvs.kernels.formulas.operations import Lanes
 from nvs.kernels.formulas.projection import is_finite, pixel_box, view_direction
 from nvs.kernels.formulas.projection import project as project_lanes
 from nvs.kernels.formulas.projection import project_backward as project_lanes_backward
 from nvs.kernels.formulas.vectors import Vector, dot, plus, scaled
-from nvs.kernels.gpu.access import load_ellipse, load_three, own_items, side_by_side, table_offset
-from nvs.kernels.gpu.compiling import Pointer, kernel, pieces
+from nvs.kernels.gpu.runtime.jit import Pointer, kernel, pieces
+from nvs.kernels.gpu.runtime.memory import load_ellipse, load_three, own_items, side_by_side, table_offset
 from nvs.kernels.splat_layout import (
     BLOCK,
-    CLOSENESS,
-    COLOUR,
-    HARMONICS,
+    COLOR,
+    INV_DISTANCE,
     LOG_SCALE,
-    MAX_TERMS,
+    MAX_SH_TERMS,
     NORMAL,
     OPACITY_LOGIT,
     POSITION,
     QUATERNION,
     RECORD,
+    SH,
     AdamUpdate,
-    Lens,
-    Rates,
+    Intrinsics,
+    LearningRates,
 )
 
 _WARPS = 4
 _SPLATS = 128  # of one program
-_NO_RATES = Rates(*[0.0] * len(Rates._fields))
+_NO_RATES = LearningRates(*[0.0] * len(LearningRates._fields))
 
 
 def _load_pose(matrix: Pointer) -> Lanes:
@@ -55,14 +55,14 @@ def _load_splats(rows: Pointer, wanted: Lanes) -> Lanes:
 
 
 def _load_term(rows: Pointer, term: tl.constexpr, terms: int, wanted: Lanes) -> Vector:
-    return load_three(rows + (HARMONICS + 3 * term) * BLOCK, BLOCK, wanted & (terms > term))
+    return load_three(rows + (SH + 3 * term) * BLOCK, BLOCK, wanted & (terms > term))
 
 
 def _colour(rows: Pointer, basis: Lanes, terms: int, wanted: Lanes) -> Vector:
-    colour = scaled(_load_term(rows, 0, terms, wanted), basis[0])
-    for term in tl.static_range(1, MAX_TERMS):
-        colour = plus(colour, scaled(_load_term(rows, term, terms, wanted), basis[term]))
-    return colour[0] + 0.5, colour[1] + 0.5, colour[2] + 0.5
+    color = scaled(_load_term(rows, 0, terms, wanted), basis[0])
+    for term in tl.static_range(1, MAX_SH_TERMS):
+        color = plus(color, scaled(_load_term(rows, term, terms, wanted), basis[term]))
+    return color[0] + 0.5, color[1] + 0.5, color[2] + 0.5
 
 
 @kernel(warps=_WARPS)
@@ -90,12 +90,12 @@ def _project(
     ellipse, depth, closeness, normal = project_lanes(splats, pose, lens)
     box, seen = pixel_box(ellipse, depth, lens)
     seen = seen & present
-    red, green, blue = _colour(rows, harmonics(view_direction(splats[0], pose)[0]), terms, seen)
+    red, green, blue = _colour(rows, sh_basis(view_direction(splats[0], pose)[0]), terms, seen)
     seen = seen & is_finite(red + green + blue + closeness + normal[2])
 
-    colour = tl.maximum(red, 0.0), tl.maximum(green, 0.0), tl.maximum(blue, 0.0)
+    color = tl.maximum(red, 0.0), tl.maximum(green, 0.0), tl.maximum(blue, 0.0)
     zero = tl.zeros_like(depth)
-    fields = side_by_side(ellipse + colour + (closeness,) + normal + (zero, zero, zero))
+    fields = side_by_side(ellipse + color + (closeness,) + normal + (zero, zero, zero))
     tl.store(records + splat[:, None] * RECORD + tl.arange(0, RECORD)[None, :], fields, seen[:, None])
     tl.store(depths + splat, depth, present)
     for side in tl.static_range(4):
@@ -156,23 +156,23 @@ def _project_backward(
     splat = own_items(_SPLATS)
     seen = tl.load(right_sides + splat, splat < count, 0) > 0
     d_record = d_records + splat * RECORD
-    d_ellipse, d_clamped = load_ellipse(d_record, seen), load_three(d_record + COLOUR, 1, seen)
-    d_closeness, d_normal = tl.load(d_record + CLOSENESS, seen, 0.0), load_three(d_record + NORMAL, 1, seen)
+    d_ellipse, d_clamped = load_ellipse(d_record, seen), load_three(d_record + COLOR, 1, seen)
+    d_closeness, d_normal = tl.load(d_record + INV_DISTANCE, seen, 0.0), load_three(d_record + NORMAL, 1, seen)
     used = _size(d_ellipse) + _size(d_clamped) + tl.abs(d_closeness) + _size(d_normal) > 0.0
 
     at = table_offset(splat)
     pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near)
     splats = _load_splats(table + at, used)
     direction, nearness = view_direction(splats[0], pose)
-    basis, slopes = harmonics(direction), harmonics_slopes(direction)
-    colour = _colour(table + at, basis, terms, used)
+    basis, slopes = sh_basis(direction), sh_basis_gradients(direction)
+    color = _colour(table + at, basis, terms, used)
     d_colour = (
-        tl.where(colour[0] > 0.0, d_clamped[0], 0.0),
-        tl.where(colour[1] > 0.0, d_clamped[1], 0.0),
-        tl.where(colour[2] > 0.0, d_clamped[2], 0.0),
+        tl.where(color[0] > 0.0, d_clamped[0], 0.0),
+        tl.where(color[1] > 0.0, d_clamped[1], 0.0),
+        tl.where(color[2] > 0.0, d_clamped[2], 0.0),
     )
     d_direction = slopes[0]  # zero
-    for term in tl.static_range(1, MAX_TERMS):
+    for term in tl.static_range(1, MAX_SH_TERMS):
         d_direction = plus(d_direction, scaled(slopes[term], dot(d_colour, _load_term(table + at, term, terms, used))))
     d_splats, d_pose = project_lanes_backward(splats, pose, lens, (d_ellipse, d_closeness, d_normal), d_direction)
     d_position, d_log_scale, d_quaternion, d_opacity = d_splats
@@ -191,14 +191,14 @@ def _project_backward(
     rates = tl.where(column < QUATERNION, scale_rate, rates)
     rates = tl.where(column < LOG_SCALE, (position_rate / nearness)[:, None], rates)
     d_shape = side_by_side(d_position + d_log_scale + d_quaternion + (d_opacity, zero, zero, zero, zero, zero))
-    _apply(outputs, at[:, None] + column * BLOCK, d_shape, rates, used[:, None] & (column < HARMONICS))
+    _apply(outputs, at[:, None] + column * BLOCK, d_shape, rates, used[:, None] & (column < SH))
     term_rates, by_term = tl.where(column == 0, colour_rate, harmonics_rate), side_by_side(basis)
     for channel in tl.static_range(3):
-        places = at[:, None] + (HARMONICS + 3 * column + channel) * BLOCK
+        places = at[:, None] + (SH + 3 * column + channel) * BLOCK
         _apply(outputs, places, by_term * d_colour[channel][:, None], term_rates, used[:, None] & (column < terms))
 
 
-def project(table: Tensor, pose: Tensor, lens: Lens, terms: int) -> tuple[Tensor, Tensor, Tensor]:
+def project(table: Tensor, pose: Tensor, lens: Intrinsics, terms: int) -> tuple[Tensor, Tensor, Tensor]:
     count = len(table) * BLOCK
     records, depths = table.new_empty(count, RECORD), table.new_empty(count)
     boxes = table.new_empty(4, count, dtype=torch.int32)
@@ -209,7 +209,7 @@ def project(table: Tensor, pose: Tensor, lens: Lens, terms: int) -> tuple[Tensor
 def project_backward(
     table: Tensor,
     pose: Tensor,
-    lens: Lens,
+    lens: Intrinsics,
     terms: int,
     right_sides: Tensor,
     d_records: Tensor,

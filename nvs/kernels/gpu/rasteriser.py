@@ -3,16 +3,16 @@
 import triton.language as tl
 from torch import Tensor
 
-from nvs.kernels.formulas.planes import towards
+from nvs.kernels.formulas.depth_normal import towards
 from nvs.kernels.formulas.vectors import dot, plus, scaled
-from nvs.kernels.gpu.compiling import Pointer, kernel
 from nvs.kernels.gpu.patch import PATCHES, WARPS, any_lit, load_record, own_pixels, own_splats, splat_alpha
+from nvs.kernels.gpu.runtime.jit import Pointer, kernel
 from nvs.kernels.splat_layout import (
-    ALPHA_PLANE,
-    GEOMETRY_PLANES,
-    MEDIAN_PLANE,
-    NEARNESS_PLANE,
-    NORMAL_PLANE,
+    ALL_CHANNELS,
+    ALPHA_CHANNEL,
+    INV_DEPTH_CHANNEL,
+    MEDIAN_CHANNEL,
+    NORMAL_CHANNEL,
     Projected,
     Tiles,
 )
@@ -38,7 +38,7 @@ def _rasterise(
     centres, offsets, inside = own_pixels(width, height)
     light = tl.where(inside, 1.0, 0.0)
     zero = tl.zeros_like(light)
-    colour, normal = (zero, zero, zero), (zero, zero, zero)
+    color, normal = (zero, zero, zero), (zero, zero, zero)
     nearness, median = zero, zero
     eye = towards(centres[0], centres[1], (fx, fy, cx, cy))
     queue, waiting, first, following = own_splats(starts, splats)
@@ -50,7 +50,7 @@ def _rasterise(
         queue, waiting = queue + 1, waiting - 1
 
         weight = splat_alpha(ellipse, centres, light)[0] * light
-        colour = plus(colour, scaled(own_colour, weight))
+        color = plus(color, scaled(own_colour, weight))
         if geometry:
             own_nearness = dot(eye, own_normal) * closeness
             nearness += own_nearness * weight
@@ -59,15 +59,15 @@ def _rasterise(
         light -= weight
 
     pixels, plane = planes + offsets, tl.cast(width, tl.int64) * height
-    colour = plus(colour, (light * red, light * green, light * blue))
+    color = plus(color, (light * red, light * green, light * blue))
     for channel in tl.static_range(3):
-        tl.store(pixels + plane * channel, colour[channel], inside)
-    tl.store(pixels + plane * ALPHA_PLANE, 1.0 - light, inside)
+        tl.store(pixels + plane * channel, color[channel], inside)
+    tl.store(pixels + plane * ALPHA_CHANNEL, 1.0 - light, inside)
     if geometry:
-        tl.store(pixels + plane * NEARNESS_PLANE, nearness, inside)
-        tl.store(pixels + plane * MEDIAN_PLANE, tl.where(light > 0.5, 0.0, median), inside)
+        tl.store(pixels + plane * INV_DEPTH_CHANNEL, nearness, inside)
+        tl.store(pixels + plane * MEDIAN_CHANNEL, tl.where(light > 0.5, 0.0, median), inside)
         for axis in tl.static_range(3):
-            tl.store(pixels + plane * (NORMAL_PLANE + axis), normal[axis], inside)
+            tl.store(pixels + plane * (NORMAL_CHANNEL + axis), normal[axis], inside)
 
 
 def rasterise(
@@ -75,7 +75,7 @@ def rasterise(
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The planes, and an empty trace: the backward pass needs only the planes."""
     planes = projected.records.new_empty(plane_count, projected.height, projected.width)
-    settings = projected.width, projected.height, *projected.lens[:4], *background, plane_count == GEOMETRY_PLANES
+    settings = projected.width, projected.height, *projected.lens[:4], *background, plane_count == ALL_CHANNELS
     programs = (len(tiles.starts) - 1) * PATCHES
     _rasterise(projected.records, tiles.starts, tiles.splats, planes, *settings, programs=programs)
     return planes, ()

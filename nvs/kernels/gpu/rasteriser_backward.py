@@ -7,27 +7,27 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from nvs.kernels.formulas.depth_normal import towards
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.formulas.planes import towards
 from nvs.kernels.formulas.vectors import Vector, dot, mix
-from nvs.kernels.gpu.access import own_items
-from nvs.kernels.gpu.compiling import Pointer, kernel, pieces
 from nvs.kernels.gpu.patch import PATCHES, WARPS, any_lit, load_record, own_pixels, own_splats, splat_alpha
+from nvs.kernels.gpu.runtime.jit import Pointer, kernel, pieces
+from nvs.kernels.gpu.runtime.memory import own_items
 from nvs.kernels.splat_layout import (
-    ALPHA_PLANE,
-    CLOSENESS,
-    COLOUR,
-    COVERAGE,
+    ABS_GRAD,
+    ALL_CHANNELS,
+    ALPHA_CHANNEL,
+    COLOR,
+    DENSIFY_STATS,
     ELLIPSE,
-    GEOMETRY_PLANES,
-    MEDIAN_PLANE,
-    NEARNESS_PLANE,
+    INV_DEPTH_CHANNEL,
+    INV_DISTANCE,
+    MEDIAN_CHANNEL,
     NORMAL,
-    NORMAL_PLANE,
+    NORMAL_CHANNEL,
     RECORD,
-    SIGHTINGS,
-    STRAIN,
-    USAGE,
+    VIEW_COUNT,
+    WEIGHT_SUM,
     Projected,
     Tiles,
 )
@@ -91,22 +91,22 @@ def _rasterise_backward(
     pixels, d_pixels, plane = planes + places, d_planes + places, tl.cast(width, tl.int64) * height
     d_pixel_colour = _three_planes(d_pixels, plane, inside)
     # Alpha is 1 - transmittance, so it acts as a background of -1, where the other planes include theirs.
-    d_alpha = tl.load(d_pixels + plane * ALPHA_PLANE, inside, 0.0)
-    behind = d_alpha * (tl.load(pixels + plane * ALPHA_PLANE, inside, 0.0) - 1.0)
+    d_alpha = tl.load(d_pixels + plane * ALPHA_CHANNEL, inside, 0.0)
+    behind = d_alpha * (tl.load(pixels + plane * ALPHA_CHANNEL, inside, 0.0) - 1.0)
     behind += dot(d_pixel_colour, _three_planes(pixels, plane, inside))
     if geometry:
         eye = towards(centres[0], centres[1], (fx, fy, cx, cy))
-        d_pixel_nearness = tl.load(d_pixels + plane * NEARNESS_PLANE, inside, 0.0)
-        d_pixel_normal = _three_planes(d_pixels + plane * NORMAL_PLANE, plane, inside)
-        d_pixel_median = tl.load(d_pixels + plane * MEDIAN_PLANE, inside, 0.0)
-        behind += d_pixel_nearness * tl.load(pixels + plane * NEARNESS_PLANE, inside, 0.0)
-        behind += dot(d_pixel_normal, _three_planes(pixels + plane * NORMAL_PLANE, plane, inside))
+        d_pixel_nearness = tl.load(d_pixels + plane * INV_DEPTH_CHANNEL, inside, 0.0)
+        d_pixel_normal = _three_planes(d_pixels + plane * NORMAL_CHANNEL, plane, inside)
+        d_pixel_median = tl.load(d_pixels + plane * MEDIAN_CHANNEL, inside, 0.0)
+        behind += d_pixel_nearness * tl.load(pixels + plane * INV_DEPTH_CHANNEL, inside, 0.0)
+        behind += dot(d_pixel_normal, _three_planes(pixels + plane * NORMAL_CHANNEL, plane, inside))
 
     light = tl.where(inside, 1.0, 0.0)
     queue, waiting, splat, following = own_splats(starts, splats)
     record = load_record(records, splat, waiting > 0)
     while (waiting > 0) & any_lit(light):
-        ellipse, colour, closeness, normal = record
+        ellipse, color, closeness, normal = record
         d_record = d_records + splat.to(tl.int64) * RECORD + tl.arange(0, RECORD)
         record = load_record(records, following, waiting > 1)
         splat, following = following, tl.load(queue + 2, waiting > 2, 0)
@@ -115,14 +115,14 @@ def _rasterise_backward(
         alpha, offsets = splat_alpha(ellipse, centres, light)
         weight = alpha * light
         light_after = light - weight
-        worth = dot(d_pixel_colour, colour)
-        share = _with_fields(tl.zeros((RECORD,), tl.float32), COLOUR, _weighted_sums(d_pixel_colour, weight))
+        worth = dot(d_pixel_colour, color)
+        share = _with_fields(tl.zeros((RECORD,), tl.float32), COLOR, _weighted_sums(d_pixel_colour, weight))
         if geometry:
             facing = dot(eye, normal)
             worth += d_pixel_nearness * closeness * facing + dot(d_pixel_normal, normal)
             d_median = tl.where((light > 0.5) & (light_after <= 0.5), d_pixel_median, 0.0)
             d_nearness = d_pixel_nearness * weight + d_median
-            share = _with_fields(share, CLOSENESS, (tl.sum(d_nearness * facing),))
+            share = _with_fields(share, INV_DISTANCE, (tl.sum(d_nearness * facing),))
             d_normal = mix(d_pixel_normal, weight, eye, d_nearness * closeness)
             share = _with_fields(share, NORMAL, _weighted_sums(d_normal, 1.0))
         light = light_after
@@ -135,7 +135,7 @@ def _rasterise_backward(
 
 
 @kernel(warps=4)
-def _move_usage(d_records: Pointer, usage: Pointer, count: int, wanted: int) -> None:
+def _move_usage(d_records: Pointer, densify_stats: Pointer, count: int, wanted: int) -> None:
     splat = own_items(_SPLATS)
     d_record = d_records + splat * RECORD
     coverage = tl.load(d_record + _COVERAGE_FIELD, splat < count, 0.0)
@@ -144,10 +144,10 @@ def _move_usage(d_records: Pointer, usage: Pointer, count: int, wanted: int) -> 
     tl.store(d_record + _STRAIN_FIELD, 0.0, sighted)
     tl.store(d_record + _COVERAGE_FIELD, 0.0, sighted)
     if wanted:
-        totals = usage + splat * USAGE
-        tl.store(totals + STRAIN, tl.load(totals + STRAIN, sighted, 0.0) + strain, sighted)
-        tl.store(totals + COVERAGE, tl.load(totals + COVERAGE, sighted, 0.0) + coverage, sighted)
-        tl.store(totals + SIGHTINGS, tl.load(totals + SIGHTINGS, sighted, 0.0) + 1.0, sighted)
+        totals = densify_stats + splat * DENSIFY_STATS
+        tl.store(totals + ABS_GRAD, tl.load(totals + ABS_GRAD, sighted, 0.0) + strain, sighted)
+        tl.store(totals + WEIGHT_SUM, tl.load(totals + WEIGHT_SUM, sighted, 0.0) + coverage, sighted)
+        tl.store(totals + VIEW_COUNT, tl.load(totals + VIEW_COUNT, sighted, 0.0) + 1.0, sighted)
 
 
 def rasterise_backward(
@@ -156,13 +156,13 @@ def rasterise_backward(
     trace: tuple[Tensor, ...],
     planes: Tensor,
     d_planes: Tensor,
-    usage: Tensor | None,
+    densify_stats: Tensor | None,
 ) -> Tensor:
     records, count = projected.records, len(projected.records)
     d_records = torch.zeros_like(records)
-    settings = projected.width, projected.height, *projected.lens[:4], len(planes) == GEOMETRY_PLANES
+    settings = projected.width, projected.height, *projected.lens[:4], len(planes) == ALL_CHANNELS
     programs = (len(tiles.starts) - 1) * PATCHES
     _rasterise_backward(records, tiles.starts, tiles.splats, planes, d_planes, d_records, *settings, programs=programs)
-    totals = d_records if usage is None else usage
-    _move_usage(d_records, totals, count, usage is not None, programs=pieces(count, _SPLATS))
+    totals = d_records if densify_stats is None else densify_stats
+    _move_usage(d_records, totals, count, densify_stats is not None, programs=pieces(count, _SPLATS))
     return d_records

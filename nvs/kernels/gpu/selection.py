@@ -3,8 +3,8 @@
 import triton.language as tl
 from torch import Tensor
 
-from nvs.kernels.gpu.access import own_items, table_offset
-from nvs.kernels.gpu.compiling import Pointer, kernel, pieces
+from nvs.kernels.gpu.runtime.jit import Pointer, kernel, pieces
+from nvs.kernels.gpu.runtime.memory import own_items, table_offset
 from nvs.kernels.splat_layout import BLOCK, ROWS
 
 _SPLATS = 32  # of one program

@@ -2,16 +2,16 @@
 
 from torch import Tensor, nn
 
-from nvs.models.fields.encodings import Encoding
-from nvs.models.fields.opacities import Opacity
-from nvs.models.fields.readings import Encoded, Reading
-from nvs.models.rays import Rays, Samples
+from nvs.models.fields.activations import DensityActivation
+from nvs.models.fields.encodings.positional import Encoding
+from nvs.models.fields.encodings.sample_encoders import Encoded, SampleEncoder
+from nvs.models.rays import Rays, RaySamples
 
 
-class Density(nn.Module):
+class DensityField(nn.Module):
     """The head's first output makes the density, and all its outputs are features for the colour."""
 
-    def __init__(self, reading: Reading, encoding: Encoding, head: nn.Module, opacity: Opacity) -> None:
+    def __init__(self, reading: SampleEncoder, encoding: Encoding, head: nn.Module, opacity: DensityActivation) -> None:
         super().__init__()
         self.reading, self.encoding, self.head, self.opacity = reading, encoding, head, opacity
 
@@ -23,11 +23,11 @@ class Density(nn.Module):
         encoded, stretch = self.reading.at(self.encoding, points, footprints)
         return self.opacity.density(self.head(encoded)).view(footprints.shape) * stretch
 
-    def alphas(self, rays: Rays, samples: Samples) -> tuple[Tensor, Tensor]:
+    def alphas(self, rays: Rays, samples: RaySamples) -> tuple[Tensor, Tensor]:
         """The share of light that each sample stops [N], and its features [N, outputs]."""
         return self.stopping(self.reading.along(self.encoding, rays, samples), rays, samples)
 
-    def stopping(self, read: Encoded, rays: Rays, samples: Samples) -> tuple[Tensor, Tensor]:
+    def stopping(self, read: Encoded, rays: Rays, samples: RaySamples) -> tuple[Tensor, Tensor]:
         """The same, from what was `read` for the samples."""
         encoded, stretch = read
         return self.opacity.alphas(self.head(encoded), (samples.lengths * stretch).flatten(), rays.dice)
@@ -36,6 +36,6 @@ class Density(nn.Module):
         """[...]: what rises about evenly on the way into a surface."""
         return self(points, footprints, moments).clamp(min=1e-12).log()
 
-    def penalty(self, rays: Rays, samples: Samples, weights: Tensor) -> Tensor | float:
+    def penalty(self, rays: Rays, samples: RaySamples, weights: Tensor) -> Tensor | float:
         """Its own part of a step's loss."""
         return 0.0

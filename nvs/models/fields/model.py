@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from nvs.kernels.compositing import ray_sums, ray_weights
-from nvs.models.fields.colours import Colouring
+from nvs.kernels.ops.compositing import ray_sums, ray_weights
+from nvs.models.base import Geometry, Rendering, ScalarField, Viewpoint
+from nvs.models.fields.color import ColorField
 from nvs.models.fields.constants import TETRAHEDRON
-from nvs.models.fields.density import Density
-from nvs.models.fields.grids import GrowingGrid
-from nvs.models.fields.judges import Judge
-from nvs.models.fields.sampling import Sampler, Sampling
-from nvs.models.fields.stage import Scenery
-from nvs.models.interface import Geometry, Rendering, ScalarField, Viewpoint
-from nvs.models.rays import Rays, Samples, camera_rays
+from nvs.models.fields.density import DensityField
+from nvs.models.fields.encodings.growing_grid import GrowingGrid
+from nvs.models.fields.losses import ColorLoss
+from nvs.models.fields.samplers.base import Sampler, SamplerOutput
+from nvs.models.fields.scene_box import SceneInfo
+from nvs.models.rays import Rays, RaySamples, camera_rays
 
 _GPU_RAYS = 8  # times as many as the CPU draws at a time
 _POINTS_FOR_A_RAY = 32
@@ -25,13 +25,13 @@ _NORMAL_REACH = 3.0  # pixels: the fine levels' own slopes are too rough to show
 class Trace:
     colour: Tensor  # [3, R], multiplied by alpha
     alpha: Tensor  # [R]
-    sampling: Sampling
+    sampling: SamplerOutput
     alphas: Tensor  # [N]
     weights: Tensor  # [N]
 
 
 def shade(
-    density: Density, colour: Colouring, rays: Rays, samples: Samples, starts: Tensor
+    density: DensityField, colour: ColorField, rays: Rays, samples: RaySamples, starts: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The rays' colour times alpha, and alpha: [4, R]. Then the samples' alphas and weights [N]."""
     alphas, features = density.alphas(rays, samples)
@@ -41,11 +41,11 @@ def shade(
 
 class FieldModel(nn.Module):
     def __init__(
-        self, scenery: Scenery, density: Density, colour: Colouring, sampler: Sampler, judge: Judge, rays: int
+        self, scene: SceneInfo, density: DensityField, colour: ColorField, sampler: Sampler, judge: ColorLoss, rays: int
     ) -> None:
         """It draws so many `rays` at a time on a CPU."""
         super().__init__()
-        self.scenery, self.stage, self.background, self._rays = scenery, scenery.stage, scenery.background, rays
+        self.scene, self.box, self.background, self._rays = scene, scene.box, scene.background, rays
         self.density, self.colour, self.sampler, self.judge = density, colour, sampler, judge
 
     @property
@@ -60,7 +60,7 @@ class FieldModel(nn.Module):
         return {name: part for name, part in self.named_modules() if isinstance(part, GrowingGrid)}
 
     def tensors(self) -> dict[str, Tensor]:
-        return self.state_dict() | self.scenery.tensors()
+        return self.state_dict() | self.scene.tensors()
 
     def trace(self, rays: Rays, jitter: Tensor) -> Trace:
         """Volume rendering of `rays` in the stage's frame, differentiable by them and by the parameters."""
@@ -73,8 +73,8 @@ class FieldModel(nn.Module):
         return None
 
     def rays_of(self, viewpoint: Viewpoint) -> Rays:
-        rays = self.stage.enter(camera_rays(viewpoint.camera, self.device))
-        return replace(rays, moments=self.moments(viewpoint.time, rays.spreads), appearance=viewpoint.appearance)
+        rays = self.box.normalize_rays(camera_rays(viewpoint.camera, self.device))
+        return replace(rays, moments=self.moments(viewpoint.time, rays.pixel_angles), appearance=viewpoint.appearance)
 
     @torch.no_grad()
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
@@ -86,12 +86,12 @@ class FieldModel(nn.Module):
         colour, alpha = planes[:3] + (1 - planes[3]) * background, planes[3]
         if not geometry:
             return Rendering(colour, alpha)
-        to_depth = (planes.new_tensor(camera.forward * self.stage.radius) @ rays.directions).view_as(alpha)
+        to_depth = (planes.new_tensor(camera.forward * self.box.radius) @ rays.directions).view_as(alpha)
         return Rendering(colour, alpha, Geometry(planes[4] * to_depth, planes[5] * to_depth, planes[6:]))
 
     def _planes(self, rays: Rays, geometry: bool) -> Tensor:
         """[4 or 9, R]: colour and alpha; then the median and the mean distance, and the normal."""
-        trace = self.trace(rays, torch.full_like(rays.spreads, 0.5))
+        trace = self.trace(rays, torch.full_like(rays.pixel_angles, 0.5))
         if not geometry:
             return torch.cat([trace.colour, trace.alpha[None]])
         median, mean = _distances(trace)
@@ -101,7 +101,7 @@ class FieldModel(nn.Module):
     def normals(self, rays: Rays, distances: Tensor) -> Tensor:
         """[3, R]: the way that solidity falls, between the corners of a small tetrahedron."""
         corners = distances.new_tensor(TETRAHEDRON)
-        reach = _NORMAL_REACH * (rays.spreads * distances).clamp(min=self.stage.footprint)
+        reach = _NORMAL_REACH * (rays.pixel_angles * distances).clamp(min=self.box.footprint)
         points = (rays.origins + rays.directions * distances)[:, None] + corners[..., None] * reach
         moments = None if rays.moments is None else rays.moments.expand(4, -1)
         falling = corners @ -self.density.solidity(points, 4 * reach.expand(4, -1), moments) - 1e-4 * rays.directions
@@ -119,15 +119,15 @@ class FieldDensity:
 
     @torch.no_grad()
     def values(self, points: Tensor, spacing: float) -> Tensor:
-        stage = self.model.stage
-        footprint = max(spacing / stage.radius, stage.footprint)
-        parts = stage.place(points.T).split(_POINTS_FOR_A_RAY * self.model.rays_at_once, 1)
+        box = self.model.box
+        footprint = max(spacing / box.radius, box.footprint)
+        parts = box.place(points.T).split(_POINTS_FOR_A_RAY * self.model.rays_at_once, 1)
         return torch.cat([self.on_stage(part, torch.full_like(part[0], footprint)) for part in parts])
 
     def on_stage(self, points: Tensor, footprints: Tensor) -> Tensor:
         model = self.model
         density = model.density(points, footprints, model.moments(None, footprints))
-        return density * model.sampler.covers(points) / model.stage.radius
+        return density * model.sampler.covers(points) / model.box.radius
 
 
 def _distances(trace: Trace) -> tuple[Tensor, Tensor]:

@@ -9,27 +9,27 @@ from torch import Tensor
 from torch.nn import functional
 
 from nvs.geometry.camera import Camera
-from nvs.geometry.depths import typical_depths
-from nvs.geometry.neighbours import places
-from nvs.models.interface import WHITE, Colour, Geometry, Rendering, Viewpoint
-from nvs.models.learning import TrainingSet
-from nvs.models.plane_sweep import nearness_range
+from nvs.geometry.focus import typical_depths
+from nvs.geometry.view_selection import pose_embedding
+from nvs.models.base import WHITE, Color, Geometry, Rendering, Viewpoint
+from nvs.models.init.points import initial_points
+from nvs.models.method import TrainingSet
+from nvs.models.plane_sweep import inv_depth_range
 from nvs.models.rays import pixel_grid
-from nvs.models.surface_guess import surface_points
 
 _GUESSED_POINTS = 3000
 _LARGEST_SIDE = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)
-class Rig:
+class CameraRig:
     cameras: Sequence[Camera]
     depth: float  # of the scene, typically
-    background: Colour
+    background: Color
     has_alpha: bool  # if not, every ray meets something, so one that meets nothing has found a hole
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor]) -> "Rig":
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> "CameraRig":
         rows, (depth, red, green, blue, has_alpha) = tensors["cameras"].cpu().numpy(), tensors["rig"].tolist()
         if rows.shape[1:] != (22,) or not (len(rows) and np.isfinite(rows).all() and 0 < depth < np.inf):
             raise ValueError("the cameras must be finite and [N, 22], and the depth above 0")
@@ -48,7 +48,7 @@ class Rig:
 
     def nearest(self, camera: Camera, count: int) -> list[tuple[int, float]]:
         """Up to `count` indices, with weights that sum to 1. One fades out before it is replaced, so nothing pops."""
-        spots = places(np.array([each.pose for each in (camera, *self.cameras)]), self.depth)
+        spots = pose_embedding(np.array([each.pose for each in (camera, *self.cameras)]), self.depth)
         closeness = 1 / (np.linalg.norm(spots[1:] - spots[0], axis=1) + 1e-4)
         order = np.argsort(-closeness, kind="stable")
         weights = closeness[order[:count]] - (0.999 * closeness[order[count]] if len(order) > count else 0)
@@ -69,24 +69,25 @@ class Rig:
 
 
 @dataclass(frozen=True, eq=False)
-class Extent:
+class SceneExtent:
     """A first idea of where a capture's scene is."""
 
-    photos: Rig  # with the cameras of all training photos
+    photos: CameraRig  # with the cameras of all training photos
     points: np.ndarray  # [N, 3] near the surface
 
     @classmethod
-    def of(cls, data: TrainingSet, seed: int) -> "Extent":
-        points, colours = surface_points(data, _GUESSED_POINTS, np.random.default_rng(seed))
+    def of(cls, data: TrainingSet, seed: int) -> "SceneExtent":
+        points, colours = initial_points(data, _GUESSED_POINTS, np.random.default_rng(seed))
         cameras = [view.camera for view in data.photos.views]
         red, green, blue = WHITE if data.has_alpha else colours.mean(0).tolist()
         return cls(
-            Rig(cameras, float(np.median(typical_depths(cameras, points))), (red, green, blue), data.has_alpha), points
+            CameraRig(cameras, float(np.median(typical_depths(cameras, points))), (red, green, blue), data.has_alpha),
+            points,
         )
 
     def nearness_range(self, camera: Camera) -> tuple[float, float]:
         """The least and the most. An object that alpha outlines has nothing far behind it."""
-        least, most = nearness_range(camera, self.points) or (0.2 / self.photos.depth, 3 / self.photos.depth)
+        least, most = inv_depth_range(camera, self.points) or (0.2 / self.photos.depth, 3 / self.photos.depth)
         return 2 * least if self.photos.has_alpha else least, most
 
 

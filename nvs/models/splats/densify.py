@@ -7,9 +7,18 @@ import torch
 from torch import Tensor
 
 from nvs.kernels.formulas.vectors import rotated_axes
-from nvs.kernels.selection import select_splats
-from nvs.kernels.splat_layout import BLOCK, COVERAGE, LOG_SCALE, OPACITY_LOGIT, POSITION, QUATERNION, SIGHTINGS, STRAIN
-from nvs.models.splats.table import VACANT
+from nvs.kernels.ops.selection import select_splats
+from nvs.kernels.splat_layout import (
+    ABS_GRAD,
+    BLOCK,
+    LOG_SCALE,
+    OPACITY_LOGIT,
+    POSITION,
+    QUATERNION,
+    VIEW_COUNT,
+    WEIGHT_SUM,
+)
+from nvs.models.splats.model import VACANT
 
 _FAINTEST = 0.02  # opacity
 # The halves of a split lie this many standard deviations either way along the long axis. They are shorter, a little
@@ -21,7 +30,7 @@ _FAINTER = 0.7
 
 
 @dataclass(frozen=True)
-class Regrowth:
+class DensifyPlan:
     """Which old splat each new one comes from. Halves stay side by side, which keeps neighbours in the same block."""
 
     parents: Tensor  # int64 [splats], a whole number of blocks
@@ -29,15 +38,15 @@ class Regrowth:
     count: int  # the rest only fill the last block
 
 
-def plan_regrowth(table: Tensor, usage: Tensor, target: int, all_views_seen: bool) -> Regrowth:
+def plan_densify(table: Tensor, densify_stats: Tensor, target: int, all_views_seen: bool) -> DensifyPlan:
     """Approach `target` splats. `usage` is what the rasteriser has added up since the last regrowth."""
     kept = table[:, OPACITY_LOGIT].flatten() > math.log(_FAINTEST / (1 - _FAINTEST))
     if all_views_seen:
-        kept &= usage[:, COVERAGE] > 0
+        kept &= densify_stats[:, WEIGHT_SUM] > 0
     if not kept.any():  # there is no way back from an empty model
         kept = table[:, OPACITY_LOGIT].flatten() != VACANT
     # Between the sum over views, which starves what few photos show, and the mean, which favours floaters.
-    need = usage[:, STRAIN].nan_to_num(0, 0, 0) * (usage[:, SIGHTINGS] + 1).rsqrt() * kept
+    need = densify_stats[:, ABS_GRAD].nan_to_num(0, 0, 0) * (densify_stats[:, VIEW_COUNT] + 1).rsqrt() * kept
     splits = max(0, min(target - int(kept.sum()), int((need > 0).sum()) // 2))
     copies = kept.long()
     copies[need.argsort(descending=True, stable=True)[:splits]] = 2
@@ -46,10 +55,10 @@ def plan_regrowth(table: Tensor, usage: Tensor, target: int, all_views_seen: boo
     is_first = parents.diff(prepend=parents.new_full((1,), -1)) > 0
     sides = (copies[parents] - 1) * torch.where(is_first, -1.0, 1.0)
     filling = (0, -len(parents) % BLOCK)
-    return Regrowth(torch.nn.functional.pad(parents, filling), torch.nn.functional.pad(sides, filling), len(parents))
+    return DensifyPlan(torch.nn.functional.pad(parents, filling), torch.nn.functional.pad(sides, filling), len(parents))
 
 
-def regrow(table: Tensor, plan: Regrowth, fading: float) -> Tensor:
+def regrow(table: Tensor, plan: DensifyPlan, fading: float) -> Tensor:
     """The new table. All opacities are also multiplied by `fading`: splats that are needed soon win it back."""
     table = select_splats(table, plan.parents)
     sides = plan.sides.view(-1, 1, BLOCK)
@@ -66,7 +75,7 @@ def regrow(table: Tensor, plan: Regrowth, fading: float) -> Tensor:
     return _vacated(table, plan.count)
 
 
-def thinned(table: Tensor, most: int) -> Tensor:
+def prune_to(table: Tensor, most: int) -> Tensor:
     """A table of the `most` opaque splats, in their order."""
     logits = table.detach()[:, OPACITY_LOGIT].flatten()
     count = min(most, int((logits != VACANT).sum()))

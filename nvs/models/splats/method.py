@@ -6,21 +6,20 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor
 
-from nvs.kernels.trial import run_trial
-from nvs.models.learning import TrainingSet, Traits
-from nvs.models.splats.capacity import affordable_splats
-from nvs.models.splats.densify import thinned
-from nvs.models.splats.learner import SplatLearner
+from nvs.kernels.selftest.splats import run_splat_kernels
+from nvs.models.default_budget import default_budget_seconds
+from nvs.models.method import TrainingSet, Traits
+from nvs.models.splats.config import SplatConfig, max_splats_in_memory
+from nvs.models.splats.densify import prune_to
+from nvs.models.splats.init import initial_splats
 from nvs.models.splats.model import SplatModel
-from nvs.models.splats.recipe import Recipe
-from nvs.models.splats.start import first_splats
-from nvs.models.usual_time import usual_seconds
+from nvs.models.splats.trainer import SplatTrainer
 
 _FIRST_CAP_STEPS = 500  # training starts with no more splats than so short a run would end with
 
 
 @dataclass(frozen=True)
-class Splat(Recipe):
+class Splat(SplatConfig):
     name: ClassVar[str] = "splat"
     purpose: ClassVar[str] = "3D Gaussians; by far the fastest to train and to render, so start here"
     traits: ClassVar[Traits] = Traits(kernels="splats")
@@ -32,22 +31,22 @@ class Splat(Recipe):
         return replace(self, max_splats=splats)
 
     def default_seconds(self, data: TrainingSet) -> float:
-        return usual_seconds(data, 0.07 if self.stereo_weight else 0.035)
+        return default_budget_seconds(data, 0.07 if self.stereo_weight else 0.035)
 
-    def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatLearner:
-        run_trial(data.device, geometry=True)
+    def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatTrainer:
+        run_splat_kernels(data.device, geometry=True)
         if parent is not None:
             model = self.load(parent)
             if self.max_splats is not None:
-                model.table = thinned(model.table, self.max_splats)
-            return SplatLearner(self, data, model, inherited=True)
-        most = self.max_splats or min(self.cap(data, _FIRST_CAP_STEPS), affordable_splats(data))
-        model = first_splats(data, most, np.random.default_rng(seed))
-        return SplatLearner(self, data, model, inherited=False)
+                model.table = prune_to(model.table, self.max_splats)
+            return SplatTrainer(self, data, model, inherited=True)
+        most = self.max_splats or min(self.cap(data, _FIRST_CAP_STEPS), max_splats_in_memory(data))
+        model = initial_splats(data, most, np.random.default_rng(seed))
+        return SplatTrainer(self, data, model, inherited=False)
 
-    def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> SplatLearner:
-        run_trial(data.device, geometry=True)
-        return SplatLearner.from_state(self, data, state)
+    def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> SplatTrainer:
+        run_splat_kernels(data.device, geometry=True)
+        return SplatTrainer.from_state(self, data, state)
 
     def load(self, tensors: dict[str, Tensor]) -> SplatModel:
         return SplatModel.from_tensors(tensors)

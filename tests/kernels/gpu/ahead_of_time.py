@@ -21,24 +21,23 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from nvs.kernels import backends
-from nvs.kernels.adam import sparse_adam_step
-from nvs.kernels.binning import bin_splats
-from nvs.kernels.compositing import distortion_loss, ray_sums, ray_weights
 from nvs.kernels.field_layout import FEATURES, grid_levels, weight_count
-from nvs.kernels.field_trial import NETWORKS, run_field_trial
-from nvs.kernels.fusion_trial import run_fusion_trial
-from nvs.kernels.gpu.compiling import Kernel, Pointer
-from nvs.kernels.hash_grid import grid_features
-from nvs.kernels.histograms import interlevel_loss, resample
-from nvs.kernels.loss import photometric_loss
-from nvs.kernels.marching import march
-from nvs.kernels.mlp import mlp, network_trial
-from nvs.kernels.projection import project_splats
-from nvs.kernels.rasteriser import rasterise
-from nvs.kernels.selection import select_splats
-from nvs.kernels.selftest import Draws
-from nvs.kernels.splat_layout import BLOCK, ROWS, Lens
-from nvs.kernels.trial import run_trial
+from nvs.kernels.gpu.runtime.jit import Kernel, Pointer
+from nvs.kernels.ops.adam import sparse_adam_step
+from nvs.kernels.ops.compositing import distortion_loss, ray_sums, ray_weights
+from nvs.kernels.ops.hash_grid import hash_encode
+from nvs.kernels.ops.l1_ssim import photometric_loss
+from nvs.kernels.ops.marching import march
+from nvs.kernels.ops.mlp import mlp, run_mlp
+from nvs.kernels.ops.projection import project_splats
+from nvs.kernels.ops.proposal import interlevel_loss, resample
+from nvs.kernels.ops.rasterize import bin_splats, rasterize
+from nvs.kernels.ops.selection import select_splats
+from nvs.kernels.selftest.compare import RandomInputs
+from nvs.kernels.selftest.fields import NETWORKS, run_field_kernels
+from nvs.kernels.selftest.splats import run_splat_kernels
+from nvs.kernels.selftest.tsdf import run_tsdf_kernel
+from nvs.kernels.splat_layout import BLOCK, ROWS, Intrinsics
 
 TARGETS = {
     "sm_86": GPUTarget("cuda", 86, 32),
@@ -89,18 +88,18 @@ def compile_launches(target, work):
 
 def trials():
     for geometry in (False, True):
-        run_trial(_CPU, geometry=geometry)
-    run_fusion_trial(_CPU)
-    run_field_trial(_CPU, (*NETWORKS, *_FLOAT32_NETWORKS))
+        run_splat_kernels(_CPU, geometry=geometry)
+    run_tsdf_kernel(_CPU)
+    run_field_kernels(_CPU, (*NETWORKS, *_FLOAT32_NETWORKS))
 
 
 def other_work():
     """Every kind of call that training and rendering make, at sizes that Triton would like to treat specially."""
     for blocks, width, height, degree, channels in [(1, 1, 1, 0, 3), (16, 16, 32, 1, 4), (3, 4112, 2064, 2, 3)]:
         table = select_splats(torch.zeros(1, ROWS, BLOCK), torch.zeros(blocks * BLOCK, dtype=torch.int64))
-        lens = Lens(np.float64(9), np.float32(9), 1, 0, np.int64(width), height, 1)
+        lens = Intrinsics(np.float64(9), np.float32(9), 1, 0, np.int64(width), height, 1)
         projected = project_splats(table.requires_grad_(), torch.eye(4), lens, degree)
-        planes = rasterise(projected, bin_splats(projected), (1, 0, np.float32(1)))
+        planes = rasterize(projected, bin_splats(projected), (1, 0, np.float32(1)))
         photo = torch.empty(channels, height, width, dtype=torch.uint8)
         mask = torch.empty(height, width, dtype=torch.bool) if degree else None
         photometric_loss(planes, photo, mask, (0, 1, 0), 1)[0].backward()
@@ -115,7 +114,7 @@ def other_field_work():
     for count, size in [(1, 1), (16, 16), (4099, 3)]:
         levels, entries = grid_levels([4] * size, 64)
         table, starts = torch.ones(entries, FEATURES).requires_grad_(), torch.arange(-1, count + 1).int()[1:]
-        losses = [grid_features(table, levels, anywhere(3, count), anywhere(count))]
+        losses = [hash_encode(table, levels, anywhere(3, count), anywhere(count))]
         for widths, mixed in NETWORKS:
             weights = torch.ones(weight_count(widths)).requires_grad_()
             losses.append(mlp(torch.ones(count, widths[0]), weights, widths, size, mixed=mixed))
@@ -156,7 +155,7 @@ def variants_of_a_faulty_kernel(target):
 
 def machine_code_of_48_wide_mlps():
     """The SASS of both passes of nerf-w's colour head for Hopper, with what else is known of them."""
-    launched = compile_launches("sm_90", lambda: network_trial(mlp, Draws(_CPU), 1, (48, 64, 64, 16), True))
+    launched = compile_launches("sm_90", lambda: run_mlp(mlp, RandomInputs(_CPU), 1, (48, 64, 64, 16), True))
     return [(describe(kernel), _disassembled(kernel)) for kernel in launched.values()]
 
 
@@ -205,8 +204,8 @@ def describe(kernel):
         registers, spilled = (_figure(rf"\.{key}:\s+", code) for key in ("vgpr_count", "private_segment_fixed_size"))
         types = frozenset(re.findall(r"v_mfma_f32_\d+x\d+x\d+_?(bf16|f32)", code))
         return Variant(kernel.name, registers, spilled, "_f64" in code, kernel.metadata.shared, types)
-    usage = _read_binary(kernel, triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage")
-    code, registers, spilled = kernel.asm["ptx"], _figure("REG:", usage), _figure("STACK:", usage)
+    densify_stats = _read_binary(kernel, triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage")
+    code, registers, spilled = kernel.asm["ptx"], _figure("REG:", densify_stats), _figure("STACK:", densify_stats)
     types = frozenset(re.findall(r"mma\S*\.f32\.(bf16|tf32)", code))
     return Variant(kernel.name, registers, spilled, ".f64" in code, kernel.metadata.shared, types, "wgmma" in code)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from nvs.kernels.trial import differences, run_trial
+from nvs.kernels.selftest.splats import relative_errors, run_splat_kernels
 from tests.kernels import comparisons
 from tests.kernels.gpu import scenarios
 from tests.support.small_project import small_project
@@ -75,7 +75,7 @@ def test_nothing_in_view(compare):
 
 def test_the_first_use_check_passes_with_room_to_spare(interpreter_worker):
     results = {name: torch.from_numpy(values) for name, values in interpreter_worker(scenarios.trial, True).items()}
-    found = differences(results, run_trial(torch.device("cpu"), geometry=True))
+    found = relative_errors(results, run_splat_kernels(torch.device("cpu"), geometry=True))
     assert all(difference < 1e-4 for difference in found.values()), found
     assert any(found.values())  # or the CPU's kernels ran both times
 

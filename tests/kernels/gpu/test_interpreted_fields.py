@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from nvs.kernels.field_trial import run_field_trial
-from nvs.kernels.mlp import mlp
-from nvs.kernels.trial import differences
+from nvs.kernels.ops.mlp import mlp
+from nvs.kernels.selftest.fields import run_field_kernels
+from nvs.kernels.selftest.splats import relative_errors
 from tests.kernels import field_comparisons as comparisons
 from tests.kernels.gpu import field_scenarios as scenarios
 from tests.support.small_project import small_project
@@ -74,7 +74,7 @@ def test_no_samples(compare):
 
 def test_the_first_use_check_passes_with_room_to_spare(interpreter_worker):
     results = {name: torch.from_numpy(values) for name, values in interpreter_worker(scenarios.trial).items()}
-    found = differences(results, run_field_trial(torch.device("cpu")))
+    found = relative_errors(results, run_field_kernels(torch.device("cpu")))
     assert all(difference < 1e-5 for difference in found.values()), found
     assert any(found.values())  # or the CPU's kernels ran both times
 

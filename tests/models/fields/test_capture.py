@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from nvs.models.fields.hull import visual_hull
-from nvs.models.fields.pixels import PixelPool
-from nvs.models.learning import TrainingSet
-from nvs.models.rays import pixel_spread, rays_through
-from nvs.project.photos import Photos
+from nvs.models.fields.pixel_pool import PixelPool
+from nvs.models.fields.visual_hull import visual_hull
+from nvs.models.method import TrainingSet
+from nvs.models.rays import generate_rays, pixel_angle
+from nvs.project.photos import PhotoCache
 from nvs.project.views import View
 from nvs.synthetic.still_life import photo_cameras, still_life
 
@@ -37,7 +37,7 @@ def views(tmp_path_factory):
 
 def pixels_of(views, points, count):
     pool = PixelPool(
-        TrainingSet(Photos(views, torch.device("cpu")), points, np.zeros_like(points), True), (0.05, 0.02, 0.01), 0
+        TrainingSet(PhotoCache(views, torch.device("cpu")), points, np.zeros_like(points), True), (0.05, 0.02, 0.01), 0
     )
     pool.deal(count)
     return pool.pixels(0)
@@ -45,13 +45,13 @@ def pixels_of(views, points, count):
 
 def rays_of(pixels):
     poses = torch.from_numpy(np.stack([camera.pose for camera in CAMERAS], -1)).float()
-    return rays_through(poses[..., pixels.views], pixels.slopes, pixels.spreads)
+    return generate_rays(poses[..., pixels.views], pixels.slopes, pixels.pixel_angles)
 
 
 def test_each_ray_goes_through_the_pixels_whose_mean_it_carries(views, tmp_path):
     Image.fromarray(np.tile(np.arange(64) >= 30, (48, 1))).save(tmp_path / "mask.png")
     pixels = pixels_of([replace(view, mask_path=tmp_path / "mask.png") for view in views], np.empty((0, 3)), 6000)
-    rays, sides = rays_of(pixels), (pixels.spreads / pixel_spread(CAMERAS[0])).round()
+    rays, sides = rays_of(pixels), (pixels.pixel_angles / pixel_angle(CAMERAS[0])).round()
     assert set(sides.tolist()) == {1, 2, 4, 8}
     assert pixels.views.bincount().tolist() == [500] * 12
     for index, camera in enumerate(CAMERAS):
@@ -84,7 +84,7 @@ def test_the_hull_holds_the_whole_object_and_not_much_more(views, tmp_path, faul
         views = [replace(view, camera=view.camera.at(view.camera.pose @ turn)) for view in views]
         views[0] = replace(views[0], picture_path=tmp_path / "cut.png")
     hints = np.concatenate([points[np.abs(points).max(1) < 0.5], points[::50] * 3])  # the middle only, and strays
-    hull = visual_hull(Photos(views, torch.device("cpu")), hints, 64)
+    hull = visual_hull(PhotoCache(views, torch.device("cpu")), hints, 64)
     x, y, z = ((points - hull.centre) / hull.radius * 32 + 32).astype(int).T
     assert hull.cells[z, y, x].all()
     assert hull.radius < 1.6  # the plinth's is 1
@@ -95,5 +95,5 @@ def test_alpha_that_hides_only_the_sky_gives_no_hull(views, tmp_path):
     picture = np.full((48, 64, 4), 255, np.uint8)
     picture[:6] = 0
     Image.fromarray(picture).save(tmp_path / "sky.png")
-    photos = Photos([replace(view, picture_path=tmp_path / "sky.png") for view in views], torch.device("cpu"))
+    photos = PhotoCache([replace(view, picture_path=tmp_path / "sky.png") for view in views], torch.device("cpu"))
     assert visual_hull(photos, surface_points(CAMERAS[0]), 64) is None

@@ -9,21 +9,21 @@ import torch
 from scipy.ndimage import map_coordinates
 from scipy.special import sph_harm_y
 
-from nvs.models.fields import warps
-from nvs.models.fields.colours import HarmonicColour
-from nvs.models.fields.encodings import AXES, Frequencies, IntegratedFrequencies
-from nvs.models.fields.factors import CANDECOMP, VECTOR_MATRIX, Factors
-from nvs.models.fields.grids import blend, corners
-from nvs.models.fields.opacities import Rectified
-from nvs.models.fields.published.mip_nerf import envelope
-from nvs.models.fields.published.mip_nerf_360 import icosahedral_axes
-from nvs.models.fields.published.nerf import Nerf
-from nvs.models.fields.published.zip_nerf import blurred_weights
-from nvs.models.fields.readings import frustum_gaussians, multisamples
-from nvs.models.fields.spacings import Disparity, WithinCube
-from nvs.models.fields.stage import Scenery, Stage
-from nvs.models.fields.voxels import SparseVoxels
-from nvs.models.rays import Rays, Samples
+from nvs.models.fields import space_warps
+from nvs.models.fields.activations import Relu
+from nvs.models.fields.color import ShColor
+from nvs.models.fields.encodings.growing_grid import cell_corners, interpolate
+from nvs.models.fields.encodings.positional import AXES, IntegratedPositionalEncoding, PositionalEncoding
+from nvs.models.fields.encodings.sample_encoders import frustum_gaussians, multisamples
+from nvs.models.fields.encodings.sparse_voxels import SparseVoxels
+from nvs.models.fields.encodings.tensor_factors import CANDECOMP, VECTOR_MATRIX, TensorFactors
+from nvs.models.fields.methods.mip_nerf import max_blur
+from nvs.models.fields.methods.mip_nerf_360 import icosahedral_axes
+from nvs.models.fields.methods.nerf import Nerf
+from nvs.models.fields.methods.zip_nerf import blurred_weights
+from nvs.models.fields.samplers.base import DisparitySpacing, UniformSpacing
+from nvs.models.fields.scene_box import SceneBox, SceneInfo
+from nvs.models.rays import Rays, RaySamples
 
 RAY = Rays(*torch.tensor([[[0.1], [0.2], [-1]], [[0.48], [-0.6], [0.64]]], dtype=torch.float64), torch.tensor([0.2]))
 
@@ -44,7 +44,7 @@ def points_in_frustum(near, far, count=400_000):
 
 
 def between(near, far):
-    return Samples.between(torch.tensor([[near, far]], dtype=torch.float64))
+    return RaySamples.between(torch.tensor([[near, far]], dtype=torch.float64))
 
 
 @pytest.mark.parametrize(("near", "far"), [(0.1, 2.0), (2.0, 2.3), (3.0, 3.001)])
@@ -53,18 +53,20 @@ def test_gaussians_and_multisamples_have_the_frustums_moments(near, far, dice):
     mean, covariance = frustum_gaussians(RAY, between(near, far))
     np.testing.assert_allclose(mean[:, 0], drawn.mean(1), atol=3e-3)
     np.testing.assert_allclose(covariance[..., 0], np.cov(drawn), atol=0.01 * np.cov(drawn).max())
-    for rays in (RAY, Rays(RAY.origins, RAY.directions, RAY.spreads, dice)):
+    for rays in (RAY, Rays(RAY.origins, RAY.directions, RAY.pixel_angles, dice)):
         six = multisamples(rays, between(near, far))[0].flatten(1).numpy()
         np.testing.assert_allclose(six.mean(1), drawn.mean(1), atol=3e-3)
         along = RAY.directions[:, 0].numpy()
-        spreads = [(np.var(along @ each), np.var(each, axis=1).sum() - np.var(along @ each)) for each in (six, drawn)]
-        np.testing.assert_allclose(*spreads, rtol=0.03)
+        pixel_angles = [
+            (np.var(along @ each), np.var(each, axis=1).sum() - np.var(along @ each)) for each in (six, drawn)
+        ]
+        np.testing.assert_allclose(*pixel_angles, rtol=0.03)
 
 
 @pytest.mark.parametrize("axes", [AXES, icosahedral_axes()], ids=["plain", "off-axis"])
 def test_the_integrated_encoding_is_the_mean_of_the_plain_one(axes):
-    mean, covariance = warps.Scaled(2).of_gaussians(*frustum_gaussians(RAY, between(2.0, 2.3)))
-    found = IntegratedFrequencies(6, axes)(mean, covariance)[0].numpy()
+    mean, covariance = space_warps.LinearWarp(2).of_gaussians(*frustum_gaussians(RAY, between(2.0, 2.3)))
+    found = IntegratedPositionalEncoding(6, axes)(mean, covariance)[0].numpy()
 
     def mean_encoding(points):
         angles = np.concatenate([np.pi * 2**k * np.array(axes) @ (2 * points - 1) for k in range(6)])
@@ -79,7 +81,9 @@ def test_the_integrated_encoding_is_the_mean_of_the_plain_one(axes):
 
 def test_frequencies_are_octaves_of_pi():
     wanted = [0.5, -1, 0] + [f(math.pi * k * x) for f in (math.sin, math.cos) for k in (1, 2) for x in (0.5, -1, 0)]
-    assert Frequencies(2)(torch.tensor([[0.75], [0], [0.5]]), None)[0].tolist() == pytest.approx(wanted, abs=1e-6)
+    assert PositionalEncoding(2)(torch.tensor([[0.75], [0], [0.5]]), None)[0].tolist() == pytest.approx(
+        wanted, abs=1e-6
+    )
 
 
 def test_the_icosahedrons_axes_are_21_and_evenly_spread():
@@ -94,7 +98,7 @@ def test_gaussians_are_contracted_through_the_jacobian(dice):
 
     means = torch.randn(3, 12, generator=dice, dtype=torch.float64) * torch.logspace(-1, 2, 12)
     roots = torch.randn(12, 3, 3, generator=dice, dtype=torch.float64)
-    warped, covariances = warps.contracted_gaussians(means, (roots @ roots.mT).permute(1, 2, 0))
+    warped, covariances = space_warps.contract_gaussians(means, (roots @ roots.mT).permute(1, 2, 0))
     for index, root in enumerate(roots):
         carried = torch.autograd.functional.jacobian(contract, means[:, index]) @ root
         torch.testing.assert_close(warped[:, index], contract(means[:, index]))
@@ -103,8 +107,8 @@ def test_gaussians_are_contracted_through_the_jacobian(dice):
 
 def test_device_coordinates_keep_rays_straight_and_space_disparity_evenly():
     ray = Rays(torch.tensor([[0.3], [-0.2], [2]]), torch.tensor([[0.36], [0.48], [-0.8]]), torch.ones(1))
-    warp = warps.DeviceCoordinates(((1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, -2)), near=0.5)
-    distances = Disparity(0.6)(ray, torch.linspace(0, 0.999, 9)[None])
+    warp = space_warps.NdcWarp(((1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, -2)), near=0.5)
+    distances = DisparitySpacing(0.6)(ray, torch.linspace(0, 0.999, 9)[None])
     warped, stretch = warp(ray.origins + ray.directions * distances)
     torch.testing.assert_close(warped.diff(), warped.diff()[:, :1].expand(3, 8))
     assert warped[:, -1].tolist() == pytest.approx([0.5 + 0.45 / 2, 0.5 + 0.6 / 2, 1], abs=2e-3)
@@ -113,26 +117,28 @@ def test_device_coordinates_keep_rays_straight_and_space_disparity_evenly():
 
 def test_a_ray_is_sampled_where_it_crosses_the_cube_and_a_miss_has_no_length():
     rays = Rays(torch.tensor([[-3.0, -3], [0, 2], [0, 0]]), torch.tensor([[1.0, 1], [0, 0], [0, 0]]), torch.ones(2))
-    assert WithinCube(0.5)(rays, torch.tensor([[0, 0.5, 1]] * 2)).tolist() == [[2, 3, 4], [0.5] * 3]
+    assert UniformSpacing(0.5)(rays, torch.tensor([[0, 0.5, 1]] * 2)).tolist() == [[2, 3, 4], [0.5] * 3]
 
 
 def test_density_noise_is_for_training_alone(dice):
-    opacity, raw, lengths = Rectified(3, noise=0.5), torch.zeros(50_000, 1), torch.full((50_000,), 1e-3)
+    opacity, raw, lengths = Relu(3, noise=0.5), torch.zeros(50_000, 1), torch.full((50_000,), 1e-3)
     assert not opacity.alphas(raw, lengths, None)[0].any()
     assert opacity.alphas(raw, lengths, dice)[0].mean() == pytest.approx(3e-3 * 0.5 / math.sqrt(2 * math.pi), rel=0.03)
 
 
 def test_nerf_has_the_papers_sizes_and_a_late_direction(dice):
-    density, colour, sampler, _ = Nerf().compose(Scenery(Stage(0, 0, 0, 1, 0.1, 3, 0.01, True), (1, 1, 1)), dice)
+    density, colour, sampler, _ = Nerf().compose(SceneInfo(SceneBox(0, 0, 0, 1, 0.1, 3, 0.01, True), (1, 1, 1)), dice)
     assert [len(matrix) for matrix in density.head.matrices] == [63, 256, 256, 256, 256, 319, 256, 256, 256]
     assert [tuple(matrix.shape) for matrix in colour.head.matrices] == [(256 + 27, 128), (128, 3)]
-    sampling = sampler(Rays(RAY.origins.float(), RAY.directions.float(), RAY.spreads), density, torch.tensor([0.5]))
+    sampling = sampler(
+        Rays(RAY.origins.float(), RAY.directions.float(), RAY.pixel_angles), density, torch.tensor([0.5])
+    )
     assert sampling.samples.lengths.shape == (1, 64 + 128) and sampling.samples.lengths.min() >= 0
     assert [weight for weight, _ in sampling.drafts] == [1] and sampler.coarse[0] is not density
 
 
 def test_mip_nerfs_envelope():
-    assert envelope(torch.tensor([[4.0, 0, 0, 2, 0, 0]])).tolist() == [[4, 2, 1, 2, 1, 0]]
+    assert max_blur(torch.tensor([[4.0, 0, 0, 2, 0, 0]])).tolist() == [[4, 2, 1, 2, 1, 0]]
 
 
 @pytest.mark.parametrize("reach", [0.003, 0.1])
@@ -153,12 +159,12 @@ def trilinear(volume, points):
 
 def test_blending_has_the_gradients_of_finite_differences(dice):
     table, points = (torch.rand(*shape, generator=dice).double().requires_grad_() for shape in ((27, 2), (3, 9)))
-    assert torch.autograd.gradcheck(lambda table, points: blend(table, *corners(points, 2)), (table, points))
+    assert torch.autograd.gradcheck(lambda table, points: interpolate(table, *cell_corners(points, 2)), (table, points))
 
 
 @pytest.mark.parametrize(("decomposition", "sums"), [(VECTOR_MATRIX, "yx,z zx,y zy,x"), (CANDECOMP, "x,y,z")])
 def test_factors_are_their_dense_grid_before_and_after_upsampling(decomposition, sums, dice):
-    factors, points = Factors(decomposition, 2, (4, 8), (0.5,), 0, dice), torch.rand(3, 50, generator=dice)
+    factors, points = TensorFactors(decomposition, 2, (4, 8), (0.5,), 0, dice), torch.rand(3, 50, generator=dice)
     tables, truth = iter(factors.tables), []
     for term in sums.split():
         parts = [next(tables).T.reshape(2, *[5] * len(axes)) for axes in term.split(",")]
@@ -205,4 +211,4 @@ def test_harmonic_colour_is_a_sum_of_scipys_harmonics(dice):
     basis = [(term.imag if m < 0 else term.real) * (math.sqrt(2) if m else 1) for m, term in complex_terms]
     features = 0.1 * torch.randn(1, 27, generator=dice, dtype=torch.float64)
     truth = 0.5 + features.view(3, 9).numpy() @ basis
-    np.testing.assert_allclose(HarmonicColour(1)(features, RAY, between(1, 2))[0], truth)
+    np.testing.assert_allclose(ShColor(1)(features, RAY, between(1, 2))[0], truth)

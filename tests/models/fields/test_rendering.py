@@ -9,30 +9,30 @@ from torch import nn
 
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
-from nvs.models.fields import warps
-from nvs.models.fields.density import Density
-from nvs.models.fields.judges import Softened
+from nvs.models.base import Viewpoint
+from nvs.models.fields import space_warps
+from nvs.models.fields.activations import TruncExp
+from nvs.models.fields.density import DensityField
+from nvs.models.fields.encodings.sample_encoders import PointEncoder
+from nvs.models.fields.losses import Charbonnier
 from nvs.models.fields.model import FieldModel
-from nvs.models.fields.occupancy import SIDE, Marching, OccupancySampler
-from nvs.models.fields.opacities import Exponential
-from nvs.models.fields.proposals import ProposalSampler, Proposing
-from nvs.models.fields.readings import AtPoints
-from nvs.models.fields.spacings import Receding
-from nvs.models.fields.stage import Scenery, Stage
-from nvs.models.interface import Viewpoint
-from nvs.models.rays import Samples, camera_rays
-from nvs.training.steps import plan_batch
+from nvs.models.fields.samplers.base import UnboundedSpacing
+from nvs.models.fields.samplers.occupancy_grid import SIDE, MarchingOptions, OccupancySampler
+from nvs.models.fields.samplers.proposal import ProposalOptions, ProposalSampler
+from nvs.models.fields.scene_box import SceneBox, SceneInfo
+from nvs.models.rays import RaySamples, camera_rays
+from nvs.training.loop import plan_batch
 
 CENTRE, RADIUS, SCALE = np.array([5.0, -2.0, 1.0]), 1.5, 3.0  # of the ball, and the stage's radius
 CAMERA = Camera(40, 30, 50, 55, 18, 17, look_at(CENTRE + np.array([4, 3, 2]), CENTRE))
 
 
-class Ball(Density):
+class Ball(DensityField):
     """`density` is for each unit of the project. It falls off steeply outside, so that there are normals."""
 
     def __init__(self, density):
         super().__init__(
-            AtPoints(warps.Scaled(1)), self.encode, nn.Identity(), Exponential(math.log(2 * density * SCALE))
+            PointEncoder(space_warps.LinearWarp(1)), self.encode, nn.Identity(), TruncExp(math.log(2 * density * SCALE))
         )
         self.unused = nn.Parameter(torch.zeros(1))
 
@@ -46,12 +46,14 @@ def red(features, *_):
 
 
 def model_of(density, sampler):
-    stage = Stage(*CENTRE, SCALE, near=0.1, distance=1.5, footprint=0.01, bounded=sampler == "occupancy")
-    if stage.bounded:
-        chosen = OccupancySampler(Marching(0.004, 0.1, 1e-5, 1e-4, 0), torch.ones((SIDE,) * 3, dtype=torch.bool))
+    box = SceneBox(*CENTRE, SCALE, near=0.1, distance=1.5, footprint=0.01, bounded=sampler == "occupancy")
+    if box.bounded:
+        chosen = OccupancySampler(MarchingOptions(0.004, 0.1, 1e-5, 1e-4, 0), torch.ones((SIDE,) * 3, dtype=torch.bool))
     else:
-        chosen = ProposalSampler(Proposing((256, 128), 256, (1, 0.3), 0, 1), Receding(0.1, 1.5), Ball(density))
-    return FieldModel(Scenery(stage, (0, 0, 1)), Ball(density), red, chosen, Softened(1), 8192)
+        chosen = ProposalSampler(
+            ProposalOptions((256, 128), 256, (1, 0.3), 0, 1), UnboundedSpacing(0.1, 1.5), Ball(density)
+        )
+    return FieldModel(SceneInfo(box, (0, 0, 1)), Ball(density), red, chosen, Charbonnier(1), 8192)
 
 
 def exact_crossing():
@@ -69,7 +71,7 @@ def test_fog_obeys_the_law_of_absorption(sampler):
     rendering = model_of(0.6, sampler).render(Viewpoint(CAMERA), geometry=True)
     alpha, deep = 1 - np.exp(-0.6 * chord), chord > 1.5
     assert np.abs(rendering.alpha.numpy() - alpha).mean() < 0.01
-    assert np.abs(rendering.colour.numpy() - [alpha, 0 * alpha, 1 - alpha]).mean() < 0.01
+    assert np.abs(rendering.color.numpy() - [alpha, 0 * alpha, 1 - alpha]).mean() < 0.01
     assert np.abs(rendering.geometry.depth.numpy() - entry - math.log(2) / 0.6 / stretch)[deep].max() < 0.05
     mean = entry + (1 / 0.6 - chord * (1 - alpha) / np.maximum(alpha, 1e-9)) / stretch
     assert np.abs(rendering.geometry.mean_depth.numpy() - mean)[deep].max() < 0.03
@@ -92,7 +94,7 @@ def test_the_occupancy_grid_learns_where_the_ball_is_and_marching_stops_at_it():
     occupied = (model.sampler.clearance == 0).float().mean().item()
     assert occupied == pytest.approx(math.pi / 6 * (RADIUS / SCALE) ** 3, rel=0.3)
     assert (model.render(Viewpoint(CAMERA)).alpha - before).abs().mean() < 0.005
-    rays = model.stage.enter(camera_rays(CAMERA, "cpu"))
+    rays = model.box.normalize_rays(camera_rays(CAMERA, "cpu"))
     sampling = model.sampler(rays, model.density, torch.full((len(rays),), 0.5))
     assert sampling.effort < 25 * (before > 0.5).sum()  # straight through the ball would be 170 samples
 
@@ -106,26 +108,26 @@ def test_the_scalar_field_is_in_the_units_of_the_project(sampler):
 def test_a_camera_that_looks_away_sees_the_background():
     away = CAMERA.at(look_at(CENTRE + 9, CENTRE + 20))
     rendering = model_of(300, "occupancy").render(Viewpoint(away, background=(0, 1, 0)), geometry=True)
-    assert torch.equal(rendering.colour, torch.tensor([0.0, 1, 0])[:, None, None].expand(3, 30, 40))
+    assert torch.equal(rendering.color, torch.tensor([0.0, 1, 0])[:, None, None].expand(3, 30, 40))
     assert not (rendering.alpha.any() or rendering.geometry.depth.any() or rendering.geometry.normal.any())
 
 
 def test_contraction_keeps_all_space_in_the_cube_and_in_order():
     directions = torch.randn(3, 50, 1, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    warped, stretch = warps.contraction(directions * torch.logspace(-2, 6, 200, dtype=torch.float64))
+    warped, stretch = space_warps.contract_linf(directions * torch.logspace(-2, 6, 200, dtype=torch.float64))
     assert ((warped > 0) & (warped < 1)).all()
     assert ((warped - 0.5).norm(dim=0).diff() > 0).all()
     assert stretch[:, 0].tolist() == [0.25] * 50
-    assert warps.contraction(torch.tensor([2.0, -1, 0]))[0].tolist() == [0.875, 0.3125, 0.5]
+    assert space_warps.contract_linf(torch.tensor([2.0, -1, 0]))[0].tolist() == [0.875, 0.3125, 0.5]
 
 
 def test_alphas_have_the_gradient_of_their_formula():
     logs = torch.linspace(-4, 1, 12, requires_grad=True)
-    density = Density(
-        AtPoints(warps.Scaled(1)), lambda *_: logs[:, None].expand(-1, 2), nn.Identity(), Exponential(0.3)
+    density = DensityField(
+        PointEncoder(space_warps.LinearWarp(1)), lambda *_: logs[:, None].expand(-1, 2), nn.Identity(), TruncExp(0.3)
     )
     rays = camera_rays(CAMERA, "cpu")[:3]
-    samples = Samples.between(torch.linspace(0.2, 3, 5).expand(3, 5))
+    samples = RaySamples.between(torch.linspace(0.2, 3, 5).expand(3, 5))
     (slopes,) = torch.autograd.grad(density.alphas(rays, samples)[0].sum(), logs)
     (truth,) = torch.autograd.grad((1 - torch.exp(-(logs + 0.3).exp() * samples.lengths.flatten() / 2)).sum(), logs)
     torch.testing.assert_close(slopes, truth)

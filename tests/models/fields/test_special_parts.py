@@ -10,16 +10,16 @@ from scipy.special import expit
 from scipy.stats import norm
 
 import nvs
-from nvs.kernels.compositing import ray_weights
-from nvs.models.fields.distances import unbiased_alphas
-from nvs.models.fields.encodings import Frequencies, RisingFrequencies
-from nvs.models.fields.pixels import Pixels
-from nvs.models.fields.spacings import starts_of
-from nvs.models.fields.stage import Scenery, Stage
-from nvs.models.fields.transients import Transients
-from nvs.models.interface import Viewpoint
-from nvs.models.methods import make_method
-from nvs.models.rays import Rays, Samples
+from nvs.kernels.ops.compositing import ray_weights
+from nvs.models.base import Viewpoint
+from nvs.models.fields.encodings.positional import CoarseToFineEncoding, PositionalEncoding
+from nvs.models.fields.pixel_pool import PixelBatch
+from nvs.models.fields.samplers.base import packed_starts
+from nvs.models.fields.scene_box import SceneBox, SceneInfo
+from nvs.models.fields.sdf import neus_alphas
+from nvs.models.fields.transient import TransientLoss
+from nvs.models.rays import Rays, RaySamples
+from nvs.models.registry import make_method
 
 CAMERA = nvs.look_at((1, -5, 2), (0, 0, 0), fov=40, size=(32, 24))
 
@@ -31,8 +31,8 @@ def seeded():
 
 def untrained(name, *, noise=0.0, **settings):
     """On a stage of radius 2 about the origin. `noise` fills its tables."""
-    stage, method = Stage(0, 0, 0, 2, 0.1, 2.7, 0.02, bounded=name != "nerf-w"), make_method(name)
-    model = replace(method, entries=1 << 12, **settings)._model(Scenery(stage, (1, 1, 1), photos=5), 0)
+    box, method = SceneBox(0, 0, 0, 2, 0.1, 2.7, 0.02, bounded=name != "nerf-w"), make_method(name)
+    model = replace(method, entries=1 << 12, **settings)._model(SceneInfo(box, (1, 1, 1), photos=5), 0)
     for path, values in model.named_parameters():
         if noise and "encoding" in path:
             values.data.normal_(0, noise)
@@ -40,9 +40,9 @@ def untrained(name, *, noise=0.0, **settings):
 
 
 def weights_along(distance, edges, sharpness):
-    samples = Samples.between(edges[None])
-    alphas = unbiased_alphas(distance(samples.distances), samples.lengths, torch.tensor(sharpness))
-    return ray_weights(alphas.flatten(), starts_of(edges[None])), samples.distances[0]
+    samples = RaySamples.between(edges[None])
+    alphas = neus_alphas(distance(samples.distances), samples.lengths, torch.tensor(sharpness))
+    return ray_weights(alphas.flatten(), packed_starts(edges[None])), samples.distances[0]
 
 
 @pytest.mark.parametrize("cosine", [1, 0.5, 0.15])
@@ -76,7 +76,7 @@ def test_a_ball_has_its_exact_distance_depth_and_normals_and_no_eikonal_loss():
     assert np.median((geometry.normal.permute(1, 2, 0).numpy()[hit] * surface).sum(1)) > 0.99
 
     rays = model.rays_of(Viewpoint(CAMERA.scaled(8)))[:4000]
-    samples = Samples.between(torch.linspace(2, 3, 5).expand(len(rays), -1))
+    samples = RaySamples.between(torch.linspace(2, 3, 5).expand(len(rays), -1))
     assert model.density.penalty(rays, samples, None) < 1e-3
     exact = model.density.in_cube
     model.density.in_cube = lambda *where: (3 * exact(*where)[0], None)
@@ -92,8 +92,8 @@ def test_the_distances_slopes_are_those_of_autograd():
 
 
 def test_frequencies_rise_one_after_another_and_never_sink_again():
-    encoding, points = RisingFrequencies(4, (0.1, 0.5)), torch.rand(3, 7)
-    plain = Frequencies(4)(points, None)
+    encoding, points = CoarseToFineEncoding(4, (0.1, 0.5)), torch.rand(3, 7)
+    plain = PositionalEncoding(4)(points, None)
     for fraction, wanted in ((0, [0, 0, 0, 0]), (0.25, [1, 0.5, 0, 0]), (0.1, [1, 0.5, 0, 0]), (0.5, [1, 1, 1, 1])):
         encoding.anneal(fraction)
         weights = torch.tensor([1.0] * 3 + 2 * np.repeat(wanted, 3).tolist())
@@ -111,27 +111,27 @@ def test_nothing_is_deformed_at_time_0_and_later_the_canonical_field_is_seen_thr
     torch.testing.assert_close(model.density(points, footprints, later), model.density(moved, footprints, start))
 
     rays = Rays(points, torch.eye(3)[:, :1].expand(3, 50), footprints, moments=later)
-    alphas, _ = model.density.alphas(rays, Samples(torch.ones(50, 1), torch.full((50, 1), 0.1)))
+    alphas, _ = model.density.alphas(rays, RaySamples(torch.ones(50, 1), torch.full((50, 1), 0.1)))
     torch.testing.assert_close(alphas, 1 - (-0.1 * model.density(points + rays.directions, footprints, later)).exp())
-    at = [model.render(Viewpoint(CAMERA, time)).colour for time in (None, -1, 0.4)]
+    at = [model.render(Viewpoint(CAMERA, time)).color for time in (None, -1, 0.4)]
     assert torch.equal(at[0], at[1]) and not torch.equal(at[0], at[2])
-    assert torch.equal(model.stopped_at(0.4).render(Viewpoint(CAMERA, 0.9)).colour, at[2])
+    assert torch.equal(model.at_time(0.4).render(Viewpoint(CAMERA, 0.9)).color, at[2])
 
 
 def pixels_of(views):
     places = torch.rand(2, len(views)) - 0.5
     ones = torch.ones(len(views))
-    return Pixels(views, places, ones, places.square().sum(0) * 2, ones, None, None, None)
+    return PixelBatch(views, places, ones, places.square().sum(0) * 2, ones, None, None, None)
 
 
 def test_the_transient_loss_is_a_gaussians_negative_log_likelihood_and_a_price():
-    judge = Transients(16, 1 << 12, 0.1, (0.3, 1), torch.default_generator)
+    judge = TransientLoss(16, 1 << 12, 0.1, (0.3, 1), torch.default_generator)
     judge.encoding.table.data.normal_(0, 5)
     pixels, (shown, wanted) = pixels_of(torch.arange(40)), torch.rand(2, 3, 40)
-    thickness, colour, doubt = (each.detach().numpy() for each in judge.layer(pixels))
+    thickness, color, doubt = (each.detach().numpy() for each in judge.layer(pixels))
     passed = np.exp(-thickness)
     spread = 0.1 + (1 - passed) * doubt
-    likelihood = norm.logpdf(wanted, passed * shown.numpy() + (1 - passed) * colour, spread) - norm.logpdf(0, 0, 0.1)
+    likelihood = norm.logpdf(wanted, passed * shown.numpy() + (1 - passed) * color, spread) - norm.logpdf(0, 0, 0.1)
     assert np.ptp(spread) > 0.1
     expected = 2 * 0.1**2 * (0.3 * np.log(1 + 10 * thickness).mean() - likelihood.mean())
     assert judge(shown, wanted, pixels).item() == pytest.approx(expected, rel=1e-4)
@@ -140,7 +140,7 @@ def test_the_transient_loss_is_a_gaussians_negative_log_likelihood_and_a_price()
 
 @pytest.mark.parametrize("other", [8, 7 + 48, 7 + 48**2])
 def test_photos_share_no_cell_of_their_transient_layers(other):
-    judge = Transients(8, 1 << 20, 0.1, (0.3, 1), torch.default_generator)
+    judge = TransientLoss(8, 1 << 20, 0.1, (0.3, 1), torch.default_generator)
     touched = []
     for view in (7, other):
         (gradient,) = torch.autograd.grad(
@@ -156,9 +156,9 @@ def test_an_appearance_changes_colour_alone_and_is_found_again_from_half_a_pictu
         model.render(Viewpoint(CAMERA, appearance=code), geometry=True) for code in (model.appearances[3], None)
     )
     assert torch.equal(own.geometry.depth, usual.geometry.depth)
-    photo = (own.colour - (1 - own.alpha)) / own.alpha
+    photo = (own.color - (1 - own.alpha)) / own.alpha
     photo[:, :, 16:] = 0
     code = model.fit_appearance(Viewpoint(CAMERA), photo, (torch.arange(32) < 16).expand(24, 32))
     fitted = model.render(Viewpoint(CAMERA, appearance=code))
-    errors = [(each.colour - own.colour)[:, :, 16:].square().mean() for each in (fitted, usual)]
+    errors = [(each.color - own.color)[:, :, 16:].square().mean() for each in (fitted, usual)]
     assert errors[0] < errors[1] / 4

@@ -1,0 +1,58 @@
+"""Triangle meshes, with a colour at each vertex or with a texture."""
+
+import io
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+Z_UP_TO_Y_UP = np.array([[1.0, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 0], [0, 0, 0, 1]])
+
+
+@dataclass(frozen=True, eq=False)
+class Texture:
+    picture: np.ndarray  # uint8 sRGB [H, W, 3]
+    places: np.ndarray  # [T, 2] from 0 to 1, right and down from the picture's corner; each belongs to one vertex
+    faces: np.ndarray  # int [F, 3] into `places`, corner for corner with the mesh's
+
+    def jpeg(self) -> bytes:
+        """Without subsampling, which would mix the colours of neighbouring charts."""
+        file = io.BytesIO()
+        Image.fromarray(self.picture).save(file, "JPEG", quality=92, subsampling=0)
+        return file.getvalue()
+
+
+@dataclass(frozen=True, eq=False)
+class Mesh:
+    vertices: np.ndarray  # float64 [V, 3]
+    faces: np.ndarray  # int [F, 3], anticlockwise from outside
+    colors: np.ndarray | Texture  # the array is uint8 sRGB [V, 3]
+    metadata: dict[str, Any] = field(default_factory=dict)  # JSON values, which its file is to state
+
+    def transformed(self, matrix: np.ndarray) -> "Mesh":
+        """Moved by a [4, 4] matrix that does not mirror."""
+        return replace(self, vertices=self.vertices @ matrix[:3, :3].T + matrix[:3, 3])
+
+    @property
+    def extent(self) -> float:
+        return float(np.ptp(self.vertices, axis=0).max())
+
+    @property
+    def fits_float32(self) -> bool:
+        """False for map coordinates, where the distance from the origin would use up the digits."""
+        return bool(np.abs(self.vertices).max() < 16 * self.extent)
+
+
+def face_area_vectors(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    """[F, 3]: each face's normal times its area."""
+    a, b, c = (vertices[corner] for corner in faces.T)
+    return np.cross(b - a, c - a) / 2
+
+
+def vertex_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    """[V, 3] unit vectors: the area-weighted mean over each vertex's faces, or Z where those cancel."""
+    areas = face_area_vectors(vertices, faces)
+    sums = np.column_stack([np.bincount(faces.ravel(), axis.repeat(3), len(vertices)) for axis in areas.T])
+    sums[~sums.any(axis=1), 2] = 1
+    return sums / np.linalg.norm(sums, axis=1, keepdims=True)

@@ -1,0 +1,95 @@
+"""The table of splat formats, and reading and writing a file by its suffix."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from nvs import progress
+from nvs.errors import MalformedError, NvsError
+from nvs.formats.files import atomic_write
+from nvs.formats.splats.arrays import MIN_OPACITY, SplatArrays
+from nvs.formats.splats.dot_splat import read_records, write_records
+from nvs.formats.splats.metadata import SplatMetadata
+from nvs.formats.splats.ply import read_ply, write_ply
+from nvs.formats.splats.spz import clipped_share, read_spz, scale_range, write_spz
+
+_TO_Y_DOWN = np.array([[1.0, 0, 0, 0], [0, 0, -1, 0], [0, 1, 0, 0], [0, 0, 0, 1]])
+_MAX_NAMED = 12
+
+
+@dataclass(frozen=True, eq=False)
+class SplatFormat:
+    read: Callable[[BinaryIO, int], tuple[SplatArrays, SplatMetadata]]  # from a file and its size in bytes
+    write: Callable[[BinaryIO, SplatArrays, SplatMetadata], None]
+    upright: np.ndarray  # [4, 4] from Z up to the format's customary axes
+    keeps_notes: bool = True
+
+
+SPLAT_FORMATS = {
+    ".ply": SplatFormat(read_ply, write_ply, _TO_Y_DOWN),
+    ".splat": SplatFormat(read_records, write_records, _TO_Y_DOWN, keeps_notes=False),
+    ".spz": SplatFormat(read_spz, write_spz, _TO_Y_DOWN.T),
+}
+
+
+def fitting_scale(splats: SplatArrays, suffix: str, *, keep_units: bool = False) -> float:
+    """The factor on all lengths with which a file of that suffix holds the splats: 1 if that will do.
+
+    Only .spz, which the .html page holds too, has narrow limits. Otherwise the factor is a power of ten if it can be.
+    """
+    if suffix in (".ply", ".splat"):
+        return 1.0
+    try:
+        least, most = scale_range(splats)
+    except OverflowError as error:
+        raise NvsError(
+            f"A {suffix} file cannot hold this scene: {error}. Crop the scene with --bounds, or write a .ply."
+        ) from error
+    scale = 10.0 ** (math.ceil(math.log10(least)) if least > 1 else min(0, math.floor(math.log10(most))))
+    scale = scale if least <= scale <= most else math.sqrt(least * most)
+    if scale != 1 and keep_units:
+        raise NvsError(
+            f"In the source's units, the splats are too {'small' if scale > 1 else 'large'} for a {suffix} file. "
+            "Write a .ply, or leave out --frame source."
+        )
+    if scale != 1 and suffix == ".spz":
+        progress.note(f"A .spz file cannot hold the splats' sizes, so all lengths are multiplied by {scale:g}.")
+    if (share := clipped_share(splats)) > 0.01:
+        progress.note(f"{share:.0%} of the splats have colours that a {suffix} file clips. A .ply keeps them.")
+    return scale
+
+
+def write_splats(path: Path, splats: SplatArrays, notes: SplatMetadata) -> None:
+    """With the coordinates as they are. The splats must be `visible`."""
+    try:
+        with atomic_write(path) as temporary, temporary.open("wb") as file:
+            SPLAT_FORMATS[path.suffix.lower()].write(file, splats, notes)
+    except OverflowError as error:
+        raise NvsError(f"Cannot write {path}: {error}. Crop the scene with --bounds, or write a .ply.") from error
+
+
+def read_splats(path: Path) -> tuple[SplatArrays, SplatMetadata]:
+    """The file's visible splats, in its own coordinates. There is at least one. What is passed over gets a note."""
+    if path.suffix.lower() not in SPLAT_FORMATS:
+        raise NvsError(f"{path} is not a splat file that nvs reads. Give one ending in {', '.join(SPLAT_FORMATS)}.")
+    try:
+        with path.open("rb") as file, np.errstate(all="ignore"):
+            stored, notes = SPLAT_FORMATS[path.suffix.lower()].read(file, path.stat().st_size)
+            splats = stored.visible()
+        if not len(splats):
+            raise MalformedError("it holds no splat that can be seen")
+    except OSError as error:
+        raise NvsError(f"Cannot read {path}: {error.strerror}. Check its name and permissions.") from error
+    except MalformedError as error:
+        remedy = error.remedy or "Export the splats again as .ply, .splat or .spz."
+        raise NvsError(f"Cannot read {path}: {error}. {remedy}") from error
+    if broken := len(stored) - len(splats) - int((stored.opacities < MIN_OPACITY).sum()):
+        progress.note(f"{broken:,} of the {len(stored):,} splats in {path} have impossible values, and are left out.")
+    if notes.unused:
+        more = f", and {len(notes.unused) - _MAX_NAMED:,} more" if len(notes.unused) > _MAX_NAMED else ""
+        progress.note(f"These parts of {path} are not used: {', '.join(notes.unused[:_MAX_NAMED])}{more}.")
+    return splats, notes

@@ -1,0 +1,114 @@
+"""Finding which way is up, and where the subject is, from poses [N, 4, 4] and sparse points [M, 3]."""
+
+import numpy as np
+
+from nvs.geometry.poses import rigid
+
+_TOLERANCE = 0.1  # radians; a cue that is off by much more than this counts as an outlier
+_MOST_POINTS = 5000
+
+
+def gravity_alignment(poses: np.ndarray, points: np.ndarray, up: np.ndarray) -> np.ndarray:
+    """The rigid [4, 4] motion that puts the subject at the origin, `up` along +Z, and the cameras looking along +Y."""
+    rights = poses[:, :3, 0] - np.outer(poses[:, :3, 0] @ up, up)
+    if np.abs(rights).max() < 0.1:  # every camera lies on its side
+        rights = np.cross(up, poses[:, :3, 2])
+    right = rights.mean(0)
+    if np.linalg.norm(right) < 0.3:  # the cameras face every way, so take the first that is held level
+        lengths = np.linalg.norm(rights, axis=1)
+        right = rights[np.argmax(lengths > 0.9 * lengths.max())]
+    right = right / np.linalg.norm(right)
+    rotation = np.stack([right, np.cross(up, right), up])
+    return rigid(rotation, -rotation @ estimate_centre(poses, points))
+
+
+def estimate_up(poses: np.ndarray, points: np.ndarray, pitches: np.ndarray | None = None) -> np.ndarray:
+    """The unit vector against gravity. `pitches` [N] are recorded angles above the horizon in radians, or NaN.
+
+    People and gimbals pitch a camera freely but keep its x axis level, which settles the matter once the cameras
+    face several ways. Weaker cues decide the pitch that is left open when they all face one way.
+    """
+    rights, tops, forwards = poses[:, :3, 0], poses[:, :3, 1], -poses[:, :3, 2]
+    offsets = poses[:, :3, 3] - poses[:, :3, 3].mean(0)
+    (thin, middle, long), axes = np.linalg.eigh(offsets.T @ offsets)
+    straight_path = axes[:, 2] if middle < 0.02 * long else None
+    landmarks = [axis for axis in (_dominant_normal(_thinned(points)), straight_path) if axis is not None]
+    # A sheet of cameras flatter than a hand can hold is probably a survey flight, with no leaning to the horizon.
+    horizon_weight = 0.0005 if len(poses) >= 8 and thin < 0.03**2 * middle and straight_path is None else 0.005
+    pitches = np.full(len(poses), np.nan) if pitches is None else pitches
+    recorded = np.isfinite(pitches)
+
+    def cost(ups: np.ndarray) -> np.ndarray:  # [K, 3] to [K]
+        uprightness, rise = ups @ tops.T, ups @ forwards.T
+        total = _robust(ups @ rights.T).mean(1)
+        total += _robust(np.minimum(uprightness, 0)).mean(1)  # cameras are not upside down
+        total += 0.05 * (np.maximum(rise - 0.8, 0) ** 2).mean(1)  # straight down is likelier than straight up
+        # All else equal, they look at the horizon, and sooner below it than above.
+        total += horizon_weight * (1 - uprightness + 1.2 * np.maximum(rise, 0) ** 2).mean(1)
+        for axis in landmarks:  # floors, walls and straight paths tend to be level or plumb
+            cosine = ups @ axis
+            total += 0.12 * _robust(cosine * np.sqrt(np.maximum(1 - cosine**2, 0)))
+        if recorded.any():
+            total += _robust(np.arcsin(rise[:, recorded].clip(-1, 1)) - pitches[recorded]).mean(1)
+        return total
+
+    # The cost has several minima: search the whole sphere, then ever closer around the best direction.
+    directions = _spread_directions(2000)
+    up = directions[np.argmin(cost(directions))]
+    for radius in 0.15 * 0.3 ** np.arange(8):
+        nearby = up + radius * directions[::5]
+        nearby /= np.linalg.norm(nearby, axis=1, keepdims=True)
+        up = nearby[np.argmin(cost(nearby))]
+    return up
+
+
+def estimate_centre(poses: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Where the optical axes meet; as far as they do not, the middle of what they point at."""
+    positions, forwards = poses[:, :3, 3], -poses[:, :3, 2]
+    points = _thinned(points)
+    spread = np.linalg.norm(positions - positions.mean(0), axis=1).mean()
+    targets = []
+    for position, forward in zip(positions, forwards, strict=True):
+        depths = (points - position) @ forward
+        central = depths > np.cos(np.radians(15)) * np.linalg.norm(points - position, axis=1)
+        if central.any():
+            targets.append(position + np.median(depths[central]) * forward)
+    guess = np.median(targets or positions + spread * forwards, axis=0)
+    across = np.eye(3) - forwards[:, :, None] * forwards[:, None, :]  # [N, 3, 3], drops the part along each axis
+    pull = (across @ (positions - guess)[:, :, None]).mean(0)[:, 0]
+    stiffness = across.mean(0)  # damped least squares: axes within ten degrees or so say little about distance
+    meeting = guess + np.linalg.solve(stiffness @ stiffness + 0.02**2 * np.eye(3), stiffness @ pull)
+    in_front = np.einsum("ni,ni->n", meeting - positions, forwards) > 0
+    return meeting if in_front.mean() > 0.8 else guess
+
+
+def _robust(residual: np.ndarray) -> np.ndarray:
+    return _TOLERANCE**2 * np.log1p((residual / _TOLERANCE) ** 2)
+
+
+def _thinned(points: np.ndarray) -> np.ndarray:
+    return points[:: len(points) // _MOST_POINTS + 1]
+
+
+def _spread_directions(count: int) -> np.ndarray:
+    """A Fibonacci lattice on the sphere, [count, 3]."""
+    index = np.arange(count)
+    height, turn = 1 - (2 * index + 1) / count, np.pi * (3 - np.sqrt(5)) * index
+    radius = np.sqrt(1 - height**2)
+    return np.stack([radius * np.cos(turn), radius * np.sin(turn), height], axis=1)
+
+
+def _dominant_normal(points: np.ndarray) -> np.ndarray | None:
+    """The normal of a plane that holds a quarter of the points, if there is one."""
+    if len(points) < 50:
+        return None
+    points = points - np.median(points, axis=0)
+    thickness = 0.03 * np.median(np.linalg.norm(points, axis=1))
+    first, second, third = points[np.random.default_rng(0).integers(len(points), size=(3, 500))]
+    normals = np.cross(second - first, third - first)
+    distances = np.abs(points @ normals.T - np.einsum("ki,ki->k", first, normals))  # times each normal's length
+    inliers = distances < thickness * np.linalg.norm(normals, axis=1)
+    plane = points[inliers[:, np.argmax(inliers.sum(0))]]
+    if len(plane) < len(points) / 4:
+        return None
+    return np.linalg.eigh(np.cov(plane.T))[1][:, 0]

@@ -1,0 +1,227 @@
+"""Moving vectors to and from memory, inside kernels. `memory` is a flat array or a scratch area; nothing is checked."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from nvs.kernels.cpu.runtime.jit import inline
+from nvs.kernels.cpu.runtime.simd import FLOATS, INT, INTS, LANES, Vec, as_vector, integers, shuffle, vector
+
+Memory = Any
+
+
+def address(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int) -> tuple[Any, Any]:
+    """A pointer to `lanes` elements, and their type."""
+    start = memory if isinstance(kind, types.CPointer) else context.make_array(kind)(context, builder, memory).data
+    elements = ir.VectorType(context.get_data_type(kind.dtype), lanes)
+    return builder.bitcast(builder.gep(start, [at]), elements.as_pointer()), elements
+
+
+def _load(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int = LANES) -> Any:
+    pointer, elements = address(context, builder, kind, memory, at, lanes)
+    return builder.load(pointer, align=1, typ=elements)
+
+
+def _store(context: Any, builder: Any, kind: Any, memory: Any, at: Any, value: Any) -> None:
+    builder.store(value, address(context, builder, kind, memory, at, value.type.count)[0], align=1)
+
+
+@intrinsic
+def load(typing: Any, memory: Any, at: Any) -> Any:
+    """16 neighbouring values: float32, int32 or uint8."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = _load(context, builder, memory, *arguments)
+        if memory.dtype == types.float32:
+            return values
+        return builder.sitofp(values, FLOATS) if memory.dtype.signed else builder.uitofp(values, FLOATS)
+
+    return vector(memory, types.intp), lower
+
+
+@intrinsic
+def store(typing: Any, memory: Any, at: Any, value: Any) -> Any:
+    """Floats to float32, or to int32 by truncation; integers to int32."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        values = arguments[2] if value == integers else as_vector(context, builder, arguments[2], value)
+        if memory.dtype == types.int32 and value != integers:
+            values = builder.fptosi(values, INTS)
+        _store(context, builder, memory, arguments[0], arguments[1], values)
+
+    return types.void(memory, types.intp, value), lower
+
+
+@intrinsic
+def broadcast(typing: Any, memory: Any, at: Any) -> Any:
+    """One float32 in every lane."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        single = _load(context, builder, memory, arguments[0], arguments[1], 1)
+        return shuffle(builder, single, single, [0] * LANES)
+
+    return vector(memory, types.intp), lower
+
+
+@intrinsic
+def gather(typing: Any, memory: Any, places: Any) -> Any:
+    """A float32 or uint8 for each lane, from its own place."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values = ir.Constant(ir.VectorType(context.get_data_type(memory.dtype), LANES), None)
+        for lane in range(LANES):
+            single = _load(context, builder, memory, arguments[0], builder.extract_element(arguments[1], INT(lane)), 1)
+            values = builder.insert_element(values, builder.extract_element(single, INT(0)), INT(lane))
+        return values if memory.dtype == types.float32 else builder.uitofp(values, FLOATS)
+
+    return vector(memory, integers), lower
+
+
+@intrinsic
+def load_quads(typing: Any, memory: Any, at: Any, stride: Any) -> Any:
+    """Four runs of four float32, `stride` apart."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start, first, step = arguments
+        places = [builder.add(first, builder.mul(step, step.type(run))) for run in range(4)]
+        quads = [_load(context, builder, memory, start, place, 4) for place in places]
+        low, high = (shuffle(builder, quads[run], quads[run + 1], list(range(8))) for run in (0, 2))
+        return shuffle(builder, low, high, list(range(LANES)))
+
+    return vector(memory, types.intp, types.intp), lower
+
+
+@intrinsic
+def store_quads(typing: Any, memory: Any, at: Any, stride: Any, value: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        start, first, step, values = arguments
+        for run in range(4):
+            quad = shuffle(builder, values, values, list(range(4 * run, 4 * run + 4)))
+            _store(context, builder, memory, start, builder.add(first, builder.mul(step, step.type(run))), quad)
+
+    return types.void(memory, types.intp, types.intp, vector), lower
+
+
+@intrinsic
+def load_halves(typing: Any, memory: Any, low_at: Any, high_at: Any) -> Any:
+    """Two runs of eight float32."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        low, high = (_load(context, builder, memory, arguments[0], at, LANES // 2) for at in arguments[1:])
+        return shuffle(builder, low, high, list(range(LANES)))
+
+    return vector(memory, types.intp, types.intp), lower
+
+
+@intrinsic
+def accumulate_halves(typing: Any, memory: Any, low_at: Any, high_at: Any, value: Any) -> Any:
+    """Add to two runs of eight float32, one after the other, so they may overlap."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        start, *places, values = arguments
+        for first, at in zip((0, LANES // 2), places, strict=True):
+            half = shuffle(builder, values, values, list(range(first, first + LANES // 2)))
+            total = builder.fadd(_load(context, builder, memory, start, at, LANES // 2), half)
+            _store(context, builder, memory, start, at, total)
+
+    return types.void(memory, types.intp, types.intp, vector), lower
+
+
+@intrinsic
+def transpose(typing: Any, source: Any, source_at: Any, target: Any, target_at: Any) -> Any:
+    """Copy a 16 x 16 matrix of float32, transposed. The two may be the same."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def place(start: Any, row: int) -> Any:
+            return builder.add(start, start.type(row * LANES))
+
+        half = LANES // 2
+        zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
+        rows = [_load(context, builder, source, arguments[0], place(arguments[1], row)) for row in range(LANES)]
+        for _ in range(4):  # each perfect shuffle rotates the 8 bits of (row, lane) by one
+            rows = [shuffle(builder, rows[row], rows[row + half], picks) for row in range(half) for picks in zips]
+        for row, values in enumerate(rows):
+            _store(context, builder, target, arguments[2], place(arguments[3], row), values)
+
+    return types.void(source, types.intp, target, types.intp), lower
+
+
+def _scratch_of(element: Any) -> Any:
+    @intrinsic(prefer_literal=True)
+    def allocate(typing: Any, count: Any) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            area = cgutils.alloca_once(builder, context.get_data_type(element), size=count.literal_value)
+            area.align = 64
+            return area
+
+        return (types.CPointer(element)(count), lower) if isinstance(count, types.IntegerLiteral) else None
+
+    return allocate
+
+
+# Uninitialised room on the calling function's stack. The count must be a constant.
+scratch = _scratch_of(types.float32)
+scratch_ints = _scratch_of(types.int32)
+
+
+@intrinsic
+def prefetch(typing: Any, memory: Any, at: Any) -> Any:
+    """Start fetching a cache line. Any address will do."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        element, _ = address(context, builder, memory, arguments[0], arguments[1], 1)
+        line = builder.bitcast(element, cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT, INT, INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [line, INT(0), INT(3), INT(1)])  # to read, into every level, as data
+
+    return types.void(memory, types.intp), lower
+
+
+@inline
+def load_row(memory: Memory, row: int, x: int, width: int) -> Vec:
+    """16 values from column `x` of the row that starts at `row`; zeros where that is outside its `width`."""
+    if x >= 0 and x + LANES <= width:
+        return load(memory, row + x)
+    part = scratch(LANES)
+    store(part, 0, 0.0)
+    for lane in range(max(0, -x), min(LANES, width - x)):
+        part[lane] = memory[row + x + lane]
+    return load(part, 0)
+
+
+@inline
+def store_row(memory: Memory, row: int, x: int, width: int, value: Vec) -> None:
+    """The reverse of `load_row`, for x >= 0."""
+    if x + LANES <= width:
+        store(memory, row + x, value)
+    else:
+        part = scratch(LANES)
+        store(part, 0, value)
+        for lane in range(width - x):
+            memory[row + x + lane] = part[lane]
+
+
+@inline
+def accumulate(memory: Memory, at: int, value: Vec) -> None:
+    store(memory, at, load(memory, at) + value)
+
+
+@inline
+def load_three(memory: Memory, at: int) -> tuple[Vec, Vec, Vec]:
+    return load(memory, at), load(memory, at + LANES), load(memory, at + 2 * LANES)
+
+
+@inline
+def store_three(memory: Memory, at: int, values: tuple[Vec, Vec, Vec]) -> None:
+    store(memory, at, values[0])
+    store(memory, at + LANES, values[1])
+    store(memory, at + 2 * LANES, values[2])
+
+
+@inline
+def broadcast_three(memory: Memory, at: int) -> tuple[Vec, Vec, Vec]:
+    return broadcast(memory, at), broadcast(memory, at + 1), broadcast(memory, at + 2)

@@ -1,0 +1,38 @@
+"""Ray marching: even steps along rays, kept where an occupancy grid says that something may be."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import max_pool3d
+
+from nvs.kernels.backends import kernels_for
+
+_BLOCK = 4  # cells
+
+
+def clearance_grid(occupied: Tensor) -> Tensor:
+    """From bool [G, G, G], indexed [z, y, x], to the uint8 grid that `march` takes. G is a multiple of 4.
+
+    0 is occupied. Any other value c promises that the cells up to c - 1 away along each axis are empty too.
+    """
+    blocks = len(occupied) // _BLOCK
+    cells = occupied.view(blocks, _BLOCK, blocks, _BLOCK, blocks, _BLOCK)
+    near = cells.any(1).any(2).any(3)[None].float()
+    clear = torch.ones_like(near)
+    for _ in range(3):
+        near = max_pool3d(near, 3, 1, 1)
+        clear += _BLOCK * (1 - near)
+    return (clear.to(torch.uint8).view(blocks, 1, blocks, 1, blocks, 1) * ~cells).view(occupied.shape)
+
+
+def march(clearance: Tensor, origins: Tensor, strides: Tensor, steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the points origins + k strides, for k from 0 to steps - 1, those in occupied cells.
+
+    `origins` and `strides` are float32 [3, rays], in cells, and `steps` is int32 [rays]. Points beyond the grid are in
+    no cell. Returns the packed samples' starts, their rays (int64) and their k (float32).
+    """
+    if clearance.dtype != torch.uint8 or clearance.shape != (len(clearance),) * 3:
+        raise ValueError("the clearance must be a cube of uint8")
+    if not origins.shape == strides.shape == (3, len(steps)):
+        raise ValueError("origins and strides must be [3, rays]")
+    origins, strides = origins.detach().float().contiguous(), strides.detach().float().contiguous()
+    return kernels_for(origins, "marching").march(clearance.contiguous(), origins, strides, steps.int().contiguous())

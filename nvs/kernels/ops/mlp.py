@@ -1,0 +1,112 @@
+"""A small MLP, fused: hidden activations never reach memory, and the backward pass computes them again."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nvs import progress
+from nvs.kernels.backends import kernels_for
+from nvs.kernels.cpu.runtime import buffers
+from nvs.kernels.field_layout import MAX_LAYERS, MAX_WIDTH, WIDTH_UNIT, weight_count, weight_matrices
+from nvs.kernels.selftest.compare import RandomInputs, both_passes, find_fault
+
+_SELF_TEST_ROWS = 50_001  # enough that on the largest cards some programs take several chunks, of which one is partial
+
+
+def mlp(inputs: Tensor, weights: Tensor, widths: tuple[int, ...], outputs: int, *, mixed: bool = True) -> Tensor:
+    """The last layer's first columns, [N, outputs], differentiable by `inputs` [N, widths[0]] and `weights`.
+
+    With `mixed`, hardware that is faster at it multiplies in bfloat16. Sums are always float32.
+    A GPU compiles a kernel for each network. One that fails its self-test is replaced by torch's matrix products.
+    """
+    if not 1 < len(widths) <= MAX_LAYERS + 1 or any(w % WIDTH_UNIT or not 0 < w <= MAX_WIDTH for w in widths):
+        raise ValueError(f"an MLP has up to {MAX_LAYERS} layers, as wide as multiples of {WIDTH_UNIT} to {MAX_WIDTH}")
+    if inputs.shape[1:] != widths[:1] or weights.shape != (weight_count(widths),) or not 0 < outputs <= widths[-1]:
+        raise ValueError("the inputs, weights and outputs must fit the widths")
+    if inputs.device.type != "cpu" and network_fault(inputs.device, widths, mixed):
+        return _unfused(inputs, weights, widths, outputs)
+    return _fused(inputs, weights, widths, outputs, mixed=mixed)
+
+
+@cache
+def network_fault(device: torch.device, widths: tuple[int, ...], mixed: bool) -> str | None:
+    """Compare both passes of this network's kernel with the CPU's, once in a process, and say what is wrong."""
+
+    def trial(on: torch.device) -> dict[str, Tensor]:
+        return run_mlp(_fused, RandomInputs(on), _SELF_TEST_ROWS, widths, mixed)
+
+    fault = find_fault(f"the {_network_name(widths, mixed)}", device, trial)
+    if fault:
+        progress.note(f"Using PyTorch's slower matrix products for one network. {fault}")
+    return fault
+
+
+def run_mlp(
+    function: Callable[..., Tensor], draws: RandomInputs, rows: int, widths: tuple[int, ...], mixed: bool
+) -> dict[str, Tensor]:
+    """The results, on the CPU, of both passes of a `function` like `mlp`.
+
+    Small whole numbers are exact in bfloat16, so devices that have it and devices that do not must agree.
+    """
+    results = both_passes(
+        draws,
+        _network_name(widths, mixed),
+        lambda inputs, weights: function(inputs, weights, widths, widths[-1] - 1, mixed=mixed),
+        inputs=draws.signs(rows, widths[0]),
+        weights=draws.signs(weight_count(widths)),
+    )
+    return {name: values.detach().cpu() for name, values in results.items()}
+
+
+def _network_name(widths: tuple[int, ...], mixed: bool) -> str:
+    return f"{'mixed' if mixed else 'float32'} MLP {'-'.join(map(str, widths))}"
+
+
+def _unfused(inputs: Tensor, weights: Tensor, widths: tuple[int, ...], outputs: int) -> Tensor:
+    *hidden, last = weight_matrices(weights.float(), widths)
+    values = inputs.float()
+    for matrix in hidden:
+        values = (values @ matrix).relu_()
+    return values @ last[:, :outputs]
+
+
+def _fused(inputs: Tensor, weights: Tensor, widths: tuple[int, ...], outputs: int, *, mixed: bool) -> Tensor:
+    return _Mlp.apply(inputs.float().contiguous(), weights.float().contiguous(), widths, outputs, mixed)
+
+
+class _Mlp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weights: Tensor, widths: tuple[int, ...], outputs: int, mixed: bool
+    ) -> Tensor:
+        ctx.save_for_backward(inputs, weights)
+        ctx.settings = widths, mixed
+        return kernels_for(inputs, "mlp").mlp(inputs, weights, widths, outputs, mixed)
+
+    @staticmethod
+    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weights), (widths, mixed) = ctx.saved_tensors, ctx.settings
+        kernels = kernels_for(inputs, "mlp")
+        d_inputs, d_weights = kernels.mlp_backward(inputs, weights, widths, d_outputs.contiguous(), mixed)
+        return d_inputs, d_weights, None, None, None
+
+
+def concat_inputs(learned: Tensor, fixed: Tensor) -> Tensor:
+    """An MLP's inputs [N, A + B], from `learned` [N, A], which they are differentiable by, and `fixed` [N, B]."""
+    return _SideBySide.apply(learned, fixed) if learned.device.type == "cpu" else torch.cat([learned, fixed], 1)
+
+
+class _SideBySide(torch.autograd.Function):
+    """In recycled memory: for a large batch, fresh pages would cost more than the layer that reads them."""
+
+    @staticmethod
+    def forward(ctx: Any, learned: Tensor, fixed: Tensor) -> Tensor:
+        ctx.width = learned.shape[1]
+        return torch.cat([learned, fixed], 1, out=buffers.empty(len(learned), ctx.width + fixed.shape[1]))
+
+    @staticmethod
+    def backward(ctx: Any, d_inputs: Tensor) -> tuple[Tensor, None]:
+        return d_inputs[:, : ctx.width], None

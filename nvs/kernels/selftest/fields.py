@@ -1,0 +1,81 @@
+"""Small fixed inputs sent through every field kernel: that compiles them, and lets two devices be compared."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from nvs.kernels.field_layout import FEATURES, grid_levels
+from nvs.kernels.ops.adam import sparse_adam_step
+from nvs.kernels.ops.compositing import distortion_loss, ray_sums, ray_weights
+from nvs.kernels.ops.hash_grid import hash_encode
+from nvs.kernels.ops.marching import clearance_grid, march
+from nvs.kernels.ops.mlp import mlp, run_mlp
+from nvs.kernels.ops.proposal import interlevel_loss, resample
+from nvs.kernels.selftest.compare import RandomInputs, both_passes
+
+Network = tuple[tuple[int, ...], bool]  # an MLP's widths, and whether it is `mixed`. A GPU compiles each apart.
+
+NETWORKS: tuple[Network, ...] = (((32, 64, 16), True), ((32, 64, 64, 16), True), ((16, 16, 16), True))
+
+
+def run_field_kernels(
+    device: torch.device, networks: Iterable[Network] = NETWORKS, rays: int = 21
+) -> dict[str, Tensor]:
+    """The results of each kernel's passes, on the CPU whatever the device. No kernel's input is another's result,
+    save the samples of marching, which are exact, so rounding does not build up."""
+    draws = RandomInputs(device)
+    with torch.enable_grad():
+        results = _marching(draws, rays)
+        starts, samples = results["list of starts"], len(results["list of rays"])
+        results |= _hash_grid(draws, samples) | _compositing(draws, starts, samples) | _histograms(draws, rays)
+        for network in networks:
+            results |= run_mlp(mlp, draws, samples, *network)
+    results |= _adam(draws, samples)
+    return {name: values.detach().cpu() for name, values in results.items()}
+
+
+def _marching(draws: RandomInputs, rays: int) -> dict[str, Tensor]:
+    occupied = draws.uniform(32, 32, 32) < 0.5
+    occupied[:20] = False
+    origins, strides = draws.uniform(3, rays) * 16, draws.uniform(3, rays) - 0.25
+    strides[2] += 1
+    starts, owners, numbers = march(clearance_grid(occupied), origins, strides / 8, (draws.uniform(rays) * 400).int())
+    return {"list of starts": starts, "list of rays": owners, "list of steps": numbers}
+
+
+def _hash_grid(draws: RandomInputs, samples: int) -> dict[str, Tensor]:
+    levels, entries = grid_levels((2, 8, 32, 128), 1024)
+    levels, footprints = levels.to(draws.device), draws.uniform(samples) / 16
+    return both_passes(
+        draws,
+        "hash grid",
+        lambda table, points: hash_encode(table, levels, points, footprints),
+        table=draws.uniform(entries, FEATURES) - 0.5,
+        points=draws.uniform(3, samples),
+    )
+
+
+def _compositing(draws: RandomInputs, starts: Tensor, samples: int) -> dict[str, Tensor]:
+    alphas, values, widths = draws.uniform(samples), draws.uniform(samples, 3), draws.uniform(samples) / 16
+    middles = torch.arange(samples, device=draws.device) / samples
+    return (
+        both_passes(draws, "blending", lambda alphas: ray_weights(alphas, starts), alphas=alphas)
+        | both_passes(draws, "ray sum", lambda *both: ray_sums(both[0], both[1], starts), weights=alphas, values=values)
+        | both_passes(draws, "distortion", lambda own: distortion_loss(own, middles, widths, starts), weights=alphas)
+    )
+
+
+def _histograms(draws: RandomInputs, rays: int) -> dict[str, Tensor]:
+    edges, weights = (draws.uniform(rays, 20) + 0.5).cumsum(1) * 2, draws.uniform(rays, 19)
+    fences, bounds = (draws.uniform(rays, 41) + 0.5).cumsum(1), draws.uniform(rays, 40) / 4
+    return {"resampling": resample(fences, bounds, 19, draws.uniform(rays), 0.01)} | both_passes(
+        draws, "interlevel loss", lambda bounds: interlevel_loss(edges, weights, fences, bounds), proposal=bounds
+    )
+
+
+def _adam(draws: RandomInputs, count: int) -> dict[str, Tensor]:
+    values, gradient, first, second = draws.uniform(count), draws.signs(count), *draws.uniform(2, count)
+    first, second = first.clone(), second.clone()
+    sparse_adam_step(values, gradient, first, second, 1.0, 0.1)
+    return {"sparse Adam step": torch.stack([values, gradient, first, second])}

@@ -1,0 +1,53 @@
+"""The table of methods. A new method is one more entry here."""
+
+from typing import Any
+
+from nvs.errors import NvsError
+from nvs.formats.typed_json import dataclass_from_json
+from nvs.models.fields.methods.barf import Barf
+from nvs.models.fields.methods.d_nerf import DNerf
+from nvs.models.fields.methods.field import Field
+from nvs.models.fields.methods.instant_ngp import InstantNgp
+from nvs.models.fields.methods.mip_nerf import MipNerf
+from nvs.models.fields.methods.mip_nerf_360 import MipNerf360
+from nvs.models.fields.methods.nerf import Nerf
+from nvs.models.fields.methods.nerf_w import NerfW
+from nvs.models.fields.methods.nerfacto import Nerfacto
+from nvs.models.fields.methods.neus import Neus
+from nvs.models.fields.methods.plenoxels import Plenoxels
+from nvs.models.fields.methods.tensorf import Tensorf, TensorfCp
+from nvs.models.fields.methods.zip_nerf import ZipNerf
+from nvs.models.image_based.mpi import Mpi
+from nvs.models.image_based.warp import Warp
+from nvs.models.method import Method
+from nvs.models.splats.method import Splat
+
+_ALL: tuple[type[Method], ...] = (
+    Splat,
+    Field,
+    Nerf,
+    MipNerf,
+    MipNerf360,
+    InstantNgp,
+    Nerfacto,
+    ZipNerf,
+    Plenoxels,
+    Tensorf,
+    TensorfCp,
+    NerfW,
+    Barf,
+    DNerf,
+    Neus,
+    Warp,
+    Mpi,
+)
+METHODS: dict[str, type[Method]] = {method.name: method for method in _ALL}
+
+
+def make_method(name: str, settings: dict[str, Any] | None = None) -> Method:
+    if name not in METHODS:
+        raise NvsError(f"There is no method called '{name}'. Choose from: {', '.join(METHODS)}.")
+    try:
+        return dataclass_from_json(METHODS[name], settings or {})
+    except TypeError as error:
+        raise NvsError(f"These are not settings of the method '{name}': {error}.") from error

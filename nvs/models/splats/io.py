@@ -1,0 +1,131 @@
+"""Between a model and the plain splats that files hold.
+
+Opening a splat file, from nvs or any other tool, as a model with cameras to look from.
+"""
+
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nvs import progress
+from nvs.errors import NvsError
+from nvs.formats.splats.arrays import SplatArrays
+from nvs.formats.splats.io import SPLAT_FORMATS, read_splats
+from nvs.formats.splats.metadata import UP_AXES, SplatMetadata
+from nvs.geometry.camera import Camera
+from nvs.geometry.paths import look_at
+from nvs.geometry.poses import rigid
+from nvs.models.base import Color, Model
+from nvs.models.splats.antialiasing import DilatedSplats, unbake_antialiasing
+from nvs.models.splats.model import SplatModel, pack, unpack
+
+
+@runtime_checkable
+class MadeOfSplats(Protocol):
+    """A model that a splat file can hold."""
+
+    table: Tensor  # see nvs.kernels.splat_layout
+    near: float
+    background: Color
+
+
+def model_to_splats(model: MadeOfSplats) -> SplatArrays:
+    """Those that can be seen, in the project frame."""
+    arrays = {name: values.cpu().numpy() for name, values in unpack(model.table).items()}
+    return SplatArrays(**arrays | {"positions": arrays["positions"].astype(np.float64)}).visible()
+
+
+def splats_to_model(splats: SplatArrays, near: float, background: Color, device: torch.device) -> SplatModel:
+    tensors = {name: torch.from_numpy(values) for name, values in vars(splats.with_all_terms()).items()}
+    return SplatModel(pack(tensors).to(device), near, background)
+
+
+_LENS = Camera(1280, 720, 770.0, 770.0, 640.0, 360.0, np.eye(4))  # 50 degrees from top to bottom
+_FAR_OUT = 1000  # times its own size from the origin: a scene in map coordinates, which float32 would blur
+
+
+@dataclass(frozen=True, eq=False)
+class SplatScene:
+    """Z is up. For a .ply or .spz from nvs, the frame is that of the project that it came from."""
+
+    model: Model
+    cameras: list[Camera]  # some of the photos' if the file names them, else a ring round the scene
+    centre: np.ndarray  # [3] of the bulk of the splats
+    distance: float  # from the cameras to there
+    from_file: np.ndarray  # [4, 4] from the file's coordinates, with any offset that it states added; a similarity
+    splats: int
+    digest: str  # of the splats' positions, to know the file again under any name
+    from_nerfstudio: bool
+
+
+def open_splat_file(path: Path, device: torch.device, up: str | None = None) -> SplatScene:
+    """`up` is the file's axis that points up, such as "-y"; by default what the file states, or its format's custom."""
+    if up is not None and up not in UP_AXES:
+        raise NvsError(f"--up cannot be {up!r}. Choose one of: {', '.join(UP_AXES)}.")
+    splats, notes = read_splats(path)
+    identity = len(splats), f"{zlib.crc32(splats.positions.tobytes()):08x}", notes.from_nerfstudio
+    setup, to_units = None if notes.is_stale else notes.setup, np.eye(4)
+    if notes.is_stale:
+        progress.note(
+            f"Another program has changed {path} since nvs wrote it, so the cameras and the frame in its comments are "
+            "not used."
+        )
+    if setup is not None:
+        splats = unbake_antialiasing(splats.scaled(1 / setup.scale).transformed(setup.to_project), setup)
+        from_file = setup.to_project @ rigid(np.eye(3), -setup.offset)
+        to_units[:3, :3] /= setup.scale
+        if up is None:
+            centre = _bulk(splats)[0]
+            distance = float(np.median([np.linalg.norm(camera.position - centre) for camera in setup.cameras]))
+            own = splats_to_model(splats, setup.near, setup.background, device)
+            return SplatScene(own, setup.cameras, centre, distance or 1.0, from_file @ to_units, *identity)
+        splats = splats.transformed(np.linalg.inv(from_file))
+
+    rotation = _upright(path, notes) if up is None else UP_AXES[up]
+    centre, radius = _bulk(splats)
+    origin = centre * (np.abs(centre).max() > _FAR_OUT * radius)
+    from_file, centre, distance = rigid(rotation, -rotation @ origin), rotation @ (centre - origin), 2.4 * radius
+    model = splats_to_model(splats.transformed(from_file), 0.02 * distance, (0.0, 0.0, 0.0), device)
+    if notes.setup is not None:
+        model = replace(model, background=notes.setup.background)
+    drawn = model if notes.antialiased or setup is not None else DilatedSplats(model)
+    return SplatScene(drawn, _ring(centre, distance), centre, distance, from_file @ to_units, *identity)
+
+
+def _upright(path: Path, notes: SplatMetadata) -> np.ndarray:
+    """[3, 3] from the file's axes to Z up. Writers disagree, so the user is told which way was taken for up."""
+    suffix = path.suffix.lower()
+    rotation = SPLAT_FORMATS[suffix].upright[:3, :3].T if notes.upright is None else notes.upright
+    numbers = ", ".join(f"{value + 0.0:.2g}" for value in rotation[2].round(2))
+    axis = next((name for name, each in UP_AXES.items() if np.allclose(each[2], rotation[2])), f"({numbers})")
+    if notes.upright is not None:
+        progress.note(f"Up is {axis}, by what {path} states. --up overrides that.")
+    else:
+        hint = " One from SuperSplat or splat-transform needs --up -y." if suffix == ".spz" else ""
+        progress.note(
+            f"{path} does not state its up, so it is {axis}, as is usual for {suffix}. --up overrides that.{hint}"
+        )
+    return rotation
+
+
+def _bulk(splats: SplatArrays) -> tuple[np.ndarray, float]:
+    """The centre [3] and radius of a ball round most of the opacity. A far background and strays lie outside it."""
+
+    def quantile(values: np.ndarray, share: float) -> float:
+        return float(np.quantile(values, share, weights=splats.opacities, method="inverted_cdf"))
+
+    centre = np.array([(quantile(axis, 0.25) + quantile(axis, 0.75)) / 2 for axis in splats.positions.T])
+    reaches = np.linalg.norm(splats.positions - centre, axis=1) + 2 * np.exp(splats.log_scales.max(1))
+    # A lone object fits whole; a scene with a background is framed on its middle.
+    return centre, min(quantile(reaches, 0.95), 1.5 * quantile(reaches, 0.5))
+
+
+def _ring(centre: np.ndarray, distance: float) -> list[Camera]:
+    bearings, elevation = np.linspace(0, 2 * np.pi, 24, endpoint=False), np.radians(20)
+    outwards = np.column_stack([np.sin(bearings), -np.cos(bearings), np.full(len(bearings), np.tan(elevation))])
+    return [_LENS.at(look_at(centre + distance * np.cos(elevation) * each, centre)) for each in outwards]

@@ -1,0 +1,15 @@
+"""Running a module of nvs as a program of its own."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def module_command(name: str) -> tuple[list[str], dict[str, str]]:
+    """The command and its environment. It finds this process's packages, and none in the folder that it starts in."""
+    paths = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    return [sys.executable, "-P", "-m", name], os.environ | {"PYTHONPATH": paths}
+
+
+def last_log_line(log: Path) -> str:
+    return (log.read_text(encoding="utf-8", errors="replace").strip().splitlines() or ["nothing"])[-1][:300]

@@ -1,0 +1,45 @@
+"""Mending and decimation, judged by trimesh."""
+
+import numpy as np
+import pytest
+import trimesh
+
+from nvs.meshing.cleanup.quadric_decimation import decimate
+from nvs.meshing.cleanup.topology import make_manifold
+
+
+def assert_sound(vertices, faces):
+    mesh = trimesh.Trimesh(vertices, faces, process=False)
+    assert len(np.unique(mesh.edges, axis=0)) == len(mesh.edges)  # so at most two faces share an edge, and they agree
+    assert mesh.area_faces.min() > 1e-4 and mesh.referenced_vertices.all()
+    rim = mesh.edges[trimesh.grouping.group_rows(mesh.edges_sorted, require_count=1)]
+    assert np.bincount(rim.ravel(), minlength=1).max() <= 2  # no two fans meet in a vertex
+    return mesh
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_damaged_ball_is_mended_and_stays_so_when_decimated(seed):
+    random, ball = np.random.default_rng(seed), trimesh.creation.icosphere(3, 20)
+    faces = ball.faces[random.random(len(ball.faces)) > 0.05 * (1 + seed)].astype(np.int32)
+    fins = np.column_stack([faces[:5, :2], random.integers(len(ball.vertices), size=5)])
+    faces = np.concatenate([faces, fins, faces[5:8, ::-1]], dtype=np.int32)
+    mended = make_manifold(ball.vertices, faces, largest_hole=6)
+    before, after = assert_sound(*mended), assert_sound(*decimate(*mended, 500))
+    assert after.euler_number == before.euler_number and len(after.faces) < 0.8 * len(before.faces)
+    assert assert_sound(*make_manifold(ball.vertices, faces, np.inf)).is_watertight
+
+
+def test_decimation_keeps_corners_and_tunnels():
+    box = trimesh.creation.box((40, 30, 20)).subdivide(iterations=4)
+    simple = assert_sound(*decimate(box.vertices, box.faces, 100))
+    assert 98 <= len(simple.faces) <= 100 and simple.volume == pytest.approx(24_000, rel=0.005)
+    ring = trimesh.creation.torus(20, 6, 64, 32)
+    simple = assert_sound(*decimate(ring.vertices, ring.faces, 400))
+    assert simple.is_volume and simple.euler_number == 0 and simple.volume == pytest.approx(ring.volume, rel=0.04)
+
+
+def test_decimation_keeps_an_open_surfaces_outline():
+    box = trimesh.creation.box((40, 30, 20)).subdivide(iterations=4)
+    sheet = box.submesh([box.face_normals[:, 2] > 0.5], append=True)
+    simple = assert_sound(*decimate(sheet.vertices, sheet.faces, 40))
+    assert simple.area == pytest.approx(1200, rel=0.01) and (simple.face_normals[:, 2] > 0.999).all()
