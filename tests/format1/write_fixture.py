@@ -19,13 +19,13 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
+from nvs.formats.point_ply import write_points
+from nvs.models.methods import METHODS
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
 import nvs
-from nvs.formats.point_ply import write_points
 from nvs.geometry.box import Box
-from nvs.models.methods import METHODS
 from nvs.project.crop import write_crop
 from nvs.project.directory import open_project
 from tests.cli.running import interrupt_training_at
