@@ -1,4 +1,4 @@
-"""The table of methods. A new method is one more entry here."""
+"""The registry of methods, by name. A new method is one more entry here."""
 
 from typing import Any
 
@@ -20,6 +20,7 @@ from nvs.models.fields.methods.zip_nerf import ZipNerf
 from nvs.models.image_based.mpi import Mpi
 from nvs.models.image_based.warp import Warp
 from nvs.models.method import Method
+from nvs.models.settings import renames
 from nvs.models.splats.method import Splat
 
 _ALL: tuple[type[Method], ...] = (
@@ -45,9 +46,12 @@ METHODS: dict[str, type[Method]] = {method.name: method for method in _ALL}
 
 
 def make_method(name: str, settings: dict[str, Any] | None = None) -> Method:
+    """`settings` are those of a run's config.json, which may have the names of an earlier version."""
     if name not in METHODS:
         raise NvsError(f"There is no method called '{name}'. Choose from: {', '.join(METHODS)}.")
+    new_names = renames(METHODS[name], "renamed_settings")
+    migrated = {new: value for old, value in (settings or {}).items() if (new := new_names.get(old, old)) is not None}
     try:
-        return dataclass_from_json(METHODS[name], settings or {})
-    except TypeError as error:
+        return dataclass_from_json(METHODS[name], migrated)
+    except (TypeError, ValueError) as error:
         raise NvsError(f"These are not settings of the method '{name}': {error}.") from error

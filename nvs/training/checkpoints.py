@@ -9,15 +9,16 @@ from typing import Self
 import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from nvs.distributed import Communicator
 from nvs.errors import NvsError, translate_oom
 from nvs.formats.files import ReplaceError, atomic_write, remove_abandoned
 from nvs.models.base import Model
+from nvs.models.load import load_model as load_model
+from nvs.models.load import reading_tensors
 from nvs.models.method import Method, Trainer, TrainingSet
-from nvs.models.registry import make_method
 from nvs.project.corrections import Corrections, write_corrections
 from nvs.project.layout import RUN_LOCK
 from nvs.project.run_progress import SavedProgress
@@ -127,7 +128,9 @@ def _saved_steps(run: Run) -> int:
 
 def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> TrainingState:
     corrections = run.corrections
-    with _reading(run.state_path, data.device, "remove it to resume from the run's model alone") as tensors:
+    with reading_tensors(
+        run.state_path, method, data.device, "remove it to resume from the run's model alone"
+    ) as tensors:
         steps, seconds = tensors.pop("spent").tolist()
         names = [name for name in tensors if name.startswith(_ADJUSTMENT)]
         adjusted = {name.removeprefix(_ADJUSTMENT): tensors.pop(name) for name in names}
@@ -138,12 +141,6 @@ def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> TrainingStat
             state.photo_errors.sums = photo_errors
         state.spent = Spent(int(steps), seconds)
         return state
-
-
-def load_model(run: Run, device: torch.device) -> Model:
-    method = make_method(run.config.method, run.config.settings)
-    with _reading(run.model_path, device, "start a new run with `nvs train`") as tensors:
-        return method.load(tensors)
 
 
 def _save_corrections(path: Path, camera_optimizer: CameraOptimizer) -> None:
@@ -179,12 +176,3 @@ def _saving(path: Path) -> Iterator[None]:
         raise SaveFailed(f"Memory ran out while writing {path}.") from error
     except (OSError, SafetensorError) as error:
         raise SaveFailed(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
-
-
-@contextmanager
-def _reading(path: Path, device: torch.device, remedy: str) -> Iterator[dict[str, Tensor]]:
-    try:
-        # Copies, because the file is mapped: it is about to be replaced, and its tensors are not aligned for vectors.
-        yield {name: values.to(device, copy=True) for name, values in load_file(path).items()}
-    except (SafetensorError, KeyError, ValueError) as error:
-        raise NvsError(f"{path} is damaged ({error}). Restore it, or {remedy}.") from error

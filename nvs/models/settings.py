@@ -1,0 +1,100 @@
+"""A method's settings (its hyperparameters): how they are declared, checked, and changed by `nvs train --set`."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, ClassVar, Self, TypeVar
+
+from nvs.errors import NvsError
+from nvs.models.base import Model
+
+Renames = Mapping[str, str | None]
+_Value = TypeVar("_Value")
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+@dataclass(frozen=True)
+class SettingSpec:
+    allowed: str | Set[float] | None  # an interval such as "(0, 1]", or choices; it holds for each element of a tuple
+    description: str
+    length: str  # the interval in which the length of a tuple lies
+    fixed: bool  # it shapes or initializes the model, so a run that starts from another cannot change it
+
+    @property
+    def range(self) -> str:
+        if isinstance(self.allowed, Set):
+            return "{" + ", ".join(map(str, sorted(self.allowed))) + "}"
+        return self.allowed or ""
+
+    def check(self, name: str, value: Any) -> None:
+        if isinstance(value, tuple) and not _is_in(len(value), self.length):
+            raise ValueError(f"the length of {name} must be in {self.length}, not {len(value)}")
+        for number in value if isinstance(value, tuple) else [value]:
+            if not (number is None or self.allowed is None or _is_in(number, self.allowed)):
+                raise ValueError(f"{name} must be in {self.range}, not {number}")
+
+
+def setting(
+    default: _Value, allowed: str | Set[float] | None, description: str, *, length: str = "[1, 16]", fixed: bool = False
+) -> _Value:
+    """Declare a dataclass field that users can set. A subclass that only gives it another default keeps the rest."""
+    return field(default=default, metadata={"spec": SettingSpec(allowed, description, length, fixed)})
+
+
+class Settings:
+    """The base of every method's frozen dataclass. The three tables of a class add to those of its bases."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    unused_settings: ClassVar[tuple[str, ...]] = ()  # inherited, but never read by this method
+    # These map the names in runs that nvs 0.1.0 stored to today's. An old name must never get a new meaning.
+    renamed_settings: ClassVar[Renames] = {}  # None stands for a setting that is gone
+    renamed_tensors: ClassVar[Renames] = {}  # whole dot-separated parts, anywhere in a tensor's name
+
+    def __post_init__(self) -> None:
+        """Raise ValueError for a value out of its range. Subclasses add the rules that hold between settings."""
+        for name, spec in self.specs().items():
+            spec.check(name, getattr(self, name))
+
+    def ignored_settings(self, model: Model) -> dict[str, str]:
+        """The settings that have no effect on this model or beside the other settings, each with the reason."""
+        return {}
+
+    @classmethod
+    @cache
+    def specs(cls) -> dict[str, SettingSpec]:
+        """The settings that users can change, in the order of their declaration."""
+        unused, specs = {name for base in cls.__mro__ for name in vars(base).get("unused_settings", ())}, {}
+        for base in reversed(cls.__mro__):
+            for name in inspect.get_annotations(base):
+                declared = vars(base).get("__dataclass_fields__", {}).get(name)
+                if declared and "spec" in declared.metadata and name not in unused:
+                    specs[name] = declared.metadata["spec"]
+        return specs
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        """A copy with the values that `parse_settings` returned."""
+        with _refusing():
+            return replace(self, **values)
+
+
+def renames(kind: type, table: str) -> Renames:
+    """Merge a class's `renamed_settings` or `renamed_tensors` with those of its bases."""
+    return {old: new for base in reversed(kind.__mro__) for old, new in vars(base).get(table, {}).items()}
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise NvsError(f"Change --set: {error}.") from error
+
+
+def _is_in(number: float, allowed: str | Set[float]) -> bool:
+    if not isinstance(allowed, str):
+        return number in allowed
+    low, high = map(float, allowed[1:-1].split(","))
+    return low < number < high or (number == low and allowed[0] == "[") or (number == high and allowed[-1] == "]")
