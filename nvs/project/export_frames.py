@@ -1,12 +1,14 @@
-"""Which box an export is cut to, and which frame it is written in."""
+"""This module chooses the box that an export is cropped to, and the coordinate frame that it is written in."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from nvs import progress
 from nvs.arguments import check_number
 from nvs.errors import NvsError
+from nvs.formats.meshes.mesh import Mesh
 from nvs.geometry.box import OrientedBox
 from nvs.project.crop import CROP, MAX_COORDINATE, read_crop
 from nvs.project.directory import Project
@@ -26,7 +28,7 @@ def check_bounds(bounds: Sequence[float] | None) -> None:
 
 
 def choose_box(project: Project, bounds: Sequence[float] | None, frame: str, crop: bool) -> OrientedBox | None:
-    """In the project frame. `bounds` are in that frame too, or the source's if `frame` is; they replace crop.json."""
+    """Return the crop box in the project frame. `bounds` replace crop.json, and follow `frame` if that is source."""
     if bounds is not None:
         box = OrientedBox.between(*np.array(bounds, float).reshape(2, 3))
         return box.transformed(project.source_to_project) if frame == "source" else box
@@ -36,6 +38,19 @@ def choose_box(project: Project, bounds: Sequence[float] | None, frame: str, cro
     return saved
 
 
+def check_gps(project: Project, gps: bool) -> None:
+    if gps and project.gps_origin is None and project.in_metres:
+        raise NvsError("The project does not store its place on Earth. Add it with `nvs process PHOTOS --gps`.")
+    if gps and project.gps_origin is None:
+        raise NvsError("The project has no GPS position: its photos had none that could place it. Leave out --gps.")
+
+
 def project_to_file(project: Project, frame: str, upright: np.ndarray) -> np.ndarray:
-    """[4, 4]. `upright` leads from Z up to the axes customary for the format."""
+    """Return the matrix [4, 4] to the file's frame. `upright` turns Z up into the format's customary axes."""
     return upright if frame == "upright" else np.linalg.inv(project.source_to_project)
+
+
+def to_file_frame(mesh: Mesh, project: Project, frame: str, upright: np.ndarray, gps: bool) -> Mesh:
+    """Transform a mesh by `project_to_file`. With `gps`, its metadata states where on Earth the origin is."""
+    metadata = {"gps_origin": project.gps_origin} if gps else {}
+    return replace(mesh.transformed(project_to_file(project, frame, upright)), metadata=metadata)
