@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from nvs.api.conditions import stopped
-from nvs.api.cropping import choose_box
 from nvs.api.loading import load_run
 from nvs.api.surfaces import check_gps, check_surface_options, for_file, surface_of
 from nvs.arguments import MAX_COUNT, check_choice, check_count, check_number, coerce_arguments
@@ -23,6 +22,7 @@ from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource
 from nvs.meshing.texturing.uv_atlas import MAX_TEXTURE_SIZE, MIN_TEXTURE_SIZE
 from nvs.models.base import Model, Moving, Relightable, Volumetric
 from nvs.project.destinations import claim_outputs, staged
+from nvs.project.export_frames import choose_box
 from nvs.project.runs import Run
 
 _FEWEST_FACES = 100

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from nvs.api.conditions import stopped
-from nvs.api.cropping import choose_box
 from nvs.api.export_mesh import METHODS, default_method
 from nvs.api.loading import load_run
 from nvs.api.surfaces import check_gps, check_surface_options, for_file, surface_of
@@ -16,6 +15,7 @@ from nvs.errors import NvsError
 from nvs.formats.meshes.io import write_mesh_ply
 from nvs.meshing.fusion.sightings import MeshOptions
 from nvs.project.destinations import claim_outputs, staged
+from nvs.project.export_frames import choose_box
 
 
 @dataclass(frozen=True)

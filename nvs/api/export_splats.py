@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs.api.cropping import FRAMES, check_bounds, choose_box, project_to_file
 from nvs.api.loading import load_run
 from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError
@@ -21,6 +20,7 @@ from nvs.kernels.splat_layout import PIXEL_VARIANCE
 from nvs.models.splats.antialiasing import BAKED_VARIANCE, bake_antialiasing
 from nvs.models.splats.io import MadeOfSplats, model_to_splats
 from nvs.project.destinations import claim_outputs, staged
+from nvs.project.export_frames import FRAMES, check_bounds, choose_box, project_to_file
 
 _PAGE = ".html"
 _FAR_OUT = 100  # times its own size from the origin, a scene needs an offset to keep its detail in 24 bits

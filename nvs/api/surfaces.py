@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from nvs import progress
-from nvs.api.cropping import FRAMES, check_bounds, project_to_file
 from nvs.arguments import check_choice, check_count
 from nvs.errors import NvsError
 from nvs.formats.meshes.mesh import Mesh
@@ -16,6 +15,7 @@ from nvs.meshing.texturing.baking import ColorBaker
 from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource
 from nvs.models.base import Model, Moving, Relightable
 from nvs.project.directory import Project
+from nvs.project.export_frames import FRAMES, check_bounds, project_to_file
 from nvs.project.runs import Run
 
 
