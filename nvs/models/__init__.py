@@ -1,1 +1,1 @@
-"""The Model interface and the methods that implement it."""
+"""This package holds the scene models, and the methods that train them. Start with base.py and method.py."""

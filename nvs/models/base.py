@@ -1,11 +1,11 @@
-"""What the rest of nvs knows of a radiance field. Pictures in torch are planar: [channels, height, width].
+"""`Model` is the base class of every scene model, and all that rendering, scoring, meshing and the viewer know of one.
 
-Models that stand in front of another, to change or note what it draws.
+Images in torch are channels first: [channels, height, width].
 """
 
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Protocol, runtime_checkable
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -19,15 +19,15 @@ WHITE: Color = (1.0, 1.0, 1.0)
 @dataclass(frozen=True)
 class Viewpoint:
     camera: Camera
-    time: float | None = None
-    background: Color | None = None  # None: the model's own, which is white for captures with alpha
-    appearance: Tensor | None = None  # [C], for a `Relightable` model; None: the mean of its photos'
+    time: float | None = None  # for a dynamic model; None shows its first time
+    background: Color | None = None  # None takes the model's own, which is white for captures with alpha
+    appearance: Tensor | None = None  # [C], for a model with appearance embeddings; None takes their mean
 
 
 @dataclass(frozen=True)
 class Geometry:
-    depth: Tensor  # [H, W] along the optical axis, where the ray's opacity passes one half; 0 if it never does
-    mean_depth: Tensor  # [H, W] a mean by opacity, plain or harmonic; 0 where nothing was hit
+    depth: Tensor  # [H, W] median depth along the optical axis; 0 if the ray's opacity never passes one half
+    mean_depth: Tensor  # [H, W] weighted by opacity, as a plain or a harmonic mean; 0 where nothing was hit
     normal: Tensor  # [3, H, W] unit, in the project frame, facing the camera; 0 where nothing was hit
 
 
@@ -36,83 +36,68 @@ class Rendering:
     color: Tensor  # [3, H, W] sRGB over the background; 1 is white, and values are not clipped
     alpha: Tensor  # [H, W]
     geometry: Geometry | None = None
-    holes: Tensor | None = None  # bool [H, W]: where it knows nothing, if the model can tell that from empty space
-
-
-class Model(Protocol):
-    @property
-    def device(self) -> torch.device: ...
-
-    def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
-        """Draw the scene, without gradients. Depth and normals cost extra, so they come only when asked for."""
-        ...
-
-    def tensors(self) -> dict[str, Tensor]:
-        """What model.safetensors holds."""
-        ...
+    holes: Tensor | None = None  # bool [H, W]: where the model has no data, if it can tell that from empty space
 
 
 class ScalarField(Protocol):
-    """A function of position that is greater inside things than outside, so that a level of it is a surface."""
+    """A density or a negated signed distance: it is greater inside objects, so that a level set is their surface."""
 
     @property
     def level(self) -> float | None:
-        """Where the surface is, if the field fixes that. None for a density, whose scale differs from fit to fit."""
-        ...
+        """The value at the surface. It is None for a density, whose scale differs from run to run."""
 
     def values(self, points: Tensor, spacing: float) -> Tensor:
-        """[N], without gradients, at float32 `points` [N, 3] of the project frame that lie about `spacing` apart.
+        """Return the values [N] at float32 `points` [N, 3] of the project frame, which lie about `spacing` apart.
 
-        A density is per unit of the project's length.
+        They have no gradients. A density is per unit of the project's length.
         """
-        ...
 
 
-@runtime_checkable
-class Volumetric(Protocol):
-    """A model that marching cubes can mesh."""
+class Model:
+    """A subclass gives `device`, `render` and `tensors`. The other members are optional."""
 
-    def scalar_field(self) -> ScalarField: ...
-
-
-@runtime_checkable
-class Relightable(Protocol):
-    """A model of one shape in each training photo's own light. Any blend of appearances is one too."""
+    # How far the rendered depth typically lies behind the true surface, in pixel footprints. Meshing subtracts it.
+    depth_bias: ClassVar[float] = 0.0
 
     @property
-    def appearances(self) -> Tensor:
-        """[photos, C]"""
-        ...
+    def device(self) -> torch.device:
+        raise NotImplementedError
+
+    def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
+        """Draw the scene, without gradients. Depth and normals cost extra, so they come only when asked for."""
+        raise NotImplementedError
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return what model.safetensors holds."""
+        raise NotImplementedError
+
+    def scalar_field(self) -> ScalarField | None:
+        """Return the field that marching cubes can mesh, if there is one."""
+        return None
+
+    @property
+    def time_range(self) -> tuple[float, float] | None:
+        """The first and last time of a dynamic scene, outside which it stands still. It is None for a static one."""
+        return None
+
+    def at_time(self, time: float | None) -> "Model":
+        """Return a model that shows this `time`, or the first, whatever a viewpoint asks for."""
+        return self
+
+    @property
+    def appearances(self) -> Tensor | None:
+        """The training photos' appearance embeddings [photos, C], if there are any. A blend of them is valid too."""
+        return None
 
     def fit_appearance(self, viewpoint: Viewpoint, photo: Tensor, counted: Tensor) -> Tensor:
-        """[C]: the one that best matches the `counted` [H, W] pixels of a `photo` [3, H, W] of solid things."""
-        ...
+        """Return the embedding [C] that best matches the `counted` [H, W] pixels of an opaque `photo` [3, H, W]."""
+        raise NotImplementedError("this model has no appearance embeddings")
 
 
-@runtime_checkable
-class Moving(Protocol):
-    """A model that changes with a viewpoint's time. Without one, it shows its first."""
+@dataclass(eq=False)
+class ModelWrapper(Model):
+    """A subclass changes or observes what another model renders. It offers none of that model's optional parts."""
 
-    @property
-    def time_range(self) -> tuple[float, float]:
-        """Its first and last time. Outside those, it stands still."""
-        ...
-
-    def at_time(self, time: float | None) -> Model: ...
-
-
-@runtime_checkable
-class Sunken(Protocol):
-    """A model whose depth typically lies behind the true surface. Meshing makes up for it."""
-
-    @property
-    def depth_bias(self) -> float:
-        """By how much, in footprints of the photos' pixels."""
-        ...
-
-
-@dataclass(frozen=True)
-class ModelWrapper:
     model: Model
 
     @property
@@ -123,7 +108,7 @@ class ModelWrapper:
         return self.model.tensors()
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class WithAppearance(ModelWrapper):
     appearance: Tensor
 
@@ -133,21 +118,21 @@ class WithAppearance(ModelWrapper):
 
 @dataclass(frozen=True)
 class HoleCounter:
-    """Of the pictures that are drawn through it."""
+    """Records the share of holes in each image that the models from `watching` render."""
 
     shares: list[float] = field(default_factory=list)
 
     def watching(self, model: Model) -> Model:
-        return _Counted(model, self.shares)
+        return _CountingHoles(model, self.shares)
 
     @property
     def mean(self) -> float | None:
-        """The share of a picture that is holes. None for a model that cannot tell."""
+        """It is None for a model that cannot tell holes from empty space."""
         return fmean(self.shares) if self.shares else None
 
 
-@dataclass(frozen=True)
-class _Counted(ModelWrapper):
+@dataclass(eq=False)
+class _CountingHoles(ModelWrapper):
     shares: list[float]
 
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
@@ -155,3 +140,17 @@ class _Counted(ModelWrapper):
         if rendering.holes is not None:
             self.shares.append(float(rendering.holes.float().mean()))
         return rendering
+
+
+# TRANSITIONAL: these go once their callers test the attributes themselves.
+def _test(name, holds):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+    checks = {"__instancecheck__": lambda _, each: holds(each), "__subclasscheck__": lambda _, each: holds(each())}
+    return type(name, (type,), checks)(name, (), {})
+
+
+Moving = _test("Moving", lambda model: getattr(model, "time_range", None) is not None)
+Relightable = _test("Relightable", lambda model: getattr(model, "appearances", None) is not None)
+Sunken = _test("Sunken", lambda model: hasattr(model, "depth_bias"))
+Volumetric = _test(
+    "Volumetric", lambda model: getattr(type(model), "scalar_field", Model.scalar_field) is not Model.scalar_field
+)

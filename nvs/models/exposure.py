@@ -44,7 +44,7 @@ def apply_gains(color: Tensor, factors: Tensor, behind: Tensor | None = None) ->
     return result
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Photographed(ModelWrapper):
     look: Exposure
     has_alpha: bool

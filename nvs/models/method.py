@@ -1,11 +1,11 @@
-"""What the training loop knows of a method."""
+"""`Method` and `Trainer` are all that the training loop knows of a method. The other classes pass between them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from statistics import fmean
-from typing import Any, ClassVar, NoReturn, Protocol, runtime_checkable
+from typing import ClassVar, NoReturn, Protocol, Self
 
 import numpy as np
 import torch
@@ -15,12 +15,13 @@ from nvs.distributed import SINGLE_PROCESS, Communicator
 from nvs.errors import NvsError
 from nvs.geometry.focus import typical_depths
 from nvs.geometry.view_selection import evenly_spaced, median_view_count
-from nvs.models.base import Model
+from nvs.models.base import Model, _test
+from nvs.models.settings import Settings
 from nvs.project.photos import PhotoCache
 
-_ENOUGH_WITNESSES = 100  # more photos of one place show no more detail there
+_MAX_USEFUL_VIEWS = 100  # more photos of one place show no more detail there
 _SAMPLED_POINTS = 200
-_FEW_PHOTOS, _VISITS = 200, 8
+_FEW_PHOTOS, _MIN_VISITS = 200, 8  # beyond so many photos, only those count that a run has time to visit so often
 
 
 @dataclass(frozen=True)
@@ -36,50 +37,43 @@ class TrainingSet:
         return self.photos.device
 
     def useful_pixels(self, steps: float = math.inf) -> float:
-        """The capture's size, for a run of so many `steps`. Empty and ignored pixels do not count.
+        """Return the capture's size in pixels, for a run of so many `steps`.
 
-        Nor do photos that only repeat others, or that the run has no time to come back to.
+        Transparent and masked pixels do not count, nor do photos that repeat others or that the run seldom visits.
         """
-        return self._solid_pixels * min(self._distinct_photos, max(_FEW_PHOTOS, steps / _VISITS))
+        return self._opaque_pixels_per_photo * min(self._distinct_photos, max(_FEW_PHOTOS, steps / _MIN_VISITS))
 
     @cached_property
-    def _solid_pixels(self) -> float:
-        """In a typical photo."""
+    def _opaque_pixels_per_photo(self) -> float:
         shares = []
         for photo in self.photos.iterate(self.photos.sample[::3]):
-            solid = (
-                photo.pixels[3] > 0 if len(photo.pixels) == 4 else torch.ones_like(photo.pixels[0], dtype=torch.bool)
-            )
-            shares.append(int((solid if photo.mask is None else solid & photo.mask).sum()) / solid.numel())
+            pixels = photo.pixels
+            opaque = pixels[3] > 0 if len(pixels) == 4 else torch.ones_like(pixels[0], dtype=torch.bool)
+            shares.append(int((opaque if photo.mask is None else opaque & photo.mask).sum()) / opaque.numel())
         return fmean(view.camera.width * view.camera.height for view in self.photos.views) * max(fmean(shares), 0.01)
 
     @cached_property
     def _distinct_photos(self) -> float:
-        return len(self.photos.views) * _ENOUGH_WITNESSES / self._witnesses()
-
-    def _witnesses(self) -> float:
-        """How many photos show a typical place, if that is more than enough. Without points, all are taken to."""
         cameras = [view.camera for view in self.photos.views]
-        if len(cameras) <= _ENOUGH_WITNESSES or not len(self.points):
-            return max(len(cameras), _ENOUGH_WITNESSES)
-        depth = float(np.median(typical_depths([cameras[index] for index in self.photos.sample], self.points)))
-        points = self.points[evenly_spaced(len(self.points), _SAMPLED_POINTS)]
-        return max(median_view_count(cameras, points, depth), _ENOUGH_WITNESSES)
+        views_per_point: float = len(cameras)  # without points, every photo is taken to show the same place
+        if len(cameras) > _MAX_USEFUL_VIEWS and len(self.points):
+            depth = float(np.median(typical_depths([cameras[index] for index in self.photos.sample], self.points)))
+            points = self.points[evenly_spaced(len(self.points), _SAMPLED_POINTS)]
+            views_per_point = median_view_count(cameras, points, depth)
+        return len(cameras) * _MAX_USEFUL_VIEWS / max(views_per_point, _MAX_USEFUL_VIEWS)
 
 
 class ExposureModel(Protocol):
-    """How each photo's exposure, white balance and vignetting differ from the scene's own colours."""
+    """Each training photo's exposure, white balance and vignetting, as differentiable tensors."""
 
     def gains(self, views: Tensor, squared_radii: Tensor) -> Tensor:
-        """Differentiable factors [3, ...] on the scene's colour, for pixels of the training views `views` [...].
+        """Return the factors [3, ...] on the scene's color, for pixels of the training views `views` [...].
 
-        `squared_radii` [...] are from the principal point, with half the picture's diagonal as 1. The two broadcast.
+        `squared_radii` [...] are as in nvs.models.exposure. The two arguments broadcast.
         """
-        ...
 
     def look(self, view: int) -> Tensor:
-        """The same for a whole photo, as the five differentiable numbers that `expose_planes` takes."""
-        ...
+        """Return the same for a whole photo, as the five numbers that the kernel `apply_exposure` takes."""
 
 
 @dataclass(frozen=True)
@@ -89,21 +83,21 @@ class Step:
     view: int  # the photo whose turn it is
     random: np.random.Generator  # follows from the seed and the number alone, so that resuming changes nothing
     poses: Tensor | None = None  # float32 [views, 4, 4], differentiable: to use in place of the photos' own
-    appearance: ExposureModel | None = None
+    appearance: ExposureModel | None = None  # given by --appearance
 
     @property
     def expected_steps(self) -> float:
-        """The number of steps in the whole run, if it goes on at its pace so far."""
+        """The number of steps in the whole run, if it goes on at its speed so far."""
         return self.number / self.fraction if self.fraction else 1.0
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive steps that all start from the same model, and are dealt out to the ranks in turn. Usually one."""
+    """Consecutive steps, usually one, that all start from the same model. The ranks share them round-robin."""
 
     steps: Sequence[Step]
     comm: Communicator = SINGLE_PROCESS
-    upcoming: Sequence[tuple[int, int]] = ()  # the number and view of steps that this rank takes soon, to read ahead
+    upcoming: Sequence[tuple[int, int]] = ()  # the number and view of steps that this rank takes soon, to prefetch
 
     @property
     def local_steps(self) -> Sequence[Step]:
@@ -121,18 +115,27 @@ class Batch:
 
 @dataclass(frozen=True)
 class StepLoss:
-    total: Tensor  # what to minimise
-    squared_error: Tensor  # of colour, for the display
-    # For a step that draws rays from many photos, and not from `Step.view` alone: their views [R], and their squared
-    # errors [R], which are zero for ignored pixels.
+    total: Tensor  # what to minimize
+    squared_error: Tensor  # of color, for the PSNR on display
+    # A step that draws rays from many photos gives their views [R] and squared errors [R], which are 0 where masked.
     rays: tuple[Tensor, Tensor] | None = None
+    terms: Mapping[str, Tensor] = field(default_factory=dict)  # the total's detached parts, for the log
+
+    @classmethod
+    def from_terms(
+        cls, terms: Mapping[str, Tensor | float], squared_error: Tensor, rays: tuple[Tensor, Tensor] | None = None
+    ) -> Self:
+        """Sum the weighted loss `terms` in their order. A plain number stands for a term that is switched off."""
+        tensors = {name: term for name, term in terms.items() if isinstance(term, Tensor)}
+        detached = {name: term.detach() for name, term in tensors.items()}
+        return cls(reduce(torch.add, tensors.values()), squared_error, rays, detached)
 
 
 class Trainer(Protocol):
-    """A model in training.
+    """A trainer holds a model and its optimizer's state. Between batches, all ranks have the same state.
 
-    For each batch the loop calls `prepare`; then `loss` and its backward pass for each of this rank's steps; and then
-    `advance`. Only that and `make_room` may call the team. Between batches, all ranks have one state.
+    For each batch the loop calls `prepare`, then `loss` and its backward pass for each of this rank's steps, and then
+    `apply_gradients`. Only that and `recover_from_oom` may communicate with other ranks.
     """
 
     @property
@@ -143,28 +146,24 @@ class Trainer(Protocol):
     def loss(self, step: Step) -> StepLoss: ...
 
     def apply_gradients(self, batch: Batch) -> None:
-        """Apply the gradients of all ranks, and react to progress."""
-        ...
+        """Apply the gradients of all ranks, and then densify or upsample if that is due."""
 
     def recover_from_oom(self, comm: Communicator) -> str:
-        """Memory ran out during a batch. Forget that batch, need less from now on, and say how, in a sentence.
+        """Drop the batch in which memory ran out, need less from now on, and return a sentence that says how.
 
-        Raises MemoryError if nothing is left to give up.
+        It raises MemoryError if nothing is left to give up.
         """
-        ...
 
     def summary(self) -> dict[str, int]:
-        """Counts worth showing and logging, such as the number of splats."""
-        ...
+        """Return the counts to show and log, such as the number of splats."""
 
     def state(self) -> dict[str, Tensor]:
-        """All that `Method.resume` needs to go on exactly as this would have."""
-        ...
+        """Return all that `Method.resume` needs to go on exactly as this trainer would have."""
 
 
 @dataclass(frozen=True)
 class NoOpTrainer:
-    """The learner of a method that takes no steps."""
+    """This is the trainer of a method that takes no steps."""
 
     model: Model
     counts: dict[str, int]
@@ -183,52 +182,47 @@ class NoOpTrainer:
 
 @dataclass(frozen=True)
 class Traits:
-    """What `train` must know of a method before it starts."""
+    """These are the facts that `train` must know of a method before it starts."""
 
-    takes_steps: bool = True  # if not, `start` makes the finished model, and nothing is fitted
-    finds_poses: bool = False  # it fits them by default, and can start without any
-    has_own_appearance: bool = False  # so exposure is not fitted by default
+    takes_steps: bool = True  # if not, `start` makes the finished model, and nothing is optimized
+    finds_poses: bool = False  # it optimizes them by default, and can start without any
+    has_own_appearance: bool = False  # so exposure is not optimized by default
     kernels: str = "fields"  # the group of GPU kernels that it runs on: see nvs.kernels.devices
-    paper_steps: int = 30_000  # for a `Shrinkable` method, the length of its paper's schedule
+    paper_steps: int = 30_000  # for a method with a `small` size, the length of its paper's schedule
     paper_hours: float = 1.0  # and roughly what that takes on one GPU
 
 
-class Method(Protocol):
-    """A frozen dataclass of settings, whose fields are plain JSON values. See nvs.models.registry."""
+class Method(Settings):
+    """A subclass is a frozen dataclass of settings that makes trainers and loads models. See nvs.models.registry."""
 
     name: ClassVar[str]
     purpose: ClassVar[str]  # a line for `nvs methods`
-    traits: ClassVar[Traits]
-    __dataclass_fields__: ClassVar[dict[str, Any]]
+    traits: ClassVar[Traits] = Traits()
 
-    def for_surfaces(self) -> "Method":
-        """The same, with all that it has to make the geometry right, at some cost in time and in picture quality."""
-        ...
+    def small(self) -> Self | None:
+        """Return a size that trains in minutes, if the defaults are a paper's. None means that there is one size."""
+        return None
+
+    def for_surfaces(self) -> Self:
+        """Return the settings of --surface, which improve the geometry at some cost in time and image quality."""
+        raise NotImplementedError
 
     def default_seconds(self, data: TrainingSet) -> float:
-        """The budget for this capture and device when the user gives none."""
-        ...
+        """Return the budget for this capture and device when the user gives none."""
+        raise NotImplementedError
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> Trainer:
         """Begin afresh, or from the tensors of a finished model. Kernels are compiled here, outside the budget."""
-        ...
+        raise NotImplementedError
 
-    def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> Trainer: ...
+    def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> Trainer:
+        raise NotImplementedError
 
     def load(self, tensors: dict[str, Tensor]) -> Model:
-        """The reverse of `Model.tensors`."""
-        ...
+        """Return the model whose `tensors` these are."""
+        raise NotImplementedError
 
 
-@runtime_checkable
-class Capped(Protocol):
-    """A method that grows splats up to a cap."""
-
-    def capped_at(self, splats: int) -> Method: ...
-
-
-@runtime_checkable
-class Shrinkable(Protocol):
-    """A method whose defaults are a paper's sizes, which take a GPU up to days."""
-
-    def small(self) -> Method: ...
+# TRANSITIONAL: these go once their callers test the attributes themselves.
+Capped = _test("Capped", lambda method: hasattr(method, "max_splats"))
+Shrinkable = _test("Shrinkable", lambda method: method.small() is not None)

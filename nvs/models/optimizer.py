@@ -1,4 +1,7 @@
-"""Adam for a module. Parameters with "encoding" in their path are large tables, of which a step touches little."""
+"""Fields and multiplane images are trained by this Adam (Kingma and Ba 2015), which skips untouched entries."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -7,45 +10,56 @@ from nvs.distributed import Communicator
 from nvs.kernels.ops.adam import sparse_adam_step
 
 
+@dataclass(frozen=True)
+class ParamGroup:
+    names: Collection[str]  # as in `named_parameters`; a growing grid replaces its tensors, but keeps their names
+    lr: float
+    weight_decay: float = 0.0
+    sparse: bool = False  # whether they are large tables [rows, C], of which ranks exchange only the touched rows
+
+
 class Optimizer:
     """Gradients live as long as the parameters: backward passes add to them, and a step clears them."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, groups: Sequence[ParamGroup] | None = None) -> None:
+        if groups is None:  # TRANSITIONAL
+            groups = [ParamGroup([n], 1, 0, "encoding" in n.split(".")) for n, _ in module.named_parameters()]
+        if sorted(name for group in groups for name in group.names) != sorted(dict(module.named_parameters())):
+            raise ValueError("every parameter must be in exactly one group")
         self._module, self._parameters = module, dict[str, Tensor]()
-        self.moments: dict[str, Tensor] = {}  # [2, ...]: the first and the second
+        self._groups = {name: group for group in groups for name in group.names}
+        self.moments: dict[str, Tensor] = {}  # [2, ...]: Adam's first and second
         self.adopt()
 
     def adopt(self) -> None:
-        """Start afresh on the parameters that are new, or have been replaced."""
+        """Give zero gradients and moments to the parameters that are new, or have been replaced."""
         for name, values in self._module.named_parameters():
             if self._parameters.get(name) is not values:
                 values.grad = torch.zeros_like(values)
                 self.moments[name], self._parameters[name] = values.new_zeros(2, *values.shape), values
 
     def all_reduce_grads(self, comm: Communicator, steps: int) -> None:
-        """Make the gradients the mean over a batch of `steps`. Only the entries that some rank touched travel."""
-        heads = [_gradient(values) for name, values in self._parameters.items() if not _is_encoding(name)]
-        tables = [_gradient(values) for name, values in self._parameters.items() if _is_encoding(name)]
-        comm.all_reduce(heads, tables)
-        for gradient in heads + tables if steps > 1 else ():
-            gradient.div_(steps)
+        """Make the gradients the mean over a batch of `steps`, on all ranks."""
+        dense = [_grad(values) for name, values in self._parameters.items() if not self._groups[name].sparse]
+        sparse = [_grad(values) for name, values in self._parameters.items() if self._groups[name].sparse]
+        comm.all_reduce(dense, sparse)
+        for grad in dense + sparse if steps > 1 else ():
+            grad.div_(steps)
 
-    def step(self, encoding_rate: float, head_rate: float, encoding_decay: float) -> None:
+    def step(self, lr_scale: float, head_rate: float | None = None, decay: float = 0) -> None:
         for name, values in self._parameters.items():
-            rate, decay = (encoding_rate, encoding_decay) if _is_encoding(name) else (head_rate, 0.0)
-            first, second = self.moments[name]
-            sparse_adam_step(values, _gradient(values), first, second, rate, decay)
+            group, (first, second) = self._groups[name], self.moments[name]
+            if head_rate is not None:  # TRANSITIONAL
+                rates = (lr_scale, decay) if group.sparse else (head_rate, 0.0)
+                sparse_adam_step(values, _grad(values), first, second, *rates)
+                continue
+            sparse_adam_step(values, _grad(values), first, second, group.lr * lr_scale, group.weight_decay)
 
     def zero_grad(self) -> None:
-        """Clear the gradients of a step that was not finished."""
         for values in self._parameters.values():
-            _gradient(values).zero_()
+            _grad(values).zero_()
 
 
-def _is_encoding(name: str) -> bool:
-    return "encoding" in name.split(".")
-
-
-def _gradient(values: Tensor) -> Tensor:
+def _grad(values: Tensor) -> Tensor:
     assert values.grad is not None
     return values.grad

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from nvs.models.base import WHITE, Geometry, Rendering
+from nvs.models.base import WHITE, Geometry, Model, Rendering
 
 
-class ExactModel:
+class ExactModel(Model):
     """Shows `scene` scaled by `scale` and then moved by `shift`."""
 
     device = torch.device("cpu")

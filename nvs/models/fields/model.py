@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nvs.kernels.ops.compositing import ray_sums, ray_weights
-from nvs.models.base import Geometry, Rendering, ScalarField, Viewpoint
+from nvs.models.base import Geometry, Model, Rendering, ScalarField, Viewpoint
 from nvs.models.fields.color import ColorField
 from nvs.models.fields.constants import TETRAHEDRON
 from nvs.models.fields.density import DensityField
@@ -39,7 +39,7 @@ def shade(
     return ray_sums(weights, colour(features, rays, samples), starts).T, alphas, weights
 
 
-class FieldModel(nn.Module):
+class FieldModel(nn.Module, Model):
     def __init__(
         self, scene: SceneInfo, density: DensityField, colour: ColorField, sampler: Sampler, judge: ColorLoss, rays: int
     ) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nvs.geometry.camera import Camera
-from nvs.models.base import Rendering, Viewpoint
+from nvs.models.base import Model, Rendering, Viewpoint
 from nvs.models.image_based.rig import CameraRig
 from nvs.models.rays import pixel_grid
 
@@ -37,7 +37,7 @@ class _Source:
         return torch.stack([2 * x * inverse - 1, 2 * y * inverse - 1], -1)[None], nearness * inverse
 
 
-class WarpModel:
+class WarpModel(Model):
     def __init__(self, rig: CameraRig, pictures: Sequence[Tensor], nearness: Sequence[Tensor]) -> None:
         """For each camera, a uint8 picture [4, H, W] with straight alpha, and its `nearness` [h, w] at any size."""
         self.rig, self.pictures, self.nearness = rig, pictures, nearness

@@ -25,7 +25,7 @@ from nvs.models.default_budget import default_budget_seconds
 from nvs.models.exposure import apply_gains, squared_radii
 from nvs.models.image_based.multiplane_image import HALVINGS, MultiplaneModel, Passage
 from nvs.models.image_based.rig import SceneExtent
-from nvs.models.method import Batch, Step, StepLoss, TrainingSet, Traits
+from nvs.models.method import Batch, Method, Step, StepLoss, TrainingSet, Traits
 from nvs.models.optimizer import Optimizer
 from nvs.models.rays import generate_rays, image_plane_coords, pixel_grid
 
@@ -163,7 +163,7 @@ _MARGIN = 1.35  # how many times as wide as a photo a stack is
 
 
 @dataclass(frozen=True)
-class Mpi(PlaneSchedule):
+class Mpi(PlaneSchedule, Method):
     name: ClassVar[str] = "mpi"
     purpose: ClassVar[str] = "stacks of see-through planes; for photos that face one way (Zhou et al. 2018)"
     traits: ClassVar[Traits] = Traits()

@@ -14,7 +14,7 @@ from nvs.geometry.camera import Camera
 from nvs.kernels.field_layout import even_starts, image_level
 from nvs.kernels.ops.compositing import ray_sums, ray_weights
 from nvs.kernels.ops.hash_grid import hash_encode
-from nvs.models.base import Rendering, Viewpoint
+from nvs.models.base import Model, Rendering, Viewpoint
 from nvs.models.image_based.rig import CameraRig
 from nvs.models.rays import Rays, camera_rays
 
@@ -36,7 +36,7 @@ class Passage:
     distances: Tensor  # [R, P] along the rays
 
 
-class MultiplaneModel(nn.Module):
+class MultiplaneModel(nn.Module, Model):
     nearness: Tensor  # [stacks, P], nearest first
 
     def __init__(self, rig: CameraRig, nearness: Tensor, logits: Tensor) -> None:

@@ -19,12 +19,12 @@ from nvs.geometry.paths import farthest_point_sample
 from nvs.geometry.view_selection import StereoPartners
 from nvs.models.image_based.depth_image_warping import EMPTY, UNKNOWN, WarpModel
 from nvs.models.image_based.rig import SceneExtent
-from nvs.models.method import NoOpTrainer, TrainingSet, Traits
+from nvs.models.method import Method, NoOpTrainer, TrainingSet, Traits
 from nvs.models.plane_sweep import SmallPhoto, plane_sweep, project_to_pixels, small_photo
 
 
 @dataclass(frozen=True)
-class Warp:
+class Warp(Method):
     name: ClassVar[str] = "warp"
     purpose: ClassVar[str] = "no training: the nearest photos, warped by their depth; for views close to them"
     traits: ClassVar[Traits] = Traits(takes_steps=False)

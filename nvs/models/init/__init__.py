@@ -1,0 +1,1 @@
+"""These modules find the initial points that a model starts from."""

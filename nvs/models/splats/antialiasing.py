@@ -1,14 +1,7 @@
-"""Making anti-aliased splats look right in viewers that know nothing of anti-aliasing.
+"""This converts between anti-aliased splats and those of tools that have no anti-aliasing.
 
-Such a viewer widens every splat by 0.3 square pixels and keeps its opacity, so splats that are thinner than a pixel
-come out too strong. Baking fades those by what anti-aliasing would take from them at the photos' distance. The amount
-follows from what the file holds, so nvs can undo it on reading.
-
-Drawing splats that were trained without anti-aliasing, as most other tools' are.
-
-Their renderers add 0.3 square pixels to every splat and keep its opacity, and training relies on that: drawn
-anti-aliased, thin splats fade and surfaces open up. So for each picture the splats are widened by what the kernels' own
-blur lacks, and made as much more opaque as the kernels will make them fainter.
+nvs draws with the 2D filter of Mip-Splatting (Yu et al. 2024), which blurs a splat and lowers its opacity to match; see
+nvs.kernels.formulas.projection. Most other tools dilate every splat by 0.3 square pixels, and keep its opacity.
 """
 
 from dataclasses import replace
@@ -22,43 +15,48 @@ from torch import Tensor
 from nvs.formats.splats.arrays import SplatArrays, logits
 from nvs.formats.splats.metadata import RenderSetup
 from nvs.kernels.splat_layout import LOG_SCALE, OPACITY_LOGIT, PIXEL_VARIANCE, POSITION
-from nvs.models.base import Rendering, Viewpoint
+from nvs.models.base import Model, Rendering, Viewpoint
 from nvs.models.splats.model import SplatModel
 
-# Square pixels. More suits a viewer at the photos' size and less one that is zoomed in; this gains at both.
+# This is in square pixels. More suits a viewer at the photos' size and less one that is zoomed in; this gains at both.
 BAKED_VARIANCE = 0.15
-
-_LEAST_KEPT = 0.25  # of the opacity: a close look may find even the thinnest splat
+_MIN_KEPT = 0.25  # of the opacity: a close look may find even the thinnest splat
+_DILATION_VARIANCE = 0.3
+_SCALES = slice(LOG_SCALE, LOG_SCALE + 3)
 
 
 def bake_antialiasing(splats: SplatArrays, setup: RenderSetup) -> SplatArrays:
-    """The splats are in the project frame."""
-    return _faded(splats, setup, 1)
+    """Fade thin `splats`, in the project frame, by what anti-aliasing takes from them at the photos' distance.
+
+    A dilating viewer would draw them too strong. The amount follows from what the file holds, so it can be undone.
+    """
+    return _scale_opacities(splats, setup, 1)
 
 
 def unbake_antialiasing(splats: SplatArrays, setup: RenderSetup) -> SplatArrays:
-    return _faded(splats, setup, -1)
+    return _scale_opacities(splats, setup, -1)
 
 
-def _faded(splats: SplatArrays, setup: RenderSetup, power: int) -> SplatArrays:
+def _scale_opacities(splats: SplatArrays, setup: RenderSetup, power: int) -> SplatArrays:
     if not setup.baked_variance:
         return splats
     distances = KDTree([camera.position for camera in setup.cameras]).query(splats.positions)[0]
     blur = setup.baked_variance * (distances[:, None] / setup.cameras[0].fy) ** 2  # [N, 1]
-    # The two longest axes: most splats are flat, and matter most when seen face on.
+    # Only the two longest axes count: most splats are flat, and matter most when seen face on.
     variances = np.exp(2 * np.sort(splats.log_scales.astype(np.float64).clip(min=-40), axis=1)[:, 1:])
-    kept = np.sqrt((variances / (variances + blur)).prod(1)).clip(min=_LEAST_KEPT)
+    kept = np.sqrt((variances / (variances + blur)).prod(1)).clip(min=_MIN_KEPT)
     return replace(splats, opacity_logits=logits(splats.opacities * kept**power))
 
 
-_USUAL_VARIANCE = 0.3
-_SCALES = slice(LOG_SCALE, LOG_SCALE + 3)
+class DilatedSplats(Model):
+    """Draws splats that were trained with dilation. Anti-aliased, thin ones would fade and surfaces would open up.
 
+    For each image it rewrites the model's table: splats get the blur that the kernels lack, and as much more opacity as
+    the kernels will take away.
+    """
 
-class DilatedSplats:
     def __init__(self, model: SplatModel) -> None:
-        """Takes the model over: its table is rewritten for each picture."""
-        self._model, self._drawing = model, Lock()
+        self._model, self._lock = model, Lock()
         self._log_scales = model.table[:, _SCALES].clone()  # [blocks, 3, BLOCK]
         self._opacity_logits = model.table[:, OPACITY_LOGIT].clone()  # [blocks, BLOCK]
 
@@ -76,10 +74,10 @@ class DilatedSplats:
         offsets = table[:, POSITION : POSITION + 3] - table.new_tensor(camera.position)[:, None]
         depths = (offsets * table.new_tensor(camera.forward)[:, None]).sum(1, keepdim=True)
         pixel = depths.square() / (camera.fx * camera.fy)  # [blocks, 1, BLOCK] its area at each splat
-        variances = (2 * self._log_scales).exp() + (_USUAL_VARIANCE - PIXEL_VARIANCE) * pixel
+        variances = (2 * self._log_scales).exp() + (_DILATION_VARIANCE - PIXEL_VARIANCE) * pixel
         spreads = 1 + PIXEL_VARIANCE * pixel / variances
         gains = (spreads.prod(1) / spreads.amax(1)).sqrt()  # of the two longest axes
-        with self._drawing:
+        with self._lock:
             table[:, _SCALES] = variances.log() / 2
             table[:, OPACITY_LOGIT] = (self._opacity_logits.sigmoid() * gains).logit(1e-6)
             return self._model.render(viewpoint, geometry=geometry)

@@ -1,16 +1,11 @@
-"""Between a model and the plain splats that files hold.
-
-Opening a splat file, from nvs or any other tool, as a model with cameras to look from.
-"""
+"""This converts between `SplatModel` and splat files, and opens a file from any tool as a scene with cameras."""
 
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from nvs import progress
 from nvs.errors import NvsError
@@ -24,18 +19,12 @@ from nvs.models.base import Color, Model
 from nvs.models.splats.antialiasing import DilatedSplats, unbake_antialiasing
 from nvs.models.splats.model import SplatModel, pack, unpack
 
-
-@runtime_checkable
-class MadeOfSplats(Protocol):
-    """A model that a splat file can hold."""
-
-    table: Tensor  # see nvs.kernels.splat_layout
-    near: float
-    background: Color
+_DEFAULT_CAMERA = Camera(1280, 720, 770.0, 770.0, 640.0, 360.0, np.eye(4))  # 50 degrees from top to bottom
+_MAX_OFFSET = 1000  # times its own size from the origin; beyond it lie map coordinates, which float32 would blur
 
 
-def model_to_splats(model: MadeOfSplats) -> SplatArrays:
-    """Those that can be seen, in the project frame."""
+def model_to_splats(model: SplatModel) -> SplatArrays:
+    """Return the visible splats, in the project frame."""
     arrays = {name: values.cpu().numpy() for name, values in unpack(model.table).items()}
     return SplatArrays(**arrays | {"positions": arrays["positions"].astype(np.float64)}).visible()
 
@@ -43,10 +32,6 @@ def model_to_splats(model: MadeOfSplats) -> SplatArrays:
 def splats_to_model(splats: SplatArrays, near: float, background: Color, device: torch.device) -> SplatModel:
     tensors = {name: torch.from_numpy(values) for name, values in vars(splats.with_all_terms()).items()}
     return SplatModel(pack(tensors).to(device), near, background)
-
-
-_LENS = Camera(1280, 720, 770.0, 770.0, 640.0, 360.0, np.eye(4))  # 50 degrees from top to bottom
-_FAR_OUT = 1000  # times its own size from the origin: a scene in map coordinates, which float32 would blur
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,10 +52,10 @@ def open_splat_file(path: Path, device: torch.device, up: str | None = None) -> 
     """`up` is the file's axis that points up, such as "-y"; by default what the file states, or its format's custom."""
     if up is not None and up not in UP_AXES:
         raise NvsError(f"--up cannot be {up!r}. Choose one of: {', '.join(UP_AXES)}.")
-    splats, notes = read_splats(path)
-    identity = len(splats), f"{zlib.crc32(splats.positions.tobytes()):08x}", notes.from_nerfstudio
-    setup, to_units = None if notes.is_stale else notes.setup, np.eye(4)
-    if notes.is_stale:
+    splats, metadata = read_splats(path)
+    identity = len(splats), f"{zlib.crc32(splats.positions.tobytes()):08x}", metadata.from_nerfstudio
+    setup, to_units = None if metadata.is_stale else metadata.setup, np.eye(4)
+    if metadata.is_stale:
         progress.note(
             f"Another program has changed {path} since nvs wrote it, so the cameras and the frame in its comments are "
             "not used."
@@ -80,30 +65,30 @@ def open_splat_file(path: Path, device: torch.device, up: str | None = None) -> 
         from_file = setup.to_project @ rigid(np.eye(3), -setup.offset)
         to_units[:3, :3] /= setup.scale
         if up is None:
-            centre = _bulk(splats)[0]
+            centre = _bounding_sphere(splats)[0]
             distance = float(np.median([np.linalg.norm(camera.position - centre) for camera in setup.cameras]))
-            own = splats_to_model(splats, setup.near, setup.background, device)
-            return SplatScene(own, setup.cameras, centre, distance or 1.0, from_file @ to_units, *identity)
+            model = splats_to_model(splats, setup.near, setup.background, device)
+            return SplatScene(model, setup.cameras, centre, distance or 1.0, from_file @ to_units, *identity)
         splats = splats.transformed(np.linalg.inv(from_file))
 
-    rotation = _upright(path, notes) if up is None else UP_AXES[up]
-    centre, radius = _bulk(splats)
-    origin = centre * (np.abs(centre).max() > _FAR_OUT * radius)
+    rotation = _default_up_rotation(path, metadata) if up is None else UP_AXES[up]
+    centre, radius = _bounding_sphere(splats)
+    origin = centre * (np.abs(centre).max() > _MAX_OFFSET * radius)
     from_file, centre, distance = rigid(rotation, -rotation @ origin), rotation @ (centre - origin), 2.4 * radius
     model = splats_to_model(splats.transformed(from_file), 0.02 * distance, (0.0, 0.0, 0.0), device)
-    if notes.setup is not None:
-        model = replace(model, background=notes.setup.background)
-    drawn = model if notes.antialiased or setup is not None else DilatedSplats(model)
-    return SplatScene(drawn, _ring(centre, distance), centre, distance, from_file @ to_units, *identity)
+    if metadata.setup is not None:
+        model = replace(model, background=metadata.setup.background)
+    drawn = model if metadata.antialiased or setup is not None else DilatedSplats(model)
+    return SplatScene(drawn, _orbit_cameras(centre, distance), centre, distance, from_file @ to_units, *identity)
 
 
-def _upright(path: Path, notes: SplatMetadata) -> np.ndarray:
-    """[3, 3] from the file's axes to Z up. Writers disagree, so the user is told which way was taken for up."""
+def _default_up_rotation(path: Path, metadata: SplatMetadata) -> np.ndarray:
+    """Return [3, 3] from the file's axes to Z up. Writers disagree, so the user is told which way was taken for up."""
     suffix = path.suffix.lower()
-    rotation = SPLAT_FORMATS[suffix].upright[:3, :3].T if notes.upright is None else notes.upright
+    rotation = SPLAT_FORMATS[suffix].upright[:3, :3].T if metadata.upright is None else metadata.upright
     numbers = ", ".join(f"{value + 0.0:.2g}" for value in rotation[2].round(2))
     axis = next((name for name, each in UP_AXES.items() if np.allclose(each[2], rotation[2])), f"({numbers})")
-    if notes.upright is not None:
+    if metadata.upright is not None:
         progress.note(f"Up is {axis}, by what {path} states. --up overrides that.")
     else:
         hint = " One from SuperSplat or splat-transform needs --up -y." if suffix == ".spz" else ""
@@ -113,19 +98,22 @@ def _upright(path: Path, notes: SplatMetadata) -> np.ndarray:
     return rotation
 
 
-def _bulk(splats: SplatArrays) -> tuple[np.ndarray, float]:
-    """The centre [3] and radius of a ball round most of the opacity. A far background and strays lie outside it."""
+def _bounding_sphere(splats: SplatArrays) -> tuple[np.ndarray, float]:
+    """Return the centre [3] and radius of a sphere round most of the opacity, without the background or floaters."""
 
     def quantile(values: np.ndarray, share: float) -> float:
         return float(np.quantile(values, share, weights=splats.opacities, method="inverted_cdf"))
 
     centre = np.array([(quantile(axis, 0.25) + quantile(axis, 0.75)) / 2 for axis in splats.positions.T])
-    reaches = np.linalg.norm(splats.positions - centre, axis=1) + 2 * np.exp(splats.log_scales.max(1))
+    radii = np.linalg.norm(splats.positions - centre, axis=1) + 2 * np.exp(splats.log_scales.max(1))
     # A lone object fits whole; a scene with a background is framed on its middle.
-    return centre, min(quantile(reaches, 0.95), 1.5 * quantile(reaches, 0.5))
+    return centre, min(quantile(radii, 0.95), 1.5 * quantile(radii, 0.5))
 
 
-def _ring(centre: np.ndarray, distance: float) -> list[Camera]:
-    bearings, elevation = np.linspace(0, 2 * np.pi, 24, endpoint=False), np.radians(20)
-    outwards = np.column_stack([np.sin(bearings), -np.cos(bearings), np.full(len(bearings), np.tan(elevation))])
-    return [_LENS.at(look_at(centre + distance * np.cos(elevation) * each, centre)) for each in outwards]
+def _orbit_cameras(centre: np.ndarray, distance: float) -> list[Camera]:
+    azimuths, elevation = np.linspace(0, 2 * np.pi, 24, endpoint=False), np.radians(20)
+    outwards = np.column_stack([np.sin(azimuths), -np.cos(azimuths), np.full(len(azimuths), np.tan(elevation))])
+    return [_DEFAULT_CAMERA.at(look_at(centre + distance * np.cos(elevation) * each, centre)) for each in outwards]
+
+
+MadeOfSplats = SplatModel  # TRANSITIONAL

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nvs.kernels.selftest.splats import run_splat_kernels
 from nvs.models.default_budget import default_budget_seconds
-from nvs.models.method import TrainingSet, Traits
+from nvs.models.method import Method, TrainingSet, Traits
 from nvs.models.splats.config import SplatConfig, max_splats_in_memory
 from nvs.models.splats.densify import prune_to
 from nvs.models.splats.init import initial_splats
@@ -19,7 +19,7 @@ _FIRST_CAP_STEPS = 500  # training starts with no more splats than so short a ru
 
 
 @dataclass(frozen=True)
-class Splat(SplatConfig):
+class Splat(SplatConfig, Method):
     name: ClassVar[str] = "splat"
     purpose: ClassVar[str] = "3D Gaussians; by far the fastest to train and to render, so start here"
     traits: ClassVar[Traits] = Traits(kernels="splats")

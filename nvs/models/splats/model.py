@@ -27,7 +27,7 @@ from nvs.kernels.splat_layout import (
     SH,
     Intrinsics,
 )
-from nvs.models.base import Color, Geometry, Rendering, ScalarField, Viewpoint
+from nvs.models.base import Color, Geometry, Model, Rendering, ScalarField, Viewpoint
 from nvs.models.splats.scalar_field import SplatDensity
 
 VACANT = -100.0  # the opacity logit of the lanes that fill up the last block; they are never seen
@@ -63,7 +63,7 @@ MAX_SH_DEGREE = 3
 
 
 @dataclass
-class SplatModel:
+class SplatModel(Model):
     table: Tensor  # see nvs.kernels.splat_layout; in the project frame
     near: float  # splats nearer to a camera than this are not drawn
     background: Color

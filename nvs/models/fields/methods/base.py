@@ -27,7 +27,7 @@ from nvs.models.fields.trainer import FieldTrainer
 from nvs.models.fields.visual_hull import visual_hull
 from nvs.models.init.dense_points import dense_points
 from nvs.models.init.points import initial_points
-from nvs.models.method import TrainingSet, Traits
+from nvs.models.method import Method, TrainingSet, Traits
 
 _GUESSED_POINTS = 3000  # where there are no sparse ones: enough to place the stage
 
@@ -40,7 +40,7 @@ class FieldParts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FieldMethod(FieldConfig):
+class FieldMethod(FieldConfig, Method):
     name: ClassVar[str]
     purpose: ClassVar[str]
     traits: ClassVar[Traits] = Traits()
