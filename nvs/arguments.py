@@ -61,7 +61,7 @@ def coerce_arguments(
                 parameter = signature.parameters[name]
                 is_option = options and parameter.kind is parameter.KEYWORD_ONLY
                 label = "--" + name.removesuffix("_run").replace("_", "-") if is_option else f"The {name}"
-                bound.arguments[name] = _plain(label, value, parameter.annotation)
+                bound.arguments[name] = coerce(label, value, parameter.annotation)
             return function(*bound.args, **bound.kwargs)
 
         return checked
@@ -69,7 +69,8 @@ def coerce_arguments(
     return decorate
 
 
-def _plain(label: str, value: Any, annotation: Any) -> Any:
+def coerce(label: str, value: Any, annotation: Any) -> Any:
+    """Convert `value` to the annotated type, or raise an NvsError that names it by `label`."""
     kinds = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
     wanted = [kind for kind in kinds if kind is not NoneType]
     if not all(kind in _SCALARS or get_origin(kind) in (tuple, Sequence) for kind in wanted):

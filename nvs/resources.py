@@ -70,6 +70,11 @@ def threads_within_memory(most: int, bytes_each: float) -> int:
     return max(1, min(most, int(free_host_memory() / 2 / bytes_each)))
 
 
+def torchrun_rank() -> int | None:
+    """Return this process's rank if torchrun started it as one of several, and otherwise None."""
+    return int(os.environ["RANK"]) if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ else None
+
+
 def _local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 

@@ -1,10 +1,7 @@
-"""The header and the vertices of a PLY file, whether they are splats or plain points.
-
-Coloured point clouds as PLY.
-"""
+"""This module reads and writes PLY. Point clouds, meshes and splats all go through it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -16,14 +13,18 @@ from nvs.errors import MalformedError, NvsError
 from nvs.formats.files import atomic_write
 from nvs.geometry.sh import SH_C0
 
+XYZ, NORMAL, RGB = ("x", "y", "z"), ("nx", "ny", "nz"), ("red", "green", "blue")
+SH_DC = ("f_dc_0", "f_dc_1", "f_dc_2")  # a splat's spherical harmonics of degree 0
+
 _TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
 _TYPES |= {"float": "f4", "double": "f8", "half": "f2"}
 _TYPES |= {f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (16, 32, 64)}
 _TYPES |= {"int8": "i1", "uint8": "u1"}
 _LIST = "list"
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
-_LONGEST_HEADER = 1 << 16
-_COLOUR_NAMES = (("red", "green", "blue"), ("diffuse_red", "diffuse_green", "diffuse_blue"), ("r", "g", "b"))
+_MAX_HEADER = 1 << 16  # bytes
+_MAX_ROUNDING = 1e-5  # as a fraction of a point cloud's size
+_COLOR_NAMES = (RGB, ("diffuse_red", "diffuse_green", "diffuse_blue"), ("r", "g", "b"))
 
 
 @dataclass
@@ -43,11 +44,33 @@ class Header:
         return self.elements.get("vertex", Element(0))
 
 
+def write_ply(
+    file: BinaryIO,
+    vertices: Mapping[tuple[str, ...], np.ndarray],
+    faces: np.ndarray | None = None,
+    comments: Sequence[str] = (),
+    *,
+    comments_last: bool = False,
+) -> None:
+    """Write binary PLY. `vertices` maps K property names to little-endian values [N, K], and `faces` is [F, 3]."""
+    parts = [np.hstack([np.ascontiguousarray(values).view(np.uint8) for values in vertices.values()])]
+    lines, comments = [f"element vertex {len(parts[0])}"], [f"comment {line}" for line in comments]
+    for names, values in vertices.items():
+        kind = next(name for name, code in _TYPES.items() if code == values.dtype.str[1:])
+        lines += [f"property {kind} {name}" for name in names]
+    if faces is not None:
+        lines += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
+        parts.append(np.insert(np.ascontiguousarray(faces, "<i4").view(np.uint8), 0, 3, axis=1))
+    lines = lines + comments if comments_last else comments + lines
+    file.write("\n".join(["ply", "format binary_little_endian 1.0", *lines, "end_header\n"]).encode())
+    file.writelines(part.ravel().data for part in parts)
+
+
 def read_header(file: BinaryIO) -> Header:
     if file.readline(16).decode("utf-8-sig", "replace").strip().lower() != "ply":
         raise MalformedError('it does not start with "ply"')
     header, element = Header(), None
-    while (line := file.readline(_LONGEST_HEADER)) and file.tell() < _LONGEST_HEADER:
+    while (line := file.readline(_MAX_HEADER)) and file.tell() < _MAX_HEADER:
         match line.decode("utf-8", "replace").split():
             case ["end_header"] if header.encoding:
                 return header
@@ -67,7 +90,7 @@ def read_header(file: BinaryIO) -> Header:
 
 
 def read_vertices(file: BinaryIO, header: Header, size: int) -> np.ndarray:
-    """A structured array [N], from a file of `size` bytes that has been read to the end of its header."""
+    """Return a structured array [N]. The file has `size` bytes, and stands at the end of its header."""
     for name, element in header.elements.items():
         if element.count and _LIST in element.properties.values():
             raise MalformedError(f"its {name[:40]!r} element has a list, which nvs reads only after the vertices")
@@ -88,7 +111,7 @@ def _read_rows(file: BinaryIO, encoding: str, element: Element, size: int) -> np
     if not is_text:
         return np.frombuffer(file.read(element.count * layout.itemsize), layout)
     try:
-        with warnings.catch_warnings(action="ignore"):  # about a file without rows
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns of a file without rows
             rows = np.loadtxt(islice(filter(bytes.strip, file), element.count), layout, ndmin=1)
     except ValueError as error:
         raise MalformedError(
@@ -99,29 +122,25 @@ def _read_rows(file: BinaryIO, encoding: str, element: Element, size: int) -> np
     return rows
 
 
-def columns(vertices: np.ndarray, names: Sequence[str], kind: type = np.float32) -> np.ndarray:
-    """[N, len(names)]"""
+def read_columns(vertices: np.ndarray, names: Sequence[str], kind: type = np.float32) -> np.ndarray:
+    """Gather the named properties into an array [N, len(names)]."""
     result: np.ndarray = np.empty((len(vertices), len(names)), kind)
     for index, name in enumerate(names):
         result[:, index] = vertices[name]
     return result
 
 
-def colour_names(element: Element) -> tuple[str, ...]:
-    """The three properties that hold a plain colour, or none."""
-    return next((names for names in _COLOUR_NAMES if element.properties.keys() >= set(names)), ())
+def color_names(element: Element) -> tuple[str, ...]:
+    """Return the names of the three properties that hold an RGB colour, or no names."""
+    return next((names for names in _COLOR_NAMES if element.properties.keys() >= set(names)), ())
 
 
-def plain_colours(vertices: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """[N, 3] from 0 to 1. Floats usually run to 1, but some writers keep the range of bytes in them."""
-    values, kind = np.nan_to_num(columns(vertices, names)), vertices.dtype[names[0]]
+def read_colors(vertices: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """Return colours [N, 3] from 0 to 1. Floats usually run to 1, but some writers let them run to 255."""
+    values, kind = np.nan_to_num(read_columns(vertices, names)), vertices.dtype[names[0]]
     if kind.kind == "f":
         return values / (255 if len(values) and np.quantile(values, 0.9) > 2 else 1)
     return values / (65535 if kind.itemsize == 2 and values.max(initial=0) > 255 else 255)
-
-
-_SPLAT_COLOUR = ("f_dc_0", "f_dc_1", "f_dc_2")
-_MAX_ROUNDING = 1e-5  # of the cloud's size
 
 
 def write_points(path: Path, positions: np.ndarray, colors: np.ndarray) -> None:
@@ -130,14 +149,9 @@ def write_points(path: Path, positions: np.ndarray, colors: np.ndarray) -> None:
     Positions are floats, since some readers, such as OpenSplat's, take them for floats whatever the header says. A
     project's frame is centred on its subject, so floats are fine enough. Only map coordinates are written as doubles.
     """
-    name, kind = ("float", "<f4") if _fits_float32(positions) else ("double", "<f8")
-    vertices = np.empty(len(positions), [("position", kind, 3), ("colour", "u1", 3)])
-    vertices["position"], vertices["colour"] = positions, colors
-    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"]
-    header += [f"property {name} {axis}" for axis in "xyz"]
-    header += [f"property uchar {channel}" for channel in ("red", "green", "blue")]
-    with atomic_write(path) as temporary:
-        temporary.write_bytes("\n".join([*header, "end_header\n"]).encode() + vertices.tobytes())
+    kind = "<f4" if _fits_float32(positions) else "<f8"
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
+        write_ply(file, {XYZ: positions.astype(kind), RGB: colors.astype(np.uint8)})
 
 
 def _fits_float32(positions: np.ndarray) -> bool:
@@ -149,23 +163,23 @@ def _fits_float32(positions: np.ndarray) -> bool:
 
 
 def read_points(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Positions [N, 3] float64 and colours [N, 3] uint8, grey if the file has none. Non-finite points are dropped."""
+    """Return the finite points' positions [N, 3] float64 and colours [N, 3] uint8, grey if the file has none."""
     try:
         with path.open("rb") as file:
             header = read_header(file)
             names = header.vertex.properties.keys()
-            if not names >= set("xyz"):
+            if not names >= set(XYZ):
                 raise MalformedError('it has no vertices with "x", "y" and "z"')
             vertices = read_vertices(file, header, path.stat().st_size)
     except OSError as error:
         raise NvsError(f"Cannot read {path}: {error.strerror}.") from error
     except MalformedError as error:
         raise NvsError(f"Cannot read {path} as a PLY point cloud: {error}. Export it again.") from error
-    positions = columns(vertices, "xyz", np.float64)
-    if channels := colour_names(header.vertex):
-        colors = plain_colours(vertices, channels)
-    elif names >= set(_SPLAT_COLOUR):
-        colors = 0.5 + SH_C0 * np.nan_to_num(columns(vertices, _SPLAT_COLOUR))
+    positions = read_columns(vertices, XYZ, np.float64)
+    if channels := color_names(header.vertex):
+        colors = read_colors(vertices, channels)
+    elif names >= set(SH_DC):
+        colors = 0.5 + SH_C0 * np.nan_to_num(read_columns(vertices, SH_DC))
     else:
         colors = np.full(positions.shape, 0.5)
     finite = np.isfinite(positions).all(1)

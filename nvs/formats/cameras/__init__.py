@@ -1,0 +1,1 @@
+"""This package reads and writes the camera files of COLMAP, nerfstudio, LLFF and DTU."""

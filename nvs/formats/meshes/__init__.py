@@ -1,0 +1,1 @@
+"""This package holds triangle meshes and writes them as GLB, OBJ and PLY."""

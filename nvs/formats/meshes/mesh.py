@@ -1,6 +1,7 @@
-"""Triangle meshes, with a colour at each vertex or with a texture."""
+"""This module defines a triangle mesh, which has either vertex colours or a texture."""
 
 import io
+import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +18,7 @@ class Texture:
     faces: np.ndarray  # int [F, 3] into `places`, corner for corner with the mesh's
 
     def jpeg(self) -> bytes:
-        """Without subsampling, which would mix the colours of neighbouring charts."""
+        """Encode the image without chroma subsampling, which would mix the colours of neighbouring charts."""
         file = io.BytesIO()
         Image.fromarray(self.picture).save(file, "JPEG", quality=92, subsampling=0)
         return file.getvalue()
@@ -28,11 +29,15 @@ class Mesh:
     vertices: np.ndarray  # float64 [V, 3]
     faces: np.ndarray  # int [F, 3], anticlockwise from outside
     colors: np.ndarray | Texture  # the array is uint8 sRGB [V, 3]
-    metadata: dict[str, Any] = field(default_factory=dict)  # JSON values, which its file is to state
+    metadata: dict[str, Any] = field(default_factory=dict)  # JSON values that are written into the mesh's file
 
     def transformed(self, matrix: np.ndarray) -> "Mesh":
-        """Moved by a [4, 4] matrix that does not mirror."""
+        """Apply a [4, 4] matrix that does not mirror."""
         return replace(self, vertices=self.vertices @ matrix[:3, :3].T + matrix[:3, 3])
+
+    @property
+    def comments(self) -> list[str]:
+        return [f"{name} {json.dumps(value)}" for name, value in self.metadata.items()]
 
     @property
     def extent(self) -> float:
@@ -40,18 +45,18 @@ class Mesh:
 
     @property
     def fits_float32(self) -> bool:
-        """False for map coordinates, where the distance from the origin would use up the digits."""
+        """This is false for map coordinates, where the distance from the origin would use up the digits."""
         return bool(np.abs(self.vertices).max() < 16 * self.extent)
 
 
 def face_area_vectors(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
-    """[F, 3]: each face's normal times its area."""
+    """Return each face's unit normal times its area [F, 3]."""
     a, b, c = (vertices[corner] for corner in faces.T)
     return np.cross(b - a, c - a) / 2
 
 
 def vertex_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
-    """[V, 3] unit vectors: the area-weighted mean over each vertex's faces, or Z where those cancel."""
+    """Return unit vectors [V, 3]: the area-weighted mean over each vertex's faces, or Z where those cancel."""
     areas = face_area_vectors(vertices, faces)
     sums = np.column_stack([np.bincount(faces.ravel(), axis.repeat(3), len(vertices)) for axis in areas.T])
     sums[~sums.any(axis=1), 2] = 1

@@ -14,7 +14,7 @@ from nvs.formats.files import atomic_write
 from nvs.formats.splats.arrays import MIN_OPACITY, SplatArrays
 from nvs.formats.splats.dot_splat import read_records, write_records
 from nvs.formats.splats.metadata import SplatMetadata
-from nvs.formats.splats.ply import read_ply, write_ply
+from nvs.formats.splats.ply import read_splat_ply, write_splat_ply
 from nvs.formats.splats.spz import clipped_share, read_spz, scale_range, write_spz
 
 _TO_Y_DOWN = np.array([[1.0, 0, 0, 0], [0, 0, -1, 0], [0, 1, 0, 0], [0, 0, 0, 1]])
@@ -30,7 +30,7 @@ class SplatFormat:
 
 
 SPLAT_FORMATS = {
-    ".ply": SplatFormat(read_ply, write_ply, _TO_Y_DOWN),
+    ".ply": SplatFormat(read_splat_ply, write_splat_ply, _TO_Y_DOWN),
     ".splat": SplatFormat(read_records, write_records, _TO_Y_DOWN, keeps_notes=False),
     ".spz": SplatFormat(read_spz, write_spz, _TO_Y_DOWN.T),
 }

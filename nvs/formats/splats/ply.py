@@ -11,7 +11,18 @@ from typing import BinaryIO
 import numpy as np
 
 from nvs.errors import MalformedError
-from nvs.formats.ply import Header, colour_names, columns, plain_colours, read_header, read_vertices
+from nvs.formats.ply import (
+    NORMAL,
+    SH_DC,
+    XYZ,
+    Header,
+    color_names,
+    read_colors,
+    read_columns,
+    read_header,
+    read_vertices,
+    write_ply,
+)
 from nvs.formats.splats.arrays import SH_COUNTS, SplatArrays, logits, rgb_to_sh
 from nvs.formats.splats.metadata import (
     UP_AXES,
@@ -85,9 +96,8 @@ def _numbered(prefix: str, count: int) -> list[str]:
     return [f"{prefix}_{index}" for index in range(count)]
 
 
-_COLOUR, _SCALE, _ROTATION = _numbered("f_dc", 3), _numbered("scale", 3), _numbered("rot", 4)
-_NORMAL = ["nx", "ny", "nz"]  # zeros, which no renderer reads
-_USUAL = [*"xyz", *_NORMAL, *_COLOUR, *_numbered("f_rest", 45), "opacity", *_SCALE, *_ROTATION]
+_SCALE, _ROTATION = _numbered("scale", 3), _numbered("rot", 4)
+_USUAL = (*XYZ, *NORMAL, *SH_DC, *_numbered("f_rest", 45), "opacity", *_SCALE, *_ROTATION)
 _FILTER = "filter_3D"
 # Variants that only their own code can draw, by a property that gives each away.
 _OTHER_MODELS = {
@@ -97,47 +107,44 @@ _OTHER_MODELS = {
 }
 
 
-def write_ply(file: BinaryIO, splats: SplatArrays, notes: SplatMetadata) -> None:
+def write_splat_ply(file: BinaryIO, splats: SplatArrays, notes: SplatMetadata) -> None:
     """Always the usual 62 floats, since some readers take no other layout.
 
     The comments come last, because the reference viewer, SIBR, takes the count from the third line.
     """
     comments = [*ANTIALIASED] * notes.antialiased + setting_lines(notes.setup)
     comments += landmark_lines(splats) if notes.setup else []
-    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(splats)}"]
-    header += [*(f"property float {name}" for name in _USUAL), *(f"comment {line}" for line in comments)]
     terms = splats.with_all_terms().harmonics
     parts = [splats.positions, np.zeros((len(splats), 3)), terms[:, 0], *terms[:, 1:].transpose(2, 0, 1)]
     parts += [splats.opacity_logits[:, None], splats.log_scales, splats.unit_quaternions]
-    file.write("\n".join([*header, "end_header\n"]).encode())
-    file.write(np.concatenate(parts, axis=1, dtype="<f4").tobytes())
+    write_ply(file, {_USUAL: np.concatenate(parts, axis=1, dtype="<f4")}, comments=comments, comments_last=True)
 
 
-def read_ply(file: BinaryIO, size: int) -> tuple[SplatArrays, SplatMetadata]:
+def read_splat_ply(file: BinaryIO, size: int) -> tuple[SplatArrays, SplatMetadata]:
     header = read_header(file)
     names, comments = header.vertex.properties, read_comments(header.comments)
     colour, rest = _check_properties(header)
     vertices = read_vertices(file, header, size)
 
     is_flat = _SCALE[2] not in names or comments.render_mode == "2dgs"  # the discs of 2D Gaussian splatting
-    log_scales = columns(vertices, _SCALE[:2] if is_flat else _SCALE)
+    log_scales = read_columns(vertices, _SCALE[:2] if is_flat else _SCALE)
     if is_flat:
         log_scales = np.column_stack([log_scales, log_scales.min(1) - 7])
-    higher = columns(vertices, rest).reshape(len(vertices), 3, len(rest) // 3).transpose(0, 2, 1)
-    has_harmonics = colour == _COLOUR
-    first = columns(vertices, colour)[:, None] if has_harmonics else rgb_to_sh(plain_colours(vertices, colour))
+    higher = read_columns(vertices, rest).reshape(len(vertices), 3, len(rest) // 3).transpose(0, 2, 1)
+    has_harmonics = colour == SH_DC
+    first = read_columns(vertices, colour)[:, None] if has_harmonics else rgb_to_sh(read_colors(vertices, colour))
     splats = SplatArrays(
-        columns(vertices, "xyz", np.float64),
+        read_columns(vertices, "xyz", np.float64),
         log_scales.clip(min=-40),  # a flat splat may have minus infinity
-        columns(vertices, _ROTATION),
-        columns(vertices, ["opacity"])[:, 0],
+        read_columns(vertices, _ROTATION),
+        read_columns(vertices, ["opacity"])[:, 0],
         np.concatenate([first, higher[:, : SH_COUNTS[-1] - 1]], axis=1),
     )
     if _FILTER in names:
-        splats = _smoothed(splats, columns(vertices, [_FILTER], np.float64))
+        splats = _smoothed(splats, read_columns(vertices, [_FILTER], np.float64))
 
     # Plain colours beside harmonics repeat them for viewers of point clouds.
-    known = {*_USUAL, *rest, *colour_names(header.vertex), _FILTER}
+    known = {*_USUAL, *rest, *color_names(header.vertex), _FILTER}
     unused = [f"the property {name[:40]!r}" for name in names if name not in known]
     unused += [
         f"the element {name[:40]!r}" for name, each in header.elements.items() if name != "vertex" and each.count
@@ -145,13 +152,13 @@ def read_ply(file: BinaryIO, size: int) -> tuple[SplatArrays, SplatMetadata]:
     unused += [f"the comment {line[:60]!r}" for line in comments.unknown]
     unused += ["the harmonics of degree 4"] * (higher.shape[1] >= SH_COUNTS[-1])
     setup = read_setting(header.comments)
-    is_stale = setup is not None and not is_unmoved(splats, setup, header.comments, list(names) == _USUAL)
+    is_stale = setup is not None and not is_unmoved(splats, setup, header.comments, tuple(names) == _USUAL)
     upright = None if comments.up is None else upright_rotation(comments.up)
     antialiased = comments.render_mode == "mip"
     return splats, SplatMetadata(antialiased, setup, is_stale, upright, comments.from_nerfstudio, tuple(unused))
 
 
-def _check_properties(header: Header) -> tuple[list[str], list[str]]:
+def _check_properties(header: Header) -> tuple[tuple[str, ...], list[str]]:
     """The names of the three properties that hold the colour, and of those that hold the higher harmonics."""
     names = header.vertex.properties
     if "chunk" in header.elements or "codebook_centers" in header.elements:
@@ -161,7 +168,7 @@ def _check_properties(header: Header) -> tuple[list[str], list[str]]:
         )
     if model := next((what for name, what in _OTHER_MODELS.items() if name in names), None):
         raise MalformedError(f"it holds {model}", "Export plain splats from the program that made it.")
-    colour = _COLOUR if names.keys() >= set(_COLOUR) else list(colour_names(header.vertex)) or _COLOUR
+    colour = SH_DC if names.keys() >= set(SH_DC) else color_names(header.vertex) or SH_DC
     shape = ["opacity", *_SCALE[:2], *_ROTATION]
     if missing := [name for name in [*"xyz", *shape, *colour] if name not in names]:
         if names.keys().isdisjoint(shape[1:]):
@@ -171,7 +178,7 @@ def _check_properties(header: Header) -> tuple[list[str], list[str]]:
     rest = _numbered("f_rest", sum(name.startswith("f_rest_") for name in names))
     if len(rest) not in [3 * (terms - 1) for terms in (*SH_COUNTS, 25)] or not names.keys() >= set(rest):
         raise MalformedError(f'its {len(rest)} "f_rest" properties are not the harmonics of any degree')
-    for name in [*shape, *_SCALE, *_COLOUR, *rest]:
+    for name in [*shape, *_SCALE, *SH_DC, *rest]:
         if not names.get(name, "f").startswith("f"):
             raise MalformedError(f'its "{name}" is not a float, and nvs cannot tell how it was quantised')
     return colour, rest

@@ -54,7 +54,7 @@ def test_a_video_that_is_cut_short_gives_the_frames_before_the_cut(tmp_path):
 def test_a_playlist_is_no_video_and_a_long_one_is_refused_at_once(tmp_path, monkeypatch):
     write_video(str(tmp_path / "a.mp4"), [RAMP] * 5)
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")
-    monkeypatch.setattr("nvs.formats.images.video_reader.MOST_FRAMES", 4)
+    monkeypatch.setattr("nvs.formats.images.video_reader.MAX_FRAMES", 4)
     for name, words in (("list.mp4", "not a video"), ("a.mp4", "more than 4 frames")):
         with pytest.raises(NvsError, match=words), open_video(tmp_path / name):
             pass
@@ -100,7 +100,7 @@ def test_joined_streams_have_rising_times_and_their_true_length(tmp_path, monkey
         write_video(str(path := tmp_path / "a.ts"), frames)
         parts.append(path.read_bytes())
     path.write_bytes(b"".join(parts))
-    monkeypatch.setattr("nvs.formats.images.video_reader.MOST_FRAMES", 20)
+    monkeypatch.setattr("nvs.formats.images.video_reader.MAX_FRAMES", 20)
     np.testing.assert_allclose(read_all(path)[1].times(), np.arange(12) / 30)
 
 
