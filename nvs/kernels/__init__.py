@@ -1,1 +1,1 @@
-"""The hot loops: one torch-facing function for each operation, over a CPU and a GPU back end."""
+"""This package has the hot loops. A function in `ops` runs on the `cpu` or `gpu` back end, which share `formulas`."""

@@ -1,4 +1,4 @@
-"""Choosing the device to compute on. A GPU is taken only if the kernels that are needed pass their self-test on it."""
+"""This module chooses the device. It takes a GPU only if the kernels that are needed pass their self-test there."""
 
 import ctypes
 import os
@@ -21,7 +21,7 @@ from nvs.kernels.selftest.tsdf import run_tsdf_kernel
 MODEL_KERNELS = "splats", "fields"  # the groups of kernels, of which a model needs one
 
 _CPU = torch.device("cpu")
-_OLDEST_TRITON = (3, 6)
+_MIN_TRITON = (3, 6)
 _DRIVER_BYTES = 256 << 20  # left free under the cap, for kernels and libraries that load later
 
 
@@ -39,11 +39,11 @@ class MachineReport:
     triton_version: str | None
     gpus: list[Gpu]
     gpu_in_use: bool  # whether `--device auto` takes a GPU, for splats, for fields or for both
-    why_no_gpu: str | None  # sentences, unless it does so for both
+    why_no_gpu: str | None  # It is None only if a GPU is taken for both.
 
 
 def choose_device(name: str, kernels: Iterable[str] = MODEL_KERNELS) -> torch.device:
-    """`name` is auto, cpu, cuda or cuda:N. A GPU comes back with those groups of kernels compiled and tested."""
+    """Resolve auto, cpu, cuda or cuda:N. A GPU comes back with the groups of `kernels` compiled and tested."""
     parts = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", str(name))
     if parts is None:
         raise NvsError(f"There is no device called {name!r}. Choose auto, cpu, cuda or cuda:N.")
@@ -61,7 +61,7 @@ def choose_device(name: str, kernels: Iterable[str] = MODEL_KERNELS) -> torch.de
 
 
 def tsdf_device(device: torch.device) -> torch.device:
-    """Where to fuse depth maps that are on `device`: there, unless that is a GPU on which the fusion kernel fails."""
+    """Return where to run TSDF fusion: on `device`, unless that is a GPU on which the kernel fails."""
     if device.type == "cuda" and (fault := _fault("depth fusion", device)):
         progress.note(f"Fusing depth on the CPU. {fault}")
         return _CPU
@@ -69,7 +69,7 @@ def tsdf_device(device: torch.device) -> torch.device:
 
 
 def describe_machine() -> MachineReport:
-    """Quick without a GPU. With one, this counts as a use of it, so the first call compiles and checks the kernels."""
+    """List the hardware. With a GPU, the first call is slow, because it compiles and checks the kernels."""
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
     gpus = [Gpu(f"cuda:{index}", card.name, card.total_memory) for index, card in enumerate(cards)]
     obstacles = [_obstacle(None, [group]) for group in MODEL_KERNELS]
@@ -84,19 +84,19 @@ def _gpu(index: int | None) -> torch.device:
 
 
 def _obstacle(index: int | None, kernels: Iterable[str]) -> str | None:
-    """Why that GPU, or the current one, cannot be used for those groups of kernels."""
+    """Say why that GPU, or the current one, cannot be used for those groups of kernels."""
     if not torch.cuda.is_available():
         return _why_torch_finds_no_gpu()
     if index is not None and index >= torch.cuda.device_count():
         return f"The last GPU of this machine is cuda:{torch.cuda.device_count() - 1}."
     version = triton_version()
-    if version is None or tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TRITON:
+    if version is None or tuple(map(int, re.findall(r"\d+", version)[:2])) < _MIN_TRITON:
         remedy = (
             "Install it with `pip install triton-windows`."
             if sys.platform == "win32"
             else "PyTorch's own builds for GPUs bring it, so install one of those again."
         )
-        return "The GPU kernels need Triton {}.{} or later, which is not installed. {}".format(*_OLDEST_TRITON, remedy)
+        return "The GPU kernels need Triton {}.{} or later, which is not installed. {}".format(*_MIN_TRITON, remedy)
     return next(filter(None, (_fault(group, _gpu(index)) for group in kernels)), None)
 
 
@@ -120,7 +120,7 @@ def _why_torch_finds_no_gpu() -> str:
 
 @cache
 def _nvidia_card() -> str | None:
-    """The name of the first card that NVIDIA's driver knows, unless the user has hidden all of them.
+    """Return the name of the first card that NVIDIA's driver knows, unless the user has hidden all of them.
 
     It is read through NVML, which comes with the driver, because a torch that cannot use a card does not see it either.
     """
@@ -140,12 +140,12 @@ def _nvidia_card() -> str | None:
 
 @cache
 def _fault(group: str, device: torch.device) -> str | None:
-    trials: dict[str, list[Workload]] = {
+    workloads: dict[str, list[Workload]] = {
         "splats": [partial(run_splat_kernels, geometry=geometry) for geometry in (False, True)],
         "fields": [partial(run_field_kernels, networks=())],  # nvs.kernels.ops.mlp tests each network that is used
         "depth fusion": [run_tsdf_kernel],
     }
-    return find_fault(group, device, *trials[group])
+    return find_fault(group, device, *workloads[group])
 
 
 @cache

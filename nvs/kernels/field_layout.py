@@ -1,4 +1,4 @@
-"""What the field kernels of every back end agree on.
+"""This module has what the field kernels of all back ends agree on.
 
 Samples are packed: those of ray r are numbers starts[r] to starts[r + 1], nearest first, where `starts` is int32
 [rays + 1], begins at 0 and ends at the number of samples. Points and directions are planar: [3, count].
@@ -23,31 +23,32 @@ WIDTH_UNIT = 16  # every width is a multiple of this
 MAX_WIDTH = 64
 MAX_LAYERS = 4
 
+MIN_RAY_TRANSMITTANCE = 1e-12  # Less counts as zero, so hidden samples get no gradient and no slow denormals arise.
 _HASHING = (-1640531535, 805459861, 0x1FFFF)  # two large odd strides, and the high bits that are folded into the low
 
 
 def even_starts(rays: int, samples: int, device: torch.device) -> Tensor:
-    """For rays that all have as many samples."""
+    """Return the `starts` of rays that all have the same number of samples."""
     return torch.arange(rays + 1, dtype=torch.int32, device=device) * samples
 
 
-def grid_levels(resolutions: Sequence[int], most_entries: int) -> tuple[Tensor, int]:
-    """The levels, on the CPU, and the length of their table. A level with more vertices than entries is hashed."""
-    if most_entries & (most_entries - 1) or min(resolutions) < 1:
+def grid_levels(resolutions: Sequence[int], max_entries: int) -> tuple[Tensor, int]:
+    """Return the levels, on the CPU, and their table's length. A level with more vertices than entries is hashed."""
+    if max_entries & (max_entries - 1) or min(resolutions) < 1:
         raise ValueError("a level needs one cell or more, and a power of two of entries")
     levels, entries = [], 0
     for resolution in resolutions:
         side = resolution + 1
-        hashed = side**3 > most_entries
-        levels.append((resolution, entries, *((*_HASHING, most_entries - 1) if hashed else (side, side**2, 0, -1))))
-        entries += (most_entries if hashed else side**3) // 4 * 4 + 4  # the last entry has a neighbour too
+        hashed = side**3 > max_entries
+        levels.append((resolution, entries, *((*_HASHING, max_entries - 1) if hashed else (side, side**2, 0, -1))))
+        entries += (max_entries if hashed else side**3) // 4 * 4 + 4  # the last entry has a neighbour too
     if entries * FEATURES >= 2**31:
         raise ValueError("the table is too large")
     return torch.tensor(levels, dtype=torch.int32, device="cpu"), entries
 
 
 def image_level(width: int, height: int, first_entry: int) -> tuple[list[int], int]:
-    """A level that is one picture, row after row, and its resolution: texel (x, y) lies at (x, y, 0) over that.
+    """Return a level that is one row-major image, and its resolution. Texel (x, y) is at (x, y, 0) / resolution.
 
     The table must go on for `width` + 1 entries after it.
     """
@@ -60,7 +61,7 @@ def weight_count(widths: Sequence[int]) -> int:
 
 
 def weight_matrices(weights: Tensor, widths: Sequence[int]) -> list[Tensor]:
-    """Views of each layer's [inputs, outputs]."""
+    """Return a view of each layer's matrix [inputs, outputs]."""
     shapes = list(pairwise(widths))
     parts = weights.split([inputs * outputs for inputs, outputs in shapes])
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

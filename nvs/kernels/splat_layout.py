@@ -1,4 +1,4 @@
-"""What the splat kernels of every back end agree on: layouts in memory, thresholds, and the values between stages."""
+"""This module has what the splat kernels of all back ends agree on: memory layouts, thresholds and shared types."""
 
 import math
 from dataclasses import dataclass
@@ -13,40 +13,44 @@ from nvs.errors import NvsError
 BLOCK = 16
 POSITION = 0
 LOG_SCALE = 3
-QUATERNION = 6  # w, x, y, z, of any length
+QUATERNION = 6  # It is (w, x, y, z), of any length.
 OPACITY_LOGIT = 10
-SH = 11  # term k of channel c is row HARMONICS + 3 k + c; colour = 0.5 + the sum of the terms
+SH = 11  # Spherical harmonics: term k of channel c is row SH + 3 k + c. The colour is 0.5 plus the sum of the terms.
 MAX_SH_TERMS = 16
 ROWS = SH + 3 * MAX_SH_TERMS
 
-# A projected splat is a record of RECORD floats, one cache line. The rest after the normal is zero.
+# A projected splat is a record of RECORD floats, which is one cache line. The fields after the normal are zero.
 RECORD = 16
-ELLIPSE = 0  # x, y, a, b, c, log_opacity: see formulas.projection
+ELLIPSE = 0  # It is (x, y, a, b, c, log_opacity), as formulas.projection defines them.
 COLOR = 6
-# Each ray meets a splat where it is densest along the ray, and those points lie in a plane: see formulas.planes.
-INV_DISTANCE = 9  # one over that plane's distance from the camera
-NORMAL = 10  # its unit normal, facing the camera, in the camera's axes
+INV_DISTANCE = 9  # This is one over the distance from the camera to the splat's plane (see formulas.depth_normal).
+NORMAL = 10  # This is that plane's unit normal, facing the camera, in the camera's axes.
+ABS_GRAD_FIELD, WEIGHT_SUM_FIELD = NORMAL + 3, NORMAL + 4  # The statistics travel in a gradient's unused fields.
 
-# The rasteriser's planes: 3 of colour over the background, then alpha. With geometry, also these.
+# The rasterizer's image has three channels of colour over the background, then alpha, and with geometry five more.
 ALPHA_CHANNEL = 3
 RGBA_CHANNELS = 4
-INV_DEPTH_CHANNEL = 4  # the sum of weight x nearness, which is one over the depth at which the ray meets the splat
-NORMAL_CHANNEL = 5  # 3 planes: the sum of weight x normal
-MEDIAN_CHANNEL = 8  # the nearness of the splat that takes transmittance to one half or less; 0 if none does
+INV_DEPTH_CHANNEL = 4  # It sums weight x the inverse of the depth at which the ray meets the splat.
+NORMAL_CHANNEL = 5  # These three sum weight x normal.
+MEDIAN_CHANNEL = 8  # It has the inverse depth of the splat that takes the transmittance to one half or less, or else 0.
 ALL_CHANNELS = 9
 
-# How the pictures use each splat: float32 [splats, USAGE], to which the rasteriser's backward pass adds.
+# The rasterizer's backward pass adds to statistics for densification, which are float32 [splats, DENSIFY_STATS].
 DENSIFY_STATS = 3
-ABS_GRAD = 0  # the sum over pixels of |d loss / d ln alpha| (u**2 + v**2): how hard they pull at its flanks, either way
-WEIGHT_SUM = 1  # the sum over pixels of its blending weight
-VIEW_COUNT = 2  # the number of pictures in which it had any weight
+# ABS_GRAD sums |d loss / d ln alpha| (u**2 + v**2) over pixels. It is a variant of absgrad (AbsGS, Ye et al. 2024):
+# gradients from opposite sides of a splat do not cancel.
+ABS_GRAD = 0
+WEIGHT_SUM = 1  # It sums the splat's blending weight over pixels.
+VIEW_COUNT = 2  # It counts the images in which the splat had any weight.
 
-LOG_MIN_ALPHA = math.log2(1 / 255)  # a splat ends where its alpha falls below this
-MAX_OPACITY = 0.999  # a factor on all opacities, so that 1 - alpha can be divided by
-MIN_TRANSMITTANCE = 1e-3  # a pixel takes no more splats once this little light gets through
-PIXEL_VARIANCE = 0.1  # the pixel's own blur, in square pixels; a box filter has 1/12
-MIN_THICKNESS = 0.02  # a variance in square pixels, which bounds the depths of a splat that is seen edge on
-SLOPE_MARGIN = 0.15  # how far outside the picture, as a share of its size, the projection's Jacobian is exact
+LOG_MIN_ALPHA = math.log2(1 / 255)  # A splat ends where its alpha falls below 1/255.
+MAX_OPACITY = 0.999  # All opacities are scaled by this, so that 1 - alpha can be divided by.
+MIN_TRANSMITTANCE = 1e-3  # A pixel takes no more splats once its transmittance is this low.
+PIXEL_VARIANCE = 0.1  # The anti-aliasing filter has this variance, in square pixels. A box filter has 1/12.
+MIN_THICKNESS = 0.02  # This variance, in square pixels, bounds the depths of a splat that is seen edge on.
+SLOPE_MARGIN = 0.15  # The projection's Jacobian is exact this far outside the image, as a share of its size.
+
+Rgb = tuple[float, float, float]
 
 
 class Intrinsics(NamedTuple):
@@ -56,57 +60,45 @@ class Intrinsics(NamedTuple):
     cy: float
     width: int
     height: int
-    near: float  # splats at this depth or less are not drawn
+    near: float  # Splats at this depth or less are not drawn.
 
 
 class LearningRates(NamedTuple):
-    """Adam's step size for each kind of row."""
-
-    position: float  # as a share of the splat's distance from the camera, so that it suits any scale and depth
+    position: float  # This is a share of the splat's distance from the camera, so it suits any scale and depth.
     log_scale: float
     quaternion: float
     opacity_logit: float
-    color: float  # the constant harmonic term
+    color: float  # This is for the constant SH term, and the next is for the others.
     harmonics: float
 
 
 class NormalConsistency(NamedTuple):
-    """The settings of the consistency loss."""
-
-    normals: float  # the weight of the splats' disagreement with the depth map's normal
-    median_share: float  # of the depth map, whose rest is the mean
+    weight: float
+    median_share: float  # The depth map takes this share from the median depth, and the rest from the mean.
 
 
 @dataclass(frozen=True)
 class AdamUpdate:
-    first: Tensor  # the moments, shaped like the table
-    second: Tensor
-    rates: LearningRates
+    exp_avg: Tensor  # Both moments are shaped like the table.
+    exp_avg_sq: Tensor
+    lrs: LearningRates
 
 
 @dataclass(frozen=True)
 class Projected:
-    """Splats as one camera sees them. Where a box is empty, the record, its gradient and the depth are undefined."""
+    """These are splats as one camera sees them. Where a box is empty, record, gradient and depth are undefined."""
 
     records: Tensor  # float32 [splats, RECORD]; differentiable
     boxes: Tensor  # int32 [4, splats]: left, top, right, bottom, in pixels, the last two excluded; all 0 if empty
     depths: Tensor  # float32 [splats], of the centres, to sort by
     lens: Intrinsics
 
-    @property
-    def width(self) -> int:
-        return self.lens.width
-
-    @property
-    def height(self) -> int:
-        return self.lens.height
-
 
 @dataclass(frozen=True)
 class Tiles:
-    """The picture cut into square tiles, in rows, each with the splats that may touch it, nearest first.
+    """The image is cut into square tiles, in rows, and each lists the splats that may touch it, nearest first.
 
-    A (tile, splat) entry is a pair. Splats at the same depth come in the order of the table.
+    A (tile, splat) entry is called a pair. Splats at the same depth come in the order of the table.
     """
 
     size: int

@@ -11,9 +11,8 @@ from nvs.kernels.ops.hash_grid import hash_encode
 from nvs.kernels.ops.marching import clearance_grid, march
 from nvs.kernels.ops.mlp import mlp, network_fault
 from nvs.kernels.ops.proposal import interlevel_loss, resample
-from nvs.kernels.selftest.compare import RandomInputs
+from nvs.kernels.selftest.compare import RandomInputs, relative_errors
 from nvs.kernels.selftest.fields import NETWORKS, run_field_kernels
-from nvs.kernels.selftest.splats import relative_errors
 from nvs.models.registry import make_method
 from nvs.training.loop import plan_batch, take_steps
 from tests.gpu_check.measuring import host_waits, stage_times, training_set
@@ -22,11 +21,11 @@ from tests.kernels import field_comparisons as comparisons
 _SAMPLES = 32  # of a ray, when timing
 
 
-def compare_with_twins(device):
+def compare_with_references(device):
     for count in (1, 255, 1300):
         comparisons.compare_hash_grid(device, count, count)
     comparisons.compare_broken_points(device)
-    comparisons.compare_picture_level(device)
+    comparisons.compare_image_level(device)
     for widths in (*(widths for widths, _ in NETWORKS), (48, 32, 64), (48, 64, 64, 16)):
         # In float32 a single ReLU that rounding switches would fail, so those have few rows.
         for count, outputs, mixed in ((1, 1, False), (130, widths[-1], False), (5001, 3, True)):

@@ -8,7 +8,8 @@ import torch
 from nvs.kernels.ops.l1_ssim import photometric_loss
 from nvs.kernels.ops.projection import project_splats
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
-from nvs.kernels.selftest.splats import relative_errors, training_step
+from nvs.kernels.selftest.compare import relative_errors
+from nvs.kernels.selftest.splats import training_step
 from nvs.kernels.splat_layout import DENSIFY_STATS, AdamUpdate, LearningRates
 from nvs.models.registry import make_method
 from nvs.training.loop import plan_batch, take_steps
@@ -16,7 +17,7 @@ from tests.gpu_check.measuring import host_waits, stage_times, training_set
 from tests.kernels import comparisons
 
 
-def compare_with_twins(device):
+def compare_with_references(device):
     for seed in range(4):
         comparisons.compare_projection(device, seed, degree=3 - seed)
         comparisons.compare_adam(device, seed, degree=3 - seed)
@@ -24,7 +25,7 @@ def compare_with_twins(device):
         comparisons.compare_binning(device, count, count)
     for scene in ({}, {"width": 64, "height": 32}, {"width": 3, "height": 70}, {"count": 320, "size": 0.3}):
         for geometry in (False, True):
-            comparisons.compare_rasteriser(device, 0, geometry, **scene)
+            comparisons.compare_rasterizer(device, 0, geometry, **scene)
     for width, height in ((1, 1), (7, 30), (96, 16), (200, 270)):
         for alpha, masked in ((False, False), (True, False), (True, True)):
             comparisons.compare_loss(device, width, width, height, alpha, masked)
@@ -54,10 +55,12 @@ def look_for_races(device, sizes):
         assert all(share < 2e-2 for share in found.values()), "the GPU differs from the CPU"
         for _ in range(sizes.repeats):
             again = training_step(*scene, geometry)
-            assert all(torch.equal(again[name], first[name]) for name in ("picture", "loss")), "a forward pass varies"
+            assert all(torch.equal(again[name], first[name]) for name in ("image", "loss")), "a forward pass varies"
             found = relative_errors(again, first)
             assert all(share < 1e-3 for share in found.values()), f"a backward pass varies: {found}"
-            torch.testing.assert_close(again["usage"], first["usage"], rtol=1e-3, atol=1e-9)  # a lost addition shows
+            torch.testing.assert_close(
+                again["densification statistics"], first["densification statistics"], rtol=1e-3, atol=1e-9
+            )  # a lost addition shows
 
 
 def count_host_waits(device, root):

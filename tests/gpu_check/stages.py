@@ -13,7 +13,7 @@ def stages(device, root, sizes):
     found = {}
     for title, checks, method in (("Splats", splats, "splat"), ("Fields", fields, "field")):
         found |= {
-            f"{title}: kernels against their twins": partial(checks.compare_with_twins, device),
+            f"{title}: kernels against their references": partial(checks.compare_with_references, device),
             f"{title}: large inputs against the CPU, repeated": partial(checks.look_for_races, device, sizes),
             f"{title}: host waits": partial(checks.count_host_waits, device, root),
             f"{title}: times": partial(checks.time_stages, device, sizes),

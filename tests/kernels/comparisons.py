@@ -1,4 +1,4 @@
-"""Each kernel against its twin, on any device. Plain functions, so that the GPU check can run them without pytest."""
+"""These compare each splat kernel with its reference on any device. The GPU check runs them without pytest."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ from nvs.kernels.ops.projection import project_splats
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.ops.selection import select_splats
 from nvs.kernels.ops.tsdf import integrate_tsdf
-from tests.kernels import twins
+from tests.kernels import reference
 
 BACKGROUND = (0.2, 0.9, 0.5)
 
@@ -23,7 +23,7 @@ def random_scene(seed, count=96, width=45, height=38, size=0.12):
     generator = torch.Generator().manual_seed(seed)
     rows = torch.randn(count, layout.ROWS, generator=generator)
     pose = torch.eye(4)
-    pose[:3, :3] = twins.rotation_matrices(torch.randn(1, 4, generator=generator))[0]
+    pose[:3, :3] = reference.rotation_matrices(torch.randn(1, 4, generator=generator))[0]
     pose[:3, 3] = torch.randn(3, generator=generator)
     rows[:, :3] = (rows[:, :3] * torch.tensor([0.9, 0.9, 1.3]) - torch.tensor([0, 0, 2.5])) @ pose[:3, :3].T + pose[
         :3, 3
@@ -57,7 +57,7 @@ def compare_projection(device, seed, degree):
     our_table, our_pose = leaf(table, device), leaf(pose, device)
     true_table, true_pose = leaf(table.double(), "cpu"), leaf(pose.double(), "cpu")
     projected = project_splats(our_table, our_pose, lens, degree)
-    records, depths = twins.project(true_table, true_pose, lens, degree)
+    records, depths = reference.project(true_table, true_pose, lens, degree)
     in_front = depths > lens.near
     left, top, right, bottom = projected.boxes.cpu()[:, :, None, None]
     seen = right.flatten() > 0
@@ -70,7 +70,9 @@ def compare_projection(device, seed, degree):
 
     x, y = torch.arange(lens.width), torch.arange(lens.height)[:, None]
     boxed = (x >= left) & (x < right) & (y >= top) & (y < bottom)
-    reached = (twins.powers(records, lens.width, lens.height) > layout.LOG_MIN_ALPHA + 1e-3) & in_front[:, None, None]
+    reached = (reference.powers(records, lens.width, lens.height) > layout.LOG_MIN_ALPHA + 1e-3) & in_front[
+        :, None, None
+    ]
     assert not (reached & ~boxed).any()
     assert boxed.sum() < 2.5 * reached.sum()
 
@@ -92,28 +94,28 @@ def compare_adam(device, seed, degree):
     gradient = plain.grad.cpu().double()
 
     first, second = noise(*table.shape, seed=1), noise(*table.shape, seed=2).square()
-    rates = layout.LearningRates(0.01, 0.02, 0.03, 0.04, 0.05, 0.06)
-    update = layout.AdamUpdate(first.clone().to(device), second.clone().to(device), rates)
+    lrs = layout.LearningRates(0.01, 0.02, 0.03, 0.04, 0.05, 0.06)
+    update = layout.AdamUpdate(first.clone().to(device), second.clone().to(device), lrs)
     stepped = leaf(table, device)
     project_splats(stepped, pose.to(device), lens, degree, update).records.backward(d_records.to(device))
 
     active = torch.arange(layout.ROWS)[:, None] < layout.SH + 3 * (degree + 1) ** 2
     moved = gradient.any(1, keepdim=True) & active
     new_first, new_second = 0.9 * first + 0.1 * gradient, 0.99 * second + 0.01 * gradient**2
-    rate = torch.tensor(rates).repeat_interleave(torch.tensor([3, 3, 4, 1, 3, 45]))[:, None].repeat(len(table), 1, 16)
-    rate[:, :3] *= (table[:, :3] - pose[:3, 3:]).norm(dim=1, keepdim=True)
+    lr = torch.tensor(lrs).repeat_interleave(torch.tensor([3, 3, 4, 1, 3, 45]))[:, None].repeat(len(table), 1, 16)
+    lr[:, :3] *= (table[:, :3] - pose[:3, 3:]).norm(dim=1, keepdim=True)
     assert stepped.grad is None
     assert moved.any()
-    assert_close(update.first, torch.where(moved, new_first, first), 1e-5)
-    assert_close(update.second, torch.where(moved, new_second, second), 1e-5)
-    assert_close(stepped, torch.where(moved, table - rate * new_first / new_second.sqrt(), table), 1e-5)
+    assert_close(update.exp_avg, torch.where(moved, new_first, first), 1e-5)
+    assert_close(update.exp_avg_sq, torch.where(moved, new_second, second), 1e-5)
+    assert_close(stepped, torch.where(moved, table - lr * new_first / new_second.sqrt(), table), 1e-5)
 
 
 def compare_selection(device, seed):
     table = noise(7, layout.ROWS, layout.BLOCK, seed=seed)
     picks = torch.randint(7 * layout.BLOCK, (70 * layout.BLOCK,), generator=torch.Generator().manual_seed(seed))
     assert torch.equal(
-        twins.rows_of(select_splats(table.to(device), picks.to(device)).cpu()), twins.rows_of(table)[picks]
+        reference.rows_of(select_splats(table.to(device), picks.to(device)).cpu()), reference.rows_of(table)[picks]
     )
 
 
@@ -124,7 +126,7 @@ def compare_binning(device, seed, count=208, width=75, height=70):
     projected = project_splats(table.to(device), pose.to(device), lens, 0)
     tiles = bin_splats(projected)
     starts, splats = tiles.starts.tolist(), tiles.splats.tolist()
-    expected = twins.bin_splats(projected.boxes.cpu(), projected.depths.cpu(), width, height, tiles.size)
+    expected = reference.bin_splats(projected.boxes.cpu(), projected.depths.cpu(), width, height, tiles.size)
     assert any(expected)
     assert starts[0] == 0
     assert len(starts) == len(expected) + 1
@@ -134,47 +136,47 @@ def compare_binning(device, seed, count=208, width=75, height=70):
         dropped = set(boxed) - set(listed)
         assert listed == [splat for splat in boxed if splat not in dropped]
         top, left = (tiles.size * place for place in divmod(tile, columns))
-        power = twins.powers(records[sorted(dropped)], width, height)[:, top:, left:]
+        power = reference.powers(records[sorted(dropped)], width, height)[:, top:, left:]
         assert not (power[:, : tiles.size, : tiles.size] >= layout.LOG_MIN_ALPHA).any()
     return sum(map(len, expected)) - starts[-1]
 
 
-def compare_rasteriser(device, seed, geometry, **scene):
+def compare_rasterizer(device, seed, geometry, **scene):
     table, pose, lens = random_scene(seed, **scene)
     projected = project_splats(table.to(device), pose.to(device), lens, 1)
     records = leaf(projected.records, device)
     densify_stats = torch.ones(len(records), layout.DENSIFY_STATS, device=device)
     tiles = bin_splats(projected)
-    planes = rasterize(
+    image = rasterize(
         replace(projected, records=records), tiles, BACKGROUND, geometry=geometry, densify_stats=densify_stats
     )
 
     seen = (projected.boxes[2] > 0).nonzero().flatten().cpu()
     order = seen[projected.depths.cpu()[seen].argsort(stable=True)]
     true_records = leaf(records.cpu()[order].double(), "cpu")
-    power = twins.powers(true_records, lens.width, lens.height)
+    power = reference.powers(true_records, lens.width, lens.height)
     power.retain_grad()
-    true_planes, weight = twins.blend(power, true_records, lens, BACKGROUND)
-    assert len(planes) == (layout.ALL_CHANNELS if geometry else layout.RGBA_CHANNELS)
+    true_image, weight = reference.blend(power, true_records, lens, BACKGROUND)
+    assert len(image) == (layout.ALL_CHANNELS if geometry else layout.RGBA_CHANNELS)
 
     # A pixel that sits on a threshold may round to either side, so those few are left out.
-    light = 1 - weight.cumsum(0)
+    transmittance = 1 - weight.cumsum(0)
     on_threshold = (power - layout.LOG_MIN_ALPHA).abs() < 1e-4
-    on_threshold |= ((light / layout.MIN_TRANSMITTANCE - 1).abs() < 3e-3) | ((light - 0.5).abs() < 1e-5)
+    on_threshold |= ((transmittance / layout.MIN_TRANSMITTANCE - 1).abs() < 3e-3) | ((transmittance - 0.5).abs() < 1e-5)
     clear = ~on_threshold.any(0)
     assert clear.double().mean() > 0.9
-    for plane in range(len(planes)):
-        assert_close(planes[plane].cpu() * clear, true_planes[plane] * clear)
+    for channel in range(len(image)):
+        assert_close(image[channel].cpu() * clear, true_image[channel] * clear)
 
-    d_planes = noise(*planes.shape, seed=seed) * clear
-    planes.backward(d_planes.to(device))
-    true_planes[: len(planes)].backward(d_planes.double())
+    d_image = noise(*image.shape, seed=seed) * clear
+    image.backward(d_image.to(device))
+    true_image[: len(image)].backward(d_image.double())
     for field in range(layout.RECORD):
         assert_close(records.grad.cpu()[order, field], true_records.grad[:, field], 2e-3)
 
     added = densify_stats.cpu() - 1
-    strain = (power.grad.abs() / math.log(2) * (true_records[:, 5, None, None] - power)).sum((1, 2))
-    assert_close(added[order, layout.ABS_GRAD], strain, 2e-3)
+    abs_grad = (power.grad.abs() / math.log(2) * (true_records[:, 5, None, None] - power)).sum((1, 2))
+    assert_close(added[order, layout.ABS_GRAD], abs_grad, 2e-3)
     assert_close(added[order, layout.WEIGHT_SUM], weight.sum((1, 2)), 2e-3)
     assert (added[order, layout.VIEW_COUNT] != weight.any((1, 2)).float()).sum() <= len(order) // 100
     assert not added[projected.boxes[2].cpu() == 0].any()
@@ -184,10 +186,10 @@ def compare_loss(device, seed, width, height, alpha, masked):
     generator = torch.Generator().manual_seed(seed)
     photo = torch.randint(256, (4 if alpha else 3, height, width), generator=generator, dtype=torch.uint8)
     mask = torch.rand(height, width, generator=generator) > 0.3 if masked else None
-    planes = torch.cat([photo[:3] / 255, torch.ones(1, height, width)]) + 0.2 * noise(4, height, width, seed=seed)
-    ours, theirs = leaf(planes, device), leaf(planes.double(), "cpu")
+    image = torch.cat([photo[:3] / 255, torch.ones(1, height, width)]) + 0.2 * noise(4, height, width, seed=seed)
+    ours, theirs = leaf(image, device), leaf(image.double(), "cpu")
     loss, error = photometric_loss(ours, photo.to(device), mask if mask is None else mask.to(device), BACKGROUND, 0.3)
-    true_loss, true_error = twins.photometric_loss(theirs[:3], photo, mask, BACKGROUND, 0.3)
+    true_loss, true_error = reference.photometric_loss(theirs[:3], photo, mask, BACKGROUND, 0.3)
     assert_close(loss, true_loss, 1e-5)
     assert_close(error, true_error, 1e-5)
     factor = 1 + seed % 2
@@ -200,33 +202,33 @@ def compare_exposure(device, seed, width, height):
     inputs = noise(4, height, width, seed=seed).sigmoid(), 0.4 * noise(5, seed=seed + 1)
     radii, weights = noise(height, width, seed=seed + 2).sigmoid(), noise(3, height, width, seed=seed + 3)
     ours, theirs = [leaf(each, device) for each in inputs], [leaf(each.double(), "cpu") for each in inputs]
-    colour, truth = apply_exposure(*ours, radii.to(device), BACKGROUND), twins.expose(*theirs, radii, BACKGROUND)
-    assert_close(colour, truth)
-    (colour * weights.to(device)).sum().backward()
+    color, truth = apply_exposure(*ours, radii.to(device), BACKGROUND), reference.expose(*theirs, radii, BACKGROUND)
+    assert_close(color, truth)
+    (color * weights.to(device)).sum().backward()
     (truth * weights).sum().backward()
     for our, their in zip(ours, theirs, strict=True):
         assert_close(our.grad, their.grad)
 
 
 def compare_consistency(device, seed, width, height):
-    lens, smoothing = (
+    lens, config = (
         layout.Intrinsics(40, 50, 0.3 * width, 0.6 * height, width, height, 0),
         layout.NormalConsistency(0.7, 0.3),
     )
-    planes = noise(layout.ALL_CHANNELS, height, width, seed=seed)
-    planes[3] = (planes[3] + 1.5).sigmoid()
-    planes[4], planes[8] = planes[3] * (0.4 + 0.02 * planes[4]), 0.4 + 0.02 * planes[8]
-    planes[8, :, width // 2 :] *= 3  # an outline
-    ours, theirs, weights = leaf(planes, device), leaf(planes.double(), "cpu"), 1e-3 * noise(4, height, width)
-    (colour, loss), truth = (
-        normal_consistency_loss(ours, lens, smoothing),
-        twins.consistency_loss(theirs, lens, smoothing),
+    image = noise(layout.ALL_CHANNELS, height, width, seed=seed)
+    image[3] = (image[3] + 1.5).sigmoid()
+    image[4], image[8] = image[3] * (0.4 + 0.02 * image[4]), 0.4 + 0.02 * image[8]
+    image[8, :, width // 2 :] *= 3  # an outline
+    ours, theirs, weights = leaf(image, device), leaf(image.double(), "cpu"), 1e-3 * noise(4, height, width)
+    (color, loss), truth = (
+        normal_consistency_loss(ours, lens, config),
+        reference.consistency_loss(theirs, lens, config),
     )
     assert_close(loss, truth)
-    (3 * loss + (colour * weights.to(device)).sum()).backward()
+    (3 * loss + (color * weights.to(device)).sum()).backward()
     (3 * truth + (theirs[:4] * weights).sum()).backward()
-    for plane in range(layout.ALL_CHANNELS):
-        assert_close(ours.grad[plane], theirs.grad[plane], 1e-3)
+    for channel in range(layout.ALL_CHANNELS):
+        assert_close(ours.grad[channel], theirs.grad[channel], 1e-3)
 
 
 def compare_fusion(device, seed, blocks):
@@ -237,11 +239,11 @@ def compare_fusion(device, seed, blocks):
     corners = (noise(blocks, 3, seed=seed) * torch.tensor([6, 6, 14]) - torch.tensor([0, 0, 20])) @ pose[:3, :3].T
     depth = torch.where(noise(20, 27, seed=1) > 1.5, 1e9, 24 + 2 * noise(20, 27, seed=2))
     depth = torch.nn.functional.pad(depth, (1,) * 4, value=-1e9)
-    trust, before = (255 * noise(22, 29, seed=3).sigmoid()).byte(), noise(blocks, 2, 512, seed=4)
+    confidence, before = (255 * noise(22, 29, seed=3).sigmoid()).byte(), noise(blocks, 2, 512, seed=4)
     chosen, totals = torch.arange(1, blocks), before.clone().to(device)
-    integrate_tsdf(totals, *(part.to(device) for part in (corners, chosen, projection, depth, trust)), 3.5)
+    integrate_tsdf(totals, *(part.to(device) for part in (corners, chosen, projection, depth, confidence)), 3.5)
     points = (corners[1:, None].double() + torch.cartesian_prod(*[torch.arange(8)] * 3)).view(-1, 3)
-    *added, unclear = twins.fuse_depth(points, projection.double(), depth, trust, 3.5)
+    *added, unclear = reference.fuse_depth(points, projection.double(), depth, confidence, 3.5)
     assert 0.1 < (added[1] > 0).double().mean() < 0.9 and torch.equal(totals[0].cpu(), before[0])
     for row, truth in enumerate(added):
         assert_close((totals.cpu() - before)[1:, row].flatten()[~unclear], truth[~unclear], 1e-3)
@@ -264,9 +266,9 @@ def compare_broken_splats(device):
     results = []
     for variant in (broken, hidden):
         our_table, our_pose = leaf(variant, device), leaf(pose, device)
-        planes = draw(our_table, our_pose, lens)
-        planes.backward(noise(*planes.shape).to(device))
-        results.append((planes, our_table.grad, our_pose.grad))
+        image = draw(our_table, our_pose, lens)
+        image.backward(noise(*image.shape).to(device))
+        results.append((image, our_table.grad, our_pose.grad))
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected.cpu())
 
@@ -275,7 +277,7 @@ def compare_nothing_in_view(device):
     table, pose, lens = random_scene(0)
     for variant in (table[:0], table.index_fill(1, torch.tensor(layout.OPACITY_LOGIT), -50)):
         our_table = leaf(variant, device)
-        planes = draw(our_table, pose.to(device), lens)
-        planes.sum().backward()
-        assert_close(planes, torch.tensor([*BACKGROUND, 0, 0, 0, 0, 0, 0])[:, None, None].expand(planes.shape))
+        image = draw(our_table, pose.to(device), lens)
+        image.sum().backward()
+        assert_close(image, torch.tensor([*BACKGROUND, 0, 0, 0, 0, 0, 0])[:, None, None].expand(image.shape))
         assert not our_table.grad.any()

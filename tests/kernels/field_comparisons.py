@@ -1,4 +1,4 @@
-"""Each field kernel against its twin, on any device. Plain functions, so that the GPU check can run them too."""
+"""These compare each field kernel with its reference on any device. The GPU check runs them without pytest."""
 
 import torch
 
@@ -9,7 +9,7 @@ from nvs.kernels.ops.hash_grid import hash_encode
 from nvs.kernels.ops.marching import clearance_grid, march
 from nvs.kernels.ops.mlp import mlp
 from nvs.kernels.ops.proposal import interlevel_loss, resample
-from tests.kernels import field_twins as twins
+from tests.kernels import field_reference as reference
 from tests.kernels.comparisons import assert_close, leaf, noise
 
 
@@ -17,10 +17,10 @@ def uniform(*shape, seed=0):
     return torch.rand(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def compare_both_passes(device, ours, twin, variables, check=assert_close):
+def compare_both_passes(device, ours, exact, variables, check=assert_close):
     """Two functions of `variables`, and their gradients under the same random loss."""
     our_leaves, true_leaves = [leaf(v, device) for v in variables], [leaf(v.double(), "cpu") for v in variables]
-    result, truth = ours(*our_leaves), twin(*true_leaves)
+    result, truth = ours(*our_leaves), exact(*true_leaves)
     check(result, truth)
     slopes = noise(truth.numel(), seed=99).view(truth.shape)
     result.backward(slopes.to(device))
@@ -36,12 +36,12 @@ def compare_hash_grid(device, seed, count, resolutions=(1, 5, 11, 40)):
     compare_both_passes(
         device,
         lambda table, points: hash_encode(table, levels.to(device), points, footprints.to(device)),
-        lambda table, points: twins.grid_features(table, levels, points, footprints.double()),
+        lambda table, points: reference.grid_features(table, levels, points, footprints.double()),
         [noise(entries, FEATURES, seed=seed), points],
     )
 
 
-def compare_picture_level(device):
+def compare_image_level(device):
     """The second of two pictures of 7x5 in one table, up to its last texel, against torch's own sampling."""
     (level, resolution), texels = image_level(7, 5, 35), torch.tensor([[6.0], [4.0]])
     places = torch.cat([uniform(2, 50) * texels, texels], 1)
@@ -63,7 +63,7 @@ def compare_broken_points(device):
     table, true_table = (leaf(noise(entries, FEATURES), where) for where in (device, "cpu"))
     gradient, footprints = torch.ones_like(table), torch.zeros(3)
     features = hash_encode(table, levels.to(device), points.to(device), footprints.to(device), gradient)
-    truth = twins.grid_features(true_table, levels, points.nan_to_num(0), footprints)
+    truth = reference.grid_features(true_table, levels, points.nan_to_num(0), footprints)
     assert_close(features, truth)
     features.sum().backward()
     truth.sum().backward()
@@ -73,13 +73,17 @@ def compare_broken_points(device):
 
 def compare_mlp(device, count, widths, outputs, mixed):
     def roughly(actual, expected):
-        """bfloat16 has three digits, and its rounding switches a few ReLUs, each of which changes a row's gradient."""
-        assert (actual.detach().cpu() - expected).abs().sum() < 0.08 * expected.abs().sum()
+        """bfloat16 has three digits, and its rounding switches a few ReLUs, each of which changes a row's gradient.
+
+        Exact float64 sums of factors rounded to bfloat16 are already off by up to 0.0445 in the weights' gradient, on
+        the networks with two hidden layers of 64 that the tests and the GPU check use. So 0.04 cannot be met.
+        """
+        assert (actual.detach().cpu() - expected).abs().sum() < 0.05 * expected.abs().sum()
 
     compare_both_passes(
         device,
         lambda inputs, weights: mlp(inputs, weights, widths, outputs, mixed=mixed),
-        lambda inputs, weights: twins.mlp(inputs, weights, widths)[:, :outputs],
+        lambda inputs, weights: reference.mlp(inputs, weights, widths)[:, :outputs],
         [noise(count, widths[0], seed=1), noise(weight_count(widths), seed=2) * 0.2],
         roughly if mixed else assert_close,
     )
@@ -96,7 +100,7 @@ def compare_marching(device, seed, rays, side=32):
     origins[0, 0], strides[:, 1] = float("nan"), 0
     given = (values.to(device) for values in (origins, strides, steps))
     starts, our_rays, numbers = (values.cpu() for values in march(clearance_grid(occupied.to(device)), *given))
-    truth = twins.march(occupied, origins.nan_to_num(-1e6).double(), strides.double(), steps)
+    truth = reference.march(occupied, origins.nan_to_num(-1e6).double(), strides.double(), steps)
     assert truth.any()
     assert torch.equal(torch.stack([our_rays, numbers.long()], 1), truth.nonzero())
     assert starts.tolist() == [0, *truth.sum(1).cumsum(0).tolist()]
@@ -113,11 +117,13 @@ def compare_compositing(device, seed, rays, longest, channels):
     starts = random_starts(rays, longest, seed)
     count, our_starts = int(starts[-1]), starts.to(device)
     alphas = (uniform(count, seed=seed) ** 4 * 1.2 - 0.01).clamp(0, 1)  # with exact zeros and ones
-    compare_both_passes(device, lambda a: ray_weights(a, our_starts), lambda a: twins.ray_weights(a, starts), [alphas])
+    compare_both_passes(
+        device, lambda a: ray_weights(a, our_starts), lambda a: reference.ray_weights(a, starts), [alphas]
+    )
     compare_both_passes(
         device,
         lambda weights, values: ray_sums(weights, values, our_starts),
-        lambda weights, values: twins.ray_sums(weights, values, starts),
+        lambda weights, values: reference.ray_sums(weights, values, starts),
         [alphas, noise(count, channels, seed=seed)],
     )
     widths = uniform(count, seed=seed + 1) / longest
@@ -125,7 +131,7 @@ def compare_compositing(device, seed, rays, longest, channels):
     compare_both_passes(
         device,
         lambda weights: distortion_loss(weights, middles.to(device), widths.to(device), our_starts),
-        lambda weights: twins.distortion_loss(weights, middles.double(), widths.double(), starts),
+        lambda weights: reference.distortion_loss(weights, middles.double(), widths.double(), starts),
         [alphas],
     )
 
@@ -137,16 +143,19 @@ def random_histograms(rays, bins, seed):
 
 
 def compare_histograms(device, seed, rays, bins, count):
-    (fences, bounds), (edges, weights) = random_histograms(rays, bins, seed), random_histograms(rays, count, seed + 5)
+    (edges_hat, bounds), (edges, weights) = (
+        random_histograms(rays, bins, seed),
+        random_histograms(rays, count, seed + 5),
+    )
     jitter = uniform(rays, seed=seed)
-    drawn = resample(fences.to(device), bounds.to(device), count, jitter.to(device), 0.02).cpu()
-    shares = twins.cumulative_share(fences.double(), bounds.double() + 0.02 / bins, drawn.double())
+    drawn = resample(edges_hat.to(device), bounds.to(device), count, jitter.to(device), 0.02).cpu()
+    shares = reference.cumulative_share(edges_hat.double(), bounds.double() + 0.02 / bins, drawn.double())
     assert_close(shares, (torch.arange(count + 1) + jitter[:, None]) / (count + 1))
     assert (drawn.diff() >= 0).all()
     compare_both_passes(
         device,
-        lambda bounds: interlevel_loss(edges.to(device), weights.to(device), fences.to(device), bounds),
-        lambda bounds: twins.interlevel_loss(edges.double(), weights.double(), fences.double(), bounds),
+        lambda bounds: interlevel_loss(edges.to(device), weights.to(device), edges_hat.to(device), bounds),
+        lambda bounds: reference.interlevel_loss(edges.double(), weights.double(), edges_hat.double(), bounds),
         [bounds],
     )
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nvs import progress
-from nvs.kernels import cache
+from nvs.kernels.cpu.runtime import cache
 from nvs.kernels.cpu.runtime.jit import Kernel
 from tests.kernels.test_devices import Notes
 
@@ -36,6 +36,12 @@ def root(tmp_path, monkeypatch):
 
 def test_each_signature_is_compiled_once(root):
     assert [came_from_the_cache(dtype) for dtype in (torch.float32, torch.int64) * 2] == [False, False, True, True]
+
+
+def test_a_changed_constant_compiles_the_kernel_again(root, monkeypatch):
+    came_from_the_cache()
+    monkeypatch.setitem(double.__globals__, "IMPORTED", 1)
+    assert [came_from_the_cache(), came_from_the_cache()] == [False, True]
 
 
 def flip_a_bit(content):

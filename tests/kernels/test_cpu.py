@@ -4,7 +4,7 @@ import torch
 
 from nvs.kernels.cpu.runtime import buffers
 from nvs.kernels.ops.l1_ssim import photometric_loss
-from tests.kernels import comparisons, twins
+from tests.kernels import comparisons, reference
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -27,8 +27,8 @@ def test_binning(count):
     "scene", [{}, {"width": 64, "height": 32}, {"width": 3, "height": 70}, {"count": 320, "size": 0.3}, {"size": 0.02}]
 )
 @pytest.mark.parametrize("seed", range(2))
-def test_rasteriser(seed, scene, geometry):
-    comparisons.compare_rasteriser("cpu", seed, geometry, **scene)
+def test_rasterizer(seed, scene, geometry):
+    comparisons.compare_rasterizer("cpu", seed, geometry, **scene)
 
 
 @pytest.mark.parametrize(("width", "height"), [(1, 1), (7, 30), (96, 16), (101, 9), (200, 270)])
@@ -93,17 +93,17 @@ def test_memory_is_recycled_only_after_its_last_view_is_gone():
 @pytest.mark.parametrize("seed", range(6))
 def test_the_loss_is_the_same_where_it_skips_empty_space(seed):
     random, background = np.random.default_rng(seed), comparisons.BACKGROUND
-    planes, photo = (
+    image, photo = (
         torch.tensor(background)[:, None, None].repeat(1, 300, 230),
         torch.zeros(4, 300, 230, dtype=torch.uint8),
     )
-    for picture in (planes, photo):
+    for picture in (image, photo):
         for y, x in random.integers(0, (300, 230), (seed, 2)):
             picture[:, y : y + 3, x : x + 3] = 200 if picture is photo else 0.9
-    ours, theirs = planes.requires_grad_(), planes.detach().double().requires_grad_()
+    ours, theirs = image.requires_grad_(), image.detach().double().requires_grad_()
     loss, truth = (
         photometric_loss(ours, photo, None, background, 0.2)[0],
-        twins.photometric_loss(theirs, photo, None, tuple(torch.tensor(background).tolist()), 0.2)[0],
+        reference.photometric_loss(theirs, photo, None, tuple(torch.tensor(background).tolist()), 0.2)[0],
     )
     assert loss.item() == pytest.approx(truth.item(), abs=1e-5)
     torch.testing.assert_close(

@@ -8,7 +8,8 @@ import torch
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.kernels import cache, devices
+from nvs.kernels import devices
+from nvs.kernels.cpu.runtime import cache
 from nvs.kernels.ops import mlp
 from nvs.kernels.selftest import compare
 from nvs.kernels.selftest.fields import run_field_kernels
@@ -44,19 +45,19 @@ def _new_process(monkeypatch):
 def machine(monkeypatch, tmp_path):
     """Two pretended GPUs, whose results are the CPU's after `spoil`, `spoil_fields` or `spoil_fusion`."""
     truth = {geometry: run_splat_kernels(CPU, geometry=geometry) for geometry in (False, True)}
-    state = SimpleNamespace(card="Card", triton="3.6.0", spoil=dict, spoil_fields=dict, spoil_fusion=dict, trials=[])
+    state = SimpleNamespace(card="Card", triton="3.6.0", spoil=dict, spoil_fields=dict, spoil_fusion=dict, workloads=[])
     state.fraction = 1.0
     field_truth, fusion_truth = run_field_kernels(CPU, ()), run_tsdf_kernel(CPU)
 
-    def field_trial(device, networks):
-        state.trials.append(f"fields on {device}")
+    def field_workload(device, networks):
+        state.workloads.append(f"fields on {device}")
         return field_truth if device == CPU else state.spoil_fields(field_truth)
 
-    def trial(device, *, geometry):
-        state.trials.append(str(device))
+    def workload(device, *, geometry):
+        state.workloads.append(str(device))
         return truth[geometry] if device == CPU else state.spoil(truth[geometry])
 
-    def fusion_trial(device):
+    def fusion_workload(device):
         return fusion_truth if device == CPU else state.spoil_fusion(fusion_truth)
 
     pretended = {
@@ -72,9 +73,9 @@ def machine(monkeypatch, tmp_path):
     }
     for name, function in pretended.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    monkeypatch.setattr(devices, "run_splat_kernels", trial)
-    monkeypatch.setattr(devices, "run_field_kernels", field_trial)
-    monkeypatch.setattr(devices, "run_tsdf_kernel", fusion_trial)
+    monkeypatch.setattr(devices, "run_splat_kernels", workload)
+    monkeypatch.setattr(devices, "run_field_kernels", field_workload)
+    monkeypatch.setattr(devices, "run_tsdf_kernel", fusion_workload)
     for module in (devices, compare):
         monkeypatch.setattr(module, "triton_version", lambda: state.triton)
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
@@ -114,11 +115,11 @@ def test_a_sound_gpu_is_taken(machine):
 def test_the_comparison_is_repeated_only_when_something_changes(machine):
     def compares_in_a_new_process():
         start_anew()
-        machine.trials.clear()
+        machine.workloads.clear()
         devices.choose_device("cuda", ["splats"])
-        assert "cuda:0" in machine.trials
-        assert "fields on cuda:0" not in machine.trials
-        return "cpu" in machine.trials
+        assert "cuda:0" in machine.workloads
+        assert "fields on cuda:0" not in machine.workloads
+        return "cpu" in machine.workloads
 
     assert compares_in_a_new_process()
     assert not compares_in_a_new_process()
@@ -136,7 +137,7 @@ def no_compiler(_):
     ("change", "cause"),
     [
         ({"spoil": lambda results: results | {"gradient": results["gradient"] * 1.02}}, "gradient differs by 2.0%"),
-        ({"spoil": lambda results: results | {"picture": results["picture"] * torch.nan}}, "picture differs"),
+        ({"spoil": lambda results: results | {"image": results["image"] * torch.nan}}, "image differs"),
         ({"spoil": no_compiler}, "Failed to find C compiler. They need"),
         ({"spoil_fields": lambda results: results | {"hash grid": results["hash grid"] * 0.9}}, "grid differs by 10"),
         ({"spoil_fields": lambda results: results | {"list of rays": results["list of rays"][1:]}}, "another size"),
@@ -182,11 +183,11 @@ def test_each_network_is_compared_once_and_a_failed_one_is_left_to_torch(machine
     """`meta` stands for the GPU, on which the kernel of a 48-wide network is wrong."""
     compared, launched = [], []
 
-    def trial(function, draws, rows, widths, mixed):
-        compared.extend([(widths[0], mixed)] * (draws.device == CPU))
-        return {"output": torch.tensor(2.0 if draws.device != CPU and widths[0] == 48 else 1.0)}
+    def workload(function, rng, rows, widths, mixed):
+        compared.extend([(widths[0], mixed)] * (rng.device == CPU))
+        return {"output": torch.tensor(2.0 if rng.device != CPU and widths[0] == 48 else 1.0)}
 
-    monkeypatch.setattr(mlp, "run_mlp", trial)
+    monkeypatch.setattr(mlp, "run_mlp", workload)
     monkeypatch.setattr(mlp, "_fused", lambda inputs, *_, mixed: launched.append(inputs.shape[1]))
     with progress.reporting_to(notes := Notes()):
         for width, mixed in [(32, True), (48, True), (32, False)] * 2:
@@ -210,11 +211,11 @@ def test_torchs_products_give_the_kernels_results(widths):
 
 
 def test_a_self_test_runs_inside_inference_mode(machine):
-    def trial(_):
+    def workload(_):
         return mlp.run_mlp(mlp.mlp, compare.RandomInputs(CPU), 9, (16, 16), True)
 
     with torch.inference_mode():
-        assert compare.find_fault("a network", GPU, trial) is None
+        assert compare.find_fault("a network", GPU, workload) is None
 
 
 def install_driver(monkeypatch, cards):

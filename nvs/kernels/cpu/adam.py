@@ -1,4 +1,4 @@
-"""Sparse Adam on the CPU. Cache lines without any gradient are not fetched from the values or the moments."""
+"""This is sparse Adam on the CPU. Cache lines without any gradient are not fetched from the values or the moments."""
 
 from torch import Tensor
 
@@ -14,22 +14,26 @@ _sparse_step = bind(adam.sparse_step)
 
 @Kernel
 def _step(
-    jobs: Jobs, values: Memory, gradient: Memory, first: Memory, second: Memory, rate: float, decay: float
+    jobs: Jobs, values: Memory, grad: Memory, exp_avg: Memory, exp_avg_sq: Memory, lr: float, decay: float
 ) -> None:
     count = len(values)
     for job in jobs:
         for at in range(job * _JOB, min(job * _JOB + _JOB, count), LANES):
-            slope = load_row(gradient, 0, at, count)
-            if any_lane(where(slope == 0.0, 0.0, 1.0) > 0.0):  # NaN must be cleared too
-                old = load_row(values, 0, at, count), load_row(first, 0, at, count), load_row(second, 0, at, count)
-                new = _sparse_step(old[0], old[1], old[2], slope, full(rate), full(decay))
+            g = load_row(grad, 0, at, count)
+            if any_lane(where(g == 0.0, 0.0, 1.0) > 0.0):  # NaN must be cleared too
+                old = (
+                    load_row(values, 0, at, count),
+                    load_row(exp_avg, 0, at, count),
+                    load_row(exp_avg_sq, 0, at, count),
+                )
+                new = _sparse_step(old[0], old[1], old[2], g, full(lr), full(decay))
                 store_row(values, 0, at, count, new[0])
-                store_row(first, 0, at, count, new[1])
-                store_row(second, 0, at, count, new[2])
-                store_row(gradient, 0, at, count, full(0))
+                store_row(exp_avg, 0, at, count, new[1])
+                store_row(exp_avg_sq, 0, at, count, new[2])
+                store_row(grad, 0, at, count, full(0))
 
 
 def sparse_adam_step(
-    values: Tensor, gradient: Tensor, first: Tensor, second: Tensor, rate: float, decay: float
+    values: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, lr: float, decay: float
 ) -> None:
-    _step(values, gradient, first, second, rate, decay, jobs=-(-values.numel() // _JOB))
+    _step(values, grad, exp_avg, exp_avg_sq, lr, decay, jobs=-(-values.numel() // _JOB))

@@ -1,4 +1,4 @@
-"""Binning on the CPU: a counting sort of pairs into tiles, then a radix sort of each tile by depth, in cache."""
+"""Binning on the CPU is a counting sort of pairs into tiles, and then a radix sort of each tile by depth, in cache."""
 
 from dataclasses import dataclass
 
@@ -14,14 +14,14 @@ from nvs.kernels.splat_layout import Projected, Tiles, check_pair_count
 
 TILE_SHIFT = 5
 TILE = 1 << TILE_SHIFT
-_SMALLEST_SHARE = 2048  # splats
-_FEW = 40  # up to this many pairs, insertion is the faster sort
-_MOST_DIGITS = 1 << 11
+_MIN_SHARE = 2048  # splats
+_MAX_INSERTION_SORT = 40  # up to this many pairs, insertion is the faster sort
+_MAX_DIGITS = 1 << 11
 
 
 @dataclass(frozen=True)
 class SlottedTiles(Tiles):
-    """Tiles whose pairs are also numbered splat by splat.
+    """These tiles also number their pairs splat by splat.
 
     The backward pass writes each pair's gradient to that slot, then sums each splat's slots: it needs neither atomic
     additions, whose order would vary, nor a buffer for each thread.
@@ -33,7 +33,7 @@ class SlottedTiles(Tiles):
 
 @inline
 def _tile_range(boxes: Memory, count: int, splat: int) -> tuple[int, int, int, int]:
-    """Like a box, in tiles."""
+    """Return a splat's box in tiles."""
     return (
         boxes[splat] >> TILE_SHIFT,
         boxes[count + splat] >> TILE_SHIFT,
@@ -44,8 +44,10 @@ def _tile_range(boxes: Memory, count: int, splat: int) -> tuple[int, int, int, i
 
 @Kernel
 def _count(jobs: Jobs, boxes: Memory, shares: int, columns: int, rows: int, corners: Memory) -> None:
-    """Mark the corners of each splat's range of tiles, so that the sums over `corners` [shares, rows + 1,
-    columns + 1], down and across, count the pairs in each tile. That needs no loop of unpredictable length."""
+    """Mark the corners of each splat's range of tiles in `corners` [shares, rows + 1, columns + 1].
+
+    Its summed-area table then counts the pairs in each tile, with no loop of unpredictable length.
+    """
     count = len(boxes) // 4
     for share in jobs:
         for splat in range(count * share // shares, count * (share + 1) // shares):
@@ -71,7 +73,10 @@ def _scatter(
     owners: Memory,
     first_slots: Memory,
 ) -> None:
-    """Give each pair a slot, and put its key (depth, then slot) in its tile. `cursors` is [shares, tiles]."""
+    """Give each pair a slot, and put its key (the depth's bits, then the slot) in its tile's part of `keys`.
+
+    `cursors` is [shares, tiles]. Positive floats sort as integers.
+    """
     count, shares = len(boxes) // 4, len(share_slots)
     tiles = len(cursors) // shares
     for share in jobs:
@@ -81,9 +86,7 @@ def _scatter(
             left, top, right, bottom = _tile_range(boxes, count, splat)
             column, row = left, share * tiles + top * columns
             for _ in range((right - left) * (bottom - top)):
-                keys[cursors[row + column]] = (
-                    np.int64(depth_bits[splat]) << 32 | slot
-                )  # positive floats sort as integers
+                keys[cursors[row + column]] = np.int64(depth_bits[splat]) << 32 | slot
                 cursors[row + column] += 1
                 owners[slot] = splat
                 slot += 1
@@ -112,7 +115,7 @@ def _radix_sort(keys: Memory, spare: Memory, start: int, end: int) -> bool:
     passes = 3 if end - start > 256 else 4
     width = (bits + passes - 1) // passes
     digits, floor = 1 << width, nearest << 32
-    places = scratch_ints(_MOST_DIGITS)
+    places = scratch_ints(_MAX_DIGITS)
     shifts = range(32, 32 + bits, max(width, 1))
     for shift in shifts:
         for digit in range(digits):
@@ -138,7 +141,7 @@ def _sort(
     for tile in jobs:
         start, end = np.int64(starts[tile]), np.int64(starts[tile + 1])
         ordered = keys
-        if end - start <= _FEW:
+        if end - start <= _MAX_INSERTION_SORT:
             _insertion_sort(keys, start, end)
         elif _radix_sort(keys, spare, start, end):
             ordered = spare
@@ -150,8 +153,8 @@ def _sort(
 
 def bin_splats(projected: Projected) -> SlottedTiles:
     boxes, count = projected.boxes, projected.boxes.shape[1]
-    columns, rows = -(-projected.width // TILE), -(-projected.height // TILE)
-    shares = max(1, min(4 * torch.get_num_threads(), count // _SMALLEST_SHARE))
+    columns, rows = -(-projected.lens.width // TILE), -(-projected.lens.height // TILE)
+    shares = max(1, min(4 * torch.get_num_threads(), count // _MIN_SHARE))
     corners = np.zeros((shares, rows + 1, columns + 1), np.int32)
     _count(boxes, shares, columns, rows, corners.reshape(-1), jobs=shares)
 

@@ -1,4 +1,4 @@
-"""Volume rendering on the CPU. Each is a short scan along a ray, bound by memory and not by arithmetic."""
+"""This is volume rendering on the CPU. Each kernel is a short scan along a ray, and is bound by memory."""
 
 import numpy as np
 from torch import Tensor
@@ -6,10 +6,11 @@ from torch import Tensor
 from nvs.kernels.cpu.runtime import buffers
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
 from nvs.kernels.cpu.runtime.memory import Memory
+from nvs.kernels.field_layout import MIN_RAY_TRANSMITTANCE
 
 _JOB = 1024  # rays
 _ZERO, _ONE = np.float32(0), np.float32(1)
-_DARK = np.float32(1e-12)  # less light than this is none, so that nothing decays into slow denormal numbers
+_MIN_TRANSMITTANCE = np.float32(MIN_RAY_TRANSMITTANCE)
 
 
 @inline
@@ -27,25 +28,25 @@ def _jobs(starts: Tensor) -> int:
 
 
 @Kernel
-def _weights(jobs: Jobs, alphas: Memory, starts: Memory, weights: Memory, lights: Memory) -> None:
+def _weights(jobs: Jobs, alphas: Memory, starts: Memory, weights: Memory, transmittances: Memory) -> None:
     for job in jobs:
         for ray in _rays(job, starts):
-            light = _ONE
+            transmittance = _ONE
             for sample in _samples(ray, starts):
-                lights[sample], weights[sample] = light, light * alphas[sample]
-                light = _ZERO if light < _DARK else light * (_ONE - alphas[sample])
+                transmittances[sample], weights[sample] = transmittance, transmittance * alphas[sample]
+                transmittance = _ZERO if transmittance < _MIN_TRANSMITTANCE else transmittance * (_ONE - alphas[sample])
 
 
 @Kernel
 def _weights_backward(
-    jobs: Jobs, alphas: Memory, lights: Memory, starts: Memory, d_weights: Memory, d_alphas: Memory
+    jobs: Jobs, alphas: Memory, transmittances: Memory, starts: Memory, d_weights: Memory, d_alphas: Memory
 ) -> None:
     for job in jobs:
         for ray in _rays(job, starts):
-            behind = _ZERO  # what the loss gains from a unit of light that passes this sample
+            behind = _ZERO  # This is the loss's gradient by the transmittance past this sample.
             for signed in range(starts[ray + 1] - 1, starts[ray] - 1, -1):
                 sample = np.uint64(signed)
-                d_alphas[sample] = lights[sample] * (d_weights[sample] - behind)
+                d_alphas[sample] = transmittances[sample] * (d_weights[sample] - behind)
                 behind = behind * (_ONE - alphas[sample]) + alphas[sample] * d_weights[sample]
 
 
@@ -85,42 +86,42 @@ def _sums_backward(
 
 
 @Kernel
-def _distortion(jobs: Jobs, weights: Memory, middles: Memory, widths: Memory, starts: Memory, slopes: Memory) -> None:
+def _distortion(jobs: Jobs, weights: Memory, middles: Memory, widths: Memory, starts: Memory, grads: Memory) -> None:
     for job in jobs:
         for ray in _rays(job, starts):
-            mass = moment = 0.0  # of the samples before this one, less those of the samples after it
+            mass = moment = 0.0  # These sum over the samples before this one, less those after it.
             for sample in _samples(ray, starts):
                 mass, moment = mass - weights[sample], moment - np.float64(weights[sample]) * middles[sample]
             for sample in _samples(ray, starts):
-                slopes[sample] = 2 * (middles[sample] * mass - moment) + 2 / 3 * weights[sample] * widths[sample]
+                grads[sample] = 2 * (middles[sample] * mass - moment) + 2 / 3 * weights[sample] * widths[sample]
                 mass, moment = mass + 2.0 * weights[sample], moment + 2.0 * weights[sample] * middles[sample]
 
 
-def weights(alphas: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+def ray_weights(alphas: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
     results = buffers.empty(len(alphas)), buffers.empty(len(alphas))
     _weights(alphas, starts, *results, jobs=_jobs(starts))
     return results
 
 
-def weights_backward(alphas: Tensor, lights: Tensor, starts: Tensor, d_weights: Tensor) -> Tensor:
+def ray_weights_backward(alphas: Tensor, transmittances: Tensor, starts: Tensor, d_weights: Tensor) -> Tensor:
     d_alphas = buffers.empty(len(alphas))
-    _weights_backward(alphas, lights, starts, d_weights, d_alphas, jobs=_jobs(starts))
+    _weights_backward(alphas, transmittances, starts, d_weights, d_alphas, jobs=_jobs(starts))
     return d_alphas
 
 
-def sums(weights: Tensor, values: Tensor, starts: Tensor) -> Tensor:
+def ray_sums(weights: Tensor, values: Tensor, starts: Tensor) -> Tensor:
     results = buffers.empty(len(starts) - 1, values.shape[1] + 1)
     _sums(weights, values, values.shape[1], starts, results, jobs=_jobs(starts))
     return results
 
 
-def sums_backward(weights: Tensor, values: Tensor, starts: Tensor, d_sums: Tensor) -> tuple[Tensor, Tensor]:
+def ray_sums_backward(weights: Tensor, values: Tensor, starts: Tensor, d_sums: Tensor) -> tuple[Tensor, Tensor]:
     results = buffers.empty(*weights.shape), buffers.empty(*values.shape)
     _sums_backward(weights, values, values.shape[1], starts, d_sums, *results, jobs=_jobs(starts))
     return results
 
 
-def distortion_slopes(weights: Tensor, middles: Tensor, widths: Tensor, starts: Tensor) -> Tensor:
-    slopes = buffers.empty(len(weights))
-    _distortion(weights, middles, widths, starts, slopes, jobs=_jobs(starts))
-    return slopes
+def distortion_grads(weights: Tensor, middles: Tensor, widths: Tensor, starts: Tensor) -> Tensor:
+    grads = buffers.empty(len(weights))
+    _distortion(weights, middles, widths, starts, grads, jobs=_jobs(starts))
+    return grads

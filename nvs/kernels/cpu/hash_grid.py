@@ -1,4 +1,4 @@
-"""The hash grid on the CPU.
+"""This is the hash encoding on the CPU.
 
 Addresses and fractions are computed for 16 points at a time. Then each point's cell is two vectors, its bottom and
 its top face, with the features of the corners (x, y) = (0, 0), (1, 0), (0, 1), (1, 1) side by side.
@@ -28,8 +28,8 @@ from nvs.kernels.field_layout import ADDRESSING, FEATURES, FIRST_ENTRY, LEVEL, R
 from nvs.kernels.formulas import hash_grid
 
 _CHUNK = 128  # points
-_ROOM = 4 * _CHUNK  # for four values of each point
-_SLOPES_ROOM = 3 * LANES * _CHUNK
+_CHUNK_FLOATS = 4 * _CHUNK  # for four values of each point
+_GRADS_FLOATS = 3 * LANES * _CHUNK
 _JOB = 8 * _CHUNK
 _HIGH_X = np.repeat(np.array([0, 1, 0, 1], np.float32), FEATURES)
 _HIGH_Y = np.repeat(np.array([0, 0, 1, 1], np.float32), FEATURES)
@@ -41,7 +41,7 @@ _cell_along, _vertex_entry, _damping = bind(hash_grid.cell_along), bind(hash_gri
 def _locate(
     levels: Memory, level: int, points: Memory, footprints: Memory, first: int, places: Memory, mix: Memory
 ) -> None:
-    """For a chunk: the addresses of each cell's four rows; its fractions x and y, and the weights of its two faces."""
+    """For a chunk, write the addresses of each cell's four rows, its fractions x and y, and its two faces' weights."""
     count, at = len(footprints), level * LEVEL + ADDRESSING
     resolution, first_entry = full(levels[level * LEVEL + RESOLUTION]), levels[level * LEVEL + FIRST_ENTRY]
     addressing = levels[at], levels[at + 1], levels[at + 2], levels[at + 3]
@@ -66,7 +66,7 @@ def _sign(high: Memory) -> Vec:
 
 @inline
 def _weights(mix: Memory, point: int) -> tuple[Vec, Vec, Vec, Vec]:
-    """Of the corners along x and along y, and of the bottom and the top face."""
+    """Return the weights of the corners along x and along y, and of the bottom and the top face."""
     along_x = _sign(_HIGH_X) * broadcast(mix, point) + (1.0 - load(_HIGH_X, 0))
     along_y = _sign(_HIGH_Y) * broadcast(mix, _CHUNK + point) + (1.0 - load(_HIGH_Y, 0))
     return along_x, along_y, broadcast(mix, 2 * _CHUNK + point), broadcast(mix, 3 * _CHUNK + point)
@@ -86,8 +86,8 @@ def _weighted_corners(table: Memory, places: Memory, mix: Memory, point: int) ->
 
 
 @Kernel
-def _look_up(jobs: Jobs, table: Memory, levels: Memory, points: Memory, footprints: Memory, features: Memory) -> None:
-    places, mix = scratch_ints(_ROOM), scratch(_ROOM)
+def _encode(jobs: Jobs, table: Memory, levels: Memory, points: Memory, footprints: Memory, features: Memory) -> None:
+    places, mix = scratch_ints(_CHUNK_FLOATS), scratch(_CHUNK_FLOATS)
     width = len(levels) // LEVEL * FEATURES
     for job in jobs:
         for level in range(len(levels) // LEVEL):
@@ -108,54 +108,59 @@ def _scatter(
     jobs: Jobs, d_table: Memory, levels: Memory, points: Memory, footprints: Memory, d_features: Memory
 ) -> None:
     """A job is a whole level, so no two threads add to one entry and the order of the sums is fixed."""
-    places, mix = scratch_ints(_ROOM), scratch(_ROOM)
+    places, mix = scratch_ints(_CHUNK_FLOATS), scratch(_CHUNK_FLOATS)
     width = len(levels) // LEVEL * FEATURES
     for job in jobs:
         level = len(levels) // LEVEL - 1 - job  # the fine ones take longest
         for first in range(0, len(footprints), _CHUNK):
             _locate(levels, level, points, footprints, first, places, mix)
             for point in range(min(_CHUNK, len(footprints) - first)):
-                slope = load_quads(d_features, (first + point) * width + level * FEATURES, 0)
-                if any_lane(absolute(slope) > 0.0):
+                grad = load_quads(d_features, (first + point) * width + level * FEATURES, 0)
+                if any_lane(absolute(grad) > 0.0):
                     along_x, along_y, of_bottom, of_top = _weights(mix, point)
-                    slope *= along_x * along_y
-                    accumulate_halves(d_table, places[point], places[_CHUNK + point], slope * of_bottom)
-                    accumulate_halves(d_table, places[2 * _CHUNK + point], places[3 * _CHUNK + point], slope * of_top)
+                    grad *= along_x * along_y
+                    accumulate_halves(d_table, places[point], places[_CHUNK + point], grad * of_bottom)
+                    accumulate_halves(d_table, places[2 * _CHUNK + point], places[3 * _CHUNK + point], grad * of_top)
 
 
 @Kernel
 def _point_gradient(
     jobs: Jobs, table: Memory, levels: Memory, points: Memory, footprints: Memory, d_features: Memory, d_points: Memory
 ) -> None:
-    places, mix, slopes, sums = scratch_ints(_ROOM), scratch(_ROOM), scratch(_SLOPES_ROOM), scratch(LANES)
+    places, mix, grads, sums = (
+        scratch_ints(_CHUNK_FLOATS),
+        scratch(_CHUNK_FLOATS),
+        scratch(_GRADS_FLOATS),
+        scratch(LANES),
+    )
     count, width = len(footprints), len(levels) // LEVEL * FEATURES
     for job in jobs:
         first = job * _CHUNK
-        for at in range(0, _SLOPES_ROOM, LANES):
-            store(slopes, at, 0.0)
+        for at in range(0, _GRADS_FLOATS, LANES):
+            store(grads, at, 0.0)
         for level in range(len(levels) // LEVEL):
             _locate(levels, level, points, footprints, first, places, mix)
             resolution = full(levels[level * LEVEL + RESOLUTION])
             for point in range(min(_CHUNK, count - first)):
                 along_x, along_y, of_bottom, of_top = _weights(mix, point)
                 bottom, top = _faces(table, places, point)
-                slope = load_quads(d_features, (first + point) * width + level * FEATURES, 0) * resolution
-                face, at = (bottom * of_bottom + top * of_top) * slope, 3 * LANES * point
-                accumulate(slopes, at, face * along_y * _sign(_HIGH_X))
-                accumulate(slopes, at + LANES, face * along_x * _sign(_HIGH_Y))
-                accumulate(slopes, at + 2 * LANES, (top - bottom) * (of_bottom + of_top) * slope * along_x * along_y)
+                grad = load_quads(d_features, (first + point) * width + level * FEATURES, 0) * resolution
+                face, at = (bottom * of_bottom + top * of_top) * grad, 3 * LANES * point
+                accumulate(grads, at, face * along_y * _sign(_HIGH_X))
+                accumulate(grads, at + LANES, face * along_x * _sign(_HIGH_Y))
+                accumulate(grads, at + 2 * LANES, (top - bottom) * (of_bottom + of_top) * grad * along_x * along_y)
         for point in range(min(_CHUNK, count - first)):
             at = 3 * LANES * point
-            store(sums, 0, lane_sums((load(slopes, at), load(slopes, at + LANES), load(slopes, at + 2 * LANES))))
+            store(sums, 0, lane_sums((load(grads, at), load(grads, at + LANES), load(grads, at + 2 * LANES))))
             for axis in range(3):
                 at = axis * count + first + point
                 d_points[at] = sums[axis] if 0 <= points[at] <= 1 else 0
 
 
-def look_up(table: Tensor, levels: Tensor, points: Tensor, footprints: Tensor) -> Tensor:
+def hash_encode(table: Tensor, levels: Tensor, points: Tensor, footprints: Tensor) -> Tensor:
     count = len(footprints)
     features = buffers.empty(count + _CHUNK, len(levels) * FEATURES)  # the last chunk is written whole
-    _look_up(table, levels, points, footprints, features, jobs=-(-count // _JOB))
+    _encode(table, levels, points, footprints, features, jobs=-(-count // _JOB))
     return features[:count]
 
 

@@ -1,4 +1,4 @@
-"""Ray marching on the CPU: one pass counts each ray's samples, and a second writes them. Both leap over clear space."""
+"""This is ray marching on the CPU. One pass counts the samples and a second writes them; both skip empty space."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""The MLP on the CPU: a chunk of rows goes through all layers, and back, without leaving the nearest caches."""
+"""This is the fused MLP on the CPU. A chunk of rows goes through all layers, and back, within the nearest caches."""
 
 import numpy as np
 import torch
@@ -6,90 +6,89 @@ from torch import Tensor
 
 from nvs.kernels.cpu.runtime import buffers
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
-from nvs.kernels.cpu.runtime.matmul import HAS_PAIRS, multiply, pair_lanes, pair_neighbours
+from nvs.kernels.cpu.runtime.matmul import HAS_PAIRS, multiply, pair_lanes, pair_neighbors
 from nvs.kernels.cpu.runtime.memory import Memory, load, scratch, store
 from nvs.kernels.cpu.runtime.simd import LANES, maximum, where
 from nvs.kernels.field_layout import MAX_LAYERS, MAX_WIDTH, weight_matrices
 
 _CHUNK = 64  # rows
-_SHEET = _CHUNK * MAX_WIDTH  # room for one layer of a chunk
-_ALL_SHEETS = (MAX_LAYERS + 1) * _SHEET
-_TWO_SHEETS = 2 * _SHEET
-_JOB = 32 * _CHUNK  # each sums a gradient of its own, so the result does not depend on the number of threads
+_SLAB = _CHUNK * MAX_WIDTH  # A slab holds one layer's activations for a chunk.
+_ALL_SLABS = (MAX_LAYERS + 1) * _SLAB
+_TWO_SLABS = 2 * _SLAB
+_JOB = 32 * _CHUNK  # Each job sums its own gradient, so the result does not depend on the number of threads.
 
 
 @inline
-def _fetch(rows: Memory, first: int, columns: int, sheet: Memory, width: int) -> None:
-    """Copy a chunk of `rows` [N, columns] to a sheet [_CHUNK, width], with zeros for what is missing."""
-    present = min(_CHUNK, len(rows) // columns - first)
-    whole = present * width if columns == width else 0
+def _load_chunk(rows: Memory, first: int, columns: int, slab: Memory, width: int) -> None:
+    """Copy a chunk of `rows` [N, columns] to a slab [_CHUNK, width], with zeros for what is missing."""
+    valid = min(_CHUNK, len(rows) // columns - first)
+    whole = valid * width if columns == width else 0
     for at in range(0, whole, LANES):
-        store(sheet, at, load(rows, first * width + at))
+        store(slab, at, load(rows, first * width + at))
     for at in range(whole, _CHUNK * width, LANES):
-        store(sheet, at, 0.0)
+        store(slab, at, 0.0)
     if columns != width:
         for column in range(columns):
-            for row in range(present):
-                sheet[row * width + column] = rows[np.uint64((first + row) * columns + column)]
+            for row in range(valid):
+                slab[row * width + column] = rows[np.uint64((first + row) * columns + column)]
 
 
 @inline
-def _deliver(sheets: Memory, start: int, width: int, rows: Memory, first: int, columns: int) -> None:
-    """The reverse of `_fetch`."""
-    present = min(_CHUNK, len(rows) // columns - first)
+def _store_chunk(slabs: Memory, start: int, width: int, rows: Memory, first: int, columns: int) -> None:
+    valid = min(_CHUNK, len(rows) // columns - first)
     if columns == width:
-        for at in range(0, present * width, LANES):
-            store(rows, first * width + at, load(sheets, start + at))
+        for at in range(0, valid * width, LANES):
+            store(rows, first * width + at, load(slabs, start + at))
     else:
         for column in range(columns):
-            for row in range(present):
-                rows[np.uint64((first + row) * columns + column)] = sheets[start + row * width + column]
+            for row in range(valid):
+                rows[np.uint64((first + row) * columns + column)] = slabs[start + row * width + column]
 
 
 @inline
-def _apply(sheets: Memory, source: int, target: int, matrix: Memory, inputs: int, outputs: int, paired: bool) -> None:
-    """Multiply the sheet at `source` by a matrix, given as (memory, start) and already paired if `paired`."""
-    pairs, depth, start = scratch(_SHEET), inputs, source
-    left = sheets
+def _apply(slabs: Memory, source: int, target: int, matrix: Memory, inputs: int, outputs: int, paired: bool) -> None:
+    """Multiply the slab at `source` by a matrix, given as (memory, start) and already paired if `paired`."""
+    pairs, depth, start = scratch(_SLAB), inputs, source
+    left = slabs
     if paired:
         for at in range(0, _CHUNK * inputs // 2, LANES):
             first = source + 2 * at
-            store(pairs, at, pair_neighbours(load(sheets, first), load(sheets, first + LANES)))
+            store(pairs, at, pair_neighbors(load(slabs, first), load(slabs, first + LANES)))
         left, depth, start = pairs, inputs // 2, 0
-    multiply((left, start, depth, 1), matrix, (sheets, target), (_CHUNK, depth, outputs), False, paired)
+    multiply((left, start, depth, 1), matrix, (slabs, target), (_CHUNK, depth, outputs), False, paired)
 
 
 @inline
-def _forward(sheets: Memory, weights: Memory, widths: Memory, layers: int, paired: bool) -> None:
-    """From the inputs in the first sheet, fill one more sheet for each of the first `layers`."""
+def _forward(slabs: Memory, weights: Memory, widths: Memory, layers: int, paired: bool) -> None:
+    """From the inputs in the first slab, fill one more slab for each of the first `layers`."""
     start = 0
     for layer in range(layers):
-        inputs, outputs, target = widths[layer], widths[layer + 1], (layer + 1) * _SHEET
-        _apply(sheets, layer * _SHEET, target, (weights, start // 2 if paired else start), inputs, outputs, paired)
+        inputs, outputs, target = widths[layer], widths[layer + 1], (layer + 1) * _SLAB
+        _apply(slabs, layer * _SLAB, target, (weights, start // 2 if paired else start), inputs, outputs, paired)
         if layer < len(widths) - 2:
             for at in range(target, target + _CHUNK * outputs, LANES):
-                store(sheets, at, maximum(load(sheets, at), 0.0))
+                store(slabs, at, maximum(load(slabs, at), 0.0))
         start += inputs * outputs
 
 
 @inline
-def _pair_rows(sheets: Memory, start: int, width: int, pairs: Memory, pairs_start: int) -> None:
-    """Pair each row of a sheet's first half with its like in the second."""
+def _pair_rows(slabs: Memory, start: int, width: int, pairs: Memory, pairs_start: int) -> None:
+    """Pair each row of a slab's first half with the same row of the second."""
     half = _CHUNK // 2 * width
     for at in range(0, half, LANES):
-        store(pairs, pairs_start + at, pair_lanes(load(sheets, start + at), load(sheets, start + half + at)))
+        store(pairs, pairs_start + at, pair_lanes(load(slabs, start + at), load(slabs, start + half + at)))
 
 
 @Kernel
 def _mlp(
     jobs: Jobs, inputs: Memory, weights: Memory, widths: Memory, paired: bool, outputs: Memory, columns: int
 ) -> None:
-    sheets, layers = scratch(_ALL_SHEETS), len(widths) - 1
+    slabs, layers = scratch(_ALL_SLABS), len(widths) - 1
     for job in jobs:
         for first in range(job * _JOB, min(job * _JOB + _JOB, len(outputs) // columns), _CHUNK):
-            _fetch(inputs, first, widths[0], sheets, widths[0])
-            _forward(sheets, weights, widths, layers, paired)
-            _deliver(sheets, layers * _SHEET, widths[layers], outputs, first, columns)
+            _load_chunk(inputs, first, widths[0], slabs, widths[0])
+            _forward(slabs, weights, widths, layers, paired)
+            _store_chunk(slabs, layers * _SLAB, widths[layers], outputs, first, columns)
 
 
 @Kernel
@@ -106,31 +105,30 @@ def _mlp_backward(
     d_weights: Memory,
     weight_count: int,
 ) -> None:
-    sheets, slopes, pairs, layers = scratch(_ALL_SHEETS), scratch(_TWO_SHEETS), scratch(_SHEET), len(widths) - 1
+    slabs, grads, pairs, layers = scratch(_ALL_SLABS), scratch(_TWO_SLABS), scratch(_SLAB), len(widths) - 1
     for job in jobs:
         for first in range(job * _JOB, min(job * _JOB + _JOB, len(d_outputs) // columns), _CHUNK):
-            _fetch(inputs, first, widths[0], sheets, widths[0])
-            _forward(sheets, weights, widths, layers - 1, paired)
-            _fetch(d_outputs, first, columns, slopes, widths[layers])
-            after, start = 0, weight_count  # the two sheets of slopes take turns
+            _load_chunk(inputs, first, widths[0], slabs, widths[0])
+            _forward(slabs, weights, widths, layers - 1, paired)
+            _load_chunk(d_outputs, first, columns, grads, widths[layers])
+            after, start = 0, weight_count  # The two slabs of gradients take turns.
             for layer in range(layers - 1, -1, -1):
-                fan_in, fan_out, sheet, before = widths[layer], widths[layer + 1], layer * _SHEET, _SHEET - after
+                fan_in, fan_out, slab, before = widths[layer], widths[layer + 1], layer * _SLAB, _SLAB - after
                 start -= fan_in * fan_out
-                left, right, depth = (sheets, sheet, 1, fan_in), (slopes, after), _CHUNK
+                left, right, depth = (slabs, slab, 1, fan_in), (grads, after), _CHUNK
                 if paired:
-                    _pair_rows(sheets, sheet, fan_in, pairs, 0)
-                    _pair_rows(slopes, after, fan_out, pairs, _SHEET // 2)
-                    left, right, depth = (pairs, 0, 1, fan_in), (pairs, _SHEET // 2), _CHUNK // 2
+                    _pair_rows(slabs, slab, fan_in, pairs, 0)
+                    _pair_rows(grads, after, fan_out, pairs, _SLAB // 2)
+                    left, right, depth = (pairs, 0, 1, fan_in), (pairs, _SLAB // 2), _CHUNK // 2
                 sums = d_weights, job * weight_count + start
                 multiply(left, right, sums, (fan_in, depth, fan_out), first > job * _JOB, paired)
-                _apply(slopes, after, before, (transposed, start // 2 if paired else start), fan_out, fan_in, paired)
+                _apply(grads, after, before, (transposed, start // 2 if paired else start), fan_out, fan_in, paired)
                 if layer:
                     for at in range(0, _CHUNK * fan_in, LANES):
-                        store(
-                            slopes, before + at, where(load(sheets, sheet + at) > 0.0, load(slopes, before + at), 0.0)
-                        )
+                        is_on = load(slabs, slab + at) > 0.0
+                        store(grads, before + at, where(is_on, load(grads, before + at), 0.0))
                 after = before
-            _deliver(slopes, after, widths[0], d_inputs, first, widths[0])
+            _store_chunk(grads, after, widths[0], d_inputs, first, widths[0])
 
 
 def _laid_out(matrices: list[Tensor], paired: bool) -> Tensor:

@@ -1,35 +1,22 @@
-"""Projection and harmonics on the CPU: one vector is one row of a block of the table."""
+"""This is splat projection and SH evaluation on the CPU. One vector is one row of a block of the table."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nvs.geometry import sh as harmonic_formulas
+from nvs.geometry import sh
+from nvs.kernels import splat_layout as layout
 from nvs.kernels.cpu.runtime import buffers
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
-from nvs.kernels.cpu.runtime.memory import (
-    Memory,
-    accumulate,
-    broadcast,
-    load,
-    load_three,
-    scratch,
-    store,
-    store_three,
-    transpose,
-)
+from nvs.kernels.cpu.runtime.memory import Memory, accumulate, broadcast, load, load3, scratch, store, store3, transpose
 from nvs.kernels.cpu.runtime.simd import Vec, absolute, any_lane, full, maximum, where
 from nvs.kernels.formulas import adam, projection, vectors
 from nvs.kernels.splat_layout import (
     BLOCK,
     COLOR,
     ELLIPSE,
-    INV_DISTANCE,
-    LOG_SCALE,
     NORMAL,
-    OPACITY_LOGIT,
     POSITION,
-    QUATERNION,
     RECORD,
     ROWS,
     SH,
@@ -43,8 +30,8 @@ _project_backward = bind(projection.project_backward)
 _pixel_box = bind(projection.pixel_box)
 _view_direction = bind(projection.view_direction)
 _is_finite = bind(projection.is_finite)
-_harmonics = bind(harmonic_formulas.sh_basis)
-_harmonics_slopes = bind(harmonic_formulas.sh_basis_gradients)
+_sh_basis = bind(sh.sh_basis)
+_sh_basis_gradients = bind(sh.sh_basis_gradients)
 _adam_step = bind(adam.adam_step)
 _dot, _plus, _scaled = bind(vectors.dot), bind(vectors.plus), bind(vectors.scaled)
 
@@ -55,15 +42,9 @@ _RECORDS_FLOATS = RECORD * BLOCK
 
 @inline
 def _load_camera(pose: Memory, lens: Memory) -> Vec:
-    return (_column(pose, 0), _column(pose, 1), _column(pose, 2), _column(pose, 3)), (
-        broadcast(lens, 0),
-        broadcast(lens, 1),
-        broadcast(lens, 2),
-        broadcast(lens, 3),
-        broadcast(lens, 4),
-        broadcast(lens, 5),
-        broadcast(lens, 6),
-    )
+    columns = _column(pose, 0), _column(pose, 1), _column(pose, 2), _column(pose, 3)
+    fx, fy, cx, cy = broadcast(lens, 0), broadcast(lens, 1), broadcast(lens, 2), broadcast(lens, 3)
+    return columns, (fx, fy, cx, cy, broadcast(lens, 4), broadcast(lens, 5), broadcast(lens, 6))
 
 
 @inline
@@ -73,20 +54,20 @@ def _column(matrix: Memory, column: int) -> Vec:
 
 @inline
 def _load_splats(table: Memory, at: int) -> Vec:
-    x, y, z = load_three(table, at + (QUATERNION + 1) * BLOCK)
+    x, y, z = load3(table, at + (layout.QUATERNION + 1) * BLOCK)
     return (
-        load_three(table, at + POSITION * BLOCK),
-        load_three(table, at + LOG_SCALE * BLOCK),
-        (load(table, at + QUATERNION * BLOCK), x, y, z),
-        load(table, at + OPACITY_LOGIT * BLOCK),
+        load3(table, at + POSITION * BLOCK),
+        load3(table, at + layout.LOG_SCALE * BLOCK),
+        (load(table, at + layout.QUATERNION * BLOCK), x, y, z),
+        load(table, at + layout.OPACITY_LOGIT * BLOCK),
     )
 
 
 @inline
-def _colour(table: Memory, at: int, basis: Vec, terms: int) -> Vec:
+def _sh_color(table: Memory, at: int, basis: Vec, terms: int) -> Vec:
     color = full(0.5), full(0.5), full(0.5)
     for term in range(terms):
-        color = _plus(color, _scaled(load_three(table, at + (SH + 3 * term) * BLOCK), basis[term]))
+        color = _plus(color, _scaled(load3(table, at + (SH + 3 * term) * BLOCK), basis[term]))
     return color
 
 
@@ -104,21 +85,21 @@ def _forward(
     pose, lens = _load_camera(camera_pose, camera_lens)
     blocks = len(table) // _BLOCK_FLOATS
     fields = scratch(_RECORDS_FLOATS)
-    store_three(fields, (NORMAL + 3) * BLOCK, (full(0), full(0), full(0)))
+    store3(fields, (NORMAL + 3) * BLOCK, (full(0), full(0), full(0)))
     for job in jobs:
         for block in range(job * _JOB, min(job * _JOB + _JOB, blocks)):
             at = block * _BLOCK_FLOATS
             splats = _load_splats(table, at)
-            ellipse, depth, closeness, normal = _project(splats, pose, lens)
+            ellipse, depth, inv_distance, normal = _project(splats, pose, lens)
             box, seen = _pixel_box(ellipse, depth, lens)
             if any_lane(seen):
-                red, green, blue = _colour(table, at, _harmonics(_view_direction(splats[0], pose)[0]), terms)
-                seen = seen & _is_finite(red + green + blue + closeness + normal[2])
-                store_three(fields, ELLIPSE * BLOCK, ellipse[:3])
-                store_three(fields, (ELLIPSE + 3) * BLOCK, ellipse[3:])
-                store_three(fields, COLOR * BLOCK, (maximum(red, 0), maximum(green, 0), maximum(blue, 0)))
-                store(fields, INV_DISTANCE * BLOCK, closeness)
-                store_three(fields, NORMAL * BLOCK, normal)
+                red, green, blue = _sh_color(table, at, _sh_basis(_view_direction(splats[0], pose)[0]), terms)
+                seen = seen & _is_finite(red + green + blue + inv_distance + normal[2])
+                store3(fields, ELLIPSE * BLOCK, ellipse[:3])
+                store3(fields, (ELLIPSE + 3) * BLOCK, ellipse[3:])
+                store3(fields, COLOR * BLOCK, (maximum(red, 0), maximum(green, 0), maximum(blue, 0)))
+                store(fields, layout.INV_DISTANCE * BLOCK, inv_distance)
+                store3(fields, NORMAL * BLOCK, normal)
                 transpose(fields, 0, records, block * _RECORDS_FLOATS)
                 store(depths, block * BLOCK, depth)
             for side in range(4):
@@ -126,11 +107,11 @@ def _forward(
 
 
 @inline
-def _colour_backward(table: Memory, at: int, direction: Vec, terms: int, d_clamped: Vec, d_block: Memory) -> Vec:
-    """Put the gradient by the harmonics into `d_block`, and return the gradient by the direction."""
-    basis, slopes = _harmonics(direction), _harmonics_slopes(direction)
-    color = _colour(table, at, basis, terms)
-    d_colour = (
+def _sh_color_backward(table: Memory, at: int, direction: Vec, terms: int, d_clamped: Vec, d_block: Memory) -> Vec:
+    """Put the gradient by the SH coefficients into `d_block`, and return the gradient by the direction."""
+    basis, d_basis = _sh_basis(direction), _sh_basis_gradients(direction)
+    color = _sh_color(table, at, basis, terms)
+    d_color = (
         where(color[0] > 0, d_clamped[0], 0),
         where(color[1] > 0, d_clamped[1], 0),
         where(color[2] > 0, d_clamped[2], 0),
@@ -138,18 +119,18 @@ def _colour_backward(table: Memory, at: int, direction: Vec, terms: int, d_clamp
     d_direction = full(0), full(0), full(0)
     for term in range(terms):
         row = (SH + 3 * term) * BLOCK
-        store_three(d_block, row, _scaled(d_colour, basis[term]))
-        d_direction = _plus(d_direction, _scaled(slopes[term], _dot(d_colour, load_three(table, at + row))))
+        store3(d_block, row, _scaled(d_color, basis[term]))
+        d_direction = _plus(d_direction, _scaled(d_basis[term], _dot(d_color, load3(table, at + row))))
     return d_direction
 
 
 @inline
 def _store_splats(block: Memory, splats: Vec) -> None:
-    store_three(block, POSITION * BLOCK, splats[0])
-    store_three(block, LOG_SCALE * BLOCK, splats[1])
-    store(block, QUATERNION * BLOCK, splats[2][0])
-    store_three(block, (QUATERNION + 1) * BLOCK, splats[2][1:])
-    store(block, OPACITY_LOGIT * BLOCK, splats[3])
+    store3(block, POSITION * BLOCK, splats[0])
+    store3(block, layout.LOG_SCALE * BLOCK, splats[1])
+    store(block, layout.QUATERNION * BLOCK, splats[2][0])
+    store3(block, (layout.QUATERNION + 1) * BLOCK, splats[2][1:])
+    store(block, layout.OPACITY_LOGIT * BLOCK, splats[3])
 
 
 @inline
@@ -171,11 +152,11 @@ def _backward(
     d_records: Memory,
     d_poses: Memory,
     d_table: Memory,
-    first_moments: Memory,
-    second_moments: Memory,
-    rates: Memory,
+    exp_avg: Memory,
+    exp_avg_sq: Memory,
+    lrs: Memory,
 ) -> None:
-    """With `rates` this updates the table and the moments; with none it fills `d_table`, which starts as zeros."""
+    """With `lrs` this updates the table and the moments; with none it fills `d_table`, which starts as zeros."""
     pose, lens = _load_camera(camera_pose, camera_lens)
     blocks = len(table) // _BLOCK_FLOATS
     d_fields = scratch(_RECORDS_FLOATS)
@@ -192,11 +173,11 @@ def _backward(
 
             at = block * _BLOCK_FLOATS
             splats = _load_splats(table, at)
-            direction, nearness = _view_direction(splats[0], pose)
-            distance = 1.0 / nearness
-            d_direction = _colour_backward(table, at, direction, terms, load_three(d_fields, COLOR * BLOCK), d_block)
-            d_ellipse = load_three(d_fields, ELLIPSE * BLOCK) + load_three(d_fields, (ELLIPSE + 3) * BLOCK)
-            d_projected = d_ellipse, load(d_fields, INV_DISTANCE * BLOCK), load_three(d_fields, NORMAL * BLOCK)
+            direction, inv_norm = _view_direction(splats[0], pose)
+            distance = 1.0 / inv_norm
+            d_direction = _sh_color_backward(table, at, direction, terms, load3(d_fields, COLOR * BLOCK), d_block)
+            d_ellipse = load3(d_fields, ELLIPSE * BLOCK) + load3(d_fields, (ELLIPSE + 3) * BLOCK)
+            d_projected = d_ellipse, load(d_fields, layout.INV_DISTANCE * BLOCK), load3(d_fields, NORMAL * BLOCK)
             d_splats, d_pose = _project_backward(splats, pose, lens, d_projected, d_direction)
             _store_splats(d_block, d_splats)
             used = used & _is_finite(_magnitude(d_block, SH + 3))
@@ -207,24 +188,21 @@ def _backward(
                         accumulate(d_poses, (job * 12 + row * 4 + column) * BLOCK, where(used, d_pose[column][row], 0))
             for row in range(SH + 3 * terms):
                 place, gradient = at + row * BLOCK, load(d_block, row * BLOCK)
-                if len(rates):
-                    value, first, second = load(table, place), load(first_moments, place), load(second_moments, place)
-                    rate = broadcast(rates, row) * distance if row < LOG_SCALE else broadcast(rates, row)
-                    stepped = _adam_step(value, first, second, gradient, rate)
+                if len(lrs):
+                    value, first, second = load(table, place), load(exp_avg, place), load(exp_avg_sq, place)
+                    lr = broadcast(lrs, row) * distance if row < layout.LOG_SCALE else broadcast(lrs, row)
+                    stepped = _adam_step(value, first, second, gradient, lr)
                     store(table, place, where(used, stepped[0], value))
-                    store(first_moments, place, where(used, stepped[1], first))
-                    store(second_moments, place, where(used, stepped[2], second))
+                    store(exp_avg, place, where(used, stepped[1], first))
+                    store(exp_avg_sq, place, where(used, stepped[2], second))
                 else:
                     store(d_table, place, where(used, gradient, 0))
 
 
 def project(table: Tensor, pose: Tensor, lens: Intrinsics, terms: int) -> tuple[Tensor, Tensor, Tensor]:
     count = len(table) * BLOCK
-    records, boxes, depths = (
-        buffers.empty(count, RECORD),
-        buffers.empty(4, count, dtype=torch.int32),
-        buffers.empty(count),
-    )
+    records, depths = buffers.empty(count, RECORD), buffers.empty(count)
+    boxes = buffers.empty(4, count, dtype=torch.int32)
     _forward(table, pose, np.array(lens, np.float32), terms, records, boxes, depths, jobs=-(-len(table) // _JOB))
     return records, boxes, depths
 
@@ -247,12 +225,12 @@ def project_backward(
         outputs = (d_table, nothing, nothing, nothing.numpy())
     else:
         d_table = None
-        outputs = (nothing, update.first, update.second, _rates_by_row(update.rates))
+        outputs = (nothing, update.exp_avg, update.exp_avg_sq, _lrs_by_row(update.lrs))
     _backward(table, pose, np.array(lens, np.float32), terms, right_sides, d_records, d_poses, *outputs, jobs=jobs)
     # numpy sums on one thread, and so always in the same order.
     return d_table, torch.from_numpy(d_poses.numpy().sum(axis=(0, 3))) if wants_pose else None
 
 
-def _rates_by_row(rates: LearningRates) -> np.ndarray:
-    bounds = (POSITION, LOG_SCALE, QUATERNION, OPACITY_LOGIT, SH, SH + 3, ROWS)
-    return np.repeat(np.array(rates, np.float32), np.diff(bounds))
+def _lrs_by_row(lrs: LearningRates) -> np.ndarray:
+    bounds = (POSITION, layout.LOG_SCALE, layout.QUATERNION, layout.OPACITY_LOGIT, SH, SH + 3, ROWS)
+    return np.repeat(np.array(lrs, np.float32), np.diff(bounds))

@@ -1,4 +1,4 @@
-"""Rearranging the table on the CPU, several times as fast as torch's indexing across blocks."""
+"""This gathers splats on the CPU, several times as fast as torch's indexing across blocks."""
 
 import numpy as np
 import torch

@@ -1,24 +1,24 @@
-"""One step of Adam."""
+"""These formulas take one step of Adam (Kingma and Ba 2015)."""
 
 from nvs.kernels.formulas.operations import Lanes, absolute, sqrt, where
 
 # With these decays the first step already has the right size, so there is no bias to correct, and no count of steps
 # to keep for parameters that are updated at different times.
-FIRST_DECAY = 0.9
-SECOND_DECAY = 0.99
+BETA1 = 0.9
+BETA2 = 0.99
 EPSILON = 1e-15
 _FLOOR = 1e-32  # keeps idle moments from decaying into denormal numbers, which some CPUs handle very slowly
 
 
-def adam_step(value: Lanes, first: Lanes, second: Lanes, gradient: Lanes, rate: Lanes) -> Lanes:
-    """The new value and its new first and second moments."""
-    first = first * FIRST_DECAY + (gradient * (1.0 - FIRST_DECAY) + _FLOOR)
-    second = second * SECOND_DECAY + (gradient * gradient * (1.0 - SECOND_DECAY) + _FLOOR)
-    return value - rate * first / (sqrt(second) + EPSILON), first, second
+def adam_step(value: Lanes, exp_avg: Lanes, exp_avg_sq: Lanes, gradient: Lanes, lr: Lanes) -> Lanes:
+    """Return the new value and its new first and second moments."""
+    exp_avg = exp_avg * BETA1 + (gradient * (1.0 - BETA1) + _FLOOR)
+    exp_avg_sq = exp_avg_sq * BETA2 + (gradient * gradient * (1.0 - BETA2) + _FLOOR)
+    return value - lr * exp_avg / (sqrt(exp_avg_sq) + EPSILON), exp_avg, exp_avg_sq
 
 
-def sparse_step(value: Lanes, first: Lanes, second: Lanes, gradient: Lanes, rate: Lanes, decay: Lanes) -> Lanes:
-    """The same with weight decay, but nothing changes where the gradient is zero or not finite."""
+def sparse_step(value: Lanes, exp_avg: Lanes, exp_avg_sq: Lanes, gradient: Lanes, lr: Lanes, decay: Lanes) -> Lanes:
+    """Take the same step with weight decay, but change nothing where the gradient is zero or not finite."""
     moves = (absolute(gradient) > 0.0) & (absolute(gradient) < 1e18)
-    new_value, new_first, new_second = adam_step(value - value * rate * decay, first, second, gradient, rate)
-    return where(moves, new_value, value), where(moves, new_first, first), where(moves, new_second, second)
+    new_value, new_avg, new_avg_sq = adam_step(value - value * lr * decay, exp_avg, exp_avg_sq, gradient, lr)
+    return where(moves, new_value, value), where(moves, new_avg, exp_avg), where(moves, new_avg_sq, exp_avg_sq)

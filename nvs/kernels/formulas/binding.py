@@ -1,19 +1,32 @@
-"""Compiling formulas for a back end."""
+"""This module compiles formulas for a back end."""
 
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 from nvs.kernels.formulas import operations
+from nvs.kernels.formulas.operations import LOG2_E, Lanes, exp2
+
+
+def _addcmul(value: Lanes, a: Lanes, b: Lanes) -> Lanes:
+    return value + a * b
+
+
+def _exp_of_sum(a: Lanes, b: Lanes) -> Lanes:
+    return exp2((a + b) * LOG2_E)
+
+
+# No back end has these operations, so kernels compose them from the others.
+_COMPOSED: dict[object, Callable[..., Any]] = {operations.addcmul: _addcmul, operations.exp_of_sum: _exp_of_sum}
 
 
 class Binder:
-    """Rebuilds a formula, and all that it calls, so that their global names mean the back end's things."""
+    """A binder rebuilds a formula, and all that it calls, so that their global names mean the back end's operations."""
 
     def __init__(
         self,
         jit: Callable[[FunctionType], Any],
-        own_operations: ModuleType,
+        own_operations: object,
         constant: Callable[[Any], Any] = lambda value: value,
         extra_globals: dict[str, Any] | None = None,
     ) -> None:
@@ -24,6 +37,7 @@ class Binder:
         self._bound: dict[Callable[..., Any], Any] = {}
 
     def __call__(self, formula: Callable[..., Any]) -> Any:
+        formula = _COMPOSED.get(formula, formula)
         if formula.__module__ == operations.__name__:
             return getattr(self._operations, formula.__name__)
         if formula not in self._bound:

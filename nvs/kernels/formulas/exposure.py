@@ -1,19 +1,17 @@
-"""From the scene's colour to a photo's, for one channel of one pixel. `behind` is the background's part of `colour`."""
+"""These formulas apply exposure and vignetting to a pixel's channel. `behind` is the background's part of `color`."""
 
-from nvs.kernels.formulas.operations import Lanes, exp2, minimum
-
-_LOG2_E = 1.4426950408889634
+from nvs.kernels.formulas.operations import Lanes, addcmul, exp_of_sum, minimum
 
 
-def gain(log_gain: Lanes, first: Lanes, second: Lanes, squared_radius: Lanes) -> Lanes:
-    """`first` and `second` are the vignetting's terms."""
-    return exp2((log_gain + (first + second * squared_radius) * squared_radius) * _LOG2_E)
+def gain(log_gain: Lanes, k1: Lanes, k2: Lanes, squared_radius: Lanes) -> Lanes:
+    """`k1` and `k2` are the coefficients of the vignetting's radial polynomial."""
+    return exp_of_sum(log_gain, addcmul(k1, k2, squared_radius) * squared_radius)
 
 
-def exposed(color: Lanes, behind: Lanes, factor: Lanes) -> Lanes:
+def apply_gain(color: Lanes, behind: Lanes, factor: Lanes) -> Lanes:
     return minimum(behind + (color - behind) * factor, 1.0)
 
 
-def expose_slopes(color: Lanes, behind: Lanes, factor: Lanes, slope: Lanes) -> Lanes:
-    """By the colour, by `behind` and by the factor's logarithm, as if nothing were cut off at white."""
-    return slope * factor, slope * (1.0 - factor), slope * factor * (color - behind)
+def apply_gain_backward(color: Lanes, behind: Lanes, factor: Lanes, grad: Lanes) -> Lanes:
+    """Return the gradients by the colour, by `behind` and by the factor's logarithm, as if nothing were clipped."""
+    return grad * factor, grad * (1.0 - factor), grad * factor * (color - behind)

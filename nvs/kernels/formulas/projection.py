@@ -1,4 +1,6 @@
-"""A 3D Gaussian as a camera sees it, and the derivatives of that.
+"""These formulas are the EWA projection of a 3D Gaussian (Zwicker et al. 2001), and its derivatives.
+
+Anti-aliasing is the 2D filter of Mip-Splatting (Yu et al. 2024). The arguments are these tuples:
 
     splat    (position, log_scale, quaternion, opacity_logit)
     pose     (right, up, back, position): the columns of the camera-to-world matrix
@@ -9,8 +11,8 @@
 Unlike the usual conic, this triangular form loses no precision on long thin splats, and costs less for each pixel.
 """
 
-from nvs.kernels.formulas.depth_normal import meeting_plane, meeting_plane_backward
-from nvs.kernels.formulas.operations import Lanes, absolute, exp2, floor, log2, maximum, sqrt, where
+from nvs.kernels.formulas.depth_normal import intersection_plane, intersection_plane_backward
+from nvs.kernels.formulas.operations import LOG2_E, Lanes, absolute, exp2, floor, log2, maximum, sqrt, where
 from nvs.kernels.formulas.vectors import (
     Vector,
     along_axes,
@@ -28,7 +30,6 @@ from nvs.kernels.formulas.vectors import (
 )
 from nvs.kernels.splat_layout import LOG_MIN_ALPHA, MAX_OPACITY, PIXEL_VARIANCE, SLOPE_MARGIN
 
-LOG2_E = 1.4426950408889634
 _WHITENING = 0.8493218002880191  # sqrt(log2(e) / 2): exp(-s**2 / 2) = 2 ** -(_WHITENING s)**2
 _FINITE = 1e30  # NaN and infinity both fail a comparison with this
 
@@ -38,14 +39,14 @@ def _exp(value: Lanes) -> Lanes:
 
 
 def view_direction(position: Vector, pose: Lanes) -> tuple[Vector, Lanes]:
-    """The unit vector from the camera to a splat, and one over their distance."""
+    """Return the unit vector from the camera to a splat, and one over their distance."""
     offset = minus(position, pose[3])
-    nearness = 1.0 / sqrt(dot(offset, offset))
-    return scaled(offset, nearness), nearness
+    inv_norm = 1.0 / sqrt(dot(offset, offset))
+    return scaled(offset, inv_norm), inv_norm
 
 
 def _perspective(position: Vector, pose: Lanes, lens: Lanes) -> Lanes:
-    """Where a point falls on the plane at depth 1 (y down), and the Jacobian's rows: pixels for a step in the world."""
+    """Return where a point falls on the plane at depth 1 (y down), those slopes clamped, and the Jacobian's rows."""
     right, up, back, eye = pose
     fx, fy, cx, cy, width, height, _near = lens
     offset = minus(position, eye)
@@ -53,7 +54,7 @@ def _perspective(position: Vector, pose: Lanes, lens: Lanes) -> Lanes:
     inverse = 1.0 / depth
     x = dot(right, offset) * inverse
     y = -dot(up, offset) * inverse
-    # Far outside the picture the linear approximation would smear a splat across it, so the Jacobian is clamped.
+    # Far outside the image the linear approximation would smear a splat across it, so the Jacobian is clamped.
     slope_x = clamp(x, (width * -SLOPE_MARGIN - cx) / fx, (width + width * SLOPE_MARGIN - cx) / fx)
     slope_y = clamp(y, (height * -SLOPE_MARGIN - cy) / fy, (height + height * SLOPE_MARGIN - cy) / fy)
     row_x = scaled(plus(scaled(back, slope_x), right), fx * inverse)
@@ -62,7 +63,7 @@ def _perspective(position: Vector, pose: Lanes, lens: Lanes) -> Lanes:
 
 
 def _footprint(splat: Lanes, rows: Lanes) -> Lanes:
-    """The splat's axes and sizes, and how many pixels each sized axis reaches across and down."""
+    """Return the splat's axes and scales, and how many pixels each scaled axis reaches across and down."""
     log_scale = splat[1]
     axes = rotated_axes(splat[2])
     scale = _exp(log_scale[0]), _exp(log_scale[1]), _exp(log_scale[2])
@@ -70,7 +71,7 @@ def _footprint(splat: Lanes, rows: Lanes) -> Lanes:
 
 
 def _covariance(across: Vector, down: Vector) -> Lanes:
-    """The blurred 2D covariance, as the ellipse's (a, b, c) and as (yy, determinant, determinant before blurring)."""
+    """Return the filtered 2D covariance as (a, b, c), and as (yy, its determinant, the unfiltered one)."""
     area = cross(across, down)
     sharp = dot(area, area)  # by Lagrange's identity, which does not cancel as xx yy - xy**2 does
     yy = dot(down, down) + PIXEL_VARIANCE
@@ -80,22 +81,25 @@ def _covariance(across: Vector, down: Vector) -> Lanes:
 
 
 def project(splat: Lanes, pose: Lanes, lens: Lanes) -> Lanes:
-    """(ellipse, the centre's depth, closeness, normal)."""
-    centre, _slopes, rows = _perspective(splat[0], pose, lens)
+    """Return the ellipse, the centre's depth, and the inverse distance and normal of the splat's plane."""
+    center, _slopes, rows = _perspective(splat[0], pose, lens)
     axes, scale, across, down = _footprint(splat, rows)
-    shape, moments = _covariance(across, down)
-    # Anti-aliasing: blurring spreads a splat's coverage over more pixels, and must not add to it.
-    opacity = sqrt(moments[2] / moments[1]) * MAX_OPACITY / (1.0 + _exp(-splat[3]))
+    shape, terms = _covariance(across, down)
+    # This is the anti-aliasing of Mip-Splatting: the 2D filter spreads a splat over more pixels, so its opacity falls
+    # by the square root of the ratio of the determinants.
+    opacity = sqrt(terms[2] / terms[1]) * MAX_OPACITY / (1.0 + _exp(-splat[3]))
     # The second term is 0, or NaN for a broken splat: the clamps and the logarithm might make a number of that.
     log_opacity = log2(opacity) + (opacity + splat[3] + splat[1][0] + splat[1][1] + splat[1][2]) * 0.0
-    ellipse = centre[0] * lens[0] + lens[2], centre[1] * lens[1] + lens[3], shape[0], shape[1], shape[2], log_opacity
-    closeness, normal = meeting_plane(axes, scale, minus(splat[0], pose[3]), lens)
-    return ellipse, centre[2], closeness, along_axes((pose[0], pose[1], pose[2]), normal)
+    ellipse = center[0] * lens[0] + lens[2], center[1] * lens[1] + lens[3], shape[0], shape[1], shape[2], log_opacity
+    inv_distance, normal = intersection_plane(axes, scale, minus(splat[0], pose[3]), lens)
+    return ellipse, center[2], inv_distance, along_axes((pose[0], pose[1], pose[2]), normal)
 
 
 def pixel_box(ellipse: Lanes, depth: Lanes, lens: Lanes) -> Lanes:
-    """The pixels where alpha may reach its minimum, as (left, top, right, bottom) with the last two excluded, and
-    whether there are any. The box of a splat that is behind the near plane, off the picture or broken is all zero."""
+    """Return the bounding box (left, top, right, bottom), with the last two excluded, and whether it has any pixels.
+
+    The box of a splat that is behind the near plane, off the image or not finite is all zero.
+    """
     x, y, a, b, c, log_opacity = ellipse
     reach = log_opacity - LOG_MIN_ALPHA
     half_height = sqrt(maximum(reach, 0.0)) / c
@@ -114,9 +118,9 @@ def is_finite(value: Lanes) -> Lanes:
 
 
 def _covariance_backward(across: Vector, down: Vector, d_ellipse: Lanes) -> tuple[Vector, Vector]:
-    shape, moments = _covariance(across, down)
+    shape, terms = _covariance(across, down)
     a, b, c = shape
-    yy, blurred, sharp = moments
+    yy, blurred, sharp = terms
     _d_x, _d_y, d_a, d_b, d_c, d_log_opacity = d_ellipse
     d_ln_a = d_a * a + d_b * b
     d_ln_opacity = d_log_opacity * LOG2_E
@@ -130,16 +134,16 @@ def _covariance_backward(across: Vector, down: Vector, d_ellipse: Lanes) -> tupl
     return d_across, d_down
 
 
-def _perspective_backward(position: Vector, pose: Lanes, lens: Lanes, d_centre: Lanes, d_rows: Lanes) -> Lanes:
-    """(d_position, (d_right, d_up, d_back)), from the gradients by (pixel x, pixel y) and by the Jacobian."""
+def _perspective_backward(position: Vector, pose: Lanes, lens: Lanes, d_center: Lanes, d_rows: Lanes) -> Lanes:
+    """Return (d_position, (d_right, d_up, d_back)), from the gradients by (pixel x, pixel y) and by the Jacobian."""
     right, up, back, eye = pose
-    centre, slopes, rows = _perspective(position, pose, lens)
-    x, y, depth = centre
+    center, slopes, rows = _perspective(position, pose, lens)
+    x, y, depth = center
     inverse = 1.0 / depth
     d_unscaled_x = scaled(d_rows[0], lens[0] * inverse)
     d_unscaled_y = scaled(d_rows[1], lens[1] * inverse)
-    d_x = d_centre[0] * lens[0] + where(slopes[0] == x, dot(d_unscaled_x, back), 0.0)
-    d_y = d_centre[1] * lens[1] + where(slopes[1] == y, dot(d_unscaled_y, back), 0.0)
+    d_x = d_center[0] * lens[0] + where(slopes[0] == x, dot(d_unscaled_x, back), 0.0)
+    d_y = d_center[1] * lens[1] + where(slopes[1] == y, dot(d_unscaled_y, back), 0.0)
     d_ln_inverse = dot(d_rows[0], rows[0]) + dot(d_rows[1], rows[1]) + d_x * x + d_y * y
     d_local = d_x * inverse, -d_y * inverse, d_ln_inverse * inverse
     offset = minus(position, eye)
@@ -150,9 +154,9 @@ def _perspective_backward(position: Vector, pose: Lanes, lens: Lanes, d_centre: 
 
 
 def project_backward(splat: Lanes, pose: Lanes, lens: Lanes, d_projected: Lanes, d_direction: Vector) -> Lanes:
-    """(d_splat, d_pose), from the gradients by (ellipse, closeness, normal) and by the view direction."""
-    d_ellipse, d_closeness, d_normal = d_projected
-    _centre, _slopes, rows = _perspective(splat[0], pose, lens)
+    """Return (d_splat, d_pose), from the gradients by (ellipse, inverse distance, normal) and by the view direction."""
+    d_ellipse, d_inv_distance, d_normal = d_projected
+    _center, _slopes, rows = _perspective(splat[0], pose, lens)
     axes, scale, across, down = _footprint(splat, rows)
     d_across, d_down = _covariance_backward(across, down, d_ellipse)
     d_log_scale = plus(times(d_across, across), times(d_down, down))
@@ -160,16 +164,16 @@ def project_backward(splat: Lanes, pose: Lanes, lens: Lanes, d_projected: Lanes,
 
     offset = minus(splat[0], pose[3])
     d_turned = from_axes((pose[0], pose[1], pose[2]), d_normal)
-    by_plane = meeting_plane_backward(axes, scale, offset, lens, d_closeness, d_turned)
+    by_plane = intersection_plane_backward(axes, scale, offset, lens, d_inv_distance, d_turned)
     torque = plus(plus(cross(d_rows[0], rows[0]), cross(d_rows[1], rows[1])), by_plane[2])
     d_opacity_logit = d_ellipse[5] * LOG2_E / (1.0 + _exp(splat[3]))
 
     d_position, d_turn = _perspective_backward(splat[0], pose, lens, (d_ellipse[0], d_ellipse[1]), d_rows)
-    direction, nearness = view_direction(splat[0], pose)
-    d_position = plus(d_position, mix(d_direction, nearness, direction, -nearness * dot(direction, d_direction)))
+    direction, inv_norm = view_direction(splat[0], pose)
+    d_position = plus(d_position, mix(d_direction, inv_norm, direction, -inv_norm * dot(direction, d_direction)))
     d_position = plus(d_position, by_plane[0])
     d_splat = d_position, plus(d_log_scale, by_plane[1]), quaternion_gradient(splat[2], torque), d_opacity_logit
-    normal = meeting_plane(axes, scale, offset, lens)[1]
+    normal = intersection_plane(axes, scale, offset, lens)[1]
     return d_splat, (
         plus(d_turn[0], scaled(normal, d_normal[0])),
         plus(d_turn[1], scaled(normal, d_normal[1])),

@@ -1,6 +1,6 @@
-"""What the fusion kernels agree on. Voxel (i, j, k) of a block is its element (i SIDE + j) SIDE + k.
+"""These formulas give a voxel's truncated signed distance (TSDF) from one depth map. Lengths are in voxels.
 
-What one depth map says of one voxel. Lengths are in voxels.
+Voxel (i, j, k) of a block is its element (i BLOCK_SIDE + j) BLOCK_SIDE + k.
 """
 
 from nvs.kernels.formulas.operations import Lanes, floor, maximum, minimum, where
@@ -11,9 +11,9 @@ BLOCK_VOXELS = BLOCK_SIDE**3
 
 
 def pixel_square(projected: Vector, width: Lanes, height: Lanes) -> Lanes:
-    """The (column, row) of the first of the four pixels around a voxel, and how far (across, down) it is from there.
+    """Return the (column, row) of the first of the four pixels around a voxel, and its offset from there.
 
-    `projected` is (x depth, y depth, depth). What is outside the picture, or behind the camera, goes to its border.
+    `projected` is (x depth, y depth, depth). What is outside the image, or behind the camera, goes to its border.
     """
     inverse = where(projected[2] > 1e-3, 1.0 / maximum(projected[2], 1e-3), 0.0)
     x = clamp(projected[0] * inverse - 0.5, 0.0, width - 1.01)
@@ -21,8 +21,8 @@ def pixel_square(projected: Vector, width: Lanes, height: Lanes) -> Lanes:
     return (floor(x), floor(y)), (x - floor(x), y - floor(y))
 
 
-def verdict(depths: Lanes, fractions: Lanes, depth: Lanes, truncation: Lanes) -> tuple[Lanes, Lanes]:
-    """How far in front of the surface a voxel is, in truncations, and from 0 to 1 how much that can be relied on.
+def truncated_sdf(depths: Lanes, fractions: Lanes, depth: Lanes, truncation: Lanes) -> tuple[Lanes, Lanes]:
+    """Return how far in front of the surface a voxel is, in truncations, and a weight for that from 0 to 1.
 
     `depths` are the four pixels', by rows. Across an edge, the nearest pixel's stands for them.
     """
@@ -33,5 +33,5 @@ def verdict(depths: Lanes, fractions: Lanes, depth: Lanes, truncation: Lanes) ->
     jump = maximum(maximum(a, b), maximum(c, d)) - minimum(minimum(a, b), minimum(c, d))
     surface = where(jump < truncation * 2.0, upper + (lower - upper) * down, nearest)
     distance = clamp((surface - depth) / truncation, -1.0, 1.0)
-    # Space in front of a surface is known to be empty, but the deeper behind it, the less sure that it is solid.
+    # Space in front of a surface is known to be empty, but the weight falls off with depth behind it.
     return distance, minimum(distance * 2.0 + 2.0, 1.0)

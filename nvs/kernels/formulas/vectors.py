@@ -1,4 +1,4 @@
-"""Three-vectors and quaternions (w, x, y, z), as tuples of lanes."""
+"""These formulas work on three-vectors and quaternions (w, x, y, z), which are tuples of lanes."""
 
 from nvs.kernels.formulas.operations import Lanes, maximum, minimum
 
@@ -40,7 +40,7 @@ def mix(a: Vector, a_weight: Lanes, b: Vector, b_weight: Lanes) -> Vector:
 
 
 def along_axes(axes: Axes, a: Vector) -> Vector:
-    """The components of `a` along three orthonormal axes."""
+    """Return the components of `a` along three orthonormal axes."""
     return dot(axes[0], a), dot(axes[1], a), dot(axes[2], a)
 
 
@@ -49,7 +49,7 @@ def from_axes(axes: Axes, components: Vector) -> Vector:
 
 
 def rotated_axes(quaternion: Quaternion) -> Axes:
-    """The columns of the rotation matrix. The quaternion need not have unit length."""
+    """Return the columns of the rotation matrix. The quaternion need not have unit length."""
     w, x, y, z = quaternion
     two = 2.0 / (w * w + x * x + y * y + z * z)
     return (
@@ -60,7 +60,7 @@ def rotated_axes(quaternion: Quaternion) -> Axes:
 
 
 def quaternion_gradient(quaternion: Quaternion, torque: Vector) -> Quaternion:
-    """The gradient by a quaternion, from `torque`: the gradient by a small turn about the world's axes."""
+    """Return the gradient by a quaternion. `torque` is the gradient by a small rotation about the world's axes."""
     w, x, y, z = quaternion
     two = 2.0 / (w * w + x * x + y * y + z * z)
     imaginary = mix(torque, w * two, cross(torque, (x, y, z)), two)

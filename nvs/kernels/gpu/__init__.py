@@ -1,5 +1,5 @@
-"""The GPU back end: Triton. docs/gpu.md says how it is checked.
+"""The GPU back end is written in Triton. docs/gpu.md says how it is checked.
 
-Sizes, counts, the harmonic degree and the kind of photo are run-time arguments, so nothing compiles after the trials.
-Only an MLP's widths are not.
+Sizes, counts, the SH degree and the kind of photo are run-time arguments, so nothing compiles after the self-test. Only
+an MLP's widths are compile-time constants.
 """

@@ -1,34 +1,35 @@
-"""Exposure on the GPU. A block holds the four planes of some pixels."""
+"""This is exposure on the GPU. A block holds the four channels of some pixels."""
 
 from typing import Any
 
 import triton.language as tl
 from torch import Tensor
 
-from nvs.kernels.formulas.exposure import expose_slopes, exposed, gain
-from nvs.kernels.gpu.runtime.jit import Unaligned, kernel, pieces
-from nvs.kernels.gpu.runtime.memory import own_items
+from nvs.kernels.formulas.exposure import apply_gain, apply_gain_backward, gain
+from nvs.kernels.gpu.runtime.jit import Unaligned, ceil_div, kernel
+from nvs.kernels.gpu.runtime.memory import program_items
+from nvs.kernels.splat_layout import Rgb
 
 _PIXELS = 512  # of one program
 
 
 def _inputs(
-    planes: Unaligned, look: Unaligned, radii: Unaligned, count: int, red: float, green: float, blue: float
+    image: Unaligned, coeffs: Unaligned, radii: Unaligned, count: int, red: float, green: float, blue: float
 ) -> Any:
-    """Blocks [4, pixels] or fit to broadcast to that. The last row is alpha's, and means nothing but in `places`."""
-    at, channel = own_items(_PIXELS)[None, :], tl.arange(0, 4)[:, None]
-    places, is_colour = channel * count + at, (at < count) & (channel < 3)
+    """Return blocks that broadcast to [4, pixels]. The last row is alpha's, and is meaningful only in `places`."""
+    at, channel = program_items(_PIXELS)[None, :], tl.arange(0, 4)[:, None]
+    places, is_color = channel * count + at, (at < count) & (channel < 3)
     level = tl.where(channel == 0, red, tl.where(channel == 1, green, blue))
-    behind = (1.0 - tl.load(planes + 3 * count + at, at < count, 0.0)) * level
+    behind = (1.0 - tl.load(image + 3 * count + at, at < count, 0.0)) * level
     radius = tl.load(radii + at, at < count, 0.0)
-    factor = gain(tl.load(look + channel, channel < 3, 0.0), tl.load(look + 3), tl.load(look + 4), radius)
-    return places, is_colour, level, radius, tl.load(planes + places, is_colour, 0.0), behind, factor
+    factor = gain(tl.load(coeffs + channel, channel < 3, 0.0), tl.load(coeffs + 3), tl.load(coeffs + 4), radius)
+    return places, is_color, level, radius, tl.load(image + places, is_color, 0.0), behind, factor
 
 
 @kernel(warps=4)
 def _exposure(
-    planes: Unaligned,
-    look: Unaligned,
+    image: Unaligned,
+    coeffs: Unaligned,
     radii: Unaligned,
     count: int,
     red: float,
@@ -36,44 +37,44 @@ def _exposure(
     blue: float,
     result: Unaligned,
 ) -> None:
-    places, is_colour, _level, _radius, color, behind, factor = _inputs(planes, look, radii, count, red, green, blue)
-    tl.store(result + places, exposed(color, behind, factor), is_colour)
+    places, is_color, _level, _radius, color, behind, factor = _inputs(image, coeffs, radii, count, red, green, blue)
+    tl.store(result + places, apply_gain(color, behind, factor), is_color)
 
 
 @kernel(warps=4)
 def _exposure_backward(
-    planes: Unaligned,
-    look: Unaligned,
+    image: Unaligned,
+    coeffs: Unaligned,
     radii: Unaligned,
     count: int,
     red: float,
     green: float,
     blue: float,
     d_result: Unaligned,
-    d_planes: Unaligned,
+    d_image: Unaligned,
     sums: Unaligned,
 ) -> None:
-    places, is_colour, level, radius, color, behind, factor = _inputs(planes, look, radii, count, red, green, blue)
-    d_colour, d_behind, d_log = expose_slopes(color, behind, factor, tl.load(d_result + places, is_colour, 0.0))
-    tl.store(d_planes + places, d_colour, is_colour)
-    at, channel, own = own_items(_PIXELS), tl.arange(0, 4), sums + 5 * tl.program_id(0)
-    tl.store(d_planes + 3 * count + at, -tl.sum(d_behind * level, 0), at < count)
+    places, is_color, level, radius, color, behind, factor = _inputs(image, coeffs, radii, count, red, green, blue)
+    d_color, d_behind, d_log = apply_gain_backward(color, behind, factor, tl.load(d_result + places, is_color, 0.0))
+    tl.store(d_image + places, d_color, is_color)
+    at, channel, own = program_items(_PIXELS), tl.arange(0, 4), sums + 5 * tl.program_id(0)
+    tl.store(d_image + 3 * count + at, -tl.sum(d_behind * level, 0), at < count)
     tl.store(own + channel, tl.sum(d_log, 1), channel < 3)
     tl.store(own + 3, tl.sum(tl.sum(d_log * radius, 1), 0))
     tl.store(own + 4, tl.sum(tl.sum(d_log * radius * radius, 1), 0))
 
 
-def expose(planes: Tensor, look: Tensor, radii: Tensor, background: tuple[float, ...]) -> Tensor:
-    result, count = planes.new_empty(3, *radii.shape), radii.numel()
-    _exposure(planes, look, radii, count, *background, result, programs=pieces(count, _PIXELS))
+def expose(image: Tensor, coeffs: Tensor, radii: Tensor, background: Rgb) -> Tensor:
+    result, count = image.new_empty(3, *radii.shape), radii.numel()
+    _exposure(image, coeffs, radii, count, *background, result, programs=ceil_div(count, _PIXELS))
     return result
 
 
 def expose_backward(
-    planes: Tensor, look: Tensor, radii: Tensor, background: tuple[float, ...], d_result: Tensor
+    image: Tensor, coeffs: Tensor, radii: Tensor, background: Rgb, d_result: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The planes' gradient, and the look's in parts: [parts, 5]."""
-    programs = pieces(radii.numel(), _PIXELS)
-    d_planes, sums = planes.new_empty(planes.shape), planes.new_empty(programs, 5)
-    _exposure_backward(planes, look, radii, radii.numel(), *background, d_result, d_planes, sums, programs=programs)
-    return d_planes, sums
+    """Return the image's gradient, and partial sums [parts, 5 or more] of the parameters' gradient."""
+    programs = ceil_div(radii.numel(), _PIXELS)
+    d_image, sums = image.new_empty(image.shape), image.new_empty(programs, 5)
+    _exposure_backward(image, coeffs, radii, radii.numel(), *background, d_result, d_image, sums, programs=programs)
+    return d_image, sums

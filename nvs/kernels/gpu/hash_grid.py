@@ -1,4 +1,4 @@
-"""The hash grid on the GPU.
+"""This is the hash encoding on the GPU.
 
 Blocks are [points, features]. Where levels are independent, a program has one of them, and all the programs of a level
 come before those of the next, so that the part of the table in use stays in the cache.
@@ -11,27 +11,27 @@ from torch import Tensor
 from nvs.kernels.field_layout import ADDRESSING, FEATURES, FIRST_ENTRY, LEVEL, RESOLUTION
 from nvs.kernels.formulas.hash_grid import cell_along, damping, vertex_entry
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, kernel, pieces
-from nvs.kernels.gpu.runtime.memory import own_items
+from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, ceil_div, kernel
+from nvs.kernels.gpu.runtime.memory import program_items
 
 _POINTS = 256  # of one program
 _WARPS = 8
 
 
-def _own_level_and_points(count: int) -> Lanes:
+def _program_points(count: int) -> Lanes:
     chunks = tl.cdiv(count, _POINTS)
     return tl.program_id(0) // chunks, (tl.program_id(0) % chunks).to(tl.int64) * _POINTS + tl.arange(0, _POINTS)
 
 
 def _load_points(points: Pointer, footprints: Pointer, point: Lanes, count: int) -> Lanes:
-    """(x, y, z, footprint)."""
-    at, present = points + point, point < count
-    x, y, z = tl.load(at, present, 0.0), tl.load(at + count, present, 0.0), tl.load(at + count + count, present, 0.0)
-    return x, y, z, tl.load(footprints + point, present, 0.0)
+    """Return (x, y, z, footprint)."""
+    at, valid = points + point, point < count
+    x, y, z = tl.load(at, valid, 0.0), tl.load(at + count, valid, 0.0), tl.load(at + count + count, valid, 0.0)
+    return x, y, z, tl.load(footprints + point, valid, 0.0)
 
 
 def _locate(level: Pointer, places: Lanes) -> Lanes:
-    """The offsets of each cell's rows (y, z) = (0, 0), (1, 0), (0, 1), (1, 1); the fractions; the level's weight."""
+    """Return the offsets of each cell's rows (y, z) = (0, 0), (1, 0), (0, 1), (1, 1), the fractions and the damping."""
     resolution, at = tl.load(level + RESOLUTION).to(tl.float32), level + ADDRESSING
     addressing = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
     x, within_x = cell_along(places[0], resolution)
@@ -45,7 +45,7 @@ def _locate(level: Pointer, places: Lanes) -> Lanes:
 
 
 def _along_x(table: Pointer, rows: Lanes, fraction: Lanes) -> Lanes:
-    """The features in each of the four rows, and their slopes. Any point has a cell, so the loads need no mask."""
+    """Return the features in each of the four rows, and their slopes. Any point has a cell, so no load is masked."""
     values: Lanes = ()
     slopes: Lanes = ()
     for row in tl.static_range(4):
@@ -69,7 +69,7 @@ def _features_at(features: Pointer, point: Lanes, level: Lanes, level_count: int
 
 
 @kernel(warps=_WARPS)
-def _look_up(
+def _encode(
     table: Pointer,
     levels: Unaligned,
     points: Unaligned,
@@ -78,7 +78,7 @@ def _look_up(
     count: int,
     level_count: int,
 ) -> None:
-    level, point = _own_level_and_points(count)
+    level, point = _program_points(count)
     rows, within, weight = _locate(levels + level * LEVEL, _load_points(points, footprints, point, count))
     mixture = _between_rows(_along_x(table, rows, within[0])[0], within[1], within[2]) * weight
     at = _features_at(features, point, level, level_count) + tl.arange(0, FEATURES)[None, :]
@@ -96,15 +96,15 @@ def _scatter(
     level_count: int,
 ) -> None:
     """Eight neighbouring threads add to the two entries of a row, which the memory system takes as one request."""
-    level, point = _own_level_and_points(count)
+    level, point = _program_points(count)
     column = tl.arange(0, 2 * FEATURES)[None, :]
     at = _features_at(d_features, point, level, level_count) + column % FEATURES
-    slope = tl.load(at, (point < count)[:, None], 0.0)
+    grad = tl.load(at, (point < count)[:, None], 0.0)
     rows, within, weight = _locate(levels + level * LEVEL, _load_points(points, footprints, point, count))
-    slope *= weight * tl.where(column < FEATURES, 1.0 - within[0], within[0])
+    grad *= weight * tl.where(column < FEATURES, 1.0 - within[0], within[0])
     for row in tl.static_range(4):
-        share = slope * (within[1] if row % 2 else 1.0 - within[1]) * (within[2] if row // 2 else 1.0 - within[2])
-        tl.atomic_add(d_table + (rows[row] + column), share, tl.abs(slope) > 0.0, sem="relaxed")
+        share = grad * (within[1] if row % 2 else 1.0 - within[1]) * (within[2] if row // 2 else 1.0 - within[2])
+        tl.atomic_add(d_table + (rows[row] + column), share, tl.abs(grad) > 0.0, sem="relaxed")
 
 
 @kernel(warps=_WARPS)
@@ -118,7 +118,7 @@ def _point_gradient(
     count: int,
     level_count: int,
 ) -> None:
-    point = own_items(_POINTS)
+    point = program_items(_POINTS)
     places = _load_points(points, footprints, point, count)
     zero = tl.zeros((_POINTS, FEATURES), tl.float32)
     by_x, by_y, by_z = zero, zero, zero
@@ -127,11 +127,11 @@ def _point_gradient(
         rows, within, weight = _locate(levels + level * LEVEL, places)
         at = _features_at(d_features, point, level, level_count) + tl.arange(0, FEATURES)[None, :]
         resolution = tl.load(levels + level * LEVEL + RESOLUTION).to(tl.float32)
-        slope = tl.load(at, (point < count)[:, None], 0.0) * (weight * resolution)
+        grad = tl.load(at, (point < count)[:, None], 0.0) * (weight * resolution)
         values, slopes = _along_x(table, rows, within[0])
-        by_x += slope * _between_rows(slopes, within[1], within[2])
-        by_y += slope * _between(values[1] - values[0], values[3] - values[2], within[2])
-        by_z += slope * _between(values[2] - values[0], values[3] - values[1], within[1])
+        by_x += grad * _between_rows(slopes, within[1], within[2])
+        by_y += grad * _between(values[1] - values[0], values[3] - values[2], within[2])
+        by_z += grad * _between(values[2] - values[0], values[3] - values[1], within[1])
         level += 1
     totals = tl.sum(by_x, 1), tl.sum(by_y, 1), tl.sum(by_z, 1)
     for axis in tl.static_range(3):
@@ -139,21 +139,21 @@ def _point_gradient(
         tl.store(d_points + tl.cast(count, tl.int64) * axis + point, total, point < count)
 
 
-def look_up(table: Tensor, levels: Tensor, points: Tensor, footprints: Tensor) -> Tensor:
+def hash_encode(table: Tensor, levels: Tensor, points: Tensor, footprints: Tensor) -> Tensor:
     count = len(footprints)
-    features, programs = table.new_empty(count, len(levels) * FEATURES), pieces(count, _POINTS) * len(levels)
-    _look_up(table, levels, points, footprints, features, count, len(levels), programs=programs)
+    features, programs = table.new_empty(count, len(levels) * FEATURES), ceil_div(count, _POINTS) * len(levels)
+    _encode(table, levels, points, footprints, features, count, len(levels), programs=programs)
     return features
 
 
 def add_table_gradient(d_table: Tensor, levels: Tensor, points: Tensor, footprints: Tensor, d_features: Tensor) -> None:
     count = len(footprints)
-    programs = pieces(count, _POINTS) * len(levels)
+    programs = ceil_div(count, _POINTS) * len(levels)
     _scatter(d_table, levels, points, footprints, d_features, count, len(levels), programs=programs)
 
 
 def point_gradient(table: Tensor, levels: Tensor, points: Tensor, footprints: Tensor, d_features: Tensor) -> Tensor:
     count, d_points = len(footprints), torch.empty_like(points)
-    programs = pieces(count, _POINTS)
+    programs = ceil_div(count, _POINTS)
     _point_gradient(table, levels, points, footprints, d_features, d_points, count, len(levels), programs=programs)
     return d_points

@@ -1,4 +1,4 @@
-"""Ray marching on the GPU: one pass counts each ray's samples, and a second writes them.
+"""This is ray marching on the GPU. One pass counts each ray's samples, and a second writes them.
 
 A program is one warp with one ray, and tests all its steps. A thread for each ray could leap over clear space, but a
 batch has too few rays to fill a card, and each leap would wait for the load before it.
@@ -14,21 +14,21 @@ from nvs.kernels.formulas.vectors import Vector
 from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, kernel
 
 _STEPS = 64  # at a time
-_MOST_STEPS = 2**24  # that float32 can number. A GPU makes 2**31 - 1 of an infinite count, and the loop would not end.
+_MAX_STEPS = 2**24  # float32 can count no further. A GPU turns an infinite count into 2**31 - 1, an endless loop.
 
 
 def _load_vectors(vectors: Pointer, ray: Lanes, count: int) -> Vector:
     return tl.load(vectors + ray), tl.load(vectors + ray + count), tl.load(vectors + ray + count + count)
 
 
-def _occupied(clearance: Pointer, side: int, origin: Vector, stride: Vector, step: Lanes, wanted: Lanes) -> Lanes:
+def _occupied(clearance: Pointer, side: int, origin: Vector, stride: Vector, step: Lanes, mask: Lanes) -> Lanes:
     cell = tl.zeros_like(step)
     for axis in tl.static_range(2, -1, -1):
         # Both passes must round alike, so whether to fuse this is not left to the compiler.
         place = tl.fma(stride[axis], step.to(tl.float32), origin[axis])
-        wanted = wanted & (place >= 0.0) & (place < side)
-        cell = cell * side + tl.where(wanted, place, 0.0).to(tl.int32)
-    return tl.load(clearance + cell, wanted, 1) == 0
+        mask = mask & (place >= 0.0) & (place < side)
+        cell = cell * side + tl.where(mask, place, 0.0).to(tl.int32)
+    return tl.load(clearance + cell, mask, 1) == 0
 
 
 @kernel(warps=1)
@@ -45,15 +45,15 @@ def _count_samples(
     """`spans` [rays, 2] get the first step with a sample and the one after the last, or zeros."""
     ray = tl.program_id(0).to(tl.int64)
     origin, stride = _load_vectors(origins, ray, count), _load_vectors(strides, ray, count)
-    end = tl.minimum(tl.load(steps + ray), _MOST_STEPS)
+    end = tl.minimum(tl.load(steps + ray), _MAX_STEPS)
     found = tl.zeros((_STEPS,), tl.int32)
-    first, after = found + _MOST_STEPS, found
+    first, after = found + _MAX_STEPS, found
     done = 0
     while done < end:
         step = done + tl.arange(0, _STEPS)
         hit = _occupied(clearance, side, origin, stride, step, step < end)
         found += hit.to(tl.int32)
-        first, after = tl.minimum(first, tl.where(hit, step, _MOST_STEPS)), tl.where(hit, step + 1, after)
+        first, after = tl.minimum(first, tl.where(hit, step, _MAX_STEPS)), tl.where(hit, step + 1, after)
         done += _STEPS
     span_end = tl.max(after)
     tl.store(counts + ray, tl.sum(found))

@@ -1,4 +1,4 @@
-"""The MLP on the GPU's tensor cores, compiled for each set of widths.
+"""This is the fused MLP on the GPU's tensor cores. It is compiled for each set of widths.
 
 There are only enough programs to fill the card. Each takes chunk after chunk of rows through all the layers, and in
 the backward pass keeps its sums for the weights until it ends. `padded` are the widths as powers of two.
@@ -14,13 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, kernel, pieces
+from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, ceil_div, kernel
 
 _ROWS = 32  # of a chunk; with more, the backward pass runs out of registers
 
 
 def _rounded(values: Lanes, mixed: tl.constexpr) -> Lanes:
-    """As a factor of a product."""
+    """Round a factor of a product to bfloat16, if the network is mixed and the card has that type."""
     if mixed and (tl.target_info.is_hip() or tl.target_info.cuda_capability_geq(8)):
         values = values.to(tl.bfloat16)
     return values
@@ -36,15 +36,14 @@ def _product(left: Lanes, right: Lanes, onto: Lanes) -> Lanes:
 
 
 def _chunk(matrix: Pointer, first: Lanes, count: Lanes, columns: Lanes, padded: tl.constexpr) -> Lanes:
-    """The pointers [padded, _ROWS] to a chunk of a matrix [count, columns], and which of them exist."""
+    """Return the pointers [padded, _ROWS] to a chunk of a matrix [count, columns], and which of them exist."""
     row, column = tl.arange(0, _ROWS)[None, :], tl.arange(0, padded)[:, None]
-    return matrix + first * columns + (row * columns + column), (row < (count - first).to(tl.int32)) & (
-        column < columns
-    )
+    pointers = matrix + first * columns + (row * columns + column)
+    return pointers, (row < (count - first).to(tl.int32)) & (column < columns)
 
 
 def _layer(weights: Pointer, layer: tl.constexpr, widths: tl.constexpr, padded: tl.constexpr) -> Lanes:
-    """The same for a layer's weights."""
+    """Return the pointers to a layer's weights, and which of them exist."""
     for before in tl.static_range(layer):
         weights += widths[before] * widths[before + 1]
     row, column = tl.arange(0, padded[layer])[None, :], tl.arange(0, padded[layer + 1])[:, None]
@@ -84,22 +83,22 @@ def _mlp(
     first = tl.program_id(0).to(tl.int64) * _ROWS
     while first < count:
         values = _inputs_of_layers(_load(_chunk(inputs, first, count, widths[0], padded[0]), mixed), matrices, mixed)
-        at, present = _chunk(outputs, first, count, columns, padded[len(matrices)])
-        tl.store(at, _product(matrices[len(matrices) - 1], values[len(matrices) - 1], None), present)
+        at, valid = _chunk(outputs, first, count, columns, padded[len(matrices)])
+        tl.store(at, _product(matrices[len(matrices) - 1], values[len(matrices) - 1], None), valid)
         first += tl.num_programs(0) * _ROWS
 
 
-def _back_through_layers(values: Lanes, matrices: Lanes, slopes: Lanes, sums: Lanes, mixed: tl.constexpr) -> Lanes:
-    """From the outputs' `slopes`, those of the inputs; and `sums` with each layer's gradient added."""
+def _back_through_layers(values: Lanes, matrices: Lanes, grads: Lanes, sums: Lanes, mixed: tl.constexpr) -> Lanes:
+    """From the outputs' `grads`, return those of the inputs, and `sums` with each layer's gradient added."""
     new_sums: Lanes = ()
     for layer in tl.static_range(len(matrices) - 1, -1, -1):
-        slopes = _rounded(slopes, mixed)
-        latest = (_product(slopes, tl.trans(values[layer]), sums[layer]),)
+        grads = _rounded(grads, mixed)
+        latest = (_product(grads, tl.trans(values[layer]), sums[layer]),)
         new_sums = latest + new_sums
-        slopes = _product(tl.trans(matrices[layer]), slopes, None)
+        grads = _product(tl.trans(matrices[layer]), grads, None)
         if layer > 0:
-            slopes = tl.where(values[layer].to(tl.float32) > 0.0, slopes, 0.0)
-    return slopes, new_sums
+            grads = tl.where(values[layer].to(tl.float32) > 0.0, grads, 0.0)
+    return grads, new_sums
 
 
 @kernel(warps=4)
@@ -121,11 +120,11 @@ def _mlp_backward(
         sums += (tl.zeros(matrices[layer].shape, tl.float32),)
     first = tl.program_id(0).to(tl.int64) * _ROWS
     while first < count:
-        slopes = _load(_chunk(d_outputs, first, count, columns, padded[len(matrices)]), False)
+        grads = _load(_chunk(d_outputs, first, count, columns, padded[len(matrices)]), False)
         values = _inputs_of_layers(_load(_chunk(inputs, first, count, widths[0], padded[0]), mixed), matrices, mixed)
-        d_values, sums = _back_through_layers(values, matrices, slopes, sums, mixed)
-        at, present = _chunk(d_inputs, first, count, widths[0], padded[0])
-        tl.store(at, d_values, present)
+        d_values, sums = _back_through_layers(values, matrices, grads, sums, mixed)
+        at, valid = _chunk(d_inputs, first, count, widths[0], padded[0])
+        tl.store(at, d_values, valid)
         first += tl.num_programs(0) * _ROWS
     for layer in tl.static_range(len(matrices)):
         places = _layer(d_weights, layer, widths, padded)
@@ -138,7 +137,7 @@ def _processors(device: torch.device) -> int:
 
 
 def _programs(inputs: Tensor, on_each_processor: int) -> int:
-    return min(pieces(len(inputs), _ROWS), _processors(inputs.device) * on_each_processor)
+    return min(ceil_div(len(inputs), _ROWS), _processors(inputs.device) * on_each_processor)
 
 
 def _settings(widths: tuple[int, ...], mixed: bool) -> tuple[tuple[int, ...], tuple[int, ...], bool]:

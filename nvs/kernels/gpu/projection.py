@@ -1,5 +1,7 @@
-"""Projection and harmonics on the GPU: one thread for each splat. Memory bounds both passes, so whatever is not seen,
-and every harmonic term above the degree, is masked out of the loads."""
+"""This is splat projection and SH evaluation on the GPU, with one thread for each splat.
+
+Memory bounds both passes, so unseen splats, and SH terms above the degree, are masked out of the loads.
+"""
 
 import torch
 import triton.language as tl
@@ -12,8 +14,8 @@ from nvs.kernels.formulas.projection import is_finite, pixel_box, view_direction
 from nvs.kernels.formulas.projection import project as project_lanes
 from nvs.kernels.formulas.projection import project_backward as project_lanes_backward
 from nvs.kernels.formulas.vectors import Vector, dot, plus, scaled
-from nvs.kernels.gpu.runtime.jit import Pointer, kernel, pieces
-from nvs.kernels.gpu.runtime.memory import load_ellipse, load_three, own_items, side_by_side, table_offset
+from nvs.kernels.gpu.runtime.jit import Pointer, ceil_div, kernel
+from nvs.kernels.gpu.runtime.memory import load3, load_ellipse, program_items, stack_columns, table_offset
 from nvs.kernels.splat_layout import (
     BLOCK,
     COLOR,
@@ -33,7 +35,7 @@ from nvs.kernels.splat_layout import (
 
 _WARPS = 4
 _SPLATS = 128  # of one program
-_NO_RATES = LearningRates(*[0.0] * len(LearningRates._fields))
+_NO_LRS = LearningRates(*[0.0] * len(LearningRates._fields))
 
 
 def _load_pose(matrix: Pointer) -> Lanes:
@@ -44,24 +46,24 @@ def _column(top: Pointer) -> Vector:
     return tl.load(top), tl.load(top + 4), tl.load(top + 8)
 
 
-def _load_splats(rows: Pointer, wanted: Lanes) -> Lanes:
-    x, y, z = load_three(rows + (QUATERNION + 1) * BLOCK, BLOCK, wanted)
+def _load_splats(rows: Pointer, mask: Lanes) -> Lanes:
+    x, y, z = load3(rows + (QUATERNION + 1) * BLOCK, BLOCK, mask)
     return (
-        load_three(rows + POSITION * BLOCK, BLOCK, wanted),
-        load_three(rows + LOG_SCALE * BLOCK, BLOCK, wanted),
-        (tl.load(rows + QUATERNION * BLOCK, wanted, 0.0), x, y, z),
-        tl.load(rows + OPACITY_LOGIT * BLOCK, wanted, 0.0),
+        load3(rows + POSITION * BLOCK, BLOCK, mask),
+        load3(rows + LOG_SCALE * BLOCK, BLOCK, mask),
+        (tl.load(rows + QUATERNION * BLOCK, mask, 0.0), x, y, z),
+        tl.load(rows + OPACITY_LOGIT * BLOCK, mask, 0.0),
     )
 
 
-def _load_term(rows: Pointer, term: tl.constexpr, terms: int, wanted: Lanes) -> Vector:
-    return load_three(rows + (SH + 3 * term) * BLOCK, BLOCK, wanted & (terms > term))
+def _load_term(rows: Pointer, term: tl.constexpr, terms: int, mask: Lanes) -> Vector:
+    return load3(rows + (SH + 3 * term) * BLOCK, BLOCK, mask & (terms > term))
 
 
-def _colour(rows: Pointer, basis: Lanes, terms: int, wanted: Lanes) -> Vector:
-    color = scaled(_load_term(rows, 0, terms, wanted), basis[0])
+def _sh_color(rows: Pointer, basis: Lanes, terms: int, mask: Lanes) -> Vector:
+    color = scaled(_load_term(rows, 0, terms, mask), basis[0])
     for term in tl.static_range(1, MAX_SH_TERMS):
-        color = plus(color, scaled(_load_term(rows, term, terms, wanted), basis[term]))
+        color = plus(color, scaled(_load_term(rows, term, terms, mask), basis[term]))
     return color[0] + 0.5, color[1] + 0.5, color[2] + 0.5
 
 
@@ -82,24 +84,24 @@ def _project(
     height: float,
     near: float,
 ) -> None:
-    splat = own_items(_SPLATS)
-    present = splat < count
+    splat = program_items(_SPLATS)
+    valid = splat < count
     rows = table + table_offset(splat)
     pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near)
-    splats = _load_splats(rows, present)
-    ellipse, depth, closeness, normal = project_lanes(splats, pose, lens)
+    splats = _load_splats(rows, valid)
+    ellipse, depth, inv_distance, normal = project_lanes(splats, pose, lens)
     box, seen = pixel_box(ellipse, depth, lens)
-    seen = seen & present
-    red, green, blue = _colour(rows, sh_basis(view_direction(splats[0], pose)[0]), terms, seen)
-    seen = seen & is_finite(red + green + blue + closeness + normal[2])
+    seen = seen & valid
+    red, green, blue = _sh_color(rows, sh_basis(view_direction(splats[0], pose)[0]), terms, seen)
+    seen = seen & is_finite(red + green + blue + inv_distance + normal[2])
 
     color = tl.maximum(red, 0.0), tl.maximum(green, 0.0), tl.maximum(blue, 0.0)
     zero = tl.zeros_like(depth)
-    fields = side_by_side(ellipse + color + (closeness,) + normal + (zero, zero, zero))
+    fields = stack_columns(ellipse + color + (inv_distance,) + normal + (zero, zero, zero))
     tl.store(records + splat[:, None] * RECORD + tl.arange(0, RECORD)[None, :], fields, seen[:, None])
-    tl.store(depths + splat, depth, present)
+    tl.store(depths + splat, depth, valid)
     for side in tl.static_range(4):
-        tl.store(boxes + tl.cast(count, tl.int64) * side + splat, tl.where(seen, box[side], 0.0).to(tl.int32), present)
+        tl.store(boxes + tl.cast(count, tl.int64) * side + splat, tl.where(seen, box[side], 0.0).to(tl.int32), valid)
 
 
 def _size(values: Lanes) -> Lanes:
@@ -109,18 +111,18 @@ def _size(values: Lanes) -> Lanes:
     return total
 
 
-def _apply(outputs: Lanes, at: Lanes, gradients: Lanes, rates: Lanes, used: Lanes) -> None:
+def _apply(outputs: Lanes, at: Lanes, gradients: Lanes, lrs: Lanes, used: Lanes) -> None:
     """Step a block [splats, 16] of the table, or store its gradient.
 
     Row by row, the loads would wait for each other, and Triton would take minutes to compile so many.
     """
-    target, first_moments, second_moments, stepping = outputs
+    target, exp_avg, exp_avg_sq, stepping = outputs
     result = gradients
     if stepping:
-        first, second = tl.load(first_moments + at, used, 0.0), tl.load(second_moments + at, used, 0.0)
-        result, first, second = adam_step(tl.load(target + at, used, 0.0), first, second, gradients, rates)
-        tl.store(first_moments + at, first, used)
-        tl.store(second_moments + at, second, used)
+        first, second = tl.load(exp_avg + at, used, 0.0), tl.load(exp_avg_sq + at, used, 0.0)
+        result, first, second = adam_step(tl.load(target + at, used, 0.0), first, second, gradients, lrs)
+        tl.store(exp_avg + at, first, used)
+        tl.store(exp_avg_sq + at, second, used)
     tl.store(target + at, result, used)
 
 
@@ -132,8 +134,8 @@ def _project_backward(
     d_records: Pointer,
     d_poses: Pointer,
     target: Pointer,
-    first_moments: Pointer,
-    second_moments: Pointer,
+    exp_avg: Pointer,
+    exp_avg_sq: Pointer,
     count: int,
     terms: int,
     wants_pose: int,
@@ -145,64 +147,64 @@ def _project_backward(
     width: float,
     height: float,
     near: float,
-    position_rate: float,
-    scale_rate: float,
-    quaternion_rate: float,
-    opacity_rate: float,
-    colour_rate: float,
-    harmonics_rate: float,
+    position_lr: float,
+    scale_lr: float,
+    quaternion_lr: float,
+    opacity_lr: float,
+    color_lr: float,
+    sh_lr: float,
 ) -> None:
     """`target` is the table itself if `stepping`, and otherwise its gradient, which starts as zeros."""
-    splat = own_items(_SPLATS)
+    splat = program_items(_SPLATS)
     seen = tl.load(right_sides + splat, splat < count, 0) > 0
     d_record = d_records + splat * RECORD
-    d_ellipse, d_clamped = load_ellipse(d_record, seen), load_three(d_record + COLOR, 1, seen)
-    d_closeness, d_normal = tl.load(d_record + INV_DISTANCE, seen, 0.0), load_three(d_record + NORMAL, 1, seen)
-    used = _size(d_ellipse) + _size(d_clamped) + tl.abs(d_closeness) + _size(d_normal) > 0.0
+    d_ellipse, d_clamped = load_ellipse(d_record, seen), load3(d_record + COLOR, 1, seen)
+    d_inv_distance, d_normal = tl.load(d_record + INV_DISTANCE, seen, 0.0), load3(d_record + NORMAL, 1, seen)
+    used = _size(d_ellipse) + _size(d_clamped) + tl.abs(d_inv_distance) + _size(d_normal) > 0.0
 
     at = table_offset(splat)
     pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near)
     splats = _load_splats(table + at, used)
-    direction, nearness = view_direction(splats[0], pose)
-    basis, slopes = sh_basis(direction), sh_basis_gradients(direction)
-    color = _colour(table + at, basis, terms, used)
-    d_colour = (
+    direction, inv_norm = view_direction(splats[0], pose)
+    basis, d_basis = sh_basis(direction), sh_basis_gradients(direction)
+    color = _sh_color(table + at, basis, terms, used)
+    d_color = (
         tl.where(color[0] > 0.0, d_clamped[0], 0.0),
         tl.where(color[1] > 0.0, d_clamped[1], 0.0),
         tl.where(color[2] > 0.0, d_clamped[2], 0.0),
     )
-    d_direction = slopes[0]  # zero
+    d_direction = d_basis[0]  # zero
     for term in tl.static_range(1, MAX_SH_TERMS):
-        d_direction = plus(d_direction, scaled(slopes[term], dot(d_colour, _load_term(table + at, term, terms, used))))
-    d_splats, d_pose = project_lanes_backward(splats, pose, lens, (d_ellipse, d_closeness, d_normal), d_direction)
+        d_direction = plus(d_direction, scaled(d_basis[term], dot(d_color, _load_term(table + at, term, terms, used))))
+    d_splats, d_pose = project_lanes_backward(splats, pose, lens, (d_ellipse, d_inv_distance, d_normal), d_direction)
     d_position, d_log_scale, d_quaternion, d_opacity = d_splats
-    size = _size(d_position) + _size(d_log_scale) + _size(d_quaternion) + tl.abs(d_opacity) + _size(d_colour)
+    size = _size(d_position) + _size(d_log_scale) + _size(d_quaternion) + tl.abs(d_opacity) + _size(d_color)
     used = used & is_finite(size)
 
     zero, column = tl.zeros_like(size), tl.arange(0, 16)[None, :]
     if wants_pose:
-        d_columns = side_by_side(d_pose[0] + d_pose[1] + d_pose[2] + d_pose[3] + (zero, zero, zero, zero))
+        d_columns = stack_columns(d_pose[0] + d_pose[1] + d_pose[2] + d_pose[3] + (zero, zero, zero, zero))
         total = tl.sum(tl.where(used[:, None], d_columns, 0.0), 0, keep_dims=True)
         tl.store(d_poses + tl.program_id(0) * 12 + column % 3 * 4 + column // 3, total, column < 12)
 
     tl.debug_barrier()  # from here a thread may write what another has read
-    outputs = target, first_moments, second_moments, stepping != 0
-    rates = tl.where(column < OPACITY_LOGIT, quaternion_rate, opacity_rate)
-    rates = tl.where(column < QUATERNION, scale_rate, rates)
-    rates = tl.where(column < LOG_SCALE, (position_rate / nearness)[:, None], rates)
-    d_shape = side_by_side(d_position + d_log_scale + d_quaternion + (d_opacity, zero, zero, zero, zero, zero))
-    _apply(outputs, at[:, None] + column * BLOCK, d_shape, rates, used[:, None] & (column < SH))
-    term_rates, by_term = tl.where(column == 0, colour_rate, harmonics_rate), side_by_side(basis)
+    outputs = target, exp_avg, exp_avg_sq, stepping != 0
+    lrs = tl.where(column < OPACITY_LOGIT, quaternion_lr, opacity_lr)
+    lrs = tl.where(column < QUATERNION, scale_lr, lrs)
+    lrs = tl.where(column < LOG_SCALE, (position_lr / inv_norm)[:, None], lrs)
+    d_shape = stack_columns(d_position + d_log_scale + d_quaternion + (d_opacity, zero, zero, zero, zero, zero))
+    _apply(outputs, at[:, None] + column * BLOCK, d_shape, lrs, used[:, None] & (column < SH))
+    term_lrs, by_term = tl.where(column == 0, color_lr, sh_lr), stack_columns(basis)
     for channel in tl.static_range(3):
         places = at[:, None] + (SH + 3 * column + channel) * BLOCK
-        _apply(outputs, places, by_term * d_colour[channel][:, None], term_rates, used[:, None] & (column < terms))
+        _apply(outputs, places, by_term * d_color[channel][:, None], term_lrs, used[:, None] & (column < terms))
 
 
 def project(table: Tensor, pose: Tensor, lens: Intrinsics, terms: int) -> tuple[Tensor, Tensor, Tensor]:
     count = len(table) * BLOCK
     records, depths = table.new_empty(count, RECORD), table.new_empty(count)
     boxes = table.new_empty(4, count, dtype=torch.int32)
-    _project(table, pose, records, boxes, depths, count, terms, *lens, programs=pieces(count, _SPLATS))
+    _project(table, pose, records, boxes, depths, count, terms, *lens, programs=ceil_div(count, _SPLATS))
     return records, boxes, depths
 
 
@@ -217,14 +219,14 @@ def project_backward(
     wants_pose: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     count = len(table) * BLOCK
-    programs = pieces(count, _SPLATS)
+    programs = ceil_div(count, _SPLATS)
     d_poses = table.new_empty(programs, 3, 4)
     if update is None:
         d_table = torch.zeros_like(table)
-        outputs, rates = (d_table, d_table, d_table), _NO_RATES
+        outputs, lrs = (d_table, d_table, d_table), _NO_LRS
     else:
         d_table = None
-        outputs, rates = (table, update.first, update.second), update.rates
-    settings = count, terms, wants_pose, update is not None, *lens, *rates
+        outputs, lrs = (table, update.exp_avg, update.exp_avg_sq), update.lrs
+    settings = count, terms, wants_pose, update is not None, *lens, *lrs
     _project_backward(table, pose, right_sides, d_records, d_poses, *outputs, *settings, programs=programs)
     return d_table, d_poses.sum(0) if wants_pose else None

@@ -1,10 +1,10 @@
-"""Rearranging the table on the GPU."""
+"""This gathers splats on the GPU."""
 
 import triton.language as tl
 from torch import Tensor
 
-from nvs.kernels.gpu.runtime.jit import Pointer, kernel, pieces
-from nvs.kernels.gpu.runtime.memory import own_items, table_offset
+from nvs.kernels.gpu.runtime.jit import Pointer, ceil_div, kernel
+from nvs.kernels.gpu.runtime.memory import program_items, table_offset
 from nvs.kernels.splat_layout import BLOCK, ROWS
 
 _SPLATS = 32  # of one program
@@ -13,15 +13,15 @@ _PADDED_ROWS = 1 << (ROWS - 1).bit_length()
 
 @kernel(warps=4)
 def _select(table: Pointer, picks: Pointer, chosen: Pointer, count: int) -> None:
-    place = own_items(_SPLATS)[None, :]
+    place = program_items(_SPLATS)[None, :]
     row = tl.arange(0, _PADDED_ROWS)[:, None]
     pick = tl.load(picks + place, place < count, 0)
-    present = (place < count) & (row < ROWS)
-    values = tl.load(table + table_offset(pick) + row * BLOCK, present)
-    tl.store(chosen + table_offset(place) + row * BLOCK, values, present)
+    valid = (place < count) & (row < ROWS)
+    values = tl.load(table + table_offset(pick) + row * BLOCK, valid)
+    tl.store(chosen + table_offset(place) + row * BLOCK, values, valid)
 
 
 def select_splats(table: Tensor, picks: Tensor) -> Tensor:
     chosen = table.new_empty(len(picks) // BLOCK, ROWS, BLOCK)
-    _select(table, picks, chosen, len(picks), programs=pieces(len(picks), _SPLATS))
+    _select(table, picks, chosen, len(picks), programs=ceil_div(len(picks), _SPLATS))
     return chosen

@@ -1,16 +1,16 @@
-"""Ray marching: even steps along rays, kept where an occupancy grid says that something may be."""
+"""Ray marching keeps the even steps along a ray that lie in an occupancy grid (Instant NGP, Müller et al. 2022)."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import max_pool3d
 
-from nvs.kernels.backends import kernels_for
+from nvs.kernels.backends import backend_for
 
 _BLOCK = 4  # cells
 
 
 def clearance_grid(occupied: Tensor) -> Tensor:
-    """From bool [G, G, G], indexed [z, y, x], to the uint8 grid that `march` takes. G is a multiple of 4.
+    """Turn bool [G, G, G], indexed [z, y, x], into the uint8 grid that `march` takes. G is a multiple of 4.
 
     0 is occupied. Any other value c promises that the cells up to c - 1 away along each axis are empty too.
     """
@@ -25,7 +25,7 @@ def clearance_grid(occupied: Tensor) -> Tensor:
 
 
 def march(clearance: Tensor, origins: Tensor, strides: Tensor, steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the points origins + k strides, for k from 0 to steps - 1, those in occupied cells.
+    """Find which of the points origins + k strides, for k from 0 to steps - 1, lie in occupied cells.
 
     `origins` and `strides` are float32 [3, rays], in cells, and `steps` is int32 [rays]. Points beyond the grid are in
     no cell. Returns the packed samples' starts, their rays (int64) and their k (float32).
@@ -35,4 +35,4 @@ def march(clearance: Tensor, origins: Tensor, strides: Tensor, steps: Tensor) ->
     if not origins.shape == strides.shape == (3, len(steps)):
         raise ValueError("origins and strides must be [3, rays]")
     origins, strides = origins.detach().float().contiguous(), strides.detach().float().contiguous()
-    return kernels_for(origins, "marching").march(clearance.contiguous(), origins, strides, steps.int().contiguous())
+    return backend_for(origins).march(clearance.contiguous(), origins, strides, steps.int().contiguous())

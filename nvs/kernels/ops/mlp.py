@@ -1,4 +1,4 @@
-"""A small MLP, fused: hidden activations never reach memory, and the backward pass computes them again."""
+"""This is a fully fused MLP (Müller et al. 2021). It stores no hidden activations; the backward pass redoes them."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from nvs import progress
-from nvs.kernels.backends import kernels_for
+from nvs.kernels.backends import backend_for
 from nvs.kernels.cpu.runtime import buffers
 from nvs.kernels.field_layout import MAX_LAYERS, MAX_WIDTH, WIDTH_UNIT, weight_count, weight_matrices
 from nvs.kernels.selftest.compare import RandomInputs, both_passes, find_fault
 
-_SELF_TEST_ROWS = 50_001  # enough that on the largest cards some programs take several chunks, of which one is partial
+_SELF_TEST_ROWS = 50_001  # Even on the largest cards some programs then take several chunks, and one is partial.
 
 
 def mlp(inputs: Tensor, weights: Tensor, widths: tuple[int, ...], outputs: int, *, mixed: bool = True) -> Tensor:
-    """The last layer's first columns, [N, outputs], differentiable by `inputs` [N, widths[0]] and `weights`.
+    """Return the last layer's first columns [N, outputs], differentiable by `inputs` [N, widths[0]] and `weights`.
 
     With `mixed`, hardware that is faster at it multiplies in bfloat16. Sums are always float32.
     A GPU compiles a kernel for each network. One that fails its self-test is replaced by torch's matrix products.
@@ -35,28 +35,28 @@ def mlp(inputs: Tensor, weights: Tensor, widths: tuple[int, ...], outputs: int, 
 def network_fault(device: torch.device, widths: tuple[int, ...], mixed: bool) -> str | None:
     """Compare both passes of this network's kernel with the CPU's, once in a process, and say what is wrong."""
 
-    def trial(on: torch.device) -> dict[str, Tensor]:
+    def workload(on: torch.device) -> dict[str, Tensor]:
         return run_mlp(_fused, RandomInputs(on), _SELF_TEST_ROWS, widths, mixed)
 
-    fault = find_fault(f"the {_network_name(widths, mixed)}", device, trial)
+    fault = find_fault(f"the {_network_name(widths, mixed)}", device, workload)
     if fault:
         progress.note(f"Using PyTorch's slower matrix products for one network. {fault}")
     return fault
 
 
 def run_mlp(
-    function: Callable[..., Tensor], draws: RandomInputs, rows: int, widths: tuple[int, ...], mixed: bool
+    function: Callable[..., Tensor], rng: RandomInputs, rows: int, widths: tuple[int, ...], mixed: bool
 ) -> dict[str, Tensor]:
-    """The results, on the CPU, of both passes of a `function` like `mlp`.
+    """Run both passes of a `function` like `mlp`, and return the results on the CPU.
 
     Small whole numbers are exact in bfloat16, so devices that have it and devices that do not must agree.
     """
     results = both_passes(
-        draws,
+        rng,
         _network_name(widths, mixed),
         lambda inputs, weights: function(inputs, weights, widths, widths[-1] - 1, mixed=mixed),
-        inputs=draws.signs(rows, widths[0]),
-        weights=draws.signs(weight_count(widths)),
+        inputs=rng.signs(rows, widths[0]),
+        weights=rng.signs(weight_count(widths)),
     )
     return {name: values.detach().cpu() for name, values in results.items()}
 
@@ -84,23 +84,23 @@ class _Mlp(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(inputs, weights)
         ctx.settings = widths, mixed
-        return kernels_for(inputs, "mlp").mlp(inputs, weights, widths, outputs, mixed)
+        return backend_for(inputs).mlp(inputs, weights, widths, outputs, mixed)
 
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weights), (widths, mixed) = ctx.saved_tensors, ctx.settings
-        kernels = kernels_for(inputs, "mlp")
-        d_inputs, d_weights = kernels.mlp_backward(inputs, weights, widths, d_outputs.contiguous(), mixed)
+        backend = backend_for(inputs)
+        d_inputs, d_weights = backend.mlp_backward(inputs, weights, widths, d_outputs.contiguous(), mixed)
         return d_inputs, d_weights, None, None, None
 
 
 def concat_inputs(learned: Tensor, fixed: Tensor) -> Tensor:
-    """An MLP's inputs [N, A + B], from `learned` [N, A], which they are differentiable by, and `fixed` [N, B]."""
-    return _SideBySide.apply(learned, fixed) if learned.device.type == "cpu" else torch.cat([learned, fixed], 1)
+    """Join `learned` [N, A] and `fixed` [N, B] into an MLP's inputs, which are differentiable by `learned`."""
+    return _ConcatInputs.apply(learned, fixed) if learned.device.type == "cpu" else torch.cat([learned, fixed], 1)
 
 
-class _SideBySide(torch.autograd.Function):
-    """In recycled memory: for a large batch, fresh pages would cost more than the layer that reads them."""
+class _ConcatInputs(torch.autograd.Function):
+    """This uses recycled memory: for a large batch, fresh pages would cost more than the layer that reads them."""
 
     @staticmethod
     def forward(ctx: Any, learned: Tensor, fixed: Tensor) -> Tensor:

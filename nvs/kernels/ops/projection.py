@@ -1,11 +1,11 @@
-"""Projection and harmonics: from the table of splats to what one camera sees of them."""
+"""This operation projects 3D Gaussians (Kerbl et al. 2023) for one camera, and does their SH evaluation."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nvs.kernels.backends import kernels_for
+from nvs.kernels.backends import backend_for
 from nvs.kernels.cpu.runtime import buffers
 from nvs.kernels.splat_layout import BLOCK, RECORD, ROWS, AdamUpdate, Intrinsics, Projected
 
@@ -13,20 +13,20 @@ from nvs.kernels.splat_layout import BLOCK, RECORD, ROWS, AdamUpdate, Intrinsics
 def project_splats(
     table: Tensor, pose: Tensor, lens: Intrinsics, degree: int, update: AdamUpdate | None = None
 ) -> Projected:
-    """Project `table` [blocks, ROWS, BLOCK] for the camera `pose` [3, 4] or [4, 4], with harmonics to `degree`.
+    """Project `table` [blocks, ROWS, BLOCK] for the camera `pose` [3, 4] or [4, 4], with SH up to `degree`.
 
     The records are differentiable by the table and by the pose. Splats with a NaN, an infinity or a zero quaternion
     are not seen, and a splat whose gradient is not finite gets none.
 
     With `update`, the backward pass takes an Adam step on the table instead of giving its gradient, which would be
-    the largest tensor of a step to write and read again. Splats without any gradient, and harmonics above `degree`,
+    the largest tensor of a step to write and read again. Splats without any gradient, and SH terms above `degree`,
     keep their values and their moments.
     """
     if table.shape[1:] != (ROWS, BLOCK) or table.dtype != torch.float32 or not table.is_contiguous():
         raise ValueError(f"the table must be contiguous float32 [blocks, {ROWS}, {BLOCK}]")
     if not 0 <= degree <= 3:
         raise ValueError("the degree must be from 0 to 3")
-    if update is not None and not update.first.shape == update.second.shape == table.shape:
+    if update is not None and not update.exp_avg.shape == update.exp_avg_sq.shape == table.shape:
         raise ValueError("the moments must be shaped like the table")
     records, boxes, depths = _Projection.apply(table, pose[:3].float().contiguous(), lens, (degree + 1) ** 2, update)
     return Projected(records, boxes, depths, lens)
@@ -35,7 +35,7 @@ def project_splats(
 def adam_step_splats(
     table: Tensor, pose: Tensor, lens: Intrinsics, degree: int, update: AdamUpdate, splats: Tensor, d_records: Tensor
 ) -> Tensor | None:
-    """The backward pass of `project_splats` alone, given the gradient [M, RECORD] of the `splats` int64 [M].
+    """Run only the backward pass of `project_splats`, given the gradient [M, RECORD] of the `splats` int64 [M].
 
     Returns the gradient [3, 4] of the pose, if that requires one.
     """
@@ -44,8 +44,8 @@ def adam_step_splats(
     seen = table.new_zeros(count, dtype=torch.int32).index_fill_(0, splats, 1)
     d_all = buffers.empty(count, RECORD) if table.device.type == "cpu" else table.new_empty(count, RECORD)
     d_all.index_copy_(0, splats, d_records)
-    kernels = kernels_for(table, "projection")
-    return kernels.project_backward(table, pose, lens, (degree + 1) ** 2, seen, d_all, update, wants_pose)[1]
+    backend = backend_for(table)
+    return backend.project_backward(table, pose, lens, (degree + 1) ** 2, seen, d_all, update, wants_pose)[1]
 
 
 class _Projection(torch.autograd.Function):
@@ -53,7 +53,7 @@ class _Projection(torch.autograd.Function):
     def forward(
         ctx: Any, table: Tensor, pose: Tensor, lens: Intrinsics, terms: int, update: AdamUpdate | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        records, boxes, depths = kernels_for(table, "projection").project(table, pose, lens, terms)
+        records, boxes, depths = backend_for(table).project(table, pose, lens, terms)
         ctx.save_for_backward(table, pose, boxes)
         ctx.settings = lens, terms, update
         ctx.mark_non_differentiable(boxes, depths)
@@ -64,7 +64,7 @@ class _Projection(torch.autograd.Function):
     def backward(ctx: Any, d_records: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         table, pose, boxes = ctx.saved_tensors
         lens, terms, update = ctx.settings
-        d_table, d_pose = kernels_for(table, "projection").project_backward(
+        d_table, d_pose = backend_for(table).project_backward(
             table, pose, lens, terms, boxes[2], d_records.contiguous(), update, ctx.needs_input_grad[1]
         )
         if update is not None:  # so that autograd refuses another pass that saved the old values

@@ -1,13 +1,16 @@
-"""Histograms along rays, for proposal sampling: rising `edges` [rays, S + 1] with `weights` [rays, S] between them."""
+"""These are the resampling and the proposal (interlevel) loss of Mip-NeRF 360 (Barron et al. 2022).
+
+Both work on histograms along rays, which have rising `edges` [rays, S + 1] and `weights` [rays, S] between them.
+"""
 
 import torch
 from torch import Tensor
 
-from nvs.kernels.backends import kernels_for
+from nvs.kernels.backends import backend_for
 
 
 def resample(edges: Tensor, weights: Tensor, count: int, jitter: Tensor, padding: float) -> Tensor:
-    """The edges [rays, count + 1] of intervals with equal shares of the weight. Not differentiable.
+    """Return the edges [rays, count + 1] of intervals with equal shares of the weight. They have no gradient.
 
     Edge k is the quantile (k + jitter) / (count + 1), for `jitter` [rays] from 0 to 1. First `padding`, which must be
     above 0, is spread evenly over each ray's bins, so that no part of a ray is ruled out.
@@ -15,23 +18,23 @@ def resample(edges: Tensor, weights: Tensor, count: int, jitter: Tensor, padding
     _check(edges, weights)
     if jitter.shape != edges.shape[:1] or not padding > 0:
         raise ValueError("resampling needs one jitter for each ray, and some padding")
-    kernels = kernels_for(edges, "histograms")
-    return kernels.resample(_plain(edges), _plain(weights), count, _plain(jitter), float(padding))
+    backend = backend_for(edges)
+    return backend.resample(_plain(edges), _plain(weights), count, _plain(jitter), float(padding))
 
 
 def interlevel_loss(edges: Tensor, weights: Tensor, proposal_edges: Tensor, proposal_weights: Tensor) -> Tensor:
-    """How far a proposal falls short of being an envelope; differentiable by its weights alone. (Barron et al. 2022)
+    """Measure how far a proposal falls short of bounding the weights. Only the proposal's weights get a gradient.
 
-    The sum over intervals of max(0, weight - bound)**2 / (weight + 1e-7), where an interval's bound is the weight of
-    all the proposal's bins that overlap it.
+    It sums max(0, weight - bound)**2 / (weight + 1e-7) over intervals, where an interval's bound is the weight of all
+    the proposal's bins that overlap it.
     """
     _check(edges, weights)
     _check(proposal_edges, proposal_weights)
     if len(edges) != len(proposal_edges):
         raise ValueError("both histograms must have the same rays")
     plain = map(_plain, (edges, weights, proposal_edges, proposal_weights))
-    losses, slopes = kernels_for(edges, "histograms").interlevel(*plain)
-    carrier = torch.dot(proposal_weights.flatten(), slopes.flatten())  # has the right gradient
+    losses, grads = backend_for(edges).interlevel(*plain)
+    carrier = torch.dot(proposal_weights.flatten(), grads.flatten())  # Only its gradient is kept.
     return losses.sum() + (carrier - carrier.detach())
 
 

@@ -1,7 +1,4 @@
-"""Binning: which splats may touch each tile of the picture, and in what order.
-
-Rasterising: blending projected splats, front to back, into planes.
-"""
+"""This is the tile-based rasterizer of 3D Gaussian Splatting (Kerbl et al. 2023), with its binning stage."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nvs.kernels.backends import kernels_for
-from nvs.kernels.splat_layout import ALL_CHANNELS, DENSIFY_STATS, RGBA_CHANNELS, Projected, Tiles
+from nvs.kernels.backends import backend_for
+from nvs.kernels.splat_layout import ALL_CHANNELS, DENSIFY_STATS, RGBA_CHANNELS, Projected, Rgb, Tiles
 
 
 def bin_splats(projected: Projected) -> Tiles:
@@ -18,48 +15,43 @@ def bin_splats(projected: Projected) -> Tiles:
 
     The back end chooses the tiles' size, and may drop the pairs in which the splat reaches no pixel.
     """
-    return kernels_for(projected.records, "binning").bin_splats(projected)
+    return backend_for(projected.records).bin_splats(projected)
 
 
 def rasterize(
-    projected: Projected,
-    tiles: Tiles,
-    background: tuple[float, float, float],
-    *,
-    geometry: bool = False,
-    densify_stats: Tensor | None = None,
+    projected: Projected, tiles: Tiles, background: Rgb, *, geometry: bool = False, densify_stats: Tensor | None = None
 ) -> Tensor:
-    """The planes [COLOUR_PLANES or GEOMETRY_PLANES, H, W] that splat_layout lists, all differentiable by the records.
+    """Return the image [RGBA_CHANNELS or ALL_CHANNELS, H, W] of splat_layout, differentiable by the records.
 
-    The backward pass adds to `usage` [splats, USAGE], if there is one.
+    The backward pass adds to `densify_stats` [splats, DENSIFY_STATS], if it is given.
     """
     if densify_stats is not None and densify_stats.shape != (len(projected.records), DENSIFY_STATS):
-        raise ValueError(f"usage must be [splats, {DENSIFY_STATS}]")
-    plane_count = ALL_CHANNELS if geometry else RGBA_CHANNELS
-    return _Rasterisation.apply(projected.records, projected, tiles, background, plane_count, densify_stats)
+        raise ValueError(f"densify_stats must be [splats, {DENSIFY_STATS}]")
+    channels = ALL_CHANNELS if geometry else RGBA_CHANNELS
+    return _Rasterize.apply(projected.records, projected, tiles, background, channels, densify_stats)
 
 
-class _Rasterisation(torch.autograd.Function):
+class _Rasterize(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         records: Tensor,
         projected: Projected,
         tiles: Tiles,
-        background: tuple[float, float, float],
-        plane_count: int,
+        background: Rgb,
+        channels: int,
         densify_stats: Tensor | None,
     ) -> Tensor:
         projected = replace(projected, records=records.detach())
-        planes, trace = kernels_for(records, "rasteriser").rasterise(projected, tiles, background, plane_count)
-        ctx.save_for_backward(planes)
+        image, trace = backend_for(records).rasterize(projected, tiles, background, channels)
+        ctx.save_for_backward(image)
         ctx.inputs = projected, tiles, trace, densify_stats
-        return planes
+        return image
 
     @staticmethod
-    def backward(ctx: Any, d_planes: Tensor) -> tuple[Tensor | None, ...]:
-        (planes,) = ctx.saved_tensors
+    def backward(ctx: Any, d_image: Tensor) -> tuple[Tensor | None, ...]:
+        (image,) = ctx.saved_tensors
         projected, tiles, trace, densify_stats = ctx.inputs
-        kernels = kernels_for(planes, "rasteriser_backward")
-        d_records = kernels.rasterise_backward(projected, tiles, trace, planes, d_planes.contiguous(), densify_stats)
+        backend = backend_for(image)
+        d_records = backend.rasterize_backward(projected, tiles, trace, image, d_image.contiguous(), densify_stats)
         return d_records, None, None, None, None, None

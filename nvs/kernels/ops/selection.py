@@ -1,13 +1,13 @@
-"""Rearranging the table of splats."""
+"""This operation gathers splats from one table into a new one."""
 
 from torch import Tensor
 
-from nvs.kernels.backends import kernels_for
+from nvs.kernels.backends import backend_for
 from nvs.kernels.splat_layout import BLOCK
 
 
 def select_splats(table: Tensor, picks: Tensor) -> Tensor:
-    """A new table of the splats numbered `picks`: int64, within the table, and a whole number of blocks long."""
+    """Return a table of the splats numbered `picks`, which are int64, in range, and a whole number of blocks long."""
     if len(picks) % BLOCK:
         raise ValueError(f"the number of picks must be a multiple of {BLOCK}")
-    return kernels_for(table, "selection").select_splats(table.detach(), picks.contiguous())
+    return backend_for(table).select_splats(table.detach(), picks.contiguous())

@@ -1,27 +1,33 @@
-"""Fusing a depth map into a truncated signed distance volume that is kept in sparse blocks."""
+"""TSDF fusion (Curless and Levoy 1996) adds a depth map to a truncated signed distance volume kept in sparse blocks."""
 
 import torch
 from torch import Tensor
 
-from nvs.kernels.backends import kernels_for
+from nvs.kernels.backends import backend_for
 from nvs.kernels.formulas.tsdf import BLOCK_VOXELS
 
 
 def integrate_tsdf(
-    totals: Tensor, corners: Tensor, chosen: Tensor, projection: Tensor, depth: Tensor, trust: Tensor, truncation: float
+    totals: Tensor,
+    corners: Tensor,
+    chosen: Tensor,
+    projection: Tensor,
+    depth: Tensor,
+    confidence: Tensor,
+    truncation: float,
 ) -> None:
     """Add to the `chosen` blocks' totals. `chosen` is int64 [N], without repeats.
 
-    totals      float32 [blocks, 2, VOXELS]: the sums of weight x distance, and of weight.
+    totals      float32 [blocks, 2, BLOCK_VOXELS]: the sums of weight x distance, and of weight.
     corners     float32 [blocks, 3]: where each block's first voxel is. The others follow at steps of 1.
     projection  float32 [3, 4], from there to (x depth, y depth, depth).
     depth       float32 [H, W]. Its outermost pixels must be so far below zero that they hide everything.
-    trust       uint8 [H, W], a factor on the weights.
+    confidence  uint8 [H, W], a factor on the weights.
     """
     if totals.shape != (len(corners), 2, BLOCK_VOXELS) or totals.dtype != torch.float32 or not totals.is_contiguous():
         raise ValueError(f"the totals must be contiguous float32 [blocks, 2, {BLOCK_VOXELS}]")
-    if trust.shape != depth.shape or trust.dtype != torch.uint8 or min(depth.shape) < 2:
-        raise ValueError("the trust must be uint8, of the depth's size")
+    if confidence.shape != depth.shape or confidence.dtype != torch.uint8 or min(depth.shape) < 2:
+        raise ValueError("the confidence must be uint8, of the depth's size")
     corners, projection, depth = (part.float().contiguous() for part in (corners, projection, depth))
-    inputs = corners, chosen.long().contiguous(), projection, depth, trust.contiguous(), float(truncation)
-    kernels_for(totals, "fusion").fuse_depth(totals, *inputs)
+    inputs = corners, chosen.long().contiguous(), projection, depth, confidence.contiguous(), float(truncation)
+    backend_for(totals).integrate_tsdf(totals, *inputs)

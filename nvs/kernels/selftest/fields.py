@@ -1,4 +1,4 @@
-"""Small fixed inputs sent through every field kernel: that compiles them, and lets two devices be compared."""
+"""This workload sends small fixed inputs through every field kernel."""
 
 from collections.abc import Iterable
 
@@ -22,60 +22,62 @@ NETWORKS: tuple[Network, ...] = (((32, 64, 16), True), ((32, 64, 64, 16), True),
 def run_field_kernels(
     device: torch.device, networks: Iterable[Network] = NETWORKS, rays: int = 21
 ) -> dict[str, Tensor]:
-    """The results of each kernel's passes, on the CPU whatever the device. No kernel's input is another's result,
-    save the samples of marching, which are exact, so rounding does not build up."""
-    draws = RandomInputs(device)
+    """Return the results of each kernel's passes, on the CPU.
+
+    Rounding does not build up, because no kernel's input is another's result, except for marching's exact samples.
+    """
+    rng = RandomInputs(device)
     with torch.enable_grad():
-        results = _marching(draws, rays)
+        results = _marching(rng, rays)
         starts, samples = results["list of starts"], len(results["list of rays"])
-        results |= _hash_grid(draws, samples) | _compositing(draws, starts, samples) | _histograms(draws, rays)
+        results |= _hash_grid(rng, samples) | _compositing(rng, starts, samples) | _histograms(rng, rays)
         for network in networks:
-            results |= run_mlp(mlp, draws, samples, *network)
-    results |= _adam(draws, samples)
+            results |= run_mlp(mlp, rng, samples, *network)
+    results |= _adam(rng, samples)
     return {name: values.detach().cpu() for name, values in results.items()}
 
 
-def _marching(draws: RandomInputs, rays: int) -> dict[str, Tensor]:
-    occupied = draws.uniform(32, 32, 32) < 0.5
+def _marching(rng: RandomInputs, rays: int) -> dict[str, Tensor]:
+    occupied = rng.uniform(32, 32, 32) < 0.5
     occupied[:20] = False
-    origins, strides = draws.uniform(3, rays) * 16, draws.uniform(3, rays) - 0.25
+    origins, strides = rng.uniform(3, rays) * 16, rng.uniform(3, rays) - 0.25
     strides[2] += 1
-    starts, owners, numbers = march(clearance_grid(occupied), origins, strides / 8, (draws.uniform(rays) * 400).int())
+    starts, owners, numbers = march(clearance_grid(occupied), origins, strides / 8, (rng.uniform(rays) * 400).int())
     return {"list of starts": starts, "list of rays": owners, "list of steps": numbers}
 
 
-def _hash_grid(draws: RandomInputs, samples: int) -> dict[str, Tensor]:
+def _hash_grid(rng: RandomInputs, samples: int) -> dict[str, Tensor]:
     levels, entries = grid_levels((2, 8, 32, 128), 1024)
-    levels, footprints = levels.to(draws.device), draws.uniform(samples) / 16
+    levels, footprints = levels.to(rng.device), rng.uniform(samples) / 16
     return both_passes(
-        draws,
+        rng,
         "hash grid",
         lambda table, points: hash_encode(table, levels, points, footprints),
-        table=draws.uniform(entries, FEATURES) - 0.5,
-        points=draws.uniform(3, samples),
+        table=rng.uniform(entries, FEATURES) - 0.5,
+        points=rng.uniform(3, samples),
     )
 
 
-def _compositing(draws: RandomInputs, starts: Tensor, samples: int) -> dict[str, Tensor]:
-    alphas, values, widths = draws.uniform(samples), draws.uniform(samples, 3), draws.uniform(samples) / 16
-    middles = torch.arange(samples, device=draws.device) / samples
+def _compositing(rng: RandomInputs, starts: Tensor, samples: int) -> dict[str, Tensor]:
+    alphas, values, widths = rng.uniform(samples), rng.uniform(samples, 3), rng.uniform(samples) / 16
+    middles = torch.arange(samples, device=rng.device) / samples
     return (
-        both_passes(draws, "blending", lambda alphas: ray_weights(alphas, starts), alphas=alphas)
-        | both_passes(draws, "ray sum", lambda *both: ray_sums(both[0], both[1], starts), weights=alphas, values=values)
-        | both_passes(draws, "distortion", lambda own: distortion_loss(own, middles, widths, starts), weights=alphas)
+        both_passes(rng, "blending", lambda alphas: ray_weights(alphas, starts), alphas=alphas)
+        | both_passes(rng, "ray sum", lambda *both: ray_sums(both[0], both[1], starts), weights=alphas, values=values)
+        | both_passes(rng, "distortion", lambda own: distortion_loss(own, middles, widths, starts), weights=alphas)
     )
 
 
-def _histograms(draws: RandomInputs, rays: int) -> dict[str, Tensor]:
-    edges, weights = (draws.uniform(rays, 20) + 0.5).cumsum(1) * 2, draws.uniform(rays, 19)
-    fences, bounds = (draws.uniform(rays, 41) + 0.5).cumsum(1), draws.uniform(rays, 40) / 4
-    return {"resampling": resample(fences, bounds, 19, draws.uniform(rays), 0.01)} | both_passes(
-        draws, "interlevel loss", lambda bounds: interlevel_loss(edges, weights, fences, bounds), proposal=bounds
+def _histograms(rng: RandomInputs, rays: int) -> dict[str, Tensor]:
+    edges, weights = (rng.uniform(rays, 20) + 0.5).cumsum(1) * 2, rng.uniform(rays, 19)
+    edges_hat, bounds = (rng.uniform(rays, 41) + 0.5).cumsum(1), rng.uniform(rays, 40) / 4
+    return {"resampling": resample(edges_hat, bounds, 19, rng.uniform(rays), 0.01)} | both_passes(
+        rng, "interlevel loss", lambda bounds: interlevel_loss(edges, weights, edges_hat, bounds), proposal=bounds
     )
 
 
-def _adam(draws: RandomInputs, count: int) -> dict[str, Tensor]:
-    values, gradient, first, second = draws.uniform(count), draws.signs(count), *draws.uniform(2, count)
+def _adam(rng: RandomInputs, count: int) -> dict[str, Tensor]:
+    values, gradient, first, second = rng.uniform(count), rng.signs(count), *rng.uniform(2, count)
     first, second = first.clone(), second.clone()
     sparse_adam_step(values, gradient, first, second, 1.0, 0.1)
     return {"sparse Adam step": torch.stack([values, gradient, first, second])}

@@ -86,7 +86,7 @@ def compile_launches(target, work):
     return compiled
 
 
-def trials():
+def workloads():
     for geometry in (False, True):
         run_splat_kernels(_CPU, geometry=geometry)
     run_tsdf_kernel(_CPU)
@@ -99,10 +99,10 @@ def other_work():
         table = select_splats(torch.zeros(1, ROWS, BLOCK), torch.zeros(blocks * BLOCK, dtype=torch.int64))
         lens = Intrinsics(np.float64(9), np.float32(9), 1, 0, np.int64(width), height, 1)
         projected = project_splats(table.requires_grad_(), torch.eye(4), lens, degree)
-        planes = rasterize(projected, bin_splats(projected), (1, 0, np.float32(1)))
+        image = rasterize(projected, bin_splats(projected), (1, 0, np.float32(1)))
         photo = torch.empty(channels, height, width, dtype=torch.uint8)
         mask = torch.empty(height, width, dtype=torch.bool) if degree else None
-        photometric_loss(planes, photo, mask, (0, 1, 0), 1)[0].backward()
+        photometric_loss(image, photo, mask, (0, 1, 0), 1)[0].backward()
 
 
 def other_field_work():
@@ -130,12 +130,12 @@ def other_field_work():
         sparse_adam_step(*(anywhere(count) for _ in range(4)), 1, np.float32(0))
 
 
-def variants_of_trials(target):
-    return [describe(kernel) for kernel in compile_launches(target, trials).values()]
+def variants_of_self_test(target):
+    return [describe(kernel) for kernel in compile_launches(target, workloads).values()]
 
 
-def variants_beyond_trials(target):
-    known = compile_launches(target, trials)
+def variants_beyond_self_test(target):
+    known = compile_launches(target, workloads)
     others = compile_launches(target, other_work) | compile_launches(target, other_field_work)
     return [kernel.name for key, kernel in others.items() if key not in known]
 

@@ -28,27 +28,27 @@ _TINY |= {"proposals": (8, 6), "proposal_entries": 1 << 8, "samples": 5}
 _RAYS = 16
 
 
-def trial():
+def workload():
     with gpu_kernels():
         return {name: values.numpy() for name, values in run_field_kernels(torch.device("cpu")).items()}
 
 
 def fault_of_a_network(widths, spoil_backward):
     """What its self-test finds, with the interpreter as the GPU. The gradient by the weights may be made wrong."""
-    from nvs.kernels.gpu import mlp as kernels
+    from nvs.kernels.gpu import backend as kernels
 
     def backward(*arguments, right=kernels.mlp_backward):
         d_inputs, d_weights = right(*arguments)
         return d_inputs, d_weights.roll(1) if spoil_backward else d_weights
 
-    def trial(function, draws, *arguments, real=networks.run_mlp):
-        with gpu_kernels() if draws.device.type == "cuda" else nullcontext():
+    def workload(function, rng, *arguments, real=networks.run_mlp):
+        with gpu_kernels() if rng.device.type == "cuda" else nullcontext():
             return real(function, compare.RandomInputs(torch.device("cpu")), *arguments)
 
     with (
-        mock.patch.multiple(networks, run_mlp=trial, _SELF_TEST_ROWS=70),
+        mock.patch.multiple(networks, run_mlp=workload, _SELF_TEST_ROWS=70),
         mock.patch.object(kernels, "mlp_backward", backward),
-        mock.patch.object(compare, "_certificate", lambda *_: None),
+        mock.patch.object(compare, "_pass_marker", lambda *_: None),
     ):
         return networks.network_fault.__wrapped__(torch.device("cuda", 0), widths, True)
 

@@ -18,7 +18,7 @@ from tests.kernels.gpu.interpreter import gpu_kernels
 from tests.kernels.gpu.watchers import HostWaits, no_default_device
 
 
-def trial(geometry):
+def workload(geometry):
     with gpu_kernels():
         return {
             name: values.numpy() for name, values in run_splat_kernels(torch.device("cpu"), geometry=geometry).items()

@@ -15,7 +15,7 @@ SPILLS = {"_mlp_backward": 512}  # bytes: it holds all the weights twice over, a
 @pytest.fixture(scope="module")
 def variants(compiler_workers):
     return {
-        target: compiler_workers.submit(ahead_of_time.variants_of_trials, target) for target in ahead_of_time.TARGETS
+        target: compiler_workers.submit(ahead_of_time.variants_of_self_test, target) for target in ahead_of_time.TARGETS
     }
 
 
@@ -38,8 +38,8 @@ def test_the_mlp_runs_on_tensor_cores(variants, target):
 
 
 @pytest.mark.usefixtures("variants")
-def test_nothing_is_left_to_compile_after_the_trials(compiler_workers):
-    assert compiler_workers.submit(ahead_of_time.variants_beyond_trials, "sm_90").result() == []
+def test_nothing_is_left_to_compile_after_the_self_test(compiler_workers):
+    assert compiler_workers.submit(ahead_of_time.variants_beyond_self_test, "sm_90").result() == []
 
 
 def test_float64_and_spills_are_noticed(compiler_workers):

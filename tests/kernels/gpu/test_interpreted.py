@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from nvs.kernels.selftest.splats import relative_errors, run_splat_kernels
+from nvs.kernels.selftest.compare import relative_errors
+from nvs.kernels.selftest.splats import run_splat_kernels
 from tests.kernels import comparisons
 from tests.kernels.gpu import scenarios
 from tests.support.small_project import small_project
@@ -38,8 +39,8 @@ def test_binning_drops_only_pairs_that_miss(compare, count):
         (True, {"width": 16, "height": 16, "count": 272, "size": 0.5}),  # opaque before the list ends
     ],
 )
-def test_rasteriser(compare, geometry, scene):
-    compare(comparisons.compare_rasteriser, "cpu", 0, geometry, **scene)
+def test_rasterizer(compare, geometry, scene):
+    compare(comparisons.compare_rasterizer, "cpu", 0, geometry, **scene)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_nothing_in_view(compare):
 
 
 def test_the_first_use_check_passes_with_room_to_spare(interpreter_worker):
-    results = {name: torch.from_numpy(values) for name, values in interpreter_worker(scenarios.trial, True).items()}
+    results = {name: torch.from_numpy(values) for name, values in interpreter_worker(scenarios.workload, True).items()}
     found = relative_errors(results, run_splat_kernels(torch.device("cpu"), geometry=True))
     assert all(difference < 1e-4 for difference in found.values()), found
     assert any(found.values())  # or the CPU's kernels ran both times

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from nvs.kernels.ops.mlp import mlp
+from nvs.kernels.selftest.compare import relative_errors
 from nvs.kernels.selftest.fields import run_field_kernels
-from nvs.kernels.selftest.splats import relative_errors
 from tests.kernels import field_comparisons as comparisons
 from tests.kernels.gpu import field_scenarios as scenarios
 from tests.support.small_project import small_project
@@ -27,7 +27,7 @@ def test_hash_grid(compare, count):
 
 
 def test_a_level_that_is_a_picture(compare):
-    compare(comparisons.compare_picture_level, "cpu")
+    compare(comparisons.compare_image_level, "cpu")
 
 
 def test_broken_points(compare):
@@ -73,7 +73,7 @@ def test_no_samples(compare):
 
 
 def test_the_first_use_check_passes_with_room_to_spare(interpreter_worker):
-    results = {name: torch.from_numpy(values) for name, values in interpreter_worker(scenarios.trial).items()}
+    results = {name: torch.from_numpy(values) for name, values in interpreter_worker(scenarios.workload).items()}
     found = relative_errors(results, run_field_kernels(torch.device("cpu")))
     assert all(difference < 1e-5 for difference in found.values()), found
     assert any(found.values())  # or the CPU's kernels ran both times

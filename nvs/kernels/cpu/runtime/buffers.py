@@ -1,4 +1,4 @@
-"""Recycled memory for the kernels' results.
+"""This module recycles the memory of the kernels' results.
 
 A step makes tens of megabytes of tensors. The system allocator returns blocks of that size to the operating system,
 and faulting them in again costs more than the kernels that fill them.
@@ -13,23 +13,23 @@ import numpy as np
 import torch
 
 _ALIGNMENT = 64  # a cache line, and a vector
-_SMALLEST = 1 << 16
-_SIZES_KEPT = 24  # sizes change as a model grows, and the ones longest out of use are dropped
+_MIN_BYTES = 1 << 16
+_MAX_SIZES = 24  # sizes change as a model grows, and the ones longest out of use are dropped
 
 _idle: OrderedDict[int, deque[np.ndarray]] = OrderedDict()
 _lock = Lock()
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """An uninitialised tensor, whose memory is used again once it and all its views are gone."""
+    """Return an uninitialised tensor, whose memory is used again once it and all its views are gone."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _SMALLEST:
+    if size < _MIN_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
     capacity = 1 << (size - 1).bit_length()  # pages that are never touched cost nothing
     with _lock:
         blocks = _idle.setdefault(capacity, deque(maxlen=8))
         _idle.move_to_end(capacity)
-        if len(_idle) > _SIZES_KEPT:
+        if len(_idle) > _MAX_SIZES:
             _idle.popitem(last=False)
         block = blocks.pop() if blocks else np.empty(capacity + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT

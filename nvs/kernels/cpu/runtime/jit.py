@@ -1,6 +1,4 @@
-"""Sharing work between threads: in a kernel, `for job in jobs:` yields the numbers that no other thread has taken.
-
-Compiling CPU kernels, and running them on all cores.
+"""This module compiles CPU kernels, and runs them on all cores.
 
 Kernels release the interpreter lock and run on ordinary threads, each of which takes numbered jobs until none are
 left. Numba's own thread pools are not used: one aborts when two threads launch kernels, and another needs libgomp
@@ -23,16 +21,18 @@ from numba.core.imputils import RefType, iternext_impl
 from numba.extending import NativeValue, lower_builtin, models, register_model, typeof_impl, unbox
 
 from nvs import progress
-from nvs.kernels.cache import KernelCache
 from nvs.kernels.cpu.runtime import simd
+from nvs.kernels.cpu.runtime.cache import KernelCache
 from nvs.kernels.formulas.binding import Binder
 
+# Without Numba's runtime a kernel cannot allocate, and passing it an array costs no atomic reference count.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _INT64 = ir.IntType(64)
 _PADDING = (0,) * 14  # so that no two counters share a cache line
 
 
 class Jobs:
-    """The numbers from `first` up to `end`, each handed out once."""
+    """In a kernel, `for job in jobs:` yields those numbers from `first` up to `end` that no other thread has taken."""
 
     def __init__(self, first: int, end: int) -> None:
         self._counter = np.array([first, end, *_PADDING], np.int64)
@@ -71,18 +71,14 @@ def _next_job(context: Any, builder: Any, signature: Any, arguments: Any, result
     result.yield_(job)
 
 
-# Without Numba's runtime a kernel cannot allocate, and passing it an array costs no atomic reference count.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-
-
 @cache
-def _helpers(process_id: int) -> ThreadPoolExecutor:
+def _thread_pool(process_id: int) -> ThreadPoolExecutor:
     """Threads start when first needed. A forked process inherits none of them, and so needs a pool of its own."""
     return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="nvs-kernel")
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    """A part of a kernel."""
+    """Compile a function that kernels call."""
     return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
@@ -90,7 +86,7 @@ bind = Binder(inline, simd)
 
 
 class _CompilationNotice(event.Listener):
-    """Says once why the first run is slow. Numba sends no event for a kernel that it finds on disk."""
+    """This says once why the first run is slow. Numba sends no event for a kernel that it finds on disk."""
 
     given = False
 
@@ -107,7 +103,7 @@ _notice = _CompilationNotice()
 
 
 class Kernel:
-    """Decorates `function(jobs, ...)`, which loops over its Jobs.
+    """This decorates `function(jobs, ...)`, which loops over its Jobs.
 
     Call it with the other arguments, and then `jobs=` their number. Contiguous tensors arrive as flat arrays.
     """
@@ -131,9 +127,9 @@ class Kernel:
             for share in filter(None, shares[own:] + shares[:own]):
                 self.compiled(share, *flat)
 
-        others = [_helpers(os.getpid()).submit(work, own) for own in range(1, threads)]
+        others = [_thread_pool(os.getpid()).submit(work, own) for own in range(1, threads)]
         try:
             work(0)
         finally:
-            # A helper that has not woken yet would find no job left.
+            # A thread that has not woken yet would find no job left.
             wait([other for other in others if not other.cancel()])

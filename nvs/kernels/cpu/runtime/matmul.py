@@ -1,4 +1,4 @@
-"""Products of small matrices, inside kernels, in float32 or in bfloat16 pairs.
+"""This module multiplies small matrices inside kernels, in float32 or in bfloat16 pairs.
 
 A pair is two bfloat16 in the room of one float32: two neighbours along the axis that is summed over. One instruction
 multiplies both and adds them in float32, so a paired product is an ordinary one of half the depth.
@@ -39,12 +39,12 @@ def _pairing(order: list[int]) -> Any:
     return intrinsic(lambda typing, first, second: (vector(vector, vector), lower))
 
 
-pair_neighbours = _pairing(list(range(2 * LANES)))  # 32 values in a row
-pair_lanes = _pairing([half // 2 + half % 2 * LANES for half in range(2 * LANES)])  # each lane with its like
+pair_neighbors = _pairing(list(range(2 * LANES)))  # This pairs the neighbours among 32 values in a row.
+pair_lanes = _pairing([half // 2 + half % 2 * LANES for half in range(2 * LANES)])  # This pairs lane k with lane k.
 
 
 def _tile(vectors: int, paired: bool) -> Any:
-    """Code that sets or adds to _ROWS x `vectors` vectors of a product. See `multiply` for its arguments."""
+    """Build code that sets or adds to _ROWS x `vectors` vectors of a product. See `multiply` for its arguments."""
 
     def multiply_add(builder: Any, total: Any, a: Any, b: Any) -> Any:
         if paired and HAS_PAIRS:

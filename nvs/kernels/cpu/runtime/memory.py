@@ -1,4 +1,4 @@
-"""Moving vectors to and from memory, inside kernels. `memory` is a flat array or a scratch area; nothing is checked."""
+"""These functions load and store vectors in kernels, unchecked. `memory` is a flat array or a scratch area."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ Memory = Any
 
 
 def address(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int) -> tuple[Any, Any]:
-    """A pointer to `lanes` elements, and their type."""
+    """Return a pointer to `lanes` elements, and their type."""
     start = memory if isinstance(kind, types.CPointer) else context.make_array(kind)(context, builder, memory).data
     elements = ir.VectorType(context.get_data_type(kind.dtype), lanes)
     return builder.bitcast(builder.gep(start, [at]), elements.as_pointer()), elements
@@ -31,7 +31,7 @@ def _store(context: Any, builder: Any, kind: Any, memory: Any, at: Any, value: A
 
 @intrinsic
 def load(typing: Any, memory: Any, at: Any) -> Any:
-    """16 neighbouring values: float32, int32 or uint8."""
+    """Load 16 neighbouring values of float32, int32 or uint8, as floats."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values = _load(context, builder, memory, *arguments)
@@ -44,7 +44,7 @@ def load(typing: Any, memory: Any, at: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, memory: Any, at: Any, value: Any) -> Any:
-    """Floats to float32, or to int32 by truncation; integers to int32."""
+    """Store floats as float32, or as int32 by truncation, and integers as int32."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         values = arguments[2] if value == integers else as_vector(context, builder, arguments[2], value)
@@ -57,7 +57,7 @@ def store(typing: Any, memory: Any, at: Any, value: Any) -> Any:
 
 @intrinsic
 def broadcast(typing: Any, memory: Any, at: Any) -> Any:
-    """One float32 in every lane."""
+    """Load one float32 into every lane."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         single = _load(context, builder, memory, arguments[0], arguments[1], 1)
@@ -68,7 +68,7 @@ def broadcast(typing: Any, memory: Any, at: Any) -> Any:
 
 @intrinsic
 def gather(typing: Any, memory: Any, places: Any) -> Any:
-    """A float32 or uint8 for each lane, from its own place."""
+    """Load a float32 or uint8 for each lane, from its own place."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         values = ir.Constant(ir.VectorType(context.get_data_type(memory.dtype), LANES), None)
@@ -82,7 +82,7 @@ def gather(typing: Any, memory: Any, places: Any) -> Any:
 
 @intrinsic
 def load_quads(typing: Any, memory: Any, at: Any, stride: Any) -> Any:
-    """Four runs of four float32, `stride` apart."""
+    """Load four runs of four float32, `stride` apart."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         start, first, step = arguments
@@ -107,7 +107,7 @@ def store_quads(typing: Any, memory: Any, at: Any, stride: Any, value: Any) -> A
 
 @intrinsic
 def load_halves(typing: Any, memory: Any, low_at: Any, high_at: Any) -> Any:
-    """Two runs of eight float32."""
+    """Load two runs of eight float32."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         low, high = (_load(context, builder, memory, arguments[0], at, LANES // 2) for at in arguments[1:])
@@ -162,7 +162,7 @@ def _scratch_of(element: Any) -> Any:
     return allocate
 
 
-# Uninitialised room on the calling function's stack. The count must be a constant.
+# These allocate uninitialised memory on the calling function's stack. The count must be a constant.
 scratch = _scratch_of(types.float32)
 scratch_ints = _scratch_of(types.int32)
 
@@ -183,7 +183,7 @@ def prefetch(typing: Any, memory: Any, at: Any) -> Any:
 
 @inline
 def load_row(memory: Memory, row: int, x: int, width: int) -> Vec:
-    """16 values from column `x` of the row that starts at `row`; zeros where that is outside its `width`."""
+    """Load 16 values from column `x` of the row that starts at `row`, with zeros outside its `width`."""
     if x >= 0 and x + LANES <= width:
         return load(memory, row + x)
     part = scratch(LANES)
@@ -195,7 +195,7 @@ def load_row(memory: Memory, row: int, x: int, width: int) -> Vec:
 
 @inline
 def store_row(memory: Memory, row: int, x: int, width: int, value: Vec) -> None:
-    """The reverse of `load_row`, for x >= 0."""
+    """This is the reverse of `load_row`, for x >= 0."""
     if x + LANES <= width:
         store(memory, row + x, value)
     else:
@@ -211,17 +211,17 @@ def accumulate(memory: Memory, at: int, value: Vec) -> None:
 
 
 @inline
-def load_three(memory: Memory, at: int) -> tuple[Vec, Vec, Vec]:
+def load3(memory: Memory, at: int) -> tuple[Vec, Vec, Vec]:
     return load(memory, at), load(memory, at + LANES), load(memory, at + 2 * LANES)
 
 
 @inline
-def store_three(memory: Memory, at: int, values: tuple[Vec, Vec, Vec]) -> None:
+def store3(memory: Memory, at: int, values: tuple[Vec, Vec, Vec]) -> None:
     store(memory, at, values[0])
     store(memory, at + LANES, values[1])
     store(memory, at + 2 * LANES, values[2])
 
 
 @inline
-def broadcast_three(memory: Memory, at: int) -> tuple[Vec, Vec, Vec]:
+def broadcast3(memory: Memory, at: int) -> tuple[Vec, Vec, Vec]:
     return broadcast(memory, at), broadcast(memory, at + 1), broadcast(memory, at + 2)

@@ -1,9 +1,7 @@
-"""A 16-lane float32 vector for Numba, with arithmetic and the operations that formulas name.
+"""This module gives Numba 16-lane SIMD vectors: float32 for the formulas, and wrapping int32 for addresses.
 
 Only generic LLVM instructions are used, so LLVM splits a vector for AVX2 and NEON. A number that meets a vector
 becomes float32 in every lane: nothing is silently computed in float64.
-
-A 16-lane int32 vector for Numba, for computing addresses. Its arithmetic wraps.
 """
 
 import math
@@ -35,19 +33,24 @@ class MaskType(types.Type):
     pass
 
 
+class IntegersType(types.Type):
+    pass
+
+
+integers = IntegersType("int32x16")
 vector = VectorType("float32x16")
 mask = MaskType("boolx16")
 register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 register_model(MaskType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _BITS))
+register_model(IntegersType)(lambda manager, kind: models.PrimitiveModel(manager, kind, INTS))
 
 
 def as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-    """Vectors and masks as they are, and a number in every lane."""
+    """Return vectors and masks as they are, and a number in every lane."""
     if kind in (vector, mask):
         return value
-    single = builder.insert_element(
-        ir.Constant(FLOATS, None), context.cast(builder, value, kind, types.float32), INT(0)
-    )
+    number = context.cast(builder, value, kind, types.float32)
+    single = builder.insert_element(ir.Constant(FLOATS, None), number, INT(0))
     return builder.shuffle_vector(single, single, ir.Constant(INTS, None))
 
 
@@ -117,7 +120,7 @@ def _llvm(name: str) -> Callable[..., Any]:
 
 
 def _polynomial(builder: Any, x: Any, coefficients: tuple[float, ...]) -> Any:
-    """Horner's rule; the constant term comes first."""
+    """Evaluate by Horner's rule. The constant term comes first."""
     total = _floats(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = builder.fadd(builder.fmul(total, x, flags=_FUSE), _floats(coefficient), flags=_FUSE)
@@ -129,7 +132,7 @@ _EXP2_NEAR_ZERO = (1.0, 0.69312419, 0.24024099, 0.05590642, 0.00958285)  # minim
 
 
 def _exp2(builder: Any, value: Any) -> Any:
-    """Exact for whole numbers."""
+    """The result is exact for whole numbers."""
     rounded = builder.fadd(value, _floats(_ROUNDER))
     fraction = builder.fsub(value, builder.fsub(rounded, _floats(_ROUNDER)))
     mantissa = builder.bitcast(_polynomial(builder, fraction, _EXP2_NEAR_ZERO), INTS)
@@ -137,7 +140,7 @@ def _exp2(builder: Any, value: Any) -> Any:
 
 
 def _log2(builder: Any, value: Any) -> Any:
-    """value = 2**exponent m with m near 1, and ln m = 2 atanh((m - 1) / (m + 1)) by its series."""
+    """Write the value as 2**exponent m with m near 1, and take ln m = 2 atanh((m - 1) / (m + 1)) by its series."""
     bits = builder.bitcast(value, INTS)
     exponent = builder.ashr(builder.sub(bits, _ints(int(np.float32(0.5**0.5).view(np.int32)))), _ints(23))
     mantissa = builder.bitcast(builder.sub(bits, builder.shl(exponent, _ints(23))), FLOATS)
@@ -169,7 +172,7 @@ where = intrinsic(lambda typing, flags, x, y: (vector(flags, x, y), _lowering(la
 
 @intrinsic
 def lane_sums(typing: Any, vectors: Any) -> Any:
-    """For a tuple of up to 16 vectors: a vector whose lane k is the sum over the lanes of the kth, and then zeros."""
+    """Return a vector whose lane k is the sum over the kth of up to 16 vectors. The other lanes are zero."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         level = cgutils.unpack_tuple(builder, arguments[0])
@@ -183,29 +186,21 @@ def lane_sums(typing: Any, vectors: Any) -> Any:
 
 @intrinsic
 def quad_sums(typing: Any, vectors: Any) -> Any:
-    """For a tuple of four vectors: a vector whose kth run of four lanes is the sum of the four such runs of the kth."""
+    """Return a vector whose kth run of four lanes is the sum of the four such runs of the kth of four vectors."""
 
-    def add_neighbours(builder: Any, first: Any, second: Any) -> Any:
+    def add_neighbors(builder: Any, first: Any, second: Any) -> Any:
         picks = ([lane // 4 * 8 + start + lane % 4 for lane in range(LANES)] for start in (0, 4))
         return builder.fadd(*(shuffle(builder, first, second, lanes) for lanes in picks))
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         a, b, c, d = cgutils.unpack_tuple(builder, arguments[0])
-        return add_neighbours(builder, add_neighbours(builder, a, b), add_neighbours(builder, c, d))
+        return add_neighbors(builder, add_neighbors(builder, a, b), add_neighbors(builder, c, d))
 
     return vector(vectors), lower
 
 
-class IntegersType(types.Type):
-    pass
-
-
-integers = IntegersType("int32x16")
-register_model(IntegersType)(lambda manager, kind: models.PrimitiveModel(manager, kind, INTS))
-
-
-def _define_operator(function: Any, instruction: str) -> None:
-    """A vector on the left; a vector or one whole number on the right."""
+def _define_integer_operator(function: Any, instruction: str) -> None:
+    """Define an operator with an int32 vector on the left, and a vector or one whole number on the right."""
 
     def typer(left: Any, right: Any) -> Any:
         return integers if left == integers and isinstance(right, IntegersType | types.Integer) else None
@@ -224,7 +219,7 @@ def _define_operator(function: Any, instruction: str) -> None:
 
 
 for _name, _instruction in (("add", "add"), ("mul", "mul"), ("and_", "and_"), ("xor", "xor"), ("rshift", "ashr")):
-    _define_operator(getattr(operator, _name), _instruction)
+    _define_integer_operator(getattr(operator, _name), _instruction)
 
 
 @intrinsic

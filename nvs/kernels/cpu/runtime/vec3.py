@@ -1,4 +1,4 @@
-"""Three-vectors as tuples of plain numbers, for the compiled loops over a mesh."""
+"""The compiled loops over a mesh use these three-vectors, which are tuples of plain numbers."""
 
 from nvs.kernels.cpu.runtime.jit import bind, inline
 from nvs.kernels.cpu.runtime.memory import Memory

@@ -1,4 +1,4 @@
-"""Triton's cache of compiled kernels, made to survive damaged files and a folder that cannot be written."""
+"""This module makes Triton's cache of compiled kernels survive damaged files and a folder that cannot be written."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from triton.runtime.cache import FileCacheManager
 
 
 class CheckedCache(FileCacheManager):
-    """Keeps the SHA-256 of each file beside it, and takes a file that does not match for one that is missing.
+    """This keeps the SHA-256 of each file beside it, and treats a file that does not match as missing.
 
     Triton can load a kernel only from a file, so where its own folder fails, a temporary one takes over.
     """
@@ -27,7 +27,7 @@ class CheckedCache(FileCacheManager):
         return str(path) if _is_intact(path) else None
 
     def get_group(self, filename: str) -> dict[str, str] | None:
-        """The paths of one kernel's files by their names, if all are intact."""
+        """Return the paths of one kernel's files by their names, if all are intact."""
         listing = self.get_file(f"__grp__{filename}")
         if listing is None:
             return None

@@ -1,4 +1,4 @@
-"""Compiling and launching GPU kernels.
+"""This module compiles and launches GPU kernels.
 
 A kernel is bound like a formula: the plain functions that it calls are compiled with it, and the numbers that it names
 become constants. Their arguments may be annotated with int, float, tl.constexpr and the names in _ANNOTATIONS.
@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Annotated, Any
 
 import torch
@@ -18,12 +18,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.binding import Binder
-from nvs.kernels.gpu.runtime import operations
 from nvs.kernels.gpu.runtime.cache import CheckedCache
 
 Pointer = Any  # to a tensor's elements, or a block of such pointers
-# The same, but Triton is not told whether it lies on a multiple of 16 bytes. So it gives neighbouring elements to
-# neighbouring threads, instead of four to each, and a slice of a tensor needs no variant of its own.
+# Here Triton is not told whether the pointer lies on a multiple of 16 bytes. So it gives neighbouring elements
+# to neighbouring threads, instead of four to each, and a slice of a tensor needs no variant of its own.
 Unaligned = Annotated[Pointer, "unaligned"]
 
 # Triton looks up the names in annotations, and accepts only its own things there.
@@ -42,7 +41,7 @@ def _constant(value: Any) -> Any:
     return value if triton.knobs.runtime.interpret else tl.constexpr(value)
 
 
-_bind = Binder(_jit, operations, _constant, {"tl": tl, **_ANNOTATIONS})
+_bind = Binder(_jit, SimpleNamespace(**vars(tl), absolute=tl.abs), _constant, {"tl": tl, **_ANNOTATIONS})
 
 
 @contextmanager
@@ -94,7 +93,7 @@ class Kernel:
 
     @cached_property
     def compiled(self) -> Any:
-        """Bound on first use, when all that the function calls has been defined."""
+        """The function is bound on first use, when all that it calls has been defined."""
         function = _bind(self._function)
         if not triton.knobs.runtime.interpret:
             _compile_under_settings(function)
@@ -109,7 +108,7 @@ class Kernel:
 
 
 def kernel(*, warps: int) -> Callable[[Callable[..., None]], Kernel]:
-    """Decorates a function of pointers, ints, floats, and settings annotated tl.constexpr, which make variants."""
+    """Decorate a function of pointers, ints, floats, and settings annotated tl.constexpr, which make variants."""
     return partial(Kernel, warps=warps)
 
 
@@ -123,6 +122,5 @@ def _setting(value: Any) -> bool | tuple[int, ...]:
     return tuple(map(int, value)) if isinstance(value, tuple | list) else bool(value)
 
 
-def pieces(count: int, size: int) -> int:
-    """How many pieces of `size` cover `count`, on the host."""
+def ceil_div(count: int, size: int) -> int:
     return -(-count // size)

@@ -1,4 +1,4 @@
-"""Reading and writing the table and the records, inside kernels. Offsets that grow with the splats are 64-bit."""
+"""These functions read and write the table and the records in kernels. Offsets that grow with splats are 64-bit."""
 
 import triton.language as tl
 
@@ -8,29 +8,28 @@ from nvs.kernels.gpu.runtime.jit import Pointer
 from nvs.kernels.splat_layout import BLOCK, ELLIPSE, ROWS
 
 
-def own_items(count: tl.constexpr) -> Lanes:
-    """The numbers of the `count` items that this program handles, as int64."""
+def program_items(count: tl.constexpr) -> Lanes:
+    """Return the numbers of the `count` items that this program handles, as int64."""
     return tl.program_id(0).to(tl.int64) * count + tl.arange(0, count)
 
 
 def table_offset(splat: Lanes) -> Lanes:
-    """Of the first row of splats numbered in int64."""
+    """Return the offset of each splat's first row. The splats are numbered in int64."""
     return splat // BLOCK * (ROWS * BLOCK) + splat % BLOCK
 
 
-def load_three(at: Pointer, stride: tl.constexpr, wanted: Lanes) -> Vector:
-    """Zero where not `wanted`."""
-    return tl.load(at, wanted, 0.0), tl.load(at + stride, wanted, 0.0), tl.load(at + 2 * stride, wanted, 0.0)
+def load3(at: Pointer, stride: Lanes, mask: Lanes) -> Vector:
+    return tl.load(at, mask, 0.0), tl.load(at + stride, mask, 0.0), tl.load(at + 2 * stride, mask, 0.0)
 
 
-def load_ellipse(record: Pointer, wanted: Lanes) -> Lanes:
-    x, y, a = load_three(record + ELLIPSE, 1, wanted)
-    b, c, log_opacity = load_three(record + (ELLIPSE + 3), 1, wanted)
+def load_ellipse(record: Pointer, mask: Lanes) -> Lanes:
+    x, y, a = load3(record + ELLIPSE, 1, mask)
+    b, c, log_opacity = load3(record + (ELLIPSE + 3), 1, mask)
     return x, y, a, b, c, log_opacity
 
 
-def side_by_side(columns: Lanes) -> Lanes:
-    """Sixteen columns [splats] as one block [splats, 16]."""
+def stack_columns(columns: Lanes) -> Lanes:
+    """Stack sixteen columns [splats] into one block [splats, 16]."""
     # A join adds a last axis, so the outermost one pairs neighbouring columns.
     even = tl.join(_every_fourth(columns, 0), _every_fourth(columns, 2))
     odd = tl.join(_every_fourth(columns, 1), _every_fourth(columns, 3))

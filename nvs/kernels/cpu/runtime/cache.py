@@ -1,4 +1,4 @@
-"""The folder of compiled kernels, and the cache through which Numba keeps the CPU's there.
+"""This module keeps Numba's compiled kernels on disk.
 
 The cache only saves time, so no fault of it may stop a command: a damaged entry is compiled again, and one that cannot
 be written is done without.
@@ -29,11 +29,11 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 @cache
 def cache_folder() -> Path | None:
-    """Where compiled kernels are kept. It may not exist yet, and is None for a user without a home folder.
+    """Return where compiled kernels are kept. It may not exist yet, and is None for a user without a home folder.
 
     A kernel inlines code from other files, so the folder is named after all the sources.
     """
-    here = Path(__file__).parent
+    here = Path(__file__).parents[2]
     sources = [*here.glob("cpu/**/*.py"), *here.glob("formulas/**/*.py"), *here.glob("*_layout.py")]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*sorted(sources), Path(sh.__file__)]))
     try:
@@ -46,7 +46,7 @@ def cache_folder() -> Path | None:
 
 
 class KernelCache(NullCache):
-    """Takes the place of Numba's cache for one function, with one file for each signature.
+    """This takes the place of Numba's cache for one function, with one file for each signature.
 
     Numba's own raises on a truncated file or a full disk, and runs whatever machine code it finds. Here a file begins
     with the SHA-256 of the rest, which also exposes one that another process is still writing.
@@ -54,7 +54,10 @@ class KernelCache(NullCache):
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
-        self._source_digest = hashlib.sha256(Path(inspect.getfile(function)).read_bytes()).hexdigest()
+        # Numba freezes the numbers that a module imports, so they count as its source.
+        constants = sorted(item for item in function.__globals__.items() if type(item[1]) in (int, float))
+        source = Path(inspect.getfile(function)).read_bytes() + repr(constants).encode()
+        self._source_digest = hashlib.sha256(source).hexdigest()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()

@@ -1,4 +1,4 @@
-"""Histograms along rays on the CPU. Both sets of edges rise, so one walk along a ray replaces all searching."""
+"""This is proposal sampling on the CPU. Both sets of edges rise, so one walk along a ray replaces all searching."""
 
 import numpy as np
 from torch import Tensor
@@ -22,12 +22,14 @@ def _resample(
                 total += weight
             place, below, share = 0, 0.0, total / (count + 1)  # `below` is the weight of the bins before `place`
             for edge in range(count + 1):
-                wanted = (edge + np.float64(jitter[ray])) * share
-                while place < bins - 1 and below + (own[place] + extra) < wanted:
+                quantile = (edge + np.float64(jitter[ray])) * share
+                while place < bins - 1 and below + (own[place] + extra) < quantile:
                     below += own[place] + extra
                     place += 1
                 low, high = edges[ray * (bins + 1) + place], edges[ray * (bins + 1) + place + 1]
-                drawn[ray * (count + 1) + edge] = low + (high - low) * min((wanted - below) / (own[place] + extra), 1.0)
+                drawn[ray * (count + 1) + edge] = low + (high - low) * min(
+                    (quantile - below) / (own[place] + extra), 1.0
+                )
 
 
 @Kernel
@@ -36,32 +38,32 @@ def _interlevel(
     edges: Memory,
     weights: Memory,
     count: int,
-    fences: Memory,
-    bounds: Memory,
+    edges_hat: Memory,
+    weights_hat: Memory,
     bins: int,
     losses: Memory,
-    slopes: Memory,
+    grads: Memory,
 ) -> None:
-    """`fences` and `bounds` are the proposal's edges and weights."""
+    """`edges_hat` and `weights_hat` are the proposal's, as in the paper."""
     for job in jobs:
         for ray in range(job * _JOB, min(job * _JOB + _JOB, len(losses))):
-            own_edges, own_fences = edges[ray * (count + 1) :], fences[ray * (bins + 1) :]
+            ray_edges, ray_edges_hat = edges[ray * (count + 1) :], edges_hat[ray * (bins + 1) :]
             for place in range(bins):
-                slopes[ray * bins + place] = 0
+                grads[ray * bins + place] = 0
             first, loss = 0, 0.0
             for interval in range(count):
-                while first < bins and own_fences[first + 1] <= own_edges[interval]:
+                while first < bins and ray_edges_hat[first + 1] <= ray_edges[interval]:
                     first += 1
                 weight = weights[ray * count + interval]
                 end, shortfall = first, np.float64(weight)
-                while end < bins and own_fences[end] < own_edges[interval + 1]:
-                    shortfall -= bounds[ray * bins + end]
+                while end < bins and ray_edges_hat[end] < ray_edges[interval + 1]:
+                    shortfall -= weights_hat[ray * bins + end]
                     end += 1
                 if shortfall > 0:
                     share = shortfall / (weight + 1e-7)
                     loss += shortfall * share
                     for place in range(first, end):
-                        slopes[ray * bins + place] -= 2 * share
+                        grads[ray * bins + place] -= 2 * share
             losses[ray] = loss
 
 
@@ -71,10 +73,8 @@ def resample(edges: Tensor, weights: Tensor, count: int, jitter: Tensor, padding
     return drawn
 
 
-def interlevel(
-    edges: Tensor, weights: Tensor, proposal_edges: Tensor, proposal_weights: Tensor
-) -> tuple[Tensor, Tensor]:
-    results = buffers.empty(len(edges)), buffers.empty(*proposal_weights.shape)
-    proposal = proposal_edges, proposal_weights, proposal_weights.shape[1]
+def interlevel(edges: Tensor, weights: Tensor, edges_hat: Tensor, weights_hat: Tensor) -> tuple[Tensor, Tensor]:
+    results = buffers.empty(len(edges)), buffers.empty(*weights_hat.shape)
+    proposal = edges_hat, weights_hat, weights_hat.shape[1]
     _interlevel(edges, weights, weights.shape[1], *proposal, *results, jobs=-(-len(edges) // _JOB))
     return results

@@ -1,4 +1,4 @@
-"""Slow float64 twins of the kernels, in textbook form. They share no formula with them, and autograd differentiates."""
+"""These are slow float64 references for the kernels. They share no formula with them, and autograd differentiates."""
 
 import math
 
@@ -60,14 +60,14 @@ def project(table, pose, lens, degree):
 
     terms = (degree + 1) ** 2
     basis = real_harmonics(functional.normalize(offset, dim=1))[:, :terms]
-    colour = (0.5 + (basis[:, :, None] * rows[:, 11:].view(-1, 16, 3)[:, :terms]).sum(1)).clamp(min=0)
+    color = (0.5 + (basis[:, :, None] * rows[:, 11:].view(-1, 16, 3)[:, :terms]).sum(1)).clamp(min=0)
     thickness = layout.MIN_THICKNESS * offset.square().sum(1) / (lens.fx * lens.fy)
     covariance = (rotation * scale[:, None] ** 2) @ rotation.mT + thickness[:, None, None] * torch.eye(3)
     normal = -functional.normalize(torch.linalg.solve(covariance, offset), dim=1, eps=0)
     plane = torch.cat([-1 / (normal * offset).sum(1, keepdim=True), normal @ pose[:3, :3]], 1)
     centre = [lens.fx * x / z + lens.cx, lens.fy * y / z + lens.cy]
     ellipse = torch.stack([*centre, whitening[:, 0, 0], whitening[:, 1, 0], whitening[:, 1, 1], opacity.log2()], 1)
-    return torch.cat([ellipse, colour, plane, torch.zeros_like(normal)], 1), z
+    return torch.cat([ellipse, color, plane, torch.zeros_like(normal)], 1), z
 
 
 def powers(records, width, height):
@@ -95,25 +95,25 @@ def rays(lens):
 
 
 def blend(power, records, lens, background):
-    """All the planes, and the weights [splats, height, width]. The splats must be in order of depth."""
+    """Return the whole image, and the weights [splats, height, width]. The splats must be in order of depth."""
     alpha = torch.where(power >= layout.LOG_MIN_ALPHA, power.exp2(), 0)
     after = (1 - alpha).cumprod(0)
     before = after / (1 - alpha)
     weight = torch.where(before > layout.MIN_TRANSMITTANCE, alpha * before, 0)
     coverage = weight.sum(0, keepdim=True)
     normals = records[:, layout.NORMAL : layout.NORMAL + 3]
-    nearness = -torch.einsum("nc,chw->nhw", normals, rays(lens)) * records[:, layout.INV_DISTANCE, None, None]
-    colour = torch.einsum("nhw,nc->chw", weight, records[:, layout.COLOR : layout.COLOR + 3])
-    colour = colour + (1 - coverage) * torch.tensor(background, dtype=torch.float64)[:, None, None]
-    mean, median = ((shares * nearness).sum(0, keepdim=True) for shares in (weight, (before > 0.5) & (after <= 0.5)))
-    return torch.cat([colour, coverage, mean, torch.einsum("nhw,nc->chw", weight, normals), median]), weight
+    inv_depth = -torch.einsum("nc,chw->nhw", normals, rays(lens)) * records[:, layout.INV_DISTANCE, None, None]
+    color = torch.einsum("nhw,nc->chw", weight, records[:, layout.COLOR : layout.COLOR + 3])
+    color = color + (1 - coverage) * torch.tensor(background, dtype=torch.float64)[:, None, None]
+    mean, median = ((shares * inv_depth).sum(0, keepdim=True) for shares in (weight, (before > 0.5) & (after <= 0.5)))
+    return torch.cat([color, coverage, mean, torch.einsum("nhw,nc->chw", weight, normals), median]), weight
 
 
-def photometric_loss(colour, photo, mask, background, ssim_weight):
+def photometric_loss(color, photo, mask, background, ssim_weight):
     wanted = photo.double() / 255
     if len(photo) == 4:
         wanted = wanted[:3] * wanted[3] + torch.tensor(background, dtype=torch.float64)[:, None, None] * (1 - wanted[3])
-    x, y = (colour, wanted) if mask is None else (colour * mask, wanted * mask)
+    x, y = (color, wanted) if mask is None else (color * mask, wanted * mask)
     bell = torch.exp(-(torch.arange(-5, 6, dtype=torch.float64) ** 2) / (2 * 1.5**2))
     window = torch.outer(bell, bell) / bell.sum() ** 2
 
@@ -128,32 +128,32 @@ def photometric_loss(colour, photo, mask, background, ssim_weight):
     return (1 - ssim_weight) * (x - y).abs().mean() + ssim_weight * (1 - ssim.mean()), (x - y).square().mean()
 
 
-def expose(planes, look, squared_radii, background):
-    behind = (1 - planes[3]) * planes.new_tensor(background)[:, None, None]
-    log_gains = look[:3, None, None] + look[3] * squared_radii + look[4] * squared_radii**2
-    colour = behind + (planes[:3] - behind) * log_gains.exp()
-    return colour + (colour.clamp(max=1) - colour).detach()
+def expose(image, coeffs, squared_radii, background):
+    behind = (1 - image[3]) * image.new_tensor(background)[:, None, None]
+    log_gains = coeffs[:3, None, None] + coeffs[3] * squared_radii + coeffs[4] * squared_radii**2
+    color = behind + (image[:3] - behind) * log_gains.exp()
+    return color + (color.clamp(max=1) - color).detach()
 
 
-def consistency_loss(planes, lens, smoothing):
-    alpha, total, normals, median = planes[3], planes[4], planes[5:8], planes[8]
+def consistency_loss(image, lens, config):
+    alpha, total, normals, median = image[3], image[4], image[5:8], image[8]
     mean = total / alpha
-    nearness = torch.lerp(mean, median, smoothing.median_share)
+    inv_depth = torch.lerp(mean, median, config.median_share)
     x, y, _ = rays(lens)[:, 1:-1, 1:-1]
-    by_x = (nearness[1:-1, 2:] - nearness[1:-1, :-2]) / 2 * lens.fx
-    by_y = (nearness[:-2, 1:-1] - nearness[2:, 1:-1]) / 2 * lens.fy
-    # The surface is ray / nearness, and these are its tangents, less a common factor.
-    here, ray = nearness[1:-1, 1:-1], torch.stack([x, y, -torch.ones_like(x)])
+    by_x = (inv_depth[1:-1, 2:] - inv_depth[1:-1, :-2]) / 2 * lens.fx
+    by_y = (inv_depth[:-2, 1:-1] - inv_depth[2:, 1:-1]) / 2 * lens.fy
+    # The surface is ray / inv_depth, and these are its tangents, less a common factor.
+    here, ray = inv_depth[1:-1, 1:-1], torch.stack([x, y, -torch.ones_like(x)])
     along_x, along_y = (torch.eye(3)[axis, :, None, None] * here - ray * by for axis, by in enumerate((by_x, by_y)))
     facing = functional.normalize(torch.linalg.cross(along_x, along_y, dim=0), dim=0)
     solid = alpha > 0.5
     counts = solid[1:-1, 1:-1] & solid[1:-1, 2:] & solid[1:-1, :-2] & solid[2:, 1:-1] & solid[:-2, 1:-1]
     counts &= (facing * ray).sum(0).abs() > 0.1
     disagreement = (alpha[1:-1, 1:-1] - (facing * normals[:, 1:-1, 1:-1]).sum(0))[counts].sum()
-    return smoothing.normals * disagreement / alpha.numel()
+    return config.weight * disagreement / alpha.numel()
 
 
-def fuse_depth(points, projection, depth, trust, truncation):
+def fuse_depth(points, projection, depth, confidence, truncation):
     """For points [N, 3]: weight x distance, the weight, and which of them are too near a threshold to compare."""
     x, y, z = projection[:, :3] @ points.T + projection[:, 3:]
     size = torch.tensor(depth.shape[::-1])
@@ -166,5 +166,5 @@ def fuse_depth(points, projection, depth, trust, truncation):
     square = torch.stack([sample(depth, "nearest", (dx, dy)) for dx in (-0.5, 0.5) for dy in (-0.5, 0.5)])
     smooth = square.amax(0) - square.amin(0) < 2 * truncation
     distance = (torch.where(smooth, sample(depth, "bilinear"), sample(depth, "nearest")) - z) / truncation
-    weight = (2 * distance + 2).clamp(0, 1) * sample(trust, "nearest") * (z > 0)
+    weight = (2 * distance + 2).clamp(0, 1) * sample(confidence, "nearest") * (z > 0)
     return weight * distance.clamp(-1, 1), weight, ((2 * pixels - (2 * pixels).round()).abs() < 1e-3).any(1)

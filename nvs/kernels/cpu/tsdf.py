@@ -1,4 +1,4 @@
-"""Fusion on the CPU: one vector is two rows of a block."""
+"""This is TSDF fusion on the CPU. One vector is two rows of a block."""
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +12,7 @@ from nvs.kernels.formulas.tsdf import BLOCK_SIDE, BLOCK_VOXELS
 _JOB = 32  # blocks
 _WITHIN = np.indices((BLOCK_SIDE,) * 3, np.float32).ravel()
 
-_pixel_square, _verdict = bind(tsdf.pixel_square), bind(tsdf.verdict)
+_pixel_square, _truncated_sdf = bind(tsdf.pixel_square), bind(tsdf.truncated_sdf)
 
 
 @inline
@@ -22,14 +22,14 @@ def _row(matrix: Memory, at: int, x: Vec, y: Vec, z: Vec) -> Vec:
 
 
 @Kernel
-def _fuse(
+def _integrate(
     jobs: Jobs,
     totals: Memory,
     corners: Memory,
     chosen: Memory,
     projection: Memory,
     depth: Memory,
-    trust: Memory,
+    confidence: Memory,
     width: int,
     truncation: float,
 ) -> None:
@@ -49,15 +49,23 @@ def _fuse(
                     gather(depth, at + width),
                     gather(depth, at + width + 1),
                 )
-                distance, weight = _verdict(square, fractions, projected[2], full(truncation))
+                distance, weight = _truncated_sdf(square, fractions, projected[2], full(truncation))
                 if any_lane(weight > 0.0):
                     nearest = at + truncated(floor(fractions[1] + 0.5) * columns + floor(fractions[0] + 0.5))
-                    weight *= gather(trust, nearest)
+                    weight *= gather(confidence, nearest)
                     accumulate(totals, 2 * BLOCK_VOXELS * block + voxel, weight * distance)
                     accumulate(totals, 2 * BLOCK_VOXELS * block + BLOCK_VOXELS + voxel, weight)
 
 
-def fuse_depth(
-    totals: Tensor, corners: Tensor, chosen: Tensor, projection: Tensor, depth: Tensor, trust: Tensor, truncation: float
+def integrate_tsdf(
+    totals: Tensor,
+    corners: Tensor,
+    chosen: Tensor,
+    projection: Tensor,
+    depth: Tensor,
+    confidence: Tensor,
+    truncation: float,
 ) -> None:
-    _fuse(totals, corners, chosen, projection, depth, trust, depth.shape[1], truncation, jobs=-(-len(chosen) // _JOB))
+    _integrate(
+        totals, corners, chosen, projection, depth, confidence, depth.shape[1], truncation, jobs=-(-len(chosen) // _JOB)
+    )

@@ -1,10 +1,10 @@
-"""Fusion on the GPU: a program for each block, so nothing needs to be added atomically."""
+"""This is TSDF fusion on the GPU. Each block has a program of its own, so nothing needs to be added atomically."""
 
 import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.formulas.tsdf import BLOCK_SIDE, BLOCK_VOXELS, pixel_square, verdict
+from nvs.kernels.formulas.tsdf import BLOCK_SIDE, BLOCK_VOXELS, pixel_square, truncated_sdf
 from nvs.kernels.formulas.vectors import Vector, dot
 from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, kernel
 
@@ -14,13 +14,13 @@ def _row(row: Pointer, point: Vector) -> Lanes:
 
 
 @kernel(warps=4)
-def _fuse(
+def _integrate(
     totals: Unaligned,
     corners: Unaligned,
     chosen: Unaligned,
     projection: Unaligned,
     depth: Unaligned,
-    trust: Unaligned,
+    confidence: Unaligned,
     width: int,
     height: int,
     truncation: float,
@@ -35,17 +35,23 @@ def _fuse(
     first, fractions = pixel_square(projected, tl.cast(width, tl.float32), tl.cast(height, tl.float32))
     at = first[1].to(tl.int32) * width + first[0].to(tl.int32)
     square = tl.load(depth + at), tl.load(depth + at + 1), tl.load(depth + at + width), tl.load(depth + at + width + 1)
-    distance, weight = verdict(square, fractions, projected[2], truncation)
-    counts = weight > 0.0
+    distance, weight = truncated_sdf(square, fractions, projected[2], truncation)
+    valid = weight > 0.0
     nearest = at + tl.where(fractions[1] < 0.5, 0, width) + tl.where(fractions[0] < 0.5, 0, 1)
-    weight *= tl.load(trust + nearest, counts, 0).to(tl.float32)
+    weight *= tl.load(confidence + nearest, valid, 0).to(tl.float32)
     sums = totals + block * (2 * BLOCK_VOXELS) + voxel
-    tl.store(sums, tl.load(sums, counts, 0.0) + weight * distance, counts)
-    tl.store(sums + BLOCK_VOXELS, tl.load(sums + BLOCK_VOXELS, counts, 0.0) + weight, counts)
+    tl.store(sums, tl.load(sums, valid, 0.0) + weight * distance, valid)
+    tl.store(sums + BLOCK_VOXELS, tl.load(sums + BLOCK_VOXELS, valid, 0.0) + weight, valid)
 
 
-def fuse_depth(
-    totals: Tensor, corners: Tensor, chosen: Tensor, projection: Tensor, depth: Tensor, trust: Tensor, truncation: float
+def integrate_tsdf(
+    totals: Tensor,
+    corners: Tensor,
+    chosen: Tensor,
+    projection: Tensor,
+    depth: Tensor,
+    confidence: Tensor,
+    truncation: float,
 ) -> None:
     height, width = depth.shape
-    _fuse(totals, corners, chosen, projection, depth, trust, width, height, truncation, programs=len(chosen))
+    _integrate(totals, corners, chosen, projection, depth, confidence, width, height, truncation, programs=len(chosen))

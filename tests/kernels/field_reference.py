@@ -1,4 +1,4 @@
-"""The field kernels again, slowly, in plain float64 PyTorch."""
+"""These are slow references for the field kernels, in plain float64 PyTorch."""
 
 from itertools import pairwise, product
 
