@@ -59,7 +59,7 @@ def count(number):
     data = TrainingSet(PhotoCache([view], torch.device("cpu")), np.empty((0, 3)), np.empty((0, 3)), False)
     data.photos.get(0)
     trainer = SplatTrainer(Splat(), data, SplatModel(torch.zeros(_SPLATS // BLOCK, ROWS, BLOCK), 0.1, (0, 0, 0)), True)
-    trainer.densify_state.rounds = trainer.config.growth_rounds
+    trainer.densify_state.rounds = trainer.config.densify_rounds
     with (
         mock.patch.object(backends, "backend_name", lambda _: "gpu"),
         mock.patch.object(Kernel, "__call__", lambda *arguments, **options: tally.launch(*arguments, **options)),

@@ -15,7 +15,7 @@ from tests.kernels.gpu.scenarios import training_set
 
 
 @pytest.mark.parametrize("fraction", [0.0, 0.5])
-def test_a_step_by_way_of_its_pull_is_the_fused_step(trained_project, fraction):
+def test_a_step_by_way_of_its_packed_gradients_is_the_fused_step(trained_project, fraction):
     """The batch's second step has a loss that is not a number, so it changes nothing."""
     data, results = training_set(trained_project), []
     for size in (1, 2):

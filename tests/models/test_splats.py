@@ -12,7 +12,7 @@ from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.splat_layout import ABS_GRAD, DENSIFY_STATS, WEIGHT_SUM
 from nvs.models.base import Viewpoint
 from nvs.models.init.gap_filling import fill_gaps
-from nvs.models.splats.densify import plan_densify, regrow
+from nvs.models.splats.densify import densify, plan_densify
 from nvs.models.splats.model import SplatModel, pack, unpack
 from nvs.project.directory import open_project
 from nvs.project.photos import PhotoCache
@@ -73,7 +73,7 @@ def test_the_pose_gradient_matches_finite_differences():
         x, y, z = twist[:3]
         zero = twist.new_zeros(())
         motion = torch.stack([zero, -z, y, twist[3], z, zero, -x, twist[4], -y, x, zero, twist[5], *[zero] * 4])
-        projected = project_splats(model.table, motion.view(4, 4).matrix_exp(), model.lens(CAMERA), 3)
+        projected = project_splats(model.table, motion.view(4, 4).matrix_exp(), model.intrinsics(CAMERA), 3)
         return (rasterize(projected, bin_splats(projected), model.background, geometry=True)[:8] * weights).sum()
 
     twist = torch.zeros(6, requires_grad=True)
@@ -91,7 +91,7 @@ def test_a_model_survives_storage_whole(count):
     assert (again.near, again.background) == (0.25, (0.1, 0.2, 0.3))
 
 
-def test_regrowth_drops_the_faint_and_the_unused_and_splits_the_most_strained_along_their_length():
+def test_densification_prunes_the_faint_and_the_unused_and_splits_the_largest_absgrad_along_its_length():
     turn = (1, 0, 0, 1)  # a quarter turn about z: the long axis lies along y
     model = splats([[x, 0, -5] for x in range(6)], [0.2, 0.05, 0.05], quaternion=turn)
     model.table[0, 10, 1] = -7
@@ -100,13 +100,13 @@ def test_regrowth_drops_the_faint_and_the_unused_and_splits_the_most_strained_al
         torch.tensor([1, 9, 2, 5, 0, 1]),
         torch.tensor([9, 9, 9, 9, 0, 9]),
     )
-    grown = unpack(regrow(model.table, plan_densify(model.table, densify_stats, 5, all_views_seen=True), 1))
+    grown = unpack(densify(model.table, plan_densify(model.table, densify_stats, 5, all_views_seen=True), 1))
     assert grown["positions"][:, 0].tolist() == pytest.approx([0, 2, 3, 3, 5], abs=1e-6)
     assert 0.1 < grown["positions"][3, 1] == -grown["positions"][2, 1] < 0.2
     assert plan_densify(model.table, densify_stats, 5, all_views_seen=False).parents[:5].tolist() == [0, 2, 3, 4, 5]
 
 
-def test_regrowth_never_leaves_nothing():
+def test_densification_never_leaves_nothing():
     model = splats([[0, 0, -5]] * 3, [0.1] * 3, opacity=1e-4)
     assert plan_densify(model.table, torch.zeros(16, DENSIFY_STATS), 100, all_views_seen=True).count == 3
 

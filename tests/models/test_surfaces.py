@@ -46,11 +46,11 @@ def shown(camera, geometry_of):
 
 
 def test_plane_sweeping_finds_the_surface_and_the_bare_floor_too(data):
-    points, colours = dense_points(data.photos, data.points, data.point_colors + 0.5)
+    points, colors = dense_points(data.photos, data.points, data.point_colors + 0.5)
     footprint = 2.5 / data.photos.views[0].camera.fx
     assert (np.percentile(SCENE.distance(points), [50, 90]) < (footprint, 6 * footprint)).all()
     on_floor = np.abs(points[:, 2] + 0.3) < 2 * footprint
-    assert on_floor.sum() > 500 and np.median(colours[on_floor]) < 0.5 < np.median(colours[np.abs(points[:, 2]) < 0.02])
+    assert on_floor.sum() > 500 and np.median(colors[on_floor]) < 0.5 < np.median(colors[np.abs(points[:, 2]) < 0.02])
 
 
 def test_patches_match_best_on_the_true_surface_and_pull_a_wrong_one_towards_it(data):
@@ -58,12 +58,12 @@ def test_patches_match_best_on_the_true_surface_and_pull_a_wrong_one_towards_it(
     photo = data.photos.get(step.view)
     x, y = sample_pixels(step, photo, 2000)
     truth = SCENE.surface(photo.camera)
-    nearness = torch.from_numpy(1 / truth.depth).float()[y, x]
+    inv_depth = torch.from_numpy(1 / truth.depth).float()[y, x]
     normals = torch.from_numpy(truth.normal @ photo.camera.pose[:3, :3]).float()[y, x].T
 
     def ncc_loss(factor, normals=normals):
         factor, same = torch.tensor(factor, requires_grad=True), replace(step, random=np.random.default_rng(0))
-        cost = MultiviewNcc(data).ncc_loss(same, 1.0, photo, x, y, nearness * factor, normals, x >= 0)
+        cost = MultiviewNcc(data).ncc_loss(same, 1.0, photo, x, y, inv_depth * factor, normals, x >= 0)
         return cost.item(), torch.autograd.grad(cost, factor)[0].item()
 
     (far, far_slope), (right, _), (near, near_slope) = map(ncc_loss, (0.97, 1.0, 1.03))
@@ -90,13 +90,13 @@ def test_splats_trained_for_surfaces_lie_nearer_the_truth(project):
 
 def test_a_fields_surface_losses_bring_it_nearer_the_truth(project, monkeypatch):
     monkeypatch.setitem(registry.METHODS, "field", SmallField)
-    plain, pulled = (depth_error(project, method="field", steps=150, surface=surface) for surface in (False, True))
-    assert pulled < 0.95 * plain
+    plain, constrained = (depth_error(project, method="field", steps=150, surface=surface) for surface in (False, True))
+    assert constrained < 0.95 * plain
 
 
 def test_a_run_keeps_its_surface_settings(project):
     nvs.train(project=project, steps=0, surface=True, name="first", device="cpu")
     nvs.train(project=project, steps=0, from_run="first", name="second", device="cpu")
-    assert load_run(project, "second", "cpu")[0].config.settings["stereo_weight"] > 0
+    assert load_run(project, "second", "cpu")[0].config.settings["ncc_weight"] > 0
     with pytest.raises(nvs.NvsError, match="leave out --surface"):
         nvs.train(project=project, resume=True, surface=True)

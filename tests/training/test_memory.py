@@ -11,7 +11,7 @@ import nvs
 from nvs.errors import is_out_of_memory
 from nvs.models.fields.trainer import FieldTrainer
 from nvs.models.splats import config
-from nvs.models.splats import trainer as splat_learner
+from nvs.models.splats import trainer as splat_trainer
 from nvs.training import loop
 from tests.cli.running import invoke
 
@@ -30,18 +30,18 @@ def test_the_cap_follows_free_memory_unless_it_is_given(trained_project, monkeyp
         train(trained_project, method="field", max_splats=100)
 
 
-@pytest.mark.parametrize("stage", ["rasterise", "regrow", "select_splats"])
+@pytest.mark.parametrize("stage", ["rasterize", "densify", "select_splats"])
 def test_running_out_anywhere_lowers_the_cap_and_training_goes_on(trained_project, monkeypatch, stage):
     """As on a card that holds 1,500 splats."""
-    work, take_steps, learners = getattr(splat_learner, stage), loop.take_steps, []
+    work, take_steps, trainers = getattr(splat_trainer, stage), loop.take_steps, []
 
     def cramped(*arguments, **options):
-        if learners[-1].densify_state.count > 1500:
+        if trainers[-1].densify_state.count > 1500:
             raise torch.OutOfMemoryError
         return work(*arguments, **options)
 
-    monkeypatch.setattr(loop, "take_steps", lambda *both: learners.append(both[0]) or take_steps(*both))
-    monkeypatch.setattr(splat_learner, stage, cramped)
+    monkeypatch.setattr(loop, "take_steps", lambda *both: trainers.append(both[0]) or take_steps(*both))
+    monkeypatch.setattr(splat_trainer, stage, cramped)
     result = train(trained_project, steps=120, from_run="splat-1", max_splats=5000)
     assert (result.finished, result.steps) == (True, 120) and 900 < result.counts["splats"] <= 1500
     assert nvs.eval(project=trained_project).psnr > nvs.eval(project=trained_project, run="splat-1").psnr - 1
@@ -78,12 +78,12 @@ SHORTAGES = {
 
 @pytest.mark.parametrize("library", SHORTAGES)
 def test_any_librarys_shortage_is_recovered_from_or_explained(trained_project, monkeypatch, library):
-    rasterise, calls = splat_learner.rasterize, count()
+    rasterize, calls = splat_trainer.rasterize, count()
 
     def short_once(*arguments, **options):
-        return SHORTAGES[library]() if next(calls) == 1 else rasterise(*arguments, **options)
+        return SHORTAGES[library]() if next(calls) == 1 else rasterize(*arguments, **options)
 
-    monkeypatch.setattr(splat_learner, "rasterise", short_once)
+    monkeypatch.setattr(splat_trainer, "rasterize", short_once)
     assert train(trained_project, steps=3, from_run="splat-1").finished and next(calls) == 4
     monkeypatch.setattr("nvs.api.eval.score_views", lambda *_: SHORTAGES[library]())
     with pytest.raises(nvs.NvsError, match="Out of memory"):

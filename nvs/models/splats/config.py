@@ -1,91 +1,110 @@
-"""The settings of splat training, and the schedules that follow from them.
-
-How many splats the device has room to train.
-"""
+"""These are the hyperparameters of splat training, the schedules that follow from them, and the cap on splats."""
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from nvs.kernels.splat_layout import LearningRates, NormalConsistency
+from nvs.models.base import Model
 from nvs.models.method import Step, TrainingSet
+from nvs.models.settings import Renames, Settings, setting
 from nvs.models.splats.model import MAX_SH_DEGREE
 from nvs.resources import free_memory
 
-_SHORT_RUN = 1000  # steps
+MIN_SPLATS = 1000  # fewer would save no memory worth having
+_BYTES_PER_SPLAT, _BYTES_PER_PIXEL = 1800, 200  # at the peak; docs/scaling.md has the sums
+_MEMORY_SHARE = 0.8  # of what is free
+_SHORT_RUN = 1000  # steps; the learning rates suit this, so they are far larger than the paper's for 30,000
 
 
 @dataclass(frozen=True)
-class SplatConfig:
-    """Times are fractions of the budget."""
+class SplatConfig(Settings):
+    """A setting that ends in `_from` or `_until` is a fraction of the budget."""
 
-    ssim_weight: float = 0.2
+    ssim_weight: float = setting(0.2, "[0, 1]", "The share of D-SSIM in the photometric loss. The rest is L1.")
 
-    # Step sizes for a short run, which needs far larger ones than the published 30,000-step schedule.
-    position_rate: float = 0.35  # over the root of the number of splats: about their spacing, seen from a camera
-    scale_rate: float = 0.07
-    rotation_rate: float = 0.025
-    opacity_rate: float = 0.12
-    colour_rate: float = 0.012
-    harmonics_rate: float = 7e-4
-    patience: float = 0.4  # a run n times as long moves its shapes n ** patience times as gently
-    position_decay: float = 0.03  # what is left of that rate at the end
-    cooling_from: float = 0.8  # from here the other rates fall, to a tenth
+    means_lr: float = setting(0.35, "[0, 10]", "Positions' learning rate, times camera distance / sqrt(splats).")
+    scales_lr: float = setting(0.07, "[0, 1]", "The learning rate of the log scales.")
+    quats_lr: float = setting(0.025, "[0, 1]", "The learning rate of the quaternions.")
+    opacities_lr: float = setting(0.12, "[0, 1]", "The learning rate of the opacity logits.")
+    sh_dc_lr: float = setting(0.012, "[0, 1]", "The learning rate of the base color, SH degree 0.")
+    sh_rest_lr: float = setting(7e-4, "[0, 1]", "The learning rate of the higher SH degrees.")
+    lr_steps_exponent: float = setting(0.4, "[0, 2]", "Longer runs scale all but the SH rates by (1000/steps)^this.")
+    means_lr_decay: float = setting(0.03, "(0, 1]", "The share of means_lr that is left at the end of the run.")
+    lr_decay_from: float = setting(0.8, "[0, 1)", "When the other learning rates start to fall to a tenth.")
 
-    quarter_size_until: float = 0.06
-    half_size_until: float = 0.35
-    full_degree_from: float = 0.2
+    quarter_resolution_until: float = setting(0.06, "[0, 1]", "Until when photos are at a quarter size.", fixed=True)
+    half_resolution_until: float = setting(0.35, "[0, 1]", "Until when photos are at half size or less.", fixed=True)
+    full_sh_from: float = setting(0.2, "[1e-6, 1]", "When the SH degree has risen from 0 to 3.", fixed=True)
 
-    splat_density: float = 0.7  # the cap, over the root of (pixels in the capture x steps in the run)
-    max_splats: int | None = None  # the cap, in place of that and of what memory allows
-    growth_until: float = 0.7
-    growth_rounds: int = 14
-    growth_power: float = 1.3
-    fading: float = 0.96  # of all opacities, in each round
+    cap_scale: float = setting(0.7, "[0.01, 100]", "The cap on splats, over sqrt(the capture's pixels x steps).")
+    max_splats: int | None = setting(None, "[16, 1e8]", "The cap on splats, in place of cap_scale and free memory.")
+    densify_until: float = setting(0.7, "[1e-6, 1]", "When the last round of densification comes.")
+    densify_rounds: int = setting(14, "[0, 10000]", "The number of rounds of splitting and pruning.")
+    densify_exponent: float = setting(1.3, "[0, 10]", "Splats grow towards the cap as (round/rounds)^this.")
+    opacity_decay: float = setting(0.96, "(0, 1]", "The factor on opacities in each round, in place of a reset.")
 
-    # Geometry. A step that renders depth and normals takes half as long again.
-    smoothing_from: float = 0.35
-    smoothing_every: int = 4  # steps
-    normal_weight: float = 0.1  # of depth-normal consistency
-    median_share: float = 0.6  # of the depth that the losses see; the rest is the mean, which reaches more splats
-    stereo_weight: float = 0.0  # of multi-view consistency
+    geometry_loss_from: float = setting(0.35, "[0, 1]", "When the normal and NCC losses start.", fixed=True)
+    geometry_loss_every: int = setting(4, "[0, 10000]", "Steps between those losses (+50% time each); 0 is never.")
+    normal_weight: float = setting(0.1, "[0, 100]", "The weight of the depth-normal consistency loss.")
+    ncc_weight: float = setting(0.0, "[0, 100]", "The weight of the multi-view NCC loss.")
+    median_depth_ratio: float = setting(0.6, "[0, 1]", "The share of median depth in those losses. The rest is mean.")
 
-    def smoothing(self, step: Step, fraction: float) -> NormalConsistency | None:
-        if fraction < self.smoothing_from or not self.smoothing_every or step.number % self.smoothing_every:
+    renamed_settings: ClassVar[Renames] = {
+        "position_rate": "means_lr", "scale_rate": "scales_lr", "rotation_rate": "quats_lr",
+        "opacity_rate": "opacities_lr", "colour_rate": "sh_dc_lr", "harmonics_rate": "sh_rest_lr",
+        "patience": "lr_steps_exponent", "position_decay": "means_lr_decay", "cooling_from": "lr_decay_from",
+        "quarter_size_until": "quarter_resolution_until", "half_size_until": "half_resolution_until",
+        "full_degree_from": "full_sh_from", "splat_density": "cap_scale", "fading": "opacity_decay",
+        "growth_until": "densify_until", "growth_rounds": "densify_rounds", "growth_power": "densify_exponent",
+        "smoothing_from": "geometry_loss_from", "smoothing_every": "geometry_loss_every",
+        "median_share": "median_depth_ratio", "stereo_weight": "ncc_weight",
+    }  # fmt: skip
+    renamed_tensors: ClassVar[Renames] = {"usage": "densify_stats", "growth": "densify_state"}
+
+    def ignored_settings(self, model: Model) -> dict[str, str]:
+        ignored = {"cap_scale": "max_splats is set"} if self.max_splats else {}
+        if not self.densify_rounds:
+            ignored |= dict.fromkeys(["densify_until", "densify_exponent", "opacity_decay"], "densify_rounds is 0")
+        if not self.geometry_loss_every:
+            names = ["geometry_loss_from", "normal_weight", "ncc_weight", "median_depth_ratio"]
+            ignored |= dict.fromkeys(names, "geometry_loss_every is 0")
+        return ignored
+
+    def geometry_loss(self, step: Step, fraction: float) -> NormalConsistency | None:
+        """Return None unless this step renders depth and normals, for the geometry losses."""
+        if fraction < self.geometry_loss_from or not self.geometry_loss_every or step.number % self.geometry_loss_every:
             return None
-        return NormalConsistency(self.normal_weight, self.median_share)
+        return NormalConsistency(self.normal_weight, self.median_depth_ratio)
 
-    def rates(self, step: Step, splats: int) -> LearningRates:
-        gentle = min(1.0, (_SHORT_RUN / step.expected_steps) ** self.patience)
-        cooled = 1 - 0.9 * max(0.0, step.fraction - self.cooling_from) / (1 - self.cooling_from)
+    def learning_rates(self, step: Step, splats: int) -> LearningRates:
+        """Positions move by about the splats' spacing as a camera sees it, whatever the scene's scale."""
+        scale = min(1.0, (_SHORT_RUN / step.expected_steps) ** self.lr_steps_exponent)
+        decay = 1 - 0.9 * max(0.0, step.fraction - self.lr_decay_from) / (1 - self.lr_decay_from)
         return LearningRates(
-            position=self.position_rate / math.sqrt(max(splats, 1)) * gentle * self.position_decay**step.fraction,
-            log_scale=self.scale_rate * gentle * cooled,
-            quaternion=self.rotation_rate * gentle * cooled,
-            opacity_logit=self.opacity_rate * gentle * cooled,
-            color=self.colour_rate * cooled,
-            harmonics=self.harmonics_rate * cooled,
+            position=self.means_lr / math.sqrt(max(splats, 1)) * scale * self.means_lr_decay**step.fraction,
+            log_scale=self.scales_lr * scale * decay,
+            quaternion=self.quats_lr * scale * decay,
+            opacity_logit=self.opacities_lr * scale * decay,
+            color=self.sh_dc_lr * decay,
+            harmonics=self.sh_rest_lr * decay,
         )
 
     def cap(self, data: TrainingSet, steps: float) -> int:
         """More splats repay their cost only when there is both detail to show and time to fit them."""
-        return self.max_splats or int(self.splat_density * math.sqrt(data.useful_pixels(steps) * steps))
+        return self.max_splats or max(1, int(self.cap_scale * math.sqrt(data.useful_pixels(steps) * steps)))
 
-    def picture_scale(self, fraction: float) -> float:
-        return 0.25 if fraction < self.quarter_size_until else 0.5 if fraction < self.half_size_until else 1.0
+    def image_scale(self, fraction: float) -> float:
+        if fraction < self.quarter_resolution_until:
+            return 0.25
+        return 0.5 if fraction < self.half_resolution_until else 1.0
 
-    def degree(self, fraction: float) -> int:
-        return min(MAX_SH_DEGREE, int(MAX_SH_DEGREE * fraction / self.full_degree_from))
-
-
-# At the peak; docs/scaling.md has the sums.
-_BYTES_A_SPLAT = 1800
-_BYTES_A_PIXEL = 200
-_SHARE = 0.8  # of what is free
-MIN_SPLATS = 1000  # fewer would save nothing worth having
+    def sh_degree(self, fraction: float) -> int:
+        return min(MAX_SH_DEGREE, int(MAX_SH_DEGREE * fraction / self.full_sh_from))
 
 
 def max_splats_in_memory(data: TrainingSet, held: int = 0) -> int:
-    """`held` is the bytes that the model and its moments take already."""
+    """Return how many splats the device has room to train. The model and its moments already take `held` bytes."""
     pixels = max(view.camera.width * view.camera.height for view in data.photos.views)
-    room = _SHARE * (free_memory(data.device) + held) - data.photos.limit - _BYTES_A_PIXEL * pixels
-    return max(MIN_SPLATS, int(room / _BYTES_A_SPLAT))
+    room = _MEMORY_SHARE * (free_memory(data.device) + held) - data.photos.limit - _BYTES_PER_PIXEL * pixels
+    return max(MIN_SPLATS, int(room / _BYTES_PER_SPLAT))

@@ -1,88 +1,84 @@
-"""Densification: dropping the splats that add nothing, and splitting those that the photos pull at hardest."""
+"""Densification (adaptive density control; Kerbl et al. 2023) prunes, splits and fades splats, in rounds.
+
+A round prunes the transparent and the unused, and splits those with the largest absolute screen-space gradient (absgrad;
+Ye et al. 2024) until it reaches a target count. There is no clone: small splats are split too. There is no opacity
+reset either: opacity decay takes its place.
+"""
 
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from nvs.kernels import splat_layout as layout
 from nvs.kernels.formulas.vectors import rotated_axes
 from nvs.kernels.ops.selection import select_splats
-from nvs.kernels.splat_layout import (
-    ABS_GRAD,
-    BLOCK,
-    LOG_SCALE,
-    OPACITY_LOGIT,
-    POSITION,
-    QUATERNION,
-    VIEW_COUNT,
-    WEIGHT_SUM,
-)
-from nvs.models.splats.model import VACANT
+from nvs.kernels.splat_layout import BLOCK, LOG_SCALE, OPACITY_LOGIT, POSITION, QUATERNION
+from nvs.models.splats.model import PADDING_LOGIT
 
-_FAINTEST = 0.02  # opacity
-# The halves of a split lie this many standard deviations either way along the long axis. They are shorter, a little
-# thinner and fainter, so that together they look much as the whole did.
-_OFFSET = 0.75
-_SHORTER = 0.66
-_THINNER = 0.95
-_FAINTER = 0.7
+_PRUNE_OPACITY = 0.02
+# The halves of a split are shorter, a little thinner and fainter, so that together they look much as the whole did.
+_SPLIT_LENGTH, _SPLIT_WIDTH, _SPLIT_OPACITY = 0.66, 0.95, 0.7
+_SPLIT_OFFSET = 0.75  # standard deviations, either way along the longest axis
 
 
 @dataclass(frozen=True)
 class DensifyPlan:
-    """Which old splat each new one comes from. Halves stay side by side, which keeps neighbours in the same block."""
+    """Says which old splat each new one comes from. Halves stay side by side, which keeps neighbours in one block."""
 
     parents: Tensor  # int64 [splats], a whole number of blocks
     sides: Tensor  # float32 [splats]: -1 and +1 for the halves of a split, 0 for a splat that is kept as it is
-    count: int  # the rest only fill the last block
+    count: int  # the rest is padding
 
 
 def plan_densify(table: Tensor, densify_stats: Tensor, target: int, all_views_seen: bool) -> DensifyPlan:
-    """Approach `target` splats. `usage` is what the rasteriser has added up since the last regrowth."""
-    kept = table[:, OPACITY_LOGIT].flatten() > math.log(_FAINTEST / (1 - _FAINTEST))
+    """Approach `target` splats. The rasterizer has summed the `densify_stats` since the last round."""
+    kept = table[:, OPACITY_LOGIT].flatten() > math.log(_PRUNE_OPACITY / (1 - _PRUNE_OPACITY))
     if all_views_seen:
-        kept &= densify_stats[:, WEIGHT_SUM] > 0
+        kept &= densify_stats[:, layout.WEIGHT_SUM] > 0
     if not kept.any():  # there is no way back from an empty model
-        kept = table[:, OPACITY_LOGIT].flatten() != VACANT
-    # Between the sum over views, which starves what few photos show, and the mean, which favours floaters.
-    need = densify_stats[:, ABS_GRAD].nan_to_num(0, 0, 0) * (densify_stats[:, VIEW_COUNT] + 1).rsqrt() * kept
-    splits = max(0, min(target - int(kept.sum()), int((need > 0).sum()) // 2))
+        kept = table[:, OPACITY_LOGIT].flatten() != PADDING_LOGIT
+    # This lies between the sum over views, which starves what few photos show, and the mean, which favours floaters.
+    absgrad, views = densify_stats[:, layout.ABS_GRAD], densify_stats[:, layout.VIEW_COUNT]
+    score = absgrad.nan_to_num(0, 0, 0) * (views + 1).rsqrt() * kept
+    splits = max(0, min(target - int(kept.sum()), int((score > 0).sum()) // 2))
     copies = kept.long()
-    copies[need.argsort(descending=True, stable=True)[:splits]] = 2
+    copies[score.argsort(descending=True, stable=True)[:splits]] = 2
 
     parents = torch.repeat_interleave(copies)
     is_first = parents.diff(prepend=parents.new_full((1,), -1)) > 0
     sides = (copies[parents] - 1) * torch.where(is_first, -1.0, 1.0)
-    filling = (0, -len(parents) % BLOCK)
-    return DensifyPlan(torch.nn.functional.pad(parents, filling), torch.nn.functional.pad(sides, filling), len(parents))
+    padding = (0, -len(parents) % BLOCK)
+    return DensifyPlan(pad(parents, padding), pad(sides, padding), len(parents))
 
 
-def regrow(table: Tensor, plan: DensifyPlan, fading: float) -> Tensor:
-    """The new table. All opacities are also multiplied by `fading`: splats that are needed soon win it back."""
+def densify(table: Tensor, plan: DensifyPlan, opacity_decay: float) -> Tensor:
+    """Return the new table. All opacities are multiplied by `opacity_decay`; splats that are needed soon recover."""
     table = select_splats(table, plan.parents)
     sides = plan.sides.view(-1, 1, BLOCK)
     log_scales = table[:, LOG_SCALE:QUATERNION]
     x, y, z = log_scales.unbind(1)
     longest = torch.stack([(x >= y) & (x >= z), (y > x) & (y >= z), (z > x) & (z > y)], 1)
-    reach = log_scales.exp() * longest * (sides * _OFFSET)
+    offsets = log_scales.exp() * longest * (sides * _SPLIT_OFFSET)
     real, i, j, k = table[:, QUATERNION:OPACITY_LOGIT].unbind(1)
     for axis, direction in enumerate(rotated_axes((real, i, j, k))):
-        table[:, POSITION:LOG_SCALE] += torch.stack(direction, 1) * reach[:, axis, None]
-    log_scales += sides.abs() * torch.where(longest, math.log(_SHORTER), math.log(_THINNER))
-    opacities = table[:, OPACITY_LOGIT].sigmoid() * torch.where(sides[:, 0] != 0, _FAINTER * fading, fading)
-    table[:, OPACITY_LOGIT] = opacities.logit(eps=1e-6)
-    return _vacated(table, plan.count)
+        table[:, POSITION:LOG_SCALE] += torch.stack(direction, 1) * offsets[:, axis, None]
+    log_scales += sides.abs() * torch.where(longest, math.log(_SPLIT_LENGTH), math.log(_SPLIT_WIDTH))
+    factors = torch.where(sides[:, 0] != 0, _SPLIT_OPACITY * opacity_decay, opacity_decay)
+    table[:, OPACITY_LOGIT] = (table[:, OPACITY_LOGIT].sigmoid() * factors).logit(eps=1e-6)
+    return _mark_padding(table, plan.count)
 
 
-def prune_to(table: Tensor, most: int) -> Tensor:
-    """A table of the `most` opaque splats, in their order."""
+def prune_to(table: Tensor, max_splats: int) -> Tensor:
+    """Return a table of the most opaque splats, in their order."""
     logits = table.detach()[:, OPACITY_LOGIT].flatten()
-    count = min(most, int((logits != VACANT).sum()))
+    count = min(max_splats, int((logits != PADDING_LOGIT).sum()))
     kept = logits.argsort(descending=True, stable=True)[:count].sort().values
-    return _vacated(select_splats(table, torch.nn.functional.pad(kept, (0, -count % BLOCK))), count)
+    return _mark_padding(select_splats(table, pad(kept, (0, -count % BLOCK))), count)
 
 
-def _vacated(table: Tensor, count: int) -> Tensor:
-    table[-1, OPACITY_LOGIT, (count - 1) % BLOCK + 1 :] = VACANT
+def _mark_padding(table: Tensor, count: int) -> Tensor:
+    table[-1, OPACITY_LOGIT, (count - 1) % BLOCK + 1 :] = PADDING_LOGIT
     return table

@@ -1,7 +1,7 @@
-"""A pull: all that one step learnt, in the form that ranks exchange. It is float32 [M, RECORD].
+"""Ranks exchange the screen-space gradients of a step, which are a quarter of the size of the parameters' gradients.
 
-Each row is for one of the splats that coloured a pixel: the gradient of its projected record, whose spare lanes carry
-its usage and its number. That is a quarter of the size of its parameters' gradient, which every rank can work out.
+A packed gradient is float32 [M, RECORD], with a row for each splat that colored a pixel: the gradient of its projected
+record, whose spare lanes carry its densification statistics and its index. Every rank backpropagates it from there.
 """
 
 import torch
@@ -9,24 +9,26 @@ from torch import Tensor
 
 from nvs.kernels.splat_layout import ABS_GRAD, NORMAL, VIEW_COUNT, WEIGHT_SUM
 
-_STRAIN, _COVERAGE, _NUMBER = range(NORMAL + 3, NORMAL + 6)
+_ABS_GRAD, _WEIGHT_SUM, _INDEX = range(NORMAL + 3, NORMAL + 6)
 
 
-def make_pull(d_records: Tensor, densify_stats: Tensor) -> Tensor:
-    """From one step's gradient [splats, RECORD] and usage [splats, USAGE]."""
-    splats = densify_stats[:, VIEW_COUNT].nonzero()[:, 0]
-    pull, used = d_records.index_select(0, splats), densify_stats.index_select(0, splats)
-    pull[:, _STRAIN], pull[:, _COVERAGE] = used[:, ABS_GRAD], used[:, WEIGHT_SUM]
-    pull.view(torch.int32)[:, _NUMBER] = splats
-    return pull
+def pack_grads(d_records: Tensor, densify_stats: Tensor) -> Tensor:
+    """Pack one step's gradient [splats, RECORD] and statistics [splats, DENSIFY_STATS]."""
+    indices = densify_stats[:, VIEW_COUNT].nonzero()[:, 0]
+    packed, stats = d_records.index_select(0, indices), densify_stats.index_select(0, indices)
+    packed[:, _ABS_GRAD], packed[:, _WEIGHT_SUM] = stats[:, ABS_GRAD], stats[:, WEIGHT_SUM]
+    packed.view(torch.int32)[:, _INDEX] = indices
+    return packed
 
 
-def pulled_splats(pull: Tensor) -> Tensor:
-    """int64 [M]"""
-    return pull.view(torch.int32)[:, _NUMBER].long()
+def packed_indices(packed: Tensor) -> Tensor:
+    return packed.view(torch.int32)[:, _INDEX].long()
 
 
-def pulled_usage(pull: Tensor) -> Tensor:
-    """[M, USAGE]"""
-    columns = {ABS_GRAD: pull[:, _STRAIN], WEIGHT_SUM: pull[:, _COVERAGE], VIEW_COUNT: torch.ones_like(pull[:, 0])}
-    return torch.stack([columns[column] for column in sorted(columns)], 1)
+def packed_densify_stats(packed: Tensor) -> Tensor:
+    stats = {
+        ABS_GRAD: packed[:, _ABS_GRAD],
+        WEIGHT_SUM: packed[:, _WEIGHT_SUM],
+        VIEW_COUNT: packed.new_ones(len(packed)),
+    }
+    return torch.stack([stats[column] for column in sorted(stats)], 1)

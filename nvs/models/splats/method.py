@@ -1,7 +1,7 @@
-"""The method `splat`: 3D Gaussian splatting (Kerbl et al. 2023), anti-aliased, on a short schedule under a cap."""
+"""The method `splat` is 3D Gaussian splatting (Kerbl et al. 2023), anti-aliased, on a short schedule under a cap."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from torch import Tensor
@@ -15,7 +15,7 @@ from nvs.models.splats.init import initial_splats
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.trainer import SplatTrainer
 
-_FIRST_CAP_STEPS = 500  # training starts with no more splats than so short a run would end with
+_INITIAL_CAP_STEPS = 500  # training starts with no more splats than so short a run would end with
 
 
 @dataclass(frozen=True)
@@ -24,29 +24,29 @@ class Splat(SplatConfig, Method):
     purpose: ClassVar[str] = "3D Gaussians; by far the fastest to train and to render, so start here"
     traits: ClassVar[Traits] = Traits(kernels="splats")
 
-    def for_surfaces(self) -> "Splat":
-        return replace(self, smoothing_from=0.1, smoothing_every=1, normal_weight=0.05, stereo_weight=0.5)
-
-    def capped_at(self, splats: int) -> "Splat":
-        return replace(self, max_splats=splats)
+    def for_surfaces(self) -> Self:
+        return replace(self, geometry_loss_from=0.1, geometry_loss_every=1, normal_weight=0.05, ncc_weight=0.5)
 
     def default_seconds(self, data: TrainingSet) -> float:
-        return default_budget_seconds(data, 0.07 if self.stereo_weight else 0.035)
+        return default_budget_seconds(data, 0.07 if self.ncc_weight else 0.035)
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatTrainer:
         run_splat_kernels(data.device, geometry=True)
-        if parent is not None:
+        if parent is None:
+            count = self.max_splats or min(self.cap(data, _INITIAL_CAP_STEPS), max_splats_in_memory(data))
+            model = initial_splats(data, count, np.random.default_rng(seed))
+        else:
             model = self.load(parent)
             if self.max_splats is not None:
                 model.table = prune_to(model.table, self.max_splats)
-            return SplatTrainer(self, data, model, inherited=True)
-        most = self.max_splats or min(self.cap(data, _FIRST_CAP_STEPS), max_splats_in_memory(data))
-        model = initial_splats(data, most, np.random.default_rng(seed))
-        return SplatTrainer(self, data, model, inherited=False)
+        return SplatTrainer(self, data, model, warm_start=parent is not None)
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> SplatTrainer:
         run_splat_kernels(data.device, geometry=True)
-        return SplatTrainer.from_state(self, data, state)
+        return SplatTrainer(self, data, SplatModel.from_tensors(state, state["table"]), state=state)
 
     def load(self, tensors: dict[str, Tensor]) -> SplatModel:
         return SplatModel.from_tensors(tensors)
+
+    def capped_at(self, splats: int) -> Self:  # TRANSITIONAL
+        return replace(self, max_splats=splats)
