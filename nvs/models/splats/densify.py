@@ -1,8 +1,8 @@
 """Densification (adaptive density control; Kerbl et al. 2023) prunes, splits and fades splats, in rounds.
 
-A round prunes the transparent and the unused, and splits those with the largest absolute screen-space gradient (absgrad;
-Ye et al. 2024) until it reaches a target count. There is no clone: small splats are split too. There is no opacity
-reset either: opacity decay takes its place.
+A round prunes the transparent and the unused, and splits those with the largest absolute screen-space gradient
+(absgrad; Ye et al. 2024) until it reaches a target count. There is no clone: small splats are split too. There is no
+opacity reset either: opacity decay takes its place.
 """
 
 import math
