@@ -11,7 +11,7 @@ from nvs.kernels.ops.projection import project_splats
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.splat_layout import ABS_GRAD, DENSIFY_STATS, WEIGHT_SUM
 from nvs.models.base import Viewpoint
-from nvs.models.init.gap_filling import fill_gaps
+from nvs.models.init.dense_points import fill_gaps
 from nvs.models.splats.densify import densify, plan_densify
 from nvs.models.splats.model import SplatModel, pack, unpack
 from nvs.project.directory import open_project

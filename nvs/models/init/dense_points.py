@@ -1,4 +1,4 @@
-"""This finds dense initial points by plane-sweep stereo (Collins 1996) on small copies of the photos.
+"""This adds initial points to the sparse ones, by plane-sweep stereo (Collins 1996) and by filling the gaps left.
 
 Gradient descent only refines a depth that is nearly right. A search also finds the rest: bare floors, walls and
 whatever else has too little texture for sparse points.
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 
 from nvs.geometry.camera import Camera
 from nvs.geometry.focus import typical_depths
@@ -18,7 +19,9 @@ from nvs.project.photos import PhotoCache
 
 _PLANES, _PARTNERS = 48, 3
 _TOLERANCE = 1.0  # in plane spacings, within which two depth maps are consistent
-_MAX_SPARSE_POINTS = 5000
+_MAX_SWEEP_POINTS, _MAX_GAP_POINTS = 5000, 12_000  # of the given points, that each function looks at
+_GAP = 0.05  # of the long side: a pixel this far from every point is in a gap
+_GAP_PIXELS, _GAP_NEIGHBOURS = 600, 8  # pixels tried in each photo, and the points that give each its depth
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +50,7 @@ class _DepthMap:
 
 def dense_points(photos: PhotoCache, points: np.ndarray, point_colors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return positions [N, 3] that several photos agree on, and colors [N, 3] from 0 to 1, guided by sparse ones."""
-    cameras, stride = [view.camera for view in photos.views], len(points) // _MAX_SPARSE_POINTS + 1
+    cameras, stride = [view.camera for view in photos.views], len(points) // _MAX_SWEEP_POINTS + 1
     points, point_colors = points[::stride], point_colors[::stride]
     partners = StereoPartners(cameras, typical_depths(cameras, points))
     groups = [[view, *partners.of(view, _PARTNERS)] for view in photos.sample]
@@ -84,3 +87,28 @@ def _sweep(group: list[SmallPhoto], points: np.ndarray) -> _DepthMap | None:
     intrinsics = camera.fx / 2, camera.fy / 2, camera.cx / 2 - 0.25, camera.cy / 2 - 0.25
     sampled = Camera(image.shape[1], len(image), *intrinsics, camera.pose)
     return _DepthMap(sampled, image, plane_sweep(group, planes, stride=2), planes[1] - planes[0])
+
+
+def fill_gaps(photos: PhotoCache, points: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Return positions [N, 3] and colors [N, 3] from 0 to 1, for the parts of the photos that show no point.
+
+    Each is as deep as the farther `points` around it. Splitting only refines splats that exist, so without these,
+    foliage, water and the distance stay blurred.
+    """
+    points = points[:: len(points) // _MAX_GAP_POINTS + 1]
+    added, colors = np.empty((0, 3)), np.empty((0, 3))
+    for index in photos.sample:
+        camera, image = small_photo(photos, index)
+        known, depths = camera.project(points[camera.sees(points)])
+        if len(known) < _GAP_NEIGHBOURS:
+            continue
+        pixels = rng.random((_GAP_PIXELS, 2)) * (camera.width, camera.height)
+        values, gap = image[pixels[:, 1].astype(int), pixels[:, 0].astype(int)], _GAP * max(image.shape)
+        distances, nearest = KDTree(known).query(pixels, _GAP_NEIGHBOURS)
+        wanted = (distances[:, 1] > gap) & (values[:, 3] > 0.5)
+        if len(earlier := added[camera.sees(added)]):
+            wanted &= KDTree(camera.project(earlier)[0]).query(pixels)[0] > gap / 2
+        depth = np.quantile(depths[nearest], 0.75, axis=1)[wanted, None]
+        added = np.concatenate([added, camera.position + camera.directions(pixels[wanted]) * depth])
+        colors = np.concatenate([colors, values[wanted, :3]])
+    return added, colors

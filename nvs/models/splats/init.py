@@ -6,8 +6,7 @@ from scipy.spatial import KDTree
 
 from nvs.geometry.sh import SH_C0
 from nvs.kernels.splat_layout import MAX_SH_TERMS
-from nvs.models.init.dense_points import dense_points
-from nvs.models.init.gap_filling import fill_gaps
+from nvs.models.init.dense_points import dense_points, fill_gaps
 from nvs.models.init.points import background_color, initial_points
 from nvs.models.method import TrainingSet
 from nvs.models.splats.model import SplatModel, pack
