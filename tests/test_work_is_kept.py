@@ -87,7 +87,7 @@ def test_a_kill_leaves_the_earlier_output_or_the_later(trained_project, tmp_path
 def test_a_video_goes_on_from_its_last_finished_stage(tmp_path):
     frames = [np.rint(255 * still_life().picture(camera)[..., :3]) for camera in photo_cameras(30, (400, 300))[:5]]
     write_video(str(video := tmp_path / "a.mp4"), np.uint8(frames))
-    stages = ["Saving frames", "Finding features", "Matching photos", "Placing cameras", "Writing pictures"]
+    stages = ["Saving frames", "Finding features", "Matching photos", "Registering photos", "Writing pictures"]
     for number, stage in enumerate(stages):
         begun, _ = run_python("-c", KILLED_AT_A_STAGE, video, tmp_path / "project", stage, status=-signal.SIGKILL)
         assert [title for title in begun.splitlines() if title in stages] == stages[max(number - 1, 0) : number + 1]

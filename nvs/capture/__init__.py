@@ -1,1 +1,1 @@
-"""From photos or a posed dataset to the contents of a project."""
+"""This package turns photos, a video or a posed dataset into a project. Start reading at pipeline.py."""

@@ -1,6 +1,7 @@
-"""Choosing the project frame: which way is up, where the origin lies, and for photos with GPS, how long a metre is."""
+"""Alignment chooses the project's frame: its up axis and origin, and with GPS, its north and metric scale."""
 
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -16,15 +17,15 @@ from nvs.project.views import View
 
 _AXES = {f"{sign}{name}": float(f"{sign}1") * np.eye(3)["xyz".index(name)] for sign in ("", "+", "-") for name in "xyz"}
 _CAMERA_AXES = {"top": 1, "back": 2}
-_STRAY_FACTOR = 100  # times as far from the other cameras as they are from each other, or from what they see
+_OUTLIER_FACTOR = 100  # times as far from the other cameras as they are from each other, or from the points
 
 Up = np.ndarray | str  # a unit vector, or one of _CAMERA_AXES
 
 
 @dataclass(frozen=True, eq=False)
-class Placement:
+class Alignment:
     to_project: np.ndarray  # [4, 4]: rigid, but for the scale that GPS gives
-    in_metres: bool = False  # if so, the axes are east, north and up
+    in_metres: bool = False  # If so, the axes are east, north and up.
 
 
 def parse_up(text: str) -> Up:
@@ -41,28 +42,25 @@ def parse_up(text: str) -> Up:
     return vector / np.linalg.norm(vector)
 
 
-def leave_out_strays(capture: Capture) -> None:
-    """A camera that far away was misplaced, and would decide the scene's size."""
+def leave_out_distant(capture: Capture) -> None:
+    """Leave out cameras that are so far away that they must be wrong, since they would decide the scene's size."""
     positions = np.array([shot.pose[:3, 3] for shot in capture.shots if shot.pose is not None])
     middle = np.median(positions, 0)
     distances = np.linalg.norm(positions - middle, axis=1)
-    usual = float(np.quantile(distances, 0.8, method="lower"))
+    typical = float(np.quantile(distances, 0.8, method="lower"))
     if len(capture.points):
-        usual = max(usual, float(np.median(np.linalg.norm(capture.points - middle, axis=1))))
-    if len(positions) < 4 or usual <= 1e-9 * np.abs(middle).max():
+        typical = max(typical, float(np.median(np.linalg.norm(capture.points - middle, axis=1))))
+    if len(positions) < 4 or typical <= 1e-9 * np.abs(middle).max():
         return
-    for shot, distance in zip(capture.shots, distances, strict=True):
-        if distance > _STRAY_FACTOR * usual:
-            capture.left_out[shot.name] = (
-                f"its camera is over {_STRAY_FACTOR} times as far out as the rest; check its pose"
-            )
-    capture.shots = [shot for shot in capture.shots if shot.name not in capture.left_out]
+    reason = f"its camera is over {_OUTLIER_FACTOR} times as far out as the rest; check its pose"
+    is_outlier = distances > _OUTLIER_FACTOR * typical
+    capture.leave_out_shots({shot.name: reason for shot in compress(capture.shots, is_outlier)})
 
 
-def place(capture: Capture, shots: list[Shot], poses: np.ndarray, up: Up | None) -> Placement:
-    """`poses` [N, 4, 4] are those of the views, and `shots` what each was made from."""
+def align(capture: Capture, shots: list[Shot], poses: np.ndarray, up: Up | None) -> Alignment:
+    """Choose the frame for views with `poses` [N, 4, 4]. Each was made from the one of `shots` at its index."""
     if not capture.has_poses or (up is None and capture.kind == "blender"):
-        return Placement(np.eye(4))
+        return Alignment(np.eye(4))
     up = capture.stated_up if up is None else up
     if isinstance(up, str):
         mean = poses[:, :3, _CAMERA_AXES[up]].mean(0)
@@ -72,18 +70,18 @@ def place(capture: Capture, shots: list[Shot], poses: np.ndarray, up: Up | None)
             )
         up = mean / np.linalg.norm(mean)
     elif up is not None and capture.needs_poses:  # photos have no axes but those that they get without --up
-        up = np.linalg.solve(_placed(capture, shots, poses, None).to_project[:3, :3], up)
+        up = np.linalg.solve(_fit_alignment(capture, shots, poses, None).to_project[:3, :3], up)
         up = up / np.linalg.norm(up)
-    placement = _placed(capture, shots, poses, up)
-    if placement.in_metres:
+    alignment = _fit_alignment(capture, shots, poses, up)
+    if alignment.in_metres:
         progress.note("GPS puts the scene in metres, with north along +Y.")
     elif capture.needs_poses and any(shot.info.gps for shot in shots):
         progress.note("The photos' GPS positions are too few, close together or uncertain to give the scale.")
-    return placement
+    return alignment
 
 
-def find_place(shots: list[Shot], views: list[View]) -> dict[str, float | None] | None:
-    """Where on Earth the origin of `views` lies, which are in metres. None if they are not those of these `shots`."""
+def find_gps_origin(shots: list[Shot], views: list[View]) -> dict[str, float | None] | None:
+    """Return the coordinates of the origin of metric `views`, or None if they were not made from these `shots`."""
     fixes = {shot.name: shot.info.gps for shot in shots if shot.info.gps}
     names = {own[0]: name for name, own in stems_by_shot(shots).items()}
     positions = {
@@ -96,22 +94,21 @@ def find_place(shots: list[Shot], views: list[View]) -> dict[str, float | None] 
     )
 
 
-def _placed(capture: Capture, shots: list[Shot], poses: np.ndarray, up: np.ndarray | None) -> Placement:
+def _fit_alignment(capture: Capture, shots: list[Shot], poses: np.ndarray, up: np.ndarray | None) -> Alignment:
     located = [index for index, shot in enumerate(shots) if shot.info.gps and capture.needs_poses]
     located = list({shots[index].name: index for index in located}.values())  # a panorama's views count once
     positions, fit = poses[located, :3, 3], None
-    local, _, has_altitude = gps.fixes_to_enu(np.array([shots[index].info.gps for index in located]))
+    enu, _, has_altitude = gps.fixes_to_enu(np.array([shots[index].info.gps for index in located]))
 
     if up is None:
-        fit = gps.fit_similarity_3d(positions[has_altitude], local[has_altitude])
+        fit = gps.fit_similarity_3d(positions[has_altitude], enu[has_altitude])
     if fit is None:
         pitches = np.array([None if shot.is_panorama else shot.info.pitch for shot in shots], np.float64)
-        upright = gravity_alignment(
-            poses, capture.points, estimate_up(poses, capture.points, pitches) if up is None else up
-        )
-        if (level := gps.fit_similarity_2d(transform_points(upright, positions), local)) is None:
-            return Placement(upright)
+        up = estimate_up(poses, capture.points, pitches) if up is None else up
+        upright = gravity_alignment(poses, capture.points, up)
+        if (level := gps.fit_similarity_2d(transform_points(upright, positions), enu)) is None:
+            return Alignment(upright)
         fit = level @ upright
-        fit[2, 3] += np.median(local[:, 2] - transform_points(fit, positions)[:, 2])
+        fit[2, 3] += np.median(enu[:, 2] - transform_points(fit, positions)[:, 2])
     centre = transform_points(fit, estimate_centre(poses, capture.points))
-    return Placement(rigid(np.eye(3), -centre) @ fit, in_metres=True)
+    return Alignment(rigid(np.eye(3), -centre) @ fit, in_metres=True)

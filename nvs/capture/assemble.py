@@ -1,19 +1,18 @@
-"""Writing a posed capture as a project, in the project's frame."""
+"""The last stage undistorts the shots, checks imported cameras, aligns the scene and publishes the project."""
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from nvs import progress
-from nvs.capture.alignment import Up, find_place, leave_out_strays, place
+from nvs.capture.alignment import Up, align, find_gps_origin, leave_out_distant
 from nvs.capture.features import Features, find_all_features
 from nvs.capture.images.panoramas import panorama_rays
 from nvs.capture.images.undistort import stems_by_shot, write_views
-from nvs.capture.loaders.source import require_shots
-from nvs.capture.report import CameraFigures, overview_picture, report_text
+from nvs.capture.report import draw_overview, report_text
 from nvs.capture.shots import Capture, Shot
 from nvs.capture.triangulation import triangulate, views_to_triangulate
 from nvs.capture.verification.verifier import Verifier
@@ -28,41 +27,26 @@ from nvs.project.layout import OVERVIEW, REPORT
 from nvs.project.views import View
 
 _FEW_POINTS = 200
-_MOST_CORRECTIONS = 3  # a new focal length changes the undistortion, and so the features that it was fitted to
+_MAX_CORRECTIONS = 3  # a new focal length changes the undistortion, and so the features that it was fitted to
 _MISPLACED = "its camera contradicts its matches with other pictures; correct its pose, or have all poses estimated"
 
 
-@dataclass(frozen=True, eq=False)
-class _Written:
-    shot: Shot
-    view: View
+class _Written(NamedTuple):
+    shots: list[Shot]  # one for each view, so a panorama is repeated
+    views: list[View]
     has_alpha: bool
 
 
 def assemble(
-    capture: Capture,
-    source: Path,
-    draft: Draft,
-    max_size: int,
-    up: Up | None,
-    origin: dict[str, Any],
-    figures: dict[str, CameraFigures],
-    *,
-    store_place: bool,
+    capture: Capture, source: Path, draft: Draft, max_size: int, up: Up | None, record: dict, *, store_gps: bool
 ) -> None:
-    """Write and publish the project. `origin` is what nvs.json is to say about the source.
+    """Write and publish the project. `record` is what nvs.json is to say about the source."""
+    leave_out_distant(capture)
+    is_imported = capture.has_poses and capture.estimated is None
+    shots, views, has_alpha = (_write_verified if is_imported else _write)(capture, source, draft, max_size)
 
-    `figures` are those of estimated cameras. Imported ones are checked here.
-    """
-    leave_out_strays(capture)
-    if capture.has_poses and capture.estimated is None:
-        written, figures = _write_verified(capture, source, draft, max_size)
-    else:
-        written = _write(capture, source, draft, max_size)
-    shots, views = [each.shot for each in written], [each.view for each in written]
-
-    placement = place(capture, shots, np.stack([view.camera.pose for view in views]), up)
-    to_project = placement.to_project
+    alignment = align(capture, shots, np.stack([view.camera.pose for view in views]), up)
+    to_project = alignment.to_project
     views = [replace(view, camera=view.camera.at(transform_poses(to_project, view.camera.pose))) for view in views]
     points = transform_points(to_project, capture.points)
     if capture.estimated is not None:
@@ -74,64 +58,60 @@ def assemble(
 
     capture.left_out = {name: capture.left_out[name] for name in sorted(capture.left_out, key=natural_order)}
     with atomic_write(draft.folder / REPORT) as temporary:
-        temporary.write_text(report_text(capture, figures), encoding="utf-8")
-    cameras, unit = [view.camera for view in views], "m" if placement.in_metres else "units"
-    write_png(draft.folder / OVERVIEW, overview_picture(cameras, points, capture.colors, unit))
+        temporary.write_text(report_text(capture), encoding="utf-8")
+    cameras, unit = [view.camera for view in views], "m" if alignment.in_metres else "units"
+    write_png(draft.folder / OVERVIEW, draw_overview(cameras, points, capture.colors, unit))
     manifest = {
-        "source": origin,
+        "source": record,
         "left_out": capture.left_out,
         # Photos have no frame of their own: the one that COLMAP happened to choose means nothing.
         "source_to_project": (np.eye(4) if capture.needs_poses else to_project).tolist(),
-        "in_metres": placement.in_metres,
-        "gps_origin": find_place(capture.shots, views) if store_place and placement.in_metres else None,
-        "has_alpha": any(each.has_alpha for each in written),
+        "in_metres": alignment.in_metres,
+        "gps_origin": find_gps_origin(capture.shots, views) if store_gps and alignment.in_metres else None,
+        "has_alpha": has_alpha,
         "has_poses": capture.has_poses,
     }
     draft.publish(views, points, capture.colors, manifest)
 
 
-def _write(capture: Capture, source: Path, draft: Draft, max_size: int) -> list[_Written]:
+def _write(capture: Capture, source: Path, draft: Draft, max_size: int) -> _Written:
     stems = stems_by_shot(capture.shots)
     with_masks = any(shot.masks or shot.inverted_masks for shot in capture.shots)  # nerfstudio wants all or none
     for folder in "images", "masks":
         shutil.rmtree(draft.folder / folder, ignore_errors=True)
-    results = capture.work_through(
+    results = capture.map_shots(
         "Writing pictures", lambda shot: write_views(shot, stems[shot.name], draft.folder, max_size, with_masks)
     )
-    require_shots(capture, source)
-    return [
-        _Written(shot, view, alpha) for shot, (own, alpha) in zip(capture.shots, results, strict=True) for view in own
-    ]
+    capture.require_shots(source)
+    shots = [shot for shot, (own, _) in zip(capture.shots, results, strict=True) for _ in own]
+    return _Written(shots, [view for own, _ in results for view in own], any(alpha for _, alpha in results))
 
 
-def _write_verified(
-    capture: Capture, source: Path, draft: Draft, max_size: int
-) -> tuple[list[_Written], dict[str, CameraFigures]]:
-    """Write a posed source's views, and again for as long as checking them changes their cameras or its points."""
+def _write_verified(capture: Capture, source: Path, draft: Draft, max_size: int) -> _Written:
+    """Write a posed source's views, and repeat that for as long as checking them changes its cameras or points."""
     corrections = 0
-    # A Blender scene's outlines give training a denser start than its features would, and its frame is settled.
+    # A Blender scene's silhouettes initialize training better than features would, and its frame is fixed.
     wants_points = capture.kind != "blender"
     while True:
-        written = _write(capture, source, draft, max_size)
-        views = [each.view for each in written]
+        shots, views, _ = written = _write(capture, source, draft, max_size)
         chosen = views_to_triangulate(views) if wants_points and not len(capture.points) else None
         features = find_all_features(views, set(chosen or ()))
-        verifier = Verifier(capture, [each.shot for each in written], views, features)
-        if corrections < _MOST_CORRECTIONS and (correction := verifier.correction()):
+        verifier = Verifier(capture, shots, views, features)
+        if corrections < _MAX_CORRECTIONS and (correction := verifier.correction()):
             progress.note(f"Corrected the source's cameras, which contradicted its pictures: {correction}.")
             capture.shots, corrections = [correction.applied(shot) for shot in capture.shots], corrections + 1
             continue
         verdict = verifier.verdict()
         if not verdict.points_fit:
             progress.note("The source's points are not where its cameras see the scene, so they are not used.")
-            capture.points, capture.colors = capture.points[:0], capture.colors[:0]
-        capture.left_out |= dict.fromkeys(verdict.misplaced, _MISPLACED)
-        capture.shots = [shot for shot in capture.shots if shot.name not in verdict.misplaced]
+            capture.discard_points()
+        capture.leave_out_shots(dict.fromkeys(verdict.misplaced, _MISPLACED))
         if verdict.points_fit and not verdict.misplaced:
             break
     if chosen is not None:
         _find_points(capture, [views[index] for index in chosen], [features[index] for index in chosen])
-    return written, verdict.figures
+    capture.stats = verdict.stats
+    return written
 
 
 def _find_points(capture: Capture, views: list[View], features: list[Features]) -> None:
@@ -143,14 +123,14 @@ def _find_points(capture: Capture, views: list[View], features: list[Features]) 
 
 
 def _observations(image: ModelImage, view: View, points: np.ndarray) -> ModelImage:
-    """The image's observations, carried over to a view that was made from it."""
+    """Carry the image's observations over to a view that was made from it."""
     camera = view.camera
     pinhole = Lens("PINHOLE", camera.width, camera.height, camera.fx, camera.fy, camera.cx, camera.cy)
     if image.lens.is_panorama:
         pixels, depths = camera.project(
             camera.position + panorama_rays(image.lens, image.pixels) @ image.pose[:3, :3].T
         )
-    else:  # each keeps its offset from its point's projection
+    else:  # Each observation keeps its reprojection residual.
         local = transform_points(pose_to_opencv(camera.pose), points[image.point_indices])
         plane, depths = local[:, :2] / local[:, 2:], local[:, 2]
         pixels = pinhole.pixels(plane + (image.pixels - image.lens.pixels(plane)) / (image.lens.fx, image.lens.fy))

@@ -1,4 +1,4 @@
-"""Leaving out the pictures that the user names."""
+"""This module leaves out the images that the user names with --exclude."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -21,12 +21,11 @@ def exclude_shots(capture: Capture, patterns: Sequence[str]) -> None:
             example = f", such as {capture.shots[0].name}" if capture.shots else ""
             raise NvsError(f"--exclude {pattern} names no picture. Give a name as report.txt does{example}.")
         excluded.update(named)
-    capture.left_out |= dict.fromkeys(excluded, EXCLUDED)
-    capture.shots = [shot for shot in capture.shots if shot.name not in excluded]
+    capture.leave_out_shots(dict.fromkeys(excluded, EXCLUDED))
 
 
 def _named(shots: Sequence[Shot], stems: dict[str, list[str]], pattern: str) -> list[str]:
-    """The most literal reading that names a picture counts, so a name with brackets is no wildcard."""
+    """The most literal interpretation that names an image counts, so a name with brackets is no wildcard."""
     wanted = fold_name(pattern.replace("\\", "/"))
     if exact := [shot.name for shot in shots if pattern == shot.name]:
         return exact

@@ -1,6 +1,7 @@
-"""What a source holds, as it passes through `process`."""
+"""A `Capture` is what a source holds as it passes through the pipeline, and a `Shot` is one of its images."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -22,10 +23,10 @@ from nvs.geometry.lens import Lens, lens_fault
 from nvs.resources import threads_within_memory, usable_cores
 
 Kind = Literal["photos", "video", "colmap", "transforms", "blender", "llff", "dtu"]
-Optics = Literal["perspective", "fisheye", "equirectangular"]
+Projection = Literal["perspective", "fisheye", "equirectangular"]
 Result = TypeVar("Result")
 
-FEWEST_PHOTOS, MOST_PHOTOS = 3, 20_000
+MIN_PHOTOS, MAX_PHOTOS = 3, 20_000
 UNSUPPORTED = {
     suffix: reason
     for suffixes, reason in {
@@ -40,19 +41,19 @@ UNSUPPORTED = {
     for suffix in suffixes.split()
 }
 
-_MOST_THREADS = 16
-_BYTES_A_PIXEL = 30  # of a full-size picture, while it is worked on
-_OFF_CENTRE = 0.1  # of the side
+_MAX_THREADS = 16
+_BYTES_PER_PIXEL = 30  # of a full-size image, while it is worked on
+_MAX_CENTRE_OFFSET = 0.1  # of the side
 
 
 @dataclass(frozen=True, eq=False)
 class Shot:
-    """One picture of the source."""
+    """One image of the source, with its masks and, once they are known, its intrinsics and pose."""
 
     name: str  # its path below the source's picture folder
     path: Path
     info: ImageInfo
-    optics: Optics = "perspective"  # what kind of lens to estimate
+    projection: Projection = "perspective"  # the kind of camera model that SfM is to estimate
     lens: Lens | None = None  # lens and pose are unknown for photos, until they are estimated
     pose: np.ndarray | None = None  # [4, 4], in the source's frame
     posed_as_stored: bool = False  # lens and pose describe the stored pixels, not the picture stood upright
@@ -60,14 +61,14 @@ class Shot:
     inverted_masks: tuple[Path, ...] = ()  # anything but black = ignore
     object_mask: Path | None = None  # black = empty space
     transparent: tuple[int, ...] = ()  # grey levels that are empty space, where the picture is its own object mask
-    turned_masks: frozenset[Path] = frozenset()  # those drawn on the picture the other way: stored, or upright
+    turned_masks: frozenset[Path] = frozenset()  # those drawn in the other orientation, stored or upright
     split: Split | None = None
     time: float | None = None
     depth_bounds: tuple[float, float] | None = None
 
     @property
     def is_panorama(self) -> bool:
-        return self.optics == "equirectangular" if self.lens is None else self.lens.is_panorama
+        return self.projection == "equirectangular" if self.lens is None else self.lens.is_panorama
 
     @property
     def files(self) -> list[Path]:
@@ -75,8 +76,19 @@ class Shot:
 
     @property
     def size(self) -> tuple[int, int]:
-        """Width and height of the pixels that the lens describes."""
+        """Return the width and height of the pixels that the lens describes."""
         return (self.info.width, self.info.height) if self.posed_as_stored else self.info.upright_size
+
+
+@dataclass(frozen=True)
+class CameraStats:
+    """How well one shot's camera is supported, for the report. None stands for what could not be measured."""
+
+    features: int | None = None
+    error: float | None = None  # pixels
+    inlier_ratio: float | None = None
+    gps_residual: float | None = None  # metres
+    resected: bool = False
 
 
 @dataclass(eq=False)
@@ -91,21 +103,22 @@ class Capture:
     points: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))
     colors: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.uint8))
     reprojection_error: float | None = None  # the mean in pixels, where nvs found the points
-    estimated: SparseModel | None = None  # where nvs found the poses; its images are named as the shots are
+    estimated: SparseModel | None = None  # the result of SfM, whose images are named as the shots are
+    stats: dict[str, CameraStats] = field(default_factory=dict)  # by shot name
     has_poses: bool = True  # if not, the shots all have one pose, for training to start from
     folder: Path = Path()  # the source, or the folder that holds it; the names in `used` and `passed_over` start here
     dataset: Path | None = None  # the folder of a posed dataset
-    picture_folder: Path | None = None  # the folder below which a posed dataset's pictures are named
+    image_folder: Path | None = None  # the folder below which a posed dataset's pictures are named
     unposed_reason: str = "the dataset gives it no pose; to have all poses estimated, give the folder of pictures"
     accounted_for: set[Path] = field(default_factory=set)  # the files that have been used, left out or passed over
-    remarks: list[str] = field(default_factory=list)  # notes for the user, held back until this reading is chosen
+    notes: list[str] = field(default_factory=list)  # notes for the user, held back until this loader is chosen
 
     @property
     def needs_poses(self) -> bool:
         return self.kind in ("photos", "video")
 
     def name_of(self, path: Path, below: Path | None = None) -> str:
-        """A file's name for the report. Outside the source, it tells nothing of the folders above `below`."""
+        """Return a file's name for the report. Outside the source, it reveals no folder above `below`."""
         whole = absolute(path)
         if whole.is_relative_to(self.folder):
             return whole.relative_to(self.folder).as_posix()
@@ -129,8 +142,21 @@ class Capture:
         """One broken camera costs its own picture, and not the dataset."""
         self.leave_out(name, path, f"{cause}; correct it, or give the folder of pictures to have the poses estimated")
 
+    def leave_out_shots(self, reasons: dict[str, str]) -> None:
+        self.left_out |= reasons
+        self.shots = [shot for shot in self.shots if shot.name not in reasons]
+
+    def discard_points(self) -> None:
+        self.points, self.colors = self.points[:0], self.colors[:0]
+
+    def require_shots(self, source: Path) -> None:
+        if not (self.shots or self.videos):
+            commonest = sorted(by_reason(self.left_out).items(), key=lambda item: -len(item[1]))[:2]
+            causes = " ".join(f"{some_of(names)}: {reason}." for reason, names in commonest)
+            raise NvsError(f"No picture in {source} can be used. {causes or 'Its dataset lists none.'}")
+
     def inspect(self, name: str, path: Path) -> ImageInfo | None:
-        """The picture's header; or None, with the reason on record, if it must be left out."""
+        """Read the image's header. If the image must be left out, record the reason and return None."""
         self.accounted_for.add(path)
         if not path.is_file():
             self.left_out[name] = "the file is missing; restore it, unless it was removed on purpose"
@@ -142,11 +168,14 @@ class Capture:
             return None
 
     def add_posed(self, shot: Shot, lens: Lens, *, size_is_stated: bool = True) -> None:
-        """Poses refer to the stored pixels, unless only the upright picture has the camera's shape."""
+        """Add an imported shot. Its camera describes the stored pixels, unless only the upright image has its shape."""
         if fault := lens_fault(lens):
             self.leave_out_invalid(shot.name, shot.path, fault)
             return
-        if not size_is_stated and max(abs(lens.cx / lens.width - 0.5), abs(lens.cy / lens.height - 0.5)) > _OFF_CENTRE:
+        if (
+            not size_is_stated
+            and max(abs(lens.cx / lens.width - 0.5), abs(lens.cy / lens.height - 0.5)) > _MAX_CENTRE_OFFSET
+        ):
             raise NvsError(
                 f"{shot.name} is {lens.width}x{lens.height}, but its camera's centre is at {lens.cx:.0f}, "
                 f"{lens.cy:.0f}, so it may have been resized. Use the pictures that were posed, or state their size "
@@ -160,11 +189,11 @@ class Capture:
         sizes = f"it is {shot.info.width}x{shot.info.height}, but its camera is {lens.width}x{lens.height}"
         self.left_out[shot.name] = f"{sizes}; use the picture that the poses were made from"
 
-    def work_through(self, title: str, work: Callable[[Shot], Result]) -> list[Result]:
+    def map_shots(self, title: str, work: Callable[[Shot], Result]) -> list[Result]:
         """Do `work` on every shot, in threads. Shots whose pictures prove unreadable are left out."""
         results, kept = [], []
         largest = max((shot.info.width * shot.info.height for shot in self.shots), default=1)
-        with thread_pool(_BYTES_A_PIXEL * largest) as pool:
+        with thread_pool(_BYTES_PER_PIXEL * largest) as pool:
             for shot, future in progress.track(title, [(shot, pool.submit(work, shot)) for shot in self.shots]):
                 try:
                     results.append(future.result())
@@ -175,7 +204,7 @@ class Capture:
         return results
 
     def digest(self, mask_files: Sequence[Sequence[Path]] = ()) -> str:
-        """Changes when anything in the source that bears on the project does, but not when the source is moved."""
+        """Hash all in the source that bears on the project, but not its location. Projects store the result."""
         digest = hashlib.sha256(self.points.tobytes() + self.colors.tobytes())
         files = [*self.videos.values(), *(path for kind in mask_files for path in kind)]
         digest.update(ascii([*self.videos, *([path.name for path in kind] for kind in mask_files)]).encode())
@@ -194,33 +223,33 @@ class Capture:
 
 @contextmanager
 def thread_pool(bytes_each: float) -> Iterator[ThreadPoolExecutor]:
-    """Threads for work on pictures. After an error or Ctrl-C, work that has not begun is dropped."""
-    pool = ThreadPoolExecutor(threads_within_memory(min(usable_cores(), _MOST_THREADS), bytes_each))
+    """Provide threads for work on images. After an error or Ctrl-C, work that has not begun is dropped."""
+    pool = ThreadPoolExecutor(threads_within_memory(min(usable_cores(), _MAX_THREADS), bytes_each))
     try:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def check_picture_count(count: int) -> None:
-    if count > MOST_PHOTOS:
-        raise NvsError(f"The source has {count:,} pictures, and the limit is {MOST_PHOTOS:,}. Use a part of them.")
+def check_image_count(count: int) -> None:
+    if count > MAX_PHOTOS:
+        raise NvsError(f"The source has {count:,} pictures, and the limit is {MAX_PHOTOS:,}. Use a part of them.")
 
 
 def same_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:
-    """Whether one size (width, height) is the other scaled, give or take rounding."""
+    """Tell whether one size (width, height) is the other scaled, give or take rounding."""
     (small_width, small_height), (width, height) = sorted((first, second))
     return abs(small_width * height - small_height * width) <= 1.5 * max(width, height)
 
 
 def is_whole_reduction(size: tuple[int, int], full: tuple[int, int]) -> bool:
-    """Whether `size` is `full` divided by a whole number, turned or not. Undistortion changes a size by a fraction."""
+    """Tell whether `size` is `full` divided by a whole number, rotated or not. An undistorted size seldom is."""
     factor = max(1, round(max(full) / max(*size, 1)))
     return all(abs(long / factor - short) < 1 for long, short in zip(sorted(full), sorted(size), strict=True))
 
 
 def view_stems(names: Sequence[str]) -> list[str]:
-    """For each name, a path without suffix that is safe, and unique, on every file system."""
+    """Return for each name a path without a suffix that is safe and unique on every file system."""
     wanted = [_safe_stem(name) for name in names]
     reserved, taken, stems = set(map(fold_name, wanted)), set(), []
     for stem in wanted:
@@ -233,8 +262,15 @@ def view_stems(names: Sequence[str]) -> list[str]:
     return stems
 
 
+def by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name, reason in reasons.items():
+        names[reason].append(name)
+    return names
+
+
 def some_of(names: Iterable[str], most: int = 3) -> str:
-    """A list for a message: "a, b, c and 4 more"."""
+    """Shorten a list for a message, as in "a, b, c and 4 more"."""
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 

@@ -1,1 +1,1 @@
-"""Cameras, poses, harmonics and camera paths, as pure functions that need no torch."""
+"""Cameras, poses, spherical harmonics (SH) and camera paths, as NumPy functions that need no torch."""

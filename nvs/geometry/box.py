@@ -1,4 +1,4 @@
-"""A box at any angle, to crop a scene to."""
+"""An oriented bounding box, which is used to crop a scene."""
 
 from dataclasses import dataclass, field
 from itertools import product
@@ -17,15 +17,15 @@ class OrientedBox:
         return cls((low + high) / 2, high - low)
 
     def transformed(self, matrix: np.ndarray) -> "OrientedBox":
-        """Moved by a rigid [4, 4] matrix."""
+        """Move the box by a rigid [4, 4] matrix."""
         return OrientedBox(matrix[:3, :3] @ self.centre + matrix[:3, 3], self.size, matrix[:3, :3] @ self.axes)
 
     def corners(self) -> np.ndarray:
-        """[8, 3]"""
+        """Return the corners [8, 3]."""
         return self.centre + (np.array(list(product((-0.5, 0.5), repeat=3))) * self.size) @ self.axes.T
 
     def signed_distance(self, points: np.ndarray) -> np.ndarray:
-        """[...]: how far points [..., 3] lie beyond the side that they are most beyond; negative inside."""
+        """Return the Chebyshev distance [...] of points [..., 3] from the box, which is negative inside."""
         return (np.abs((points - self.centre) @ self.axes) - self.size / 2).max(-1)
 
     def contains(self, points: np.ndarray) -> np.ndarray:

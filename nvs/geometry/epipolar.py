@@ -1,4 +1,4 @@
-"""Two-view geometry on unit rays, which serves every kind of lens. Leading axes broadcast."""
+"""Epipolar geometry on unit rays, which holds for every camera model. Leading axes broadcast."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ _FOCAL_LENGTHS = np.geomspace(0.3, 4, 60)  # in long sides
 
 
 def epipolar_errors(first: np.ndarray, second: np.ndarray, baseline: np.ndarray) -> np.ndarray:
-    """The angle [...] in radians by which two unit rays [..., 3] fail to meet in front of their cameras.
+    """Return the angle [...] in radians by which two unit rays [..., 3] fail to meet in front of their cameras.
 
     `baseline` [..., 3] leads from the first camera to the second. Rays that meet lie in one half-plane through it, and
     do not diverge. Unlike the Sampson error, this includes cheirality, so it also tells a camera that is turned half
@@ -25,7 +25,7 @@ def epipolar_errors(first: np.ndarray, second: np.ndarray, baseline: np.ndarray)
 
 
 def is_pure_rotation(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
-    """Whether a rotation alone, with some focal length, explains the matched pixels [M, 2] of two pictures.
+    """Tell whether a rotation alone, with some focal length, explains the matched pixels [M, 2] of two images.
 
     The pixels are measured from the centre. They and the `tolerance` are in long sides.
     """
@@ -43,7 +43,7 @@ def is_pure_rotation(first: np.ndarray, second: np.ndarray, tolerance: float) ->
 
 
 def angles_between(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The angles [...] in radians between vectors [..., 3] of any length."""
+    """Return the angles [...] in radians between vectors [..., 3] of any length."""
     return np.arctan2(np.linalg.norm(np.cross(first, second), axis=-1), np.sum(first * second, -1))
 
 

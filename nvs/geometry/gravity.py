@@ -1,15 +1,16 @@
-"""Finding which way is up, and where the subject is, from poses [N, 4, 4] and sparse points [M, 3]."""
+"""Gravity alignment estimates the up vector and the scene's centre from poses [N, 4, 4] and sparse points [M, 3]."""
 
 import numpy as np
 
+from nvs.geometry.epipolar import unit
 from nvs.geometry.poses import rigid
 
-_TOLERANCE = 0.1  # radians; a cue that is off by much more than this counts as an outlier
-_MOST_POINTS = 5000
+_CAUCHY_SCALE = 0.1  # radians; a cue that is off by much more than this counts as an outlier
+_MAX_POINTS = 5000
 
 
 def gravity_alignment(poses: np.ndarray, points: np.ndarray, up: np.ndarray) -> np.ndarray:
-    """The rigid [4, 4] motion that puts the subject at the origin, `up` along +Z, and the cameras looking along +Y."""
+    """Return the rigid [4, 4] motion that centres the scene, puts `up` along +Z, and faces the cameras along +Y."""
     rights = poses[:, :3, 0] - np.outer(poses[:, :3, 0] @ up, up)
     if np.abs(rights).max() < 0.1:  # every camera lies on its side
         rights = np.cross(up, poses[:, :3, 2])
@@ -23,7 +24,7 @@ def gravity_alignment(poses: np.ndarray, points: np.ndarray, up: np.ndarray) -> 
 
 
 def estimate_up(poses: np.ndarray, points: np.ndarray, pitches: np.ndarray | None = None) -> np.ndarray:
-    """The unit vector against gravity. `pitches` [N] are recorded angles above the horizon in radians, or NaN.
+    """Return the unit vector against gravity. `pitches` [N] are recorded elevations in radians, or NaN.
 
     People and gimbals pitch a camera freely but keep its x axis level, which settles the matter once the cameras
     face several ways. Weaker cues decide the pitch that is left open when they all face one way.
@@ -32,40 +33,39 @@ def estimate_up(poses: np.ndarray, points: np.ndarray, pitches: np.ndarray | Non
     offsets = poses[:, :3, 3] - poses[:, :3, 3].mean(0)
     (thin, middle, long), axes = np.linalg.eigh(offsets.T @ offsets)
     straight_path = axes[:, 2] if middle < 0.02 * long else None
-    landmarks = [axis for axis in (_dominant_normal(_thinned(points)), straight_path) if axis is not None]
-    # A sheet of cameras flatter than a hand can hold is probably a survey flight, with no leaning to the horizon.
+    structure_axes = [axis for axis in (_dominant_normal(_subsample(points)), straight_path) if axis is not None]
+    # Cameras that are more coplanar than a hand can hold are probably a survey flight, which ignores the horizon.
     horizon_weight = 0.0005 if len(poses) >= 8 and thin < 0.03**2 * middle and straight_path is None else 0.005
     pitches = np.full(len(poses), np.nan) if pitches is None else pitches
     recorded = np.isfinite(pitches)
 
     def cost(ups: np.ndarray) -> np.ndarray:  # [K, 3] to [K]
         uprightness, rise = ups @ tops.T, ups @ forwards.T
-        total = _robust(ups @ rights.T).mean(1)
-        total += _robust(np.minimum(uprightness, 0)).mean(1)  # cameras are not upside down
+        total = _cauchy(ups @ rights.T).mean(1)
+        total += _cauchy(np.minimum(uprightness, 0)).mean(1)  # cameras are not upside down
         total += 0.05 * (np.maximum(rise - 0.8, 0) ** 2).mean(1)  # straight down is likelier than straight up
         # All else equal, they look at the horizon, and sooner below it than above.
         total += horizon_weight * (1 - uprightness + 1.2 * np.maximum(rise, 0) ** 2).mean(1)
-        for axis in landmarks:  # floors, walls and straight paths tend to be level or plumb
+        for axis in structure_axes:  # floors, walls and straight paths tend to be level or plumb
             cosine = ups @ axis
-            total += 0.12 * _robust(cosine * np.sqrt(np.maximum(1 - cosine**2, 0)))
+            total += 0.12 * _cauchy(cosine * np.sqrt(np.maximum(1 - cosine**2, 0)))
         if recorded.any():
-            total += _robust(np.arcsin(rise[:, recorded].clip(-1, 1)) - pitches[recorded]).mean(1)
+            total += _cauchy(np.arcsin(rise[:, recorded].clip(-1, 1)) - pitches[recorded]).mean(1)
         return total
 
     # The cost has several minima: search the whole sphere, then ever closer around the best direction.
-    directions = _spread_directions(2000)
+    directions = _fibonacci_sphere(2000)
     up = directions[np.argmin(cost(directions))]
     for radius in 0.15 * 0.3 ** np.arange(8):
-        nearby = up + radius * directions[::5]
-        nearby /= np.linalg.norm(nearby, axis=1, keepdims=True)
+        nearby = unit(up + radius * directions[::5])
         up = nearby[np.argmin(cost(nearby))]
     return up
 
 
 def estimate_centre(poses: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Where the optical axes meet; as far as they do not, the middle of what they point at."""
+    """Intersect the optical axes, with the median of the points that they aim at as a prior."""
     positions, forwards = poses[:, :3, 3], -poses[:, :3, 2]
-    points = _thinned(points)
+    points = _subsample(points)
     spread = np.linalg.norm(positions - positions.mean(0), axis=1).mean()
     targets = []
     for position, forward in zip(positions, forwards, strict=True):
@@ -73,25 +73,27 @@ def estimate_centre(poses: np.ndarray, points: np.ndarray) -> np.ndarray:
         central = depths > np.cos(np.radians(15)) * np.linalg.norm(points - position, axis=1)
         if central.any():
             targets.append(position + np.median(depths[central]) * forward)
-    guess = np.median(targets or positions + spread * forwards, axis=0)
-    across = np.eye(3) - forwards[:, :, None] * forwards[:, None, :]  # [N, 3, 3], drops the part along each axis
-    pull = (across @ (positions - guess)[:, :, None]).mean(0)[:, 0]
-    stiffness = across.mean(0)  # damped least squares: axes within ten degrees or so say little about distance
-    meeting = guess + np.linalg.solve(stiffness @ stiffness + 0.02**2 * np.eye(3), stiffness @ pull)
-    in_front = np.einsum("ni,ni->n", meeting - positions, forwards) > 0
-    return meeting if in_front.mean() > 0.8 else guess
+    prior = np.median(targets or positions + spread * forwards, axis=0)
+    projectors = (
+        np.eye(3) - forwards[:, :, None] * forwards[:, None, :]
+    )  # [N, 3, 3], which drop the part along each axis
+    rhs = (projectors @ (positions - prior)[:, :, None]).mean(0)[:, 0]
+    hessian = projectors.mean(0)  # damped least squares: axes within ten degrees or so say little about distance
+    intersection = prior + np.linalg.solve(hessian @ hessian + 0.02**2 * np.eye(3), hessian @ rhs)
+    in_front = np.einsum("ni,ni->n", intersection - positions, forwards) > 0
+    return intersection if in_front.mean() > 0.8 else prior
 
 
-def _robust(residual: np.ndarray) -> np.ndarray:
-    return _TOLERANCE**2 * np.log1p((residual / _TOLERANCE) ** 2)
+def _cauchy(residual: np.ndarray) -> np.ndarray:
+    return _CAUCHY_SCALE**2 * np.log1p((residual / _CAUCHY_SCALE) ** 2)
 
 
-def _thinned(points: np.ndarray) -> np.ndarray:
-    return points[:: len(points) // _MOST_POINTS + 1]
+def _subsample(points: np.ndarray) -> np.ndarray:
+    return points[:: len(points) // _MAX_POINTS + 1]
 
 
-def _spread_directions(count: int) -> np.ndarray:
-    """A Fibonacci lattice on the sphere, [count, 3]."""
+def _fibonacci_sphere(count: int) -> np.ndarray:
+    """Return a Fibonacci lattice on the sphere, [count, 3]."""
     index = np.arange(count)
     height, turn = 1 - (2 * index + 1) / count, np.pi * (3 - np.sqrt(5)) * index
     radius = np.sqrt(1 - height**2)
@@ -99,7 +101,7 @@ def _spread_directions(count: int) -> np.ndarray:
 
 
 def _dominant_normal(points: np.ndarray) -> np.ndarray | None:
-    """The normal of a plane that holds a quarter of the points, if there is one."""
+    """Return the normal of a plane that holds a quarter of the points, if RANSAC finds one."""
     if len(points) < 50:
         return None
     points = points - np.median(points, axis=0)

@@ -1,9 +1,7 @@
-"""Real lenses, as posed sources describe them. Only `process` meets these: a project's cameras are pinholes.
+"""Camera intrinsics with distortion. Only `process` meets these, since a project's cameras are pinholes.
 
-Models carry COLMAP's names, with its coefficients in its order. POLYNOMIAL is nerfstudio's perspective lens.
-For EQUIRECTANGULAR, the focal lengths are pixels to the radian.
-
-Whether an imported lens could be a real one, judged by its numbers alone.
+The models have COLMAP's names, and its coefficients in its order. POLYNOMIAL is nerfstudio's perspective model. For
+EQUIRECTANGULAR, the focal lengths are in pixels per radian.
 """
 
 from dataclasses import dataclass, replace
@@ -20,10 +18,14 @@ _FISHEYES = {
     "THIN_PRISM_FISHEYE",
     "RAD_TAN_THIN_PRISM_FISHEYE",
 }
+_MIN_FOCAL, _MAX_FOCAL = 0.04, 1e4  # of the long side; a pinhole at the first spans 171 degrees
+_MAX_ASPECT = 4  # anamorphic lenses reach 2
+_MAX_CENTRE_OFFSET = 10  # sides from the middle; the principal point of a crop may well lie outside it
+_MAX_DISTORTION = 0.5  # of a point's distance from the principal point; an action camera reaches 0.3
 
 
 @dataclass(frozen=True)
-class Lens:
+class Lens:  # Its repr is part of the source digest that projects store, so its name and fields must stay.
     model: str
     width: int
     height: int
@@ -56,14 +58,14 @@ class Lens:
         return replace(self, width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy)
 
     def pixels(self, plane: np.ndarray) -> np.ndarray:
-        """Where rays land in the picture. `plane` [..., 2] holds their x / z and y / z, with OpenCV axes."""
+        """Distort and project normalized coordinates `plane` [..., 2], which are x / z and y / z in OpenCV axes."""
         x, y = plane[..., 0], plane[..., 1]
         if not self.is_pinhole:
             x, y = _distort(self.model, self.coefficients, x, y)
         return np.stack([self.fx * x + self.cx, self.fy * y + self.cy], axis=-1)
 
     def plane(self, pixels: np.ndarray) -> np.ndarray:
-        """The inverse of `pixels`, for a pinhole."""
+        """Invert `pixels`, ignoring the distortion."""
         return (pixels - (self.cx, self.cy)) / (self.fx, self.fy)
 
 
@@ -101,42 +103,36 @@ def _distort(model: str, c: tuple[float, ...], x: np.ndarray, y: np.ndarray) -> 
 
 
 def _series(coefficients: tuple[float, ...], r2: np.ndarray) -> np.ndarray:
-    """1 + k1 r^2 + k2 r^4 + ..."""
+    """Evaluate the radial polynomial 1 + k1 r^2 + k2 r^4 + ..."""
     return np.polynomial.polynomial.polyval(r2, (1.0, *coefficients))
-
-
-_SHORTEST_FOCAL, _LONGEST_FOCAL = 0.04, 1e4  # of the long side; a pinhole at the first spans 171 degrees
-_MOST_SQUEEZE = 4  # anamorphic lenses reach 2
-_FARTHEST_CENTRE = 10  # sides from the middle; the principal point of a crop may well lie outside it
-_MOST_DISTORTION = 0.5  # of a point's distance from the principal point; an action camera reaches 0.3
 
 
 @lru_cache(maxsize=256)
 def lens_fault(lens: Lens) -> str | None:
-    """Why no camera has this lens, as a clause; or None."""
+    """Return a clause that says why no real camera has these intrinsics, or None if they are plausible."""
     if not lens.is_plausible or max(lens.width, lens.height) > 1e6:
         return "its camera's size or parameters are not valid"
     if lens.is_panorama:
         return None
     side, size = max(lens.width, lens.height), f"{lens.width}x{lens.height}"
-    if (focal := min(lens.fx, lens.fy)) < _SHORTEST_FOCAL * side:
+    if (focal := min(lens.fx, lens.fy)) < _MIN_FOCAL * side:
         return f"its focal length of {focal:.4g} is too short to be in pixels at {size}, and may be in millimetres"
-    if (focal := max(lens.fx, lens.fy)) > _LONGEST_FOCAL * side:
+    if (focal := max(lens.fx, lens.fy)) > _MAX_FOCAL * side:
         return f"its focal length of {focal:.4g} pixels is too long for any lens at {size}"
-    if focal > _MOST_SQUEEZE * min(lens.fx, lens.fy):
+    if focal > _MAX_ASPECT * min(lens.fx, lens.fy):
         return f"its focal lengths of {lens.fx:.4g} and {lens.fy:.4g} pixels differ more than those of any lens"
-    if max(abs(lens.cx / lens.width - 0.5), abs(lens.cy / lens.height - 0.5)) > _FARTHEST_CENTRE:
+    if max(abs(lens.cx / lens.width - 0.5), abs(lens.cy / lens.height - 0.5)) > _MAX_CENTRE_OFFSET:
         return f"its principal point, {lens.cx:.4g}, {lens.cy:.4g}, lies far outside its {size} pixels"
     if 0 < lens.cx < 1 and 0 < lens.cy < 1 and side > 2:
         return f"its principal point, {lens.cx:.4g}, {lens.cy:.4g}, seems to be a fraction of the size, not pixels"
-    if any(lens.coefficients) and not _distortion(lens) <= _MOST_DISTORTION:
+    if any(lens.coefficients) and not _relative_distortion(lens) <= _MAX_DISTORTION:
         coefficients = ", ".join(f"{value:.4g}" for value in lens.coefficients)
         return f"its distortion coefficients ({coefficients}) bend the picture more than any lens does"
     return None
 
 
-def _distortion(lens: Lens) -> float:
-    """The largest relative displacement on the ellipse that touches the picture's edges, out to 45 degrees.
+def _relative_distortion(lens: Lens) -> float:
+    """Return the largest relative distortion on the ellipse that touches the image's edges, out to 45 degrees.
 
     The corners are not tried, since a sound polynomial often runs away there, beyond the features it was fitted to.
     """

@@ -1,9 +1,9 @@
-"""Looping camera paths that stay where the photos were taken. Z is up; `distance` is as in paths.py.
+"""Orbit and spiral paths that stay where the photos were taken. Z is up, and `distance` is the scene's depth.
 
-A capture gets the first track that suits it:
-- round a subject, where the cameras turn towards one: a full circle, or an arc over the side that was seen;
-- a pan, where they look outwards from one place;
-- else a small loop among the most cameras that look one way: forward-facing and downward captures, and walks.
+A capture gets the first of these curves that suits it:
+- a circle about the focus point, or an arc over the side that was seen;
+- a pan, if the cameras look outwards from one place;
+- a small ellipse among the most cameras that look one way, for forward-facing and downward captures and for walks.
 """
 
 from collections.abc import Callable
@@ -16,55 +16,54 @@ from scipy.ndimage import gaussian_filter1d
 from nvs.geometry.focus import find_focus
 from nvs.geometry.paths import UP, look_at
 
-# From a phase (one loop is 2 pi) and a lift (-1 to 1, across the track; 0 is on it) to a pose.
-Track = Callable[[float, float], np.ndarray]
+# A curve maps a phase (one loop is 2 pi) and a lift (-1 to 1, across the curve) to a pose.
+Curve = Callable[[float, float], np.ndarray]
 
-_WIDEST_GAP = np.radians(50)  # between neighbouring photos; a wider one may hold a wall
-_NARROWEST_ARC = np.radians(20)
-_WIDEST_SWING = np.radians(75)  # to each side; more is too fast to watch
-_STEEP = np.sin(np.radians(72))  # beyond this, a direction's bearing says little
+_MAX_GAP = np.radians(50)  # between neighbouring photos; a wider one may hold a wall
+_MIN_ARC = np.radians(20)
+_MAX_SWING = np.radians(75)  # to each side; more is too fast to watch
+_STEEP = np.sin(np.radians(72))  # at a steeper elevation, the azimuth says little
 _SMOOTHING = np.radians(17)
-_BEARINGS = np.linspace(0, 2 * np.pi, 72, endpoint=False)
+_AZIMUTHS = np.linspace(0, 2 * np.pi, 72, endpoint=False)
 
 
 def orbit(poses: np.ndarray, distance: float, frames: int) -> np.ndarray:
-    """[frames, 4, 4] once along the track that suits the poses [N, 4, 4]. The first frame follows on from the last."""
-    track = _choose_track(poses, distance)
-    return np.array([track(phase, 0.0) for phase in np.linspace(0, 2 * np.pi, frames, endpoint=False)])
+    """Return a closed loop [frames, 4, 4] along the curve that suits the poses [N, 4, 4]."""
+    curve = _choose_curve(poses, distance)
+    return np.array([curve(phase, 0.0) for phase in np.linspace(0, 2 * np.pi, frames, endpoint=False)])
 
 
 def spiral(poses: np.ndarray, distance: float, frames: int) -> np.ndarray:
-    """Twice along the orbit, while rising and sinking once; on a small loop, while moving in and out."""
-    track = _choose_track(poses, distance)
-    return np.array([track(2 * phase, np.sin(phase)) for phase in np.linspace(0, 2 * np.pi, frames, endpoint=False)])
+    """Go twice along the orbit while rising and sinking once, or on a small ellipse, while moving in and out."""
+    curve = _choose_curve(poses, distance)
+    return np.array([curve(2 * phase, np.sin(phase)) for phase in np.linspace(0, 2 * np.pi, frames, endpoint=False)])
 
 
 def resize_orbit(loop: np.ndarray, poses: np.ndarray, distance: float, radius: float, height: float) -> np.ndarray:
-    """An orbit or spiral [frames, 4, 4] of the poses, `radius` times as far from what it looks at, and then raised by
-    `height` times that far. It still looks at the same things."""
-    subject = find_focus(poses) if _round_subject(poses) else None
+    """Move a `loop` [frames, 4, 4] `radius` times as far from its targets, and raise it by `height` times that."""
+    focus = find_focus(poses) if _around_focus(poses) else None
 
     def moved(pose: np.ndarray) -> np.ndarray:
-        reach = distance if subject is None else np.linalg.norm(pose[:3, 3] - subject.point)
+        reach = distance if focus is None else np.linalg.norm(pose[:3, 3] - focus.point)
         target, back = pose[:3, 3] - reach * pose[:3, 2], pose[:3, 2]
-        up = UP if subject or abs(back[2]) < _STEEP else pose[:3, 1]
+        up = UP if focus or abs(back[2]) < _STEEP else pose[:3, 1]
         return look_at(target + radius * reach * (back + height * UP), target, up)
 
     return np.array([moved(pose) for pose in loop])
 
 
-def _choose_track(poses: np.ndarray, distance: float) -> Track:
-    return _round_subject(poses) or _pan(poses, distance) or _small_loop(poses, distance)
+def _choose_curve(poses: np.ndarray, distance: float) -> Curve:
+    return _around_focus(poses) or _pan(poses, distance) or _ellipse(poses, distance)
 
 
 @dataclass(frozen=True)
-class _Sweep:
-    """The bearings that a path covers: all of them, or `swing` to each side of `middle`."""
+class _Arc:
+    """A range of azimuths, which is the full circle or `swing` to each side of `middle`."""
 
     middle: float
     swing: float | None
 
-    def bearing(self, phase: float) -> float:
+    def azimuth(self, phase: float) -> float:
         return self.middle + (phase if self.swing is None else self.swing * np.sin(phase))
 
     def lift(self, phase: float, lift: float) -> float:
@@ -72,102 +71,102 @@ class _Sweep:
         return lift if self.swing is None else 0.5 * np.cos(phase) + 0.6 * lift
 
 
-def _sweep(bearings: np.ndarray) -> _Sweep | None:
-    """Over the unbroken run of bearings that holds most photos. None if that is too narrow to be worth it."""
-    ordered = np.sort(bearings)
-    breaks = np.flatnonzero(np.diff(ordered, append=ordered[0] + 2 * np.pi) > _WIDEST_GAP) + 1
+def _covered_arc(azimuths: np.ndarray) -> _Arc | None:
+    """Return the unbroken range of azimuths that holds most photos, or None if that is too narrow."""
+    ordered = np.sort(azimuths)
+    breaks = np.flatnonzero(np.diff(ordered, append=ordered[0] + 2 * np.pi) > _MAX_GAP) + 1
     if not len(breaks):
-        return _Sweep(bearings[0], None)
+        return _Arc(azimuths[0], None)
     twice = np.append(ordered, ordered + 2 * np.pi)
     run = max(np.split(twice, np.append(breaks, breaks[0] + len(ordered)))[1:-1], key=len)
     low, high = np.percentile(run, [5, 95])
-    return _Sweep((low + high) / 2, min(0.45 * (high - low), _WIDEST_SWING)) if high - low > _NARROWEST_ARC else None
+    return _Arc((low + high) / 2, min(0.45 * (high - low), _MAX_SWING)) if high - low > _MIN_ARC else None
 
 
-def _profile(bearings: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> CubicSpline:
-    """A smooth function from a bearing to [2, K]: a usual value of the photos' [N, K] there, and their spread.
+def _profile(azimuths: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> CubicSpline:
+    """Fit a periodic spline from azimuth to [2, K], a typical value of the photos' `values` [N, K] and their spread.
 
     The value is `wanted` [K] wherever the photos nearby allow it, so that an even capture gets a true circle.
     """
-    weights = np.exp((np.cos(_BEARINGS[:, None] - bearings) - 1) / _SMOOTHING**2)
+    weights = np.exp((np.cos(_AZIMUTHS[:, None] - azimuths) - 1) / _SMOOTHING**2)
     weights /= weights.sum(1, keepdims=True)
     mean = weights @ values
     spread = np.sqrt(np.einsum("bn,bnk->bk", weights, (values - mean[:, None]) ** 2))
-    usual = wanted.clip(mean - 0.8 * spread, mean + 0.8 * spread)
-    table = gaussian_filter1d(np.stack([usual, spread], axis=1), 2, axis=0, mode="wrap")
-    return CubicSpline(np.append(_BEARINGS, 2 * np.pi), np.concatenate([table, table[:1]]), bc_type="periodic")
+    typical = wanted.clip(mean - 0.8 * spread, mean + 0.8 * spread)
+    table = gaussian_filter1d(np.stack([typical, spread], axis=1), 2, axis=0, mode="wrap")
+    return CubicSpline(np.append(_AZIMUTHS, 2 * np.pi), np.concatenate([table, table[:1]]), bc_type="periodic")
 
 
 def _angles(directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The bearings and elevations of directions [N, 3]."""
+    """Return the azimuths and elevations of directions [N, 3]."""
     x, y, z = directions.T
     return np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))
 
 
-def _direction(bearing: float, elevation: float) -> np.ndarray:
+def _direction(azimuth: float, elevation: float) -> np.ndarray:
     elevation = np.clip(elevation, -1.4, 1.4)  # short of the pole, where a level camera would flip
-    return np.array([np.cos(bearing) * np.cos(elevation), np.sin(bearing) * np.cos(elevation), np.sin(elevation)])
+    return np.array([np.cos(azimuth) * np.cos(elevation), np.sin(azimuth) * np.cos(elevation), np.sin(elevation)])
 
 
-def _round_subject(poses: np.ndarray) -> Track | None:
-    if (subject := find_focus(poses)) is None:
+def _around_focus(poses: np.ndarray) -> Curve | None:
+    if (focus := find_focus(poses)) is None:
         return None
-    offsets = poses[subject.inliers, :3, 3] - subject.point
+    offsets = poses[focus.inliers, :3, 3] - focus.point
     radii = np.linalg.norm(offsets, axis=1)
     beside = np.abs(offsets[:, 2]) < _STEEP * radii
     if beside.mean() < 0.5:
         return None
-    bearings, elevations = _angles(offsets[beside])
-    if (sweep := _sweep(bearings)) is None:
+    azimuths, elevations = _angles(offsets[beside])
+    if (arc := _covered_arc(azimuths)) is None:
         return None
     log_radii = np.log(radii[beside])
     # The farther photos frame the whole subject; the nearer ones are close-ups.
     wanted = np.array([np.percentile(log_radii, 80), np.median(elevations)])
-    profile = _profile(bearings, np.column_stack([log_radii, elevations]), wanted)
+    profile = _profile(azimuths, np.column_stack([log_radii, elevations]), wanted)
 
-    def track(phase: float, lift: float) -> np.ndarray:
-        bearing = sweep.bearing(phase)
-        (log_radius, elevation), (_, spread) = profile(bearing)
-        outward = _direction(bearing, elevation + spread * sweep.lift(phase, lift))
-        return look_at(subject.point + np.exp(log_radius) * outward, subject.point)
+    def curve(phase: float, lift: float) -> np.ndarray:
+        azimuth = arc.azimuth(phase)
+        (log_radius, elevation), (_, spread) = profile(azimuth)
+        outward = _direction(azimuth, elevation + spread * arc.lift(phase, lift))
+        return look_at(focus.point + np.exp(log_radius) * outward, focus.point)
 
-    return track
+    return curve
 
 
-def _pan(poses: np.ndarray, distance: float) -> Track | None:
+def _pan(poses: np.ndarray, distance: float) -> Curve | None:
     level = np.abs(poses[:, 2, 2]) < _STEEP
     if level.mean() < 0.5:
         return None
     positions = poses[level, :3, 3]
-    bearings, elevations = _angles(-poses[level, :3, 2])
-    sweep = _sweep(bearings)
-    if sweep is None or (sweep.swing is not None and sweep.swing < _NARROWEST_ARC):
+    azimuths, elevations = _angles(-poses[level, :3, 2])
+    arc = _covered_arc(azimuths)
+    if arc is None or (arc.swing is not None and arc.swing < _MIN_ARC):
         return None
     values = np.column_stack([positions, elevations])
-    profile = _profile(bearings, values, np.median(values, axis=0))
+    profile = _profile(azimuths, values, np.median(values, axis=0))
     # On a walk, photos that face one way are far apart, and their average may lie inside a wall.
-    if np.percentile(np.linalg.norm(profile(bearings)[:, 0, :3] - positions, axis=1), 75) > 0.35 * distance:
+    if np.percentile(np.linalg.norm(profile(azimuths)[:, 0, :3] - positions, axis=1), 75) > 0.35 * distance:
         return None
 
-    def track(phase: float, lift: float) -> np.ndarray:
-        bearing = sweep.bearing(phase)
-        usual, spread = profile(bearing)
-        position = usual[:3] + UP * spread[2] * sweep.lift(phase, lift)
-        return look_at(position, position + _direction(bearing, usual[3] + spread[3] * sweep.lift(phase, lift)))
+    def curve(phase: float, lift: float) -> np.ndarray:
+        azimuth = arc.azimuth(phase)
+        typical, spread = profile(azimuth)
+        position = typical[:3] + UP * spread[2] * arc.lift(phase, lift)
+        return look_at(position, position + _direction(azimuth, typical[3] + spread[3] * arc.lift(phase, lift)))
 
-    return track
+    return curve
 
 
-def _small_loop(poses: np.ndarray, distance: float) -> Track:
+def _ellipse(poses: np.ndarray, distance: float) -> Curve:
     positions, forwards = poses[:, :3, 3], -poses[:, :3, 2]
 
-    def likeness(index: int) -> np.ndarray:
-        """Positive for the cameras that are within one distance and 30 degrees of this one."""
+    def similarity(index: int) -> np.ndarray:
+        """Weigh the cameras that are within one `distance` and 30 degrees of this one."""
         near = 1 - ((positions - positions[index]) ** 2).sum(1) / distance**2
         return near.clip(0) * (forwards @ forwards[index] > np.cos(np.radians(30)))
 
-    anchor = max(range(len(poses)), key=lambda index: likeness(index).sum())
-    group = likeness(anchor) > 0
+    anchor = max(range(len(poses)), key=lambda index: similarity(index).sum())
+    group = similarity(anchor) > 0
     centre, forward = positions[group].mean(0), forwards[group].mean(0)
     forward /= np.linalg.norm(forward)
     offsets = positions[group] - centre
@@ -180,10 +179,10 @@ def _small_loop(poses: np.ndarray, distance: float) -> Track:
     dolly = max(np.std(offsets @ forward), 0.08 * distance)
     up = UP if abs(forward[2]) < _STEEP else poses[anchor, :3, 1]
 
-    def track(phase: float, lift: float) -> np.ndarray:
+    def curve(phase: float, lift: float) -> np.ndarray:
         offset = major * np.sin(phase) + minor * np.cos(phase)
         position = centre + offset + forward * dolly * lift
         aside = offset - forward * (offset @ forward)
         return look_at(position, position + forward * distance - (1 - follow) * aside, up)
 
-    return track
+    return curve

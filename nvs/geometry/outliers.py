@@ -1,4 +1,4 @@
-"""Finding cameras whose positions contradict their GPS fixes, or their neighbours in time."""
+"""These tests find cameras whose positions contradict their GPS fixes or their neighbours in time."""
 
 import numpy as np
 
@@ -7,12 +7,12 @@ _JUMP_FACTOR = 6.0
 
 
 def gps_outliers(errors: np.ndarray) -> np.ndarray:
-    """Which [N] of the cameras' distances from their fixes, `errors` [N] in metres, stand out from the rest."""
+    """Tell which [N] of the cameras' GPS residuals, `errors` [N] in metres, stand out from the rest."""
     return errors > max(_GPS_FACTOR * float(np.median(errors)), _GPS_FLOOR)
 
 
 def trajectory_outliers(positions: np.ndarray) -> np.ndarray:
-    """Which [N] of the `positions` [N, 3] of a sequence lie far from their neighbours, which lie near each other."""
+    """Tell which [N] of a sequence of `positions` [N, 3] lie far from two neighbours that are near each other."""
     if len(positions) < 5:
         return np.zeros(len(positions), bool)
     steps = np.linalg.norm(np.diff(positions, axis=0), axis=1)

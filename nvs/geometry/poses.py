@@ -1,12 +1,12 @@
-"""Rotations, rigid motions and similarities, in float64. Quaternions are w x y z; leading axes are batch axes."""
+"""Rotations, rigid motions and similarities, in float64. Quaternions are w x y z, and leading axes are batched."""
 
 import numpy as np
 
-_FLIP_Y_AND_Z = np.diag([1.0, -1.0, -1.0, 1.0])
+FLIP_YZ = np.diag([1.0, -1.0, -1.0, 1.0])  # between OpenGL's camera axes and OpenCV's
 
 
 def rigid(rotation: np.ndarray, translation: np.ndarray) -> np.ndarray:
-    """[..., 3, 3] and [..., 3] to [..., 4, 4]."""
+    """Join a rotation [..., 3, 3] and a translation [..., 3] into [..., 4, 4]."""
     matrix = np.zeros((*rotation.shape[:-2], 4, 4))
     matrix[..., :3, :3], matrix[..., :3, 3], matrix[..., 3, 3] = rotation, translation, 1
     return matrix
@@ -23,16 +23,16 @@ def transform_points(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 def pose_from_opencv(world_to_camera: np.ndarray) -> np.ndarray:
-    """COLMAP's world-to-camera matrix (y down, z forward) to a pose: camera-to-world, y up, z back."""
-    return invert_rigid(world_to_camera) @ _FLIP_Y_AND_Z
+    """Convert COLMAP's world-to-camera matrix (y down, z forward) to a pose (camera-to-world, y up, z back)."""
+    return invert_rigid(world_to_camera) @ FLIP_YZ
 
 
 def pose_to_opencv(pose: np.ndarray) -> np.ndarray:
-    return invert_rigid(pose @ _FLIP_Y_AND_Z)
+    return invert_rigid(pose @ FLIP_YZ)
 
 
 def quaternion_to_rotation(quaternion: np.ndarray) -> np.ndarray:
-    """[..., 4], of any length but zero, to [..., 3, 3]."""
+    """Convert quaternions [..., 4] of any non-zero length to matrices [..., 3, 3]."""
     w, x, y, z = np.moveaxis(quaternion / np.linalg.norm(quaternion, axis=-1, keepdims=True), -1, 0)
     rows = [
         [1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)],
@@ -43,7 +43,7 @@ def quaternion_to_rotation(quaternion: np.ndarray) -> np.ndarray:
 
 
 def rotation_to_quaternion(rotation: np.ndarray) -> np.ndarray:
-    """[..., 3, 3] to unit quaternions [..., 4] with w >= 0."""
+    """Convert matrices [..., 3, 3] to unit quaternions [..., 4] with w >= 0."""
     (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = np.moveaxis(rotation, (-2, -1), (0, 1))
     # This matrix is 4 q q^T - I, so its leading eigenvector is q, with no special case for half turns.
     rows = [
@@ -56,15 +56,21 @@ def rotation_to_quaternion(rotation: np.ndarray) -> np.ndarray:
     return np.where(quaternion[..., :1] < 0, -quaternion, quaternion)
 
 
+def align_signs(quaternions: np.ndarray) -> np.ndarray:
+    """Give each of a sequence [N, 4] the sign that is nearer to the last, so that interpolation takes the short way."""
+    flips = np.where((quaternions[1:] * quaternions[:-1]).sum(1) < 0, -1, 1)
+    return quaternions * np.append(1, flips.cumprod())[:, None]
+
+
 def nearest_rotation(matrix: np.ndarray) -> np.ndarray:
-    """The rotation closest to each [..., 3, 3] matrix; never a reflection."""
+    """Return the rotation that is closest to each [..., 3, 3] matrix (orthogonal Procrustes, without reflections)."""
     left, _, right = np.linalg.svd(matrix)
     left[..., 2] *= np.sign(np.linalg.det(left @ right))[..., None]
     return left @ right
 
 
 def fit_similarity(source: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The [4, 4] scale, rotation and shift that brings points `source` [N, 3] closest to `target` [N, 3]."""
+    """Return the [4, 4] similarity that brings points `source` [N, 3] closest to `target` [N, 3] (Umeyama 1991)."""
     source_centre, target_centre = source.mean(0), target.mean(0)
     covariance = (target - target_centre).T @ (source - source_centre)
     rotation = nearest_rotation(covariance)

@@ -1,12 +1,12 @@
-"""Real spherical harmonics to degree 3, in the order and with the signs that splat files use.
+"""Real spherical harmonics (SH) up to degree 3, with the order and signs of 3DGS (Kerbl et al. 2023).
 
-These are lane-wise formulas (see nvs.kernels.formulas): plain arithmetic on a unit direction (x, y, z), so they run
-on floats, arrays and tensors as they are, and inside the kernels.
+The SH evaluation is plain arithmetic on a unit direction (x, y, z), so it runs unchanged on floats, arrays and tensors,
+and inside the kernels (see nvs.kernels.formulas).
 """
 
 from typing import Any
 
-SH_C0 = 0.28209479177387814  # the value of term 0
+SH_C0 = 0.28209479177387814  # the constant (DC) basis function
 _LINEAR = 0.4886025119029199
 _PRODUCT = 1.0925484305920792
 _ZONAL_2 = 0.31539156525252005
@@ -19,7 +19,7 @@ _TESSERAL_2 = 1.445305721320277
 
 
 def sh_basis(direction: Any) -> Any:
-    """The 16 terms."""
+    """Evaluate the 16 SH basis functions."""
     x, y, z = direction
     xx, yy, zz = x * x, y * y, z * z
     return (
@@ -43,7 +43,7 @@ def sh_basis(direction: Any) -> Any:
 
 
 def sh_basis_gradients(direction: Any) -> Any:
-    """For each of the 16 terms, the derivatives of its polynomial by x, y and z."""
+    """Return the derivatives of each of the 16 basis polynomials by x, y and z."""
     x, y, z = direction
     zero = x * 0.0
     xy, xz, yz = x * y, x * z, y * z

@@ -1,4 +1,4 @@
-"""The view graph, whose nodes are images and whose edges are the pairs that match."""
+"""The view graph has images as its nodes, and the pairs that match as its edges."""
 
 import numpy as np
 from scipy.sparse import coo_array, eye_array
@@ -6,37 +6,37 @@ from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
 
 def spanning_tree(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Which [P] of the `pairs` [P, 2] form the maximum spanning forest under the positive `weights` [P]."""
+    """Tell which [P] of the `pairs` [P, 2] form the maximum spanning forest under the positive `weights` [P]."""
     if not len(pairs):
         return np.zeros(0, bool)
     tree = minimum_spanning_tree(coo_array((1 / weights, pairs.T), shape=(pairs.max() + 1,) * 2))
     return np.asarray((tree + tree.T).tocsr()[pairs[:, 0], pairs[:, 1]]).ravel() > 0
 
 
-def displaced_blocks(pairs: np.ndarray, in_tree: np.ndarray, matches: np.ndarray, explained: np.ndarray) -> set[int]:
-    """The images of groups that fit together, but contradict most of their matches with the rest.
+def displaced_blocks(pairs: np.ndarray, in_tree: np.ndarray, matches: np.ndarray, inliers: np.ndarray) -> set[int]:
+    """Return the images of groups that fit together, but contradict most of their matches with the rest.
 
-    The `pairs` [P, 2] have `matches` [P], of which the cameras fit `explained` [P]. The groups are what is left of the
-    spanning tree `in_tree` [P] without its contradicted pairs, so that false matches with a look-alike hold none on.
+    The `pairs` [P, 2] have `matches` [P], of which `inliers` [P] fit the cameras. The groups are what is left of the
+    spanning tree `in_tree` [P] without its contradicted pairs, so that false matches cannot keep a group attached.
     """
     if not len(pairs):
         return set()
-    groups = _components(pairs[in_tree & (2 * explained >= matches)], pairs.max() + 1)
+    groups = component_labels(pairs[in_tree & (2 * inliers >= matches)], pairs.max() + 1)
     sides, sizes = groups[pairs], np.bincount(groups)
     crossing = sides[:, 0] != sides[:, 1]
-    balance = np.bincount(sides[crossing].ravel(), np.repeat((2 * explained - matches)[crossing], 2), len(sizes))
+    balance = np.bincount(sides[crossing].ravel(), np.repeat((2 * inliers - matches)[crossing], 2), len(sizes))
     displaced = (balance < 0) & (sizes > 1) & (np.arange(len(sizes)) != sizes.argmax())
     return set(np.flatnonzero(displaced[groups]).tolist())
 
 
 def detached_groups(pairs: np.ndarray, matches: np.ndarray, fits: np.ndarray, contradicts: np.ndarray) -> list[int]:
-    """The images of groups whose best pairs with the largest group contradict the cameras.
+    """Return the images of groups whose best pairs with the largest group contradict the cameras.
 
-    The `pairs` [P, 2] have `matches` [P], and each `fits` [P], `contradicts` [P] or is in between. This asks more than
-    `displaced_blocks`, for cameras that cannot be placed again: one good pair outweighs any number of look-alikes.
+    The `pairs` [P, 2] have `matches` [P], and each `fits` [P], `contradicts` [P] or does neither. This is stricter than
+    `displaced_blocks`, for cameras that cannot be resected: one good pair outweighs any number of false ones.
     """
     strong = spanning_tree(pairs, matches) | (matches > np.median(matches))
-    groups = _components(pairs[strong & fits], pairs.max() + 1)
+    groups = component_labels(pairs[strong & fits], pairs.max() + 1)
     sides, sizes = groups[pairs], np.bincount(groups)
     found = []
     for group in np.flatnonzero((sizes > 1) & (np.arange(len(sizes)) != sizes.argmax())):
@@ -50,13 +50,13 @@ def detached_groups(pairs: np.ndarray, matches: np.ndarray, fits: np.ndarray, co
 
 
 def largest_component(pairs: np.ndarray) -> set[int]:
-    """Of the ids that `pairs` [P, 2] connect."""
-    groups = _components(pairs, pairs.max(initial=0) + 1)
+    """Return the largest connected component of the ids in `pairs` [P, 2]."""
+    groups = component_labels(pairs, pairs.max(initial=0) + 1)
     return set(np.flatnonzero(groups == np.bincount(groups).argmax()).tolist())
 
 
 def near_on_tree(pairs: np.ndarray, in_tree: np.ndarray, hops: int) -> np.ndarray:
-    """Which [P] of the `pairs` [P, 2] are at most `hops` apart along those that are `in_tree` [P]."""
+    """Tell which [P] of the `pairs` [P, 2] are at most `hops` apart along those that are `in_tree` [P]."""
     if not len(pairs):
         return in_tree
     size = pairs.max() + 1
@@ -67,6 +67,7 @@ def near_on_tree(pairs: np.ndarray, in_tree: np.ndarray, hops: int) -> np.ndarra
     return np.asarray(reach[pairs[:, 0], pairs[:, 1]]).ravel()
 
 
-def _components(pairs: np.ndarray, size: int) -> np.ndarray:
+def component_labels(pairs: np.ndarray, size: int) -> np.ndarray:
+    """Label each of `size` nodes with its connected component under the edges `pairs` [P, 2]."""
     graph = coo_array((np.ones(len(pairs)), pairs.T), shape=(size, size))
     return connected_components(graph, directed=False)[1]

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from nvs.api.process import is_processed, process
+from nvs.api.process import process
+from nvs.capture.pipeline import ProcessOptions, is_processed
 from nvs.errors import NvsError
 from nvs.project.directory import open_project
 from nvs.project.draft import open_draft
@@ -102,14 +103,16 @@ def test_two_processes_do_not_share_a_project(source, tmp_path):
 
 
 def test_is_processed_follows_content_and_options(source, other, root, tmp_path):
-    assert is_processed(shutil.copytree(source, tmp_path / "moved"), project=root)
-    assert not is_processed(source, project=root, max_size=32)
-    assert not is_processed(source, project=root, masks=save(tmp_path / "m/0.png", photograph(ring()[0])).parent)
-    assert not is_processed(source, project=root, up="x")
-    assert not is_processed(other, project=root)
-    assert not is_processed(source, project=tmp_path / "absent")
+    assert is_processed(shutil.copytree(source, tmp_path / "moved"), root, ProcessOptions())
+    assert not is_processed(source, root, ProcessOptions(max_size=32))
+    assert not is_processed(
+        source, root, ProcessOptions(masks=save(tmp_path / "m/0.png", photograph(ring()[0])).parent)
+    )
+    assert not is_processed(source, root, ProcessOptions(up="x"))
+    assert not is_processed(other, root, ProcessOptions())
+    assert not is_processed(source, tmp_path / "absent", ProcessOptions())
     save(source / "images/0.png", photograph(ring()[1]))
-    assert not is_processed(source, project=root)
+    assert not is_processed(source, root, ProcessOptions())
 
 
 @pytest.mark.parametrize("size", [0, -5, 10**6, 800.5, "800"])

@@ -120,7 +120,7 @@ def test_excluded_photos_are_part_of_what_is_done(posed_source, trained_project)
 def test_gps_adds_the_place_to_a_kept_project_and_force_does_not_remake_it(posed_source, trained_project, monkeypatch):
     place = {"latitude": 46.8, "longitude": -92.5, "altitude": None}
     monkeypatch.setattr("nvs.project.directory.Project.in_metres", True)
-    monkeypatch.setattr("nvs.api.process.find_place", lambda shots, views: place)
+    monkeypatch.setattr("nvs.capture.pipeline.find_gps_origin", lambda shots, views: place)
     assert nvs.run(posed_source, project=trained_project, gps=True, force=True).skipped == ["train"]
     assert open_project(trained_project).gps_origin == place
     assert nvs.run(posed_source, project=trained_project, gps=True).skipped == ALL

@@ -16,16 +16,15 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from nvs.capture.sfm.__main__ import _reconstruct
-from nvs.capture.sfm.job import Effort, JobPicture
+from nvs.capture.sfm.job import Job, JobImage, Preset
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import fit_similarity, transform_points
 from tests.capture.datasets import look_at
 
-COUNT, EFFORT = 36, Effort(400, 1000, 0.005, 10)
+COUNT, PRESET = 36, Preset(400, 1000, 0.005, 10)
 TURNS = np.arange(COUNT) * 2 * np.pi / COUNT
 POSES = [look_at((4 * np.cos(turn), 4 * np.sin(turn), 1 + 0.3 * np.sin(3 * turn))) for turn in TURNS]
 CENTRES, NAMES = np.array(POSES)[:, :3, 3], [f"{index:05}.jpg" for index in range(COUNT)]
-OPTIONS = mapping.incremental_options(EFFORT, 1, True)
 
 
 def write_database(path, symmetric):
@@ -51,8 +50,9 @@ def write_database(path, symmetric):
     return path
 
 
-def pictures(is_frame=False, fixes=(None,) * COUNT):
-    return [JobPicture(NAMES[k], 400, 300, 0, "perspective", 400, k, is_frame, fixes[k]) for k in range(COUNT)]
+def job(is_frame=False, fixes=(None,) * COUNT):
+    images = [JobImage(NAMES[k], 400, 300, 0, "perspective", 400, k, is_frame, fixes[k]) for k in range(COUNT)]
+    return Job(PRESET, images, threads=1)
 
 
 def outcome(model, checks):
@@ -60,7 +60,7 @@ def outcome(model, checks):
     ids = sorted(model.reg_image_ids())
     found, truth = np.array([model.image(each).projection_center() for each in ids]), CENTRES[np.array(ids) - 1]
     worst = np.linalg.norm(transform_points(fit_similarity(found, truth), found) - truth, axis=1).max()
-    return {"placed": len(ids), "worst": worst, "again": sorted(checks.placed_again), "faults": checks.faults}
+    return {"placed": len(ids), "worst": worst, "again": sorted(checks.resected), "faults": checks.faults}
 
 
 def moved(model, ids, degrees=0.0, shift=0.0):
@@ -82,28 +82,28 @@ def main():
         Image.new("RGB", (400, 300)).save(f"../pictures/{name}")
     found = {}
     twice = write_database(Path("twice.db"), symmetric=True)
-    folded = mapping.map_pictures(twice, pictures(), EFFORT, 1)[0]
-    found["plain"] = outcome(folded, repair.Checks()) | {"tears": backbone.tears(folded, twice, pictures())}
+    folded = mapping.map_images(twice, job())[0]
+    found["plain"] = outcome(folded, repair.Checks()) | {"tears": backbone.broken_edges(folded, twice, job())}
     for name in "video", "photos":
-        models, checks = _reconstruct(twice, pictures(name == "video"), EFFORT, 1, free_lenses=True)
+        models, checks = _reconstruct(twice, job(name == "video"))
         found[name] = outcome(models[0], checks)
 
     once = write_database(Path("once.db"), symmetric=False)
-    sound = mapping.map_pictures(once, pictures(), EFFORT, 1)[0]
+    sound = mapping.map_images(once, job())[0]
     fixes = (20 * CENTRES).tolist()
     fixes[9][0] += 300
     for name, model, stated in [
-        ("stale fix", moved(sound, []), pictures(fixes=fixes)),
-        ("rolled", moved(sound, [5], degrees=120), pictures()),
-        ("far", moved(sound, [1], shift=50), pictures(fixes=(20 * CENTRES).tolist())),
+        ("stale fix", moved(sound, []), job(fixes=fixes)),
+        ("rolled", moved(sound, [5], degrees=120), job()),
+        ("far", moved(sound, [1], shift=50), job(fixes=(20 * CENTRES).tolist())),
     ]:
-        checks = repair.repair(model, once, stated, OPTIONS)
-        found[name] = outcome(model, checks) | {"gps": checks.gps_miss.get(10)}
+        checks = repair.repair(model, once, stated)
+        found[name] = outcome(model, checks) | {"gps": checks.gps_residual.get(10)}
     block = moved(sound, [20, 21, 22], shift=1)
-    found["block"] = outcome(block, repair.repair(block, once, pictures(), OPTIONS, blocks=True))
-    repair._better_pose = lambda *_: None
+    found["block"] = outcome(block, repair.repair(block, once, job(), blocks=True))
+    repair._resect = lambda *_: None
     model = moved(sound, [5], degrees=120)
-    found["hopeless"] = outcome(model, repair.repair(model, once, pictures(), OPTIONS))
+    found["hopeless"] = outcome(model, repair.repair(model, once, job()))
     print(json.dumps(found))
 
 

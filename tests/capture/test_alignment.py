@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nvs.capture.alignment import parse_up, place
+from nvs.capture.alignment import align, parse_up
 from nvs.capture.shots import Capture, Shot
 from nvs.formats.images.metadata import ImageInfo
 from nvs.geometry.gps import locate_origin
@@ -26,9 +26,9 @@ def placed(poses, noise=0.0, edit=lambda coordinates: None, up=None, origin=(46.
     infos = [ImageInfo(4, 3, False, 0, "", None, None, tuple(each), False) for each in coordinates]
     shots = [Shot(f"{number}.jpg", Path(), info) for number, info in enumerate(infos)]
     estimated = transform_poses(random_motion(1) @ np.diag([0.07, 0.07, 0.07, 1]), poses)
-    placement = place(Capture("photos", shots), shots, estimated, up and parse_up(up))
-    found = transform_poses(placement.to_project, estimated)
-    return found, locate_origin(found[:, :3, 3], coordinates) if placement.in_metres else None
+    alignment = align(Capture("photos", shots), shots, estimated, up and parse_up(up))
+    found = transform_poses(alignment.to_project, estimated)
+    return found, locate_origin(found[:, :3, 3], coordinates) if alignment.in_metres else None
 
 
 def assert_same_but_for_a_shift(found, poses, metres, turn):

@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
-from nvs.api.process import is_processed, process
+from nvs.api.process import process
+from nvs.capture.pipeline import ProcessOptions, is_processed
 from nvs.errors import NvsError
 from nvs.project.directory import open_project
 from tests.capture.datasets import ring, save, write_transforms_scene
@@ -29,7 +31,8 @@ def test_the_named_pictures_are_left_out(source, tmp_path, monkeypatch, patterns
     monkeypatch.chdir(tmp_path)
     result = process(source, exclude=patterns)
     assert list(result.left_out) == gone and len(open_project().views) == 6 - len(gone)
-    assert is_processed(source, exclude=patterns) and not is_processed(source)
+    assert is_processed(source, result.project, ProcessOptions(exclude=np.atleast_1d(patterns).tolist()))
+    assert not is_processed(source, result.project, ProcessOptions())
 
 
 @pytest.mark.parametrize("pattern, message", [("e.png", "names no picture"), ("d.png", "could mean"), ("*", "No pic")])

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from nvs import progress
-from nvs.api.process import is_processed, process
+from nvs.api.process import process
+from nvs.capture.pipeline import ProcessOptions, is_processed
 from nvs.errors import NvsError
 from nvs.project.directory import open_project
 from tests.capture.datasets import (
@@ -54,7 +55,7 @@ def test_reduced_pictures_get_their_own_cameras_and_bounds_and_stand_upright(sou
     assert sky_error(project)[1] <= 0.51
     assert bounds(project) == {name: (1 + row, 10 + row) for row, name in enumerate(NAMES)}
     np.testing.assert_allclose([view.camera.position[2] for view in project.views], 1, atol=0.01)
-    assert is_processed(source / "poses_bounds.npy", project=project.root)
+    assert is_processed(source / "poses_bounds.npy", project.root, ProcessOptions())
 
 
 def test_the_largest_complete_set_of_pictures_is_used(source):

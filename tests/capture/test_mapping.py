@@ -13,15 +13,15 @@ MAPPING = """
 import json, os, sys
 from pathlib import Path
 from nvs.capture.sfm import mapping, matching
-from nvs.capture.sfm.job import Effort, JobPicture
+from nvs.capture.sfm.job import Job, JobImage, Preset
 import copy, numpy as np, pycolmap
 
 os.chdir(sys.argv[1])
-pictures = [JobPicture(name, 480, 360, 0, "perspective", 480.0) for name in sorted(os.listdir("../pictures"))]
-effort, database = Effort(size=480, features=600, contrast=0.005, partners=6), Path("database.db")
-matching.find_features(database, pictures, "", effort, 2)
-matching.match(database, pictures, effort, 2)
-sound = mapping.map_globally(database, 2)[0]
+images = [JobImage(name, 480, 360, 0, "perspective", 480.0) for name in sorted(os.listdir("../pictures"))]
+job, database = Job(Preset(480, 600, 0.005, partners=6), images, 2), Path("database.db")
+matching.find_features(database, job)
+matching.match(database, job)
+sound = mapping.map_globally(database, job)[0]
 centres = {image.name: image.projection_center() for image in sound.images.values()}
 stride = np.linalg.norm(np.ptp(list(centres.values()), axis=0)) / 30
 
@@ -45,12 +45,13 @@ block, one = displaced(json.loads(sys.argv[2])), displaced(json.loads(sys.argv[2
 found = {"centres": {name: centre.tolist() for name, centre in centres.items()}}
 found["block"] = block.num_reg_images(), block.compute_mean_reprojection_error(), mapping.passes_check(block, database)
 found["sound"] = mapping.passes_check(sound, database), sound.num_reg_images()
-mapping._MOST_TORN, most_torn = 99, mapping._MOST_TORN
+mapping._MAX_SUSPECTS, max_suspects = 99, mapping._MAX_SUSPECTS
 found["thread"] = mapping.passes_check(copy.deepcopy(block), database)
-mapping._NEARLY_ALL, mapping._MOST_TORN = 0.9, most_torn
+mapping._MIN_REGISTERED, mapping._MAX_SUSPECTS = 0.9, max_suspects
 found["one"] = mapping.passes_check(one, database), one.num_reg_images()
-mapping._LARGE, mapping.map_globally, mapping.map_incrementally = 10, lambda *_: [block], lambda *_: ["again"]
-found["fallback"] = mapping.map_pictures(database, pictures, effort, 2)
+mapping._MIN_GLOBAL_IMAGES = 10
+mapping.map_globally, mapping.map_incrementally = lambda *_: [block], lambda *_: ["again"]
+found["fallback"] = mapping.map_images(database, job)
 print(json.dumps(found))
 """
 

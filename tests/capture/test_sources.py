@@ -48,7 +48,7 @@ def test_names_become_unique_and_stay_inside_the_project():
 
 
 def test_too_many_photos_are_refused_before_any_is_opened(tmp_path, monkeypatch):
-    monkeypatch.setattr("nvs.capture.shots.MOST_PHOTOS", 2)
+    monkeypatch.setattr("nvs.capture.shots.MAX_PHOTOS", 2)
     for number in range(3):
         (tmp_path / f"{number}.jpg").touch()
     with pytest.raises(NvsError, match="the limit is 2"):

@@ -1,4 +1,4 @@
-"""Imported cameras are held against the pictures. The truth is the demo scene's exact cameras."""
+"""Imported cameras are checked against the pictures. The truth is the demo scene's exact cameras."""
 
 import json
 import shutil

@@ -1,0 +1,1 @@
+"""These modules work on pixels: video frames, masks, panoramas and undistortion."""

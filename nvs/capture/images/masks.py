@@ -1,4 +1,4 @@
-"""Giving each picture its masks, and reading them the right way round."""
+"""Masks are attached to their shots, and read in the orientation in which they were drawn."""
 
 import os
 from collections import defaultdict
@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from nvs import progress
-from nvs.capture.loaders.auxiliary import picture_size
+from nvs.capture.loaders.auxiliary import image_size
 from nvs.capture.loaders.listing import list_folder, suffix_of
 from nvs.capture.loaders.mask_pairing import pair_masks
 from nvs.capture.shots import Capture, Shot, is_whole_reduction, same_shape, some_of
@@ -18,10 +18,10 @@ from nvs.formats.images.metadata import ImageInfo
 from nvs.formats.images.photos import SUFFIXES, UnreadableImage, read_image, read_info
 from nvs.formats.names import fold_name
 
-_MOST_LABELS = 100  # a mask that is no brighter numbers its objects
+_MAX_LABEL = 100  # a mask that is no brighter numbers its objects
 _IGNORE = "a mask, black where its picture is to be ignored"
-_COMPARED, _COMPARED_SIZE = 8, 256  # pictures, and pixels a side, when masks are held against edges
-_CLEARLY = 2  # times as strong, for the edges under one reading of the masks to decide
+_COMPARED, _COMPARED_SIZE = 8, 256  # images, and pixels a side, when masks are compared with edges
+_MIN_EDGE_RATIO = 2  # times as strong, for the edges under one orientation of the masks to decide
 
 
 def attach_own_masks(capture: Capture, reserved: list[Path]) -> None:
@@ -43,7 +43,7 @@ def attach_own_masks(capture: Capture, reserved: list[Path]) -> None:
                 capture.pass_over(folder / name, reason, folder)
         elif found := pair_masks(capture, folder, _IGNORE, is_given=False):
             _add_ignore_masks(capture, found)
-            capture.remarks.append(
+            capture.notes.append(
                 f"Using the {len(found)} masks in {folder}: what is black in them is ignored. If black is empty space, "
                 "give that folder as --object-masks; to do without them, rename it."
             )
@@ -65,22 +65,22 @@ def attach_masks(capture: Capture, masks: Path | None, object_masks: Path | None
         if without := [shot.name for shot in capture.shots if shot.name not in found]:
             progress.note(f"Used whole, for want of a mask: {some_of(without)}.")
         _add_ignore_masks(capture, found)
-    _settle_orientation(capture)
+    _choose_orientation(capture)
 
 
 def read_mask(path: Path, shot: Shot) -> np.ndarray:
-    """uint8 [height, width] from black to white, turned like `shot.size` but at its own resolution."""
+    """Read a mask as uint8 [height, width], oriented like `shot.size` but at its own resolution."""
     if path == shot.path:  # instant-ngp's white_transparent and black_transparent
         colors = read_image(path, labels=True).pixels[..., :3]
         is_empty = np.any([(colors == level).all(-1) for level in shot.transparent], axis=0)
-        return _like_shot(np.where(is_empty, 0, 255).astype(np.uint8), shot, is_stored=True)
-    mask, info = _mask_levels(path)
-    if _is_turned(info):  # the mask has an EXIF orientation of its own, and so says which way it is meant
+        return _orient(np.where(is_empty, 0, 255).astype(np.uint8), shot, is_stored=True)
+    mask, info = _read_levels(path)
+    if _has_orientation(info):  # the mask has an EXIF orientation of its own, and so says which way it is meant
         mask, is_stored = info.apply_orientation(mask), False
     else:
         by_shape = _stored_by_shape(info, shot)
         is_stored = shot.posed_as_stored != (path in shot.turned_masks) if by_shape is None else by_shape
-    turned = _like_shot(mask, shot, is_stored=is_stored)
+    turned = _orient(mask, shot, is_stored=is_stored)
     if not same_shape((turned.shape[1], turned.shape[0]), shot.size):
         raise NvsError(
             f"The mask {path} is {mask.shape[1]}x{mask.shape[0]}, but {shot.name} is "
@@ -89,8 +89,8 @@ def read_mask(path: Path, shot: Shot) -> np.ndarray:
     return turned
 
 
-def _mask_levels(path: Path) -> tuple[np.ndarray, ImageInfo]:
-    """uint8 [height, width] from black to white, as stored; and the file's header."""
+def _read_levels(path: Path) -> tuple[np.ndarray, ImageInfo]:
+    """Return the mask as it is stored, as uint8 [height, width] from black to white, and the file's header."""
     try:
         pixels, info = read_image(path, labels=True).pixels, read_info(path)
     except UnreadableImage as error:
@@ -99,49 +99,49 @@ def _mask_levels(path: Path) -> tuple[np.ndarray, ImageInfo]:
     if pixels.shape[-1] == 4:  # a cut-out, or black strokes on a clear layer
         alpha = pixels[..., 3]
         mask = alpha if mask[alpha > 127].any() else 255 - alpha
-    if mask.max() <= _MOST_LABELS:
+    if mask.max() <= _MAX_LABEL:
         mask = (mask > 0).astype(np.uint8) * 255
     elif mask.max() < 255:
         mask = np.rint(mask * (255 / mask.max())).astype(np.uint8)
     return mask, info
 
 
-def _is_turned(info: ImageInfo) -> bool:
+def _has_orientation(info: ImageInfo) -> bool:
     return bool(info.turns or info.mirrored)
 
 
-def _like_shot(mask: np.ndarray, shot: Shot, *, is_stored: bool) -> np.ndarray:
-    """Turn a mask that lies like its picture's stored pixels, or else like the upright picture, as `shot.size` is."""
+def _orient(mask: np.ndarray, shot: Shot, *, is_stored: bool) -> np.ndarray:
+    """Orient a mask like `shot.size`. It lies like its image's stored pixels, or else like the upright image."""
     if is_stored == shot.posed_as_stored:
         return mask
     return shot.info.apply_orientation(mask) if is_stored else shot.info.undo_orientation(mask)
 
 
 def _stored_by_shape(mask: ImageInfo, shot: Shot) -> bool | None:
-    """Whether a mask lies like its picture's stored pixels and not like the upright picture, if its shape tells."""
+    """Tell whether a mask lies like the stored pixels and not like the upright image, if its shape shows that."""
     undo_orientation = same_shape((mask.width, mask.height), (shot.info.width, shot.info.height))
     return (
         undo_orientation if undo_orientation != same_shape((mask.width, mask.height), shot.info.upright_size) else None
     )
 
 
-def _settle_orientation(capture: Capture) -> None:
+def _choose_orientation(capture: Capture) -> None:
     """Decide, for each folder of masks, whether they were drawn on the stored pixels or on the upright pictures.
 
     Editors and OpenCV apply a photo's EXIF orientation, while Pillow and COLMAP do not. After a half turn or a
     mirroring, a mask's shape cannot tell which made it. Then the shapes of the other masks in its folder decide;
-    failing those, the reading under which the outlines follow the pictures' edges; and failing that, the poses' own.
+    failing those, the orientation in which the outlines follow the pictures' edges; and failing that, the poses' own.
     """
     votes, open_cases = defaultdict(set), defaultdict(list)
-    for shot in (shot for shot in capture.shots if _is_turned(shot.info)):
+    for shot in (shot for shot in capture.shots if _has_orientation(shot.info)):
         for path in set(shot.files) - {shot.path}:
             try:
                 info = read_info(path)
             except UnreadableImage:
                 continue  # it is refused when it is read
-            if not _is_turned(info) and (is_stored := _stored_by_shape(info, shot)) is not None:
+            if not _has_orientation(info) and (is_stored := _stored_by_shape(info, shot)) is not None:
                 votes[path.parent].add(is_stored)
-            elif not _is_turned(info):
+            elif not _has_orientation(info):
                 open_cases[path.parent].append((shot, path))
     turned = set()
     for folder, cases in open_cases.items():
@@ -173,20 +173,20 @@ def _stored_by_edges(cases: list[tuple[Shot, Path]]) -> bool | None:
             edges = gradient(read_image(shot.path, _COMPARED_SIZE).pixels)
         except UnreadableImage:
             continue  # it is left out when the photos are read
-        outline = gradient(_mask_levels(path)[0])
+        outline = gradient(_read_levels(path)[0])
         stored += float(np.sum(outline * edges))
         upright += float(np.sum(outline * shot.info.apply_orientation(edges)))
-    return stored > upright if max(stored, upright) > _CLEARLY * min(stored, upright) else None
+    return stored > upright if max(stored, upright) > _MIN_EDGE_RATIO * min(stored, upright) else None
 
 
 def _fits_only_originals(capture: Capture, folder: Path) -> bool:
-    """Whether the masks have the size of the photos in input/, from which the dataset's were undistorted."""
+    """Tell whether the masks have the size of the photos in input/, from which the dataset's were undistorted."""
     shot = capture.shots[0]
-    original = picture_size(folder.with_name("input") / shot.name)
+    original = image_size(folder.with_name("input") / shot.name)
     if original == (0, 0) or is_whole_reduction((shot.info.width, shot.info.height), original):
         return False
     masks = [name for name in list_folder(folder).files if suffix_of(name) in SUFFIXES]
-    return bool(masks) and picture_size(folder / masks[0]) == original
+    return bool(masks) and image_size(folder / masks[0]) == original
 
 
 def _add_ignore_masks(capture: Capture, found: dict[str, Path]) -> None:

@@ -1,7 +1,4 @@
-"""Choosing a video's frames: evenly spread by motion, and the sharpest around each place.
-
-From a capture's videos to shots.
-"""
+"""Keyframes are selected from a video: evenly spaced by optical flow, and the sharpest near each position."""
 
 import shutil
 from collections.abc import Iterable, Iterator
@@ -19,31 +16,33 @@ from nvs.formats.images.photos import read_info, write_image
 from nvs.formats.images.video_reader import open_video
 from nvs.formats.names import natural_order
 
-LONG_SIDE = 640  # of the frames that are measured
+_MEASURED_SIZE = 640  # of the frames that are measured
 
-_STRIDE = 0.05  # of the long side: how far the picture moves from one chosen frame to the next
-_FEWEST, _MOST = 40, 300
+_STRIDE = 0.05  # how far the image moves from one chosen frame to the next, in long sides
+_MIN_FRAMES, _MAX_FRAMES = 40, 300
 _CORNERS = 120
-_NEW_START = 0.02  # of the long side: after this much motion, corners are found afresh
-_PLACE_WEIGHT = 0.15  # a frame at the edge of its stretch must be this much sharper than one in the middle
+_REDETECT = 0.02  # after this much motion, in long sides, corners are detected again
+_OFFSET_PENALTY = 0.15  # a frame at the edge of its segment must be this much sharper than one in the middle
+_PANORAMA_GAIN = 3  # a panorama is this many times as long as the views that are cut from it
+_INDEX = "index.json"  # what the saved frames do not hold themselves, by their names
 
 
 @dataclass(frozen=True, eq=False)
 class Measures:
     sharpness: np.ndarray  # [frames]: only its ratios between nearby frames mean anything
-    progress: np.ndarray  # [frames]: how far the picture has moved since the start, in long sides
+    travel: np.ndarray  # [frames]: how far the image has moved since the start, in long sides
 
     @property
     def motion(self) -> float:
-        return float(self.progress[-1])
+        return float(self.travel[-1])
 
 
 def measure(frames: Iterable[np.ndarray]) -> Measures:
-    """`frames` are grey uint8 [H, W].
+    """Measure grey frames, uint8 [H, W], by their Laplacian and by Lucas-Kanade tracking.
 
-    Motion counts from where corners were last found, not from frame to frame, so trembling adds up to nothing.
+    Motion counts from where corners were last detected, not from frame to frame, so camera shake adds up to nothing.
     """
-    sharpness, progress = [], []
+    sharpness, travel = [], []
     found: np.ndarray = np.empty((0, 1, 2), np.float32)
     before, tracked, start = None, found, 0.0
     for grey in frames:
@@ -53,45 +52,32 @@ def measure(frames: Iterable[np.ndarray]) -> Measures:
         if before is not None and len(found):
             tracked, kept, _ = cv2.calcOpticalFlowPyrLK(before, small, tracked, tracked.copy(), winSize=(15, 15))
             found, tracked = found[kept.ravel() > 0], tracked[kept.ravel() > 0]
-            # Not the median: in an orbit the subject stands still, and on a turntable the background does.
+            # The median would fail: in an orbit the subject stands still, and on a turntable the background does.
             shifts = np.linalg.norm(tracked - found, axis=2) / max(small.shape)
-            moved = min(float(np.percentile(shifts, 75)), 4 * _STRIDE) if len(found) else _NEW_START
-        progress.append(start + moved)
-        if moved >= _NEW_START or not len(found):
+            moved = min(float(np.percentile(shifts, 75)), 4 * _STRIDE) if len(found) else _REDETECT
+        travel.append(start + moved)
+        if moved >= _REDETECT or not len(found):
             corners = cv2.goodFeaturesToTrack(small, _CORNERS, 0.01, max(small.shape) / 30)
             found = tracked = found[:0] if corners is None else corners
             start += moved
         before = small
-    return Measures(np.array(sharpness), np.maximum.accumulate(progress))
-
-
-def usual_count(motion: float) -> int:
-    return min(max(round(motion / _STRIDE), _FEWEST), _MOST)
-
-
-def is_sparse(motion: float) -> bool:
-    """Whether the usual count leaves more than a stride between frames."""
-    return motion / _STRIDE > _MOST
+    return Measures(np.array(sharpness), np.maximum.accumulate(travel))
 
 
 def choose_frames(measures: Measures, count: int) -> list[int]:
-    """One frame from each of `count` stretches of equal motion, or all if there are no more."""
-    total = len(measures.progress)
+    """Choose one frame from each of `count` segments of equal motion, or all if there are no more."""
+    total = len(measures.travel)
     count = min(count, total)
-    progress = measures.progress + np.linspace(0, 1e-3, total)  # time decides where nothing moves
-    places, order = np.linspace(0, progress[-1], count + 1), np.arange(count + 1)
-    # Where the camera is fast, a stretch borrows a frame from its neighbours.
-    spare = np.maximum.accumulate(np.searchsorted(progress, places) - order).clip(0, total - count)
+    travel = measures.travel + np.linspace(0, 1e-3, total)  # time decides where nothing moves
+    bounds, order = np.linspace(0, travel[-1], count + 1), np.arange(count + 1)
+    # Where the camera is fast, a segment borrows a frame from its neighbours.
+    spare = np.maximum.accumulate(np.searchsorted(travel, bounds) - order).clip(0, total - count)
     firsts, chosen = [*(spare + order)[:-1], total], []
     for number in range(count):
-        stretch = slice(firsts[number], firsts[number + 1])
-        offsets = (2 * (progress[stretch] - places[number]) / (places[1] or 1) - 1).clip(-1, 1)
-        chosen.append(int(stretch.start + np.argmax(measures.sharpness[stretch] / (1 + _PLACE_WEIGHT * offsets**2))))
+        segment = slice(firsts[number], firsts[number + 1])
+        offsets = (2 * (travel[segment] - bounds[number]) / (bounds[1] or 1) - 1).clip(-1, 1)
+        chosen.append(int(segment.start + np.argmax(measures.sharpness[segment] / (1 + _OFFSET_PENALTY * offsets**2))))
     return chosen
-
-
-_PANORAMA_GAIN = 3  # a panorama is this many times as long as the views that are cut from it
-_INDEX = "index.json"  # what the saved frames do not hold themselves, by their names
 
 
 def add_frames(capture: Capture, scratch: Path, count: int | None, long_side: int) -> None:
@@ -119,44 +105,45 @@ def keep_frames(capture: Capture, folder: Path) -> None:
 
 
 def _save_frames(videos: dict[str, Path], folder: Path, count: int | None, long_side: int) -> None:
-    measures = [_measured(path) for path in videos.values()]
+    measures = [_measure_video(path) for path in videos.values()]
     motions = np.array([each.motion for each in measures]) + 1e-9
-    shares = np.rint(np.cumsum([0, *motions]) / motions.sum() * (count or usual_count(motions.sum())))
-    if count is None and is_sparse(motions.sum()):
-        progress.note(
-            "The camera moves far for the usual number of frames. If few are placed, take more with --frames."
-        )
+    strides = motions.sum() / _STRIDE
+    shares = np.rint(
+        np.cumsum([0, *motions]) / motions.sum() * (count or min(max(round(strides), _MIN_FRAMES), _MAX_FRAMES))
+    )
+    if count is None and strides > _MAX_FRAMES:
+        progress.note("The camera moves far for the usual number of frames. If few register, take more with --frames.")
     stems = view_stems(list(videos)) if len(videos) > 1 else [""]
     index = {}
     for stem, path, measured, share in zip(stems, videos.values(), measures, np.diff(shares), strict=True):
         chosen, names = set(choose_frames(measured, max(1, int(share)))), {}
-        with open_video(path) as footage, progress.task("Saving frames") as task:
-            for number, frame in zip(range(max(chosen) + 1), footage.frames(), strict=False):
+        with open_video(path) as reader, progress.task("Saving frames") as task:
+            for number, frame in zip(range(max(chosen) + 1), reader.frames(), strict=False):
                 if number in chosen:
-                    gain = _PANORAMA_GAIN if footage.is_panorama or frame.width == 2 * frame.height else 1
-                    pixels = footage.picture(frame, gain * long_side)
+                    gain = _PANORAMA_GAIN if reader.is_panorama or frame.width == 2 * frame.height else 1
+                    pixels = reader.picture(frame, gain * long_side)
                     names[number] = PurePosixPath(stem, f"frame_{number:06}.{'png' if pixels.shape[2] == 4 else 'jpg'}")
                     write_image(folder / "frames" / names[number], pixels)
-                    task.update(number / len(measured.progress))
-            seconds = footage.times().tolist()
+                    task.update(number / len(measured.travel))
+            seconds = reader.times().tolist()
         for number, name in names.items():
-            index[str(name)] = {"seconds": seconds[number], "is_panorama": footage.is_panorama}
-        progress.note(f"Chose {len(chosen)} of the {len(measured.progress):,} frames of {path.name}.")
+            index[str(name)] = {"seconds": seconds[number], "is_panorama": reader.is_panorama}
+        progress.note(f"Chose {len(chosen)} of the {len(measured.travel):,} frames of {path.name}.")
     write_json(folder / _INDEX, index)
 
 
-def _measured(path: Path) -> Measures:
-    with open_video(path) as footage, progress.task("Measuring motion and sharpness") as task:
+def _measure_video(path: Path) -> Measures:
+    with open_video(path) as reader, progress.task("Measuring motion and sharpness") as task:
 
         def greys() -> Iterator[np.ndarray]:
-            stated = footage.stated_frames
-            for number, frame in enumerate(footage.frames()):
+            stated = reader.stated_frames
+            for number, frame in enumerate(reader.frames()):
                 task.update(min(1, number / stated) if stated else None, f"frame {number:,}")
-                yield footage.grey(frame, LONG_SIDE)
+                yield reader.grey(frame, _MEASURED_SIZE)
 
         measures = measure(greys())
-    if not len(measures.progress):
+    if not len(measures.travel):
         raise NvsError(f"No frame of {path} can be decoded. Copy it from the camera again, or export it as MP4.")
-    if footage.damaged:
+    if reader.damaged:
         progress.note(f"{path.name} is damaged or cut short. Going on with the frames that can be read.")
     return measures

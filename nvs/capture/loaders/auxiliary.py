@@ -1,7 +1,7 @@
-"""Telling photos from the pictures that accompany them: masks, depth maps and the like, thumbnails and copies.
+"""Photos are told from auxiliary images: masks, depth and normal maps, thumbnails and copies.
 
-They are known by their names. Since a photo can have any name, a telling word mostly counts only if the picture has a
-counterpart without it, as depth/12.png has in rgb/12.jpg, and only if the pixels do not say otherwise.
+These are known by keywords in their names. Since a photo can have any name, a keyword mostly counts only if the image
+has a counterpart without it, as depth/12.png has in rgb/12.jpg, and only if the pixels do not say otherwise.
 """
 
 import re
@@ -14,7 +14,7 @@ from posixpath import dirname, splitext
 import numpy as np
 
 from nvs.capture.loaders.listing import stem_of, suffix_of
-from nvs.capture.shots import FEWEST_PHOTOS, same_shape
+from nvs.capture.shots import MIN_PHOTOS, same_shape
 from nvs.formats.images.photos import LOSSY_SUFFIXES, SUFFIXES, UnreadableImage, read_image, read_info
 from nvs.formats.names import fold_name
 
@@ -22,15 +22,15 @@ MASK = (
     "it is a mask; to use it, give its folder as --masks if black is to be ignored, or as --object-masks if black is "
     "empty space"
 )
-IDLE_MASK = "it is the mask of a picture that is not used"
+UNUSED_MASK = "it is the mask of a picture that is not used"
 NO_MASK = "it lies among masks, and is not a picture"
 DEPTH = "it is a depth map, which nvs does not use"
 THUMBNAIL = "it is a thumbnail"
 COPY = "it is another copy of a picture"
-PICTURE_FOLDER = re.compile(r"input|images|corrected_images|images_\d+(x\d+)?")
+IMAGE_FOLDER = re.compile(r"input|images|corrected_images|images_\d+(x\d+)?")
 
 _NORMALS = "it is a normal map, which nvs does not use"
-_WORDS = {
+_KEYWORDS = {
     word: reason
     for words, reason in {
         "mask masks matte mattes alpha": MASK,
@@ -51,24 +51,24 @@ _FILLERS = ("map", "maps", "image", "images", "gt", "raw", "mono", "sensor", "ob
 
 @lru_cache(maxsize=256)
 def folder_kind(folder: str) -> str | None:
-    """What a folder such as depth/ or NormalMaps_2/ holds, as the reason to pass that over, if its path tells."""
+    """Return the reason to pass over a folder such as depth/ or NormalMaps_2/, if its path tells what it holds."""
     for words in map(_words, folder.split("/")):
-        if all(word in _WORDS or word in _FILLERS for word in words) and (kind := _kind(words)):
+        if all(word in _KEYWORDS or word in _FILLERS for word in words) and (kind := _kind(words)):
             return kind
     return None
 
 
-def find_companions(folder: Path, pictures: Sequence[str], has_video: bool) -> dict[str, str]:
-    """Which of the `pictures`, named below `folder`, are no photos, and why."""
-    # A folder's name may hold a telling word among others by chance, as "Sony Alpha" and "depth of field" do.
+def find_auxiliary(folder: Path, images: Sequence[str], has_video: bool) -> dict[str, str]:
+    """Return which of the `images`, named below `folder`, are no photos, and why."""
+    # A folder's name may hold a keyword among others by chance, as "Sony Alpha" and "depth of field" do.
     hint_of = cache(lambda parent: _kind(word for word in _words(parent) if word in _STRONG_WORDS))
-    named = {name: kind for name in pictures if (kind := folder_kind(dirname(name)) or _kind(_words(stem_of(name))))}
-    hinted = {name: kind for name in pictures if name not in named and (kind := hint_of(dirname(name)))}
-    plain = [name for name in pictures if name not in named and name not in hinted]
+    named = {name: kind for name in images if (kind := folder_kind(dirname(name)) or _kind(_words(stem_of(name))))}
+    hinted = {name: kind for name in images if name not in named and (kind := hint_of(dirname(name)))}
+    plain = [name for name in images if name not in named and name not in hinted]
     stems, whole_names = set(map(stem_of, plain)), set(map(fold_name, plain))
     keys = set(map(_key, plain)) if named else set()
-    has_others = has_video or len(plain) >= FEWEST_PHOTOS
-    companions = {name: kind for name, kind in hinted.items() if {stem_of(name), stem_of(stem_of(name))} & stems}
+    has_others = has_video or len(plain) >= MIN_PHOTOS
+    auxiliary = {name: kind for name, kind in hinted.items() if {stem_of(name), stem_of(stem_of(name))} & stems}
     for name, kind in named.items():
         key = _key(name)
         if kind == THUMBNAIL:
@@ -78,43 +78,43 @@ def find_companions(folder: Path, pictures: Sequence[str], has_video: bool) -> d
         else:  # a depth camera's frames can have numbers of their own
             certain = key in keys or key[:1] in keys or (has_others and folder_kind(dirname(name)) == kind)
         if certain:
-            companions[name] = kind
+            auxiliary[name] = kind
     masks = {name: kind for name, kind in named.items() if {"mask", "masks"} & set(fold_name(name).split("/"))}
-    companions |= masks
-    for name in _photos_among(folder, companions, stems):
+    auxiliary |= masks
+    for name in _photos_among(folder, auxiliary, stems):
         if not (has_others and name in masks):  # masks/ beside photos may hold those photos, masked
-            del companions[name]
+            del auxiliary[name]
     lossy = {fold_name(splitext(name)[0]) for name in plain if suffix_of(name) in LOSSY_SUFFIXES}
-    twins = [name for name in plain if suffix_of(name) == ".png" and fold_name(name[:-4]) in lossy]
-    if twins and _is_black_and_white(folder / twins[len(twins) // 2]):
-        companions |= {name: MASK for name in twins if _is_black_and_white(folder / name)}
+    same_stem = [name for name in plain if suffix_of(name) == ".png" and fold_name(name[:-4]) in lossy]
+    if same_stem and _is_black_and_white(folder / same_stem[len(same_stem) // 2]):
+        auxiliary |= {name: MASK for name in same_stem if _is_black_and_white(folder / name)}
     for name in plain:  # COLMAP calls the mask of a.jpg a.jpg.png
         if suffix_of(name) == ".png" and suffix_of(name[:-4]) in SUFFIXES and fold_name(name[:-4]) in whole_names:
-            companions[name] = MASK
-    return companions | dict.fromkeys(_copies(folder, plain), COPY)
+            auxiliary[name] = MASK
+    return auxiliary | dict.fromkeys(_copies(folder, plain), COPY)
 
 
 def _photos_among(folder: Path, suspects: dict[str, str], stems: set[str]) -> list[str]:
-    """The suspects whose names mislead. One picture is looked at for all whose names differ only in their numbers.
+    """Return the suspects that are photos after all. One is read for all whose names differ only in their numbers.
 
-    `stems` are those of the photos. A name that is one of them with a telling word added is no coincidence.
+    `stems` are those of the photos. A name that is one of them with a keyword added is no coincidence.
     """
     series = defaultdict(list)
     for name, kind in suspects.items():
-        start = re.fullmatch(rf"(.+?)[\W_]+({'|'.join(_WORDS)})", stem_of(name))
+        start = re.fullmatch(rf"(.+?)[\W_]+({'|'.join(_KEYWORDS)})", stem_of(name))
         if kind != THUMBNAIL and not (start and {start[1], stem_of(start[1])} & stems):
             series[re.sub(r"\d+", "0", name)].append(name)
     return [name for names in series.values() if _is_photo(folder, names[len(names) // 2]) for name in names]
 
 
 def _is_photo(folder: Path, name: str) -> bool:
-    """Whether a picture is opaque and rich in colours, as no mask or label map is, and is not a normal map.
+    """Tell whether an image is opaque and rich in colours, as no mask or label map is, and is not a normal map.
 
     A depth map in false colours passes that test too, so a technical word is overruled only by a camera's EXIF.
     """
     if (samples := _sample(folder / name)) is None:
         return False
-    is_technical = any(word not in _EVERYDAY_WORDS for word in _words(name) if word in _WORDS)
+    is_technical = any(word not in _EVERYDAY_WORDS for word in _words(name) if word in _KEYWORDS)
     if is_technical and read_info(folder / name).focal is None:
         return False
     colors, counts = np.unique(samples, axis=0, return_counts=True)
@@ -126,12 +126,12 @@ def _is_photo(folder: Path, name: str) -> bool:
 
 
 def _is_black_and_white(path: Path) -> bool:
-    """Soft outlines are allowed."""
+    """Tell whether an image is a binary mask, which may have soft outlines."""
     return (samples := _sample(path)) is not None and bool(np.isin(samples, (0, 1, 255)).all(axis=1).mean() > 0.9)
 
 
 def _sample(path: Path) -> np.ndarray | None:
-    """A grid of a picture's pixels, uint8 [count, 3 or 4], or None if it cannot be read."""
+    """Return a grid of an image's pixels, uint8 [count, 3 or 4], or None if it cannot be read."""
     if not path.is_file():
         return None
     try:
@@ -147,28 +147,28 @@ def _words(name: str) -> list[str]:
 
 
 def _kind(words: Iterable[str]) -> str | None:
-    return next((_WORDS[word] for word in words if word in _WORDS), None)
+    return next((_KEYWORDS[word] for word in words if word in _KEYWORDS), None)
 
 
 def _key(name: str) -> tuple[str, ...]:
-    """What a picture shares with its counterpart: the numbers in its name, or else the rest of its words."""
+    """Return what an image shares with its counterpart: the numbers in its name, or else its other words."""
     stem = stem_of(name)
-    words = [word for word in re.findall(r"[^\W_]+", stem) if word not in _WORDS and f".{word}" not in SUFFIXES]
+    words = [word for word in re.findall(r"[^\W_]+", stem) if word not in _KEYWORDS and f".{word}" not in SUFFIXES]
     return tuple(number.lstrip("0") or "0" for number in re.findall(r"\d+", stem)) or (" ".join(words),)
 
 
-def _copies(folder: Path, pictures: Sequence[str]) -> list[str]:
-    """The pictures in folders such as images_4/ that repeat, reduced or undistorted, those of a folder beside them."""
+def _copies(folder: Path, images: Sequence[str]) -> list[str]:
+    """Return the images in folders such as images_4/ that are reduced or undistorted copies of a folder beside them."""
     families: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for name in pictures:
+    for name in images:
         parts = name.split("/")
         for depth, part in enumerate(parts[:-1]):
-            if PICTURE_FOLDER.fullmatch(fold_name(part)):
+            if IMAGE_FOLDER.fullmatch(fold_name(part)):
                 families["/".join(parts[:depth])][fold_name(part)].append(name)
                 break
     copies = []
     for family in (family for family in families.values() if len(family) > 1):
-        sizes = {part: picture_size(folder / names[0]) for part, names in family.items()}
+        sizes = {part: image_size(folder / names[0]) for part, names in family.items()}
         original, *others = sorted(family, key=lambda part: (part != "input", part != "images", -max(sizes[part])))
         stems = {stem_of(name) for name in family[original]}
         for part in others:
@@ -188,8 +188,8 @@ def _is_reduced(name: str, size: tuple[int, int], original: str, full: tuple[int
     return factor > 1 and abs(max(size) * factor - max(full)) < 0.1 * max(full) and size != full
 
 
-def picture_size(path: Path) -> tuple[int, int]:
-    """The stored width and height, or zeros if it cannot be read."""
+def image_size(path: Path) -> tuple[int, int]:
+    """Return the stored width and height, or zeros if the image cannot be read."""
     try:
         info = read_info(path) if path.is_file() else None
     except UnreadableImage:

@@ -1,4 +1,4 @@
-"""COLMAP workspaces: finding a model, and the pictures that it describes.
+"""This loader finds the model in a COLMAP workspace, and the images that it describes.
 
 A workspace often holds the same names twice, as originals and undistorted, each set with its own model. 3D Gaussian
 Splatting's convert.py leaves input/ with distorted/sparse/0, and images/ with sparse/0. COLMAP's dense stage leaves
@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from nvs.capture.loaders.auxiliary import folder_kind, picture_size
+from nvs.capture.loaders.auxiliary import folder_kind, image_size
 from nvs.capture.loaders.listing import Listing, locate
-from nvs.capture.loaders.transforms import REDUCED_FOLDERS, name_pictures, without_repeats
+from nvs.capture.loaders.transforms import REDUCED_FOLDERS, name_images, without_repeats
 from nvs.capture.shots import Capture, Shot, is_whole_reduction, some_of
 from nvs.errors import NvsError
 from nvs.formats.cameras.colmap import RIG_FILES, SparseModel, holds_model, model_files, read_model
@@ -23,11 +23,11 @@ from nvs.geometry.lens import Lens
 REPEATED = "it repeats poses or points that the model's other files give"
 
 _MODEL_FOLDERS = (".", "sparse", "colmap", "colmap/sparse", "distorted/sparse")  # each holds a model, or numbered ones
-_PICTURE_FOLDERS = ("images", *REDUCED_FOLDERS, "input")
+_IMAGE_FOLDERS = ("images", *REDUCED_FOLDERS, "input")
 _SAMPLE = 50  # names, by which a folder of pictures is sought among all the files
 
 
-class PicturesNotFound(NvsError):
+class ImagesNotFound(NvsError):
     """None of the pictures that a COLMAP model describes is there."""
 
 
@@ -41,14 +41,14 @@ class _Candidate:
 
 
 def find_colmap_models(folder: Path) -> list[list[Path]]:
-    """For each of the usual places that has any, its models."""
+    """Return the models in each of the usual places that has any."""
     places = [folder / place for place in _MODEL_FOLDERS if (folder / place).is_dir()]
     found = [[place] if holds_model(place) else list(filter(holds_model, _numbered(place))) for place in places]
     return list(filter(None, found))
 
 
 def workspace_of(model_folder: str) -> str:
-    """The folder in whose usual places a model lies, both as relative paths."""
+    """Return the workspace in whose usual places a model lies. Both are relative paths."""
     parts = model_folder.split("/")
     for is_usual in (str.isdigit, "sparse".__eq__, ("colmap", "distorted").__contains__):
         if parts and is_usual(parts[-1]):
@@ -57,14 +57,14 @@ def workspace_of(model_folder: str) -> str:
 
 
 def read_colmap_scene(folder: Path, listing: Listing) -> Capture:
-    """The largest model in the first of the usual places below `folder` whose pictures are there."""
+    """Load the largest model in the first of the usual places below `folder` whose images are there."""
     errors = []
     for place in find_colmap_models(folder):
         models = {model_folder: read_model(model_folder) for model_folder in place}
         largest = max(models, key=lambda model_folder: len(models[model_folder].images))
         try:
             return _read_scene(folder, largest, models[largest], listing)
-        except PicturesNotFound as error:
+        except ImagesNotFound as error:
             errors.append(error)
     raise errors[0]
 
@@ -79,13 +79,13 @@ def _read_scene(folder: Path, model_folder: Path, model: SparseModel, listing: L
         raise NvsError(
             f"The COLMAP model in {model_folder} has no posed pictures{cause}. Give the folder of photos instead."
         )
-    pictures = _picture_folder(folder, model_folder, model, listing)
+    pictures = _image_folder(folder, model_folder, model, listing)
     capture = Capture("colmap", points=model.points, colors=model.colors, folder=listing.folder, dataset=folder)
     if not pictures.is_relative_to(folder):
-        capture.dataset = pictures.parent if pictures.name in _PICTURE_FOLDERS else pictures
-        capture.remarks.append(f"The COLMAP model in {model_folder} is paired with the pictures in {pictures}.")
+        capture.dataset = pictures.parent if pictures.name in _IMAGE_FOLDERS else pictures
+        capture.notes.append(f"The COLMAP model in {model_folder} is paired with the pictures in {pictures}.")
     located = locate(pictures, [_listed(name) for name in (*(image.name for image in model.images), *model.invalid)])
-    names = _as_the_model_spells(name_pictures(capture, pictures, located, pictures))
+    names = _as_the_model_spells(name_images(capture, pictures, located, pictures))
     for name, cause in model.invalid.items():
         capture.leave_out_invalid(names[_listed(name)], located.paths[_listed(name)], cause)
     for image in model.images:
@@ -108,7 +108,7 @@ def _add_model_files(capture: Capture, folder: Path, model: SparseModel) -> None
     for name in (*RIG_FILES, "points3D.ply"):
         if (folder / name).is_file():
             capture.pass_over(folder / name, REPEATED)
-    capture.remarks += [f"{shortfall}, so it was edited or is cut short." for shortfall in model.shortfalls.values()]
+    capture.notes += [f"{shortfall}, so it was edited or is cut short." for shortfall in model.shortfalls.values()]
     if images.name in model.shortfalls:
         capture.unposed_reason = (
             f"{model.shortfalls[images.name]}, and none for this picture; restore that file if it is cut short"
@@ -124,7 +124,7 @@ def _as_the_model_spells(names: dict[str, str]) -> dict[str, str]:
     return {listed: listed if fold_name(listed) == fold_name(name) else name for listed, name in names.items()}
 
 
-def _picture_folder(folder: Path, model_folder: Path, model: SparseModel, listing: Listing) -> Path:
+def _image_folder(folder: Path, model_folder: Path, model: SparseModel, listing: Listing) -> Path:
     lenses = {_listed(image.name): image.lens for image in model.images}
     names = list(lenses)
     is_pinhole, refused = all(image.lens.is_pinhole for image in model.images), []
@@ -143,24 +143,24 @@ def _picture_folder(folder: Path, model_folder: Path, model: SparseModel, listin
         if found:
             return found[0].folder
     if refused:
-        raise PicturesNotFound(
+        raise ImagesNotFound(
             f"The pictures in {refused[0]} have the names in the COLMAP model in {model_folder}, but one of the two "
             "is undistorted and the other is not. Restore the model's own pictures, or give that folder of pictures "
             "instead, and their poses will be estimated."
         )
     example = PurePosixPath(names[0]).name
-    raise PicturesNotFound(
+    raise ImagesNotFound(
         f"Cannot find the COLMAP model's pictures, such as {example}. Put them in {folder / 'images'}."
     )
 
 
 def _places(folder: Path, listing: Listing, names: list[str]) -> Iterator[tuple[list[Path], bool]]:
-    """Groups of folders to try, the likeliest first, each with whether its own order is one of preference."""
-    yield [*(folder / name for name in _PICTURE_FOLDERS), folder], True
+    """Yield groups of folders to try, the likeliest first, each with whether its own order is one of preference."""
+    yield [*(folder / name for name in _IMAGE_FOLDERS), folder], True
     # The folder may be the model's own, up to three levels below the one that holds images/.
     for parent in folder.parents[:3]:
         if parent.is_relative_to(listing.folder):
-            yield [parent / name for name in _PICTURE_FOLDERS], True
+            yield [parent / name for name in _IMAGE_FOLDERS], True
     endings = tuple(f"/{name}" for name in names)
     others = {
         path.removesuffix(ending).strip("/")
@@ -171,7 +171,7 @@ def _places(folder: Path, listing: Listing, names: list[str]) -> Iterator[tuple[
     }
     yield [listing.folder / name for name in sorted(others) if not folder_kind(name)], False
     for parent in Path(os.path.realpath(folder)).parents[:3]:
-        yield [parent / name for name in _PICTURE_FOLDERS], True
+        yield [parent / name for name in _IMAGE_FOLDERS], True
 
 
 def _candidate(folder: Path, lenses: dict[str, Lens]) -> _Candidate | None:
@@ -180,18 +180,18 @@ def _candidate(folder: Path, lenses: dict[str, Lens]) -> _Candidate | None:
     located = locate(folder, list(lenses))
     if not (found := [name for name in lenses if name in located.found]):
         return None
-    size, lens = picture_size(located.paths[found[0]]), lenses[found[0]]
+    size, lens = image_size(located.paths[found[0]]), lenses[found[0]]
     return _Candidate(folder, len(found), size == (0, 0) or is_whole_reduction(size, (lens.width, lens.height)))
 
 
 def _may_pair(pictures: _Candidate, others: list[_Candidate], model: Path, is_pinhole: bool) -> bool:
-    """False where the layout shows that the model describes the originals and these are undistorted, or the reverse."""
+    """Return False if the layout shows that only one of the model and these images is undistorted."""
     workspace = pictures.folder.parent
     if pictures.folder.name == "input":
         if model.is_relative_to(workspace / "distorted") or not is_pinhole:
             return True
         return pictures.fits and not find_colmap_models(workspace / "distorted")
     route = model.relative_to(workspace).parts if model.is_relative_to(workspace) else ()
-    if pictures.folder.name in _PICTURE_FOLDERS and {"distorted", "dense", "undistorted"} & set(route):
+    if pictures.folder.name in _IMAGE_FOLDERS and {"distorted", "dense", "undistorted"} & set(route):
         return pictures.fits and not find_colmap_models(workspace / "sparse")
     return pictures.fits or is_pinhole or not any(each.folder.name == "input" and each.fits for each in others)

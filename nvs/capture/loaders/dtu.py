@@ -1,10 +1,10 @@
-"""Scenes as IDR and NeuS ship them: cameras.npz beside image/ and mask/."""
+"""This loader reads DTU scenes as IDR and NeuS ship them, with cameras.npz beside image/ and mask/."""
 
 import os
 from pathlib import Path
 
-from nvs.capture.loaders.auxiliary import IDLE_MASK
-from nvs.capture.shots import Capture, Shot, check_picture_count
+from nvs.capture.loaders.auxiliary import UNUSED_MASK
+from nvs.capture.shots import Capture, Shot, check_image_count
 from nvs.errors import NvsError
 from nvs.formats.cameras.dtu import read_projections
 from nvs.formats.images.photos import SUFFIXES
@@ -15,7 +15,7 @@ from nvs.geometry.lens import Lens
 def read_dtu_scene(cameras_path: Path, source: Path, reserved: list[Path]) -> Capture:
     """Its masks outline the object, unless their folder is `reserved` for some other purpose."""
     projections, folder = read_projections(cameras_path), cameras_path.parent
-    check_picture_count(len(projections))
+    check_image_count(len(projections))
     capture = Capture("dtu", folder=source, dataset=folder)
     capture.use(cameras_path, "camera poses and lenses")
     pictures, masks = _listed(folder / "image"), _listed(folder / "mask")
@@ -29,14 +29,13 @@ def read_dtu_scene(cameras_path: Path, source: Path, reserved: list[Path]) -> Ca
         )
     for number, (projection, path) in enumerate(zip(projections, pictures, strict=True)):
         if masks:
-            capture.pass_over(masks[number], IDLE_MASK)  # until a shot proves to have it
+            capture.pass_over(masks[number], UNUSED_MASK)  # until a shot proves to have it
         if isinstance(projection, str):
             capture.leave_out_invalid(path.name, path, projection)
         elif info := capture.inspect(path.name, path):
             shot = Shot(path.name, path, info, pose=projection.pose, object_mask=masks[number] if masks else None)
-            capture.add_posed(
-                shot, Lens("PINHOLE", info.width, info.height, *projection.intrinsics), size_is_stated=False
-            )
+            lens = Lens("PINHOLE", info.width, info.height, *projection.intrinsics)
+            capture.add_posed(shot, lens, size_is_stated=False)
     return capture
 
 

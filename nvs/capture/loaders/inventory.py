@@ -1,8 +1,8 @@
-"""Giving every file that a source's reader did not take its reason, and telling the user of those that could matter."""
+"""The inventory records why each file that the loader did not take is unused, and tells of those that may matter."""
 
 import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -11,17 +11,17 @@ from posixpath import dirname, splitext
 from nvs import progress
 from nvs.capture.loaders.auxiliary import (
     COPY,
-    IDLE_MASK,
+    IMAGE_FOLDER,
     MASK,
     NO_MASK,
-    PICTURE_FOLDER,
     THUMBNAIL,
-    find_companions,
+    UNUSED_MASK,
+    find_auxiliary,
     folder_kind,
 )
 from nvs.capture.loaders.colmap import REPEATED
 from nvs.capture.loaders.listing import Listing, stem_of, suffix_of
-from nvs.capture.shots import UNSUPPORTED, Capture, some_of
+from nvs.capture.shots import UNSUPPORTED, Capture, by_reason, some_of
 from nvs.formats.cameras.colmap import MODEL_FILES, RIG_FILES
 from nvs.formats.cameras.detect import TRANSFORMS_DESCRIPTION, identify_cameras
 from nvs.formats.cameras.dtu import CAMERA_FILES
@@ -35,16 +35,25 @@ GEOMETRY_SUFFIXES = (".ply", ".spz", ".splat", ".sog", ".obj", ".glb", ".gltf", 
 OTHER_VIDEO_SUFFIXES = (".braw", ".crm", ".nev", ".gif", ".rm", ".rmvb")  # those that are not read
 
 OWN_OUTPUT = "nvs made it, so it is no photo"
-RAW_TWIN = "it is the same photo as another file, in a format that is not supported"
-LIVE_TWIN = "it is the live video of a photo"
+RAW_SIDECAR = "it is the same photo as another file, in a format that is not supported"
+LIVE_SIDECAR = "it is the live video of a photo"
 
 _NO_USE = "it is not a picture, a video or a file of cameras that nvs knows"
+_OUTSIDE = "it lies outside the dataset's folder of pictures, and has no pose"
 _WITH_POSES = "it is a video, and the dataset's poses are of its pictures"
-_QUIET = {_NO_USE, _WITH_POSES, RAW_TWIN, LIVE_TWIN, REPEATED, IDLE_MASK, NO_MASK}  # the report alone tells of these
-_MOST_HEADS = 300  # files whose content is looked at
+_QUIET = {
+    _NO_USE,
+    _WITH_POSES,
+    RAW_SIDECAR,
+    LIVE_SIDECAR,
+    REPEATED,
+    UNUSED_MASK,
+    NO_MASK,
+}  # the report alone tells of these
+_MAX_OPENED = 300  # files whose content is looked at
 
 
-def is_picture(name: str) -> bool:
+def is_image(name: str) -> bool:
     return (suffix := suffix_of(name)) in SUFFIXES or suffix in UNSUPPORTED
 
 
@@ -56,81 +65,78 @@ def is_own_output(folder: Path, name: str) -> bool:
     return suffix_of(name) == ".png" and path.is_file() and (read_software(path) or "").startswith("nvs ")
 
 
-def account_for_pictures(capture: Capture, listing: Listing) -> None:
+def account_for_images(capture: Capture, listing: Listing) -> None:
     """Leave out, or pass over, the pictures that a posed dataset does not list.
 
     Its picture folders are gone through even if they lie outside the listing.
     """
-    pictures = list(filter(is_picture, listing.files))
-    _account_for_pictures(capture, listing.folder, pictures)
-    listed = {os.path.realpath(listing.folder / parent) for parent in set(map(dirname, pictures))}
+    images = list(filter(is_image, listing.files))
+    _account_for_images(capture, listing.folder, images)
+    listed = {os.path.realpath(listing.folder / parent) for parent in set(map(dirname, images))}
     for folder in sorted({shot.path.parent for shot in capture.shots}):
         if os.path.realpath(folder) not in listed:
-            names = sorted(path.name for path in folder.glob("[!.]*") if is_picture(path.name))
-            _account_for_pictures(capture, folder, names)
+            names = sorted(path.name for path in folder.glob("[!.]*") if is_image(path.name))
+            _account_for_images(capture, folder, names)
 
 
 def account_for_rest(capture: Capture, listing: Listing) -> None:
-    """Pass over all in the listing that is no picture, and is not yet used."""
-    capture.passed_over |= {name: listing.skipped[name] for name in _new(capture, listing.folder, listing.skipped)}
+    """Pass over every file in the listing that is no image and is not yet used."""
+    capture.passed_over |= {
+        name: listing.skipped[name] for name in _unaccounted(capture, listing.folder, listing.skipped)
+    }
     capture.passed_over |= {name: f"it cannot be listed ({cause})" for name, cause in listing.unreadable.items()}
-    others = (name for name in listing.files if not is_picture(name))
-    _account_for_others(capture, listing.folder, _new(capture, listing.folder, others))
+    others = (name for name in listing.files if not is_image(name))
+    _account_for_others(capture, listing.folder, _unaccounted(capture, listing.folder, others))
 
 
 def notable(capture: Capture, listing: Listing, expected: Iterable[str] = ()) -> list[str]:
-    """A sentence for each reason for which something that could matter is passed over, but the `expected` ones."""
+    """Return a sentence for each reason for passing over files that may matter, except the `expected` ones."""
     quiet = {*_QUIET, *expected, *(() if capture.needs_poses else (COPY, THUMBNAIL))}
-    by_reason = defaultdict(list)
-    for name, reason in capture.passed_over.items():
-        if reason not in quiet and name not in listing.skipped:
-            by_reason[reason].append(name)
-    return [f"Passed over {some_of(_by_folder(names))}: {reason}." for reason, names in by_reason.items()]
+    told = {name: why for name, why in capture.passed_over.items() if why not in quiet and name not in listing.skipped}
+    return [f"Passed over {some_of(_by_folder(names))}: {reason}." for reason, names in by_reason(told).items()]
 
 
 def tell(capture: Capture, listing: Listing, reserved: list[Path]) -> None:
-    """The source may itself be `reserved` as the folder of masks, which are then about to be used."""
+    """Show the notes. If the source is itself `reserved` as the mask folder, its masks are about to be used."""
     expected = [MASK] if os.path.realpath(listing.folder) in map(os.path.realpath, reserved) else []
-    for text in (*capture.remarks, *notable(capture, listing, expected)):
+    for text in (*capture.notes, *notable(capture, listing, expected)):
         progress.note(text)
-    capture.remarks.clear()
+    capture.notes.clear()
 
 
-def _new(capture: Capture, folder: Path, names: Iterable[str]) -> list[str]:
-    """Those of the `names` below `folder` that are not accounted for, under any path that leads to them."""
+def _unaccounted(capture: Capture, folder: Path, names: Iterable[str]) -> list[str]:
+    """Return those of the `names` below `folder` that are not accounted for under any path that leads to them."""
     real = cache(lambda parent: os.path.realpath(folder / parent))
     taken = {(real(path.parent), path.name) for path in capture.accounted_for}
     return [name for name in names if (real((parts := name.rpartition("/"))[0]), parts[2]) not in taken]
 
 
 def _by_folder(names: list[str]) -> list[str]:
-    """The names, with the many that share a folder counted as one."""
+    """Return the names, with many that share a folder summed up in one entry."""
     counts = Counter(map(dirname, names))
     short = (f"{counts[up]} files in {up}/" if (up := dirname(name)) and counts[up] > 3 else name for name in names)
     return list(dict.fromkeys(short))
 
 
-def _account_for_pictures(capture: Capture, folder: Path, pictures: list[str]) -> None:
-    if not (new := _new(capture, folder, pictures)):
+def _account_for_images(capture: Capture, folder: Path, images: list[str]) -> None:
+    if not (new := _unaccounted(capture, folder, images)):
         return
-    companions = find_companions(folder, pictures, has_video=False)
+    auxiliary = find_auxiliary(folder, images, has_video=False)
     parents = {shot.path.parent: shot.name[: shot.name.rfind("/") + 1] for shot in capture.shots}
     posed = {Path(os.path.realpath(parent)): prefix for parent, prefix in parents.items()}
     prefix_of = cache(lambda parent: _prefix_in_dataset(capture, Path(os.path.realpath(folder / parent)), posed))
     stems, names = {stem_of(shot.path.name) for shot in capture.shots}, {shot.name for shot in capture.shots}
     for name in new:
         parent, _, own = name.rpartition("/")
-        prefix, reason, is_twin = prefix_of(parent), companions.get(name), stem_of(own) in stems
+        prefix, reason, has_shot = prefix_of(parent), auxiliary.get(name), stem_of(own) in stems
         if prefix is None:
-            is_copy = is_twin and PICTURE_FOLDER.fullmatch(parent.rpartition("/")[2])
-            reason = reason or (
-                COPY if is_copy else "it lies outside the dataset's folder of pictures, and has no pose"
-            )
+            is_copy = has_shot and IMAGE_FOLDER.fullmatch(parent.rpartition("/")[2])
+            reason = reason or (COPY if is_copy else _OUTSIDE)
         elif reason in (None, COPY):  # of several copies, the dataset has chosen this folder's
             if is_own_output(folder, name):
                 reason = OWN_OUTPUT
-            elif suffix_of(own) in UNSUPPORTED and is_twin:
-                reason = RAW_TWIN
+            elif suffix_of(own) in UNSUPPORTED and has_shot:
+                reason = RAW_SIDECAR
             elif prefix + own not in names and prefix + own not in capture.left_out:
                 capture.left_out[prefix + own] = capture.unposed_reason
                 continue
@@ -138,15 +144,13 @@ def _account_for_pictures(capture: Capture, folder: Path, pictures: list[str]) -
 
 
 def _prefix_in_dataset(capture: Capture, parent: Path, posed: dict[Path, str]) -> str | None:
-    """How the names of the pictures in `parent` begin, if it is among the dataset's folders of pictures.
+    """Return how the names of the images in `parent` begin, if it is among the dataset's image folders.
 
     `posed` has that beginning for each folder that holds a posed picture. None of these paths goes through a link.
     """
     if parent in posed:
         return posed[parent]
-    dataset, top = (
-        Path(os.path.realpath(path or capture.folder)) for path in (capture.dataset, capture.picture_folder)
-    )
+    dataset, top = (Path(os.path.realpath(path or capture.folder)) for path in (capture.dataset, capture.image_folder))
     if not parent.is_relative_to(dataset) or parent == dataset:
         return None
     branch = dataset / parent.relative_to(dataset).parts[0]  # images/, say, of which only images/left is posed
@@ -159,16 +163,16 @@ def _prefix_in_dataset(capture: Capture, parent: Path, posed: dict[Path, str]) -
 def _account_for_others(capture: Capture, folder: Path, names: Iterable[str]) -> None:
     """Files that differ only in their numbers are taken to be of one kind, so that few have to be opened."""
     reasons: dict[str, str] = {}
-    heads = 0
+    opened = 0
     for name in sorted(names, key=lambda name: name.count("/")):
         if (pattern := re.sub(r"\d+(?=.*\.)", "0", name)) not in reasons:
-            heads += (may_open := suffix_of(name) in (".json", ".xml", ".xmp", ".csv", ".srt"))
-            reasons[pattern] = _reason(capture, folder, name, identify=not may_open or heads <= _MOST_HEADS)
+            opened += (may_open := suffix_of(name) in (".json", ".xml", ".xmp", ".csv", ".srt"))
+            reasons[pattern] = _reason(capture, folder, name, identify=not may_open or opened <= _MAX_OPENED)
         capture.passed_over[name] = reasons[pattern]
 
 
 def _reason(capture: Capture, folder: Path, name: str, *, identify: bool) -> str:
-    """Why a file that is no picture is not read."""
+    """Return why a file that is no image is not read."""
     own, suffix = name.rpartition("/")[2], suffix_of(name)
     instead = "the poses are estimated instead" if capture.needs_poses else "other poses are used"
     if own in (*MODEL_FILES, *RIG_FILES):

@@ -1,4 +1,4 @@
-"""Listing the files below a source, and finding those that a dataset names."""
+"""This module lists the files below a source, and finds those that a dataset names."""
 
 # Unlike Path's, the tests in os.path answer "no" for a name that is too long or a folder that is locked.
 # ruff: noqa: PTH100, PTH110, PTH112, PTH113
@@ -19,7 +19,7 @@ from nvs.formats.images.photos import SUFFIXES
 from nvs.formats.names import fold_name
 from nvs.project.layout import MANIFEST
 
-MOST_FILES = 1_000_000
+_MAX_FILES = 1_000_000
 RESERVED = "it is the project's own folder, or was given as a folder of masks"
 
 _SYSTEM_FOLDERS = {"@eaDir", "__MACOSX", "$RECYCLE.BIN", "#recycle", "System Volume Information", "lost+found"}
@@ -62,6 +62,12 @@ def list_folder(folder: Path, reserved: Sequence[Path] = ()) -> Listing:
     return listing
 
 
+def list_files(folder: Path) -> list[Path]:
+    listing = list_folder(folder)
+    listing.require_readable()
+    return [folder / name for name in listing.files]
+
+
 def _list_entries(listing: Listing, prefix: str) -> Iterator[tuple[str, bool]]:
     """Add one folder's files to the listing, and yield each of its folders, with whether that is a link."""
     try:
@@ -70,8 +76,8 @@ def _list_entries(listing: Listing, prefix: str) -> Iterator[tuple[str, bool]]:
     except OSError as error:
         listing.unreadable[prefix] = str(error.strerror)
         return
-    if len(listing.files) + len(entries) > MOST_FILES:
-        raise NvsError(f"{listing.folder} holds over {MOST_FILES:,} files. Give only the folder of the capture.")
+    if len(listing.files) + len(entries) > _MAX_FILES:
+        raise NvsError(f"{listing.folder} holds over {_MAX_FILES:,} files. Give only the folder of the capture.")
     for entry in entries:
         name, is_link = prefix + entry.name, entry.is_symlink()
         is_folder = os.path.isdir(entry) if is_link else entry.is_dir()
@@ -92,12 +98,12 @@ def suffix_of(name: str) -> str:
 
 
 def stem_of(name: str) -> str:
-    """The file's own name without its suffix, folded."""
+    """Return the file's name without its suffix, folded for comparison."""
     return fold_name(splitext(name.rpartition("/")[2])[0])
 
 
 def absolute(path: Path) -> Path:
-    """Without "..", but with links left alone: a link's own name is the picture's name."""
+    """Remove "..", but leave links alone, since a link's own name is the image's name."""
     return Path(os.path.abspath(path))
 
 
@@ -167,8 +173,8 @@ class _Folder:
         return None
 
 
-def picture_names(base: Path, located: Located, folder: Path | None = None) -> tuple[Path, dict[str, str]]:
-    """A folder, by default the deepest that holds all the pictures found, and the name of each picture below it.
+def image_names(base: Path, located: Located, folder: Path | None = None) -> tuple[Path, dict[str, str]]:
+    """Return a folder, by default the deepest that holds all the images found, and the name of each image below it.
 
     Names go into a project, which may be shared, so none tells of a home folder or of another machine's folders.
     """
@@ -190,7 +196,7 @@ def picture_names(base: Path, located: Located, folder: Path | None = None) -> t
 
 
 def _prefix(base: Path, folder: Path, parent: Path) -> str:
-    """The start of the names of the pictures in `parent`."""
+    """Return the start of the names of the images in `parent`."""
     start = next((each for each in (folder, base) if parent.is_relative_to(each)), parent.parent)
     if not (parent.is_relative_to(base) or os.path.isdir(parent)):
         return ""

@@ -1,4 +1,4 @@
-"""Pairing the files in a folder of masks with a capture's pictures, by name."""
+"""The files in a folder of masks are paired with a capture's shots by name."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from posixpath import splitext
 
-from nvs.capture.loaders.auxiliary import IDLE_MASK, NO_MASK, PICTURE_FOLDER
+from nvs.capture.loaders.auxiliary import IMAGE_FOLDER, NO_MASK, UNUSED_MASK
 from nvs.capture.loaders.listing import RESERVED, list_folder, stem_of, suffix_of
 from nvs.capture.shots import UNSUPPORTED, Capture, some_of
 from nvs.errors import NvsError
@@ -18,7 +18,7 @@ _OTHER_SUFFIXES = (*UNSUPPORTED, ".gif", ".pbm", ".npy", ".npz")
 
 
 def pair_masks(capture: Capture, folder: Path, gives: str, *, is_given: bool = True) -> dict[str, Path]:
-    """The mask of each shot that has one in `folder`. Every file there goes on the capture's record.
+    """Return the mask of each shot that has one in `folder`. Every file there goes on the capture's record.
 
     `gives` says what such a mask means, and `is_given` whether the user named the folder.
     """
@@ -30,9 +30,9 @@ def pair_masks(capture: Capture, folder: Path, gives: str, *, is_given: bool = T
     for name in [name for name, reason in capture.passed_over.items() if reason == RESERVED]:
         if os.path.realpath(capture.folder / name) == real_folder:
             del capture.passed_over[name]  # its files are listed instead
-    pictures = {os.path.realpath(shot.path) for shot in capture.shots}
-    names = [name for name in listing.files if os.path.realpath(folder / name) not in pictures]
-    holds_pictures = len(names) < len(listing.files)
+    images = {os.path.realpath(shot.path) for shot in capture.shots}
+    names = [name for name in listing.files if os.path.realpath(folder / name) not in images]
+    holds_images = len(names) < len(listing.files)
     # A dataset that names its masks itself may call them anything.
     own = set() if is_given else {name for name in names if folder / name in capture.accounted_for}
     files = {fold_name(name): name for name in names if name not in own and suffix_of(name) in SUFFIXES}
@@ -42,9 +42,9 @@ def pair_masks(capture: Capture, folder: Path, gives: str, *, is_given: bool = T
             found[shot.name] = folder / matches[0]
             capture.use(folder / matches[0], gives, folder)
             spare.update(matches[1:])
-    if holds_pictures and not found:
+    if holds_images and not found:
         raise NvsError(f"{folder} holds the pictures themselves. Put the masks in a folder of their own.")
-    if holds_pictures:  # the source's inventory has dealt with its other files
+    if holds_images:  # the source's inventory has dealt with its other files
         return found
     unused = [name for name in names if name not in own and folder / name not in capture.accounted_for]
     for name, reason in listing.skipped.items():
@@ -52,15 +52,15 @@ def pair_masks(capture: Capture, folder: Path, gives: str, *, is_given: bool = T
     idle = {start for name in capture.left_out if unused for start in _mask_names(spellings[name], ("",))}
     for name in capture.passed_over if unused else ():  # such as an original in input/ that could not be posed
         parts = fold_name(name).split("/")
-        starts = [place + 1 for place, part in enumerate(parts[:-1]) if PICTURE_FOLDER.fullmatch(part)]
+        starts = [place + 1 for place, part in enumerate(parts[:-1]) if IMAGE_FOLDER.fullmatch(part)]
         idle.update(_mask_names(["/".join(parts[start:]) for start in starts], ("",)))
-    strays = _pass_over_unused(capture, folder, unused, spare, idle)
-    if is_given and not found and not any(suffix_of(name) in _OTHER_SUFFIXES for name in strays):
+    unmatched = _pass_over_unused(capture, folder, unused, spare, idle)
+    if is_given and not found and not any(suffix_of(name) in _OTHER_SUFFIXES for name in unmatched):
         raise NvsError(f"No mask in {folder} belongs to a picture. {_naming(capture)}.")
-    if strays and not own:
-        unsupported = [name for name in strays if suffix_of(name) not in SUFFIXES]
+    if unmatched and not own:
+        unsupported = [name for name in unmatched if suffix_of(name) not in SUFFIXES]
         fault = f"are not in a format that is read: {some_of(unsupported)}. Save them as PNG"
-        fault = fault if unsupported else f"match no picture: {some_of(strays)}. {_naming(capture)}"
+        fault = fault if unsupported else f"match no picture: {some_of(unmatched)}. {_naming(capture)}"
         raise NvsError(f"Some masks in {folder} {fault}, or move them away.")
     return found
 
@@ -70,19 +70,19 @@ def _pass_over_unused(capture: Capture, folder: Path, names: list[str], spare: s
 
     `spare` has the further masks of pictures that have one, and `idle` the stems of those of left-out pictures.
     """
-    strays = []
+    unmatched = []
     for name in names:
         if suffix_of(name) not in (*SUFFIXES, *_OTHER_SUFFIXES):
             reason = NO_MASK
         elif name in spare:
             reason = "its picture has another mask in this folder, which is used"
         elif fold_name(splitext(name)[0]) in idle or (capture.videos and re.match(r"frame_\d{6}", stem_of(name))):
-            reason = IDLE_MASK
+            reason = UNUSED_MASK
         else:
             reason = "it is a mask that belongs to no picture"
-            strays.append(name)
+            unmatched.append(name)
         capture.pass_over(folder / name, reason, folder)
-    return strays
+    return unmatched
 
 
 def _naming(capture: Capture) -> str:
@@ -91,7 +91,7 @@ def _naming(capture: Capture) -> str:
 
 
 def _spellings(names: list[str]) -> dict[str, list[str]]:
-    """Each name folded, and then without its leading folders, for as long as it stays the name of one picture alone.
+    """Return each name folded, and then without its leading folders, for as long as it names one image alone.
 
     Thus masks/a.png serves for images/a.jpg, but not for left/a.jpg if there is a right/a.jpg.
     """
@@ -102,7 +102,7 @@ def _spellings(names: list[str]) -> dict[str, list[str]]:
 
 
 def _mask_names(spellings: list[str], suffixes: tuple[str, ...]) -> Iterator[str]:
-    """As COLMAP, nerfstudio, Metashape and RealityCapture call the mask of a picture, the first of them preferred."""
+    """Yield the names that COLMAP, nerfstudio, Metashape and RealityCapture give a mask, the preferred one first."""
     for whole in spellings:
         stem = splitext(whole)[0]
         for start in (whole, stem, f"{stem}_mask", f"{whole}.mask", f"{stem}.mask"):

@@ -1,20 +1,19 @@
-"""Finding out what a source holds: one step, which lists every file as used or as passed over, with the reason."""
+"""This module finds out what kind of source it is given, and calls its loader. Every file is accounted for."""
 
 import os
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from posixpath import dirname, splitext
 
 from nvs.capture.images.masks import attach_own_masks
 from nvs.capture.loaders import inventory
-from nvs.capture.loaders.auxiliary import COPY, find_companions
-from nvs.capture.loaders.colmap import PicturesNotFound, find_colmap_models, read_colmap_scene, workspace_of
+from nvs.capture.loaders.auxiliary import COPY, find_auxiliary
+from nvs.capture.loaders.colmap import ImagesNotFound, find_colmap_models, read_colmap_scene, workspace_of
 from nvs.capture.loaders.dtu import read_dtu_scene
 from nvs.capture.loaders.listing import Listing, absolute, list_folder, stem_of, suffix_of
 from nvs.capture.loaders.llff import read_llff_scene
 from nvs.capture.loaders.transforms import read_blender_scene, read_transforms_scene
-from nvs.capture.shots import FEWEST_PHOTOS, MOST_PHOTOS, UNSUPPORTED, Capture, Shot, check_picture_count, some_of
+from nvs.capture.shots import MIN_PHOTOS, UNSUPPORTED, Capture, Shot, check_image_count, some_of
 from nvs.errors import NvsError
 from nvs.formats.cameras.colmap import MODEL_FILES, holds_model
 from nvs.formats.cameras.detect import TRANSFORMS_DESCRIPTION, identify_cameras
@@ -24,16 +23,14 @@ from nvs.formats.images.photos import FORMAT_NAMES, SUFFIXES
 from nvs.formats.images.video_reader import VIDEO_SUFFIXES, UnreadableVideo, open_video
 from nvs.formats.names import fold_name, natural_order
 
-__all__ = ["FEWEST_PHOTOS", "MOST_PHOTOS", "list_files", "read_source", "require_shots"]
-
 _GIVE = "Give a folder of photos, a video or a posed dataset."
 _CONVERT = "this kind of video is not supported; convert it to MP4"
 _DATASET_FILES = ("transforms.json", "transforms_train.json", POSES_FILE, *CAMERA_FILES)
-_MOST_LOOSE = 0.1  # photos outside a dataset that lies further down, for each in it, before the source is those photos
+_MAX_LOOSE_RATIO = 0.1  # photos outside a nested dataset, per photo in it; with more, the source counts as photos
 
 
-def read_source(source: Path, passed_over: list[Path]) -> Capture:
-    """List what `source` holds, reading only headers and poses. Photos in the `passed_over` folders are not its own."""
+def read_source(source: Path, reserved: list[Path]) -> Capture:
+    """List what `source` holds, reading only headers and poses. Photos in the `reserved` folders are not its own."""
     if not source.exists():
         fault = "is a link that leads nowhere, or in a circle" if source.is_symlink() else "does not exist"
         raise NvsError(f"{source} {fault}. {_GIVE}")
@@ -41,46 +38,29 @@ def read_source(source: Path, passed_over: list[Path]) -> Capture:
     if path.is_file() and path.name in MODEL_FILES and holds_model(path.parent):
         path = path.parent
     if path.is_dir():
-        listing = list_folder(path, passed_over)
-        capture = _read_dataset(path, listing, passed_over) or _read_loose_files(listing, passed_over)
+        listing = list_folder(path, reserved)
+        capture = _read_dataset(path, listing, reserved) or _read_loose_files(listing, reserved)
     else:
         listing = Listing(path.parent)
-        capture = _read_file(path, passed_over)
+        capture = _read_file(path, reserved)
     capture.shots.sort(key=lambda shot: natural_order(shot.name))
-    check_picture_count(len(capture.shots))
+    check_image_count(len(capture.shots))
     if not capture.needs_poses:
-        require_shots(capture, source)  # before pictures without a pose can hide the cause
+        capture.require_shots(source)  # before pictures without a pose can hide the cause
         for shot in capture.shots:
             for mask in set(shot.files) - {shot.path}:
                 capture.use(mask, "a mask that the dataset gives")
-        inventory.account_for_pictures(capture, listing)
-        attach_own_masks(capture, passed_over)
+        inventory.account_for_images(capture, listing)
+        attach_own_masks(capture, reserved)
     inventory.account_for_rest(capture, listing)
     if not (capture.shots or capture.videos or capture.left_out):
         raise NvsError(
             f"There are no videos and no {FORMAT_NAMES} pictures in {source}. "
             + " ".join([*inventory.notable(capture, listing)[:3], "Give the folder that holds the photos."])
         )
-    require_shots(capture, source)
-    inventory.tell(capture, listing, passed_over)
+    capture.require_shots(source)
+    inventory.tell(capture, listing, reserved)
     return capture
-
-
-def require_shots(capture: Capture, source: Path) -> None:
-    if capture.shots or capture.videos:
-        return
-    causes = [
-        f"{some_of(name for name, why in capture.left_out.items() if why == reason)}: {reason}."
-        for reason, _ in Counter(capture.left_out.values()).most_common(2)
-    ]
-    raise NvsError(f"No picture in {source} can be used. {' '.join(causes) or 'Its dataset lists none.'}")
-
-
-def list_files(folder: Path, passed_over: list[Path]) -> list[Path]:
-    """All files below `folder`, but for hidden ones, file servers' thumbnails, and those in projects."""
-    listing = list_folder(folder, passed_over)
-    listing.require_readable()
-    return [folder / name for name in listing.files]
 
 
 def _read_file(path: Path, reserved: list[Path]) -> Capture:
@@ -123,12 +103,12 @@ def _read_file(path: Path, reserved: list[Path]) -> Capture:
 
 
 def _holds_transforms(folder: Path, name: str) -> bool:
-    """Other tools use these names too. A file that no tool is known for counts, so that its fault is told."""
+    """Other tools use these names too. A file of no known tool counts, so that its fault is reported."""
     return (folder / name).is_file() and identify_cameras(folder, name) in (None, TRANSFORMS_DESCRIPTION)
 
 
 def _read_dataset(folder: Path, listing: Listing, reserved: list[Path]) -> Capture | None:
-    """The posed dataset whose top is `folder`, if there is one."""
+    """Load the posed dataset whose root is `folder`, if there is one."""
     source, has_llff = listing.folder, (folder / POSES_FILE).is_file()
     if _holds_transforms(folder, "transforms.json"):
         return read_transforms_scene(folder / "transforms.json", source)
@@ -137,7 +117,7 @@ def _read_dataset(folder: Path, listing: Listing, reserved: list[Path]) -> Captu
     if find_colmap_models(folder):
         try:
             return read_colmap_scene(folder, listing)
-        except PicturesNotFound:
+        except ImagesNotFound:
             # The model knows more than poses_bounds.npy, but LLFF's reduced pictures lose the names that it lists.
             if not has_llff:
                 raise
@@ -149,61 +129,61 @@ def _read_dataset(folder: Path, listing: Listing, reserved: list[Path]) -> Captu
 
 
 def _datasets_below(listing: Listing) -> list[str]:
-    """The outermost folders below the source that are the tops of posed datasets."""
-    tops = set()
+    """Return the outermost folders below the source that are the roots of posed datasets."""
+    roots = set()
     for name in listing.files:
         parent, _, own = name.rpartition("/")
         if own in _DATASET_FILES and (suffix_of(own) != ".json" or _holds_transforms(listing.folder, name)):
-            tops.add(parent)
+            roots.add(parent)
         elif own in ("images.bin", "images.txt") and holds_model(listing.folder / parent):
-            tops.add(workspace_of(parent) or parent)
-    return sorted(top for top in tops if not any(parent.as_posix() in tops for parent in Path(top).parents))
+            roots.add(workspace_of(parent) or parent)
+    return sorted(root for root in roots if not any(parent.as_posix() in roots for parent in Path(root).parents))
 
 
 def _read_loose_files(listing: Listing, reserved: list[Path]) -> Capture:
-    """A source that is no dataset itself: one dataset further down, unless there is more to it; or photos or videos."""
-    pictures = list(filter(inventory.is_picture, listing.files))
+    """Load a source that is no dataset itself, as the one dataset that is nested in it, or as photos or videos."""
+    images = list(filter(inventory.is_image, listing.files))
     has_video = any(suffix_of(name) in VIDEO_SUFFIXES for name in listing.files)
-    companions = find_companions(listing.folder, pictures, has_video)
-    photos = [name for name in pictures if name not in companions and suffix_of(name) in SUFFIXES]
-    tops, remarks = _datasets_below(listing), []
-    inside = tuple(f"{top}/" for top in tops)
+    auxiliary = find_auxiliary(listing.folder, images, has_video)
+    photos = [name for name in images if name not in auxiliary and suffix_of(name) in SUFFIXES]
+    roots, notes = _datasets_below(listing), []
+    inside = tuple(f"{root}/" for root in roots)
     # A workspace keeps undistorted copies of the photos that lie above it, or in images/ or input/ beside it.
-    homes = {(up / sub).as_posix() for top in tops for up in Path(top).parents for sub in (".", "images", "input")}
+    homes = {(up / sub).as_posix() for root in roots for up in Path(root).parents for sub in (".", "images", "input")}
     originals = {name for name in photos if (dirname(name) or ".") in homes and not name.startswith(inside)}
     original_stems = set(map(stem_of, originals))
     copies = {name for name in photos if name.startswith(inside) and stem_of(name) in original_stems}
     copied_stems = set(map(stem_of, copies))
     loose = [name for name in photos if not name.startswith(inside)]
     loose = [name for name in loose if not (name in originals and stem_of(name) in copied_stems)]
-    if len(tops) > 1 and len(loose) < FEWEST_PHOTOS and not copies:
+    if len(roots) > 1 and len(loose) < MIN_PHOTOS and not copies:
         raise NvsError(
-            f"{listing.folder} holds {len(tops)} posed datasets, each in its own frame: {some_of(inside, 5)}. Give one "
-            "of them. To have the poses of all their pictures estimated together, move their cameras' files away."
+            f"{listing.folder} holds {len(roots)} posed datasets, each in its own frame: {some_of(inside, 5)}. Give "
+            "one of them. To have the poses of all their pictures estimated together, move their cameras' files away."
         )
-    if len(tops) == 1:
+    if len(roots) == 1:
         try:
-            if capture := _read_dataset(listing.folder / tops[0], listing, reserved):
+            if capture := _read_dataset(listing.folder / roots[0], listing, reserved):
                 posed = {shot.path for shot in capture.shots}
                 unposed = sum(listing.folder / name not in posed for name in loose)
-                if unposed < max(FEWEST_PHOTOS, _MOST_LOOSE * len(posed)):
-                    capture.remarks.insert(0, f"Using the posed dataset in {inside[0]}.")
+                if unposed < max(MIN_PHOTOS, _MAX_LOOSE_RATIO * len(posed)):
+                    capture.notes.insert(0, f"Using the posed dataset in {inside[0]}.")
                     return capture
         except NvsError as error:
-            if len(loose) < FEWEST_PHOTOS and not has_video:
+            if len(loose) < MIN_PHOTOS and not has_video:
                 raise
-            remarks.append(f"The dataset in {inside[0]} cannot be used: {error}")
+            notes.append(f"The dataset in {inside[0]} cannot be used: {error}")
     listing.require_readable()
-    capture = _read_photos(listing, companions | dict.fromkeys(sorted(copies), COPY))
-    capture.remarks += remarks
+    capture = _read_photos(listing, auxiliary | dict.fromkeys(sorted(copies), COPY))
+    capture.notes += notes
     return capture
 
 
-def _read_photos(listing: Listing, companions: dict[str, str]) -> Capture:
-    capture, folder = Capture("photos", folder=listing.folder, passed_over=dict(companions)), listing.folder
-    names = [name for name in listing.files if name not in companions]
+def _read_photos(listing: Listing, auxiliary: dict[str, str]) -> Capture:
+    capture, folder = Capture("photos", folder=listing.folder, passed_over=dict(auxiliary)), listing.folder
+    names = [name for name in listing.files if name not in auxiliary]
     photos = [name for name in names if suffix_of(name) in SUFFIXES]
-    check_picture_count(len(photos))
+    check_image_count(len(photos))
     videos = {name: folder / name for name in names if suffix_of(name) in VIDEO_SUFFIXES}
     drawn = {name for name in photos if inventory.is_own_output(folder, name)}
     if len(drawn) < len(photos) or videos:  # a folder of nothing but renders is meant as the source
@@ -214,17 +194,17 @@ def _read_photos(listing: Listing, companions: dict[str, str]) -> Capture:
             capture.shots.append(Shot(name, folder / name, info))
     photo_stems = {fold_name(splitext(name)[0]) for name in photos}
     for name in names:
-        suffix, is_twin = suffix_of(name), fold_name(splitext(name)[0]) in photo_stems
-        if suffix in UNSUPPORTED and is_twin:
-            capture.passed_over[name] = inventory.RAW_TWIN
+        suffix, has_photo = suffix_of(name), fold_name(splitext(name)[0]) in photo_stems
+        if suffix in UNSUPPORTED and has_photo:
+            capture.passed_over[name] = inventory.RAW_SIDECAR
         elif suffix in UNSUPPORTED:
             capture.left_out[name] = UNSUPPORTED[suffix]
-        elif name in videos and is_twin and len(photos) >= FEWEST_PHOTOS:
-            capture.pass_over(videos.pop(name), inventory.LIVE_TWIN)
+        elif name in videos and has_photo and len(photos) >= MIN_PHOTOS:
+            capture.pass_over(videos.pop(name), inventory.LIVE_SIDECAR)
         elif name not in videos and suffix in inventory.OTHER_VIDEO_SUFFIXES:
             capture.leave_out(name, folder / name, _CONVERT)
     capture.accounted_for.update(videos.values())
-    if videos and len(capture.shots) < FEWEST_PHOTOS:
+    if videos and len(capture.shots) < MIN_PHOTOS:
         reason = "it lies beside a video, which is used instead; nothing need be done"
         capture.left_out |= {shot.name: reason for shot in capture.shots}
         return _with_videos(replace(capture, kind="video", shots=[]), videos)
@@ -236,9 +216,9 @@ def _with_videos(capture: Capture, videos: dict[str, Path]) -> Capture:
     refusals, rendered = [], []
     for name in sorted(videos, key=natural_order):
         try:
-            with open_video(videos[name]) as footage:
+            with open_video(videos[name]) as reader:
                 capture.videos[name] = videos[name]
-                rendered += [name] * footage.container.metadata.get("comment", "").startswith("nvs ")
+                rendered += [name] * reader.container.metadata.get("comment", "").startswith("nvs ")
         except UnreadableVideo as error:
             capture.left_out[name] = error.reason
             refusals.append(error)

@@ -1,4 +1,4 @@
-"""Sources whose poses are in the format of transforms.json: nerfstudio's, instant-ngp's and Blender scenes."""
+"""This loader reads the transforms.json of nerfstudio and instant-ngp, and Blender scenes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,8 +7,8 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from nvs.capture.loaders.auxiliary import DEPTH
-from nvs.capture.loaders.listing import Located, locate, picture_names
-from nvs.capture.shots import Capture, Shot, check_picture_count, some_of
+from nvs.capture.loaders.listing import Located, image_names, locate
+from nvs.capture.shots import Capture, Shot, check_image_count, some_of
 from nvs.errors import NvsError
 from nvs.formats.cameras.transforms import Frame, Split, Transforms, read_transforms
 from nvs.formats.ply import read_points
@@ -39,13 +39,13 @@ def read_blender_scene(folder: Path, source: Path) -> Capture:
     return without_repeats(capture, folder)
 
 
-def name_pictures(capture: Capture, base: Path, located: Located, folder: Path | None) -> dict[str, str]:
-    """The name of each picture that a dataset lists from `base`, below `folder` or else below their common one."""
-    check_picture_count(len(located.found))
-    capture.picture_folder, names = picture_names(base, located, folder)
+def name_images(capture: Capture, base: Path, located: Located, folder: Path | None) -> dict[str, str]:
+    """Name each image that a dataset lists from `base`, relative to `folder` or else to their common folder."""
+    check_image_count(len(located.found))
+    capture.image_folder, names = image_names(base, located, folder)
     if located.moved:
         example = min(located.moved)
-        capture.remarks.append(
+        capture.notes.append(
             f"{len(located.moved)} of the pictures are not where the dataset says, and were found by their names: "
             f"{example} is taken to be {located.paths[example]}."
         )
@@ -63,14 +63,14 @@ def without_repeats(capture: Capture, source: Path) -> Capture:
     return capture
 
 
-def _add_files(capture: Capture, files: dict[Path, Transforms], picture_folder: Path | None) -> None:
-    """The files lie in one folder."""
+def _add_files(capture: Capture, files: dict[Path, Transforms], image_folder: Path | None) -> None:
+    """Add the frames of several files, which all lie in one folder."""
     base, frames = next(iter(files)).parent, [frame for each in files.values() for frame in each.frames]
     listed = [frame.file_path for frame in frames] + [bad.file_path for each in files.values() for bad in each.invalid]
     # A focal length in pixels would not fit reduced pictures, unless the size that it refers to is stated.
     reduced = REDUCED_FOLDERS if all("w" in frame.intrinsics for frame in frames) else ()
-    pictures = locate(base, listed, ("images", *reduced))
-    names, taken = name_pictures(capture, base, pictures, picture_folder), set(pictures.paths.values())
+    images = locate(base, listed, ("images", *reduced))
+    names, taken = name_images(capture, base, images, image_folder), set(images.paths.values())
     mask_folders = ("masks", "masks_2", "masks_4", "masks_8")
     masks = locate(base, [frame.mask_path for frame in frames if frame.mask_path], mask_folders, taken)
     depths = locate(base, [frame.depth_path for frame in frames if frame.depth_path], (), taken)
@@ -80,9 +80,9 @@ def _add_files(capture: Capture, files: dict[Path, Transforms], picture_folder: 
     for path, transforms in files.items():
         for invalid in transforms.invalid:
             cause = f"its frame in {path.name} is not valid: {invalid.cause}"
-            capture.leave_out_invalid(names[invalid.file_path], pictures.paths[invalid.file_path], cause)
+            capture.leave_out_invalid(names[invalid.file_path], images.paths[invalid.file_path], cause)
         for frame in transforms.frames:
-            name, file = names[frame.file_path], pictures.paths[frame.file_path]
+            name, file = names[frame.file_path], images.paths[frame.file_path]
             if frame.split is None and has_training_list:
                 reason = "it is in none of the dataset's splits; add it to train_filenames to use it"
                 capture.leave_out(name, file, reason)
@@ -95,9 +95,9 @@ def _add_top_level(capture: Capture, path: Path, transforms: Transforms) -> None
     unread = _quoted(transforms.unread_keys)
     capture.use(path, "camera poses and lenses" + (f" (keys that are not applied: {unread})" if unread else ""))
     if unread:
-        capture.remarks.append(f"These keys in {path.name} are not applied: {unread}.")
+        capture.notes.append(f"These keys in {path.name} are not applied: {unread}.")
     if transforms.unmatched_splits:
-        capture.remarks.append(
+        capture.notes.append(
             f"The splits in {path.name} list pictures that have no frame: {some_of(transforms.unmatched_splits)}."
         )
     if transforms.up is not None and capture.stated_up is None:
@@ -107,7 +107,7 @@ def _add_top_level(capture: Capture, path: Path, transforms: Transforms) -> None
             capture.points, capture.colors = read_points(points.paths[transforms.points_path])
             capture.use(points.paths[transforms.points_path], "sparse points")
         else:
-            capture.remarks.append(
+            capture.notes.append(
                 f"{path} names the points {transforms.points_path}, which are missing. Going on without them."
             )
 
@@ -121,10 +121,8 @@ def _add_frame(capture: Capture, name: str, file: Path, frame: Frame, transforms
     dynamic_masks = _beside(file, f"dynamic_mask_{file.stem}.png")
     alphas = _beside(file, f"{file.name}.alpha{file.suffix}", f"{file.stem}.alpha{file.suffix}")
     if transforms.loads_rays and _beside(file, f"rays_{file.stem}.dat"):
-        reason = (
-            'its rays are given pixel by pixel; if its camera is right without them, set "enable_ray_loading": false'
-        )
-        capture.leave_out(name, file, reason)
+        remedy = 'if its camera is right without them, set "enable_ray_loading": false'
+        capture.leave_out(name, file, f"its rays are given pixel by pixel; {remedy}")
         return
     shot = Shot(
         name,

@@ -1,19 +1,19 @@
-"""The stages. Each leaves a folder, and is not done again if that is there."""
+"""The worker extracts features, matches them and maps. Each stage leaves a folder, and is skipped if that exists."""
 
 import os
 import shutil
 import signal
 import threading
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pycolmap
 
-from nvs.capture.sfm.backbone import is_sounder, map_along_backbone, tears
-from nvs.capture.sfm.diagnostics import gather_evidence, object_moves
-from nvs.capture.sfm.intrinsics import drifted, drop_unsupported_distortion, is_as_good, refined
-from nvs.capture.sfm.job import EVIDENCE_FILE, JOB_FILE, OBJECT_MASKS, RESULT, Effort, JobPicture, report
-from nvs.capture.sfm.mapping import incremental_options, map_pictures
+from nvs.capture.sfm.backbone import broken_edges, is_better, map_along_backbone
+from nvs.capture.sfm.diagnostics import diagnose, object_moves
+from nvs.capture.sfm.intrinsics import drop_unsupported_distortion, focal_drifted, is_as_good, refine_intrinsics
+from nvs.capture.sfm.job import DIAGNOSTICS_FILE, JOB_FILE, OBJECT_MASKS, RESULT, Job, JobImage, Preset, report
+from nvs.capture.sfm.mapping import map_images
 from nvs.capture.sfm.matching import find_features, match
 from nvs.capture.sfm.repair import Checks, repair
 from nvs.formats.files import build_folder_once, read_json, write_json
@@ -25,36 +25,36 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends this process
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     pycolmap.logging.logtostderr = True  # rather than to files in the temporary folder
-    job = read_json(Path(JOB_FILE))
-    effort, threads = Effort(**job["effort"]), job["threads"]
-    pictures = [JobPicture(**each) for each in job["pictures"]]
+    stored = read_json(Path(JOB_FILE))
+    images = [JobImage(**each) for each in stored["images"]]
+    job = Job(Preset(**stored["preset"]), images, stored["threads"], stored["masks"])
 
-    def search(folder: Path) -> None:
-        find_features(folder / _DATABASE, pictures, job["masks"], effort, threads)
+    def extract(folder: Path) -> None:
+        find_features(folder / _DATABASE, job)
 
-    def pair(folder: Path) -> None:
-        shutil.copytree(build_folder_once(Path("features"), search), folder, dirs_exist_ok=True)
-        match(folder / _DATABASE, pictures, effort, threads)
+    def match_pairs(folder: Path) -> None:
+        shutil.copytree(build_folder_once(Path("features"), extract), folder, dirs_exist_ok=True)
+        match(folder / _DATABASE, job)
         drop_unsupported_distortion(folder / _DATABASE)
 
-    def place(folder: Path) -> None:
-        database = build_folder_once(Path("matches"), pair) / _DATABASE
+    def reconstruct(folder: Path) -> None:
+        database = build_folder_once(Path("matches"), match_pairs) / _DATABASE
         shutil.rmtree("features", ignore_errors=True)
-        models, checks = _reconstruct(database, pictures, effort, threads, free_lenses=True)
-        trusting = False
-        if models and drifted(models[0], pictures):
-            held, held_checks = _reconstruct(database, pictures, effort, threads, free_lenses=False)
-            if trusting := bool(held) and is_as_good(held[0], models[0]):
-                models, checks = held, held_checks
-        moved = bool(models) and effort.surroundings and object_moves(models[0], database, Path(OBJECT_MASKS))
-        evidence = gather_evidence(database, models, checks, object_moved=moved)
-        write_json(folder / EVIDENCE_FILE, {name: asdict(each) for name, each in evidence.items()})
+        models, checks = _reconstruct(database, job)
+        keeps_prior = False
+        if models and focal_drifted(models[0], job):
+            fixed, fixed_checks = _reconstruct(database, replace(job, refine_focal=False))
+            if keeps_prior := bool(fixed) and is_as_good(fixed[0], models[0]):
+                models, checks = fixed, fixed_checks
+        moved = bool(models) and job.preset.surroundings and object_moves(models[0], database, Path(OBJECT_MASKS))
+        diagnostics = diagnose(database, models, checks, object_moved=moved)
+        write_json(folder / DIAGNOSTICS_FILE, {name: asdict(each) for name, each in diagnostics.items()})
         if models and not moved:
-            report("Refining the lenses", None)
-            (models[0] if trusting else refined(models[0], threads)).write_binary(folder)
+            report("Refining the intrinsics", None)
+            (models[0] if keeps_prior else refine_intrinsics(models[0], job.threads)).write_binary(folder)
             pycolmap.Reconstruction(folder)  # writing says nothing if the disk is full
 
-    build_folder_once(Path(RESULT), place)
+    build_folder_once(Path(RESULT), reconstruct)
     shutil.rmtree("matches")
 
 
@@ -63,26 +63,23 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _reconstruct(
-    database: Path, pictures: list[JobPicture], effort: Effort, threads: int, *, free_lenses: bool
-) -> tuple[list[pycolmap.Reconstruction], Checks]:
-    """The models, of which the first is the largest and has been checked."""
-    job, options = (database, pictures, effort, threads, free_lenses), incremental_options(effort, threads, free_lenses)
-    # A video's backbone is known, and is quicker to map. Photos come to it only if all their pairs tear the model.
-    is_video = all(each.is_frame for each in pictures)
-    found = map_along_backbone(*job) if is_video else None
-    models, believed = (map_pictures(*job), database) if found is None else ([found[0]], found[1])
+def _reconstruct(database: Path, job: Job) -> tuple[list[pycolmap.Reconstruction], Checks]:
+    """Return the models, of which the first is the largest and has been checked."""
+    # A video's backbone is known, and is quicker to map. Photos use theirs only if mapping all pairs contradicts it.
+    is_video = all(each.is_frame for each in job.images)
+    found = map_along_backbone(database, job) if is_video else None
+    models, trusted = (map_images(database, job), database) if found is None else ([found[0]], found[1])
     if not models:
         return [], Checks()
-    checks = repair(models[0], believed, pictures, options)
-    is_torn = tears(models[0], believed, pictures) > 0
-    found = map_along_backbone(*job) if is_torn and not is_video else None
-    if found is not None and is_sounder(found[0], models[0], database, pictures):
-        models, believed, checks = [found[0]], found[1], Checks()
-    if is_torn:
-        earlier, checks = checks, repair(models[0], believed, pictures, options, blocks=True)
+    checks = repair(models[0], trusted, job)
+    is_broken = broken_edges(models[0], trusted, job) > 0
+    found = map_along_backbone(database, job) if is_broken and not is_video else None
+    if found is not None and is_better(found[0], models[0], database, job):
+        models, trusted, checks = [found[0]], found[1], Checks()
+    if is_broken:
+        earlier, checks = checks, repair(models[0], trusted, job, blocks=True)
         checks.faults |= earlier.faults
-        checks.placed_again |= earlier.placed_again
+        checks.resected |= earlier.resected
     return (models if models[0].num_reg_images() > 1 else []), checks
 
 

@@ -1,4 +1,4 @@
-"""What the database and the models say about each picture, so that a failure can be given its true cause."""
+"""The database and the models are diagnosed for each image, so that a failure can be given its true cause."""
 
 from pathlib import Path
 
@@ -6,24 +6,24 @@ import numpy as np
 import pycolmap
 from PIL import Image
 
-from nvs.capture.sfm.job import Evidence
-from nvs.capture.sfm.match_graph import FEWEST_MATCHES, angular_tolerance, camera_rays, verified_pairs, world_rays
+from nvs.capture.sfm.job import Diagnostics
+from nvs.capture.sfm.match_graph import MIN_MATCHES, angular_tolerance, camera_rays, verified_pairs, world_rays
 from nvs.capture.sfm.repair import Checks
 from nvs.geometry.epipolar import epipolar_errors, is_pure_rotation, unit
 from nvs.geometry.view_graph import spanning_tree
 
-_WELL_HELD = 100  # points
-_ROTATION_SLACK = 0.002  # of the long side, and at least a pixel
-_FEWEST_ON_OBJECT = 30  # matches, in all
-_SILHOUETTE_SLACK = 0.04  # of its extent, since masks are never exact
+_MIN_POINTS = 100  # points that an image must see to count as well constrained
+_ROTATION_TOLERANCE = 0.002  # of the long side, and at least a pixel
+_MIN_OBJECT_MATCHES = 30  # matches, in all
+_SILHOUETTE_TOLERANCE = 0.04  # of its extent, since masks are never exact
 
 
-def gather_evidence(
+def diagnose(
     path: Path, models: list[pycolmap.Reconstruction], checks: Checks, *, object_moved: bool
-) -> dict[str, Evidence]:
-    """By picture name. `checks` are those of the first model."""
+) -> dict[str, Diagnostics]:
+    """Return the diagnostics by image name. `checks` are those of the first model."""
     elsewhere = {image_id for model in models[1:] for image_id in model.reg_image_ids()}
-    placed = set(models[0].reg_image_ids() if models else ())
+    registered_ids = set(models[0].reg_image_ids() if models else ())
     pairs, counts = verified_pairs(path)
     order = np.argsort(counts)
     best = {
@@ -31,28 +31,28 @@ def gather_evidence(
         for pair, count in zip(pairs[order], counts[order], strict=True)
         for own, other in (pair, pair[::-1])
     }
-    evidence = {}
+    diagnostics = {}
     with pycolmap.Database.open(path) as database:
         for image in database.read_all_images():
             each = image.image_id
             partner, matches = best.get(each, (None, 0))
-            is_held = each in placed and models[0].image(each).num_points3D >= _WELL_HELD
-            evidence[image.name] = Evidence(
+            is_constrained = each in registered_ids and models[0].image(each).num_points3D >= _MIN_POINTS
+            diagnostics[image.name] = Diagnostics(
                 features=database.num_keypoints_for_image(each),
                 matches=int(matches),
                 elsewhere=each in elsewhere,
-                turning=not is_held and _is_turning(database, image, partner),
+                pure_rotation=not is_constrained and _only_rotates(database, image, partner),
                 object_moved=object_moved,
-                agreement=checks.agreement.get(each),
-                gps_miss=checks.gps_miss.get(each),
-                placed_again=each in checks.placed_again,
-                fault=None if each in placed else checks.faults.get(each),
+                inlier_ratio=checks.inlier_ratio.get(each),
+                gps_residual=checks.gps_residual.get(each),
+                resected=each in checks.resected,
+                fault=None if each in registered_ids else checks.faults.get(each),
             )
-    return evidence
+    return diagnostics
 
 
 def object_moves(model: pycolmap.Reconstruction, path: Path, masks: Path) -> bool:
-    """Whether what the `masks` keep contradicts cameras that were placed by its surroundings, as on a turntable.
+    """Tell whether the masked object contradicts cameras that were registered by its surroundings, as on a turntable.
 
     The object's own matches must fit the cameras. Where it has too few, its silhouettes must: the two epipolar planes
     that touch a still object are the same from both cameras of a pair (epipolar tangency).
@@ -60,45 +60,45 @@ def object_moves(model: pycolmap.Reconstruction, path: Path, masks: Path) -> boo
     pairs, counts = verified_pairs(path)
     registered = np.isin(pairs, list(model.reg_image_ids())).all(1)
     pairs = pairs[registered][spanning_tree(pairs[registered], counts[registered])]
-    fits, misses = [], []
+    fits, tangency_errors = [], []
     with pycolmap.Database.open(path) as database:
         for pair in pairs.tolist():
             images = [model.image(each) for each in pair]
             kept = [np.asarray(Image.open(masks / f"{each.name}.png").convert("L")) > 0 for each in images]
             matches = database.read_matches(*pair).T  # before verification, which sided with the surroundings
             pixels = [database.read_keypoints(each)[own, :2] for each, own in zip(pair, matches, strict=True)]
-            inside = np.all([_on(mask, each) for mask, each in zip(kept, pixels, strict=True)], 0)
+            inside = np.all([_in_mask(mask, each) for mask, each in zip(kept, pixels, strict=True)], 0)
             (rays, centre), (other_rays, other_centre) = map(_rays, images, [each[inside] for each in pixels])
             errors = epipolar_errors(rays, other_rays, other_centre - centre)
             fits.append(errors < angular_tolerance(images[0].camera) / 2)
             if all(mask.any() and mask[1:-1, 1:-1].sum() == mask.sum() for mask in kept):  # it is wholly in view
-                outlines = [
+                silhouettes = [
                     _rays(image, np.argwhere(mask)[::7, ::-1] + 0.5)[0]
                     for image, mask in zip(images, kept, strict=True)
                 ]
-                misses.append(_tangency_miss(outlines, other_centre - centre))
+                tangency_errors.append(_tangency_error(silhouettes, other_centre - centre))
     on_object = np.concatenate([np.zeros(0, bool), *fits])
-    if len(on_object) >= _FEWEST_ON_OBJECT:
+    if len(on_object) >= _MIN_OBJECT_MATCHES:
         return bool(on_object.mean() < 0.5)
-    return bool(misses) and bool(np.median(misses) > _SILHOUETTE_SLACK)
+    return bool(tangency_errors) and bool(np.median(tangency_errors) > _SILHOUETTE_TOLERANCE)
 
 
-def _is_turning(database: pycolmap.Database, image: pycolmap.Image, partner: int | None) -> bool:
+def _only_rotates(database: pycolmap.Database, image: pycolmap.Image, partner: int | None) -> bool:
     camera = database.read_camera(image.camera_id)
     # Where verification dropped stationary matches, a camera that stood still has no partner.
     partner = partner or image.image_id % database.num_images() + 1
     matches = database.read_matches(image.image_id, partner).T
-    if matches.shape[1] < FEWEST_MATCHES or camera.model.name == "EQUIRECTANGULAR":
+    if matches.shape[1] < MIN_MATCHES or camera.model.name == "EQUIRECTANGULAR":
         return False
     centre, long_side = np.array([camera.width, camera.height]) / 2, max(camera.width, camera.height)
     first, second = (
         (database.read_keypoints(each)[own, :2] - centre) / long_side
         for each, own in zip((image.image_id, partner), matches, strict=True)
     )
-    return is_pure_rotation(first[:200], second[:200], max(_ROTATION_SLACK, 1 / long_side))
+    return is_pure_rotation(first[:200], second[:200], max(_ROTATION_TOLERANCE, 1 / long_side))
 
 
-def _on(mask: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+def _in_mask(mask: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     columns, rows = pixels.astype(int).clip(0, np.array(mask.shape[::-1]) - 1).T
     return mask[rows, columns]
 
@@ -107,8 +107,8 @@ def _rays(image: pycolmap.Image, pixels: np.ndarray) -> tuple[np.ndarray, np.nda
     return world_rays(image.cam_from_world(), camera_rays(image.camera, pixels))
 
 
-def _tangency_miss(silhouettes: list[np.ndarray], baseline: np.ndarray) -> float:
-    """How far the angles that two silhouettes' rays [K, 3] span about the baseline differ, as a share of the span."""
+def _tangency_error(silhouettes: list[np.ndarray], baseline: np.ndarray) -> float:
+    """Return how far the angles that two silhouettes' rays [K, 3] span about the baseline differ, over that span."""
     sideways = unit(np.cross(baseline, silhouettes[0].mean(0)))
     forwards = unit(np.cross(sideways, baseline))
     spans = np.array([np.quantile(np.arctan2(rays @ sideways, rays @ forwards), (0, 1)) for rays in silhouettes])

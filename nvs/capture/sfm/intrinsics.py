@@ -1,4 +1,4 @@
-"""Judging and refining the lenses of a model."""
+"""These functions choose how much distortion to fit, check the EXIF prior, and refine the intrinsics."""
 
 import copy
 from collections import Counter, defaultdict
@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 import pycolmap
 
-from nvs.capture.sfm.job import JobPicture
+from nvs.capture.sfm.job import Job
 from nvs.capture.sfm.match_graph import verified_pairs
 
 _RICHER_MODELS = {"SIMPLE_RADIAL": "RADIAL", "SIMPLE_RADIAL_FISHEYE": "RADIAL_FISHEYE"}
-_MOST_DRIFT = 0.1
-_PICTURES_FOR_A_FULL_LENS = 8
-_KEYPOINT_NOISE, _MOST_CORNER_ERROR = 0.5, 0.5  # pixels
+_MAX_FOCAL_DRIFT = 0.1
+_MIN_IMAGES_FOR_RICHER_MODEL = 8
+_KEYPOINT_NOISE, _MAX_CORNER_ERROR = 0.5, 0.5  # pixels
 
 
 def supported_terms(radii: np.ndarray, corner: float) -> int:
-    """How many radial terms, 0 to 2, features at `radii` [N] pixels from the centre determine out to the `corner`.
+    """Count the radial terms, 0 to 2, that features `radii` [N] pixels from the centre determine at the `corner`.
 
     A polynomial that is fitted to the middle of a picture runs away outside it. The test is the standard error of the
     least-squares fit at the corner, with a linear term that stands for the focal length.
@@ -25,7 +25,7 @@ def supported_terms(radii: np.ndarray, corner: float) -> int:
     for terms in (2, 1):
         basis = (radii[:, None] / corner) ** (2 * np.arange(terms + 1) + 1)
         variance = np.linalg.inv(basis.T @ basis + 1e-12 * np.eye(terms + 1)).sum()
-        if 0 < _KEYPOINT_NOISE**2 * variance < _MOST_CORNER_ERROR**2:
+        if 0 < _KEYPOINT_NOISE**2 * variance < _MAX_CORNER_ERROR**2:
             return terms
     return 0
 
@@ -57,17 +57,17 @@ def _terms(camera: pycolmap.Camera, pixels: np.ndarray) -> int:
 
 
 def _observed(model: pycolmap.Reconstruction, camera_id: int) -> np.ndarray:
-    """The pixels [N, 2] at which a lens sees points."""
+    """Return the pixels [N, 2] at which the images of one camera observe points."""
     images = [image for image in map(model.image, model.reg_image_ids()) if image.camera_id == camera_id]
     return np.array([each.xy for image in images for each in image.get_observation_points2D()]).reshape(-1, 2)
 
 
-def drifted(model: pycolmap.Reconstruction, pictures: list[JobPicture]) -> bool:
-    """Whether a focal length is far from EXIF's. Either that is wrong, or a flat scene leaves the length open."""
-    stated = {each.name: each.focal for each in pictures if each.optics != "equirectangular"}
+def focal_drifted(model: pycolmap.Reconstruction, job: Job) -> bool:
+    """Tell whether a focal length is far from its EXIF prior. Either the prior is wrong, or the scene is planar."""
+    priors = {each.name: each.focal for each in job.images if each.projection != "equirectangular"}
     images = [model.image(image_id) for image_id in model.reg_image_ids()]
-    ratios = [image.camera.mean_focal_length() / focal for image in images if (focal := stated.get(image.name))]
-    return any(abs(np.log(ratio)) > _MOST_DRIFT for ratio in ratios)
+    ratios = [image.camera.mean_focal_length() / focal for image in images if (focal := priors.get(image.name))]
+    return any(abs(np.log(ratio)) > _MAX_FOCAL_DRIFT for ratio in ratios)
 
 
 def is_as_good(model: pycolmap.Reconstruction, rival: pycolmap.Reconstruction) -> bool:
@@ -80,27 +80,27 @@ def is_as_good(model: pycolmap.Reconstruction, rival: pycolmap.Reconstruction) -
     )
 
 
-def refined(model: pycolmap.Reconstruction, threads: int) -> pycolmap.Reconstruction:
-    """Adjust once more with a robust loss, since features on outlines bias a weakly determined focal length.
+def refine_intrinsics(model: pycolmap.Reconstruction, threads: int) -> pycolmap.Reconstruction:
+    """Bundle-adjust once more with a robust loss, since features on silhouettes bias a weakly determined focal length.
 
     The principal point and a second radial term are freed where many features support them and then fit better.
     """
     model.update_point_3d_errors()
     richer = copy.deepcopy(model)
-    users = Counter(model.image(image_id).camera_id for image_id in model.reg_image_ids())
+    image_counts = Counter(model.image(image_id).camera_id for image_id in model.reg_image_ids())
     freed = [
         camera
-        for camera in map(richer.camera, users)
-        if users[camera.camera_id] >= _PICTURES_FOR_A_FULL_LENS
+        for camera in map(richer.camera, image_counts)
+        if image_counts[camera.camera_id] >= _MIN_IMAGES_FOR_RICHER_MODEL
         and camera.model.name in _RICHER_MODELS
         and _terms(camera, _observed(model, camera.camera_id)) == 2
     ]
     for camera in freed:
         camera.model, camera.params = pycolmap.CameraModelId(_RICHER_MODELS[camera.model.name]), [*camera.params, 0.0]
     if not freed:
-        _adjust(model, set(), threads, principal_point=False)
+        _bundle_adjust(model, set(), threads, principal_point=False)
         return model
-    _adjust(richer, set(users) - {each.camera_id for each in freed}, threads, principal_point=True)
+    _bundle_adjust(richer, set(image_counts) - {each.camera_id for each in freed}, threads, principal_point=True)
     centred = all(
         np.hypot(each.principal_point_x - each.width / 2, each.principal_point_y - each.height / 2)
         < 0.03 * max(each.width, each.height)
@@ -110,12 +110,14 @@ def refined(model: pycolmap.Reconstruction, threads: int) -> pycolmap.Reconstruc
     return richer if centred and is_better else model
 
 
-def _adjust(model: pycolmap.Reconstruction, fixed_lenses: set[int], threads: int, *, principal_point: bool) -> None:
+def _bundle_adjust(
+    model: pycolmap.Reconstruction, fixed_cameras: set[int], threads: int, *, principal_point: bool
+) -> None:
     config = pycolmap.BundleAdjustmentConfig()
     for image_id in model.reg_image_ids():
         config.add_image(image_id)
     config.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
-    for camera_id in fixed_lenses:
+    for camera_id in fixed_cameras:
         config.set_constant_cam_intrinsics(camera_id)
     options = pycolmap.BundleAdjustmentOptions(refine_principal_point=principal_point, print_summary=False)
     options.ceres.loss_function_type = pycolmap.LossFunctionType.SOFT_L1

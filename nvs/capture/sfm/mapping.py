@@ -1,4 +1,4 @@
-"""From matches to cameras: all at once for a large set, if that proves sound, and otherwise one by one."""
+"""Large sets are mapped by global SfM (GLOMAP, Pan et al. 2024) if that passes a check, and others incrementally."""
 
 import shutil
 from collections.abc import Iterator
@@ -9,75 +9,77 @@ from pathlib import Path
 import numpy as np
 import pycolmap
 
-from nvs.capture.sfm.job import PICTURES, Effort, JobPicture, report
-from nvs.capture.sfm.match_graph import FEWEST_MATCHES, MatchGraph, verified_pairs
+from nvs.capture.sfm.job import IMAGES, Job, report
+from nvs.capture.sfm.match_graph import MIN_MATCHES, MatchGraph, verified_pairs
 from nvs.geometry.view_graph import largest_component
 
-_LARGE = 300  # pictures; with fewer, there is little time to save
-_TRACKS = 150  # through each picture; with 50, real captures come apart
-_NEARLY_ALL = 0.98
-_TORN, _MISPLACED = 0.25, 0.5  # shares of a picture's partners that disagree with it
-_MOST_TORN = 2  # pictures; the edge of a displaced block has more
+_MIN_GLOBAL_IMAGES = 300  # with fewer, there is little time to save
+_TRACKS_PER_IMAGE = 150  # with 50, real captures come apart
+_MIN_REGISTERED = 0.98
+_SUSPECT, _OUTLIER = 0.25, 0.5  # shares of an image's partners that disagree with it
+_MAX_SUSPECTS = 2  # images; the edge of a displaced block has more
 
 
-def map_pictures(
-    database: Path, pictures: list[JobPicture], effort: Effort, threads: int, free_lenses: bool = True
-) -> list[pycolmap.Reconstruction]:
-    """The largest model first."""
-    if len(pictures) >= _LARGE and all(each.optics == "perspective" for each in pictures):
+def map_images(database: Path, job: Job) -> list[pycolmap.Reconstruction]:
+    """Return the models, the largest first."""
+    if len(job.images) >= _MIN_GLOBAL_IMAGES and all(each.projection == "perspective" for each in job.images):
         with suppress(ValueError):  # COLMAP's own checks of its results
-            models = map_globally(database, threads, free_lenses)
+            models = map_globally(database, job)
             if models and passes_check(models[0], database):
                 return models
-    return map_incrementally(database, len(pictures), effort, threads, free_lenses)
+    return map_incrementally(database, job)
 
 
-def map_globally(database: Path, threads: int, free_lenses: bool = True) -> list[pycolmap.Reconstruction]:
-    """The cameras are placed by a few long tracks, and only then do all matches of the largest model become points."""
-    report("Placing all cameras at once", None)
+def map_globally(database: Path, job: Job) -> list[pycolmap.Reconstruction]:
+    """Position the cameras by a few long tracks, and only then triangulate all matches of the largest model."""
+    report("Global mapping", None)
     calibrated = Path(shutil.copy(database, "calibrated.db"))
     calibration = pycolmap.ViewGraphCalibrationOptions(random_seed=0, reestimate_relative_pose=False)
     pycolmap.calibrate_view_graph(calibrated, calibration)
-    options = pycolmap.GlobalPipelineOptions(num_threads=threads, random_seed=0)
+    options = pycolmap.GlobalPipelineOptions(num_threads=job.threads, random_seed=0)
     mapper, adjustment = options.mapper, options.mapper.bundle_adjustment
-    mapper.track_required_tracks_per_view, mapper.ba_num_iterations, mapper.skip_retriangulation = _TRACKS, 2, True
-    adjustment.refine_focal_length = free_lenses
+    mapper.track_required_tracks_per_view, mapper.ba_num_iterations, mapper.skip_retriangulation = (
+        _TRACKS_PER_IMAGE,
+        2,
+        True,
+    )
+    adjustment.refine_focal_length = job.refine_focal
     adjustment.ceres.solver_options.max_num_iterations, adjustment.ceres.solver_options.function_tolerance = 50, 1e-6
-    models = _largest_first(pycolmap.global_mapping(calibrated, PICTURES, "models", options))
+    models = _largest_first(pycolmap.global_mapping(calibrated, IMAGES, "models", options))
     if models:
         report("Finding points", None)
-        finding = pycolmap.IncrementalPipelineOptions(
-            num_threads=threads, random_seed=0, ba_global_max_refinements=1, ba_global_function_tolerance=1e-4
+        triangulation = pycolmap.IncrementalPipelineOptions(
+            num_threads=job.threads, random_seed=0, ba_global_max_refinements=1, ba_global_function_tolerance=1e-4
         )
-        models[0] = pycolmap.triangulate_points(models[0], calibrated, PICTURES, "models", options=finding)
+        models[0] = pycolmap.triangulate_points(models[0], calibrated, IMAGES, "models", options=triangulation)
     calibrated.unlink()
     return models
 
 
 def passes_check(model: pycolmap.Reconstruction, database: Path) -> bool:
-    """Whether it has nearly all pictures, and no displaced block. A few misplaced cameras are taken out."""
+    """Tell whether the model has nearly all images and no displaced block. A few outliers are deregistered."""
     report("Checking the cameras", None)
-    pairs, matches, explained = MatchGraph(model, database).pairs()
-    agreed = 2 * explained >= matches
+    pairs, matches, inliers = MatchGraph(model, database).pairs()
+    consistent = 2 * inliers >= matches
     partners = np.bincount(pairs.ravel())
-    disagreeing = np.bincount(pairs[~agreed].ravel(), minlength=len(partners)) / partners.clip(1)
-    if np.count_nonzero(disagreeing >= _TORN) > _MOST_TORN:
+    disagreeing = np.bincount(pairs[~consistent].ravel(), minlength=len(partners)) / partners.clip(1)
+    if np.count_nonzero(disagreeing >= _SUSPECT) > _MAX_SUSPECTS:
         return False
-    held = largest_component(pairs[agreed])  # a block that hangs by a thread has too few pictures at its edge to count
+    connected = largest_component(pairs[consistent])  # A weakly attached block has too few images at its edge to count.
     for image_id in list(model.reg_image_ids()):
-        if image_id not in held or disagreeing[image_id] > _MISPLACED:
+        if image_id not in connected or disagreeing[image_id] > _OUTLIER:
             model.deregister_frame(model.image(image_id).frame_id)
     pairs, matches = verified_pairs(database)
-    return bool(model.num_reg_images() >= _NEARLY_ALL * len(largest_component(pairs[matches >= FEWEST_MATCHES])))
+    return bool(model.num_reg_images() >= _MIN_REGISTERED * len(largest_component(pairs[matches >= MIN_MATCHES])))
 
 
-def incremental_options(effort: Effort, threads: int, free_lenses: bool) -> pycolmap.IncrementalPipelineOptions:
+def incremental_options(job: Job) -> pycolmap.IncrementalPipelineOptions:
     options = pycolmap.IncrementalPipelineOptions(
-        num_threads=threads,
+        num_threads=job.threads,
         random_seed=0,
         min_model_size=3,
         max_num_models=8,
-        ba_refine_focal_length=free_lenses,
+        ba_refine_focal_length=job.refine_focal,
         ba_global_frames_ratio=1.4,
         ba_global_points_ratio=1.4,
         ba_global_max_refinements=2,
@@ -85,28 +87,27 @@ def incremental_options(effort: Effort, threads: int, free_lenses: bool) -> pyco
         ba_global_function_tolerance=1e-6,
         ba_local_function_tolerance=1e-4,
     )
-    if effort.lenient:
+    if job.preset.lenient:
         options.mapper.init_min_tri_angle, options.mapper.init_max_forward_motion = 8, 1.0
         options.mapper.abs_pose_min_num_inliers = 20
     return options
 
 
 @contextmanager
-def reopened(
-    model: pycolmap.Reconstruction, database: Path, options: pycolmap.IncrementalPipelineOptions
-) -> Iterator[pycolmap.IncrementalMapper]:
-    """A mapper that works on `model` in place. Afterwards the model holds only its registered images."""
+def open_mapper(model: pycolmap.Reconstruction, database: Path) -> Iterator[pycolmap.IncrementalMapper]:
+    """Provide a mapper that works on `model` in place. Afterwards the model holds only its registered images."""
     with pycolmap.Database.open(database) as opened:
         cache = pycolmap.DatabaseCache.create(opened, pycolmap.DatabaseCacheOptions(load_all_images=True))
     mapper = pycolmap.IncrementalMapper(cache)
     mapper.begin_reconstruction(model)
     yield mapper
     mapper.end_reconstruction(False)
-    model.extract_colors_for_all_images(PICTURES)
+    model.extract_colors_for_all_images(IMAGES)
 
 
-def adjust(mapper: pycolmap.IncrementalMapper, options: pycolmap.IncrementalPipelineOptions) -> None:
+def bundle_adjust(mapper: pycolmap.IncrementalMapper, job: Job) -> None:
     """Merge tracks, triangulate again, and bundle-adjust everything."""
+    options = incremental_options(job)
     mapper.iterative_global_refinement(
         options.ba_global_max_refinements,
         options.ba_global_max_refinement_change,
@@ -117,33 +118,28 @@ def adjust(mapper: pycolmap.IncrementalMapper, options: pycolmap.IncrementalPipe
 
 
 def map_incrementally(
-    database: Path,
-    total: int,
-    effort: Effort,
-    threads: int,
-    free_lenses: bool = True,
-    start: pycolmap.Reconstruction | None = None,
+    database: Path, job: Job, start: pycolmap.Reconstruction | None = None
 ) -> list[pycolmap.Reconstruction]:
     """With a model to `start` from, only that one is extended."""
-    options, placed, start_folder = incremental_options(effort, threads, free_lenses), count(3), ""
+    options, total, registered, start_folder = incremental_options(job), len(job.images), count(3), ""
     if start is not None:
-        options.multiple_models, placed, start_folder = False, count(start.num_reg_images() + 1), "start"
+        options.multiple_models, registered, start_folder = False, count(start.num_reg_images() + 1), "start"
         Path(start_folder).mkdir(exist_ok=True)
         start.write_binary(start_folder)
 
     def on_start() -> None:
-        nonlocal placed
-        placed = count(3)
+        nonlocal registered
+        registered = count(3)
 
-    def on_picture() -> None:
-        done = min(next(placed), total)
-        report("Placing cameras", done / total, f"{done}/{total}")
+    def on_image() -> None:
+        done = min(next(registered), total)
+        report("Registering photos", done / total, f"{done}/{total}")
 
-    report("Placing cameras", 0.0)
-    models = pycolmap.incremental_mapping(database, PICTURES, "models", options, start_folder, on_start, on_picture)
+    report("Registering photos", 0.0)
+    models = pycolmap.incremental_mapping(database, IMAGES, "models", options, start_folder, on_start, on_image)
     return _largest_first(models)
 
 
 def _largest_first(models: dict[int, pycolmap.Reconstruction]) -> list[pycolmap.Reconstruction]:
-    """The one that was begun first can be a false start."""
+    """Sort the models by size, since the one that was begun first can be a false start."""
     return sorted(models.values(), key=lambda model: -model.num_reg_images())

@@ -1,4 +1,4 @@
-"""Holding a model against the matches that it was made from.
+"""The match graph measures a model against the verified matches that it was made from.
 
 A misplaced camera, or a displaced block of them, leaves the model's own reprojection error low, because the
 observations that would show it are dropped. The verified matches that contradict it are still in the database.
@@ -13,14 +13,14 @@ import pycolmap
 
 from nvs.geometry.epipolar import angles_between, epipolar_errors, unit
 
-FEWEST_MATCHES = 30  # of a pair that is worth believing
+MIN_MATCHES = 30  # for a pair to be trusted
 _TOLERANCE = 0.008  # of the long side
 _STATIONARY = 0.002  # of the long side; a match that moves less is a watermark, a dashboard or a still background
 
 
 @dataclass(frozen=True, eq=False)
 class Keypoints:
-    """Those of one registered image."""
+    """The keypoints of one registered image."""
 
     pixels: np.ndarray  # [K, 2]
     rays: np.ndarray  # [K, 3], unit, in the camera's frame
@@ -29,7 +29,7 @@ class Keypoints:
 
 
 class MatchGraph:
-    """The verified matches between all images, and how many of them a model explains."""
+    """The verified matches between all registered images, and how many of them are inliers of the model."""
 
     def __init__(self, model: pycolmap.Reconstruction, path: Path) -> None:
         self.model = model
@@ -63,18 +63,18 @@ class MatchGraph:
         return self._keypoints[image_id]
 
     def partners(self, image_id: int) -> list[int]:
-        """The registered images that match this one, those with most matches first."""
+        """Return the registered images that match this one, those with most matches first."""
         counts = {
             other: len(each) for other, each in self.matches[image_id].items() if self.model.image(other).has_pose
         }
         return sorted(counts, key=lambda other: -counts[other])
 
     def best_match_count(self, image_id: int) -> int:
-        """How many matches the image has with its best registered partner."""
+        """Count the image's matches with its best registered partner."""
         return sum(len(self.matches[image_id][other]) for other in self.partners(image_id)[:1])
 
-    def explained(self, image_id: int, other_id: int, pose: pycolmap.Rigid3d | None = None) -> int:
-        """How many of a pair's matches fit, with the first image at `pose` (by default, at its own).
+    def inliers(self, image_id: int, other_id: int, pose: pycolmap.Rigid3d | None = None) -> int:
+        """Count the inliers of a pair, with the first image at `pose` (by default, at its own).
 
         Where the partner's keypoint has a point, that must reproject. Otherwise the two rays must meet.
         """
@@ -88,45 +88,45 @@ class MatchGraph:
         return int(np.count_nonzero(errors < max(keypoints.tolerance, other.tolerance)))
 
     def parallax(self, image_id: int, other_id: int) -> float:
-        """The median angle in radians between the rays of a pair's matches."""
+        """Return the median triangulation angle of a pair's matches, in radians."""
         rays = [
             world_rays(self.model.image(each).cam_from_world(), self.keypoints(each).rays[indices])[0]
             for each, indices in zip((image_id, other_id), self.matches[image_id][other_id].T, strict=True)
         ]
         return float(np.median(np.nan_to_num(angles_between(*rays))))
 
-    def agreement(self, image_id: int, pose: pycolmap.Rigid3d | None = None) -> float:
-        """The share of an image's matches with registered images that fit."""
+    def inlier_ratio(self, image_id: int, pose: pycolmap.Rigid3d | None = None) -> float:
+        """Return the share of inliers among an image's matches with registered images."""
         partners = self.partners(image_id)
         total = sum(len(self.matches[image_id][other]) for other in partners)
-        return sum(self.explained(image_id, other, pose) for other in partners) / total if total else 1.0
+        return sum(self.inliers(image_id, other, pose) for other in partners) / total if total else 1.0
 
-    def pairs(self, fewest: int = FEWEST_MATCHES) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The registered pairs [P, 2] with `fewest` matches or more, their matches [P], and how many of those fit."""
+    def pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the trusted pairs [P, 2] of registered images, their numbers of matches [P], and of inliers [P]."""
         rows = [
-            (first, second, len(matches), min(self.explained(first, second), self.explained(second, first)))
+            (first, second, len(matches), min(self.inliers(first, second), self.inliers(second, first)))
             for first in self.model.reg_image_ids()
             for second in self.partners(first)
-            if first < second and len(matches := self.matches[first][second]) >= fewest
+            if first < second and len(matches := self.matches[first][second]) >= MIN_MATCHES
         ]
         table = np.array(rows, int).reshape(-1, 4)
         return table[:, :2], table[:, 2], table[:, 3]
 
 
 def verified_pairs(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The database's pairs of image ids [P, 2] that have verified matches, and how many [P]."""
+    """Return the database's pairs of image ids [P, 2] that have verified matches, and how many [P]."""
     with pycolmap.Database.open(path) as database:
         ids, counts = database.read_two_view_geometry_num_inliers()
     return np.array(list(map(pycolmap.pair_id_to_image_pair, ids)), int).reshape(-1, 2), np.array(counts, int)
 
 
 def camera_rays(camera: pycolmap.Camera, pixels: np.ndarray) -> np.ndarray:
-    """Unit rays [K, 3] in the camera's frame through `pixels` [K, 2]; NaN where the lens cannot be inverted."""
+    """Return unit rays [K, 3] in the camera's frame through `pixels` [K, 2], or NaN where undistortion fails."""
     return unit(camera.cam_ray_from_img(pixels.astype(np.float64)).reshape(-1, 3))
 
 
 def world_rays(pose: pycolmap.Rigid3d, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A camera's `rays` [K, 3] in the world's frame, and its centre [3]."""
+    """Return a camera's `rays` [K, 3] in the world's frame, and its centre [3]."""
     matrix = pose.matrix()
     return rays @ matrix[:, :3], -matrix[:, 3] @ matrix[:, :3]
 

@@ -1,4 +1,4 @@
-"""Fitting a posed source's lens to its matches, with the poses held, where the stated lens contradicts them."""
+"""Self-calibration fits a posed source's intrinsics to its matches, with the poses fixed."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,7 @@ from nvs.capture.shots import Shot
 from nvs.capture.verification.correspondences import Correspondences
 from nvs.geometry.lens import Lens, lens_fault
 
-# What may be wrong, the simplest first, and the entries of the `change` in `_changed` that mend it.
+# These are the possible mistakes, the simplest first, with the entries of `change` in `_changed` that correct each.
 _MISTAKES = {
     "their horizontal focal length": [0],
     "their vertical focal length": [1],
@@ -19,8 +19,8 @@ _MISTAKES = {
     "their whole lens": [0, 1, 2, 3, 4, 5],
 }
 _SAMPLE = 1000  # matches
-_EXACT, _DECISIVE, _TIE = 2.0, 3.0, 1.3  # times the noise; times better than the stated lens; times the best fit
-_PRIOR = 0.1  # holds what the camera's motion does not determine at its stated value
+_MAX_ERROR, _MIN_GAIN, _TIE = 2.0, 3.0, 1.3  # times the noise; times better than the stated lens; times the best fit
+_PRIOR_WEIGHT = 0.1  # keeps what the camera's motion does not determine at its stated value
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class LensCorrection:
 def fit_lens(
     lens: Lens, matches: Correspondences, poses: np.ndarray, faces: np.ndarray, noise: float
 ) -> LensCorrection | None:
-    """The simplest change to the `lens` of all pictures that leaves only `noise`, if there is one.
+    """Return the simplest change to the shared `lens` that leaves only `noise`, if there is one.
 
     Each view's pose is `poses @ faces`, both [N, 4, 4], as in `find_correction`.
     """
     matches = matches.sample(_SAMPLE)
-    given = float(np.median(matches.errors(poses @ faces)))
-    if given < _EXACT * noise:
+    stated_error = float(np.median(matches.errors(poses @ faces)))
+    if stated_error < _MAX_ERROR * noise:
         return None
     rays = matches.rays(faces) * (1, -1, -1)  # in the OpenCV axes of the source's cameras
     stated = rays[..., :2] / rays[..., 2:]
@@ -62,14 +62,14 @@ def fit_lens(
             return _changed(lens, values @ np.eye(6)[free])
 
         def residuals(values: np.ndarray) -> np.ndarray:
-            return np.append(errors(changed(values)) / noise, _PRIOR * np.sqrt(len(matches)) * values)
+            return np.append(errors(changed(values)) / noise, _PRIOR_WEIGHT * np.sqrt(len(matches)) * values)
 
         return changed(least_squares(residuals, np.zeros(len(free)), bounds=(-4, 4), loss="soft_l1", max_nfev=25).x)
 
     found = [LensCorrection(mistake, fitted(free)) for mistake, free in _MISTAKES.items()]
-    misses = np.array([np.inf if lens_fault(each.lens) else np.median(errors(each.lens)) for each in found])
-    best = int(np.argmax(misses <= _TIE * misses.min()))
-    return found[best] if misses[best] < min(_EXACT * noise, given / _DECISIVE) else None
+    medians = np.array([np.inf if lens_fault(each.lens) else np.median(errors(each.lens)) for each in found])
+    best = int(np.argmax(medians <= _TIE * medians.min()))
+    return found[best] if medians[best] < min(_MAX_ERROR * noise, stated_error / _MIN_GAIN) else None
 
 
 def _changed(lens: Lens, change: np.ndarray) -> Lens:

@@ -1,0 +1,195 @@
+"""The stages of `nvs process`, in order: load the source, choose video frames, run SfM, and assemble the project."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, get_args
+
+from nvs import __version__, progress
+from nvs.arguments import check_choice, check_count, check_number
+from nvs.capture.alignment import find_gps_origin, parse_up
+from nvs.capture.assemble import assemble
+from nvs.capture.estimation import MAX_SFM_SIZE, estimate_poses
+from nvs.capture.exclusion import exclude_shots
+from nvs.capture.images.masks import attach_masks
+from nvs.capture.images.panoramas import choose_projections
+from nvs.capture.images.video import add_frames, keep_frames
+from nvs.capture.loaders.listing import list_files
+from nvs.capture.loaders.source import read_source
+from nvs.capture.shots import MAX_PHOTOS, MIN_PHOTOS, Capture, Projection, by_reason, some_of
+from nvs.capture.unposed import drop_poses, forget_placeholder_poses
+from nvs.errors import NvsError
+from nvs.formats.files import real_path, write_json
+from nvs.formats.images.photos import allow_large_images
+from nvs.project.directory import Project, open_project
+from nvs.project.draft import check_project_destination, open_draft
+from nvs.project.layout import MANIFEST, PROCESS_FILES, PROCESS_FOLDERS, read_manifest
+
+_MIN_SIZE, _MAX_SIZE = 16, 8192
+_SCRATCH_FORMAT = 3  # This rises when the stages that an interrupted `process` left can no longer be used.
+_RECORDED = ("max_size", "lens", "up", "frames", "poses", "fov")  # nvs.json holds these; masks count by their digest.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessOptions:
+    """The validated options of `nvs.process`, whose docstring describes them."""
+
+    max_size: int = 1600
+    masks: str | Path | None = None
+    object_masks: str | Path | None = None
+    lens: Any = None  # a Projection, or None
+    up: str | None = None
+    frames: int | None = None
+    poses: bool = True
+    fov: float | None = None
+    exclude: Sequence[str] | None = None
+    gps: bool = False
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("--max-size", self.max_size, _MIN_SIZE, _MAX_SIZE)
+        if self.lens is not None:
+            check_choice("--lens", self.lens, get_args(Projection))
+        if self.frames is not None:
+            check_count("--frames", self.frames, MIN_PHOTOS, MAX_PHOTOS)
+        if self.fov is not None:
+            check_number("--fov", self.fov, 1, 150)
+        if self.fov is not None and self.poses:
+            raise NvsError("--fov goes with --no-poses. Otherwise SfM finds the focal length: leave it out.")
+        if self.up is not None and not self.poses:
+            raise NvsError("With --no-poses, up is the top of the photos. Leave out --up.")
+
+    @property
+    def mask_folders(self) -> list[Path | None]:
+        return [None if folder is None else Path(folder) for folder in (self.masks, self.object_masks)]
+
+
+def process_source(source: Path, root: Path, options: ProcessOptions) -> Capture:
+    """Make the project at `root`. With `gps` and without `force`, a finished project only gains its GPS origin."""
+    try:
+        with allow_large_images():
+            if options.gps and not options.force and (found := read_manifest(root)) and not found.get("unfinished"):
+                return _add_gps_origin(source, open_project(root), options)
+            return _make_project(source, root, options)
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+        raise NvsError(
+            f"Cannot make the project {root}: {cause}. Check the path, permissions and free space, and run it again."
+        ) from error
+
+
+def process_if_needed(source: Path, root: Path, options: ProcessOptions) -> bool:
+    """Do only what the project at `root` still lacks, as `nvs run` does. Return whether there was anything to do."""
+    if not is_processed(source, root, options):
+        check_project_destination(root, force=options.force)  # or `gps` would accept a project of other pictures
+        process_source(source, root, options)
+    elif options.gps and (project := open_project(root)).in_metres and project.gps_origin is None:
+        process_source(source, root, replace(options, force=False))
+    else:
+        progress.note("The project holds these pictures already.")
+        if options.gps and not project.in_metres:
+            progress.note("It has no place on Earth to store, since GPS did not give its scale.")
+        return False
+    return True
+
+
+def is_processed(source: Path, root: Path, options: ProcessOptions) -> bool:
+    """Tell whether the project is whole, and was made by these options from a source with the same content."""
+    try:
+        project = open_project(root)
+        with allow_large_images(), progress.reporting_to(progress.Reporter()):
+            _, record = _load(source, project.root, options)
+    except (NvsError, OSError):
+        return False
+    stored = project.manifest.get("source")
+    return isinstance(stored, dict) and stored | {"name": None} == record | {"name": None}
+
+
+def _make_project(source: Path, root: Path, options: ProcessOptions) -> Capture:
+    up = None if options.up is None else parse_up(options.up)
+    check_project_destination(root, force=options.force)
+    capture, record = _load(source, root, options)
+    _protect_source(capture, source, root)
+    if options.gps and not (options.poses and capture.kind == "photos" and any(s.info.gps for s in capture.shots)):
+        raise NvsError("--gps needs photos with GPS positions, whose poses are estimated. Leave it out.")
+    frame_size = max(options.max_size, MAX_SFM_SIZE) if capture.videos else 0
+    work = _digest([__version__, _SCRATCH_FORMAT, record["digest"], options.lens, options.frames, frame_size], 16)
+    with open_draft(root, work, force=options.force) as draft:
+        if capture.videos:
+            add_frames(capture, draft.scratch, options.frames, frame_size)
+            keep_frames(capture, draft.folder / "frames")
+            _exclude_and_mask(capture, source, options)
+            _protect_source(capture, source, root)
+        if capture.needs_poses:
+            choose_projections(capture, options.lens)
+        if options.poses:
+            forget_placeholder_poses(capture)
+        else:
+            drop_poses(capture, source, options.fov)
+        if options.poses and capture.needs_poses:
+            estimate_poses(capture, draft.scratch)
+        assemble(capture, source, draft, options.max_size, up, record, store_gps=options.gps)
+    for reason, names in by_reason(capture.left_out).items():
+        progress.note(f"Left out {some_of(names, 5)}: {reason}.")
+    return capture
+
+
+def _add_gps_origin(source: Path, project: Project, options: ProcessOptions) -> Capture:
+    """The options that the project was made with need not be repeated, but those that are given must be the same."""
+    with progress.reporting_to(progress.Reporter()):
+        capture, record = _load(source, project.root, options)
+    stored, left_out = project.manifest.get("source"), project.manifest.get("left_out")
+    given = [key for key in _RECORDED if record[key] != getattr(ProcessOptions, key)]
+    given += ["digest"] if any(options.mask_folders) or options.exclude else []
+    if not isinstance(stored, dict) or any(stored.get(key) != record[key] for key in given):
+        raise NvsError(
+            f"The project {project.root} was made with other options. Give only --gps to add its place on Earth, or "
+            "replace its pictures and cameras with --force."
+        )
+    if not project.in_metres:
+        raise NvsError(f"GPS did not give the project {project.root} its scale, so cannot place it. Leave out --gps.")
+    capture.left_out = left_out if isinstance(left_out, dict) else {}
+    capture.leave_out_shots(capture.left_out)
+    if (origin := find_gps_origin(capture.shots, project.views)) is None:
+        raise NvsError(f"The photos in {source} are not those of {project.root}, or have lost their GPS positions.")
+    write_json(project.root / MANIFEST, project.manifest | {"gps_origin": origin})
+    progress.note("Added the place on Earth to the project. Its cameras and runs are as they were.")
+    return capture
+
+
+def _load(source: Path, root: Path, options: ProcessOptions) -> tuple[Capture, dict[str, Any]]:
+    """Return the capture, which has its masks unless it is a video, and the record of it that nvs.json holds."""
+    capture = read_source(source, [root, *filter(None, options.mask_folders)])
+    mask_files: list[list[Path]] = []
+    if options.lens is not None and not capture.needs_poses:
+        raise NvsError(f"{source} brings its own lenses. Leave out --lens, or give its folder of pictures instead.")
+    if options.frames is not None and not capture.videos:
+        raise NvsError(f"--frames is for a video, and {source} is not one. Leave it out.")
+    if capture.videos:  # It is not known yet which frames need masks.
+        mask_files = [list_files(folder) if folder else [] for folder in options.mask_folders]
+    else:
+        _exclude_and_mask(capture, source, options)
+    digest = capture.digest(mask_files)
+    if capture.videos and options.exclude:
+        digest = _digest([digest, sorted(options.exclude)], len(digest))
+    record = {"name": source.resolve().name, "kind": capture.kind, "digest": digest}
+    return capture, record | {key: getattr(options, key) for key in _RECORDED}
+
+
+def _exclude_and_mask(capture: Capture, source: Path, options: ProcessOptions) -> None:
+    exclude_shots(capture, options.exclude or ())
+    capture.require_shots(source)
+    attach_masks(capture, *options.mask_folders)
+
+
+def _digest(values: list[Any], length: int) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:length]
+
+
+def _protect_source(capture: Capture, source: Path, root: Path) -> None:
+    replaced = [real_path(root / name) for name in (*PROCESS_FOLDERS, *PROCESS_FILES)]
+    read = [(source if source.is_dir() else source.parent) / name for name in capture.used]
+    for path in (source, *read, *capture.videos.values(), *(path for shot in capture.shots for path in shot.files)):
+        if any(map(real_path(path).is_relative_to, replaced)):
+            raise NvsError(f"Processing {source} would replace {path}. Choose another folder with --project.")
