@@ -2,7 +2,6 @@
 
 PYTHON ?= python3
 PROJECT ?= nvs-project
-DATA ?= ../shared/data
 ENDS ?= oldest newest
 
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
@@ -37,9 +36,8 @@ bounds: $(INSTALLED)
 		$(if $(TESTS),--tests $(TESTS))
 
 bench: $(INSTALLED)
-	$(BIN)/python -m tests.benchmarks --data "$(DATA)" $(if $(PROTOTYPE),--prototype "$(PROTOTYPE)") \
-		$(if $(SCORER),--scorer "$(SCORER)") $(if $(SHARE),--share $(SHARE)) $(if $(DEVICE),--device $(DEVICE)) \
-		$(if $(OPENSPLAT),--opensplat "$(OPENSPLAT)") $(if $(FRESH),--fresh) $(ROWS)
+	$(BIN)/python -m tests.benchmarks $(if $(DATA),--data "$(DATA)") $(if $(BASELINE),--baseline "$(BASELINE)") \
+		$(if $(DEVICE),--device $(DEVICE)) $(if $(OPENSPLAT),--opensplat "$(OPENSPLAT)") $(if $(FRESH),--fresh) $(ROWS)
 
 # GPU machines are often bare and offline, so this installs nothing.
 gpu-check:
