@@ -1,4 +1,4 @@
-"""Photos to camera poses, a radiance field, novel views and a mesh.
+"""nvs turns photos into camera poses, a radiance field, novel views and a mesh.
 
 Each command of `nvs` is the function of the same name here, and `load` gives a model to draw from any camera.
 They are imported on first use, since most load torch.
@@ -37,7 +37,7 @@ __all__ = [
 
 configure_threads()
 
-_HOMES = {"Camera": "nvs.geometry.camera", "Picture": "nvs.api.load", "Scene": "nvs.api.load"}
+_CLASS_MODULES = {"Camera": "nvs.geometry.camera", "Picture": "nvs.api.load", "Scene": "nvs.api.load"}
 
 if TYPE_CHECKING:
     from nvs.api.demo import demo
@@ -61,12 +61,12 @@ else:  # hidden from type checkers, which would otherwise accept any misspelt na
         if name not in __all__:
             raise AttributeError(f"module 'nvs' has no attribute {name!r}")
         with translate_oom():
-            value = getattr(import_module(_HOMES.get(name, f"nvs.api.{name}")), name)
+            value = getattr(import_module(_CLASS_MODULES.get(name, f"nvs.api.{name}")), name)
         return value if isinstance(value, type) else _public(value)
 
     @cache
     def _public(function: Callable[..., object]) -> Callable[..., object]:
-        """The function, raising NvsError when memory runs out in any library."""
+        """Wrap the function so that it raises NvsError when memory runs out in any library."""
         wrapped = translate_oom()(function)
         wrapped.__module__ = __name__  # where pickle looks for it
         return wrapped

@@ -1,4 +1,4 @@
-"""Checks of the public functions' arguments. Messages name an argument as the command line does."""
+"""This module checks and converts the public functions' arguments. Messages name them as the command line does."""
 
 import errno
 import inspect
@@ -83,12 +83,12 @@ def coerce(label: str, value: Any, annotation: Any) -> Any:
             if Path in kinds:
                 _check_path(label, converted)
             return converted
-    described = "a path" if Path in kinds else " or ".join(map(_described, wanted))
+    described = "a path" if Path in kinds else " or ".join(map(_describe, wanted))
     raise NvsError(f"{label} must be {described}, not {reprlib.repr(value)}.")
 
 
 def _convert(value: Any, kind: Any) -> Any:
-    """Raises TypeError if `value` cannot stand for a `kind`."""
+    """Raise TypeError if `value` cannot stand for a `kind`."""
     if hasattr(value, "tolist"):  # NumPy's and torch's scalars and arrays
         value = value.tolist()
     if kind in _SCALARS:
@@ -128,7 +128,7 @@ def _check_path(label: str, path: str) -> None:
             raise NvsError(f"{label} cannot be {reprlib.repr(path)}: no file can have that name.") from error
 
 
-def _described(kind: Any) -> str:
+def _describe(kind: Any) -> str:
     if kind in _SCALARS:
         return _SCALARS[kind]
     items = get_args(kind)

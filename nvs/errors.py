@@ -1,7 +1,4 @@
-"""The errors that users see, and how to recognise a lack of memory in the errors of libraries.
-
-The error of a reader that has a stream of bytes, and does not know the file's name.
-"""
+"""This module defines the errors that users see, and recognises a lack of memory in the errors of libraries."""
 
 import errno
 import re
@@ -25,19 +22,30 @@ _NO_MEMORY = re.compile(
 
 
 class NvsError(Exception):
-    """A problem that the user can put right. The message names the cause and the remedy."""
+    """The user can put this problem right. The message names the cause and the remedy."""
 
 
 class RetryableError(NvsError):
-    """A problem that spoils none of the work done so far. That is kept, for the next try to go on from."""
+    """This problem spoils none of the work done so far, which is kept so that the next try can resume it."""
 
 
 class OutOfMemory(RetryableError, MemoryError):
     """Memory ran out, whichever library noticed it."""
 
 
+class MalformedError(Exception):
+    """A reader of a byte stream raises this, and the caller that knows the file's name turns it into an NvsError.
+
+    The message continues "Cannot read FILE: ". `remedy` is given if exporting the file again would not mend it.
+    """
+
+    def __init__(self, cause: str, remedy: str | None = None) -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the error, or one that it was raised from, reports a lack of memory."""
+    """Tell whether the error, or one that it was raised from, reports a lack of memory."""
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # torch's, without importing it
         return True
     if isinstance(error, OSError) and error.errno is not None:
@@ -60,11 +68,3 @@ def translate_oom(remedy: str = "use smaller pictures with `nvs process --max-si
         raise OutOfMemory(
             f"Out of memory. Close other programs, raise any limit on memory or threads, or {remedy}."
         ) from error
-
-
-class MalformedError(Exception):
-    """The message goes on from "Cannot read FILE: ". `remedy` is for a file that exporting again would not mend."""
-
-    def __init__(self, cause: str, remedy: str | None = None) -> None:
-        super().__init__(cause)
-        self.remedy = remedy

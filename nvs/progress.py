@@ -1,4 +1,4 @@
-"""How long jobs tell what they are doing. The library shows no progress unless a caller installs a Reporter."""
+"""This module lets long jobs report their progress. Nothing is shown unless a caller installs a Reporter."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,14 +10,14 @@ Item = TypeVar("Item")
 
 
 class Task:
-    """One stage of a job."""
+    """A task is one stage of a job."""
 
     def update(self, fraction: float | None = None, detail: str = "", seconds_left: float | None = None) -> None:
         """Report the fraction done (None if unknown), a few words on the state, and the time left if it is known."""
 
 
 class Reporter:
-    """Receives progress. This base class drops it. All text is plain, and may hold the user's file names."""
+    """A reporter receives progress, and this base class drops it. Text is plain, and may hold any file name."""
 
     def task(self, title: str) -> AbstractContextManager[Task]:
         return nullcontext(Task())
@@ -49,7 +49,7 @@ def note(text: str) -> None:
 
 
 def announce(text: str) -> None:
-    """A note that the user cannot do without, such as the viewer's address. With no reporter it goes to stderr."""
+    """Send a note that the user cannot do without, such as the viewer's address. The default is stderr."""
     if _reporter.get() is _SILENT:
         print(text, file=sys.stderr, flush=True)  # noqa: T201
     else:

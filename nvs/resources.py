@@ -1,4 +1,4 @@
-"""How much memory and how many cores this process may take. Caches, caps and numbers of threads follow from them."""
+"""This module measures the memory and cores that this process may use. Cache sizes and thread counts follow them."""
 
 import math
 import os
@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     import torch
 
 _ROOT = Path("/")
-# For each version of control groups: its files of limit and use, and what memory.stat puts before the figures that
-# include the groups below.
+# For each version of cgroups, these are its files of limit and usage, and the prefix of the counters in memory.stat
+# that include child groups.
 _MEMORY_FILES = {
     1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
     2: ("memory.max", "memory.current", ""),
@@ -23,17 +23,17 @@ _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 
 def free_host_memory() -> int:
-    """Bytes, within any container's limit and `ulimit`. The ranks of a job on this machine get a share each."""
+    """Return the free bytes, within any container's limit and `ulimit`. Each local rank gets an equal share."""
     if sys.platform != "linux":
         import psutil
 
         return psutil.virtual_memory().available // _local_ranks()
-    free = min([1024 * _figures(_ROOT / "proc/meminfo")["MemAvailable:"], *_room_in_control_groups()])
-    return max(0, min([free // _local_ranks(), *_room_under_ulimit()]))
+    free = min([1024 * _read_counters(_ROOT / "proc/meminfo")["MemAvailable:"], *_free_in_cgroups()])
+    return max(0, min([free // _local_ranks(), *_free_under_ulimit()]))
 
 
 def free_memory(device: "torch.device") -> int:
-    """Bytes that tensors on the device can still take, counting what torch holds without using it."""
+    """Return the bytes that tensors on the device can still take, counting what torch holds without using it."""
     if device.type != "cuda":
         return free_host_memory()
     from torch import cuda
@@ -44,20 +44,20 @@ def free_memory(device: "torch.device") -> int:
 
 
 def usable_cores() -> int:
-    """This rank's share of the cores that the affinity mask and any container's quota allow, up to OMP_NUM_THREADS."""
+    """Count this rank's share of the cores that the affinity mask and any CPU quota allow, up to OMP_NUM_THREADS."""
     cores = min(scheduled_cores(), cpu_quota() or sys.maxsize) // _local_ranks()
     return max(1, min(cores, _requested_threads() or cores))
 
 
 def scheduled_cores() -> int:
-    """The cores that this process may run on, which is all that most libraries look at."""
+    """Count the cores that this process may run on, which is all that most libraries look at."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def cpu_quota() -> int | None:
-    """The tightest limit on CPU time, such as that of `docker run --cpus`, in cores and rounded up."""
+    """Return the tightest limit on CPU time, such as that of `docker run --cpus`, in cores and rounded up."""
     limits = []
-    for version, folder in _control_groups("cpu"):
+    for version, folder in _cgroups("cpu"):
         with suppress(OSError, ValueError):  # a group without this controller has no such files
             quota, period = " ".join((folder / name).read_text() for name in _QUOTA_FILES[version]).split()
             if quota not in ("max", "-1"):
@@ -66,7 +66,7 @@ def cpu_quota() -> int | None:
 
 
 def threads_within_memory(most: int, bytes_each: float) -> int:
-    """From 1 to `most`: as many as fit into half of what is free."""
+    """Count the threads, from 1 to `most`, that fit into half of the free memory."""
     return max(1, min(most, int(free_host_memory() / 2 / bytes_each)))
 
 
@@ -87,8 +87,8 @@ def _requested_threads() -> int | None:
     return int(outermost) if outermost.isdecimal() else None
 
 
-def _control_groups(controller: str) -> Iterator[tuple[int, Path]]:
-    """The version and folder of this process's group and of each one above it. A container sees only some of them."""
+def _cgroups(controller: str) -> Iterator[tuple[int, Path]]:
+    """Yield the version and folder of this process's cgroup and its ancestors. A container sees only some of them."""
     try:
         membership = os.fsdecode((_ROOT / "proc/self/cgroup").read_bytes())
     except OSError:
@@ -101,18 +101,18 @@ def _control_groups(controller: str) -> Iterator[tuple[int, Path]]:
             yield from ((version, _ROOT / mount / each) for each in (group, *group.parents))
 
 
-def _room_in_control_groups() -> Iterator[int]:
-    """Under each limit on this process's group or one above it. Cached files count as free, since they give way."""
-    for version, folder in _control_groups("memory"):
+def _free_in_cgroups() -> Iterator[int]:
+    """Yield the free bytes under each cgroup's limit. The page cache counts as free, since it can be evicted."""
+    for version, folder in _cgroups("memory"):
         limit, use, prefix = _MEMORY_FILES[version]
         if (folder / limit).exists() and (most := (folder / limit).read_text().strip()) != "max":
-            figures = _figures(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
-            cached = sum(figures.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
+            counters = _read_counters(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
+            cached = sum(counters.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
             yield int(most) - int((folder / use).read_text()) + cached
 
 
-def _room_under_ulimit() -> Iterator[int]:
-    """Under the limits on this process's address space (`ulimit -v`) and on its data (`ulimit -d`)."""
+def _free_under_ulimit() -> Iterator[int]:
+    """Yield the free bytes under the limits on address space (`ulimit -v`) and on data (`ulimit -d`)."""
     import resource  # Windows has none
 
     for limit, use in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
@@ -121,5 +121,5 @@ def _room_under_ulimit() -> Iterator[int]:
             yield from (most - 1024 * int(line.split()[1]) for line in lines if line.startswith(use.encode()))
 
 
-def _figures(path: Path) -> dict[str, int]:
+def _read_counters(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

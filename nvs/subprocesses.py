@@ -1,4 +1,4 @@
-"""Running a module of nvs as a program of its own."""
+"""This module helps to run a module of nvs in a subprocess."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def module_command(name: str) -> tuple[list[str], dict[str, str]]:
-    """The command and its environment. It finds this process's packages, and none in the folder that it starts in."""
+    """Return the command and its environment. The child finds this process's packages, and none in its own folder."""
     paths = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     return [sys.executable, "-P", "-m", name], os.environ | {"PYTHONPATH": paths}
 

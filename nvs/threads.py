@@ -1,4 +1,4 @@
-"""Setting up the thread pools of torch, BLAS and OpenCV, which importing nvs does once.
+"""This module sets up the thread pools of torch, BLAS and OpenCV, once, when nvs is imported.
 
 These libraries count the machine's cores and ignore a container's CPU quota. OpenMP's idle threads also spin by
 default, which starves the threads of nvs's own kernels. Both are set through environment variables that a library reads
@@ -18,7 +18,7 @@ _OMP_PAUSE_SOFT = 1
 
 
 def configure_threads() -> None:
-    """Leaves alone whatever the user has set in the environment."""
+    """Fit the pools to the CPU quota and stop them spinning, but leave alone whatever the user has set."""
     torch, quota = sys.modules.get("torch"), cpu_quota()
     if quota is not None and quota < scheduled_cores() and not os.environ.get("OMP_NUM_THREADS"):
         os.environ["OMP_NUM_THREADS"] = str(usable_cores())
@@ -36,7 +36,7 @@ def configure_threads() -> None:
 
 @cache
 def _openmp_runtime() -> ctypes.CDLL | None:
-    """A handle through which the functions of the loaded torch's OpenMP runtime can be found."""
+    """Return a handle to the OpenMP runtime that torch has loaded."""
     extension = Path(sys.modules["torch._C"].__file__ or "")
     try:  # only Windows does not search a library's dependencies too
         return ctypes.CDLL(str(extension.parent / "lib" / "libiomp5md.dll" if os.name == "nt" else extension))

@@ -1,1 +1,1 @@
-"""Files to plain values and back."""
+"""This package reads files into plain values, and writes those values back to files."""

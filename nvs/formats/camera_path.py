@@ -1,4 +1,4 @@
-"""nerfstudio's camera_path.json, and the files that say which frame such a path is in."""
+"""This module reads and writes nerfstudio's camera_path.json, and reads the files that give such a path's frame."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,14 +11,15 @@ import numpy as np
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.formats.files import read_json, write_json
+from nvs.formats.cameras.transforms import rotation_without_scale
+from nvs.formats.files import json_array, read_json, write_json
 from nvs.geometry.keyframes import Keyframe, interpolate_keyframes
-from nvs.geometry.poses import nearest_rotation, rigid, transform_poses
+from nvs.geometry.poses import rigid, transform_poses
 
 DEFAULT_FPS = 30
 MAX_SIDE = 8192
 MAX_FRAMES = 36_000
-FPS_RANGE = (0.01, 1000)  # the fewest and the most frames a second
+FPS_RANGE = (0.01, 1000)  # the lowest and the highest frame rate
 MAX_REFERENCES = 12
 # What nerfstudio's tools apply to COLMAP's coordinates: now, and before they began to state it in transforms.json.
 APPLIED_TRANSFORMS = (
@@ -26,15 +27,15 @@ APPLIED_TRANSFORMS = (
     np.array([[0.0, 1, 0, 0], [1, 0, 0, 0], [0, 0, -1, 0], [0, 0, 0, 1]]),
 )
 
-_VIEWER_KEYS = {"smoothness_value", "default_transition_sec", "crop"}  # which a path written by a script lacks
-_OTHER_FILES = {  # by a key that only they have
+_VIEWER_KEYS = {"smoothness_value", "default_transition_sec", "crop"}  # a path that a script wrote lacks these
+_OTHER_FILES = {  # each is recognised by a key that only it has
     "frames": "a dataset's transforms.json",
     "transform": "a dataparser_transforms.json, which belongs to --dataparser",
     "path": "a path from instant-ngp",
 }
 _MARK = {"generator": "nvs"}
-_MOST_KEYFRAMES = 2000  # to glide through
-_SECONDS_A_KEYFRAME = 2
+_MAX_KEYFRAMES = 2000
+_SECONDS_PER_KEYFRAME = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +70,10 @@ def path_through(
     loop: bool = False,
     distance: float | None = None,
 ) -> CameraPath:
-    """A smooth path at an even pace, as `glide` makes it; by default two seconds from one keyframe to the next."""
-    if not 1 <= len(keyframes) <= _MOST_KEYFRAMES:
-        raise NvsError(f"A path needs from 1 to {_MOST_KEYFRAMES} keyframes, not {len(keyframes)}.")
-    seconds = _SECONDS_A_KEYFRAME * max(1, len(keyframes) - 1 + loop) if seconds is None else seconds
+    """Interpolate keyframes into a smooth path of constant speed. By default they are two seconds apart."""
+    if not 1 <= len(keyframes) <= _MAX_KEYFRAMES:
+        raise NvsError(f"A path needs from 1 to {_MAX_KEYFRAMES} keyframes, not {len(keyframes)}.")
+    seconds = _SECONDS_PER_KEYFRAME * max(1, len(keyframes) - 1 + loop) if seconds is None else seconds
     frames = interpolate_keyframes(keyframes, frame_count(seconds, fps), loop=loop, distance=distance)
     return CameraPath(frames, *size, fps, list(keyframes), loop)
 
@@ -84,7 +85,7 @@ def frame_count(seconds: float, fps: float) -> int:
 
 
 def write_camera_path(file: Path, path: CameraPath) -> None:
-    """Only a path that nvs wrote is replaced: any other file may be the user's work."""
+    """Write the path. An existing file is replaced only if nvs wrote it, since any other may be the user's work."""
     if file.exists() and not is_marked(file):
         raise NvsError(f"{file} is in the way, and nvs did not write it. Remove it, or choose another name.")
     write_json(file, path_as_json(path))
@@ -113,20 +114,21 @@ def path_as_json(path: CameraPath) -> dict[str, Any]:
 
 
 def write_marked(file: Path, content: dict[str, Any]) -> None:
+    """Write JSON with a key that says that nvs made it, which `is_marked` looks for."""
     write_json(file, _MARK | content)
 
 
 def is_marked(file: Path) -> bool:
     try:
-        return _MARK.items() <= _object(file).items()
+        return _MARK.items() <= _read_object(file).items()
     except (NvsError, ValueError, RecursionError):
         return False
 
 
 def read_camera_path(file: Path) -> CameraPath:
-    """In the file's own frame. One with keyframes alone gets a smooth path through them."""
-    with _explained(file, "a camera path"):
-        content = _object(file)
+    """Read a path in the file's own frame. If the file has only keyframes, they are interpolated."""
+    with _translate_errors(file, "a camera path"):
+        content = _read_object(file)
         keyframes = _frames(content, "keyframes", "matrix")
         frames = _frames(content, "camera_path", "camera_to_world")
         if not frames and not keyframes:
@@ -141,7 +143,7 @@ def read_camera_path(file: Path) -> CameraPath:
         loop, ours = content.get("is_cycle") or False, _MARK.items() <= content.items()
         if loop not in (True, False):
             raise ValueError('"is_cycle" must be true or false')
-        _name_unused_keys(file, content, bool(frames))
+        _note_unused_keys(file, content, bool(frames))
         if not frames:
             frames = path_through(keyframes, (width, height), seconds=seconds, fps=fps, loop=loop).frames
         # nerfstudio goes by the duration. The stated rate is the rounder number where the two agree.
@@ -151,7 +153,7 @@ def read_camera_path(file: Path) -> CameraPath:
         return CameraPath(frames, width, height, fps, keyframes, loop, ours, from_nerfstudio, _references(content))
 
 
-def _name_unused_keys(file: Path, content: dict[str, Any], has_frames: bool) -> None:
+def _note_unused_keys(file: Path, content: dict[str, Any], has_frames: bool) -> None:
     """Tell the user of the keys that would change what nerfstudio renders."""
     unused = ["crop"] if content.get("crop") else []
     if not has_frames:  # otherwise the frames already follow these
@@ -172,20 +174,20 @@ def _references(content: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 def read_dataparser(file: Path) -> np.ndarray:
-    """[4, 4] the similarity in dataparser_transforms.json: from a dataset's original frame to the training frame."""
-    with _explained(file, "nerfstudio's dataparser_transforms.json"):
-        content = _object(file)
+    """Read the similarity [4, 4] in dataparser_transforms.json, from a dataset's frame to the training frame."""
+    with _translate_errors(file, "nerfstudio's dataparser_transforms.json"):
+        content = _read_object(file)
         scale = _number(content, "scale", 1e-12, 1e12)
         return np.diag([scale, scale, scale, 1]) @ _rigid(content.get("transform"), "transform")
 
 
 def read_dataset_frame(file: Path) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The poses [N, 4, 4] in a transforms.json, and what may lead to their frame from the dataset's original one.
+    """Read the poses [N, 4, 4] in a transforms.json, and the transforms that may have been applied to them.
 
-    The second is a list of [4, 4] similarities, with the likeliest first. It has one entry if the file states it.
+    Those are similarities [4, 4] from the dataset's original frame, the likeliest first. A file may state the one.
     """
-    with _explained(file, "a dataset's transforms.json"):
-        content = _object(file)
+    with _translate_errors(file, "a dataset's transforms.json"):
+        content = _read_object(file)
         if not isinstance(content.get("frames"), list):
             raise ValueError('it has no "frames"')
         poses = []
@@ -203,24 +205,24 @@ def read_dataset_frame(file: Path) -> tuple[np.ndarray, list[np.ndarray]]:
 
 
 @contextmanager
-def _explained(file: Path, what: str) -> Iterator[None]:
+def _translate_errors(file: Path, what: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, RecursionError) as error:
         raise NvsError(f"Cannot use {file} as {what}: {error}. Correct it, or export it again.") from error
 
 
-def _object(file: Path) -> dict[str, Any]:
+def _read_object(file: Path) -> dict[str, Any]:
     if not isinstance(content := read_json(file), dict):
         raise ValueError("it is not a JSON object")
     return content
 
 
-def _number(content: dict[str, Any], name: str, least: float, most: float) -> float:
+def _number(content: dict[str, Any], name: str, low: float, high: float) -> float:
     if name not in content:
         raise ValueError(f'"{name}" is missing')
-    if type(value := content[name]) not in (int, float) or not least <= value <= most:
-        raise ValueError(f'"{name}" must be a number from {least:g} to {most:g}, not {value!r:.40}')
+    if type(value := content[name]) not in (int, float) or not low <= value <= high:
+        raise ValueError(f'"{name}" must be a number from {low:g} to {high:g}, not {value!r:.40}')
     return float(value)
 
 
@@ -244,20 +246,16 @@ def _frames(content: dict[str, Any], name: str, pose_name: str) -> list[Keyframe
 
 
 def _matrix(values: Any, name: str) -> np.ndarray:
-    """[4, 4], from three or four rows, flat or nested."""
-    cells = np.array(values, object)
-    shaped = cells.shape in ((16,), (12,), (4, 4), (3, 4))
-    if not shaped or not all(type(cell) in (int, float) and abs(cell) < 1e15 for cell in cells.flat):
+    """Return a matrix [4, 4] from three or four rows, flat or nested."""
+    if (cells := json_array(values, ((16,), (12,), (4, 4), (3, 4)), 1e15)) is None:
         raise ValueError(f'"{name}" must be a matrix of 16 or 12 finite numbers')
-    return np.vstack([cells.astype(float).reshape(-1, 4), np.eye(4)[3]])[:4]
+    return np.vstack([cells.reshape(-1, 4), np.eye(4)[3]])[:4]
 
 
 def _rigid(values: Any, name: str) -> np.ndarray:
     matrix = _matrix(values, name)
     if np.abs(matrix[3] - (0, 0, 0, 1)).max() > 1e-4:
         raise ValueError(f'"{name}" must be written by rows, and end in 0, 0, 0, 1')
-    rotation = nearest_rotation(matrix[:3, :3])
-    scale = np.sum(rotation * matrix[:3, :3]) / 3  # a camera from Blender can carry its object's scale
-    if not np.abs(matrix[:3, :3] - scale * rotation).max() < 0.02 * scale:
+    if (rotation := rotation_without_scale(matrix[:3, :3])) is None:
         raise ValueError(f'"{name}" is mirrored, skewed or flat, not a rotation and a shift')
     return rigid(rotation, matrix[:3, 3])

@@ -1,4 +1,4 @@
-"""Writing files so that a reader, or a crash, never meets half of one."""
+"""This module writes files atomically, so that no reader or crash sees half of one, and reads and writes JSON."""
 
 import errno
 import hashlib
@@ -9,12 +9,13 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import BaseFileLock, FileLock
 
 from nvs.errors import NvsError, RetryableError
@@ -25,7 +26,7 @@ _RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1, 1, 1, 1)
 
 
 class ReplaceError(RetryableError):
-    """A finished file could not take its place. It is not lost: it lies at `kept`."""
+    """A finished file could not be renamed into place. It is kept at `kept`."""
 
     def __init__(self, message: str, kept: Path | None = None) -> None:
         super().__init__(message)
@@ -34,10 +35,10 @@ class ReplaceError(RetryableError):
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield an empty temporary file with the same suffix. It replaces `path` if the block succeeds, and goes otherwise.
+    """Yield an empty temporary file with the same suffix, which replaces `path` only if the block succeeds.
 
     Its permissions follow the umask, even if the block's writer chooses others, as safetensors does.
-    Raises NotReplaced if `path` stays locked by another program.
+    Raises ReplaceError if `path` stays locked by another program.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(_partial_name() + path.suffix)
@@ -53,7 +54,9 @@ def atomic_write(path: Path) -> Iterator[Path]:
             replace_with_retries(temporary, path)
         except PermissionError as error:
             kept = keep_beside(temporary, path, path.suffix)
-            raise ReplaceError(f"{why_not_replaced(path, error)} The new file is kept as {kept}.", kept) from error
+            raise ReplaceError(
+                f"{describe_replace_error(path, error)} The new file is kept as {kept}.", kept
+            ) from error
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -68,14 +71,31 @@ def replace_with_retries(finished: Path, path: Path) -> None:
     finished.replace(path)
 
 
-def why_not_replaced(path: Path, error: OSError) -> str:
+def describe_replace_error(path: Path, error: OSError) -> str:
     return f"Cannot replace {path}: {error.strerror or error}. If another program has it open, close it."
 
 
 def keep_beside(finished: Path, path: Path, suffix: str = "") -> Path:
     """Give a file or folder that could not replace `path` a free name beside it, such as model.new-1.safetensors."""
-    names = (path.with_name(f"{path.stem}.new-{number}{suffix}") for number in count(1))
-    return finished.rename(next(name for name in names if not os.path.lexists(name)))
+    return finished.rename(free_path(path.parent, f"{path.stem}.new", suffix))
+
+
+def free_path(folder: Path, stem: str, suffix: str = "") -> Path:
+    """Return `folder / STEM-N.SUFFIX` for the lowest N from 1 that names nothing yet."""
+    return next(path for number in count(1) if not os.path.lexists(path := folder / f"{stem}-{number}{suffix}"))
+
+
+def existing_ancestor(path: Path) -> Path:
+    """Return `path` if it exists, and otherwise its nearest parent that does."""
+    return next(each for each in (path, *path.parents) if each.exists())
+
+
+def remove_empty(folder: Path, keep: Path) -> None:
+    """Remove `folder` and its parents below `keep`, for as long as they are empty."""
+    with suppress(OSError):
+        while folder != keep:
+            folder.rmdir()
+            folder = folder.parent
 
 
 @contextmanager
@@ -130,7 +150,7 @@ def _partial_name() -> str:
 
 
 def build_folder_once(folder: Path, fill: Callable[[Path], object]) -> Path:
-    """`folder`, filled first unless it exists. It gets its name only when complete, so a later try can trust it."""
+    """Fill `folder` unless it exists, and return it. It gets its name only when complete, so a retry can trust it."""
     if not folder.exists():
         partial = folder.with_name(f"partial-{folder.name}")
         shutil.rmtree(partial, ignore_errors=True)
@@ -141,14 +161,14 @@ def build_folder_once(folder: Path, fill: Callable[[Path], object]) -> Path:
 
 
 def write_json(path: Path, value: Any) -> None:
-    """NumPy's numbers and arrays are written as plain ones."""
+    """Write JSON atomically. NumPy's numbers and arrays are written as plain ones."""
     text = json.dumps(value, indent=2, allow_nan=False, default=lambda array: array.tolist())
     with atomic_write(path) as temporary:
         temporary.write_text(text + "\n", encoding="utf-8")
 
 
 def read_json(path: Path, decoder: type[json.JSONDecoder] | None = None) -> Any:
-    """The file may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Read JSON in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
         return json.loads(path.read_bytes(), cls=decoder)
     except OSError as error:
@@ -159,14 +179,23 @@ def read_json(path: Path, decoder: type[json.JSONDecoder] | None = None) -> Any:
         raise NvsError(f"{path} is nested too deeply to be read as JSON. Correct it, or export it again.") from error
 
 
+def json_array(value: Any, shapes: Collection[tuple[int, ...]], limit: float) -> np.ndarray | None:
+    """Convert nested lists to float64. Return None unless they have one of `shapes` and hold numbers below `limit`."""
+    with suppress(ValueError):  # NumPy refuses some ragged lists
+        cells = np.array(value, object)
+        if cells.shape in shapes and all(type(cell) in (int, float) and abs(cell) < limit for cell in cells.flat):
+            return cells.astype(np.float64)
+    return None
+
+
 def file_digest(path: Path) -> str:
-    """The SHA-256 of its content, in hexadecimal."""
+    """Return the SHA-256 of the file's content, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def real_path(path: Path) -> Path:
-    """`path` with its links followed. Unlike Path.resolve, it treats a loop of links alike in every Python version."""
+    """Follow the links in `path`. Unlike Path.resolve, this treats a loop of links alike in every Python version."""
     try:
         path.stat()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Comparing and ordering the names of people's files, and making names that every system accepts."""
+"""This module compares and sorts file names, and makes names that every operating system accepts."""
 
 import re
 import unicodedata
@@ -8,17 +8,17 @@ _DEVICE = re.compile(r"^(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³])(
 
 
 def fold_name(name: str) -> str:
-    """The same for names that some file system takes for the same."""
+    """Fold case and Unicode form, so that names which some file system treats as one become equal."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def natural_order(name: str) -> tuple[str, str]:
-    """A sort key that puts 2.jpg before 10.jpg."""
+    """Return a sort key that puts 2.jpg before 10.jpg."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), fold_name(name)), name
 
 
 def portable_name(name: str) -> str:
-    """`name`, changed as little as it takes to be one file's or folder's name on Linux, macOS and Windows alike.
+    """Change `name` as little as it takes to be a valid file or folder name on Linux, macOS and Windows.
 
     Windows forbids some characters, drops a name's trailing dots and spaces, and opens a device for names such as
     `aux` and `nul.png`. A name is portable if it comes back unchanged.

@@ -1,1 +1,1 @@
-"""The project directory: its views and its runs."""
+"""This package reads and writes the project directory: its views, its runs and the results that commands store."""

@@ -1,9 +1,7 @@
-"""crop.json: the box that the project's exports are cut to."""
+"""This module reads and writes crop.json, the oriented box that a project's exports are cropped to."""
 
-import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.formats.files import read_json, write_json
+from nvs.formats.files import free_path, json_array, read_json, write_json
 from nvs.formats.typed_json import dataclass_from_json
 from nvs.geometry.box import OrientedBox
 from nvs.project.directory import Project
@@ -19,35 +17,33 @@ from nvs.project.outputs import OutputExistsError, Outputs
 from nvs.project.reference_poses import frame_change, photo_poses, reference_poses
 
 CROP = "crop.json"
-MAX_COORDINATE = 1e10  # beyond any map's, and far from overflowing in an export
+MAX_COORDINATE = 1e10  # this exceeds any map coordinate, and is far from overflowing in an export
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _CropJson:
     centre: tuple[float, float, float]
     size: tuple[float, float, float]
     quaternion: tuple[float, float, float, float] = (1, 0, 0, 0)  # w, x, y, z
-    cameras_digest: str | None = None  # other cameras may have another frame
-    reference_poses: dict[str, list[float]] = field(default_factory=dict)  # by which the box is carried into that
+    cameras_digest: str | None = None  # if the cameras change, the frame may change too
+    reference_poses: dict[str, list[float]] = field(default_factory=dict)  # these carry the box into the new frame
 
     def __post_init__(self) -> None:
         if max(map(abs, (*self.centre, *self.size))) > MAX_COORDINATE:
             raise TypeError(f'"centre" and "size" must be at most {MAX_COORDINATE:g}')
         if min(self.size) <= 0 or not 1e-6 < max(map(abs, self.quaternion)) < 1e6:
             raise TypeError('"size" must be above 0, and "quaternion" a rotation')
-        for pose in self.reference_poses.values():
-            cells = pose if isinstance(pose, list) else []
-            if len(cells) != 16 or not all(type(cell) in (int, float) and abs(cell) < 1e15 for cell in cells):
-                raise TypeError('each of the "reference_poses" must be 16 numbers')
+        if any(json_array(pose, [(16,)], 1e15) is None for pose in self.reference_poses.values()):
+            raise TypeError('each of the "reference_poses" must be 16 numbers')
 
 
 def read_crop(project: Project) -> OrientedBox | None:
-    """In the project's present frame. None if there is none, or if its place among these cameras is unknown."""
+    """Return the box in the project's present frame, or None if there is none or it cannot be placed there."""
     path = project.root / CROP
     if not path.exists():
         return None
     try:
-        stored = dataclass_from_json(_Stored, read_json(path))
+        stored = dataclass_from_json(_CropJson, read_json(path))
     except TypeError as error:
         raise NvsError(f"{path} does not hold a box: {error}. Correct it, or delete it.") from error
     axes = Rotation.from_quat(np.roll(stored.quaternion, -1)).as_matrix()
@@ -64,7 +60,7 @@ def read_crop(project: Project) -> OrientedBox | None:
 
 
 def write_crop(project: Project, box: OrientedBox | None) -> None:
-    """None removes it. Raises InTheWay if the file that is there is not as nvs wrote it."""
+    """Save the box, or remove it for None. Raise OutputExistsError if the existing file is not as nvs wrote it."""
     path = project.own_path(CROP)
     outputs = Outputs(project.root, [path], project.root)
     outputs.check()
@@ -73,13 +69,13 @@ def write_crop(project: Project, box: OrientedBox | None) -> None:
         return
     quaternion = np.roll(Rotation.from_matrix(box.axes).as_quat(), 1)
     references = {name: pose.ravel().tolist() for name, pose in reference_poses(project).items()}
-    stored = _Stored(box.centre.tolist(), box.size.tolist(), quaternion.tolist(), project.cameras_digest, references)
+    stored = _CropJson(box.centre.tolist(), box.size.tolist(), quaternion.tolist(), project.cameras_digest, references)
     with outputs.staging() as staged:
         write_json(staged / CROP, asdict(stored))
 
 
 class CropFile:
-    """crop.json for a program that stays open, while a text editor, another viewer or `nvs process` may be at work."""
+    """This tracks crop.json for a viewer, while a text editor, another viewer or `nvs process` may change it."""
 
     def __init__(self, project: Project) -> None:
         self._project, self._path = project, project.root / CROP
@@ -87,7 +83,7 @@ class CropFile:
         self._is_unusable = False  # whether that content is damaged, or is a box for other photos
 
     def has_changed(self) -> bool:
-        """Whether somebody else has written or removed it since it was last read or written here."""
+        """Tell whether somebody else has written or removed it since it was last read or written here."""
         return self._content() != self._seen
 
     def read(self) -> OrientedBox | None:
@@ -98,7 +94,7 @@ class CropFile:
         return box
 
     def write(self, box: OrientedBox | None) -> Path | None:
-        """None removes it.
+        """Save the box, or remove it for None.
 
         A file that is not as nvs wrote it, or that gave no box, is renamed first, and its new path is returned.
         """
@@ -106,8 +102,7 @@ class CropFile:
             with suppress(OutputExistsError):
                 self._write(box)
                 return None
-        names = (self._path.with_name(f"crop-kept-{number}.json") for number in count(1))
-        kept = self._path.rename(next(name for name in names if not os.path.lexists(name)))
+        kept = self._path.rename(free_path(self._project.root, "crop-kept", ".json"))
         try:
             self._write(box)
         except BaseException:

@@ -1,4 +1,4 @@
-"""Where results may be written, and what the user is told when they cannot be."""
+"""This module checks where a command's results may be written, and explains it to the user when they cannot be."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from nvs.errors import NvsError
-from nvs.formats.files import real_path
+from nvs.formats.files import existing_ancestor, real_path
 from nvs.project.crop import CROP
 from nvs.project.directory import Project
 from nvs.project.layout import MANIFEST, PROCESS_FILES, PROCESS_FOLDERS
@@ -63,7 +63,7 @@ def translate_write_errors(path: Path) -> Iterator[None]:
 
 
 def check_destination(project: Project | None, path: Path, *, is_folder: bool) -> None:
-    """Refuse a place that cannot be written, holds the project's input, or is led astray."""
+    """Refuse a place that cannot be written, holds the project's input, or leaves the project through a link."""
     with translate_write_errors(path):
         target = real_path(path)
         existing = [place for place in (target, *target.parents) if place.exists()]
@@ -72,11 +72,11 @@ def check_destination(project: Project | None, path: Path, *, is_folder: bool) -
         if target.exists() and target.is_dir() != is_folder:
             raise NvsError(f"{path} is {'a file, not a folder' if is_folder else 'a folder'}. Choose another -o.")
         folder = target if is_folder else real_path(path.parent)  # a link to a file is replaced, and not followed
-        TemporaryFile(dir=next(place for place in (folder, *folder.parents) if place.exists())).close()
+        TemporaryFile(dir=existing_ancestor(folder)).close()
 
 
 def _protect_project(project: Project, path: Path, existing: list[Path]) -> None:
-    """`existing` is those of the path and its parents that exist, with links followed."""
+    """Refuse the project's own files. `existing` lists the path and its parents that exist, with links followed."""
     if path.absolute().is_relative_to(root := project.root.absolute()) and path.absolute() != root:
         inside = path.absolute().relative_to(root)
         if inside.parts[0] in ("renders", "exports") and ".." not in inside.parts:
@@ -84,7 +84,7 @@ def _protect_project(project: Project, path: Path, existing: list[Path]) -> None
     own = [root / name for name in (MANIFEST, CROP, *PROCESS_FILES, *_folders_in_use(project))]
     own += [file for name in ("config.json", "corrections.json") for file in root.glob(f"runs/*/{name}")]
     for each in own:
-        # By identity and not only by name, because some file systems ignore case.
+        # Files are compared by identity and not only by name, because some file systems ignore case.
         same = any(place.samefile(each) for place in existing) if each.exists() else real_path(path) == real_path(each)
         if same:
             raise NvsError(f"Writing to {path} would change the project's own {each.name}. Choose another -o.")

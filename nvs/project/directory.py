@@ -1,4 +1,4 @@
-"""Opening a project directory."""
+"""This module finds a project directory, checks it, and opens it as a `Project`."""
 
 import hashlib
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import numpy as np
 
 from nvs.errors import NvsError
 from nvs.formats.cameras.transforms import Frame, read_transforms
+from nvs.formats.files import json_array
 from nvs.formats.names import natural_order
 from nvs.formats.ply import read_points
 from nvs.geometry.camera import Camera
@@ -41,7 +42,7 @@ class Project:
         return self.own_path("exports")
 
     def own_path(self, relative: str) -> Path:
-        """A place to write. The project may have come from anyone, so a link that leads out of it is refused."""
+        """Return a path to write to. The project may have come from anyone, so a link out of it is refused."""
         try:
             path_within(self.root, relative)
         except ValueError as error:
@@ -52,17 +53,17 @@ class Project:
 
     @property
     def has_poses(self) -> bool:
-        """If not, all its cameras stand in one place, and a run must find where they were."""
+        """If this is false, all the cameras have one pose, and a run must estimate the true ones."""
         return self.manifest.get("has_poses") is not False
 
     @property
     def in_metres(self) -> bool:
-        """Whether GPS gave the scale. The axes are then east, north and up."""
+        """This is true if GPS gave the scale. The axes are then east, north and up."""
         return self.manifest.get("in_metres") is True or self.gps_origin is not None
 
     @property
     def gps_origin(self) -> dict[str, float | None] | None:
-        """The origin's latitude, longitude and altitude, if the project was made to store them."""
+        """Return the origin's latitude, longitude and altitude, if the project was made to store them."""
         stated = self.manifest.get("gps_origin")
         if stated is None:
             return None
@@ -75,7 +76,7 @@ class Project:
 
     @cached_property
     def cameras_digest(self) -> str:
-        """Changes whenever a view's name or camera does."""
+        """This hash changes whenever a view's name or camera does."""
         digest = hashlib.sha256()
         for view in self.views:
             camera = view.camera
@@ -85,12 +86,12 @@ class Project:
 
     @property
     def source_digest(self) -> str:
-        """Changes whenever the project is made again from other pictures, masks or poses."""
+        """This hash changes whenever the project is made again from other pictures, masks or poses."""
         source = self.manifest.get("source")
         return str(source.get("digest")) if isinstance(source, dict) else ""
 
     def read_points(self) -> tuple[np.ndarray, np.ndarray]:
-        """The sparse points: positions [N, 3] float64 and colours [N, 3] uint8. N may be 0."""
+        """Return the sparse points' positions [N, 3] float64 and colours [N, 3] uint8. N may be 0."""
         try:
             return read_points(path_within(self.root, POINTS))
         except (NvsError, ValueError) as error:
@@ -98,7 +99,7 @@ class Project:
 
 
 def locate_project(folder: str | Path | None) -> Path:
-    """`folder` if given; else the current folder if it is a project; else ./nvs-project."""
+    """Return `folder` if it is given, the current folder if that is a project, and otherwise ./nvs-project."""
     if folder is not None:
         return Path(folder)
     return Path() if Path(MANIFEST).is_file() else Path(DEFAULT_FOLDER)
@@ -126,8 +127,9 @@ def open_project(folder: str | Path | None = None) -> Project:
         views = sorted((_view(root, frame) for frame in frames), key=lambda view: natural_order(view.name))
         if not views or len({PurePosixPath(view.name).with_suffix("") for view in views}) < len(views):
             raise ValueError(f"{TRANSFORMS} lists no pictures, or lists one twice")
-        source_to_project, has_alpha = _source_to_project(manifest), manifest.get("has_alpha")
-        if not isinstance(has_alpha, bool):
+        if (source_to_project := json_array(manifest.get("source_to_project"), [(4, 4)], 1e300)) is None:
+            raise ValueError(f'{MANIFEST} has no valid "source_to_project"')
+        if not isinstance(has_alpha := manifest.get("has_alpha"), bool):
             raise ValueError(f'{MANIFEST} has no valid "has_alpha"')
     except ValueError as error:
         raise _damaged(root, str(error)) from error
@@ -146,13 +148,6 @@ def _view(root: Path, frame: Frame) -> View:
     camera = Camera(lens.width, lens.height, lens.fx, lens.fy, lens.cx, lens.cy, frame.pose)
     name = frame.file_path.removeprefix("images/")
     return View(name, camera, picture_path, mask_path, frame.split, frame.time, frame.depth_bounds, frame.panorama)
-
-
-def _source_to_project(manifest: dict[str, Any]) -> np.ndarray:
-    cells = np.array(manifest.get("source_to_project"), object)
-    if cells.shape != (4, 4) or not all(type(cell) in (int, float) and abs(cell) < 1e300 for cell in cells.flat):
-        raise ValueError(f'{MANIFEST} has no valid "source_to_project"')
-    return cells.astype(np.float64)
 
 
 def _damaged(root: Path, cause: str) -> NvsError:

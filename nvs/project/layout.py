@@ -1,4 +1,4 @@
-"""The names in a project directory, and keeping within it."""
+"""This module names the files of a project directory, reads its manifest, and keeps paths from leaving it."""
 
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -8,20 +8,15 @@ from nvs.formats.cameras.transforms import listed_file
 from nvs.formats.files import read_json, real_path
 
 FORMAT_VERSION = 1
-MANIFEST, TRANSFORMS, POINTS, REPORT, OVERVIEW = (
-    "nvs.json",
-    "transforms.json",
-    "points.ply",
-    "report.txt",
-    "cameras.png",
-)
+MANIFEST, TRANSFORMS, POINTS = "nvs.json", "transforms.json", "points.ply"
+REPORT, OVERVIEW = "report.txt", "cameras.png"
 PROCESS_FILES = (TRANSFORMS, POINTS, REPORT, OVERVIEW)  # with the manifest and the folders, all that `process` writes
 PROCESS_FOLDERS = ("images", "masks", "colmap", "frames")
 RUN_LOCK = ".lock"  # in a run's folder; held by the process that trains it
 
 
 def read_manifest(root: Path) -> dict[str, Any] | None:
-    """The content of nvs.json; None if it is missing or damaged. A newer format is an error."""
+    """Return the content of nvs.json, or None if it is missing or damaged. A newer format is an error."""
     try:
         manifest = read_json(root / MANIFEST)
     except NvsError:
@@ -36,9 +31,9 @@ def read_manifest(root: Path) -> dict[str, Any] | None:
 
 
 def path_within(root: Path, relative: str, *, listed: bool = False) -> Path:
-    """`root / relative`. Raises ValueError if that leads out of `root`, by its name or through a link.
+    """Return `root / relative`, or raise ValueError if that leads out of `root`, by its name or through a link.
 
-    A `listed` file is found however the disk spells it.
+    A `listed` file is found even if its case or accents differ on disk.
     """
     spelled = PureWindowsPath(relative)  # it knows both separators, and drives
     path = listed_file(root, relative) if listed else root / relative

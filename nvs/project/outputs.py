@@ -1,4 +1,4 @@
-"""The rule for writing results: nvs replaces only a file that it wrote and nobody has changed, unless it is forced.
+"""This module writes results. Unless forced, nvs replaces only a file that it wrote and that nobody has changed.
 
 Before a file takes its place, a fingerprint of its name and content is appended to a record in the project and to one
 in the user's state folder. A file is nvs's own while its fingerprint is in either. The records hold no names or paths,
@@ -9,7 +9,6 @@ moment leaves both the old file and the new one recognised.
 import hashlib
 import os
 import stat
-import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -20,15 +19,17 @@ from filelock import FileLock
 from nvs.errors import NvsError
 from nvs.formats.files import (
     ReplaceError,
+    describe_replace_error,
+    existing_ancestor,
     file_digest,
     keep_beside,
     real_path,
     remove_abandoned,
+    remove_empty,
     replace_with_retries,
     staging_folder,
-    why_not_replaced,
 )
-from nvs.project.draft import remove_empty
+from nvs.formats.names import fold_name
 
 RECORD = ".nvs-written"
 
@@ -41,7 +42,7 @@ class OutputExistsError(NvsError):
 
 @dataclass(frozen=True)
 class Outputs:
-    """The files that one command writes together."""
+    """These are the files that one command writes together."""
 
     folder: Path
     files: Sequence[Path]  # in `folder` or below it; the main one comes first
@@ -51,12 +52,12 @@ class Outputs:
     otherwise: str = "choose another -o"  # how the user can have them written elsewhere, if that is possible
 
     def in_the_way(self) -> list[Path]:
-        """The files that only `force` would replace or remove."""
+        """Return the files that only `force` would replace or remove."""
         recorded = set().union(*map(_read_record, self._records()))
         return [path for path in dict.fromkeys([*self.files, *self.stale]) if not _is_replaceable(path, recorded)]
 
     def check(self) -> None:
-        """Raise InTheWay unless every file may be replaced or removed. Call it before the slow work."""
+        """Raise OutputExistsError unless every file may be replaced or removed. Call it before the slow work."""
         if not self.force and (foreign := self.in_the_way()):
             more = f" The same goes for {len(foreign) - 1} more." if len(foreign) > 1 else ""
             otherwise = f"{self.otherwise}, " if self.otherwise else ""
@@ -69,11 +70,11 @@ class Outputs:
     def staging(self) -> Iterator[Path]:
         """Yield a hidden folder that stands for `folder`. If the block succeeds, the files move from there into place.
 
-        If by then they cannot, they are kept under another name, which the NotReplaced error gives.
+        If by then they cannot, they are kept under another name, which the ReplaceError error gives.
         """
         target = real_path(self.folder)
-        existing = next(folder for folder in (target, *target.parents) if folder.exists())
-        self._tidy_project()
+        existing = existing_ancestor(target)
+        self._clean_project()
         try:
             with staging_folder(self.folder) as staged:
                 try:
@@ -89,7 +90,7 @@ class Outputs:
         finished = {path: staged / path.relative_to(self.folder) for path in self.files}
         fingerprints = set(map(_fingerprint, finished.values()))
         path = self.files[0]
-        with _one_at_a_time():
+        with _output_lock():
             try:
                 self.check()  # a file may have been put there, or edited, during the slow work
                 self._record(fingerprints)
@@ -99,12 +100,12 @@ class Outputs:
                     path.parent.mkdir(parents=True, exist_ok=True)
                     replace_with_retries(new, path)
             except (OutputExistsError, PermissionError) as error:
-                cause = why_not_replaced(path, error) if isinstance(error, OSError) else error
+                cause = describe_replace_error(path, error) if isinstance(error, OSError) else error
                 kept = keep_beside(staged, self.folder / self.files[0].name)
                 raise ReplaceError(f"{cause} The new files are kept in {kept}.", kept) from error
 
     def _records(self) -> list[Path]:
-        """The last, beside the files, is written only if no other can be."""
+        """Return the records' paths. The last lies beside the files, and is written only if no other can be."""
         records = [folder / RECORD for folder in (self.project_root, _state_folder(), self.folder) if folder]
         return list(filter(_is_plain_or_absent, records))
 
@@ -123,7 +124,7 @@ class Outputs:
                         os.fsync(file.fileno())
                 recorded = True
 
-    def _tidy_project(self) -> None:
+    def _clean_project(self) -> None:
         """Remove what killed commands left anywhere that a project's results go."""
         if (root := self.project_root) is None:
             return
@@ -153,9 +154,8 @@ def _is_plain_or_absent(record: Path) -> bool:
 
 
 def _fingerprint(path: Path) -> bytes:
-    """The name counts, so a copy under another name is the user's. Its spelling does not: some disks change that."""
-    name = unicodedata.normalize("NFC", path.name).casefold()
-    return hashlib.sha256(ascii([name, file_digest(path)]).encode()).hexdigest()[:32].encode()
+    """Hash the name and the content, so that a renamed copy is the user's. Some disks change a name's spelling."""
+    return hashlib.sha256(ascii([fold_name(path.name), file_digest(path)]).encode()).hexdigest()[:32].encode()
 
 
 def _read_record(record: Path) -> set[bytes]:
@@ -166,7 +166,7 @@ def _read_record(record: Path) -> set[bytes]:
 
 
 def _state_folder() -> Path | None:
-    """As the XDG base directory specification names it. None for a user without a home."""
+    """Return the folder that the XDG base directory specification names, or None for a user without a home."""
     try:
         return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "nvs")
     except RuntimeError:
@@ -174,7 +174,7 @@ def _state_folder() -> Path | None:
 
 
 @contextmanager
-def _one_at_a_time() -> Iterator[None]:
+def _output_lock() -> Iterator[None]:
     """Keep two commands from moving files in at once, which could pair a mesh with the other's texture."""
     with ExitStack() as stack:
         if folder := _state_folder():

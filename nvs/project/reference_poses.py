@@ -1,7 +1,7 @@
-"""Keeping a saved camera path with its scene when the scene's frame changes.
+"""This module keeps a saved camera path or crop box in place when the project's coordinate frame changes.
 
-`nvs process --force` can turn, shift and scale a project's frame. So a path file holds the poses of a few photos, in
-the path's own coordinates. Comparing those with the same photos' present poses gives the change of frame.
+`nvs process --force` can turn, shift and scale a project's frame. So a saved file holds the poses of a few photos, in
+its own coordinates. Comparing those with the same photos' present poses gives the change of frame.
 """
 
 from collections.abc import Mapping
@@ -19,23 +19,23 @@ from nvs.project.directory import Project
 
 FILE_PREFIX = "file:"  # starts the name of a splat file's one reference, which is the pose of its axes
 
-_MAX_ANGLE = np.radians(3)  # between the turns of two photos that have moved together
-_MAX_SHIFT = 0.05  # of the distance between photos
+_MAX_ANGLE = np.radians(3)  # two photos whose rotations differ by less have moved together
+_MAX_SHIFT = 0.05  # as a fraction of the median distance between photos
 
 
 def photo_poses(project: Project) -> dict[str, np.ndarray]:
-    """Each photo's pose [4, 4], by its name without the suffix, which changes when a photo gains alpha."""
+    """Return each photo's pose [4, 4], by its name without the suffix, which changes when a photo gains alpha."""
     return {str(PurePosixPath(view.name).with_suffix("")): view.camera.pose for view in project.views}
 
 
 def reference_poses(project: Project) -> dict[str, np.ndarray]:
-    """The poses [4, 4] of a few photos from all through the capture, to save with a path."""
+    """Return the poses [4, 4] of a few photos from all through the capture, to save with a path."""
     poses = list(photo_poses(project).items())
     return dict(poses[index] for index in np.linspace(0, len(poses) - 1, MAX_REFERENCES).astype(int))
 
 
 def in_current_frame(path: CameraPath, poses: Mapping[str, np.ndarray], file: str | Path) -> CameraPath:
-    """The path in the frame in which the scene's references have `poses`. `file` names it in messages."""
+    """Move the path into the frame in which the scene's references have `poses`. `file` names it in messages."""
     if path.from_nerfstudio:
         raise NvsError(
             f"{file} is from nerfstudio, whose viewer has coordinates of its own. Render it with the --dataparser "
@@ -57,7 +57,7 @@ def in_current_frame(path: CameraPath, poses: Mapping[str, np.ndarray], file: st
 
 
 def frame_change(before: Mapping[str, np.ndarray], after: Mapping[str, np.ndarray]) -> np.ndarray | None:
-    """The [4, 4] similarity that takes most of the poses `before` to those of the same names `after`, if there is one.
+    """Fit the similarity [4, 4] that takes most poses `before` to those of the same names `after`, if there is one.
 
     The fit is by consensus, since a photo that was misplaced in one estimate may be right in the next.
     """
@@ -67,12 +67,14 @@ def frame_change(before: Mapping[str, np.ndarray], after: Mapping[str, np.ndarra
     old, new = (np.array([poses[name] for name in shared]) for poses in (before, after))
     if np.allclose(old, new, rtol=1e-12, atol=1e-9):
         return np.eye(4)
-    turns = new[:, :3, :3] @ old[:, :3, :3].transpose(0, 2, 1)
-    alike = np.einsum("aij,bij->ab", turns, turns) > 1 + 2 * np.cos(_MAX_ANGLE)  # the trace of the relative rotation
-    inliers = alike[alike.sum(1).argmax()]
+    rotations = new[:, :3, :3] @ old[:, :3, :3].transpose(0, 2, 1)
+    agree = np.einsum("aij,bij->ab", rotations, rotations) > 1 + 2 * np.cos(
+        _MAX_ANGLE
+    )  # the trace of the relative rotation
+    inliers = agree[agree.sum(1).argmax()]
     if 2 * inliers.sum() <= len(shared):
         return None
-    linear, starts, ends = nearest_rotation(turns[inliers].sum(0)), old[inliers, :3, 3], new[inliers, :3, 3]
+    linear, starts, ends = nearest_rotation(rotations[inliers].sum(0)), old[inliers, :3, 3], new[inliers, :3, 3]
     if len(shared) == 1:
         return rigid(linear, ends[0] - linear @ starts[0])
     old_spacing, new_spacing = np.median(pdist(starts)), np.median(pdist(ends))
@@ -80,5 +82,5 @@ def frame_change(before: Mapping[str, np.ndarray], after: Mapping[str, np.ndarra
         return None
     linear = linear * new_spacing / old_spacing
     change = rigid(linear, np.median(ends - starts @ linear.T, axis=0))
-    misses = np.linalg.norm(transform_points(change, starts) - ends, axis=1)
-    return change if np.median(misses) < _MAX_SHIFT * new_spacing else None
+    residuals = np.linalg.norm(transform_points(change, starts) - ends, axis=1)
+    return change if np.median(residuals) < _MAX_SHIFT * new_spacing else None

@@ -1,4 +1,4 @@
-"""A view: one photo of the project, with its camera."""
+"""This module defines a view, which is one photo of the project with its camera, and reads its pixels."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,19 +19,19 @@ class View:
     camera: Camera
     picture_path: Path
     mask_path: Path | None = None
-    split: Split | None = None  # the dataset's own
+    split: Split | None = None  # as the dataset states it
     time: float | None = None
     depth_bounds: tuple[float, float] | None = None
-    panorama: str | None = None  # the name of the one that it was cut from
+    panorama: str | None = None  # the name of the panorama that it was cut from
 
     def read_picture(self) -> np.ndarray:
-        """uint8 sRGB [height, width, 3], or [height, width, 4] with straight alpha, where clear means empty space."""
+        """Return uint8 sRGB [height, width, 3], or 4 channels with straight alpha, where 0 means empty space."""
         with self._open(self.picture_path) as image:
             mode = "RGBA" if image.has_transparency_data else "RGB"
             return np.array(image if image.mode == mode else image.convert(mode))
 
     def read_reduced(self, width: int, height: int) -> np.ndarray | None:
-        """uint8 sRGB [height, width, 3], without decoding the whole picture. None if its format cannot do that."""
+        """Decode at a reduced size, to uint8 sRGB [height, width, 3]. Return None if the format cannot do that."""
         with self._open(self.picture_path) as image:
             if (draft := image.draft("RGB", (width, height))) is None:
                 return None
@@ -39,7 +39,7 @@ class View:
             return np.array(image.convert("RGB").resize((width, height), Image.Resampling.BICUBIC, box=draft[1]))
 
     def read_mask(self) -> np.ndarray | None:
-        """bool [height, width], false where the picture is to be ignored."""
+        """Return bool [height, width], which is false where the picture is to be ignored."""
         if self.mask_path is None:
             return None
         with self._open(self.mask_path) as image:

@@ -1,4 +1,4 @@
-"""COLMAP's sparse models: binary and text in, binary out."""
+"""This module reads COLMAP's sparse models in binary or text form, and writes them in binary."""
 
 import re
 import struct
@@ -43,7 +43,7 @@ RIG_FILES = ("rigs.bin", "rigs.txt", "frames.bin", "frames.txt")  # the images' 
 
 _PANORAMA_ID = 17
 _WINDOWS_NAN = re.compile(r"[-+]?(nan\(\w*\)|1\.#\w+)", re.IGNORECASE)  # as its C library prints NaN and infinity
-_STATED_COUNT = re.compile(r"# Number of (?:cameras|images|points): (\d+)")
+_HEADER_COUNT = re.compile(r"# Number of (?:cameras|images|points): (\d+)")
 _OBSERVATION = np.dtype([("pixel", "<f8", 2), ("point", "<i8")])
 
 
@@ -52,8 +52,8 @@ class ModelImage:
     name: str
     lens: Lens
     pose: np.ndarray  # [4, 4], already camera-to-world with OpenGL axes
-    pixels: np.ndarray  # [K, 2], where it sees points
-    point_indices: np.ndarray  # [K], which rows of SparseModel.points those are
+    pixels: np.ndarray  # [K, 2], the keypoints that have a 3D point
+    point_indices: np.ndarray  # [K], their rows in SparseModel.points
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +62,8 @@ class SparseModel:
     points: np.ndarray  # [N, 3] float64
     colors: np.ndarray  # [N, 3] uint8
     errors: np.ndarray  # [N], mean reprojection error in pixels
-    invalid: dict[str, str] = field(default_factory=dict)  # the names of images without a usable camera: why
-    shortfalls: dict[str, str] = field(default_factory=dict)  # text files with fewer entries than they state: how many
+    invalid: dict[str, str] = field(default_factory=dict)  # why each named image has no usable camera
+    shortfalls: dict[str, str] = field(default_factory=dict)  # a remark on each text file that lacks entries
 
 
 def holds_model(folder: Path) -> bool:
@@ -71,61 +71,61 @@ def holds_model(folder: Path) -> bool:
 
 
 def model_files(folder: Path) -> tuple[Path, Path, Path]:
-    """The files of cameras, images and points: the binary ones if there are any. That of the points need not exist."""
+    """Return the paths of the cameras, images and points, preferring binary files. The last need not exist."""
     suffix = ".bin" if _is_binary(folder) else ".txt"
     return folder / f"cameras{suffix}", folder / f"images{suffix}", folder / f"points3D{suffix}"
 
 
 def read_model(folder: Path) -> SparseModel:
-    """Read the model in `folder`. A camera or a pose that is not a number costs only the images that have it."""
+    """Read the model in `folder`. An image whose camera or pose is not valid is left out."""
     cameras_path, images_path, points_path = model_files(folder)
     binary = _is_binary(folder)
     shortfalls: dict[str, str] = {}
-    with _blaming(cameras_path) as path:
-        lenses = dict(_binary_lenses(path) if binary else _text_records(path, _text_lens, shortfalls))
-    with _blaming(points_path) as path:
+    with _translate_errors(cameras_path) as path:
+        lenses = dict(_binary_cameras(path) if binary else _text_records(path, _text_camera, shortfalls))
+    with _translate_errors(points_path) as path:
         rows: list[tuple[float, ...]] = []
         if path.exists():
             rows += _binary_points(path) if binary else _text_records(path, _text_point, shortfalls)
         table = np.array(sorted(rows), np.float64).reshape(-1, 8)  # id, position, colour, error
         table = table[np.isfinite(table[:, :7]).all(1)]
     images, invalid = [], {}
-    with _blaming(images_path) as path:
+    with _translate_errors(images_path) as path:
         entries = _binary_images(path) if binary else _text_records(path, _text_image, shortfalls)
-        for name, lens_id, motion, seen in entries:
-            if lens_id not in lenses:
+        for name, camera_id, extrinsics, observed in entries:
+            if camera_id not in lenses:
                 cut = f"; {shortfalls[cameras_path.name]}" if cameras_path.name in shortfalls else ""
-                raise ValueError(f"{name} uses camera {lens_id}, which {cameras_path.name} lacks{cut}")
-            if not lenses[lens_id].is_plausible:
-                invalid[name] = f"the size or parameters of camera {lens_id} in {cameras_path.name} are not valid"
-            elif not (np.abs(motion).max() < 1e100 and np.abs(motion[:4]).max() > 1e-100):
+                raise ValueError(f"{name} uses camera {camera_id}, which {cameras_path.name} lacks{cut}")
+            if not lenses[camera_id].is_plausible:
+                invalid[name] = f"the size or parameters of camera {camera_id} in {cameras_path.name} are not valid"
+            elif not (np.abs(extrinsics).max() < 1e100 and np.abs(extrinsics[:4]).max() > 1e-100):
                 invalid[name] = f"its pose in {path.name} is not valid"
             else:
-                pose = pose_from_opencv(rigid(quaternion_to_rotation(motion[:4]), motion[4:]))
-                indices = np.searchsorted(table[:, 0], seen["point"])
+                pose = pose_from_opencv(rigid(quaternion_to_rotation(extrinsics[:4]), extrinsics[4:]))
+                indices = np.searchsorted(table[:, 0], observed["point"])
                 known = indices < len(table)
-                known[known] = table[indices[known], 0] == seen["point"][known]
-                images.append(ModelImage(name, lenses[lens_id], pose, seen["pixel"][known], indices[known]))
+                known[known] = table[indices[known], 0] == observed["point"][known]
+                images.append(ModelImage(name, lenses[camera_id], pose, observed["pixel"][known], indices[known]))
     colors = table[:, 4:7].clip(0, 255).astype(np.uint8)
     return SparseModel(images, table[:, 1:4], colors, table[:, 7], invalid, shortfalls)
 
 
 def write_model(folder: Path, model: SparseModel) -> None:
-    lens_ids = {lens: number for number, lens in enumerate(dict.fromkeys(image.lens for image in model.images), 1)}
+    camera_ids = {lens: number for number, lens in enumerate(dict.fromkeys(image.lens for image in model.images), 1)}
     cameras, images, points = [], [], []
-    for lens, number in lens_ids.items():
+    for lens, number in camera_ids.items():
         values = (*(lens.fx, lens.fy)[: CAMERA_MODELS[lens.model][0]], lens.cx, lens.cy, *lens.coefficients)
         kind = list(CAMERA_MODELS).index(lens.model)
         cameras.append(struct.pack(f"<IiQQ{len(values)}d", number, kind, lens.width, lens.height, *values))
     tracks: list[list[int]] = [[] for _ in model.points]
     for number, image in enumerate(model.images, 1):
-        motion = pose_to_opencv(image.pose)
-        seen = np.empty(len(image.pixels), _OBSERVATION)
-        seen["pixel"], seen["point"] = image.pixels, image.point_indices + 1
+        extrinsics = pose_to_opencv(image.pose)
+        observed = np.empty(len(image.pixels), _OBSERVATION)
+        observed["pixel"], observed["point"] = image.pixels, image.point_indices + 1
         head = struct.pack(
-            "<I7dI", number, *rotation_to_quaternion(motion[:3, :3]), *motion[:3, 3], lens_ids[image.lens]
+            "<I7dI", number, *rotation_to_quaternion(extrinsics[:3, :3]), *extrinsics[:3, 3], camera_ids[image.lens]
         )
-        images.append(head + image.name.encode() + b"\0" + struct.pack("<Q", len(seen)) + seen.tobytes())
+        images.append(head + image.name.encode() + b"\0" + struct.pack("<Q", len(observed)) + observed.tobytes())
         for slot, index in enumerate(image.point_indices.tolist()):
             tracks[index] += number, slot
     for index, track in enumerate(tracks):
@@ -141,7 +141,7 @@ def _is_binary(folder: Path) -> bool:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[Path]:
+def _translate_errors(path: Path) -> Iterator[Path]:
     try:
         yield path
     except OSError as error:
@@ -186,7 +186,7 @@ class _Cursor:
             raise ValueError("it is cut short")
 
 
-def _binary_lenses(path: Path) -> Iterator[tuple[int, Lens]]:
+def _binary_cameras(path: Path) -> Iterator[tuple[int, Lens]]:
     cursor, names = _Cursor(path), dict(enumerate(CAMERA_MODELS)) | {_PANORAMA_ID: "EQUIRECTANGULAR"}
     for _ in cursor.records():
         number, kind, width, height = cursor.take("<IiQQ")
@@ -197,11 +197,11 @@ def _binary_lenses(path: Path) -> Iterator[tuple[int, Lens]]:
 def _binary_images(path: Path) -> Iterator[tuple[str, int, np.ndarray, np.ndarray]]:
     cursor = _Cursor(path)
     for _ in cursor.records():
-        _, *motion, lens_id = cursor.take("<I7dI")
+        _, *extrinsics, camera_id = cursor.take("<I7dI")
         length = max(cursor.content.find(b"\0", cursor.offset) - cursor.offset, 0)
         name, count = cursor.take(f"<{length}sxQ")
-        seen = np.frombuffer(cursor.take(f"{count * _OBSERVATION.itemsize}s")[0], _OBSERVATION)
-        yield name.decode(errors="surrogateescape"), lens_id, np.array(motion), seen
+        observed = np.frombuffer(cursor.take(f"{count * _OBSERVATION.itemsize}s")[0], _OBSERVATION)
+        yield name.decode(errors="surrogateescape"), camera_id, np.array(extrinsics), observed
 
 
 def _binary_points(path: Path) -> Iterator[tuple[float, ...]]:
@@ -215,7 +215,7 @@ def _binary_points(path: Path) -> Iterator[tuple[float, ...]]:
 def _text_records(
     path: Path, parse: Callable[[str, str], Record | None], shortfalls: dict[str, str]
 ) -> Iterator[Record]:
-    """Parse each line of data, given the one that follows it, and hold their number against the header's.
+    """Parse each line of data, given the one that follows it, and compare their number with the header's.
 
     People delete entries by hand and leave the header as it is, so a shortfall is an error only if the file also ends
     within a line.
@@ -233,14 +233,14 @@ def _text_records(
         if record is not None:
             count += 1
             yield record
-    if (stated := _STATED_COUNT.search(text, 0, 1000)) and int(stated[1]) > count:
+    if (stated := _HEADER_COUNT.search(text, 0, 1000)) and int(stated[1]) > count:
         shortfalls[path.name] = f"{path.name} has {count} of the {stated[1]} entries that its header states"
         if ends_within_a_line:
             raise ValueError(f"it is cut short, after {count} of the {stated[1]} entries that its header states")
 
 
 def _fields(line: str, count: int) -> list[str]:
-    """The first `count` - 1 fields, and the rest of the line."""
+    """Split off the first `count` - 1 fields, and return them with the rest of the line."""
     if len(fields := line.split(maxsplit=count - 1)) < count:
         raise ValueError(f"it has {len(fields)} of at least {count} fields, which are separated by spaces")
     return fields
@@ -253,7 +253,7 @@ def _floats(words: list[str]) -> tuple[float, ...]:
         return tuple(float("nan" if _WINDOWS_NAN.fullmatch(word) else word) for word in words)
 
 
-def _text_lens(line: str, _following: str) -> tuple[int, Lens]:
+def _text_camera(line: str, _following: str) -> tuple[int, Lens]:
     number, model, width, height, values = _fields(line, 5)
     size = _floats([width, height])
     if not all(side.is_integer() for side in size):
@@ -265,14 +265,14 @@ def _text_image(line: str, following: str) -> tuple[str, int, np.ndarray, np.nda
     # An image's line of observations may be empty, and editors drop empty lines. Only its first line ends in a name.
     if _lists_observations(line):
         return None
-    _, *motion, lens_id, name = _fields(line, 10)
+    _, *extrinsics, camera_id, name = _fields(line, 10)
     numbers = _floats(following.split()) if _lists_observations(following) else ()
     if len(numbers) % 3:
         raise ValueError("the observations that follow it do not come in threes")
     triples = np.array(numbers, np.float64).reshape(-1, 3)
-    seen = np.empty(len(triples), _OBSERVATION)
-    seen["pixel"], seen["point"] = triples[:, :2], np.nan_to_num(triples[:, 2], nan=-1).clip(-1, 2**53)
-    return name, int(lens_id), np.array(_floats(motion)), seen
+    observed = np.empty(len(triples), _OBSERVATION)
+    observed["pixel"], observed["point"] = triples[:, :2], np.nan_to_num(triples[:, 2], nan=-1).clip(-1, 2**53)
+    return name, int(camera_id), np.array(_floats(extrinsics)), observed
 
 
 def _lists_observations(line: str) -> bool:

@@ -1,14 +1,14 @@
-"""Recognising the files in which other tools keep cameras, so that a message can call them by their true names."""
+"""This module recognises the camera files of other tools, so that a message can say what a file is."""
 
 import re
 from pathlib import Path
 
 TRANSFORMS_DESCRIPTION = "cameras in the format of transforms.json"
 
-_HEAD = 65_536  # bytes
-# What a file holds, a pattern for the end of its path in lower case, and patterns that its head must all contain.
-# The first row that fits is taken.
-_SIGNS: tuple[tuple[str, str, tuple[bytes, ...]], ...] = (
+_HEAD_BYTES = 65_536
+# Each row has what a file holds, a pattern for the end of its path in lower case, and patterns that its first bytes
+# must all contain. The first row that fits is taken.
+_SIGNATURES: tuple[tuple[str, str, tuple[bytes, ...]], ...] = (
     (TRANSFORMS_DESCRIPTION, r"\.json", (rb'"frames"\s*:', rb'"(file_path|transform_matrix)"')),
     ("the cameras that 3D Gaussian Splatting writes beside a model", r"\.json", (rb'"img_name"', rb'"position"')),
     ("the poses that `ns-export cameras` writes", r"\.json", (rb"\A\W*\[", rb'"file_path"', rb'"transform"')),
@@ -49,17 +49,17 @@ _SIGNS: tuple[tuple[str, str, tuple[bytes, ...]], ...] = (
         (),
     ),
 )
-_ROWS = [(what, re.compile(f"(?:{ending})$"), marks) for what, ending, marks in _SIGNS]
+_COMPILED = [(what, re.compile(f"(?:{ending})$"), patterns) for what, ending, patterns in _SIGNATURES]
 
 
 def identify_cameras(folder: Path, name: str) -> str | None:
-    """What the file `name` below `folder` holds, as a noun phrase, if that is cameras. At most its head is read."""
+    """Describe the file `name` below `folder` in a noun phrase, if it holds cameras. Only its start is read."""
     head = None
-    for what, ending, marks in _ROWS:
+    for what, ending, patterns in _COMPILED:
         if ending.search(f"/{name.lower()}"):
-            if marks and head is None:
+            if patterns and head is None:
                 head = _head(folder / name)
-            if all(re.search(mark, head or b"") for mark in marks):
+            if all(re.search(pattern, head or b"") for pattern in patterns):
                 return what
     return None
 
@@ -67,6 +67,6 @@ def identify_cameras(folder: Path, name: str) -> str | None:
 def _head(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(_HEAD)
+            return file.read(_HEAD_BYTES)
     except OSError:
         return b""

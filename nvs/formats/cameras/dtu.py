@@ -1,4 +1,4 @@
-"""The cameras.npz of IDR and NeuS, in which DTU and BlendedMVS are passed around."""
+"""This module reads the cameras.npz of IDR and NeuS, the usual form of the DTU and BlendedMVS datasets."""
 
 import zlib
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from nvs.geometry.poses import pose_from_opencv, rigid
 
 CAMERA_FILES = ("cameras.npz", "cameras_sphere.npz")
 
-_MOST_SKEW = 1e-3  # of the focal length
-_MOST_BYTES = 4096  # of one matrix
+_MAX_SKEW = 1e-3  # as a fraction of the focal length
+_MAX_MATRIX_BYTES = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class Projection:
 
 
 def read_projections(path: Path) -> list[Projection | str]:
-    """For world_mat_0 onwards, its camera or else why that is not valid. At least one is a camera.
+    """Return, for each world_mat_N, its camera or the reason that it is not valid. At least one is a camera.
 
     The scale_mat entries only say where the object is, and change no camera.
     """
@@ -33,7 +33,7 @@ def read_projections(path: Path) -> list[Projection | str]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             while (name := f"world_mat_{len(matrices)}") in archive:
-                if archive.zip is None or archive.zip.getinfo(f"{name}.npy").file_size > _MOST_BYTES:
+                if archive.zip is None or archive.zip.getinfo(f"{name}.npy").file_size > _MAX_MATRIX_BYTES:
                     raise ValueError(name)
                 matrices.append(np.array(archive[name], np.float64))
     except (BadZipFile, ValueError, TypeError, KeyError, EOFError, TokenError, zlib.error) as error:
@@ -47,14 +47,15 @@ def read_projections(path: Path) -> list[Projection | str]:
 
 
 def _projection(matrix: np.ndarray, label: str) -> Projection | str:
+    """Factor P = K [R | t] by RQ decomposition."""
     if matrix.shape not in ((3, 4), (4, 4)) or not np.isfinite(matrix).all() or np.linalg.cond(matrix[:3, :3]) > 1e10:
         return f"{label} is not a camera's projection matrix"
-    matrix = matrix[:3] * np.sign(np.linalg.det(matrix[:3, :3]))  # it counts only up to a factor
-    lens, rotation = rq(matrix[:, :3])
-    signs = np.sign(lens.diagonal())
-    lens, rotation = lens * signs, rotation * signs[:, None]
-    pose = pose_from_opencv(rigid(rotation, np.linalg.solve(lens, matrix[:, 3])))
-    (fx, skew, cx), (_, fy, cy), _ = (lens / lens[2, 2]).tolist()
-    if abs(skew) > _MOST_SKEW * fx:
+    matrix = matrix[:3] * np.sign(np.linalg.det(matrix[:3, :3]))  # P is defined only up to a factor
+    intrinsics, rotation = rq(matrix[:, :3])
+    signs = np.sign(intrinsics.diagonal())
+    intrinsics, rotation = intrinsics * signs, rotation * signs[:, None]
+    pose = pose_from_opencv(rigid(rotation, np.linalg.solve(intrinsics, matrix[:, 3])))
+    (fx, skew, cx), (_, fy, cy), _ = (intrinsics / intrinsics[2, 2]).tolist()
+    if abs(skew) > _MAX_SKEW * fx:
         return f"{label} has skewed pixels, which no real camera does"
     return Projection((fx, fy, cx + 0.5, cy + 0.5), pose)  # the format has whole-number pixel centres

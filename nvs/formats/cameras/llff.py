@@ -1,4 +1,4 @@
-"""LLFF's poses_bounds.npy: a row for each picture, in the order of their names."""
+"""This module reads LLFF's poses_bounds.npy, which has a row for each image, in the order of their names."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,9 +23,9 @@ class PoseRow:
 
 
 def read_pose_rows(path: Path) -> list[PoseRow | str]:
-    """For each picture its camera, or else why that is not valid. At least one is a camera."""
+    """Return, for each image, its camera or the reason that it is not valid. At least one is a camera."""
     try:
-        # Mapping runs no pickle, and allocates nothing on the word of the header.
+        # Memory mapping runs no pickle, and does not allocate whatever size the header claims.
         table = np.array(np.lib.format.open_memmap(path, mode="r"))
     except OSError as error:
         raise NvsError(f"Cannot read {path}: {error.strerror}.") from error

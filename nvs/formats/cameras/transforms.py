@@ -1,4 +1,4 @@
-"""transforms.json, in the dialects of nerfstudio, instant-ngp and the Blender scenes."""
+"""This module reads and writes transforms.json, in the dialects of nerfstudio, instant-ngp and the Blender scenes."""
 
 import json
 import math
@@ -54,7 +54,7 @@ class Frame:
     depth_path: str | None = None
 
     def lens(self, width: int, height: int) -> Lens:
-        """The lens, at the size that the file states. Where it states none, the picture's own size is used."""
+        """Return the intrinsics at the size that the file states. If it states none, the image's own size is used."""
         stated = self.intrinsics
         width, height = round(stated.get("w", width)), round(stated.get("h", height))
         if self.model == "EQUIRECTANGULAR":
@@ -94,7 +94,7 @@ class Transforms:
     unmatched_splits: Sequence[str] = ()  # paths in a split's list that no frame has
 
 
-class _WithComments(json.JSONDecoder):
+class _CommentedJsonDecoder(json.JSONDecoder):
     """instant-ngp allows C's comments. They become blanks, so that an error's line and column stay right."""
 
     def decode(self, s: str, *rest: Any) -> Any:
@@ -102,8 +102,8 @@ class _WithComments(json.JSONDecoder):
 
 
 def read_transforms(path: Path, *, skip_invalid: bool = False) -> Transforms:
-    """With `skip_invalid`, frames whose cameras are not valid are set aside, provided that some other frame's is."""
-    top = read_json(path, _WithComments)
+    """Read any dialect. With `skip_invalid`, frames with invalid cameras are set aside if some other frame is valid."""
+    top = read_json(path, _CommentedJsonDecoder)
     if not isinstance(top, dict) or not isinstance(top.get("frames"), list):
         raise NvsError(
             f'{path} has no list of "frames", so it is not a transforms.json of nerfstudio, instant-ngp or Blender. '
@@ -163,18 +163,25 @@ def write_transforms(path: Path, transforms: Transforms) -> None:
 
 
 def listed_file(folder: Path, name: str) -> Path:
-    """A dataset from Windows or a Mac may spell letter case or accents one way in its lists, and another on disk."""
+    """Find a file that a dataset lists. From Windows or a Mac, its case or accents may be different on disk."""
     if (folder / name).is_file():
         return folder / name
     path = folder
     for part in PurePosixPath(name).parts:
         if not (path / part).exists():
-            twins = _spellings(path, path.stat().st_mtime_ns).get(fold_name(part), []) if path.is_dir() else []
-            if len(twins) != 1:
+            matches = _spellings(path, path.stat().st_mtime_ns).get(fold_name(part), []) if path.is_dir() else []
+            if len(matches) != 1:
                 return folder / name
-            part = twins[0]
+            part = matches[0]
         path = path / part
     return path
+
+
+def rotation_without_scale(linear: np.ndarray) -> np.ndarray | None:
+    """Remove a uniform scale from [3, 3], such as a Blender camera has. Return None if no rotation is left."""
+    rotation = nearest_rotation(linear)
+    scale = np.sum(rotation * linear) / 3
+    return rotation if np.abs(linear - scale * rotation).max() < 0.02 * scale else None
 
 
 @lru_cache(maxsize=8)
@@ -190,12 +197,12 @@ def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _set_keys(values: dict[str, Any]) -> set[str]:
-    """The keys whose values are not zero, false, empty, or a list of zeros."""
+    """Return the keys whose values are not zero, false, empty, or a list of zeros."""
     return {key for key, value in values.items() if (any(value) if isinstance(value, list) else value)}
 
 
 def _up(top: dict[str, Any]) -> tuple[float, ...] | None:
-    """instant-ngp states the vector. nerfstudio, whose up is Z, can be told to leave the poses as they are."""
+    """Return the up vector. instant-ngp states it, and it is Z if nerfstudio is told to leave the poses as they are."""
     if top.get("orientation_override") == "none":
         return 0.0, 0.0, 1.0
     if not (vector := [_number("up", value) for value in _list(top, "up")]):
@@ -275,8 +282,8 @@ def _frame_pose(entry: dict[str, Any], values: dict[str, Any]) -> np.ndarray:
         # instant-ngp exposes the pixel (u, v) at the time A + B u + C v + D t of the way from start to end, with u, v
         # and t from 0 to 1. One pose must serve for the whole picture, so it is that of the middle.
         terms = [_number("rolling_shutter", value) for value in _list(values, "rolling_shutter")]
-        share = min(max(sum(terms[:1]) + sum(terms[1:4]) / 2, 0), 1)
-        blend = (1 - share) * pose + share * _pose(entry, "transform_matrix_end")
+        fraction = min(max(sum(terms[:1]) + sum(terms[1:4]) / 2, 0), 1)
+        blend = (1 - fraction) * pose + fraction * _pose(entry, "transform_matrix_end")
         pose = rigid(nearest_rotation(blend[:3, :3]), blend[:3, 3])
     if values.get("from_mitsuba", "normal_mts_args" in values):
         pose = pose * (-1, 1, -1, 1)  # Mitsuba's cameras have x left and z forward
@@ -284,7 +291,7 @@ def _frame_pose(entry: dict[str, Any], values: dict[str, Any]) -> np.ndarray:
 
 
 def _pose(entry: dict[str, Any], key: str) -> np.ndarray:
-    """[4, 4], without any uniform scale: a Blender camera carries its object's, which has no effect on its picture."""
+    """Return the pose [4, 4] under `key`, without any uniform scale."""
     rows = entry.get(key)
     if not (
         isinstance(rows, list) and len(rows) in (3, 4) and all(type(row) is list and len(row) == 4 for row in rows)
@@ -298,11 +305,9 @@ def _pose(entry: dict[str, Any], key: str) -> np.ndarray:
         raise ValueError(f'"{key}" ends in {weight:g} or has a huge number, so it is not a camera pose')
     matrix = np.array(numbers[:3]) / (1 if abs(weight - 1) <= 1e-3 else weight)  # homogeneous, so any multiple will do
     linear = matrix[:, :3]
-    rotation = nearest_rotation(linear)
     # An exact rotation keeps its bits, so that a project's cameras read the same on every machine.
-    if np.abs(linear - rotation).max() < 1e-9:
+    if np.abs(linear - nearest_rotation(linear)).max() < 1e-9:
         return rigid(linear, matrix[:, 3])
-    scale = np.sum(rotation * linear) / 3
-    if not np.abs(linear - scale * rotation).max() < 0.02 * scale:
+    if (rotation := rotation_without_scale(linear)) is None:
         raise ValueError(f'"{key}" mirrors, shears or scales its axes unequally, so it is not a camera pose')
     return rigid(rotation, matrix[:, 3])

@@ -1,7 +1,4 @@
-"""The sRGB curve.
-
-Converting pixels to 8-bit sRGB, from an ICC profile or from stated primaries and a transfer function.
-"""
+"""This module converts pixels to 8-bit sRGB, from an ICC profile or from primaries and a transfer function."""
 
 import io
 from dataclasses import dataclass
@@ -10,12 +7,6 @@ from functools import lru_cache
 import cv2
 import numpy as np
 from PIL import Image, ImageCms
-
-
-def srgb_to_linear(levels: np.ndarray) -> np.ndarray:
-    """Both run from 0 to 1."""
-    return np.where(levels > 0.04045, ((levels + 0.055) / 1.055) ** 2.4, levels / 12.92)
-
 
 Chromaticities = tuple[float, ...]  # CIE x and y of white, red, green and blue: the order of PNG's cHRM
 
@@ -42,7 +33,7 @@ _CURVES: dict[int, float | str] = {4: 2.2, 5: 2.8, 8: 1.0, 9: "log100", 10: "log
 _REFERENCE_WHITE = 203  # cd/m², by ITU-R BT.2408; it becomes sRGB's white
 _HLG_PEAK, _HLG_SYSTEM_GAMMA = 1000, 1.2  # of the reference display of ITU-R BT.2100
 _BRADFORD = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]])
-_STRIP = 1 << 17  # pixels that are converted at a time, so that their floats stay in the cache
+_STRIP_PIXELS = 1 << 17  # this many are converted at a time, so that their floats stay in the cache
 _MODES = {1: "L", 3: "RGB", 4: "CMYK"}
 
 
@@ -69,6 +60,11 @@ class ColorSpace:
 
 
 Encoding = ColorSpace | ImageCms.ImageCmsTransform | None  # how samples become sRGB; None if they already are
+
+
+def srgb_to_linear(levels: np.ndarray) -> np.ndarray:
+    """Apply the sRGB decoding curve (EOTF) to values from 0 to 1."""
+    return np.where(levels > 0.04045, ((levels + 0.055) / 1.055) ** 2.4, levels / 12.92)
 
 
 def are_primaries(chromaticities: Chromaticities) -> bool:
@@ -114,7 +110,7 @@ def to_uint8(samples: np.ndarray) -> np.ndarray:
 
 
 def _strips(samples: np.ndarray) -> list[slice]:
-    step = max(1, _STRIP // samples.shape[1])
+    step = max(1, _STRIP_PIXELS // samples.shape[1])
     return [slice(start, start + step) for start in range(0, len(samples), step)]
 
 
@@ -148,7 +144,7 @@ def _profile_codes(profile: bytes) -> ColorSpace:
 
 
 def _from_space(samples: np.ndarray, space: ColorSpace) -> np.ndarray:
-    """Colours outside sRGB's gamut, and highlights above reference white, are clipped."""
+    """Convert through linear light. Colours outside sRGB's gamut and highlights above reference white are clipped."""
     decoding, encoding = _linear_table(space, np.iinfo(samples.dtype).max), _srgb_table()
     matrix = np.linalg.solve(_to_xyz(SRGB_PRIMARIES), _to_xyz(space.primaries)) * (len(encoding) - 1)
     pixels = np.empty(samples.shape, np.uint8)

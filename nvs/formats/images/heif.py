@@ -1,4 +1,4 @@
-"""Reading HEIF pictures (ISO/IEC 23008-12): HEIC, HIF and AVIF.
+"""This module reads HEIF images (ISO/IEC 23008-12): HEIC, HIF and AVIF.
 
 FFmpeg decodes the coded pictures. Their container is read here, because PyAV does not expose its tile grids,
 transformations or EXIF.
@@ -43,19 +43,19 @@ class _Item:
     def find(self, kind: bytes, prefix: bytes | tuple[bytes, ...] = b"") -> bytes | None:
         return next((content for each, content in self.properties if each == kind and content.startswith(prefix)), None)
 
-    def colour(self, prefix: bytes | tuple[bytes, ...]) -> bytes | None:
+    def color(self, prefix: bytes | tuple[bytes, ...]) -> bytes | None:
         """Find a `colr` property. Some writers state a grid's only on its tiles."""
         found = (item.find(b"colr", prefix) for item in (self, *self.references[b"dimg"][:1]))
         return next((content[4:] for content in found if content), None)
 
     @property
     def size(self) -> tuple[int, int]:
-        """Width and height before the transformations."""
+        """Return the width and height before the transformations."""
         return struct.unpack_from(">4xII", self.find(b"ispe") or b"")
 
 
 class _Reader:
-    """A cursor over big-endian fields."""
+    """This is a cursor over big-endian fields."""
 
     def __init__(self, content: bytes, at: int = 0) -> None:
         self.content, self.at = content, at
@@ -84,7 +84,7 @@ def is_heif(start: bytes) -> bool:
 
 
 class HeifImage(ImageFile.ImageFile):
-    """A HEIF's primary picture. Pillow sees its size and metadata; its pixels come from `decode`."""
+    """This is a HEIF's primary image. Pillow sees its size and metadata; its pixels come from `decode`."""
 
     format = "HEIF"
 
@@ -96,7 +96,7 @@ class HeifImage(ImageFile.ImageFile):
         self._size = _transformed(np.broadcast_to(0, self._primary.size[::-1]), self._primary).shape[::-1]
         if Image.MAX_IMAGE_PIXELS and any(_pixel_count(item) > 2 * Image.MAX_IMAGE_PIXELS for item in items):
             raise Image.DecompressionBombError
-        self.info["icc_profile"] = self._primary.colour((b"prof", b"rICC"))
+        self.info["icc_profile"] = self._primary.color((b"prof", b"rICC"))
         self._alpha = None
         for item in items:
             if self._primary in item.references[b"auxl"] and (item.find(b"auxC") or b"")[4:].startswith(_ALPHA):
@@ -111,22 +111,22 @@ class HeifImage(ImageFile.ImageFile):
         """Return upright uint8 or uint16 RGB [height, width, 3], any uint8 alpha [height, width], and the space."""
         self._converter, self._space = VideoReformatter(), ColorSpace()
         self._tile_count = 0
-        colour = self._picture(self._primary, self._primary.colour(b"nclx"), False)
+        color = self._decode_item(self._primary, self._primary.color(b"nclx"), False)
         if self._alpha is None:
-            return colour, None, self._space
-        alpha = self._picture(self._alpha, None, True)[..., 0]
+            return color, None, self._space
+        alpha = self._decode_item(self._alpha, None, True)[..., 0]
         if not any(kind in _TRANSFORMS for kind, _ in self._alpha.properties):  # older writers state them only once
             alpha = _transformed(cv2.resize(alpha, self._primary.size), self._primary)
         alpha = to_uint8(cv2.resize(np.ascontiguousarray(alpha), self.size))
         if self._alpha in self._primary.references[b"prem"]:
-            straight = colour * (np.float32(255) / np.maximum(alpha, 1))[..., None]
-            colour = np.rint(straight.clip(0, np.iinfo(colour.dtype).max)).astype(colour.dtype)
-        return colour, alpha, self._space
+            straight = color * (np.float32(255) / np.maximum(alpha, 1))[..., None]
+            color = np.rint(straight.clip(0, np.iinfo(color.dtype).max)).astype(color.dtype)
+        return color, alpha, self._space
 
-    def _picture(self, item: _Item, nclx: bytes | None, is_alpha: bool, depth: int = 0) -> np.ndarray:
+    def _decode_item(self, item: _Item, nclx: bytes | None, is_alpha: bool, depth: int = 0) -> np.ndarray:
         (width, height), sources = item.size, item.references[b"dimg"]
         if item.kind in _DECODERS:
-            pixels = self._decoded(item, nclx, is_alpha)
+            pixels = self._decode_coded(item, nclx, is_alpha)
         elif item.kind not in (b"grid", b"iden"):
             raise UnsupportedHeif(f"it is a HEIF of the kind {item.kind.decode('latin-1')!a}")
         else:
@@ -138,7 +138,7 @@ class HeifImage(ImageFile.ImageFile):
             self._tile_count += len(sources)
             if self._tile_count > _MAX_TILES:
                 raise UnsupportedHeif(f"it is made of more than {_MAX_TILES:,} tiles")
-            tiles = [self._picture(each, nclx, is_alpha, depth + 1) for each in sources]
+            tiles = [self._decode_item(each, nclx, is_alpha, depth + 1) for each in sources]
             pixels = np.vstack([np.hstack(tiles[row * columns : (row + 1) * columns]) for row in range(rows)])
         if pixels.shape[0] < height or pixels.shape[1] < width:
             raise ValueError("a picture is smaller than stated")
@@ -146,7 +146,7 @@ class HeifImage(ImageFile.ImageFile):
             raise ValueError("a picture is empty")
         return pixels
 
-    def _decoded(self, item: _Item, nclx: bytes | None, is_alpha: bool) -> np.ndarray:
+    def _decode_coded(self, item: _Item, nclx: bytes | None, is_alpha: bool) -> np.ndarray:
         name, setup = _DECODERS[item.kind]
         decoder = av.CodecContext.create(name, "r")
         decoder.extradata, decoder.thread_count = item.find(setup), 1  # photos are read in threads already

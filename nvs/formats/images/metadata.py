@@ -1,7 +1,4 @@
-"""What a picture's EXIF and XMP say about how it was taken, and which colour space its tags name.
-
-Copying a JPEG or PNG without its metadata.
-"""
+"""This module reads a photo's EXIF, XMP and colour tags, and copies a JPEG or PNG without its metadata."""
 
 import io
 import math
@@ -21,13 +18,14 @@ from nvs.formats.files import atomic_write
 from nvs.formats.images.color import SRGB_PRIMARIES, ColorSpace, are_primaries
 from nvs.formats.images.png import png_chunks
 
-# EXIF orientation: (mirror left to right first, then this many quarter turns anticlockwise)
+# Each EXIF orientation says whether to mirror left to right, and then how many quarter turns to make anticlockwise.
 _ORIENTATIONS = {1: (False, 0), 2: (True, 0), 3: (False, 2), 4: (True, 2)}
 _ORIENTATIONS |= {5: (True, 1), 6: (False, 3), 7: (True, 3), 8: (False, 1)}
 _MILLIMETRES_PER_UNIT = {2: 25.4, 3: 10.0, 4: 1.0}
 _FULL_FRAME_DIAGONAL = 43.27  # millimetres
 _BROKEN_EXIF = (SyntaxError, ValueError, TypeError, AttributeError, OSError, struct.error)
 _ADOBE_RGB = ColorSpace((0.3127, 0.3290, 0.64, 0.33, 0.21, 0.71, 0.15, 0.06), 563 / 256)
+_JPEG_MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class ImageInfo:
     focal: float | None  # in pixels
     pitch: float | None  # a drone gimbal's, in radians above the horizon
     gps: tuple[float, float, float] | None  # degrees north and east, and metres up or NaN
-    is_panorama: bool  # by its own account; it may cover less than the whole sphere
+    is_panorama: bool  # according to its XMP; it may cover less than the whole sphere
     taken: float | None = None  # seconds since 1970 on the camera's own clock, so only for ordering one device's photos
 
     @property
@@ -53,12 +51,12 @@ class ImageInfo:
         return np.ascontiguousarray(np.rot90(pixels[:, ::-1] if self.mirrored else pixels, self.turns))
 
     def undo_orientation(self, upright: np.ndarray) -> np.ndarray:
-        """Undo `stand_upright`."""
+        """Undo `apply_orientation`."""
         return np.ascontiguousarray(np.rot90(upright, -self.turns)[:, :: -1 if self.mirrored else 1])
 
 
 def parse_info(image: Image.Image) -> ImageInfo:
-    """From the header alone."""
+    """Describe an image from its header alone."""
     tags, gps_tags = _tags(image)
     tag, zoom = ExifTags.Base, max(1.0, _number(tags.get(ExifTags.Base.DigitalZoomRatio)))
     lens = [tags.get(key) for key in (tag.Make, tag.Model, tag.FocalLength, tag.FocalLengthIn35mmFilm)]
@@ -79,7 +77,7 @@ def parse_info(image: Image.Image) -> ImageInfo:
         pitch=math.radians(degrees) if 0 < abs(degrees) <= 91 else None,
         gps=_gps(gps_tags),
         is_panorama=re.search(rb'ProjectionType(?:="|>)(equirectangular|cylindrical)', xmp) is not None,
-        taken=_taken(tags),
+        taken=_capture_time(tags),
     )
 
 
@@ -90,7 +88,7 @@ def stated_space(image: Image.Image) -> ColorSpace:
     if "srgb" in image.info:
         return ColorSpace()
     gamma = image.info.get("gamma")  # gAMA is the exponent that encodes
-    if not (space := _space(image.info.get("chromaticity", ()), 1 / gamma if gamma else math.nan)).is_srgb:
+    if not (space := _color_space(image.info.get("chromaticity", ()), 1 / gamma if gamma else math.nan)).is_srgb:
         return space
     tags, tag = _tags(image)[0], ExifTags.Base
     if tags.get(tag.ColorSpace) == 1:  # an editor that converts to sRGB sets this, and may leave the other tags stale
@@ -99,10 +97,12 @@ def stated_space(image: Image.Image) -> ColorSpace:
     if tags.get(tag.ColorSpace) == 2 or str(tags.get(tag.InteropIndex)).startswith("R03"):
         return _ADOBE_RGB
     stated = [tags.get(key) for key in (tag.WhitePoint, tag.PrimaryChromaticities)]
-    return _space([value for each in stated if isinstance(each, tuple) for value in each], _number(tags.get(tag.Gamma)))
+    return _color_space(
+        [value for each in stated if isinstance(each, tuple) for value in each], _number(tags.get(tag.Gamma))
+    )
 
 
-def _space(chromaticities: Iterable[Any], exponent: float) -> ColorSpace:
+def _color_space(chromaticities: Iterable[Any], exponent: float) -> ColorSpace:
     """Whatever is missing or impossible is taken from sRGB."""
     primaries = tuple(map(_number, chromaticities))
     return ColorSpace(
@@ -111,7 +111,7 @@ def _space(chromaticities: Iterable[Any], exponent: float) -> ColorSpace:
 
 
 def _tags(image: Image.Image) -> tuple[dict[int, Any], dict[int, Any]]:
-    """The general ones, and those of GPS. Sound pixels are worth having even if their EXIF is broken."""
+    """Return the general tags and the GPS tags. Broken EXIF counts as none, since the pixels may still be sound."""
     try:
         # PNG's own method would decode the pixels, to look for EXIF behind them.
         exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
@@ -131,7 +131,7 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def _taken(tags: dict[int, Any]) -> float | None:
+def _capture_time(tags: dict[int, Any]) -> float | None:
     """Read DateTimeOriginal and SubSecTimeOriginal. A camera whose clock was never set writes zeros or blanks."""
     fields = re.findall(r"[0-9]+", str(tags.get(ExifTags.Base.DateTimeOriginal)))
     try:
@@ -171,9 +171,6 @@ def _gps(tags: dict[int, Any]) -> tuple[float, float, float] | None:
     below = tags.get(tag.GPSAltitudeRef) in (1, 3, b"\x01", b"\x03")
     altitude = -abs(_number(tags.get(tag.GPSAltitude))) if below else _number(tags.get(tag.GPSAltitude))
     return north, east, altitude if abs(altitude) < 1e6 else math.nan
-
-
-_JPEG_MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd7]")
 
 
 def copy_without_metadata(source: Path, target: Path) -> None:

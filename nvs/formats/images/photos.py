@@ -1,4 +1,4 @@
-"""Reading people's pictures as 8-bit sRGB."""
+"""This module reads photos in any supported format as 8-bit sRGB, and writes them for a project."""
 
 import struct
 import warnings
@@ -25,7 +25,7 @@ FORMAT_NAMES = "JPEG, PNG, HEIC, AVIF, WebP or TIFF"
 MAX_PIXELS = 300_000_000
 
 _MAX_PNG_METADATA = 256 << 20  # bytes, unpacked; Photoshop's editing history can pass 100 MB
-_VERBATIM_SUFFIXES = {"PNG": (".png",), "JPEG": JPEG_SUFFIXES, "MPO": JPEG_SUFFIXES}
+_COPYABLE_SUFFIXES = {"PNG": (".png",), "JPEG": JPEG_SUFFIXES, "MPO": JPEG_SUFFIXES}
 
 
 class UnreadableImage(NvsError):
@@ -37,25 +37,25 @@ class UnreadableImage(NvsError):
 @dataclass(frozen=True, eq=False)
 class DecodedImage:
     pixels: np.ndarray  # uint8 sRGB [height, width, 3], or 4 if any pixel is not opaque; as stored, so not yet upright
-    copyable_suffixes: tuple[str, ...]  # under these, the file holds just these pixels, and can be copied
+    copyable_suffixes: tuple[str, ...]  # the file holds exactly these pixels, and can be copied under these suffixes
 
 
 def read_info(path: Path) -> ImageInfo:
-    with _opened(path) as image:
+    with _open_image(path) as image:
         return parse_info(image)
 
 
 def read_image(path: Path, enough: int | None = None, *, labels: bool = False) -> DecodedImage:
-    """A JPEG may come out shrunk by a whole factor, which is far quicker, but to no less than `enough` pixels long.
+    """Decode an image. A JPEG may be reduced by a whole factor, which is far quicker, but not below `enough` pixels.
 
     With `labels`, the values are a mask's and not colours: colour tags are ignored, and 16-bit grey that never
     passes 255 keeps its values.
     """
-    with _opened(path) as image:
+    with _open_image(path) as image:
         width, height = image.size
-        fitting = [n for n in (8, 4, 2) if enough and width % n == height % n == 0 and max(width, height) >= n * enough]
-        if fitting and image.format in ("JPEG", "MPO"):
-            image.draft(None, (width // fitting[0], height // fitting[0]))
+        factors = [n for n in (8, 4, 2) if enough and width % n == height % n == 0 and max(width, height) >= n * enough]
+        if factors and image.format in ("JPEG", "MPO"):
+            image.draft(None, (width // factors[0], height // factors[0]))
         if isinstance(image, HeifImage):
             samples, alpha, space = image.decode()
             space = stated_space(image) if space.is_srgb else space
@@ -68,14 +68,14 @@ def read_image(path: Path, enough: int | None = None, *, labels: bool = False) -
         elif samples.shape[2] == 1 and samples.max() < 256:
             samples = samples.astype(np.uint8)
         if encoding is not None and samples.shape[2] == 3 and _bit_depth(image) == 16:
-            samples = _all_sixteen_bits(path, samples, image)
+            samples = _decode_16_bits(path, samples, image)
         pixels = to_srgb(samples, encoding)
-        verbatim = image.mode in ("RGB", "L") and not image.has_transparency_data and not fitting
+        copyable = image.mode in ("RGB", "L") and not image.has_transparency_data and not factors
         if alpha is not None and alpha.min() < 255:
-            pixels, verbatim = np.dstack([pixels, alpha]), image.mode == "RGBA"
-        verbatim = verbatim and encoding is None and _bit_depth(image) == 8
+            pixels, copyable = np.dstack([pixels, alpha]), image.mode == "RGBA"
+        copyable = copyable and encoding is None and _bit_depth(image) == 8
     return DecodedImage(
-        np.ascontiguousarray(pixels), _VERBATIM_SUFFIXES.get(image.format or "", ()) if verbatim else ()
+        np.ascontiguousarray(pixels), _COPYABLE_SUFFIXES.get(image.format or "", ()) if copyable else ()
     )
 
 
@@ -87,7 +87,7 @@ def write_image(path: Path, pixels: np.ndarray) -> None:
 
 @contextmanager
 def allow_large_images() -> Iterator[None]:
-    """Admit the largest photos and metadata, and keep Pillow's remarks off the screen. Enter it before any threads."""
+    """Admit the largest photos and metadata, and silence Pillow's warnings. Enter it before starting threads."""
     theirs = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses at twice its figure
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MAX_PNG_METADATA
@@ -100,7 +100,7 @@ def allow_large_images() -> Iterator[None]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _open_image(path: Path) -> Iterator[Image.Image]:
     try:
         with path.open("rb") as file:
             heif = is_heif(file.peek(256))
@@ -124,7 +124,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 def _decode(image: Image.Image, path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the stored samples [height, width, 1, 3 or 4] of grey, RGB or CMYK, and uint8 alpha [height, width]."""
-    turned = parse_info(image) if image.format == "TIFF" else None  # loading stands a TIFF upright
+    info = parse_info(image) if image.format == "TIFF" else None  # loading stands a TIFF upright
     image.load()
     if image.mode in ("F", "I"):
         raise UnreadableImage(path, "its pixels are signed or have 32 bits", "export it with 8 or 16")
@@ -140,18 +140,18 @@ def _decode(image: Image.Image, path: Path) -> tuple[np.ndarray, np.ndarray | No
         alpha = np.asarray(image.convert("RGBA"))[..., 3] if image.has_transparency_data else None
         samples = np.asarray(image.convert({"L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")))
     samples = np.atleast_3d(samples)
-    if turned is not None:
-        samples, alpha = turned.undo_orientation(samples), None if alpha is None else turned.undo_orientation(alpha)
+    if info is not None:
+        samples, alpha = info.undo_orientation(samples), None if alpha is None else info.undo_orientation(alpha)
     return samples, alpha
 
 
 def _bit_depth(image: Image.Image) -> int:
-    """Of each sample in a PNG or TIFF file, which Pillow's mode does not tell. Other files count as 8."""
+    """Return the bits per sample of a PNG or TIFF, which Pillow's mode does not tell. Other files count as 8."""
     stated = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, image.info.get("bit_depth", 8))
     return int(np.max(stated))
 
 
-def _all_sixteen_bits(path: Path, high_bytes: np.ndarray, image: Image.Image) -> np.ndarray:
+def _decode_16_bits(path: Path, high_bytes: np.ndarray, image: Image.Image) -> np.ndarray:
     """Decode 16-bit colour again with OpenCV. Pillow keeps 8 bits, too few for linear or HDR values.
 
     OpenCV stands a TIFF upright, and misreads some of its layouts, so its samples are checked against Pillow's.

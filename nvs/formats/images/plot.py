@@ -1,4 +1,4 @@
-"""Line plots as pictures, drawn with Pillow."""
+"""This module draws line plots with Pillow. `nvs eval` draws its curves on machines that have no plotting library."""
 
 import math
 from collections.abc import Mapping
@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
+# These are Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 
-_FINE = 3  # Pillow's lines have hard edges, so everything is drawn this much larger and then reduced
-_TEXT = 13 * _FINE  # the height of letters, and the unit of margins
+_SUPERSAMPLE = 3  # Pillow's lines have hard edges, so everything is drawn this much larger and then reduced
+_EM = 13 * _SUPERSAMPLE  # the height of letters, and the unit of margins
 _INK, _GRID = "#333333", "#e4e4e4"
-_MOST_MARKED = 30  # a series of no more points than this has a dot on each
+_MAX_MARKERS = 30  # a series of no more points than this has a dot on each
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class _Axis:
         margin = 0.04 * (high - low) if high - low > 1e-9 * abs(high) else 0.1 * abs(high) or 1.0
         return cls(low - margin, high + margin, log)
 
-    def place(self, values: np.ndarray, start: float, end: float) -> np.ndarray:
+    def to_pixels(self, values: np.ndarray, start: float, end: float) -> np.ndarray:
         return start + (end - start) * ((np.log10(values) if self.log else values) - self.low) / (self.high - self.low)
 
     def ticks(self) -> np.ndarray:
@@ -55,50 +55,52 @@ def line_plot(
     log_y: bool = False,
     size: tuple[int, int] = (720, 420),
 ) -> np.ndarray:
-    """uint8 [height, width, 3], for `write_png`. `series` maps each line's name to its x [N] and y [N].
+    """Return uint8 [height, width, 3]. `series` maps each line's name to its x [N] and y [N].
 
     Points that are not finite, or not positive on a logarithmic axis, are left out. An empty name has no legend.
     """
     lines = {name: _drawable(np.array(values, float).T, log_x, log_y) for name, values in series.items()}
     points = np.concatenate([np.empty((0, 2)), *lines.values()])
-    across, up = _Axis.spanning(points[:, 0], log_x), _Axis.spanning(points[:, 1], log_y)
-    image = Image.new("RGB", (size[0] * _FINE, size[1] * _FINE), "white")
-    draw, font = ImageDraw.Draw(image), ImageFont.load_default(_TEXT)
+    x_axis, y_axis = _Axis.spanning(points[:, 0], log_x), _Axis.spanning(points[:, 1], log_y)
+    image = Image.new("RGB", (size[0] * _SUPERSAMPLE, size[1] * _SUPERSAMPLE), "white")
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(_EM)
 
-    left = 1.2 * _TEXT + max(draw.textlength(_number(tick), font) for tick in up.ticks())
-    right, bottom = image.width - 1.5 * _TEXT, image.height - 3.6 * _TEXT
-    draw.text((image.width / 2, 0.6 * _TEXT), title, _INK, ImageFont.load_default(1.2 * _TEXT), "mt")
-    x, y = 3 * _TEXT + draw.textlength(y_label, font), (3 if title else 1.2) * _TEXT
-    draw.text((0.7 * _TEXT, y), y_label, _INK, font, "lm")
-    for name, colour in zip(lines, cycle(COLORS)):
+    left = 1.2 * _EM + max(draw.textlength(_format_tick(tick), font) for tick in y_axis.ticks())
+    right, bottom = image.width - 1.5 * _EM, image.height - 3.6 * _EM
+    draw.text((image.width / 2, 0.6 * _EM), title, _INK, ImageFont.load_default(1.2 * _EM), "mt")
+    x, y = 3 * _EM + draw.textlength(y_label, font), (3 if title else 1.2) * _EM
+    draw.text((0.7 * _EM, y), y_label, _INK, font, "lm")
+    for name, color in zip(lines, cycle(COLORS)):
         if name:
-            width = 3 * _TEXT + draw.textlength(name, font)
-            x, y = (left, y + 1.4 * _TEXT) if x + width > image.width else (x, y)
-            draw.line([(x, y), (x + 1.2 * _TEXT, y)], colour, 3 * _FINE)
-            draw.text((x + 1.6 * _TEXT, y), name, _INK, font, "lm")
+            width = 3 * _EM + draw.textlength(name, font)
+            x, y = (left, y + 1.4 * _EM) if x + width > image.width else (x, y)
+            draw.line([(x, y), (x + 1.2 * _EM, y)], color, 3 * _SUPERSAMPLE)
+            draw.text((x + 1.6 * _EM, y), name, _INK, font, "lm")
             x += width
-    top = y + 1.2 * _TEXT
+    top = y + 1.2 * _EM
 
-    for tick, x in zip(across.ticks(), across.place(across.ticks(), left, right), strict=True):
-        draw.line([(x, top), (x, bottom)], _GRID, _FINE)
-        draw.text((x, bottom + 0.5 * _TEXT), _number(tick), _INK, font, "mt")
-    for tick, y in zip(up.ticks(), up.place(up.ticks(), bottom, top), strict=True):
-        draw.line([(left, y), (right, y)], _GRID, _FINE)
-        draw.text((left - 0.5 * _TEXT, y), _number(tick), _INK, font, "rm")
-    draw.line([(left, top), (left, bottom), (right, bottom)], _INK, _FINE)
-    draw.text(((left + right) / 2, bottom + 2 * _TEXT), x_label, _INK, font, "mt")
+    for tick, x in zip(x_axis.ticks(), x_axis.to_pixels(x_axis.ticks(), left, right), strict=True):
+        draw.line([(x, top), (x, bottom)], _GRID, _SUPERSAMPLE)
+        draw.text((x, bottom + 0.5 * _EM), _format_tick(tick), _INK, font, "mt")
+    for tick, y in zip(y_axis.ticks(), y_axis.to_pixels(y_axis.ticks(), bottom, top), strict=True):
+        draw.line([(left, y), (right, y)], _GRID, _SUPERSAMPLE)
+        draw.text((left - 0.5 * _EM, y), _format_tick(tick), _INK, font, "rm")
+    draw.line([(left, top), (left, bottom), (right, bottom)], _INK, _SUPERSAMPLE)
+    draw.text(((left + right) / 2, bottom + 2 * _EM), x_label, _INK, font, "mt")
 
-    for line, colour in zip(lines.values(), cycle(COLORS)):
-        places = list(zip(across.place(line[:, 0], left, right), up.place(line[:, 1], bottom, top), strict=True))
-        if len(places) > 1:
-            draw.line(places, colour, 2 * _FINE, "curve")
-        for place in places if len(places) <= _MOST_MARKED else ():
-            draw.circle(place, 3 * _FINE, colour)
-    return np.array(image.reduce(_FINE))
+    for line, color in zip(lines.values(), cycle(COLORS)):
+        pixels = list(
+            zip(x_axis.to_pixels(line[:, 0], left, right), y_axis.to_pixels(line[:, 1], bottom, top), strict=True)
+        )
+        if len(pixels) > 1:
+            draw.line(pixels, color, 2 * _SUPERSAMPLE, "curve")
+        for pixel in pixels if len(pixels) <= _MAX_MARKERS else ():
+            draw.circle(pixel, 3 * _SUPERSAMPLE, color)
+    return np.array(image.reduce(_SUPERSAMPLE))
 
 
 def _drawable(points: np.ndarray, log_x: bool, log_y: bool) -> np.ndarray:
-    """Of points [N, 2]."""
+    """Keep those of the points [N, 2] that the axes can show."""
     return points[(np.isfinite(points) & ((points > 0) | (not log_x, not log_y))).all(1)]
 
 
@@ -108,5 +110,5 @@ def _even_ticks(low: float, high: float) -> np.ndarray:
     return step * np.arange(math.ceil(low / step), math.floor(high / step) + 1)
 
 
-def _number(value: float) -> str:
+def _format_tick(value: float) -> str:
     return f"{value:,.9g}"

@@ -1,4 +1,4 @@
-"""Writing PNG, and reading the parts of it that Pillow does not."""
+"""This module writes PNG, and reads the chunks of it that Pillow does not."""
 
 import struct
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from nvs.formats.files import atomic_write
 
 
 def write_png(path: Path, pixels: np.ndarray, software: str | None = None) -> None:
-    """`pixels` is uint8 [height, width, 3 or 4]. `software` is recorded as what made the picture."""
+    """Write uint8 [height, width, 3 or 4]. `software` goes into the Software tag."""
     text = PngInfo()
     if software:
         text.add_text("Software", software)
@@ -23,7 +23,7 @@ def write_png(path: Path, pixels: np.ndarray, software: str | None = None) -> No
 
 
 def read_software(path: Path) -> str | None:
-    """What a PNG says made it. None for any other file."""
+    """Return a PNG's Software tag, or None for any other file."""
     try:
         with Image.open(path, formats=["PNG"]) as image:
             return image.info.get("Software")

@@ -1,4 +1,4 @@
-"""Reading people's videos."""
+"""This module decodes videos with FFmpeg, and turns their frames into upright 8-bit sRGB images."""
 
 import math
 import re
@@ -30,7 +30,7 @@ MAX_FRAMES = 216_000  # an hour at 60 a second
 MAX_SIDE = 16_384
 UNSPECIFIED = 2  # H.273's code, for primaries, transfer functions and matrices alike
 
-_EXPORT = "export it as an ordinary H.264 MP4"
+_REMEDY = "export it as an ordinary H.264 MP4"
 # FFmpeg also knows playlists, which open other files and addresses.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,asf,flv,ogg,mxf,dv,yuv4mpegpipe,h264,hevc"
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
@@ -51,7 +51,7 @@ class UnreadableVideo(NvsError):
 
 @dataclass
 class VideoReader:
-    """An open video, to be read once."""
+    """This is an open video, which can be read once."""
 
     path: Path
     container: Any
@@ -61,7 +61,7 @@ class VideoReader:
     _timestamps: list[float] = field(default_factory=list)  # of the frames so far, in seconds; NaN where there is none
 
     def __post_init__(self) -> None:
-        self._to_grey, self._to_colour = VideoReformatter(), VideoReformatter()  # each keeps its tables
+        self._to_grey, self._to_color = VideoReformatter(), VideoReformatter()  # each keeps its tables
         self._decoder = _decoder(self.stream)
         self._margins = _stated_margins(self.container, self.stream)
         self._window: tuple[av.VideoFrame | None, ...] = (None, None, None)  # the latest frame, between its neighbours
@@ -71,12 +71,12 @@ class VideoReader:
 
     @property
     def size(self) -> tuple[int, int]:
-        """Width and height as coded."""
+        """Return the width and height as coded."""
         return _size(self.stream)
 
     @property
     def stated_frames(self) -> int:
-        """0 if the file does not say."""
+        """Return the number of frames that the file states, or 0."""
         seconds = (self.container.duration or 0) / av.time_base
         return self.stream.frames or round(seconds * float(self.stream.average_rate or 0))
 
@@ -96,9 +96,9 @@ class VideoReader:
         return np.cumsum([0.0, *(step if 0 < step < longest else usual for step in steps)])[: len(self._timestamps)]
 
     def frames(self) -> Iterator[av.VideoFrame]:
-        """Yield those that can be decoded. One frame is read ahead, for deinterlacing."""
+        """Yield the frames that can be decoded. One frame is read ahead, for deinterlacing."""
         before = None
-        for frame, after in pairwise(chain(self._decoded(), [None])):
+        for frame, after in pairwise(chain(self._decode_all(), [None])):
             assert frame is not None
             if len(self._timestamps) == MAX_FRAMES:
                 raise _too_long(self.path)
@@ -108,7 +108,7 @@ class VideoReader:
             self._window, before = (before, frame, after), frame
             yield frame
 
-    def _decoded(self) -> Iterator[av.VideoFrame]:
+    def _decode_all(self) -> Iterator[av.VideoFrame]:
         # MP4 and Matroska state their length exactly, which shows a cut. It is that of their longest stream.
         states_length, reached = self.container.format.name.startswith(("mov", "matroska")), -math.inf
         try:
@@ -116,13 +116,13 @@ class VideoReader:
                 if packet.pts is not None and packet.time_base:
                     reached = max(reached, (packet.pts + (packet.duration or 0)) * float(packet.time_base))
                 if packet.stream.index == self.stream.index:
-                    yield from map(self._checked, self._frames_of(packet))
+                    yield from map(self._apply_tags, self._decode_packet(packet))
         except av.FFmpegError:
             self.damaged = True
         if states_length:
             self.damaged |= reached < 0.95 * (self.container.duration or 0) / av.time_base - 0.2
 
-    def _frames_of(self, packet: Any) -> list[av.VideoFrame]:
+    def _decode_packet(self, packet: Any) -> list[av.VideoFrame]:
         try:
             frames = self._decoder.decode(packet)
         except av.InvalidDataError:
@@ -131,13 +131,13 @@ class VideoReader:
         self.damaged |= packet.is_corrupt or any(frame.is_corrupt for frame in frames)
         return [frame for frame in frames if not frame.is_corrupt]
 
-    def _checked(self, frame: av.VideoFrame) -> av.VideoFrame:
+    def _apply_tags(self, frame: av.VideoFrame) -> av.VideoFrame:
         """Take the layout from the first frame's tags, and give an untagged frame the matrix that players assume."""
         if frame.colorspace in _NO_MATRIX and not frame.format.is_rgb:
             by_size = _BT709 if max(frame.width, frame.height) >= 1280 else UNSPECIFIED
             frame.colorspace = _BT2020 if frame.color_primaries == _BT2020 else by_size
         if self._packing is None:
-            self._packing, (projection,) = _numbers(frame, "STEREO3D", 1)[0] or 0, _numbers(frame, "SPHERICAL", 1)
+            self._packing, (projection,) = _side_data(frame, "STEREO3D", 1)[0] or 0, _side_data(frame, "SPHERICAL", 1)
             if self._packing in _INTERLEAVED:
                 raise UnreadableVideo(self.path, "it is 3D, with both eyes' pixels interleaved; export one eye's view")
             if projection in _OTHER_PROJECTIONS:
@@ -147,9 +147,9 @@ class VideoReader:
         return frame
 
     def grey(self, frame: av.VideoFrame, long_side: int) -> np.ndarray:
-        """uint8 [H, W], not upright and of one size throughout: quick, and only for comparing frames."""
-        left, top, right, bottom = self._shown(frame)
-        size = self._grey_size = self._grey_size or _fitted(right - left, bottom - top, long_side)
+        """Return uint8 [H, W] quickly, for comparing frames. It is not turned upright, and has one size throughout."""
+        left, top, right, bottom = self._clean_aperture(frame)
+        size = self._grey_size = self._grey_size or _fit_size(right - left, bottom - top, long_side)
         across, down = size[0] / (right - left), size[1] / (bottom - top)
         width, height = round(frame.width * across), round(frame.height * down)
         whole = self._to_grey.reformat(frame, width, height, "gray", interpolation=Interpolation.AREA).to_ndarray()
@@ -160,11 +160,11 @@ class VideoReader:
 
         It is uint8 sRGB [H, W, 3], or 4 if any pixel is not opaque, and at most `long_side` long.
         """
-        left, top, right, bottom = self._shown(frame)
+        left, top, right, bottom = self._clean_aperture(frame)
         has_alpha = any(component.is_alpha for component in frame.format.components)
-        samples = rgb_samples(self._deinterlaced(frame), self._to_colour, has_alpha)[top:bottom, left:right]
+        samples = rgb_samples(self._deinterlace(frame), self._to_color, has_alpha)[top:bottom, left:right]
         width = (right - left) * float(self.stream.sample_aspect_ratio or 1)
-        size = _fitted(2 * (bottom - top) if self.is_panorama else width, bottom - top, long_side)
+        size = _fit_size(2 * (bottom - top) if self.is_panorama else width, bottom - top, long_side)
         profile = frame.side_data.get("ICC_PROFILE")
         space = ColorSpace.from_codes(frame.color_primaries, frame.color_trc)
         encoding = choose_encoding(None if profile is None else bytes(profile), space, 3)
@@ -173,12 +173,12 @@ class VideoReader:
             pixels = np.asarray(whole.resize(size, Image.Resampling.BOX))  # Pillow weighs colours by their alpha
         else:
             pixels = to_srgb(cv2.resize(samples[..., :3], size, interpolation=cv2.INTER_AREA), encoding)
-        x_to_x, x_to_y, _, y_to_x, y_to_y = (number or 0 for number in _numbers(frame, "DISPLAYMATRIX", 5))
+        x_to_x, x_to_y, _, y_to_x, y_to_y = (number or 0 for number in _side_data(frame, "DISPLAYMATRIX", 5))
         if abs(x_to_y) > abs(x_to_x):
             pixels, x_to_x, y_to_y = pixels.swapaxes(0, 1), y_to_x, x_to_y
         return np.ascontiguousarray(pixels[:: -1 if y_to_y < 0 else 1, :: -1 if x_to_x < 0 else 1])
 
-    def _shown(self, frame: av.VideoFrame) -> tuple[int, int, int, int]:
+    def _clean_aperture(self, frame: av.VideoFrame) -> tuple[int, int, int, int]:
         """Return the left, top, right and bottom edges of the clean aperture; in 3D, of the first view in it."""
         left, right, top, bottom = self._margins
         right, bottom = frame.width - right, frame.height - bottom
@@ -190,7 +190,7 @@ class VideoReader:
             bottom -= (bottom - top) // 2
         return left, top, right, bottom
 
-    def _deinterlaced(self, frame: av.VideoFrame) -> av.VideoFrame:
+    def _deinterlace(self, frame: av.VideoFrame) -> av.VideoFrame:
         """Keep the frame's first field, and rebuild the other where the picture moves, with FFmpeg's bwdif.
 
         A filter is made for each frame, since few are chosen, and filtering all would take as long as decoding them.
@@ -252,18 +252,16 @@ def open_video(path: Path) -> Iterator[VideoReader]:
         streams = [each for each in container.streams.video if each.codec_context and min(_size(each))]
         streams = [each for each in streams if not each.disposition & av.stream.Disposition.attached_pic]
         if not streams:
-            raise UnreadableVideo(path, f"it holds no pictures that can be decoded; {_EXPORT}")
-        footage = VideoReader(path, container, max(streams, key=lambda each: math.prod(_size(each))))
-        if footage.stated_frames > MAX_FRAMES and not (
-            footage.clock_may_jump and _is_short(path, footage.stream.index)
-        ):
+            raise UnreadableVideo(path, f"it holds no pictures that can be decoded; {_REMEDY}")
+        video = VideoReader(path, container, max(streams, key=lambda each: math.prod(_size(each))))
+        if video.stated_frames > MAX_FRAMES and not (video.clock_may_jump and _is_short(path, video.stream.index)):
             raise _too_long(path)
-        if max(footage.size) > MAX_SIDE:
+        if max(video.size) > MAX_SIDE:
             raise NvsError(f"The video {path} is more than {MAX_SIDE} pixels long or high. Export it smaller.")
         try:
-            yield footage
+            yield video
         except av.FFmpegError as error:
-            raise UnreadableVideo(path, f"its kind of colour cannot be converted; {_EXPORT}") from error
+            raise UnreadableVideo(path, f"its kind of colour cannot be converted; {_REMEDY}") from error
 
 
 def _size(stream: Any) -> tuple[int, int]:
@@ -284,7 +282,7 @@ def _layout(frame: av.VideoFrame) -> tuple[int, int, str]:
     return frame.width, frame.height, frame.format.name
 
 
-def _numbers(frame: av.VideoFrame, kind: str, count: int) -> tuple[int | None, ...]:
+def _side_data(frame: av.VideoFrame, kind: str, count: int) -> tuple[int | None, ...]:
     """Read the first integers of one kind of side data. They are None if the frame has none of it."""
     found = frame.side_data.get(kind)
     return (None,) * count if found is None else struct.unpack_from(f"={count}i", bytes(found))
@@ -319,6 +317,6 @@ def _too_long(path: Path) -> NvsError:
     return NvsError(f"The video {path} has more than {MAX_FRAMES:,} frames. Cut out the part that shows the scene.")
 
 
-def _fitted(width: float, height: float, long_side: int) -> tuple[int, int]:
+def _fit_size(width: float, height: float, long_side: int) -> tuple[int, int]:
     scale = min(1, long_side / max(width, height))
     return max(1, round(width * scale)), max(1, round(height * scale))

@@ -1,7 +1,4 @@
-"""Writing H.264 that browsers play.
-
-Writing a GIF that loops.
-"""
+"""This module encodes rendered frames as an H.264 MP4 that browsers play, or as a looping GIF."""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -13,8 +10,13 @@ from PIL import Image
 from nvs.errors import NvsError
 from nvs.formats.files import atomic_write
 
+DEFAULT_GIF_FPS = 25  # a GIF counts time in hundredths of a second, so 30 frames a second would be uneven
+DEFAULT_GIF_SIDE = 640
+
+_MAX_GIF_FPS = 50  # browsers slow anything faster down to ten frames a second
+_MAX_GIF_PIXELS = 10**9  # Pillow holds all frames until the last, at a byte a pixel
 _BT709 = 1  # H.273's code for its primaries, its transfer curve and its matrix alike
-_MARK = "nvs render"  # it tells a render from footage
+_COMMENT = "nvs render"  # it tells a render from footage
 
 
 def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], rate: float) -> tuple[int, int]:
@@ -26,12 +28,12 @@ def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int],
     from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
     width, height = (side + side % 2 for side in size)
-    # An absolute path, because FFmpeg reads what comes before a colon as a protocol.
+    # The path is absolute, because FFmpeg reads what comes before a colon as a protocol.
     with (
         atomic_write(path.absolute()) as temporary,
         av.open(str(temporary), "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
-        container.metadata["comment"] = _MARK
+        container.metadata["comment"] = _COMMENT
         stream = container.add_stream(
             "libx264", rate=Fraction(rate).limit_denominator(1001), options={"crf": "18", "preset": "veryfast"}
         )
@@ -54,30 +56,22 @@ def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int],
     return width, height
 
 
-DEFAULT_GIF_FPS = 25  # a GIF counts time in hundredths of a second, so 30 frames a second would be uneven
-DEFAULT_GIF_SIDE = 640
-
-_MOST_RATE = 50  # browsers slow anything faster down to ten frames a second
-_MOST_PIXELS = 10**9  # Pillow holds all frames until the last, at a byte a pixel
-_GIF_COMMENT = b"nvs render"
-
-
 def write_gif(path: Path, frames: Iterable[np.ndarray], count: int, size: tuple[int, int], rate: float) -> None:
-    """From `count` uint8 RGB frames [height, width, 3]."""
-    if rate > _MOST_RATE:
+    """Encode `count` uint8 RGB frames [height, width, 3]."""
+    if rate > _MAX_GIF_FPS:
         raise NvsError(
-            f"A GIF cannot play {rate:g} frames a second. Give --fps {_MOST_RATE} or less, or write an .mp4."
+            f"A GIF cannot play {rate:g} frames a second. Give --fps {_MAX_GIF_FPS} or less, or write an .mp4."
         )
-    if count * size[0] * size[1] > _MOST_PIXELS:
+    if count * size[0] * size[1] > _MAX_GIF_PIXELS:
         raise NvsError(f"{count} frames of {size[0]}x{size[1]} are too much for a GIF. Lower --size, or write an .mp4.")
     milliseconds = 10 * np.diff(np.rint(100 * np.arange(count + 1) / rate))  # rounding errors do not add up
-    pictures = map(_in_256_colours, frames)
+    images = map(_quantize, frames)
     with atomic_write(path) as temporary:
-        options = {"duration": milliseconds.tolist(), "loop": 0, "comment": _GIF_COMMENT, "optimize": False}
-        next(pictures).save(temporary, "GIF", save_all=True, append_images=pictures, **options)
+        options = {"duration": milliseconds.tolist(), "loop": 0, "comment": _COMMENT, "optimize": False}
+        next(images).save(temporary, "GIF", save_all=True, append_images=images, **options)
 
 
-def _in_256_colours(pixels: np.ndarray) -> Image.Image:
-    """Dithered. The palette comes from a sample of the pixels, since choosing it is the slow part."""
+def _quantize(pixels: np.ndarray) -> Image.Image:
+    """Dither to 256 colours. The palette comes from a sample of the pixels, since choosing it is the slow part."""
     step = max(1, max(pixels.shape) // 160)
     return Image.fromarray(pixels).quantize(palette=Image.fromarray(pixels[::step, ::step]).quantize(256))

@@ -1,1 +1,1 @@
-"""Files of 3D Gaussians: .ply, .splat and .spz, read and written, and a web page that shows them."""
+"""This package reads and writes 3D Gaussians as .ply, .splat and .spz, and writes a web page that shows them."""

@@ -1,4 +1,4 @@
-"""Gaussians as plain arrays, whatever file they are for."""
+"""This module holds 3D Gaussians as NumPy arrays, and transforms them together with their spherical harmonics (SH)."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,10 +9,10 @@ from scipy.special import expit, logit
 from nvs.geometry.poses import rotation_to_quaternion, transform_points
 from nvs.geometry.sh import SH_C0, sh_basis
 
-SH_COUNTS = (1, 4, 9, 16)  # of harmonics to degree 0, 1, 2 and 3
+SH_COUNTS = (1, 4, 9, 16)  # the number of SH coefficients up to degree 0, 1, 2 and 3
 MIN_OPACITY = 1 / 255  # no renderer draws less opacity than this
 
-_LARGEST = 1e15  # the square of a greater number may not fit float32
+_MAX_VALUE = 1e15  # the square of a greater number may not fit float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,16 +38,16 @@ class SplatArrays:
         return self.quaternions / np.linalg.norm(self.quaternions, axis=1, keepdims=True)
 
     def visible(self) -> "SplatArrays":
-        """Without the splats that are broken or too faint to draw. One NaN blanks some viewers."""
-        keep = (self.opacities >= MIN_OPACITY) & (np.abs(self.quaternions).max(1) > 1 / _LARGEST)
-        keep &= self.log_scales.max(1) < np.log(_LARGEST)
+        """Drop the splats that are broken or too faint to draw. One NaN blanks some viewers."""
+        keep = (self.opacities >= MIN_OPACITY) & (np.abs(self.quaternions).max(1) > 1 / _MAX_VALUE)
+        keep &= self.log_scales.max(1) < np.log(_MAX_VALUE)
         for values in (self.positions, self.log_scales, self.quaternions, self.harmonics):
-            keep &= (np.abs(values) < _LARGEST).all(tuple(range(1, values.ndim)))
+            keep &= (np.abs(values) < _MAX_VALUE).all(tuple(range(1, values.ndim)))
         kept = self[keep]
         return replace(kept, opacity_logits=kept.opacity_logits.clip(max=20))  # some tools write infinity for opaque
 
     def transformed(self, matrix: np.ndarray) -> "SplatArrays":
-        """Moved by a rigid [4, 4] matrix. Each keeps the colour that it shows to a camera that moves with it."""
+        """Apply a rigid [4, 4] matrix. Each splat keeps the colour that it shows to a camera that moves with it."""
         w, x, y, z = rotation_to_quaternion(matrix[:3, :3])
         product = np.array([[w, x, y, z], [-x, w, z, -y], [-y, -z, w, x], [-z, y, -x, w]], np.float32)
         terms = self.harmonics.shape[1]
@@ -55,19 +55,19 @@ class SplatArrays:
             self,
             positions=transform_points(matrix, self.positions),
             quaternions=self.quaternions @ product,
-            harmonics=_turning(matrix[:3, :3])[:terms, :terms].astype(np.float32) @ self.harmonics,
+            harmonics=_sh_rotation(matrix[:3, :3])[:terms, :terms].astype(np.float32) @ self.harmonics,
         )
 
     def scaled(self, factor: float) -> "SplatArrays":
-        """Enlarged about the origin."""
+        """Scale the scene about the origin."""
         return replace(self, positions=self.positions * factor, log_scales=self.log_scales + math.log(factor))
 
     def mirrored(self) -> "SplatArrays":
-        """With x negated. That is a half turn about x, and then an inversion, which negates the odd harmonics."""
-        turned = self.transformed(np.diag([1.0, -1, -1, 1]))
+        """Negate x. That is a half turn about x, and then an inversion, which negates the odd harmonics."""
+        rotated = self.transformed(np.diag([1.0, -1, -1, 1]))
         degrees = np.sqrt(np.arange(self.harmonics.shape[1])).astype(int)
         signs = np.where(degrees % 2, -1, 1).astype(np.float32)
-        return replace(turned, positions=-turned.positions, harmonics=turned.harmonics * signs[:, None])
+        return replace(rotated, positions=-rotated.positions, harmonics=rotated.harmonics * signs[:, None])
 
     def with_all_terms(self) -> "SplatArrays":
         missing = SH_COUNTS[-1] - self.harmonics.shape[1]
@@ -79,7 +79,7 @@ def logits(opacities: np.ndarray) -> np.ndarray:
 
 
 def rgb_to_sh(colors: np.ndarray) -> np.ndarray:
-    """The harmonics [N, 1, 3] that show the colours [N, 3], from 0 to 1, to every side."""
+    """Return the SH of degree 0 [N, 1, 3] for colours [N, 3] from 0 to 1."""
     return ((colors[:, None] - 0.5) / SH_C0).astype(np.float32)
 
 
@@ -87,10 +87,10 @@ def to_bytes(values: np.ndarray) -> np.ndarray:
     return np.rint(values).clip(0, 255).astype(np.uint8)
 
 
-def _turning(rotation: np.ndarray) -> np.ndarray:
-    """[16, 16] from a function's coefficients to those of the turned function.
+def _sh_rotation(rotation: np.ndarray) -> np.ndarray:
+    """Return the matrix [16, 16] that rotates SH coefficients.
 
-    Each degree turns into itself, so fitting the matrix to any large enough set of directions is exact.
+    Each degree is closed under rotation, so fitting the matrix to any large enough set of directions is exact.
     """
     directions = np.random.default_rng(0).normal(size=(3, 64))
     directions /= np.linalg.norm(directions, axis=0)

@@ -1,4 +1,4 @@
-"""The .splat file: 32 bytes a splat, with no header and no harmonics."""
+"""This module reads and writes the .splat format, which has 32 bytes a splat, no header and no higher harmonics."""
 
 from typing import BinaryIO
 
@@ -10,21 +10,21 @@ from nvs.formats.splats.metadata import SplatMetadata
 from nvs.geometry.sh import SH_C0
 
 _RECORD = np.dtype(
-    [("position", "<f4", 3), ("scale", "<f4", 3), ("colour", "u1", 3), ("opacity", "u1"), ("quaternion", "u1", 4)]
+    [("position", "<f4", 3), ("scale", "<f4", 3), ("color", "u1", 3), ("opacity", "u1"), ("quaternion", "u1", 4)]
 )
 
 
-def write_records(file: BinaryIO, splats: SplatArrays, _notes: SplatMetadata) -> None:
-    """The most conspicuous splats come first, for viewers that draw while they load."""
+def write_dot_splat(file: BinaryIO, splats: SplatArrays, _metadata: SplatMetadata) -> None:
+    """Write the largest and most opaque splats first, for viewers that draw while they load."""
     records = np.empty(len(splats), _RECORD)
     records["position"], records["scale"] = splats.positions, np.exp(splats.log_scales)
-    records["colour"] = to_bytes(255 * (0.5 + SH_C0 * splats.harmonics[:, 0]))
+    records["color"] = to_bytes(255 * (0.5 + SH_C0 * splats.harmonics[:, 0]))
     records["opacity"] = to_bytes(255 * splats.opacities)
     records["quaternion"] = to_bytes(128 * splats.unit_quaternions + 128)
     file.write(records[np.argsort(-splats.log_scales.sum(1) - np.log(splats.opacities), kind="stable")].tobytes())
 
 
-def read_records(file: BinaryIO, size: int) -> tuple[SplatArrays, SplatMetadata]:
+def read_dot_splat(file: BinaryIO, size: int) -> tuple[SplatArrays, SplatMetadata]:
     if size % _RECORD.itemsize:
         raise MalformedError(f"it is cut short or is no .splat file: its {size:,} bytes are not a multiple of 32")
     records = np.frombuffer(file.read(size), _RECORD)
@@ -34,6 +34,6 @@ def read_records(file: BinaryIO, size: int) -> tuple[SplatArrays, SplatMetadata]
     if 2 * plausible.sum() < len(records):
         raise MalformedError("it is no .splat file: most of its sizes or rotations are impossible")
     log_scales = np.log(records["scale"]).clip(min=-40)
-    colors = rgb_to_sh(records["colour"] / 255)
+    colors = rgb_to_sh(records["color"] / 255)
     positions = records["position"].astype(np.float64)
     return SplatArrays(positions, log_scales, quaternions, logits(records["opacity"] / 255), colors), SplatMetadata()

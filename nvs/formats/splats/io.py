@@ -1,4 +1,4 @@
-"""The table of splat formats, and reading and writing a file by its suffix."""
+"""This module lists the splat formats, and reads or writes a file in the one that its suffix names."""
 
 import math
 from collections.abc import Callable
@@ -12,10 +12,10 @@ from nvs import progress
 from nvs.errors import MalformedError, NvsError
 from nvs.formats.files import atomic_write
 from nvs.formats.splats.arrays import MIN_OPACITY, SplatArrays
-from nvs.formats.splats.dot_splat import read_records, write_records
+from nvs.formats.splats.dot_splat import read_dot_splat, write_dot_splat
 from nvs.formats.splats.metadata import SplatMetadata
 from nvs.formats.splats.ply import read_splat_ply, write_splat_ply
-from nvs.formats.splats.spz import clipped_share, read_spz, scale_range, write_spz
+from nvs.formats.splats.spz import clipped_fraction, read_spz, scale_range, write_spz
 
 _TO_Y_DOWN = np.array([[1.0, 0, 0, 0], [0, 0, -1, 0], [0, 1, 0, 0], [0, 0, 0, 1]])
 _MAX_NAMED = 12
@@ -31,26 +31,26 @@ class SplatFormat:
 
 SPLAT_FORMATS = {
     ".ply": SplatFormat(read_splat_ply, write_splat_ply, _TO_Y_DOWN),
-    ".splat": SplatFormat(read_records, write_records, _TO_Y_DOWN, keeps_notes=False),
+    ".splat": SplatFormat(read_dot_splat, write_dot_splat, _TO_Y_DOWN, keeps_notes=False),
     ".spz": SplatFormat(read_spz, write_spz, _TO_Y_DOWN.T),
 }
 
 
 def fitting_scale(splats: SplatArrays, suffix: str, *, keep_units: bool = False) -> float:
-    """The factor on all lengths with which a file of that suffix holds the splats: 1 if that will do.
+    """Return the factor by which all lengths must be scaled to fit the format: 1, or else a power of ten if possible.
 
-    Only .spz, which the .html page holds too, has narrow limits. Otherwise the factor is a power of ten if it can be.
+    Only .spz has narrow limits, and the .html page embeds a .spz.
     """
     if suffix in (".ply", ".splat"):
         return 1.0
     try:
-        least, most = scale_range(splats)
+        low, high = scale_range(splats)
     except OverflowError as error:
         raise NvsError(
             f"A {suffix} file cannot hold this scene: {error}. Crop the scene with --bounds, or write a .ply."
         ) from error
-    scale = 10.0 ** (math.ceil(math.log10(least)) if least > 1 else min(0, math.floor(math.log10(most))))
-    scale = scale if least <= scale <= most else math.sqrt(least * most)
+    scale = 10.0 ** (math.ceil(math.log10(low)) if low > 1 else min(0, math.floor(math.log10(high))))
+    scale = scale if low <= scale <= high else math.sqrt(low * high)
     if scale != 1 and keep_units:
         raise NvsError(
             f"In the source's units, the splats are too {'small' if scale > 1 else 'large'} for a {suffix} file. "
@@ -58,27 +58,27 @@ def fitting_scale(splats: SplatArrays, suffix: str, *, keep_units: bool = False)
         )
     if scale != 1 and suffix == ".spz":
         progress.note(f"A .spz file cannot hold the splats' sizes, so all lengths are multiplied by {scale:g}.")
-    if (share := clipped_share(splats)) > 0.01:
-        progress.note(f"{share:.0%} of the splats have colours that a {suffix} file clips. A .ply keeps them.")
+    if (fraction := clipped_fraction(splats)) > 0.01:
+        progress.note(f"{fraction:.0%} of the splats have colours that a {suffix} file clips. A .ply keeps them.")
     return scale
 
 
-def write_splats(path: Path, splats: SplatArrays, notes: SplatMetadata) -> None:
-    """With the coordinates as they are. The splats must be `visible`."""
+def write_splats(path: Path, splats: SplatArrays, metadata: SplatMetadata) -> None:
+    """Write the splats, which must be `visible`, with their coordinates as they are."""
     try:
         with atomic_write(path) as temporary, temporary.open("wb") as file:
-            SPLAT_FORMATS[path.suffix.lower()].write(file, splats, notes)
+            SPLAT_FORMATS[path.suffix.lower()].write(file, splats, metadata)
     except OverflowError as error:
         raise NvsError(f"Cannot write {path}: {error}. Crop the scene with --bounds, or write a .ply.") from error
 
 
 def read_splats(path: Path) -> tuple[SplatArrays, SplatMetadata]:
-    """The file's visible splats, in its own coordinates. There is at least one. What is passed over gets a note."""
+    """Read the visible splats, at least one, in the file's coordinates. A note names whatever is not used."""
     if path.suffix.lower() not in SPLAT_FORMATS:
         raise NvsError(f"{path} is not a splat file that nvs reads. Give one ending in {', '.join(SPLAT_FORMATS)}.")
     try:
         with path.open("rb") as file, np.errstate(all="ignore"):
-            stored, notes = SPLAT_FORMATS[path.suffix.lower()].read(file, path.stat().st_size)
+            stored, metadata = SPLAT_FORMATS[path.suffix.lower()].read(file, path.stat().st_size)
             splats = stored.visible()
         if not len(splats):
             raise MalformedError("it holds no splat that can be seen")
@@ -89,7 +89,7 @@ def read_splats(path: Path) -> tuple[SplatArrays, SplatMetadata]:
         raise NvsError(f"Cannot read {path}: {error}. {remedy}") from error
     if broken := len(stored) - len(splats) - int((stored.opacities < MIN_OPACITY).sum()):
         progress.note(f"{broken:,} of the {len(stored):,} splats in {path} have impossible values, and are left out.")
-    if notes.unused:
-        more = f", and {len(notes.unused) - _MAX_NAMED:,} more" if len(notes.unused) > _MAX_NAMED else ""
-        progress.note(f"These parts of {path} are not used: {', '.join(notes.unused[:_MAX_NAMED])}{more}.")
-    return splats, notes
+    if metadata.unused:
+        more = f", and {len(metadata.unused) - _MAX_NAMED:,} more" if len(metadata.unused) > _MAX_NAMED else ""
+        progress.note(f"These parts of {path} are not used: {', '.join(metadata.unused[:_MAX_NAMED])}{more}.")
+    return splats, metadata

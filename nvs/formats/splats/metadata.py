@@ -1,4 +1,4 @@
-"""What a splat file states besides its splats. nvs's own part is comments of the form `nvs NAME JSON`."""
+"""This module holds what a splat file states besides its splats. nvs writes its part as comments, `nvs NAME JSON`."""
 
 import json
 from collections.abc import Iterable
@@ -32,10 +32,10 @@ _LANDMARK_TOLERANCE = 2e-5  # of the scene's size; enough for a text PLY with si
 
 @dataclass(frozen=True, eq=False)
 class RenderSetup:
-    """How the scene was seen in training."""
+    """This records how the scene was rendered in training."""
 
     to_project: np.ndarray  # [4, 4] rigid, from the positions as stored, divided by `scale`
-    cameras: list[Camera]  # in the project frame, all with one centred lens
+    cameras: list[Camera]  # in the project frame, all with the same centred intrinsics
     background: tuple[float, float, float]
     near: float
     baked_variance: float  # in square pixels; see nvs.models.splats.antialiasing
@@ -47,51 +47,53 @@ class RenderSetup:
 class SplatMetadata:
     antialiased: bool = False  # whether the splats, as stored, are for a renderer that keeps their coverage
     setup: RenderSetup | None = None  # only in files that nvs wrote
-    is_stale: bool = False  # whether another program may have moved the splats since the setting was written
+    is_stale: bool = False  # whether another program may have moved the splats since the setup was written
     upright: np.ndarray | None = None  # [3, 3] the rotation that takes the file's up to Z, if the file states it
     from_nerfstudio: bool = False
     unused: tuple[str, ...] = ()  # what else the file holds, in words
 
 
 def upright_rotation(up: np.ndarray) -> np.ndarray:
-    """[3, 3] that takes the direction `up` [3] to Z: that of the nearest axis, and then the shortest turn."""
+    """Return a rotation [3, 3] from `up` [3] to Z: that of the nearest axis, and then the shortest one."""
     nearest = max(UP_AXES.values(), key=lambda rotation: rotation[2] @ up)
     return Rotation.align_vectors([[0, 0, 1]], [nearest @ up])[0].as_matrix() @ nearest
 
 
-def setting_lines(setup: RenderSetup | None) -> list[str]:
+def setup_comments(setup: RenderSetup | None) -> list[str]:
     if setup is None:
         return []
-    lens = setup.cameras[0]
-    facts: list[tuple[str, Any]] = [("offset", setup.offset.tolist())] if setup.offset.any() else []
-    facts += [("scale", setup.scale)] if setup.scale != 1 else []
-    facts += [
+    first = setup.cameras[0]
+    entries: list[tuple[str, Any]] = [("offset", setup.offset.tolist())] if setup.offset.any() else []
+    entries += [("scale", setup.scale)] if setup.scale != 1 else []
+    entries += [
         ("to_project", (setup.to_project[:3].ravel() + 0.0).tolist()),
-        ("background", _short(setup.background)),
+        ("background", _round_digits(setup.background)),
         ("near", setup.near),
         ("baked_variance", setup.baked_variance),
-        ("lens", [lens.width, lens.height, lens.fy]),
+        ("lens", [first.width, first.height, first.fy]),
     ]
     for camera in setup.cameras:
-        facts.append(("camera", _short([*camera.position, *rotation_to_quaternion(camera.pose[:3, :3])])))
-    return _lines(facts)
+        entries.append(("camera", _round_digits([*camera.position, *rotation_to_quaternion(camera.pose[:3, :3])])))
+    return _format_comments(entries)
 
 
-def landmark_lines(splats: SplatArrays) -> list[str]:
-    """A sample of the splats, by which `is_unmoved` tells whether the setting still applies."""
+def landmark_comments(splats: SplatArrays) -> list[str]:
+    """Record a sample of the splats, by which `is_unmoved` tells whether the setup still applies."""
     chosen = np.random.default_rng(0).choice(len(splats), min(len(splats), _LANDMARKS), replace=False)
-    return _lines([("splats", len(splats)), *(("landmark", _short(row)) for row in _landmarks(splats[chosen]))])
+    return _format_comments(
+        [("splats", len(splats)), *(("landmark", _round_digits(row)) for row in _landmarks(splats[chosen]))]
+    )
 
 
-def is_setting_line(comment: str) -> bool:
+def is_nvs_comment(comment: str) -> bool:
     return comment.startswith("nvs ")
 
 
-def read_setting(comments: Iterable[str]) -> RenderSetup | None:
-    stated = _Stated(comments)
+def read_setup(comments: Iterable[str]) -> RenderSetup | None:
+    stated = _NvsComments(comments)
     if "to_project" not in stated.lines:
         return None
-    matrix, places = stated.numbers("to_project", 12)[0].reshape(3, 4), stated.numbers("camera", 7)
+    matrix, rows = stated.numbers("to_project", 12)[0].reshape(3, 4), stated.numbers("camera", 7)
     width, height, focal = stated.numbers("lens", 3)[0].tolist()
     near, variance = stated.numbers("near")[0].item(), stated.numbers("baked_variance")[0].item()
     red, green, blue = stated.numbers("background", 3)[0].tolist()
@@ -99,36 +101,38 @@ def read_setting(comments: Iterable[str]) -> RenderSetup | None:
     scale = stated.numbers("scale")[0].item() if "scale" in stated.lines else 1.0
     if min(width, height, focal) < 1 or max(width, height) > 2**15 or min(near, variance) < 0 or scale < 1e-15:
         raise MalformedError(_DAMAGED)
-    if np.abs(places[:, 3:]).max(1).min() < 0.1:  # no rotation
+    if np.abs(rows[:, 3:]).max(1).min() < 0.1:  # no rotation
         raise MalformedError(_DAMAGED)
-    poses = rigid(quaternion_to_rotation(places[:, 3:]), places[:, :3])
+    poses = rigid(quaternion_to_rotation(rows[:, 3:]), rows[:, :3])
     cameras = [Camera(int(width), int(height), focal, focal, width / 2, height / 2, pose) for pose in poses]
     to_project = rigid(nearest_rotation(matrix[:, :3]), matrix[:, 3])
     return RenderSetup(to_project, cameras, (red, green, blue), near, variance, offset, scale)
 
 
-def is_unmoved(splats: SplatArrays, setup: RenderSetup, comments: Iterable[str], has_our_layout: bool) -> bool:
-    """Whether the splats still lie where they did when the setting was written. Some editors keep comments.
+def is_unmoved(splats: SplatArrays, setup: RenderSetup, comments: Iterable[str], has_nvs_layout: bool) -> bool:
+    """Tell whether the splats still lie where they did when the setup was written, since editors may keep comments.
 
-    They may be in another order, and some may have been removed or added.
+    The splats may be in another order, and some may have been removed or added.
     """
-    stated = _Stated(comments)
+    stated = _NvsComments(comments)
     if "landmark" not in stated.lines:
         # Earlier versions wrote none. Then the signs are the order of the properties, and where the cameras stand.
-        return has_our_layout and _is_near_cameras(splats, setup)
+        return has_nvs_layout and _is_near_cameras(splats, setup)
     wanted, present = stated.numbers("landmark", 4), _landmarks(splats)
-    share = min(1, len(splats) / max(1, stated.numbers("splats")[0]))
+    fraction = min(1, len(splats) / max(1, stated.numbers("splats")[0]))
     tolerances = _LANDMARK_TOLERANCE * np.append(np.full(3, np.abs(wanted[:, :3]).max() + 1e-30), 1)
     present = present[(np.abs(present) < 1e15).all(1)]
     # The tree holds the few landmarks, since one of millions of splats would be slow to build.
     distances, nearest = KDTree(wanted / tolerances).query(present / tolerances, distance_upper_bound=1)
     found = len(np.unique(nearest[np.isfinite(distances)]))
-    expected = share * len(np.unique(wanted, axis=0))
-    return bool(found >= max(1, expected - 3 * np.sqrt(expected * (1 - share))))  # three binomial standard deviations
+    expected = fraction * len(np.unique(wanted, axis=0))
+    return bool(
+        found >= max(1, expected - 3 * np.sqrt(expected * (1 - fraction)))
+    )  # three binomial standard deviations
 
 
 def _is_near_cameras(splats: SplatArrays, setup: RenderSetup) -> bool:
-    """Whether any camera sees some of the splats, or stands within their own extent of them."""
+    """Tell whether any camera sees some of the splats, or stands within their own extent of them."""
     sample = transform_points(setup.to_project, splats.positions[:: len(splats) // 1000 + 1])
     sample = sample[np.isfinite(sample).all(1)]
     if not len(sample):
@@ -139,19 +143,19 @@ def _is_near_cameras(splats: SplatArrays, setup: RenderSetup) -> bool:
 
 
 def _landmarks(splats: SplatArrays) -> np.ndarray:
-    """[N, 4] each splat's position, and the size of its quaternion's w, which shows a turn of a symmetric scene."""
+    """Return [N, 4]: each position, and its quaternion's |w|, which reveals a rotation of a symmetric scene."""
     return np.column_stack([splats.positions, np.abs(splats.unit_quaternions[:, 0])])
 
 
-class _Stated:
+class _NvsComments:
     def __init__(self, comments: Iterable[str]) -> None:
         self.lines: dict[str, list[str]] = {}  # the JSON of each line, by name
-        for words in (comment.split(maxsplit=2) for comment in comments if is_setting_line(comment)):
+        for words in (comment.split(maxsplit=2) for comment in comments if is_nvs_comment(comment)):
             if len(words) == 3:
                 self.lines.setdefault(words[1], []).append(words[2])
 
     def numbers(self, name: str, *shape: int) -> np.ndarray:
-        """[lines, *shape]"""
+        """Parse the comments of that name into an array [comments, *shape]."""
         try:
             values = np.array([json.loads(line) for line in self.lines[name][: max(MAX_CAMERAS, _LANDMARKS)]], float)
         except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -161,9 +165,9 @@ class _Stated:
         return values
 
 
-def _lines(facts: list[tuple[str, Any]]) -> list[str]:
-    return [f"nvs {name} {json.dumps(value, separators=(',', ':'))}" for name, value in facts]
+def _format_comments(entries: list[tuple[str, Any]]) -> list[str]:
+    return [f"nvs {name} {json.dumps(value, separators=(',', ':'))}" for name, value in entries]
 
 
-def _short(values: Iterable[float]) -> list[float]:
+def _round_digits(values: Iterable[float]) -> list[float]:
     return [float(f"{value:.7g}") for value in values]

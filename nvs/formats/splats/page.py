@@ -1,4 +1,4 @@
-"""One .html file that shows a scene offline: page.html, with page.js and the splats as .spz inside it."""
+"""This module writes one .html file that shows a scene offline: page.html, with page.js and a .spz embedded in it."""
 
 import base64
 import hashlib
@@ -22,9 +22,9 @@ from nvs.geometry.poses import transform_poses
 def write_page(
     path: Path, splats: SplatArrays, setup: RenderSetup, title: str, *, distance: float, variance: float
 ) -> None:
-    """The splats are in the project frame, and are drawn anti-aliased with a blur of `variance` square pixels.
+    """Write splats in the project frame. They are drawn anti-aliased, with a 2D filter of `variance` square pixels.
 
-    The page opens at the setting's first camera, and turns about a point `distance` ahead of it.
+    The page opens at the setup's first camera, and turns about a point `distance` ahead of it.
     """
     packed, lens = io.BytesIO(), setup.cameras[0]
     scale = fitting_scale(splats, ".html")  # the cameras grow with the scene, so the picture stays the same

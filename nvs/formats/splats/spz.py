@@ -1,4 +1,4 @@
-"""Niantic's .spz: each attribute quantised to bytes, one attribute after another, and compressed.
+"""This module reads and writes Niantic's .spz, which quantises each attribute to bytes and compresses them in turn.
 
 Versions 1 to 3 are one gzip stream. Version 4 has a plain header and a zstd stream for each attribute. Version 3 is
 written: more readers take it than 4, and its rotations are six times as fine as those of 2.
@@ -15,7 +15,7 @@ import numpy as np
 
 from nvs.errors import MalformedError
 from nvs.formats.splats.arrays import SH_COUNTS, SplatArrays, logits, to_bytes
-from nvs.formats.splats.metadata import SplatMetadata, read_setting, setting_lines
+from nvs.formats.splats.metadata import SplatMetadata, read_setup, setup_comments
 
 _LOG_SCALES = (-10, 255 / 16 - 10)  # the least and the most that a byte holds
 
@@ -24,62 +24,62 @@ _HEADER = struct.Struct("<4sIIBBBB")  # magic, version, count, degree, fractiona
 _ANTIALIASED, _HAS_EXTENSIONS = 1, 2  # flags
 _ZSTD_HEADER_SIZE = 32
 _EXTENSION = struct.Struct("<II")  # type, and the length of what follows
-_LONGEST_EXTENSIONS = 1 << 20
+_MAX_EXTENSION_BYTES = 1 << 20
 _AXES_EXTENSION, _ORBIT_EXTENSION = 0xADBE0003, 0xADBE0002  # Adobe's coordinate system, and its limits for a camera
 # Where x, y and z point in each of those systems, which are numbered from 1.
 _SYSTEMS = "LDB RDB LUB RUB LDF RDF LUF RUF LFD RFD LFU RFU LBD RBD LBU RBU"
 _DIRECTIONS = {"R": (1, 0, 0), "L": (-1, 0, 0), "F": (0, 1, 0), "B": (0, -1, 0), "U": (0, 0, 1), "D": (0, 0, -1)}
-_LARGEST_POSITION = 2**23 - 1  # in steps
-_COLOUR_STEP = 0.15 * 255
+_MAX_POSITION = 2**23 - 1  # in steps
+_COLOR_STEP = 0.15 * 255
 _ROTATION_STEP = 511 * math.sqrt(2)  # no component but the largest can pass the root of one half
 _OTHERS = np.array([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])
 _SHIFTS = np.array([20, 10, 0], np.uint32)
 _GZIP_WITH_COMMENT = b"\x1f\x8b\x08\x10\0\0\0\0\0\xff"  # no time and no name
-_FEW = 100_000  # so many splats fit in memory however small their file is
+_MAX_UNCHECKED_COUNT = 100_000  # so many splats fit in memory however small their file is
 
 
 def scale_range(splats: SplatArrays) -> tuple[float, float]:
-    """The least and the greatest factor on the splats' lengths with which .spz keeps their sizes and places.
+    """Return the least and the greatest factor on the splats' lengths with which .spz keeps their sizes and positions.
 
     Raises OverflowError if there is no such factor.
     """
     longest = splats.log_scales.max(1).astype(np.float64)
     usual, farthest = math.exp(np.median(longest)), np.abs(splats.positions).max()
     # The steps of position are a power of two, and so up to twice as coarse as the farthest splat needs.
-    if 2 * farthest / _LARGEST_POSITION > usual / 2:
+    if 2 * farthest / _MAX_POSITION > usual / 2:
         raise OverflowError(f"a splat lies {farthest / usual:,.0f} times the usual splat's size from the origin")
     # Thinner axes are widened to the least size. That cannot be seen while it is a small part of the usual splat.
     least = 10 * math.exp(_LOG_SCALES[0]) / usual
-    most = min(math.exp(_LOG_SCALES[1] - longest.max()), _LARGEST_POSITION / max(farthest, 1e-30))
+    most = min(math.exp(_LOG_SCALES[1] - longest.max()), _MAX_POSITION / max(farthest, 1e-30))
     if least > most:
         raise OverflowError(f"its largest splat is {math.exp(longest.max()) / usual:,.0f} times the usual one's size")
     return least, most
 
 
-def clipped_share(splats: SplatArrays) -> float:
-    """The share of the splats that have a colour coefficient well beyond the range of its byte."""
-    limits = np.append(127.5 / _COLOUR_STEP, np.ones(splats.harmonics.shape[1] - 1))
+def clipped_fraction(splats: SplatArrays) -> float:
+    """Return the fraction of the splats that have a colour coefficient well beyond the range of its byte."""
+    limits = np.append(127.5 / _COLOR_STEP, np.ones(splats.harmonics.shape[1] - 1))
     return float((np.abs(splats.harmonics).max(2) > 1.1 * limits).any(1).mean())
 
 
-def write_spz(file: BinaryIO, splats: SplatArrays, notes: SplatMetadata) -> None:
+def write_spz(file: BinaryIO, splats: SplatArrays, metadata: SplatMetadata) -> None:
     # Positions wrap round silently, so the farthest splat decides how fine they all can be.
-    bits = min(22, math.floor(math.log2(_LARGEST_POSITION / max(np.abs(splats.positions).max(), 1))))
+    bits = min(22, math.floor(math.log2(_MAX_POSITION / max(np.abs(splats.positions).max(), 1))))
     if bits < 0:
         raise OverflowError("a splat lies more than 8 million units from the origin")
     positions = np.rint(splats.positions * 2**bits).astype("<i4", order="C").view(np.uint8).reshape(-1, 4)[:, :3]
-    degree, flags = SH_COUNTS.index(splats.harmonics.shape[1]), _ANTIALIASED * notes.antialiased
+    degree, flags = SH_COUNTS.index(splats.harmonics.shape[1]), _ANTIALIASED * metadata.antialiased
     attributes = [
         positions,
         to_bytes(255 * splats.opacities),
-        to_bytes(_COLOUR_STEP * splats.harmonics[:, 0] + 127.5),
+        to_bytes(_COLOR_STEP * splats.harmonics[:, 0] + 127.5),
         to_bytes(16 * (splats.log_scales - _LOG_SCALES[0])),
         _pack_rotations(np.roll(splats.unit_quaternions, -1, axis=1)),
         to_bytes(128 * splats.harmonics[:, 1:] + 128),
     ]
     header = _HEADER.pack(_MAGIC, 3, len(splats), degree, bits, flags, 0)
     stream = gzip.compress(b"".join([header, *(each.tobytes() for each in attributes)]), 6, mtime=0)
-    comment = "\n".join(setting_lines(notes.setup)).encode()
+    comment = "\n".join(setup_comments(metadata.setup)).encode()
     file.write(_GZIP_WITH_COMMENT + comment + b"\0" + stream[len(_GZIP_WITH_COMMENT) :])
 
 
@@ -94,17 +94,17 @@ def read_spz(file: BinaryIO, size: int) -> tuple[SplatArrays, SplatMetadata]:
         for stream, width in zip(streams, header.widths, strict=True)
     )
     if header.version == 1:
-        places = positions.view("<f2").astype(np.float64)
+        centres = positions.view("<f2").astype(np.float64)
     else:
         padded = np.pad(positions.reshape(-1, 3), ((0, 0), (1, 0)))  # so that the sign lands in the top bit
-        places = padded.view("<i4").reshape(-1, 3) / 2.0 ** (header.bits + 8)
+        centres = padded.view("<i4").reshape(-1, 3) / 2.0 ** (header.bits + 8)
     terms = higher.reshape(header.count, header.widths[-1] // 3, 3)[:, : SH_COUNTS[-1] - 1] / np.float32(128) - 1
     splats = SplatArrays(
-        places,
+        centres,
         scales / np.float32(16) + _LOG_SCALES[0],
         np.roll(_unpack_rotations(rotations), 1, axis=1).astype(np.float32),
         logits(opacities[:, 0] / 255),
-        np.concatenate([(colors[:, None] - np.float32(127.5)) / _COLOUR_STEP, terms], axis=1),
+        np.concatenate([(colors[:, None] - np.float32(127.5)) / _COLOR_STEP, terms], axis=1),
     )
     comment = start[len(_GZIP_WITH_COMMENT) :].partition(b"\0")[0] if start[:4] == _GZIP_WITH_COMMENT[:4] else b""
     upright, unused = _read_extensions(extensions if header.flags & _HAS_EXTENSIONS else b"")
@@ -113,12 +113,12 @@ def read_spz(file: BinaryIO, size: int) -> tuple[SplatArrays, SplatMetadata]:
     unused += ["the harmonics of degree 4"] * (header.degree == 4)
     if unknown := header.flags & ~(_ANTIALIASED | _HAS_EXTENSIONS):
         unused.append(f"the flags {unknown:#04x}")
-    setup = read_setting(comment.decode("latin-1").splitlines())
+    setup = read_setup(comment.decode("latin-1").splitlines())
     return splats, SplatMetadata(bool(header.flags & _ANTIALIASED), setup, upright=upright, unused=tuple(unused))
 
 
 def _read_extensions(content: bytes) -> tuple[np.ndarray | None, list[str]]:
-    """The matrix [3, 3] from the file's axes to right, front and up, if it is stated; and the other extensions."""
+    """Return any stated matrix [3, 3] from the file's axes to right, front and up, and the other extensions' names."""
     axes, unused, start = None, [], 0
     while start + _EXTENSION.size <= len(content):
         kind, length = _EXTENSION.unpack_from(content, start)
@@ -155,13 +155,13 @@ class _Header:
         if header.degree > 4 or header.bits > 31:
             raise MalformedError("its header is damaged")
         # A real splat compresses to ten bytes or more. This keeps memory in proportion to the file.
-        if header.count > max(_FEW, file_size // 2):
+        if header.count > max(_MAX_UNCHECKED_COUNT, file_size // 2):
             raise MalformedError(f"its header promises {header.count:,} splats, too many for {file_size:,} bytes")
         return header
 
     @property
     def widths(self) -> list[int]:
-        """The bytes of each attribute of one splat."""
+        """Return the size in bytes of each attribute of one splat."""
         return [6 if self.version == 1 else 9, 1, 3, 3, 3 if self.version < 3 else 4, 3 * (self.degree + 1) ** 2 - 3]
 
     @property
@@ -170,12 +170,12 @@ class _Header:
 
 
 def _read_gzip(file: BinaryIO, size: int) -> tuple[_Header, list[bytes], bytes]:
-    """The header, each attribute's bytes, and those of the extensions, which come last."""
+    """Return the header, each attribute's bytes, and those of the extensions, which come last."""
     try:
         with gzip.GzipFile(fileobj=file) as stream:
             header = _Header.parse(stream.read(_HEADER.size), (1, 2, 3), size)
             streams = [stream.read(wanted) for wanted in header.sizes]
-            extensions = stream.read(_LONGEST_EXTENSIONS if header.flags & _HAS_EXTENSIONS else 1)
+            extensions = stream.read(_MAX_EXTENSION_BYTES if header.flags & _HAS_EXTENSIONS else 1)
             stream.read(1)  # reaching the end checks the checksum
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise MalformedError("it is cut short, damaged or no .spz file: it does not decompress") from error
@@ -183,7 +183,7 @@ def _read_gzip(file: BinaryIO, size: int) -> tuple[_Header, list[bytes], bytes]:
 
 
 def _read_zstd(file: BinaryIO, size: int) -> tuple[_Header, list[bytes], bytes]:
-    """The same for version 4, whose extensions lie between the header and the table of streams."""
+    """Do the same for version 4, whose extensions lie between the header and the table of streams."""
     import zstandard
 
     header = _Header.parse(file.read(_HEADER.size), (4,), size)
@@ -191,7 +191,7 @@ def _read_zstd(file: BinaryIO, size: int) -> tuple[_Header, list[bytes], bytes]:
     try:
         (table,) = struct.unpack("<I", file.read(4))
         file.seek(_ZSTD_HEADER_SIZE)
-        extensions = file.read(min(max(0, table - _ZSTD_HEADER_SIZE), _LONGEST_EXTENSIONS))
+        extensions = file.read(min(max(0, table - _ZSTD_HEADER_SIZE), _MAX_EXTENSION_BYTES))
         file.seek(table)
         packed_sizes = [struct.unpack("<QQ", file.read(16))[0] for _ in range(header.streams)]
         for packed, wanted in zip(packed_sizes, header.sizes, strict=False):
@@ -204,7 +204,7 @@ def _read_zstd(file: BinaryIO, size: int) -> tuple[_Header, list[bytes], bytes]:
 
 
 def _pack_rotations(quaternions: np.ndarray) -> np.ndarray:
-    """uint32 [N] from unit x y z w [N, 4]: which component is largest, then a sign and 9 bits for each other one."""
+    """Pack unit x y z w [N, 4] as "smallest three" uint32 [N]: the largest's index, and 10 bits for each other."""
     largest = np.abs(quaternions).argmax(1)
     positive = quaternions * np.sign(np.take_along_axis(quaternions, largest[:, None], 1))
     others = np.take_along_axis(positive, _OTHERS[largest], 1)
@@ -213,7 +213,7 @@ def _pack_rotations(quaternions: np.ndarray) -> np.ndarray:
 
 
 def _unpack_rotations(rotations: np.ndarray) -> np.ndarray:
-    """x y z w [N, 4] from bytes [N, 4], or from the x, y and z [N, 3] of the older versions."""
+    """Unpack x y z w [N, 4] from bytes [N, 4], or from the x, y and z [N, 3] of the older versions."""
     if rotations.shape[1] == 3:
         others, largest = rotations / 127.5 - 1, np.full(len(rotations), 3)
     else:
