@@ -1,6 +1,7 @@
-"""The processes, or ranks, that train one model together. Each holds all of it; see docs/scaling.md.
+"""Collective operations among the processes, or ranks, that train one model by data parallelism (docs/scaling.md).
 
-Every method of a team must be called by all its ranks, in the same order. In a team of one they cost nothing.
+Only this file and training/launch.py use torch.distributed. All ranks must call a communicator's methods in the same
+order. In a single process they cost nothing.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from torch import Tensor, distributed
 
 from nvs.errors import NvsError, is_out_of_memory
 
-_LONGEST_TEXT = 1024  # bytes
+_MAX_TEXT_BYTES = 1024
 
 
 class RankLost(NvsError):
@@ -21,75 +22,73 @@ class RankLost(NvsError):
 
 @dataclass(frozen=True)
 class Communicator:
-    """Plain numbers travel by gloo, which notices a lost rank at once, where NCCL would wait for it."""
-
     rank: int = 0
     size: int = 1
-    numbers: "distributed.ProcessGroup | None" = None
-    tensors: "distributed.ProcessGroup | None" = None
+    scalar_group: "distributed.ProcessGroup | None" = None  # gloo, which notices a lost rank where NCCL would wait
+    tensor_group: "distributed.ProcessGroup | None" = None  # NCCL on GPUs
 
     @property
     def is_main(self) -> bool:
-        """The leader keeps the time, and writes the files."""
+        """The main rank keeps the time, and writes the files."""
         return self.rank == 0
 
     def sum_scalars(self, *values: float) -> list[float]:
-        """Each summed over the ranks."""
-        return self._combined(values, distributed.ReduceOp.SUM) if self.size > 1 else list(values)
+        return self._reduce_scalars(values, distributed.ReduceOp.SUM) if self.size > 1 else list(values)
 
     def min_scalar(self, value: int) -> int:
-        return int(self._combined([value], distributed.ReduceOp.MIN)[0]) if self.size > 1 else value
+        return int(self._reduce_scalars([value], distributed.ReduceOp.MIN)[0]) if self.size > 1 else value
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         self.sum_scalars(0)
 
-    def announce(self, text: str = "") -> str:
-        """The leader's `text`."""
-        padded = (text.encode() if self.is_main else b"").ljust(_LONGEST_TEXT, b"\0")
+    def broadcast_text(self, text: str = "") -> str:
+        """Return the main rank's `text`."""
+        padded = (text.encode() if self.is_main else b"").ljust(_MAX_TEXT_BYTES, b"\0")
         return bytes(map(int, self.sum_scalars(*padded))).rstrip(b"\0").decode()
 
     def broadcast(self, *tensors: Tensor) -> None:
+        """Overwrite each tensor with the main rank's."""
         with detecting_lost_ranks():
             for tensor in tensors if self.size > 1 else ():
-                distributed.broadcast(tensor.detach(), 0, self.tensors)
+                distributed.broadcast(tensor.detach(), 0, self.tensor_group)
 
-    def all_gather(self, own: Sequence[Tensor], count: int, like: Tensor) -> list[Tensor]:
-        """All of `count` tensors [rows, ...] that are dealt out to the ranks in turn. Each row is `like` this."""
+    def all_gather(self, local: Sequence[Tensor], count: int, like: Tensor) -> list[Tensor]:
+        """Return `count` tensors [rows, ...] that the ranks hold round-robin. Each of their rows is `like` this one."""
         if self.size == 1:
-            return list(own)
+            return list(local)
         lengths = [0] * count
-        lengths[self.rank :: self.size] = map(len, own)
-        sum_scalars = self.sum_scalars(*lengths)
+        lengths[self.rank :: self.size] = map(len, local)
+        rows = self.sum_scalars(*lengths)
         with self.sharing_oom():
             parts = [
-                own[turn // self.size] if turn % self.size == self.rank else like.new_empty(int(rows), *like.shape)
-                for turn, rows in enumerate(sum_scalars)
+                local[index // self.size] if index % self.size == self.rank else like.new_empty(int(each), *like.shape)
+                for index, each in enumerate(rows)
             ]
         with detecting_lost_ranks():
-            sending = [
-                distributed.broadcast(part, turn % self.size, self.tensors, async_op=True)
-                for turn, part in enumerate(parts)
+            transfers = [
+                distributed.broadcast(part, index % self.size, self.tensor_group, async_op=True)
+                for index, part in enumerate(parts)
                 if len(part)
             ]
-            for transfer in sending:
+            for transfer in transfers:
                 transfer.wait()
         return parts
 
     def all_reduce(self, dense: Sequence[Tensor], sparse: Sequence[Tensor] = ()) -> None:
-        """Sum each tensor over the ranks, in place. Of `sparse` ones [rows, C], rows that are zero in all stay home."""
+        """Sum each tensor over the ranks, in place. Of `sparse` ones [rows, C], rows that are all zero are not sent."""
         if self.size == 1:
             return
         with self.sharing_oom():
-            marks = [values.any(1).to(torch.uint8) for values in sparse]
+            masks = [values.any(1).to(torch.uint8) for values in sparse]
         with detecting_lost_ranks():
-            for mark in marks:
-                distributed.all_reduce(mark, distributed.ReduceOp.MAX, self.tensors)
+            for mask in masks:
+                distributed.all_reduce(mask, distributed.ReduceOp.MAX, self.tensor_group)
         with self.sharing_oom():
-            rows = [mark.nonzero()[:, 0] for mark in marks]
+            rows = [mask.nonzero()[:, 0] for mask in masks]
             parts = [*dense, *(values.index_select(0, some) for values, some in zip(sparse, rows, strict=True))]
             message = torch.cat([part.flatten() for part in parts])
         with detecting_lost_ranks():
-            distributed.all_reduce(message, group=self.tensors)
+            distributed.all_reduce(message, group=self.tensor_group)
         sums = message.split([part.numel() for part in parts])
         for values, total in zip(dense, sums, strict=False):
             values.copy_(total.view_as(values))
@@ -98,21 +97,21 @@ class Communicator:
 
     @contextmanager
     def sharing_oom(self) -> Iterator[None]:
-        """If any rank runs out of memory in the block, all do. The block must not call the team."""
-        short = False
+        """If any rank runs out of memory in the block, all raise MemoryError. The block must not communicate."""
+        ran_out = False
         try:
             yield
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            short = True
-        if self.sum_scalars(short)[0]:
+            ran_out = True
+        if self.sum_scalars(ran_out)[0]:
             raise MemoryError
 
-    def _combined(self, values: Sequence[float], how: "distributed.ReduceOp.RedOpType") -> list[float]:
+    def _reduce_scalars(self, values: Sequence[float], operation: "distributed.ReduceOp.RedOpType") -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
         with detecting_lost_ranks():
-            distributed.all_reduce(tensor, how, self.numbers)
+            distributed.all_reduce(tensor, operation, self.scalar_group)
         return tensor.tolist()
 
 
@@ -121,7 +120,6 @@ SINGLE_PROCESS = Communicator()
 
 @contextmanager
 def detecting_lost_ranks() -> Iterator[None]:
-    """Report a failed exchange between the ranks as `TeamBroken`."""
     try:
         yield
     except RuntimeError as error:  # gloo raises no narrower kind

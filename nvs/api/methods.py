@@ -1,9 +1,12 @@
-"""nvs.methods"""
+"""`nvs.methods` describes the methods, and the settings of one."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from nvs.models.method import Shrinkable
-from nvs.models.registry import METHODS
+from nvs.arguments import coerce_arguments
+from nvs.models.method import Method
+from nvs.models.registry import METHODS, make_method
+from nvs.training.options import SIZES
 
 
 @dataclass(frozen=True)
@@ -14,15 +17,34 @@ class MethodSummary:
 
 
 @dataclass(frozen=True)
+class SettingSummary:
+    key: str
+    default: Any  # at the small size, if the method has two
+    presets: dict[str, Any]  # the other defaults that it has with "--size paper" or "--surface"
+    range: str  # an interval, or a set of choices, for each number; empty for true or false
+    fixed: bool  # a run that starts from another cannot change it
+    description: str
+
+
+@dataclass(frozen=True)
 class MethodsResult:
     methods: list[MethodSummary]
+    settings: list[SettingSummary]  # of the method that was named
 
 
-def methods() -> MethodsResult:
-    """What `train` takes as its `method`."""
-    return MethodsResult(
-        [
-            MethodSummary(name, method.purpose, ["small", "paper"] if issubclass(method, Shrinkable) else [])
-            for name, method in METHODS.items()
-        ]
-    )
+@coerce_arguments()
+def methods(name: str | None = None) -> MethodsResult:
+    """List what `train` takes as its `method`. With a `name`, list that method alone, and the keys of its `settings`."""
+    chosen = [make_method(each) for each in (METHODS if name is None else [name])]
+    summaries = [MethodSummary(each.name, each.purpose, list(SIZES) if each.small() else []) for each in chosen]
+    return MethodsResult(summaries, [] if name is None else _settings(chosen[0]))
+
+
+def _settings(paper: Method) -> list[SettingSummary]:
+    usual, rows = paper.small() or paper, []
+    variants = {"--size paper": paper, "--surface": usual.for_surfaces()}
+    for key, spec in usual.specs().items():
+        default = getattr(usual, key)
+        presets = {option: value for option, each in variants.items() if (value := getattr(each, key)) != default}
+        rows.append(SettingSummary(key, default, presets, spec.range, spec.fixed, spec.description))
+    return rows

@@ -1,4 +1,7 @@
-"""Dataclasses from JSON that a user may have edited."""
+"""Reading dataclasses from JSON that a user may have edited.
+
+This uses no validation library, because training must run on GPU machines that have only torch and a few others.
+"""
 
 import math
 from types import UnionType
@@ -8,7 +11,7 @@ Record = TypeVar("Record")
 
 
 def dataclass_from_json(kind: type[Record], content: Any) -> Record:
-    """Raises TypeError, naming the field, unless every value has the type that `kind` declares for it."""
+    """Raise TypeError, naming the field, unless every value has the type that `kind` declares for it."""
     if not isinstance(content, dict):
         raise TypeError("it is not an object")
     declared, values = get_type_hints(kind), {}

@@ -1,4 +1,4 @@
-"""The budget of a run when the user gives none."""
+"""This is the budget that a run gets when the user gives none."""
 
 import math
 
@@ -7,8 +7,8 @@ import torch
 from nvs.models.method import TrainingSet
 
 
-def default_budget_seconds(data: TrainingSet, pace: float) -> float:
-    """On two cores, `pace` x the root of the capture's pixels, from one to ten minutes. Faster devices get less."""
-    on_two_cores = min(max(pace * math.sqrt(data.useful_pixels()), 60), 600)
+def default_budget_seconds(data: TrainingSet, factor: float) -> float:
+    """Two cores get `factor` x the root of the capture's pixels, within 1 to 10 minutes; faster devices get less."""
+    on_two_cores = min(max(factor * math.sqrt(data.useful_pixels()), 60), 600)
     share = 0.25 if data.device.type == "cuda" else min(max(math.sqrt(2 / torch.get_num_threads()), 0.5), 1)
     return round(on_two_cores * share, -1)

@@ -1,12 +1,15 @@
 """A method's settings (its hyperparameters): how they are declared, checked, and changed by `nvs train --set`."""
 
+import ast
+import difflib
 import inspect
 from collections.abc import Iterator, Mapping, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, get_origin, get_type_hints
 
+from nvs.arguments import coerce
 from nvs.errors import NvsError
 from nvs.models.base import Model
 
@@ -85,12 +88,36 @@ def renames(kind: type, table: str) -> Renames:
     return {old: new for base in reversed(kind.__mro__) for old, new in vars(base).get(table, {}).items()}
 
 
+def parse_settings(kind: type[Settings], method: str, given: Mapping[str, object]) -> dict[str, Any]:
+    """Check the keys of `given`, and convert its values to their settings' types. Text is read as --set reads it."""
+    types, values = get_type_hints(kind), {}
+    for name, value in given.items():
+        if name not in kind.specs():
+            close = difflib.get_close_matches(str(name).lower(), kind.specs(), 1)
+            guess = f" Did you mean {close[0]}?" if close else ""
+            raise NvsError(f"{method} has no setting {name!r}.{guess} `nvs methods {method}` lists its settings.")
+        value = _literal(value) if isinstance(value, str) else value
+        if get_origin(types[name]) is tuple and isinstance(value, int | float):
+            value = [value]
+        values[name] = coerce(f"The setting {name}", value, types[name])
+        with _refusing():
+            kind.specs()[name].check(name, values[name])
+    return values
+
+
 @contextmanager
 def _refusing() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         raise NvsError(f"Change --set: {error}.") from error
+
+
+def _literal(text: str) -> object:
+    """Read true, false, none, a number, or numbers with commas between them. Any other text is returned as it is."""
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return _WORDS[word] if (word := text.strip().lower()) in _WORDS else ast.literal_eval(word)
+    return text
 
 
 def _is_in(number: float, allowed: str | Set[float]) -> bool:

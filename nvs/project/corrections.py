@@ -1,4 +1,4 @@
-"""What a run found wrong with the photos' poses and exposures: its corrections.json."""
+"""A run's corrections.json holds the poses and exposures that camera optimization fitted."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +24,7 @@ class Exposure:
 
 @dataclass(frozen=True)
 class Corrections:
-    """By name, for the training and the held-out views. What the run does not correct is empty."""
+    """The keys are the names of the training and the held-out views. What the run does not correct is empty."""
 
     twists: dict[str, np.ndarray]  # [6] each; see nvs.geometry.se3
     log_gains: dict[str, np.ndarray]  # [3] each

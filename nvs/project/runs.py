@@ -1,4 +1,4 @@
-"""Runs: the trained models of a project, each in runs/NAME."""
+"""A run is one trained model of a project, in runs/NAME. This file creates, finds and opens runs."""
 
 import os
 import re
@@ -26,7 +26,7 @@ _LOGGED_SECONDS = 0.01  # the precision of a log's times
 
 @dataclass(frozen=True)
 class RunConfig:
-    """All that is fixed when a run starts."""
+    """A run's config.json holds all that is fixed when the run starts."""
 
     method: str
     settings: dict[str, Any]  # the fields of the method's dataclass
@@ -70,7 +70,7 @@ class Run:
 
     @property
     def state_path(self) -> Path:
-        """All that resuming needs. It is removed when the budget is spent."""
+        """This file holds all that resuming needs, and is removed when the budget is spent."""
         return self.folder / _STATE
 
     @property
@@ -96,7 +96,7 @@ class Run:
 
     @property
     def saved_progress(self) -> SavedProgress | None:
-        """How far the saved model was trained; None without one. Raises NvsError if its file is damaged."""
+        """This is None without a saved model, and raises NvsError if the model's file is damaged."""
         if not self.has_model:
             return None
         if (stated := read_saved_progress(self.model_path)) is not None:
@@ -122,7 +122,7 @@ class Run:
 
     @property
     def matches_cameras(self) -> bool:
-        """False once the project has been processed again into other cameras."""
+        """This is false once the project has been processed again into other cameras."""
         return self.config.cameras_digest == self.project.cameras_digest
 
     @property
@@ -131,7 +131,7 @@ class Run:
 
     @property
     def corrections(self) -> Corrections:
-        """As last saved. A run that fits none may still have those of the run that it started from."""
+        """They are as last saved. A run that fits none may still have those of the run that it started from."""
         expected = self.has_model and (self.config.refine_poses or self.config.appearance)
         if not (expected or self.corrections_path.exists()):
             return Corrections.none()
@@ -140,18 +140,18 @@ class Run:
 
     @property
     def training_views(self) -> list[View]:
-        """With the cameras that the model was fitted to."""
+        """These have the refined cameras that the model was fitted to."""
         return list(map(self.corrections.refined, views_to_train_on(self.project, self.config.held_out)))
 
     @property
     def held_out_views(self) -> list[View]:
-        """With their cameras in the model's frame."""
+        """Their cameras are in the model's frame."""
         held_out, corrections = set(self.config.held_out), self.corrections
         return [corrections.refined(view) for view in self.project.views if view.name in held_out]
 
 
 def held_out_names(project: Project, every: int | None) -> list[str]:
-    """The dataset's own test split, or failing that its validation split; else every Nth photo, from the first."""
+    """Hold out the dataset's test split, or else its validation split, or else every Nth photo from the first."""
     for split in ("test", "val"):
         if names := [view.name for view in project.views if view.split == split]:
             if every is not None:
@@ -169,8 +169,8 @@ def held_out_names(project: Project, every: int | None) -> list[str]:
 
 
 def views_to_train_on(project: Project, held_out: list[str]) -> list[View]:
-    kept_back = set(held_out)
-    return [view for view in project.views if view.name not in kept_back and view.split in (None, "train")]
+    names = set(held_out)
+    return [view for view in project.views if view.name not in names and view.split in (None, "train")]
 
 
 def check_name_is_free(project: Project, name: str | None) -> None:
@@ -182,19 +182,19 @@ def create_run(project: Project, name: str | None, config: RunConfig) -> Run:
     """Start a run in a folder of its own. Without a name it is METHOD-1, METHOD-2, and so on."""
     content = asdict(config)
     if name is None:
-        name = next(each for number in count(1) if _claim(project, each := f"{config.method}-{number}", content))
-    elif not _claim(project, _checked_new(name), content):
+        name = next(each for number in count(1) if _create_folder(project, each := f"{config.method}-{number}", content))
+    elif not _create_folder(project, _checked_new(name), content):
         raise _taken(name)
     return Run(project, name, config)
 
 
 def list_runs(project: Project) -> list[Run]:
-    """Those that can be opened, oldest first."""
+    """Return the runs that can be opened, oldest first."""
     return scan_runs(project)[0]
 
 
 def scan_runs(project: Project) -> tuple[list[Run], dict[str, str]]:
-    """The runs that can be opened, oldest first; and by name, what is wrong with each of the others."""
+    """Return the runs that can be opened, oldest first, and by name what is wrong with each of the others."""
     runs, damaged = [], {}
     for folder in sorted(project.runs_folder.glob("[!.]*")):
         if _own_files(folder):
@@ -206,7 +206,7 @@ def scan_runs(project: Project) -> tuple[list[Run], dict[str, str]]:
 
 
 def open_run(project: Project, name: str | None = None, *, needs_model: bool = True) -> Run:
-    """The run of that name, or the latest that fits the project. If no model is needed, an unfinished one wins."""
+    """Open the named run, or the latest that fits the project. If no model is needed, an unfinished one wins."""
     if name is None:
         run = _latest_run(project, needs_model)
     elif (project.runs_folder / _checked(name)).is_dir():
@@ -291,7 +291,7 @@ def _taken(name: str) -> NvsError:
     return NvsError(f"The run '{name}' exists already. Choose another --name, or continue it with --resume.")
 
 
-def _claim(project: Project, name: str, config: dict[str, Any]) -> bool:
+def _create_folder(project: Project, name: str, config: dict[str, Any]) -> bool:
     """The folder appears with its config in it, so that a kill never leaves a name taken by nothing."""
     folder = project.runs_folder / name
     if folder.exists() or folder.is_symlink():

@@ -1,1 +1,1 @@
-"""The one training loop, with its budgets and checkpoints."""
+"""Training: starting or resuming a run, the loop, checkpoints, the log, several ranks, and camera optimization."""

@@ -1,9 +1,13 @@
-"""A run's model, its corrections and its state to resume from, on disk."""
+"""Checkpoints: saving a run's model, corrections and training state, even to a full disk, and loading them again."""
 
+import shutil
+import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import monotonic
 from typing import Self
 
 import torch
@@ -12,28 +16,27 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nvs.distributed import Communicator
-from nvs.errors import NvsError, translate_oom
+from nvs import progress
+from nvs.errors import NvsError, is_out_of_memory, translate_oom
 from nvs.formats.files import ReplaceError, atomic_write, remove_abandoned
 from nvs.models.base import Model
-from nvs.models.load import load_model as load_model
 from nvs.models.load import reading_tensors
 from nvs.models.method import Method, Trainer, TrainingSet
 from nvs.project.corrections import Corrections, write_corrections
 from nvs.project.layout import RUN_LOCK
 from nvs.project.run_progress import SavedProgress
 from nvs.project.runs import Run
+from nvs.training.budget import Budget, Elapsed
 from nvs.training.camera_opt.optimizer import CameraOptimizer
 from nvs.training.photo_errors import PhotoErrors
 
-_ADJUSTMENT = "adjustment."  # begins the names of that part of the state
-_LOCK_SECONDS = 2.0  # for a dead leader's lock to come free
-
-
-@dataclass
-class Spent:
-    steps: int = 0
-    seconds: float = 0.0
+# The names in state.safetensors of what is not the trainer's. The first is a prefix.
+_CAMERAS, _ELAPSED, _PHOTO_ERRORS = "adjustment.", "spent", "photo_errors"
+_LOCK_SECONDS = 2.0  # for the lock of a dead main rank to come free
+_RETRY_SECONDS = 2.0
+_WAIT_FACTOR = 10  # the wait for disk space lasts this many times as long as the unsaved training took
+_MAX_WAIT = 3600.0  # seconds
+_FILE_OVERHEAD = 2**16  # bytes, for a file's header and its last block
 
 
 @dataclass
@@ -43,7 +46,7 @@ class TrainingState:
     trainer: Trainer
     camera_optimizer: CameraOptimizer
     photo_errors: PhotoErrors
-    spent: Spent = field(default_factory=Spent)
+    elapsed: Elapsed = field(default_factory=Elapsed)
 
     @classmethod
     def fresh(cls, run: Run, data: TrainingSet, trainer: Trainer, corrections: Corrections) -> Self:
@@ -51,7 +54,7 @@ class TrainingState:
 
 
 class RunIsBusy(NvsError):
-    """Another process is writing it."""
+    """Another process is writing the run."""
 
 
 class SaveFailed(NvsError):
@@ -59,116 +62,204 @@ class SaveFailed(NvsError):
 
 
 @contextmanager
-def only_writer(run: Run, patience: float = 0) -> Iterator[None]:
+def locked(run: Run, timeout: float = 0) -> Iterator[None]:
+    """Be the only process that writes the run, and remove the partial files of any that was killed."""
     try:
-        held = FileLock(run.folder / RUN_LOCK).acquire(timeout=patience)
+        lock = FileLock(run.folder / RUN_LOCK).acquire(timeout=timeout)
     except Timeout as error:
         raise RunIsBusy(
             f"The run '{run.name}' is being trained by another process. Wait for it, or stop it."
         ) from error
-    with held:
-        # Half a checkpoint, left by a kill. The last pattern is that of safetensors' own temporary files.
-        for pattern in (".partial-*.safetensors", ".partial-*.json*", ".tmp??????"):
+    with lock:
+        for pattern in (".partial-*.safetensors", ".partial-*.json*", ".tmp??????"):  # the last is safetensors' own
             for leftover in run.folder.glob(pattern):
                 leftover.unlink()
         remove_abandoned(run.folder)
         yield
 
 
-def is_sound(model: Model) -> bool:
+def is_finite(model: Model) -> bool:
     return all(bool(values.isfinite().all()) for values in model.tensors().values())
 
 
+def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> TrainingState:
+    corrections, remedy = run.corrections, "remove it to resume from the run's model alone"
+    with reading_tensors(run.state_path, method, data.device, remedy) as tensors:
+        steps, seconds = tensors.pop(_ELAPSED).tolist()
+        cameras = {name.removeprefix(_CAMERAS): tensors.pop(name) for name in [*tensors] if name.startswith(_CAMERAS)}
+        photo_errors = tensors.pop(_PHOTO_ERRORS, None)
+        state = TrainingState.fresh(run, data, method.resume(data, tensors), corrections)
+        state.camera_optimizer.load_state(cameras)
+        if photo_errors is not None and photo_errors.shape == state.photo_errors.sums.shape:
+            state.photo_errors.sums = photo_errors
+        state.elapsed = Elapsed(int(steps), seconds)
+        return state
+
+
 def save_checkpoint(run: Run, state: TrainingState, folder: Path | None = None) -> None:
-    """Into the run's own folder by default. The state goes before the model, so it is never the older of the two."""
+    """Save into the run's own folder by default. The state goes before the model, so it is never the older one."""
     folder = folder or run.folder
     try:
-        _save_corrections(folder / run.corrections_path.name, state.camera_optimizer)
+        _save_corrections(folder / run.corrections_path.name, state)
         _save_state(folder / run.state_path.name, state)
         _save_model(folder / run.model_path.name, state, finished=False)
     except ReplaceError as error:  # another program has the file open, and a later save will supersede this one
-        raise SaveFailed(discard_kept(error)) from error
+        raise SaveFailed(discard_new_file(error)) from error
 
 
-def save_model_alone(run: Run, state: TrainingState, folder: Path | None = None, *, finished: bool) -> None:
-    """Save the model and its corrections, and remove any state, which is then out of date."""
-    folder = folder or run.folder
-    try:
-        _save_corrections(folder / run.corrections_path.name, state.camera_optimizer)
-    except ReplaceError:  # they are kept under another name, which the error gives, and the model must be kept too
-        _save_model(folder / run.model_path.name, state, finished=finished)
-        raise
-    _save_model(folder / run.model_path.name, state, finished=finished)
-    with suppress(OSError):
-        (folder / run.state_path.name).unlink()
-
-
-def discard_kept(error: ReplaceError) -> str:
-    """Remove the new file that could not take its place. Returns the cause, without the sentence about that file."""
+def discard_new_file(error: ReplaceError) -> str:
+    """Remove the new file that could not take its place. Return the cause, without the sentence about that file."""
     if error.kept is not None:
         error.kept.unlink(missing_ok=True)
     return str(error).removesuffix(f" The new file is kept as {error.kept}.")
 
 
-def rescue(run: Run, state: TrainingState, save_log: Callable[[], None], comm: Communicator) -> None:
-    """Save what a run had reached when it failed, if possible. If the leader is gone, the quickest other rank does."""
-    with suppress(RunIsBusy, SaveFailed), nullcontext() if comm.is_main else only_writer(run, _LOCK_SECONDS):
-        if state.spent.steps > _saved_steps(run) and is_sound(state.trainer.model):
-            state.camera_optimizer.forget()
-            save_checkpoint(run, state)
-            save_log()
+class Checkpointer:
+    """The saves of one training session: the periodic ones, the one after a failure, and the final one."""
+
+    def __init__(self, run: Run, state: TrainingState, save_log: Callable[[], None]) -> None:
+        self._run, self._state, self._save_log = run, state, save_log
+        self.tried_at = self._saved_at = state.elapsed.seconds
+        self._failing = False
+
+    def save_periodic(self) -> bool:
+        """Return False if the model has a NaN in it. A save that fails does not stop training, as the next may work."""
+        try:
+            if not is_finite(self._state.trainer.model):
+                return False
+            save_checkpoint(self._run, self._state)
+        except Exception as error:
+            if not (isinstance(error, SaveFailed) or is_out_of_memory(error)):
+                raise
+            if not self._failing:
+                cause = error if isinstance(error, SaveFailed) else "Memory is too short for a checkpoint."
+                progress.note(f"{cause} Training goes on without this checkpoint. Put that right before it ends.")
+            self._failing = True
+        else:
+            self._save_log()
+            self._saved_at, self._failing = self._state.elapsed.seconds, False
+        return True
+
+    def save_after_failure(self, is_main: bool) -> None:
+        """Save what the run had reached, if possible. If the main rank is gone, the quickest other rank does."""
+        run, state = self._run, self._state
+        with suppress(RunIsBusy, SaveFailed), nullcontext() if is_main else locked(run, _LOCK_SECONDS):
+            if state.elapsed.steps > _saved_steps(run) and is_finite(state.trainer.model):
+                state.camera_optimizer.zero_grad()
+                save_checkpoint(run, state)
+                self._save_log()
+
+    def save_final(self, finished: bool, interrupt: threading.Event) -> None:
+        """Save in the run's folder; failing that, in a temporary folder; failing that, wait for disk space.
+
+        This raises NvsError unless the run's own folder has the result. Setting `interrupt` ends the wait.
+        """
+        run, state = self._run, self._state
+        if (failure := _save_in_place(run, state, finished)) is None:
+            return
+        if (spare := _save_elsewhere(run, state, finished)) is not None:
+            raise NvsError(
+                f"{failure} No training is lost: it is saved in {spare} instead. "
+                f"Make room, then move the files in that folder to {run.folder}."
+            )
+        wait = min(_WAIT_FACTOR * (state.elapsed.seconds - self._saved_at), _MAX_WAIT)
+        deadline = monotonic() + wait
+        interrupt.clear()
+        progress.note(
+            f"{failure} Make room now: nvs keeps the model in memory, and tries again for "
+            f"{Budget(None, max(round(wait), 1))}. Ctrl-C gives up."
+        )
+        while failure is not None and monotonic() < deadline and not interrupt.wait(_RETRY_SECONDS):
+            failure = _save_in_place(run, state, finished)
+        if failure is not None:
+            raise NvsError(
+                f"{failure} The training since the last checkpoint is lost. Make room, then run `nvs train --resume`."
+            )
 
 
 def _saved_steps(run: Run) -> int:
     if not run.state_path.exists():
         return 0
     with safe_open(run.state_path, "pt") as state:
-        return int(state.get_tensor("spent")[0])
+        return int(state.get_tensor(_ELAPSED)[0])
 
 
-def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> TrainingState:
-    corrections = run.corrections
-    with reading_tensors(
-        run.state_path, method, data.device, "remove it to resume from the run's model alone"
-    ) as tensors:
-        steps, seconds = tensors.pop("spent").tolist()
-        names = [name for name in tensors if name.startswith(_ADJUSTMENT)]
-        adjusted = {name.removeprefix(_ADJUSTMENT): tensors.pop(name) for name in names}
-        photo_errors = tensors.pop("photo_errors", None)
-        state = TrainingState.fresh(run, data, method.resume(data, tensors), corrections)
-        state.camera_optimizer.restore(adjusted)
-        if photo_errors is not None and photo_errors.shape == state.photo_errors.sums.shape:
-            state.photo_errors.sums = photo_errors
-        state.spent = Spent(int(steps), seconds)
-        return state
+def _save_in_place(run: Run, state: TrainingState, finished: bool) -> str | None:
+    """Return why it failed, if it did. An unfinished run that has no room for its state keeps its model alone."""
+    if not finished:
+        with suppress(SaveFailed):
+            save_checkpoint(run, state)
+            return None
+    try:
+        # The last checkpoint's state is about three models large. It goes first only if that lets the model fit.
+        with suppress(OSError, MemoryError), translate_oom():
+            held, free = run.state_path.stat().st_size, shutil.disk_usage(run.folder).free
+            needed = _FILE_OVERHEAD + sum(values.nbytes for values in state.trainer.model.tensors().values())
+            if free < needed <= free + held:
+                run.state_path.unlink()
+        _save_without_state(run, state, run.folder, finished)
+    except SaveFailed as error:
+        return str(error)
+    if not finished:
+        progress.note("There was room for the model, but not for the optimiser's state. The run can still be resumed.")
+    return None
 
 
-def _save_corrections(path: Path, camera_optimizer: CameraOptimizer) -> None:
-    if corrections := camera_optimizer.corrections():
-        with _saving(path):
+def _save_elsewhere(run: Run, state: TrainingState, finished: bool) -> Path | None:
+    """Save in the system's temporary folder, which is often on another disk, or outside the user's quota."""
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="nvs-run-"))
+    except OSError:
+        return None
+    try:
+        if finished:
+            _save_without_state(run, state, folder, finished)
+        else:
+            save_checkpoint(run, state, folder)
+    except SaveFailed:
+        shutil.rmtree(folder, ignore_errors=True)
+        return None
+    return folder
+
+
+def _save_without_state(run: Run, state: TrainingState, folder: Path, finished: bool) -> None:
+    """Save the model and its corrections, and remove any state, which is then out of date."""
+    try:
+        _save_corrections(folder / run.corrections_path.name, state)
+    except ReplaceError:  # they are kept under another name, which the error gives, and the model must be kept too
+        _save_model(folder / run.model_path.name, state, finished)
+        raise
+    _save_model(folder / run.model_path.name, state, finished)
+    with suppress(OSError):
+        (folder / run.state_path.name).unlink()
+
+
+def _save_corrections(path: Path, state: TrainingState) -> None:
+    if corrections := state.camera_optimizer.corrections():
+        with _translate_save_errors(path):
             write_corrections(path, corrections)
 
 
 def _save_state(path: Path, state: TrainingState) -> None:
-    with _saving(path):
-        adjusted = {_ADJUSTMENT + name: values for name, values in state.camera_optimizer.state().items()}
-        clock = torch.tensor([state.spent.steps, state.spent.seconds], dtype=torch.float64, device="cpu")
-        _save(path, state.trainer.state() | adjusted | {"spent": clock, "photo_errors": state.photo_errors.sums})
+    with _translate_save_errors(path):
+        cameras = {_CAMERAS + name: values for name, values in state.camera_optimizer.state().items()}
+        clock = torch.tensor([state.elapsed.steps, state.elapsed.seconds], dtype=torch.float64, device="cpu")
+        _save_tensors(path, state.trainer.state() | cameras | {_ELAPSED: clock, _PHOTO_ERRORS: state.photo_errors.sums})
 
 
-def _save_model(path: Path, state: TrainingState, *, finished: bool) -> None:
-    reached = SavedProgress(finished, state.spent.steps, 0.0 if finished else state.spent.seconds)
-    with _saving(path):
-        _save(path, state.trainer.model.tensors(), reached.metadata())
+def _save_model(path: Path, state: TrainingState, finished: bool) -> None:
+    header = SavedProgress(finished, state.elapsed.steps, 0.0 if finished else state.elapsed.seconds)
+    with _translate_save_errors(path):
+        _save_tensors(path, state.trainer.model.tensors(), header.metadata())
 
 
-def _save(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+def _save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     with atomic_write(path) as temporary:
         save_file({name: values.cpu().contiguous() for name, values in tensors.items()}, temporary, metadata)
 
 
 @contextmanager
-def _saving(path: Path) -> Iterator[None]:
+def _translate_save_errors(path: Path) -> Iterator[None]:
     try:
         with translate_oom():
             yield

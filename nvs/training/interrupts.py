@@ -1,4 +1,4 @@
-"""Letting Ctrl-C, a request to terminate and a hang-up wait for the end of a step."""
+"""Deferring Ctrl-C, SIGTERM and SIGHUP to the end of a step. The command line imports this, so it loads no torch."""
 
 import signal
 import threading
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 def stop_signals() -> list[int]:
-    """The signals that ask a program to stop. A hang-up that is ignored, as under nohup, is not among them."""
+    """Return the signals that ask a program to stop, except a hang-up that is ignored, as under nohup."""
     hang_ups = [getattr(signal, name) for name in ("SIGHUP", "SIGBREAK") if hasattr(signal, name)]
     return [signal.SIGINT, signal.SIGTERM, *(each for each in hang_ups if signal.getsignal(each) != signal.SIG_IGN)]
 
@@ -16,12 +16,12 @@ def stop_signals() -> list[int]:
 def handling(numbers: Iterable[int], handler: Callable[..., object]) -> Iterator[None]:
     """Give those signals to `handler` inside the block. Only the main thread can, so in others this does nothing."""
     is_main = threading.current_thread() is threading.main_thread()
-    theirs = {number: signal.signal(number, handler) for number in numbers if is_main}
+    previous = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
         yield
     finally:
-        for number, earlier in theirs.items():
-            signal.signal(number, earlier)
+        for number, restored in previous.items():
+            signal.signal(number, restored)
 
 
 @contextmanager

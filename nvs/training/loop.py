@@ -1,11 +1,10 @@
-"""What each step of a run is to do, and taking a batch of them.
+"""The training loop, which serves every method and any number of ranks."""
 
-The one training loop, for every method and any number of ranks.
-"""
-
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 from time import perf_counter
 from typing import NoReturn
 
@@ -15,155 +14,151 @@ import torch
 from nvs import progress
 from nvs.distributed import SINGLE_PROCESS, Communicator, RankLost
 from nvs.errors import NvsError, is_out_of_memory
+from nvs.models.base import Model
 from nvs.models.method import Batch, Step, StepLoss, Trainer
 from nvs.project.photos import PREFETCH_DEPTH
 from nvs.project.runs import Run, views_to_train_on
 from nvs.training.budget import Budget
-from nvs.training.checkpoints import SaveFailed, Spent, TrainingState, is_sound, rescue, save_checkpoint
-from nvs.training.final_save import save_at_the_end
+from nvs.training.checkpoints import Checkpointer, SaveFailed, TrainingState, is_finite, save_checkpoint
 from nvs.training.interrupts import deferred_interrupts
 from nvs.training.logger import TrainLogger
 from nvs.training.photo_errors import PoorFit
 
+CHECKPOINT_SECONDS = 60.0
+
+Callback = Callable[[Model], None]  # called between batches, when the model is whole and no kernel is running
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    project: Path
+    run: str
+    method: str
+    device: str
+    model: Path
+    finished: bool  # false after Ctrl-C: the model can be used, and the run resumed
+    steps: int
+    seconds: float  # in the training loop, over all sessions
+    training_psnr: float | None  # on the latest training photos
+    held_out: int  # views
+    counts: dict[str, int]  # such as splats
+    refine_poses: bool  # this and the next: whether the run fits them, by request or by default
+    appearance: bool
+    ranks: int  # processes, in this session
+    batch: int
+    poor_fits: list[PoorFit]  # photos that a finished run fits far worse than the rest, the worst first
+
+
+def train_run(run: Run, state: TrainingState, comm: Communicator, callback: Callback | None = None) -> TrainResult:
+    """Spend what is left of the run's budget, or stop at Ctrl-C. Either way the run is saved."""
+    config, budget, trainer, elapsed = run.config, Budget.of(run), state.trainer, state.elapsed
+    views, batch_size = len(views_to_train_on(run.project, config.held_out)), config.batch or comm.size
+    with deferred_interrupts() as interrupt, progress.task("Training") as task:
+        logger = TrainLogger(run.log_path, budget, elapsed, task)
+        checkpointer = Checkpointer(run, state, logger.save)
+        try:
+            comm.barrier()  # the clock starts when all ranks are ready
+            stopping = diverged = 0.0
+            began = perf_counter() - elapsed.seconds
+            while (fraction := budget.fraction(elapsed)) < 1 and not (stopping or diverged):
+                size = batch_size if budget.steps is None else min(batch_size, budget.steps - elapsed.steps)
+                batch = plan_batch(config.seed, elapsed.steps, fraction, views, size, comm)
+                if (losses := _try_batch(state, batch, callback)) is None:
+                    state.camera_optimizer.zero_grad()
+                    progress.note(f"Memory ran out. {trainer.recover_from_oom(comm)}")
+                    continue
+                logger.add(losses)
+                state.photo_errors.add(batch, losses)
+                elapsed.steps, elapsed.seconds = elapsed.steps + size, perf_counter() - began
+                checkpoint_due = comm.is_main and elapsed.seconds - checkpointer.tried_at > CHECKPOINT_SECONDS
+                if logger.due or checkpoint_due:
+                    logger.report(trainer.summary())
+                if checkpoint_due and not logger.skipped_in_a_row and checkpointer.save_periodic():
+                    checkpointer.tried_at = perf_counter() - began
+                local = elapsed.seconds if comm.is_main else 0, interrupt.is_set(), logger.diverged
+                elapsed.seconds, stopping, diverged = comm.sum_scalars(*local)
+            logger.report(trainer.summary())
+        except (NvsError, OSError) as error:  # a lost rank, a lost photo, or a caller's reporter that cannot write
+            checkpointer.save_after_failure(comm.is_main)
+            if isinstance(error, RankLost):
+                raise RankLost(f"{error} The run has a good checkpoint: go on with `nvs train --resume`.") from error
+            raise
+        if diverged or logger.diverged or not is_finite(trainer.model):
+            _stop_diverged(run, state, logger, comm)
+        finished, poor_fits = fraction == 1, []
+        if comm.is_main:
+            checkpointer.save_final(finished, interrupt)
+            logger.save()
+        with suppress(RankLost):  # the run is saved by now; this exchange also keeps the other ranks until it is
+            poor_fits = state.photo_errors.poor_fits(comm)
+    return TrainResult(
+        project=run.project.root,
+        run=run.name,
+        method=config.method,
+        device=str(trainer.model.device),
+        model=run.model_path,
+        finished=finished,
+        steps=elapsed.steps,
+        seconds=elapsed.seconds,
+        training_psnr=logger.psnr,
+        held_out=len(config.held_out),
+        counts=trainer.summary(),
+        refine_poses=config.refine_poses,
+        appearance=config.appearance,
+        ranks=comm.size,
+        batch=batch_size,
+        poor_fits=poor_fits if finished else [],
+    )
+
 
 def plan_step(seed: int, number: int, fraction: float, views: int) -> Step:
-    """Each pass over the views has an order of its own. Nothing random is carried from one step to the next."""
+    """A step's view and random numbers follow from the seed and its number alone, so that resuming is exact."""
     return Step(number, fraction, _view(seed, number, views), np.random.default_rng([seed, 0, number]))
 
 
 def plan_batch(
     seed: int, first: int, fraction: float, views: int, size: int = 1, comm: Communicator = SINGLE_PROCESS
 ) -> Batch:
-    """`size` steps, from the number `first` on."""
+    """Plan `size` steps, from the number `first` on."""
     numbers = range(first, first + size)
-    local_steps = numbers[comm.rank :: comm.size][:PREFETCH_DEPTH]
-    upcoming = [number + PREFETCH_DEPTH // len(local_steps) * size for number in local_steps]
+    local = numbers[comm.rank :: comm.size][:PREFETCH_DEPTH]
+    upcoming = [number + PREFETCH_DEPTH // len(local) * size for number in local]
     steps = [plan_step(seed, number, fraction, views) for number in numbers]
     return Batch(steps, comm, [(number, _view(seed, number, views)) for number in upcoming])
 
 
 def take_steps(trainer: Trainer, batch: Batch) -> list[StepLoss]:
-    """Returns the losses of this rank's."""
+    """Train on a batch, and return the losses of this rank's steps."""
     with batch.comm.sharing_oom():
         trainer.prepare(batch)
-        losses = [_with_gradients(trainer.loss(step)) for step in batch.local_steps]
+        losses = [_backward(trainer.loss(step)) for step in batch.local_steps]
     trainer.apply_gradients(batch)
     return losses
 
 
-def _with_gradients(loss: StepLoss) -> StepLoss:
-    # A loss that is not finite makes every gradient NaN, and optimisers drop those: the step is skipped without a wait.
-    # Giving `backward` that factor as an argument would make torch import sympy, which takes a third of a second.
+def _backward(loss: StepLoss) -> StepLoss:
+    # The factor is 1, or NaN if the loss is not finite. Optimizers drop NaN gradients, so such a step is skipped without
+    # waiting for the device. Passing it to `backward` would make torch import sympy, which takes a third of a second.
     (loss.total * torch.rsub(loss.total.detach(), 1, alpha=0)).backward()
     return replace(loss, total=loss.total.detach())  # the graph holds a step's largest tensors
 
 
 def _view(seed: int, number: int, views: int) -> int:
-    return _order(seed, number // views, views)[number % views]
+    return _epoch_order(seed, number // views, views)[number % views]
 
 
 @lru_cache(maxsize=4)
-def _order(seed: int, lap: int, views: int) -> list[int]:
-    return np.random.default_rng([seed, 1, lap]).permutation(views).tolist()
+def _epoch_order(seed: int, epoch: int, views: int) -> list[int]:
+    return np.random.default_rng([seed, 1, epoch]).permutation(views).tolist()
 
 
-CHECKPOINT_SECONDS = 60.0
-
-
-@dataclass(frozen=True)
-class Outcome:
-    spent: Spent
-    psnr: float | None  # on the latest training photos
-    finished: bool
-    poor_fits: list[PoorFit]  # only a finished run has any
-
-
-def batch_size(run: Run, comm: Communicator) -> int:
-    return run.config.batch or comm.size
-
-
-def train_run(run: Run, state: TrainingState, comm: Communicator) -> Outcome:
-    """Spend what is left of the run's budget, or stop at Ctrl-C. Either way the run is saved."""
-    budget, trainer = Budget(run.config.steps, run.config.seconds), state.trainer
-    views = len(views_to_train_on(run.project, run.config.held_out))
-    with deferred_interrupts() as interrupt, progress.task("Training") as task:
-        logger = TrainLogger(run.log_path, budget, state.spent, task)
-        checkpoints = _Checkpoints(run, state, logger)
-        try:
-            comm.wait()  # the clock starts when all ranks are ready
-            stopping = broken = 0.0
-            spent = state.spent
-            began = perf_counter() - spent.seconds
-            while (fraction := budget.fraction(spent.steps, spent.seconds)) < 1 and not (stopping or broken):
-                size = budget.steps_within(spent.steps, batch_size(run, comm))
-                batch = plan_batch(run.config.seed, spent.steps, fraction, views, size, comm)
-                if (losses := _attempt(state, state.camera_optimizer.applied_to(batch))) is None:
-                    state.camera_optimizer.forget()
-                    progress.note(f"Memory ran out. {trainer.recover_from_oom(comm)}")
-                    continue
-                logger.add(losses)
-                state.photo_errors.add(batch, losses)
-                spent.steps, spent.seconds = spent.steps + size, perf_counter() - began
-                checkpoint_due = comm.is_main and checkpoints.due
-                if logger.due or checkpoint_due:
-                    logger.report(spent, trainer.summary())
-                if checkpoint_due and logger.last_was_good and checkpoints.attempt():
-                    checkpoints.tried_at = perf_counter() - began
-                own = spent.seconds if comm.is_main else 0, interrupt.is_set(), logger.broken
-                spent.seconds, stopping, broken = comm.sum_scalars(*own)
-            logger.report(spent, trainer.summary())
-        except (NvsError, OSError) as error:  # a lost rank, a lost photo, or a caller's reporter that cannot write
-            rescue(run, state, logger.save, comm)
-            if isinstance(error, RankLost):
-                raise RankLost(f"{error} The run has a good checkpoint: go on with `nvs train --resume`.") from error
-            raise
-        if broken or logger.broken or not is_sound(trainer.model):
-            _give_up(run, state, logger, comm)
-        finished, poor_fits = fraction == 1, []
-        if comm.is_main:
-            save_at_the_end(run, state, finished, spent.seconds - checkpoints.saved_at, interrupt)
-            logger.save()
-        with suppress(RankLost):  # the work is safe by now; this also keeps the other ranks until it is
-            poor_fits = state.photo_errors.poor_fits(comm)
-    return Outcome(spent, logger.psnr, finished, poor_fits if finished else [])
-
-
-class _Checkpoints:
-    """Periodic saves. One that fails does not stop training, since there may be room again by the next."""
-
-    def __init__(self, run: Run, state: TrainingState, logger: TrainLogger) -> None:
-        self._run, self._state, self._journal = run, state, logger
-        self.tried_at = self.saved_at = state.spent.seconds  # of the budget
-        self._failing = False
-
-    @property
-    def due(self) -> bool:
-        return self._state.spent.seconds - self.tried_at > CHECKPOINT_SECONDS
-
-    def attempt(self) -> bool:
-        """False if the model has a NaN in it, and so was not offered to the disk."""
-        try:
-            if not is_sound(self._state.trainer.model):
-                return False
-            save_checkpoint(self._run, self._state)
-        except Exception as error:
-            if not (isinstance(error, SaveFailed) or is_out_of_memory(error)):
-                raise
-            if not self._failing:
-                cause = error if isinstance(error, SaveFailed) else "Memory is too short for a checkpoint."
-                progress.note(f"{cause} Training goes on without this checkpoint. Put that right before it ends.")
-            self._failing = True
-        else:
-            self._journal.save()
-            self.saved_at, self._failing = self._state.spent.seconds, False
-        return True
-
-
-def _attempt(state: TrainingState, batch: Batch) -> list[StepLoss] | None:
-    """None if memory ran out. Returning frees the tensors that the error's traceback holds."""
+def _try_batch(state: TrainingState, batch: Batch, callback: Callback | None) -> list[StepLoss] | None:
+    """Return None if memory ran out. Returning frees the tensors that the error's traceback holds."""
     try:
-        losses = take_steps(state.trainer, batch)
-        state.camera_optimizer.advance(batch)
+        losses = take_steps(state.trainer, state.camera_optimizer.attach_to(batch))
+        if callback is not None:
+            callback(state.trainer.model)
+        state.camera_optimizer.step(batch)
     except Exception as error:
         if isinstance(error, RankLost) or not is_out_of_memory(error):
             raise
@@ -171,15 +166,15 @@ def _attempt(state: TrainingState, batch: Batch) -> list[StepLoss] | None:
     return losses
 
 
-def _give_up(run: Run, state: TrainingState, logger: TrainLogger, comm: Communicator) -> NoReturn:
-    """Bad steps changed nothing, but the model may be their cause. A checkpoint is known to be good, so it stays."""
+def _stop_diverged(run: Run, state: TrainingState, logger: TrainLogger, comm: Communicator) -> NoReturn:
+    """The skipped steps changed nothing, but the model may be their cause, so an earlier checkpoint is not replaced."""
     if comm.is_main:
         with suppress(SaveFailed):
-            if not run.has_model and is_sound(state.trainer.model):
+            if not run.has_model and is_finite(state.trainer.model):
                 save_checkpoint(run, state)
         logger.save()
     kept = f"The last good model is kept in {run.model_path}. " if run.has_model else ""
     raise NvsError(
-        f"Training broke down near step {state.spent.steps:,}: the model or its loss is no longer a number. "
-        f"{kept}Train again with another --seed."
+        f"Training broke down near step {state.elapsed.steps:,}: the model or its loss is no longer a number. "
+        f"{kept}Train again with another --seed, or with milder values if you used --set."
     )

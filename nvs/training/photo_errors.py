@@ -1,6 +1,6 @@
-"""Each photo's colour error late in training, which shows the photos that the model cannot fit.
+"""Finding the photos that the model cannot fit, as outliers in PSNR during the second half of training.
 
-The steps compute these errors anyway. They are summed on the device and read once, so no step waits for a GPU.
+The steps compute each photo's error anyway. It is summed on the device and read once, so no step waits for a GPU.
 """
 
 import math
@@ -16,14 +16,14 @@ from nvs.evaluation.metrics import on_white, psnr
 from nvs.models.method import Batch, StepLoss
 from nvs.project.views import View
 
-_FROM = 0.5  # of the budget; before that the model is too coarse to tell photos apart
+_START_FRACTION = 0.5  # before that, the model is too coarse to tell photos apart
 _RECENCY = 6.0  # a step's weight is exp(this x its fraction of the budget)
 _MIN_PHOTOS = 5
-_GOOD_ENOUGH = 25.0  # dB
+_MAX_PSNR = 25.0  # dB; no photo that reaches this is named
 _SHARE_OF_MEDIAN = 0.7  # a sound but difficult view falls up to about a quarter short of the median PSNR
 _WIDE_GAP, _NARROW_GAP = 6.0, 4.0  # dB below the lower quartile
-_FAR_OUT = 3.0  # interquartile ranges below the lower quartile, after Tukey
-_BARELY_LEARNED = 9.0  # dB above the photo's mean colour: the model leaves an eighth of its variance unexplained
+_TUKEY_FENCE = 3.0  # interquartile ranges below the lower quartile
+_MIN_GAIN = 9.0  # dB above the photo's mean colour: the model leaves an eighth of its variance unexplained
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class PhotoErrors:
 
     def add(self, batch: Batch, losses: Sequence[StepLoss]) -> None:
         """`losses` are those of this rank's steps. Errors that are not finite do not count."""
-        if batch.first.fraction < _FROM:
+        if batch.first.fraction < _START_FRACTION:
             return
         weight = math.exp(_RECENCY * batch.first.fraction)
         for step, loss in zip(batch.local_steps, losses, strict=True):
@@ -53,7 +53,7 @@ class PhotoErrors:
                 self.sums[1].index_add_(0, views, errors.sign(), alpha=weight)  # an ignored pixel's error is zero
 
     def poor_fits(self, comm: Communicator) -> list[PoorFit]:
-        """The worst first. All ranks must call this."""
+        """Return them with the worst first. All ranks must call this."""
         errors, weights = np.reshape(comm.sum_scalars(*self.sums.flatten().tolist()), (2, -1))
         seen = np.flatnonzero(weights > 0)
         psnrs = -10 * np.log10((errors[seen] / weights[seen]).clip(1e-10))
@@ -63,7 +63,7 @@ class PhotoErrors:
 
 
 def find_outliers(psnrs: np.ndarray, flat_psnr: Callable[[int], float]) -> list[int]:
-    """The indices of the low outliers among `psnrs` [photos], the worst first.
+    """Return the indices of the low outliers among `psnrs` [photos], the worst first.
 
     A misplaced camera usually stays near 10 to 13 dB, far below the rest. In a scene of little contrast its error is
     smaller, so a lesser outlier counts too if it barely beats `flat_psnr`, the score of that photo's mean colour.
@@ -72,12 +72,12 @@ def find_outliers(psnrs: np.ndarray, flat_psnr: Callable[[int], float]) -> list[
         return []
     lower, median, upper = np.percentile(psnrs, [25, 50, 75])
     far_below = min(_SHARE_OF_MEDIAN * median, lower - max(_WIDE_GAP, upper - lower))
-    outlying = lower - max(_NARROW_GAP, _FAR_OUT * (upper - lower))
+    outlying = lower - max(_NARROW_GAP, _TUKEY_FENCE * (upper - lower))
     return [
         index
         for index in np.argsort(psnrs).tolist()
-        if (score := psnrs[index]) < _GOOD_ENOUGH
-        and (score < far_below or (score < outlying and score < flat_psnr(index) + _BARELY_LEARNED))
+        if (score := psnrs[index]) < _MAX_PSNR
+        and (score < far_below or (score < outlying and score < flat_psnr(index) + _MIN_GAIN))
     ]
 
 

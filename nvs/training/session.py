@@ -1,22 +1,177 @@
-"""Opening what a run learns from."""
+"""A training session: it starts a new run or resumes one, on one rank or several, and hands it to the loop."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
 
 import torch
 
+from nvs import progress
+from nvs.distributed import Communicator
 from nvs.errors import NvsError
-from nvs.models.method import TrainingSet
+from nvs.evaluation.stored import remove_outdated_scores
+from nvs.models.base import Model
+from nvs.models.load import load_model
+from nvs.models.method import Method, Trainer, TrainingSet
+from nvs.models.registry import make_method
+from nvs.project.corrections import Corrections
 from nvs.project.directory import Project
 from nvs.project.photos import PhotoCache
-from nvs.project.runs import views_to_train_on
+from nvs.project.runs import Run, RunConfig, check_name_is_free, create_run, held_out_names, open_run, views_to_train_on
+from nvs.training.budget import Budget, Elapsed
+from nvs.training.camera_opt.defaults import choose_corrections
+from nvs.training.checkpoints import TrainingState, load_checkpoint, locked, save_checkpoint
+from nvs.training.launch import launched
+from nvs.training.loop import Callback, TrainResult, train_run
+from nvs.training.options import TrainOptions, choose_method, fit_size_to_budget, settle_corrections
+
+# Such as the viewer. It is entered when training begins, and yields what the loop calls after each batch.
+Observer = Callable[[Run, Model], AbstractContextManager[Callback]]
+
+
+def start(project: Project, options: TrainOptions, observer: Observer | None = None) -> TrainResult:
+    """Create a run, and train it."""
+    check_name_is_free(project, options.name)
+    parent, held_out = _parent_and_held_out(project, options)
+    corrections, budget, seed = _corrections_of(parent), options.budget, options.seed or 0
+    method, values = choose_method(project, options, parent)
+    requested = settle_corrections(project, options, parent, method)
+    if not method.traits.takes_steps:
+        if parent is not None or options.gpus not in (None, 1):
+            raise NvsError(f"{method.name} does no training, so leave out {'--from' if parent else '--gpus'}.")
+        progress.note(f"{method.name} needs no training, so it takes no steps and has no budget.")
+        budget = Budget(0, None)
+    with ExitStack() as stack:
+        comm, device = stack.enter_context(launched(project.root, options.device, options.gpus, method.traits.kernels))
+        if not comm.is_main:
+            return join(project, comm, device)
+        if parent is None:
+            method, budget = fit_size_to_budget(method, options.size, budget, device)
+        method = method.updated(values)
+        data = stack.enter_context(_training_set(project, held_out, device))
+        budget = budget or Budget(None, method.default_seconds(data))
+        if method.traits.takes_steps:
+            progress.note(f"Training for {budget} on {len(data.photos)} photos, {_hardware(device, comm)}.")
+        with ThreadPoolExecutor(1) as pool:  # loading the kernels leaves the other cores idle
+            choice = pool.submit(choose_corrections, project, data, *requested)
+            trainer = _new_trainer(method, data, seed, parent)
+        for name, reason in method.ignored_settings(trainer.model).items():
+            if name in values:
+                raise NvsError(f"{name} would have no effect, because {reason}. Leave it out of --set.")
+        refine_poses, appearance = choice.result()
+        config = RunConfig(
+            method=method.name,
+            settings=asdict(method),
+            steps=budget.steps,
+            seconds=budget.seconds,
+            seed=seed,
+            held_out=held_out,
+            parent=options.from_run,
+            cameras_digest=project.cameras_digest,
+            source_digest=project.source_digest,
+            created=datetime.now(UTC).isoformat(timespec="microseconds"),
+            refine_poses=refine_poses,
+            appearance=appearance,
+            batch=options.batch,
+        )
+        run = create_run(project, options.name, config)
+        with locked(run):
+            return _train(run, TrainingState.fresh(run, data, trainer, corrections), comm, observer)
+
+
+def resume(project: Project, options: TrainOptions, observer: Observer | None = None) -> TrainResult:
+    """Spend what is left of the budget of the named run, or of the latest unfinished one."""
+    run = open_run(project, options.name, needs_model=False)
+    method = make_method(run.config.method, run.config.settings)
+    with launched(project.root, options.device, options.gpus, method.traits.kernels) as (comm, device):
+        if not comm.is_main:
+            return join(project, comm, device)
+        with locked(run), _training_set(project, run.config.held_out, device) as data:
+            if run.finished:
+                raise NvsError(f"The run '{run.name}' has finished. To train it further, use --from with its name.")
+            if not run.matches_images:
+                raise NvsError(
+                    f"The project's pictures or masks have changed since '{run.name}' began. "
+                    "Start a new run with `nvs train`, or from this one's model with --from."
+                )
+            progress.note(f"Resuming '{run.name}', a run of {Budget.of(run)}, {_hardware(device, comm)}.")
+            return _train(run, _saved_state(run, method, data), comm, observer)
+
+
+def join(project: Project, comm: Communicator, device: torch.device) -> TrainResult:
+    """On a rank other than the main one, wait for the name of a run, and train that from its checkpoint."""
+    name = comm.broadcast_text()
+    if not (project.runs_folder / name).is_dir():
+        raise NvsError(f"This process cannot see the new run '{name}'. All machines must share the project's folder.")
+    run = open_run(project, name)
+    with _training_set(project, run.config.held_out, device) as data:
+        state = load_checkpoint(run, make_method(run.config.method, run.config.settings), data)
+        # The gradients and errors in the checkpoint must count only once, on the main rank.
+        state.camera_optimizer.zero_grad()
+        state.photo_errors.sums.zero_()
+        return train_run(run, state, comm)
+
+
+def _train(run: Run, state: TrainingState, comm: Communicator, observer: Observer | None) -> TrainResult:
+    if comm.size > 1:  # the other ranks start from the checkpoint
+        save_checkpoint(run, state)
+        comm.broadcast_text(run.name)
+    with observer(run, state.trainer.model) if observer else nullcontext() as callback:
+        result = train_run(run, state, comm, callback)
+    remove_outdated_scores(run)
+    return result
+
+
+def _parent_and_held_out(project: Project, options: TrainOptions) -> tuple[Run | None, list[str]]:
+    parent = None if options.from_run is None else open_run(project, options.from_run)
+    held_out = held_out_names(project, options.holdout)
+    if parent is None:
+        return None, held_out
+    if options.method not in (None, parent.config.method) or (options.holdout and held_out != parent.config.held_out):
+        raise NvsError(f"A run from '{parent.name}' keeps its method and held-out views: drop --method and --holdout.")
+    if not parent.finished:
+        progress.note(f"The run '{parent.name}' has not finished training; this starts from its last checkpoint.")
+    return parent, parent.config.held_out
 
 
 @contextmanager
-def training_set(project: Project, held_out: list[str], device: torch.device) -> Iterator[TrainingSet]:
-    views = views_to_train_on(project, held_out)
-    if not views:
+def _training_set(project: Project, held_out: list[str], device: torch.device) -> Iterator[TrainingSet]:
+    if not (views := views_to_train_on(project, held_out)):
         raise NvsError("No photo is left to train on: all are held out, or in the dataset's test split.")
     photos = PhotoCache(views, device)
     with photos.prefetching():
         yield TrainingSet(photos, *project.read_points(), project.has_alpha, project.has_poses)
+
+
+def _saved_state(run: Run, method: Method, data: TrainingSet) -> TrainingState:
+    """Return the most that the run's folder holds: a checkpoint, a model alone, or only the run's starting point."""
+    if run.state_path.exists():
+        return load_checkpoint(run, method, data)
+    source, elapsed = None, Elapsed()
+    if (saved := run.saved_progress) is not None:
+        source, elapsed = run, Elapsed(saved.steps, saved.seconds)
+        progress.note(
+            f"{run.state_path} is missing, so this goes on from the model of step {saved.steps:,} with a fresh "
+            "optimiser. The result will differ a little from an unbroken run's."
+        )
+    elif run.config.parent is not None:
+        source = open_run(run.project, run.config.parent)
+    trainer = _new_trainer(method, data, run.config.seed, source)
+    return replace(TrainingState.fresh(run, data, trainer, _corrections_of(source)), elapsed=elapsed)
+
+
+def _new_trainer(method: Method, data: TrainingSet, seed: int, parent: Run | None) -> Trainer:
+    with progress.task("Preparing the model"):
+        return method.start(data, seed, None if parent is None else load_model(parent, data.device).tensors())
+
+
+def _corrections_of(run: Run | None) -> Corrections:
+    return Corrections.none() if run is None else run.corrections
+
+
+def _hardware(device: torch.device, comm: Communicator) -> str:
+    threads = torch.get_num_threads()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{threads} CPU thread{'s' * (threads > 1)}"
+    return f"on {name}" if comm.size == 1 else f"in {comm.size} processes, each on {name}"

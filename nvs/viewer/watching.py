@@ -1,41 +1,26 @@
-"""Showing a run while it trains."""
+"""Showing a run in the viewer while it trains, for `nvs train --view`."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from torch import Tensor
-
-from nvs.distributed import Communicator
+from nvs import progress
 from nvs.models.base import Model
-from nvs.models.method import Batch, Step, StepLoss, Trainer
+from nvs.project.runs import Run
+from nvs.viewer.address import Address
+from nvs.viewer.exhibit import Exhibit
+from nvs.viewer.server import listening
 from nvs.viewer.viewer import Viewer
 
 
-@dataclass(frozen=True)
-class Watched:
-    """A learner that gives the viewer a turn after each step, when the model is whole and no kernel is running."""
-
-    trainer: Trainer
-    viewer: Viewer
-
-    @property
-    def model(self) -> Model:
-        return self.trainer.model
-
-    def prepare(self, batch: Batch) -> None:
-        self.trainer.prepare(batch)
-
-    def loss(self, step: Step) -> StepLoss:
-        return self.trainer.loss(step)
-
-    def apply_gradients(self, batch: Batch) -> None:
-        self.trainer.apply_gradients(batch)
-        self.viewer.watch(self.trainer.model)
-
-    def recover_from_oom(self, comm: Communicator) -> str:
-        return self.trainer.recover_from_oom(comm)
-
-    def summary(self) -> dict[str, int]:
-        return self.trainer.summary()
-
-    def state(self) -> dict[str, Tensor]:
-        return self.trainer.state()
+@contextmanager
+def watching(address: Address, run: Run, model: Model) -> Iterator[Callable[[Model], None]]:
+    """Serve the viewer, and yield the function that gives it a turn between two batches."""
+    with listening(address) as (server, url):
+        viewer = Viewer(server, Exhibit.of_project(run.project, run), model)
+        progress.announce(f"The viewer is at {url} while this trains.")
+        cause = "Training has failed. The terminal says why."
+        try:
+            yield viewer.watch
+            cause = "Training has finished." if run.finished else "Training was stopped."
+        finally:
+            viewer.close(cause)

@@ -18,7 +18,6 @@ from torch import distributed
 
 import nvs
 from nvs.training import loop
-from nvs.training import loop as steps
 
 
 def torchrun(count=2):
@@ -35,16 +34,16 @@ def reports(folder):
 
 
 def _train(short_at=None, **options):
-    learners, sent, backward = [], [], steps._with_gradients
+    trainers, sent, backward, take = [], [], loop._backward, loop.take_steps
 
     def take_steps(trainer, batch):
         nonlocal short_at
-        learners[:] = [trainer]
+        trainers[:] = [trainer]
         if batch.comm.rank == 1 and batch.first.number == short_at:
             short_at = None
-            with mock.patch.object(steps, "_with_gradients", lambda loss: (backward(loss), _run_out())):
-                return steps.take_steps(trainer, batch)
-        return steps.take_steps(trainer, batch)
+            with mock.patch.object(loop, "_backward", lambda loss: (backward(loss), _run_out())):
+                return take(trainer, batch)
+        return take(trainer, batch)
 
     def counting(name):
         send = getattr(distributed, name)
@@ -52,7 +51,7 @@ def _train(short_at=None, **options):
 
     with mock.patch.object(loop, "take_steps", take_steps), counting("broadcast"), counting("all_reduce"):
         result = nvs.train(**options)
-    state = learners[0].state()
+    state = trainers[0].state()
     digest = hashlib.sha256(b"".join(state[name].cpu().numpy().tobytes() for name in sorted(state))).hexdigest()
     sizes = {"bytes_a_step": sum(sent) / result.steps, "seconds": result.seconds}
     return {"run": result.run, "digest": digest, "counts": result.counts, **sizes}

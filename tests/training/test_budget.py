@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from nvs.api.method_choice import fit_size_to_budget
+from nvs.training.options import fit_size_to_budget
 from nvs.distributed import Communicator
 from nvs.errors import NvsError
 from nvs.models.registry import METHODS, make_method
@@ -27,14 +27,14 @@ def test_a_budget_reads_as_people_say_it():
     assert [str(budget) for budget in budgets] == ["1 min 30 s", "10 min", "3,000 steps"]
 
 
-def test_every_lap_visits_every_view_in_a_new_order():
-    laps = [[plan_step(0, lap * 9 + turn, 0, 9).view for turn in range(9)] for lap in range(2)]
-    assert sorted(laps[0]) == sorted(laps[1]) == list(range(9))
-    assert laps[0] != laps[1]
+def test_every_epoch_visits_every_view_in_a_new_order():
+    epochs = [[plan_step(0, epoch * 9 + turn, 0, 9).view for turn in range(9)] for epoch in range(2)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(9))
+    assert epochs[0] != epochs[1]
 
 
 @pytest.mark.parametrize(("size", "rank", "ranks"), [(1, 0, 1), (3, 0, 1), (8, 5, 8), (16, 1, 2)])
-def test_each_of_a_ranks_photos_is_announced_shortly_before_its_turn(size, rank, ranks):
+def test_each_of_a_ranks_photos_is_prefetched_shortly_before_its_turn(size, rank, ranks):
     batches = [plan_batch(0, size * number, 0, 50, size, Communicator(rank, ranks)) for number in range(30)]
     announced, turns = (
         [pair for batch in batches for pair in batch.upcoming],
@@ -44,9 +44,9 @@ def test_each_of_a_ranks_photos_is_announced_shortly_before_its_turn(size, rank,
     assert 0 < lead <= 8 and announced[: len(following)] == following
 
 
-@pytest.mark.parametrize("name", [name for name, kind in METHODS.items() if hasattr(kind, "small")])
+@pytest.mark.parametrize("name", [name for name, kind in METHODS.items() if kind().small()])
 def test_size_and_budget_follow_each_other(name):
-    paper, none, cpu, gpu = make_method(name), Budget(None, None), torch.device("cpu"), torch.device("cuda")
+    paper, none, cpu, gpu = make_method(name), None, torch.device("cpu"), torch.device("cuda")
     whole = Budget(paper.traits.paper_steps, None)
     for budget in (none, Budget(200, None), Budget(None, 60)):
         assert fit_size_to_budget(paper, None, budget, gpu) == (paper.small(), budget)

@@ -26,14 +26,15 @@ RUNS = {
     "short": {"steps": 30, "max_splats": 3000, "short_at": 20},
     "timed": {"time": 0.3},
 }
-LEADER_IS_KILLED = """
+MAIN_RANK_IS_KILLED = """
 import os, signal, sys, nvs
-from nvs.training import loop, steps
-loop.take_steps = lambda learner, batch: (
-    os.kill(os.getpid(), signal.SIGKILL) if batch.first.number == 8 else steps.take_steps(learner, batch)
+from nvs.training import loop
+take_steps = loop.take_steps
+loop.take_steps = lambda trainer, batch: (
+    os.kill(os.getpid(), signal.SIGKILL) if batch.first.number == 8 else take_steps(trainer, batch)
 )
 import subprocess
-start = subprocess.Popen  # the follower gets this output too, so it closes only when both have ended
+start = subprocess.Popen  # the worker gets this output too, so it closes only when both have ended
 subprocess.Popen = lambda *arguments, **options: start(*arguments, **options | {"stderr": None})
 nvs.train(project=sys.argv[1], steps=30, gpus=2, device="cpu", name="orphan")
 """
@@ -77,8 +78,8 @@ def test_one_ranks_shortage_lowers_the_cap_of_all(by_torchrun):
 @pytest.mark.parametrize("says", ["", "ready"])
 def test_a_rank_that_dies_at_its_start_is_named(trained_project, monkeypatch, says):
     program = [sys.executable, "-c", f"print({says!r}); raise SystemExit('no driver')"]
-    monkeypatch.setattr("nvs.training.launch.python_module", lambda _: (program, dict(os.environ)))
-    monkeypatch.setattr("nvs.training.launch._MEETING", timedelta(seconds=1))
+    monkeypatch.setattr("nvs.training.launch.module_command", lambda _: (program, dict(os.environ)))
+    monkeypatch.setattr("nvs.training.launch._RENDEZVOUS_TIMEOUT", timedelta(seconds=1))
     with pytest.raises(nvs.NvsError, match=r"Process 1 stopped.*no driver"):
         nvs.train(project=trained_project, steps=1, gpus=2, device="cpu")
     assert not torch.distributed.is_initialized()
@@ -90,15 +91,15 @@ def test_a_run_goes_on_with_other_numbers_of_ranks_and_survives_the_loss_of_one(
     interrupt_training_at(monkeypatch, 10)
     assert nvs.train(**common, steps=60, batch=2, appearance=False, name="run").steps == 12
 
-    followers, start, take_steps = [], subprocess.Popen, loop.take_steps
+    workers, start, take_steps = [], subprocess.Popen, loop.take_steps
 
     def killing(trainer, batch):
         if batch.first.number == 34:
-            followers[0].kill()
+            workers[0].kill()
         return take_steps(trainer, batch)
 
     with monkeypatch.context() as patch, pytest.raises(RankLost, match=r"(?s)--resume.*Process 1 .* signal 9"):
-        patch.setattr(subprocess, "Popen", lambda *a, **k: followers.append(start(*a, **k)) or followers[-1])
+        patch.setattr(subprocess, "Popen", lambda *a, **k: workers.append(start(*a, **k)) or workers[-1])
         patch.setattr(loop, "take_steps", killing)
         nvs.train(**common, resume=True, gpus=2)
     assert "WORLD_SIZE" not in os.environ and not torch.distributed.is_initialized()
@@ -106,9 +107,9 @@ def test_a_run_goes_on_with_other_numbers_of_ranks_and_survives_the_loss_of_one(
     assert nvs.train(**common, resume=True).model.read_bytes() == whole.model.read_bytes()
 
 
-def test_a_follower_saves_the_run_when_the_leader_dies(trained_project, tmp_path):
+def test_a_worker_saves_the_run_when_the_main_rank_dies(trained_project, tmp_path):
     (awkward := tmp_path / "a b#c?d%20é").mkdir()  # where the ranks meet
-    run_python("-c", LEADER_IS_KILLED, trained_project, status=-signal.SIGKILL, TMPDIR=str(awkward))
+    run_python("-c", MAIN_RANK_IS_KILLED, trained_project, status=-signal.SIGKILL, TMPDIR=str(awkward))
     assert load_file(trained_project / "runs/orphan/state.safetensors")["spent"][0] == 8
     assert nvs.train(project=trained_project, resume=True, device="cpu").finished
 

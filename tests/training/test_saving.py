@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 import nvs
 from nvs.formats import files
-from nvs.training import checkpoints, final_save, loop
+from nvs.training import checkpoints, loop
 from tests.cli.running import interrupt_training_at
 from tests.support.notes import collected_notes
 
@@ -25,7 +25,7 @@ def train(trained_project, tmp_path, monkeypatch):
     (tmp_path / "temp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temp"))
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(final_save, "_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr(checkpoints, "_RETRY_SECONDS", 0.001)
     options = {"steps": 6, "refine_poses": True, "appearance": False, "device": "cpu"}
     return lambda name: nvs.train(project=trained_project, name=name, **options)
 
@@ -96,7 +96,7 @@ def test_with_no_room_anywhere_it_waits(train, expected, trained_project, tmp_pa
             full.clear() if reaction == "makes room" else signal.raise_signal(signal.SIGINT)
 
     refuse(monkeypatch, lambda *_: full)
-    monkeypatch.setattr(final_save, "_PATIENCE", 0.1 if reaction == "none" else 1e6)
+    monkeypatch.setattr(checkpoints, "_WAIT_FACTOR", 0.1 if reaction == "none" else 1e6)
     with collected_notes(react):
         if reaction == "makes room":
             result = train("run")

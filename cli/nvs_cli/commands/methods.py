@@ -1,4 +1,8 @@
-"""`nvs methods`"""
+"""The command `nvs methods`."""
+
+from typing import Annotated, Any
+
+from typer import Argument
 
 import nvs
 from nvs_cli import options
@@ -6,9 +10,22 @@ from nvs_cli.outcome import conclude, working
 from nvs_cli.text import table
 
 
-def methods(as_json: options.Json = False) -> None:
-    """List the methods that `nvs train --method` takes."""
+def methods(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="The method whose settings to list.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the methods that `nvs train --method` takes, or the settings of one for `nvs train --set`."""
     with working(as_json):
-        result = nvs.methods()
-    rows = [{"method": each.name, "what it is": each.purpose} for each in result.methods]
-    conclude(result, as_json, table(rows), ["nvs train --method NAME"])
+        result = nvs.methods(name)
+    lines = table([{"method": each.name, "what it is": each.purpose} for each in result.methods])
+    for each in result.settings:
+        facts = [f"{_typed(value)} with {option}" for option, value in each.presets.items()]
+        facts += filter(None, [each.range and f"in {each.range}", each.fixed and "not with --from"])
+        lines += ["", f"{each.key}={_typed(each.default)}  {'; '.join(facts)}".rstrip(), f"    {each.description}"]
+    then = [f"nvs train --method {name} --set KEY=VALUE"] if name else ["nvs train --method NAME", "nvs methods NAME"]
+    conclude(result, as_json, lines, then)
+
+
+def _typed(value: Any) -> str:
+    """Write a value as --set takes it."""
+    return (",".join(map(str, value)) or "[]") if isinstance(value, tuple) else str(value).lower()

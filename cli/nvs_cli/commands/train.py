@@ -1,11 +1,11 @@
-"""`nvs train`"""
+"""The command `nvs train`."""
 
-import os
 from typing import Annotated
 
 from typer import Option
 
 import nvs
+from nvs.resources import torchrun_rank
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
@@ -14,18 +14,11 @@ from nvs_cli.text import counted, duration, poor_fit_lines
 
 def train(
     method: Annotated[
-        str | None,
-        Option(
-            "--method", metavar="NAME", help="splat (3D Gaussians, the default), field, or another of `nvs methods`."
-        ),
+        str | None, Option("--method", metavar="NAME", help="splat (the default), field, or another of `nvs methods`.")
     ] = None,
     size: Annotated[
         str | None,
-        Option(
-            "--size",
-            metavar="small|paper",
-            help="Of a published method. By default it suits the device and the budget.",
-        ),
+        Option("--size", metavar="small|paper", help="A published method's size. By default it suits the budget."),
     ] = None,
     time: options.Time = None,
     steps: options.Steps = None,
@@ -56,9 +49,11 @@ def train(
     ] = None,
     max_splats: Annotated[
         int | None,
-        Option(
-            "--max-splats", metavar="N", help="Grow to this many. By default it follows the budget and free memory."
-        ),
+        Option("--max-splats", metavar="N", help="Grow to this many. By default it follows the budget and memory."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Change a setting; repeat it for more. See `nvs methods NAME`."),
     ] = None,
     gpus: Annotated[
         int | None,
@@ -80,30 +75,10 @@ def train(
     Without --time or --steps, the budget follows the capture and the device. Ctrl-C leaves a model that can be used,
     and resumed.
     """
-    quiet = _follows_a_leader()
+    arguments = {key: value for key, value in locals().items() if key != "as_json"}
+    quiet = bool(torchrun_rank())  # only the main rank reports progress and the result
     with working(as_json and not quiet, silently=quiet):
-        result = nvs.train(
-            project=project,
-            method=method,
-            size=size,
-            time=time,
-            steps=steps,
-            name=name,
-            resume=resume,
-            from_run=from_run,
-            holdout=holdout,
-            seed=seed,
-            surface=surface,
-            refine_poses=refine_poses,
-            appearance=appearance,
-            max_splats=max_splats,
-            gpus=gpus,
-            batch=batch,
-            view=view,
-            host=host,
-            port=port,
-            device=device,
-        )
+        result = nvs.train(**arguments | {"settings": _by_key(settings or [])})
     if quiet:
         return
     facts = [f"{counted(result.steps, 'step')} in {duration(result.seconds)}" if result.steps else "no steps"]
@@ -123,6 +98,10 @@ def train(
     conclude(result, as_json, lines, then, finished=result.finished)
 
 
-def _follows_a_leader() -> bool:
-    """Under torchrun, only the first process tells of progress and of the result."""
-    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get("RANK", "0") != "0"
+def _by_key(assignments: list[str]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for key, equals, value in (each.partition("=") for each in assignments):
+        if not equals or key.strip() in values:
+            raise nvs.NvsError(f"--set {key!r} {'is given twice' if equals else 'has no value'}. Give KEY=VALUE once.")
+        values[key.strip()] = value
+    return values

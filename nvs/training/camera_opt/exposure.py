@@ -1,6 +1,4 @@
-"""Fitting each training photo's exposure and white balance, and the vignetting that all share."""
-
-from collections.abc import Sequence
+"""Exposure compensation: fitting each training photo's exposure and white balance, and the vignetting that all share."""
 
 import numpy as np
 import torch
@@ -8,31 +6,29 @@ from torch import Tensor
 
 from nvs.geometry.view_selection import interpolate_from_neighbours
 from nvs.models.exposure import gains
-from nvs.project.views import View
+from nvs.models.method import TrainingSet
 from nvs.training.camera_opt.rprop_adam import RpropAdam, StepSizes
 
-_GAIN_STRIDES = StepSizes(first=0.015, longest=0.06, last=0.002, shortest=5e-4, growth=1.8, shrinkage=0.4)
-_VIGNETTING_STRIDES = StepSizes(first=0.002, longest=0.01, last=0.001, shortest=2e-4, growth=1.3, shrinkage=0.7)
-# Rows: what a unit of exposure and of two tints adds to the log gains. Tints vary far less than exposure does.
+_GAIN_STEPS = StepSizes(initial=0.015, max=0.06, final_max=0.002, min=5e-4, growth=1.8, shrinkage=0.4)
+_VIGNETTING_STEPS = StepSizes(initial=0.002, max=0.01, final_max=0.001, min=2e-4, growth=1.3, shrinkage=0.7)
+# Each row is what a unit of exposure, or of one of two tints, adds to the log gains. Tints vary far less than exposure.
 _AXES = np.array([[1, 1, 1], [0.3, 0, -0.3], [0.1, -0.2, 0.1]])
 
 
 class ExposureOptimizer:
-    """An `Appearance` whose log gains average to zero over the photos, so that the scene keeps their mean colours."""
+    """An `ExposureModel` whose log gains average to zero over the photos, so that the scene keeps their mean colors."""
 
-    def __init__(
-        self, views: Sequence[View], log_gains: np.ndarray, vignetting: np.ndarray, depth: float, device: torch.device
-    ) -> None:
+    def __init__(self, data: TrainingSet, log_gains: np.ndarray, vignetting: np.ndarray, depth: float) -> None:
         """Start at `log_gains` [views, 3] and `vignetting` [2]. `depth` is the scene's typical distance."""
-        self._poses, self._depth = np.stack([view.camera.pose for view in views]), depth
-        self.exposures = RpropAdam(log_gains @ np.linalg.inv(_AXES), _GAIN_STRIDES)
-        self.lens = RpropAdam(vignetting[None], _VIGNETTING_STRIDES)
-        self.tensor = torch.empty(3 * len(views) + 2, device=device)  # log gains [3, views], then the vignetting
-        self.publish()
+        self._poses, self._depth = np.stack([view.camera.pose for view in data.photos.views]), depth
+        self.gain_adam = RpropAdam(log_gains @ np.linalg.inv(_AXES), _GAIN_STEPS)
+        self.vignetting_adam = RpropAdam(vignetting[None], _VIGNETTING_STEPS)
+        self.tensor = torch.empty(log_gains.size + 2, device=data.device)  # log gains [3, views], then the vignetting
+        self.copy_to_device()
 
     def gains(self, views: Tensor, squared_radii: Tensor) -> Tensor:
         views = views[(None,) * (squared_radii.ndim - views.ndim)]
-        # Unlike indexing, this adds up its gradient in a fixed order.
+        # Unlike indexing, index_select adds up its gradient in a fixed order.
         log_gains = self.tensor[:-2].view(3, -1).index_select(1, views.flatten()).view(3, *views.shape)
         return gains(log_gains, self.tensor[-2:], squared_radii)
 
@@ -41,21 +37,21 @@ class ExposureOptimizer:
 
     @property
     def log_gains(self) -> np.ndarray:
-        return self.exposures.values @ _AXES
+        return self.gain_adam.values @ _AXES
 
     @property
     def vignetting(self) -> np.ndarray:
-        return self.lens.values[0].copy()
+        return self.vignetting_adam.values[0].copy()
 
     def log_gains_at(self, poses: np.ndarray) -> np.ndarray:
-        """[N, 3] for photos that took no part: automatic exposure treats neighbouring views alike."""
+        """Return [N, 3] for held-out photos. Automatic exposure treats neighbouring views alike."""
         return interpolate_from_neighbours(self._poses, self.log_gains, poses, self._depth)
 
-    def update(self, gradient: np.ndarray, fraction: float) -> None:
-        self.exposures.step(gradient[:-2].reshape(3, -1).T @ _AXES.T, fraction)
-        self.exposures.values[:] -= self.exposures.values.mean(0)
-        self.lens.step(gradient[None, -2:], fraction)
+    def step(self, grad: np.ndarray, fraction: float) -> None:
+        self.gain_adam.step(grad[:-2].reshape(3, -1).T @ _AXES.T, fraction)
+        self.gain_adam.values -= self.gain_adam.values.mean(0)
+        self.vignetting_adam.step(grad[None, -2:], fraction)
 
-    def publish(self) -> None:
+    def copy_to_device(self) -> None:
         values = np.append(self.log_gains.T, self.vignetting)
         self.tensor.detach().copy_(torch.from_numpy(values.astype(np.float32)))

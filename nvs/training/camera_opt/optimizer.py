@@ -1,4 +1,4 @@
-"""What the loop fits beside the model: the photos' poses and appearance. It knows nothing of methods."""
+"""The camera optimizer, which hands the poses and exposures to each step and applies their gradients."""
 
 from dataclasses import replace
 
@@ -12,96 +12,86 @@ from nvs.project.corrections import Corrections
 from nvs.project.runs import Run
 from nvs.training.camera_opt.exposure import ExposureOptimizer
 from nvs.training.camera_opt.poses import PoseOptimizer
-from nvs.training.camera_opt.rprop_adam import RpropAdam
 
-# Gradients add up on the device for a few steps, and are then applied on the host. A method that takes one photo a step
-# loses nothing by the delay. One that draws rays from all photos gets less noise, but needs enough updates in all.
-_FEWEST_STEPS, _MOST_STEPS = 2, 8
-_UPDATES = 250
+# Gradients accumulate on the device for a few steps, and are then applied on the host. A method that takes one photo a
+# step loses nothing by the delay. One that draws rays from all photos gets less noise, but needs enough updates in all.
+_MIN_PERIOD, _MAX_PERIOD = 2, 8  # steps
+_TARGET_UPDATES = 250
 
 
 class CameraOptimizer:
     def __init__(self, run: Run, data: TrainingSet, start: Corrections) -> None:
         """Corrections in `start` that the run is not to fit stay as they are, since the model was made for them."""
-        config, views, device = run.config, data.photos.views, data.device
+        config, views, held_out = run.config, data.photos.views, set(run.config.held_out)
         self._names = [view.name for view in views]
-        held_out = set(config.held_out)
         self._held_out = {view.name: view.camera.pose for view in run.project.views if view.name in held_out}
-        searching = not data.has_poses and config.parent is None
-        self._most_steps = _FEWEST_STEPS if searching else _MOST_STEPS
+        from_scratch = not data.has_poses and config.parent is None
+        self._max_period = _MIN_PERIOD if from_scratch else _MAX_PERIOD
         self._poses: PoseOptimizer | None = None
-        self._appearance: ExposureOptimizer | None = None
-        self._fitted: dict[str, PoseOptimizer | ExposureOptimizer] = {}
+        self._exposure: ExposureOptimizer | None = None
+        self._trainable: dict[str, PoseOptimizer | ExposureOptimizer] = {}
+        self._grads: dict[str, Tensor] = {}
         if not (config.refine_poses or config.appearance or start):
             return
         depths = typical_depths([view.camera for view in views], data.points)
         if config.refine_poses or start.twists:
             twists = np.array([start.twists.get(name, np.zeros(6)) for name in self._names])
-            self._poses = PoseOptimizer(data, twists, depths, searching)
-            self._fitted |= {"poses": self._poses} if config.refine_poses else {}
+            self._poses = PoseOptimizer(data, twists, depths, from_scratch)
+            self._trainable |= {"poses": self._poses} if config.refine_poses else {}
         if config.appearance or start.log_gains:
             log_gains = np.array([start.log_gains.get(name, np.zeros(3)) for name in self._names])
-            self._appearance = ExposureOptimizer(views, log_gains, start.vignetting, float(np.median(depths)), device)
-            self._fitted |= {"appearance": self._appearance} if config.appearance else {}
-        for fit in self._fitted.values():
-            fit.tensor.requires_grad_().grad = torch.zeros_like(fit.tensor)
+            self._exposure = ExposureOptimizer(data, log_gains, start.vignetting, float(np.median(depths)))
+            self._trainable |= {"appearance": self._exposure} if config.appearance else {}
+        for name, part in self._trainable.items():
+            part.tensor.requires_grad_().grad = self._grads[name] = torch.zeros_like(part.tensor)
 
-    def applied_to(self, batch: Batch) -> Batch:
-        if self._poses is None and self._appearance is None:
+    def attach_to(self, batch: Batch) -> Batch:
+        if self._poses is None and self._exposure is None:
             return batch
         poses = None if self._poses is None else self._poses.tensor
-        return replace(batch, steps=[replace(step, poses=poses, appearance=self._appearance) for step in batch.steps])
+        return replace(batch, steps=[replace(step, poses=poses, appearance=self._exposure) for step in batch.steps])
 
-    def advance(self, batch: Batch) -> None:
-        """Call after the batch's backward passes. Ranks never hold gradients back, or their states would differ."""
-        step, alone = batch.first, len(batch.steps) == batch.comm.size == 1
-        period = min(max(int(step.expected_steps / _UPDATES), _FEWEST_STEPS), self._most_steps)
-        if not self._fitted or (alone and (step.number + 1) % period):
+    def step(self, batch: Batch) -> None:
+        """Call this after the backward passes. Several ranks never accumulate, since their states would then differ."""
+        step, single = batch.first, len(batch.steps) == batch.comm.size == 1
+        period = min(max(int(step.expected_steps / _TARGET_UPDATES), _MIN_PERIOD), self._max_period)
+        if not self._trainable or (single and (step.number + 1) % period):
             return
-        batch.comm.all_reduce([_gradient(fit) for fit in self._fitted.values()])
-        for fit in self._fitted.values():
-            fit.update(_gradient(fit).cpu().numpy().astype(np.float64), step.fraction)
-            fit.publish()
-            _gradient(fit).zero_()
+        batch.comm.all_reduce(list(self._grads.values()))
+        for name, part in self._trainable.items():
+            part.step(self._grads[name].cpu().numpy().astype(np.float64), step.fraction)
+            part.copy_to_device()
+        self.zero_grad()
 
-    def forget(self) -> None:
-        """Clear the gradients of a batch that was not finished."""
-        for fit in self._fitted.values():
-            _gradient(fit).zero_()
+    def zero_grad(self) -> None:
+        for grad in self._grads.values():
+            grad.zero_()
 
     def corrections(self) -> Corrections:
-        """For the held-out views too, whose photos play no part in it."""
+        """Those of the held-out views are interpolated from the training views, without a look at their photos."""
         names, others = [*self._names, *self._held_out], np.reshape(list(self._held_out.values()), (-1, 4, 4))
         found = Corrections.none()
         if (poses := self._poses) is not None:
-            twists = [*poses.twists, *poses.twists_at(others)]
-            found = replace(found, twists=dict(zip(names, twists, strict=True)))
-        if (appearance := self._appearance) is not None:
-            log_gains = [*appearance.log_gains, *appearance.log_gains_at(others)]
-            found = replace(found, log_gains=dict(zip(names, log_gains, strict=True)), vignetting=appearance.vignetting)
+            found = replace(found, twists=dict(zip(names, [*poses.twists, *poses.twists_at(others)], strict=True)))
+        if (exposure := self._exposure) is not None:
+            log_gains = [*exposure.log_gains, *exposure.log_gains_at(others)]
+            found = replace(found, log_gains=dict(zip(names, log_gains, strict=True)), vignetting=exposure.vignetting)
         return found
 
     def state(self) -> dict[str, Tensor]:
-        """With `Run.corrections` as the start, all that `restore` needs to go on exactly as this would have."""
-        state = {name: torch.from_numpy(descent.state) for name, descent in self._descents().items()}
-        return state | {f"{name}.gradient": _gradient(fit) for name, fit in self._fitted.items()}
+        """These tensors share memory with the optimizer. With `Run.corrections`, they are all that resuming needs."""
+        state = {f"{name}.gradient": grad for name, grad in self._grads.items()}
+        if self._poses is not None:
+            state["poses"] = torch.from_numpy(self._poses.adam.state)
+        if self._exposure is not None:
+            state["exposures"] = torch.from_numpy(self._exposure.gain_adam.state)
+            state["lens"] = torch.from_numpy(self._exposure.vignetting_adam.state)
+        return state
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        for name, descent in self._descents().items():
-            descent.state[:] = state[name].cpu().numpy()
-        for name, fit in self._fitted.items():
-            _gradient(fit).copy_(state[f"{name}.gradient"])
-        for each in (self._poses, self._appearance):
-            if each is not None:
-                each.publish()
-
-    def _descents(self) -> dict[str, RpropAdam]:
-        descents = {} if self._poses is None else {"poses": self._poses.descent}
-        if self._appearance is not None:
-            descents |= {"exposures": self._appearance.exposures, "lens": self._appearance.lens}
-        return descents
-
-
-def _gradient(fit: PoseOptimizer | ExposureOptimizer) -> Tensor:
-    assert fit.tensor.grad is not None
-    return fit.tensor.grad
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        for name, values in self.state().items():
+            if state[name].shape != values.shape:
+                raise ValueError(f"{name} has the wrong shape")
+            values.copy_(state[name])
+        for part in filter(None, (self._poses, self._exposure)):
+            part.copy_to_device()

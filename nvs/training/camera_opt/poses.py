@@ -1,4 +1,4 @@
-"""Refining the training photos' poses."""
+"""Pose refinement by gradient descent on a twist in se(3) for each camera, as in BARF (Lin et al. 2021)."""
 
 import numpy as np
 import torch
@@ -9,67 +9,65 @@ from nvs.geometry.view_selection import interpolate_from_neighbours
 from nvs.models.method import TrainingSet
 from nvs.training.camera_opt.rprop_adam import RpropAdam, StepSizes
 
-# In shares of the picture's long side.
-_STRIDES = StepSizes(first=5e-4, longest=6e-3, last=1e-4, shortest=1e-5, growth=1.3, shrinkage=0.6)
-# Without poses to start from, cameras have far to go by faint and noisy gradients, which would shrink those to nothing.
-_SEARCHING = StepSizes(first=3e-3, longest=3e-3, last=2e-4, shortest=1e-5, growth=1.0, shrinkage=1.0)
+# The unit of these step sizes is the long side of the image.
+_REFINING = StepSizes(initial=5e-4, max=6e-3, final_max=1e-4, min=1e-5, growth=1.3, shrinkage=0.6)
+# Cameras without poses have far to go on weak and noisy gradients, which would shrink adaptive steps to nothing.
+_FROM_SCRATCH = StepSizes(initial=3e-3, max=3e-3, final_max=2e-4, min=1e-5, growth=1.0, shrinkage=1.0)
 _WARM_UP = 0.01  # of the budget; until then the model is too vague to place a camera
-_DAMPING = 0.05  # no twist counts as moving the picture less than this share of what a pan does
-_MOST_POINTS, _FEWEST_POINTS = 2000, 20
+_DAMPING = 0.05  # no twist counts as moving the image less than this share of what a pan does
+_MAX_POINTS, _MIN_POINTS = 2000, 20
 
 
 class PoseOptimizer:
-    """One twist for each view, in coordinates where every unit step moves that view's picture equally far.
+    """The twists are preconditioned, so that a unit step in any direction moves the view's image equally far.
 
-    In plain coordinates a pan and a sidestep look nearly alike, and their difference, a turn about the subject, would
-    take thousands of updates to find.
+    In plain coordinates a pan and a sideways move look nearly alike, and their difference, a turn about the subject,
+    would take thousands of updates to find.
     """
 
-    def __init__(self, data: TrainingSet, twists: np.ndarray, depths: np.ndarray, searching: bool) -> None:
-        """Start at `twists` [views, 6]. `depths` [views] are typical ones, for views that see too few points."""
-        views, points, strides = data.photos.views, data.points, _SEARCHING if searching else _STRIDES
-        self._given = np.stack([view.camera.pose for view in views])
-        self._depth = float(np.median(depths))
-        points = points[:: len(points) // _MOST_POINTS + 1]
-        self._units = np.stack([_units(view.camera, points, depth) for view, depth in zip(views, depths, strict=True)])
-        frame = np.linalg.solve(self._units, gauge_twists(self._given)).reshape(-1, 7)
-        directions, strengths, _ = np.linalg.svd(frame, full_matrices=False)
-        self._frame = directions[:, strengths > 1e-9 * strengths[0]]  # [6 views, up to 7], orthonormal
-        self.descent = RpropAdam(np.linalg.solve(self._units, twists[..., None])[..., 0], strides)
-        self.tensor = torch.empty(len(views), 4, 4, device=data.device)  # the poses, for the learner
-        self.publish()
+    def __init__(self, data: TrainingSet, twists: np.ndarray, depths: np.ndarray, from_scratch: bool) -> None:
+        """Start at `twists` [views, 6]. The typical `depths` [views] serve the views that see too few points."""
+        cameras, points = [view.camera for view in data.photos.views], data.points[:: len(data.points) // _MAX_POINTS + 1]
+        self._initial, self._depth = np.stack([camera.pose for camera in cameras]), float(np.median(depths))
+        self._bases = np.stack([_basis(camera, points, depth) for camera, depth in zip(cameras, depths, strict=True)])
+        gauge = np.linalg.solve(self._bases, gauge_twists(self._initial)).reshape(-1, 7)
+        directions, singular, _ = np.linalg.svd(gauge, full_matrices=False)
+        self._gauge = directions[:, singular > 1e-9 * singular[0]]  # [6 x views, up to 7], orthonormal
+        values = np.linalg.solve(self._bases, twists[..., None])[..., 0]
+        self.adam = RpropAdam(values, _FROM_SCRATCH if from_scratch else _REFINING)
+        self.tensor = torch.empty(len(cameras), 4, 4, device=data.device)  # the poses, for the trainer
+        self.copy_to_device()
 
     @property
     def twists(self) -> np.ndarray:
-        return np.einsum("vij,vj->vi", self._units, self.descent.values)
+        return np.einsum("vij,vj->vi", self._bases, self.adam.values)
 
     def twists_at(self, poses: np.ndarray) -> np.ndarray:
-        """[N, 6] for cameras that took no part. Where the scene has bent, they follow the training cameras nearby."""
-        usual = self._units.mean(0)
-        values = np.linalg.solve(usual, self.twists.T).T
-        return interpolate_from_neighbours(self._given, values, poses, self._depth) @ usual.T
+        """Return [N, 6] for held-out cameras. Where the scene has bent, they follow the training cameras nearby."""
+        basis = self._bases.mean(0)
+        values = np.linalg.solve(basis, self.twists.T).T
+        return interpolate_from_neighbours(self._initial, values, poses, self._depth) @ basis.T
 
-    def update(self, d_poses: np.ndarray, fraction: float) -> None:
+    def step(self, grad: np.ndarray, fraction: float) -> None:
         if fraction < _WARM_UP:
             return
-        self.descent.step(np.einsum("vij,vi->vj", self._units, twist_gradient(self._poses, d_poses)), fraction)
-        # The photos cannot tell if all cameras and the scene move as one. Forbidding it keeps the project's frame.
-        values = self.descent.values
-        values -= (self._frame @ (values.ravel() @ self._frame)).reshape(-1, 6)
+        self.adam.step(np.einsum("vij,vi->vj", self._bases, twist_gradient(self._poses, grad)), fraction)
+        # The photos cannot tell if all cameras and the scene move as one. Fixing that gauge keeps the project's frame.
+        self.adam.values -= (self._gauge @ (self.adam.values.ravel() @ self._gauge)).reshape(-1, 6)
 
-    def publish(self) -> None:
-        self._poses = apply_twists(self._given, self.twists)
+    def copy_to_device(self) -> None:
+        self._poses = apply_twists(self._initial, self.twists)
         self.tensor.detach().copy_(torch.from_numpy(self._poses.astype(np.float32)))
 
 
-def _units(camera: Camera, points: np.ndarray, depth: float) -> np.ndarray:
-    """[6, 6]: its columns are twists that move the picture in unrelated ways, each by its long side, to first order."""
+def _basis(camera: Camera, points: np.ndarray, depth: float) -> np.ndarray:
+    """Return [6, 6], whose columns are twists that cause orthogonal flows in the image, each of one long side."""
     pixels, depths = camera.project(points[camera.sees(points)])
-    if len(depths) < _FEWEST_POINTS:
-        across, down, farness = np.reshape(np.meshgrid([0.2, 0.5, 0.8], [0.2, 0.5, 0.8], [0.8, 1, 1.25]), (3, -1))
-        pixels, depths = np.column_stack([across * camera.width, down * camera.height]), depth * farness
+    if len(depths) < _MIN_POINTS:
+        x, y, z = np.reshape(np.meshgrid([0.2, 0.5, 0.8], [0.2, 0.5, 0.8], [0.8, 1, 1.25]), (3, -1))
+        pixels, depths = np.column_stack([x * camera.width, y * camera.height]), depth * z
     scale = np.array([1, 1, 1, depth, depth, depth])
-    motion = pixel_jacobian(camera, pixels, np.maximum(depths, depth / 3)).reshape(-1, 6) * scale
-    metric = motion.T @ motion / len(depths) + np.eye(6) * (_DAMPING * camera.fx) ** 2
-    strengths, axes = np.linalg.eigh(metric)
-    return scale[:, None] * (axes / np.sqrt(strengths)) @ axes.T * max(camera.width, camera.height)
+    jacobian = pixel_jacobian(camera, pixels, np.maximum(depths, depth / 3)).reshape(-1, 6) * scale
+    metric = jacobian.T @ jacobian / len(depths) + np.eye(6) * (_DAMPING * camera.fx) ** 2
+    eigenvalues, axes = np.linalg.eigh(metric)
+    return scale[:, None] * (axes / np.sqrt(eigenvalues)) @ axes.T * max(camera.width, camera.height)

@@ -1,49 +1,42 @@
-"""An optimiser for a few numbers per photo, which may get only a dozen gradients in a whole run."""
+"""Adam (Kingma and Ba 2015) with a step size for each parameter, adapted as in Rprop (Riedmiller and Braun 1993).
+
+A photo's few parameters may get only a dozen gradients in a whole run. No fixed learning rate would do, because one
+capture's poses are off by ten pixels, and another's by a tenth of one.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-_MOMENTUM = 0.6
-_MEMORY = 0.9  # of the squared gradient
+_BETA1, _BETA2 = 0.6, 0.9
 
 
 @dataclass(frozen=True)
 class StepSizes:
-    first: float
-    longest: float
-    last: float  # the longest, at the end of the run
-    shortest: float
-    growth: float  # the factor after a gradient that agrees with those before it
-    shrinkage: float
+    initial: float
+    max: float
+    final_max: float  # what `max` has decayed to at the end of the run
+    min: float
+    growth: float  # the factor after a gradient that has the sign of the first moment
+    shrinkage: float  # the factor after one that has the other sign
 
 
 class RpropAdam:
-    """Adam in which each number has a stride of its own, which grows while its gradients agree and else shrinks.
+    def __init__(self, values: np.ndarray, sizes: StepSizes) -> None:
+        self._sizes, zeros = sizes, np.zeros_like(values)
+        self.state = np.stack([values, zeros, zeros, zeros, zeros + sizes.initial])  # all that resuming needs
+        self.values = self.state[0]  # [rows, parameters]; callers may change it in place
 
-    No fixed rate would do: one capture's poses are off by ten pixels, and another's by a tenth of one.
-    """
-
-    def __init__(self, values: np.ndarray, strides: StepSizes) -> None:
-        self._limits = strides
-        zeros = np.zeros_like(values)
-        self.state = np.stack([values, zeros, zeros, zeros, zeros + strides.first])  # all that resuming needs
-
-    @property
-    def values(self) -> np.ndarray:
-        """[rows, numbers]; it may be changed in place."""
-        return self.state[0]
-
-    def step(self, gradient: np.ndarray, fraction: float) -> None:
-        """Rows whose gradient is zero were not looked at, and rest."""
-        rows = gradient.any(1) & np.isfinite(gradient).all(1)
-        gradient, limits = gradient[rows], self._limits
-        values, mean, power, count, stride = self.state[:, rows]
-        agreement = gradient * mean
-        stride *= np.where(agreement > 0, limits.growth, np.where(agreement < 0, limits.shrinkage, 1))
-        stride = stride.clip(limits.shortest, limits.longest * (limits.last / limits.longest) ** fraction**2)
+    def step(self, grad: np.ndarray, fraction: float) -> None:
+        """A row whose gradient is zero belongs to a photo that was not used, and is skipped."""
+        rows = grad.any(1) & np.isfinite(grad).all(1)
+        grad, sizes = grad[rows], self._sizes
+        values, first, second, count, size = self.state[:, rows]
+        agreement = grad * first
+        size *= np.where(agreement > 0, sizes.growth, np.where(agreement < 0, sizes.shrinkage, 1))
+        size = size.clip(sizes.min, sizes.max * (sizes.final_max / sizes.max) ** fraction**2)
         count += 1
-        mean += (gradient - mean) * (1 - _MOMENTUM) / (1 - _MOMENTUM**count)
-        power += (gradient**2 - power) * (1 - _MEMORY) / (1 - _MEMORY**count)
-        values -= stride * mean / np.sqrt(power + 1e-60)
-        self.state[:, rows] = values, mean, power, count, stride
+        first += (grad - first) * (1 - _BETA1) / (1 - _BETA1**count)
+        second += (grad**2 - second) * (1 - _BETA2) / (1 - _BETA2**count)
+        values -= size * first / np.sqrt(second + 1e-60)
+        self.state[:, rows] = values, first, second, count, size

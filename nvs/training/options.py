@@ -1,0 +1,152 @@
+"""The options of `nvs train`, checked, and the method, size and corrections that follow from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from nvs import progress
+from nvs.arguments import MAX_COUNT, check_choice, check_count
+from nvs.errors import NvsError
+from nvs.models.method import Method
+from nvs.models.registry import METHODS, make_method
+from nvs.models.settings import parse_settings
+from nvs.project.directory import Project
+from nvs.project.runs import Run
+from nvs.training.budget import Budget, parse_duration
+
+SIZES = ("small", "paper")
+_LIMITS = {"steps": (0, MAX_COUNT), "holdout": (2, MAX_COUNT), "seed": (0, MAX_COUNT)}
+_LIMITS |= {"max_splats": (16, 100_000_000), "gpus": (1, 64), "batch": (1, 1024)}
+_ALLOWED_WITH_RESUME = ("resume", "name", "gpus", "device")
+_MIN_PAPER_SHARE = 0.25  # of the paper's schedule; with less, its large model stays undertrained
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    """`nvs.train` describes these. Making one refuses whatever is wrong regardless of the project."""
+
+    method: str | None = None
+    size: str | None = None
+    time: str | float | None = None
+    steps: int | None = None
+    name: str | None = None
+    resume: bool = False
+    from_run: str | None = None
+    holdout: int | None = None
+    seed: int | None = None
+    surface: bool = False
+    refine_poses: bool | None = None
+    appearance: bool | None = None
+    max_splats: int | None = None
+    settings: Mapping[str, object] | None = None
+    gpus: int | None = None
+    batch: int | None = None
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        given = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
+        for name, limits in _LIMITS.items():
+            if name in given:
+                check_count(_flag(name), given[name], *limits)
+        refused = [_flag(name, value) for name, value in given.items() if name not in _ALLOWED_WITH_RESUME and value != {}]
+        if self.resume and refused:
+            raise NvsError(
+                f"--resume keeps a run's own settings, so leave out {' and '.join(refused)}. "
+                "To train a model further with others, use --from RUN."
+            )
+        if self.time is not None and self.steps is not None:
+            raise NvsError("Give --time or --steps, not both.")
+        if self.time is not None:
+            parse_duration(self.time)
+        if self.size is not None:
+            check_choice("--size", self.size, SIZES)
+        if not isinstance(self.settings, Mapping | None):
+            raise NvsError('The settings must be a dictionary, such as {"ssim_weight": 0.1}.')
+        if self.max_splats is not None and "max_splats" in (self.settings or ()):
+            raise NvsError("Give --max-splats or --set max_splats, not both.")
+
+    @property
+    def budget(self) -> Budget | None:
+        if self.time is not None:
+            return Budget(None, parse_duration(self.time))
+        return None if self.steps is None else Budget(self.steps, None)
+
+
+def _flag(name: str, value: object = None) -> str:
+    word = {"from_run": "from", "settings": "set"}.get(name, name.replace("_", "-"))
+    return f"--no-{word}" if value is False else f"--{word}"
+
+
+def choose_method(project: Project, options: TrainOptions, parent: Run | None) -> tuple[Method, dict[str, Any]]:
+    """Return the method, at its paper's size if it has two, and the values of --set, which come after its size."""
+    suited = [name for name, kind in METHODS.items() if project.has_poses or kind.traits.finds_poses]
+    if parent is None:
+        method = make_method(options.method or suited[0])
+    else:
+        method = make_method(parent.config.method, parent.config.settings)
+    if method.name not in suited:
+        raise NvsError(
+            f"The project has no poses, and {method.name} cannot find them. "
+            f"Use --method {suited[0]}, or have `nvs process --force` estimate them from the folder of photos."
+        )
+    if options.size is not None and (parent is not None or method.small() is None):
+        raise NvsError(f"{'A run from another' if parent else method.name} has only one size. Leave out --size.")
+    values = parse_settings(type(method), method.name, options.settings or {})
+    for name, value in values.items():
+        if parent is not None and method.specs()[name].fixed and value != getattr(method, name):
+            raise NvsError(f"{name} is fixed when a model is made, so a run from '{parent.name}' cannot change it.")
+    method = method.for_surfaces() if options.surface else method
+    if options.max_splats is not None:
+        if not hasattr(method, "max_splats"):
+            raise NvsError(f"The method '{method.name}' has no splats. Leave out --max-splats.")
+        method = method.updated({"max_splats": options.max_splats})
+    return method, values
+
+
+def fit_size_to_budget(
+    method: Method, size: str | None, budget: Budget | None, device: torch.device
+) -> tuple[Method, Budget | None]:
+    """Fill in whichever of a published method's size and budget is None, to suit the other.
+
+    At the small size a missing budget stays None, since `Method.default_seconds` suits that size.
+    """
+    if (small := method.small()) is None:
+        return method, budget
+    traits = method.traits
+    if size == "paper" and budget is None:
+        if device.type == "cpu":
+            raise NvsError(
+                f"The paper's {traits.paper_steps:,} steps of {method.name} would take a CPU days or more. "
+                "Give --steps or --time, or leave out --size."
+            )
+        return method, Budget(traits.paper_steps, None)
+    if size is None and device.type != "cpu":
+        steps, seconds = (budget.steps or 0, budget.seconds or 0) if budget else (0, 0)
+        share = steps / traits.paper_steps + seconds / (3600 * traits.paper_hours)
+        size = "paper" if share >= _MIN_PAPER_SHARE else "small"
+        other = "--size small overrides that" if size == "paper" else "--size paper gives the paper's"
+        progress.note(f"{method.name} gets its {size} size, which suits this budget. {other}.")
+    return (method if size == "paper" else small), budget
+
+
+def settle_corrections(
+    project: Project, options: TrainOptions, parent: Run | None, method: Method
+) -> tuple[bool | None, bool | None]:
+    """Return whether to refine poses and to fit exposure. None leaves it to the capture."""
+    refine_poses, appearance, traits = options.refine_poses, options.appearance, method.traits
+    if parent is not None:
+        refine_poses = parent.config.refine_poses if refine_poses is None else refine_poses
+        appearance = parent.config.appearance if appearance is None else appearance
+    if not traits.takes_steps:
+        if refine_poses or appearance:
+            option = "--refine-poses" if refine_poses else "--appearance"
+            raise NvsError(f"{method.name} does no training, so it cannot correct the photos. Leave out {option}.")
+        return False, False
+    if refine_poses is False and not project.has_poses and parent is None:
+        raise NvsError("The project has no poses, so the run must find them. Leave out --no-refine-poses.")
+    return (
+        True if refine_poses is None and traits.finds_poses else refine_poses,
+        False if appearance is None and traits.has_own_appearance else appearance,
+    )
