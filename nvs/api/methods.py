@@ -1,9 +1,11 @@
 """`nvs.methods` describes the methods, and the settings of one."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from nvs.arguments import coerce_arguments
+from nvs.errors import NvsError
 from nvs.models.method import Method
 from nvs.models.registry import METHODS, make_method
 from nvs.training.options import SIZES
@@ -41,8 +43,9 @@ def methods(name: str | None = None) -> MethodsResult:
 
 
 def _settings(paper: Method) -> list[SettingSummary]:
-    usual, rows = paper.small() or paper, []
-    variants = {"--size paper": paper, "--surface": usual.for_surfaces()}
+    usual, rows, variants = paper.small() or paper, [], {"--size paper": paper}
+    with suppress(NvsError):  # the method has no settings for surfaces
+        variants["--surface"] = usual.for_surfaces()
     for key, spec in usual.specs().items():
         default = getattr(usual, key)
         presets = {option: value for option, each in variants.items() if (value := getattr(each, key)) != default}
