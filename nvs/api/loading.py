@@ -8,11 +8,11 @@ from nvs.evaluation.halves import appearance_by_left_half
 from nvs.kernels.devices import choose_device
 from nvs.models.base import Model, Relightable, WithAppearance
 from nvs.models.exposure import with_exposure
+from nvs.models.load import load_model
 from nvs.models.registry import make_method
 from nvs.project.directory import open_project
 from nvs.project.runs import Run, open_run
 from nvs.project.views import View
-from nvs.training.checkpoints import load_model
 
 
 def load_run(project: str | Path | None, run: str | None, device: str) -> tuple[Run, Model]:

@@ -36,7 +36,7 @@ class MethodsResult:
 
 @coerce_arguments()
 def methods(name: str | None = None) -> MethodsResult:
-    """List what `train` takes as its `method`. With a `name`, list that method alone, and the keys of its `settings`."""
+    """List what `train` takes as its `method`. With a `name`, list only that method, and its settings."""
     chosen = [make_method(each) for each in (METHODS if name is None else [name])]
     summaries = [MethodSummary(each.name, each.purpose, list(SIZES) if each.small() else []) for each in chosen]
     return MethodsResult(summaries, [] if name is None else _settings(chosen[0]))

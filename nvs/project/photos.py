@@ -148,7 +148,9 @@ def _shrink(photo: Photo, width: int, height: int) -> Photo:
     return _resized(photo.camera, photo.pose, photo.pixels.cpu().numpy(), mask, width, height)
 
 
-def _resized(camera: Camera, pose: Tensor, channels: np.ndarray, mask: np.ndarray | None, width: int, height: int) -> Photo:
+def _resized(
+    camera: Camera, pose: Tensor, channels: np.ndarray, mask: np.ndarray | None, width: int, height: int
+) -> Photo:
     """Resize with a box filter, weighting color by alpha. A pixel that is partly masked becomes masked."""
 
     def mean(channel: np.ndarray) -> np.ndarray:

@@ -182,7 +182,9 @@ def create_run(project: Project, name: str | None, config: RunConfig) -> Run:
     """Start a run in a folder of its own. Without a name it is METHOD-1, METHOD-2, and so on."""
     content = asdict(config)
     if name is None:
-        name = next(each for number in count(1) if _create_folder(project, each := f"{config.method}-{number}", content))
+        name = next(
+            each for number in count(1) if _create_folder(project, each := f"{config.method}-{number}", content)
+        )
     elif not _create_folder(project, _checked_new(name), content):
         raise _taken(name)
     return Run(project, name, config)

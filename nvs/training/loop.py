@@ -137,7 +137,7 @@ def take_steps(trainer: Trainer, batch: Batch) -> list[StepLoss]:
 
 
 def _backward(loss: StepLoss) -> StepLoss:
-    # The factor is 1, or NaN if the loss is not finite. Optimizers drop NaN gradients, so such a step is skipped without
+    # The factor is 1, or NaN if the loss is not finite. Optimizers drop NaN gradients, so the step is skipped without
     # waiting for the device. Passing it to `backward` would make torch import sympy, which takes a third of a second.
     (loss.total * torch.rsub(loss.total.detach(), 1, alpha=0)).backward()
     return replace(loss, total=loss.total.detach())  # the graph holds a step's largest tensors

@@ -50,7 +50,9 @@ class TrainOptions:
         for name, limits in _LIMITS.items():
             if name in given:
                 check_count(_flag(name), given[name], *limits)
-        refused = [_flag(name, value) for name, value in given.items() if name not in _ALLOWED_WITH_RESUME and value != {}]
+        refused = [
+            _flag(name, value) for name, value in given.items() if name not in _ALLOWED_WITH_RESUME and value != {}
+        ]
         if self.resume and refused:
             raise NvsError(
                 f"--resume keeps a run's own settings, so leave out {' and '.join(refused)}. "

@@ -198,7 +198,7 @@ def test_a_run_from_another_keeps_its_settings(project):
 
 @pytest.mark.parametrize(
     "edit",
-    [{"held_out": "00.png"}, {"steps": "9"}, {"steps": None}, {"seed": -1}, {"settings": {"growth_rounds": 1.5}}],
+    [{"held_out": "00.png"}, {"steps": "9"}, {"steps": None}, {"seed": -1}, {"settings": {"max_splats": 1000.5}}],
 )
 def test_a_wrong_value_in_a_config_is_named(project, edit):
     config = train(project=project, steps=0, device="cpu").model.with_name("config.json")

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from nvs.training.options import fit_size_to_budget
 from nvs.distributed import Communicator
 from nvs.errors import NvsError
 from nvs.models.registry import METHODS, make_method
 from nvs.training.budget import Budget, parse_duration
 from nvs.training.loop import plan_batch, plan_step
+from nvs.training.options import fit_size_to_budget
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,7 @@ def test_a_reader_that_holds_the_files_open_cannot_end_training(train, expected,
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         replace(finished, path)
 
-    monkeypatch.setattr(files, "replace_patiently", unless_held)
+    monkeypatch.setattr(files, "replace_with_retries", unless_held)
     with pytest.raises(nvs.NvsError, match="kept as"):
         train("run")
     kept = {path.name: path for path in (trained_project / "runs/run").glob("*.new-*")}

@@ -1,4 +1,4 @@
-"""Exposure compensation: fitting each training photo's exposure and white balance, and the vignetting that all share."""
+"""Exposure compensation: fitting each training photo's exposure and white balance, and the shared vignetting."""
 
 import numpy as np
 import torch

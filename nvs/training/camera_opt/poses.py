@@ -27,7 +27,10 @@ class PoseOptimizer:
 
     def __init__(self, data: TrainingSet, twists: np.ndarray, depths: np.ndarray, from_scratch: bool) -> None:
         """Start at `twists` [views, 6]. The typical `depths` [views] serve the views that see too few points."""
-        cameras, points = [view.camera for view in data.photos.views], data.points[:: len(data.points) // _MAX_POINTS + 1]
+        cameras, points = (
+            [view.camera for view in data.photos.views],
+            data.points[:: len(data.points) // _MAX_POINTS + 1],
+        )
         self._initial, self._depth = np.stack([camera.pose for camera in cameras]), float(np.median(depths))
         self._bases = np.stack([_basis(camera, points, depth) for camera, depth in zip(cameras, depths, strict=True)])
         gauge = np.linalg.solve(self._bases, gauge_twists(self._initial)).reshape(-1, 7)
