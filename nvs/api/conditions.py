@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nvs.arguments import check_number
 from nvs.errors import NvsError
-from nvs.models.base import Model, Moving, Relightable, Viewpoint
+from nvs.models.base import Model, Viewpoint
 from nvs.project.runs import Run
 
 Times = float | tuple[float, float] | None
@@ -22,7 +22,7 @@ def stopped(model: Model, time: float | None) -> Model:
     """A model that stands still: one that moves is stopped at the `time`, or at its first."""
     if time is not None:
         _check_times(model, [time])
-    return model.at_time(time) if isinstance(model, Moving) else model
+    return model.at_time(time)
 
 
 def timed(viewpoints: list[Viewpoint], model: Model, time: Times) -> list[Viewpoint]:
@@ -30,7 +30,7 @@ def timed(viewpoints: list[Viewpoint], model: Model, time: Times) -> list[Viewpo
     if time is not None:
         ends = list(time) if isinstance(time, tuple | list) and len(time) == 2 else [time, time]
         _check_times(model, ends)
-    elif isinstance(model, Moving) and all(each.time is None for each in viewpoints):
+    elif model.time_range is not None and all(each.time is None for each in viewpoints):
         ends = list(model.time_range)
     else:
         return viewpoints
@@ -49,7 +49,7 @@ def lit(
             raise NvsError("--blend lies between appearances. Name two photos or more, each with --appearance.")
     if not names:
         return viewpoints
-    if run is None or not isinstance(model, Relightable):
+    if run is None or model.appearances is None:
         raise NvsError("This model has only one appearance. Leave out --appearance, or train with --method nerf-w.")
     codes = _appearances(run, model, names)
     places = np.linspace(blend or 0, 1 if blend is None else blend, len(viewpoints)) * (len(names) - 1)
@@ -59,7 +59,7 @@ def lit(
     ]
 
 
-def _appearances(run: Run, model: Relightable, names: list[str]) -> Tensor:
+def _appearances(run: Run, model: Model, names: list[str]) -> Tensor:
     """[names, C]. A suffix does not count: processing may have changed it."""
     views = run.training_views
     numbers = {str(PurePosixPath(view.name).with_suffix("")): number for number, view in enumerate(views)}
@@ -75,7 +75,7 @@ def _appearances(run: Run, model: Relightable, names: list[str]) -> Tensor:
 
 
 def _check_times(model: Model, times: Sequence[object]) -> None:
-    if not isinstance(model, Moving):
+    if model.time_range is None:
         raise NvsError("This model stands still. Leave out --time, or train with --method d-nerf.")
     first, last = model.time_range
     for time in times:

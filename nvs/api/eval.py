@@ -14,7 +14,7 @@ from nvs.evaluation.scores import ViewScore, score_fitted_views, score_views
 from nvs.evaluation.stored import FINGERPRINT, are_unrecorded_originals, fingerprint, score_files
 from nvs.formats.files import write_json
 from nvs.formats.images.png import write_png
-from nvs.models.base import HoleCounter, Relightable
+from nvs.models.base import HoleCounter
 from nvs.project.destinations import claim_outputs, staged
 
 
@@ -79,7 +79,7 @@ def eval(
             "This run held no photos out, so these scores are for photos that it was trained on, and flatter it."
             + " To measure new views, train with --holdout 8." * opened.project.has_poses
         )
-    half = "right" if right_half or (split == "test" and isinstance(model, Relightable)) else None
+    half = "right" if right_half or (split == "test" and model.appearances is not None) else None
     model_for, holes = as_photographed(opened, model), HoleCounter()
     scores, fitted = score_views(lambda view: holes.watching(model_for(view)), views, network, half), None
     if opened.corrections:

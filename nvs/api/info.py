@@ -114,7 +114,7 @@ def _summarise_run(run: Run) -> RunSummary:
         name=run.name,
         method=config.method,
         state=state if run.matches_cameras else "outdated",
-        budget=str(Budget(config.steps, config.seconds)),
+        budget=str(Budget.of(run)),
         held_out=len(config.held_out),
         right_half=bool(scores.get("right_half")),
         psnr=scores.get("psnr"),

@@ -6,7 +6,7 @@ from pathlib import Path
 from nvs import progress
 from nvs.evaluation.halves import appearance_by_left_half
 from nvs.kernels.devices import choose_device
-from nvs.models.base import Model, Relightable, WithAppearance
+from nvs.models.base import Model, WithAppearance
 from nvs.models.exposure import with_exposure
 from nvs.models.load import load_model
 from nvs.models.registry import make_method
@@ -29,12 +29,12 @@ def as_photographed(run: Run, model: Model) -> Callable[[View], Model]:
     A held-out view's appearance is fitted to the left half of its photo.
     """
     corrections, found = run.corrections, {}
-    if isinstance(model, Relightable):
+    if model.appearances is not None:
         found = dict(zip((view.name for view in run.training_views), model.appearances, strict=True))
 
     def model_for(view: View) -> Model:
         exposure, shown = corrections.exposure(view), model
-        if isinstance(model, Relightable):
+        if model.appearances is not None:
             if view.name not in found:
                 found[view.name] = appearance_by_left_half(model, view, exposure)
             shown = WithAppearance(model, found[view.name])

@@ -9,20 +9,20 @@ from typing import Any
 
 from nvs import progress
 from nvs.api.export_mesh import export_mesh, preview_of
-from nvs.api.process import is_processed, process
 from nvs.api.render import render
 from nvs.api.train import train
 from nvs.arguments import MAX_COUNT, check_count, coerce_arguments
+from nvs.capture.pipeline import ProcessOptions, process_if_needed
 from nvs.errors import NvsError
 from nvs.formats.files import file_digest, read_json, staging_folder, write_json
 from nvs.kernels.devices import choose_device
 from nvs.project.crop import CROP
 from nvs.project.destinations import translate_write_errors
 from nvs.project.directory import Project, locate_project, open_project
-from nvs.project.draft import check_project_destination
 from nvs.project.outputs import Outputs
 from nvs.project.runs import Run, held_out_names, list_runs, open_run
-from nvs.training.budget import Budget, parse_duration
+from nvs.training.budget import Budget
+from nvs.training.options import TrainOptions
 from nvs.training.photo_errors import PoorFit
 
 # In a run's folder: which video and mesh were made from which state of its model.
@@ -70,19 +70,10 @@ def run(
     """
     budget = check_training(time, steps, holdout, device)
     root, skipped = locate_project(project), []
-    options: dict[str, Any] = {"max_size": max_size, "masks": masks, "object_masks": object_masks}
-    options |= {"lens": lens, "up": up, "frames": frames, "exclude": exclude or ()}
-    if not is_processed(source, project=root, **options):
-        check_project_destination(
-            root, force=force
-        )  # with `gps`, `process` would take a project of other pictures as it is
-        process(source, project=root, gps=gps, force=force, **options)
-    elif gps and (kept := open_project(root)).in_metres and kept.gps_origin is None:
-        process(source, project=root, gps=True, **options)  # this only adds the place
-    else:
-        progress.note("The project holds these pictures already.")
-        if gps and not kept.in_metres:
-            progress.note("It has no place on Earth to store, since GPS did not give its scale.")
+    options = ProcessOptions(
+        max_size=max_size, masks=masks, object_masks=object_masks, lens=lens, up=up, frames=frames, exclude=exclude, gps=gps, force=force
+    )
+    if not process_if_needed(Path(source), root, options):
         skipped.append("process")
 
     opened = open_project(root)
@@ -91,7 +82,7 @@ def run(
         result = train(project=root, time=time, steps=steps, holdout=holdout, device=device)
         trained, poor_fits = open_run(opened, result.run), result.poor_fits
     elif trained.finished:
-        progress.note(f"Using '{trained.name}', a finished run of {_budget_of(trained)}.")
+        progress.note(f"Using '{trained.name}', a finished run of {Budget.of(trained)}.")
         skipped.append("train")
     else:
         poor_fits = train(project=root, name=trained.name, resume=True, device=device).poor_fits
@@ -111,30 +102,23 @@ def run(
 
 def check_training(time: str | float | None, steps: int | None, holdout: int | None, device: str) -> Budget | None:
     """Refuse now what `train` would refuse only after the poses are estimated. Returns the budget, if one is given."""
-    if time is not None and steps is not None:
-        raise NvsError("Give --time or --steps, not both.")
-    for option, value, least in (("--steps", steps, 1), ("--holdout", holdout, 2)):
-        if value is not None:
-            check_count(option, value, least, MAX_COUNT)
-    seconds = None if time is None else parse_duration(time)
+    if steps is not None:
+        check_count("--steps", steps, 1, MAX_COUNT)
+    budget = TrainOptions(time=time, steps=steps, holdout=holdout).budget
     choose_device(device, ["splats"])
-    return None if steps is None and seconds is None else Budget(steps, seconds)
+    return budget
 
 
 def _run_to_keep(project: Project, budget: Budget | None, holdout: int | None) -> Run | None:
     with progress.reporting_to(progress.Reporter()):
         held_out = held_out_names(project, holdout)
     for candidate in reversed(list_runs(project)):
-        as_asked = budget in (None, _budget_of(candidate)) and (
+        as_asked = budget in (None, Budget.of(candidate)) and (
             holdout is None or held_out == candidate.config.held_out
         )
         if as_asked and candidate.matches_images:
             return candidate
     return None
-
-
-def _budget_of(trained: Run) -> Budget:
-    return Budget(trained.config.steps, trained.config.seconds)
 
 
 def _kept_or_made(

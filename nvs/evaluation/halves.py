@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nvs.models.base import Relightable
+from nvs.models.base import Model
 from nvs.models.exposure import exposure_gains
 from nvs.project.corrections import Exposure
 from nvs.project.views import View
@@ -18,7 +18,7 @@ def counted_pixels(view: View, half: str | None = None) -> np.ndarray:
     return mask if half is None else mask & ((np.arange(width) < width // 2) == (half == "left"))
 
 
-def appearance_by_left_half(model: Relightable, view: View, look: Exposure | None) -> Tensor:
+def appearance_by_left_half(model: Model, view: View, look: Exposure | None) -> Tensor:
     device, picture, counted = model.appearances.device, view.read_picture(), counted_pixels(view, "left")
     counted &= (picture[..., 3:] == 255).all(-1)
     photo = torch.from_numpy(picture[..., :3]).to(device).permute(2, 0, 1) / 255

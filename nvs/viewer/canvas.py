@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nvs.geometry.box import OrientedBox
 from nvs.geometry.camera import Camera
-from nvs.models.base import Model, Relightable, Rendering, Viewpoint
+from nvs.models.base import Model, Rendering, Viewpoint
 from nvs.rendering.pictures import CHANNELS, Painter
 from nvs.rendering.survey import surface_depth
 from nvs.viewer.pace import Pace
@@ -63,7 +63,7 @@ class Canvas:
 
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
         viewpoint = replace(viewpoint, time=self._time)
-        if self._photo is not None and isinstance(self.model, Relightable):
+        if self._photo is not None and self.model.appearances is not None:
             viewpoint = replace(viewpoint, appearance=self.model.appearances[self._photo])
         if self._box is None or geometry:
             return self.model.render(viewpoint, geometry=geometry)

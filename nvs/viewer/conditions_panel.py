@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import viser
 
-from nvs.models.base import Moving, Relightable
 from nvs.viewer.canvas import Canvas
 from nvs.viewer.desk import NONE, Desk, plain
 
 
 def add_conditions(server: viser.ViserServer, desk: Desk, canvas: Canvas, photos: Sequence[str]) -> None:
     """`photos` are the names of those that the model was trained on."""
-    if isinstance(canvas.model, Moving):
+    if canvas.model.time_range is not None:
         first, last = canvas.model.time_range
         moment = server.gui.add_slider("Time", 0.0, 1.0, 0.005, 0.0)
 
@@ -21,7 +20,7 @@ def add_conditions(server: viser.ViserServer, desk: Desk, canvas: Canvas, photos
             canvas.set_time(first + share * (last - first))
 
         moment.on_update(desk.will(set_time))
-    if isinstance(canvas.model, Relightable):
+    if canvas.model.appearances is not None:
         numbers = {plain(name): number for number, name in enumerate(photos)}
         light = server.gui.add_dropdown("Appearance", [NONE, *numbers])
         light.on_update(desk.will(lambda _: canvas.set_appearance(numbers.get(light.value))))

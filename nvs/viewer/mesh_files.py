@@ -9,18 +9,17 @@ import numpy as np
 import trimesh
 
 from nvs.errors import NvsError
-from nvs.formats.meshes.mesh import Z_UP_TO_Y_UP
-
-UPRIGHT = {".glb": Z_UP_TO_Y_UP, ".obj": Z_UP_TO_Y_UP, ".ply": np.eye(4)}  # from Z up, as `export-mesh` writes them
+from nvs.formats.meshes.gltf import encode_glb
+from nvs.formats.meshes.io import MESH_FORMATS
+from nvs.formats.meshes.mesh import Mesh, Texture
 
 _FETCHING = {"uri", "KHR_draco_mesh_compression"}  # keys that make the browser's loader ask for other files
 _PLY_HEADER = 4096  # bytes that are searched
-_UNLIT, _COLOURS, _LINEAR = "KHR_materials_unlit", "_colours", 9729
 
 
 def is_mesh(file: Path) -> bool:
     """Splats and points come as .ply too."""
-    if file.suffix.lower() not in UPRIGHT or not file.is_file():
+    if file.suffix.lower() not in MESH_FORMATS or not file.is_file():
         return False
     with file.open("rb") as content:
         return file.suffix.lower() != ".ply" or b"\nelement face " in content.read(_PLY_HEADER)
@@ -40,28 +39,12 @@ def _converted(file: Path) -> bytes:
     mesh = trimesh.load_mesh(file, process=False)
     if not len(mesh.faces):
         raise ValueError("it has no faces")
-    if isinstance(mesh.visual, trimesh.visual.ColorVisuals):
-        # glTF's vertex colours are linear, for which trimesh's bytes are too coarse.
-        colours = trimesh.visual.color.srgb_to_linear(mesh.visual.vertex_colors[:, :3])
-        mesh = trimesh.Trimesh(mesh.vertices, mesh.faces, process=False)
-        mesh.vertex_attributes[_COLOURS] = colours.astype(np.float32)
-    centre = mesh.bounds.mean(0)  # map coordinates do not fit a vertex's float32
-    scene = trimesh.Scene()
-    scene.add_geometry(mesh.apply_translation(-centre), transform=trimesh.transformations.translation_matrix(centre))
-    return trimesh.exchange.gltf.export_glb(scene, tree_postprocessor=_show_colours_as_they_are)
-
-
-def _show_colours_as_they_are(document: dict[str, Any]) -> None:
-    """They hold the scene's light already."""
-    (primitive,), finish = document["meshes"][0]["primitives"], {}
-    if _COLOURS in primitive["attributes"]:
-        primitive["attributes"]["COLOR_0"] = primitive["attributes"].pop(_COLOURS)
-    if document.get("textures"):
-        finish["baseColorTexture"] = {"index": 0}
-        document["samplers"] = [{"minFilter": _LINEAR}]  # mipmaps would mix the charts of an atlas
-        document["textures"][0]["sampler"] = 0
-    primitive["material"], document["extensionsUsed"] = 0, [_UNLIT]
-    document["materials"] = [{"pbrMetallicRoughness": finish, "extensions": {_UNLIT: {}}}]
+    visual, colors = mesh.visual, None
+    if isinstance(visual, trimesh.visual.TextureVisuals) and (image := getattr(visual.material, "image", None)):
+        colors = Texture(np.asarray(image.convert("RGB")), visual.uv * (1, -1) + (0, 1), mesh.faces)
+    elif not isinstance(visual, trimesh.visual.ColorVisuals):
+        visual = trimesh.visual.ColorVisuals(mesh)
+    return encode_glb(Mesh(mesh.vertices, mesh.faces, colors or visual.vertex_colors[:, :3]))
 
 
 def _self_contained(glb: bytes) -> bytes:

@@ -6,10 +6,11 @@ import numpy as np
 import viser
 
 from nvs.errors import NvsError
+from nvs.formats.meshes.io import MESH_FORMATS
 from nvs.geometry.poses import rotation_to_quaternion
 from nvs.project.directory import Project
 from nvs.viewer.desk import Desk, offer, plain
-from nvs.viewer.mesh_files import UPRIGHT, as_glb, is_mesh
+from nvs.viewer.mesh_files import as_glb, is_mesh
 from nvs.viewer.space import Space
 
 
@@ -59,7 +60,7 @@ class MeshPanel:
         self._remove()
         self._loaded = (listed, listed.stat().st_mtime_ns)
         file = self._project.own_path(f"exports/{listed.name}")
-        from_upright = np.linalg.inv(UPRIGHT[file.suffix.lower()])
+        from_upright = np.linalg.inv(MESH_FORMATS[file.suffix.lower()].upright)
         to_project = self._project.source_to_project if self._in_source.value else from_upright
         self._mesh = self._scene.add_glb(
             "/mesh",
