@@ -1,4 +1,4 @@
-"""`nvs export-splats`"""
+"""This is the command `nvs export-splats`."""
 
 from pathlib import Path
 from typing import Annotated

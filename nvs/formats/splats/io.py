@@ -26,12 +26,12 @@ class SplatFormat:
     read: Callable[[BinaryIO, int], tuple[SplatArrays, SplatMetadata]]  # from a file and its size in bytes
     write: Callable[[BinaryIO, SplatArrays, SplatMetadata], None]
     upright: np.ndarray  # [4, 4] from Z up to the format's customary axes
-    keeps_notes: bool = True
+    keeps_metadata: bool = True
 
 
 SPLAT_FORMATS = {
     ".ply": SplatFormat(read_splat_ply, write_splat_ply, _TO_Y_DOWN),
-    ".splat": SplatFormat(read_dot_splat, write_dot_splat, _TO_Y_DOWN, keeps_notes=False),
+    ".splat": SplatFormat(read_dot_splat, write_dot_splat, _TO_Y_DOWN, keeps_metadata=False),
     ".spz": SplatFormat(read_spz, write_spz, _TO_Y_DOWN.T),
 }
 
