@@ -69,7 +69,7 @@ def align(capture: Capture, shots: list[Shot], poses: np.ndarray, up: Up | None)
                 f"--up {up} means nothing here, since the cameras face every way. Give an axis instead."
             )
         up = mean / np.linalg.norm(mean)
-    elif up is not None and capture.needs_poses:  # photos have no axes but those that they get without --up
+    elif up is not None and capture.needs_poses:  # For photos, an axis refers to the frame that they get without --up.
         up = np.linalg.solve(_fit_alignment(capture, shots, poses, None).to_project[:3, :3], up)
         up = up / np.linalg.norm(up)
     alignment = _fit_alignment(capture, shots, poses, up)
@@ -96,7 +96,7 @@ def find_gps_origin(shots: list[Shot], views: list[View]) -> dict[str, float | N
 
 def _fit_alignment(capture: Capture, shots: list[Shot], poses: np.ndarray, up: np.ndarray | None) -> Alignment:
     located = [index for index, shot in enumerate(shots) if shot.info.gps and capture.needs_poses]
-    located = list({shots[index].name: index for index in located}.values())  # a panorama's views count once
+    located = list({shots[index].name: index for index in located}.values())  # A panorama's views count once.
     positions, fit = poses[located, :3, 3], None
     enu, _, has_altitude = gps.fixes_to_enu(np.array([shots[index].info.gps for index in located]))
 

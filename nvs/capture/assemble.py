@@ -76,7 +76,7 @@ def assemble(
 
 def _write(capture: Capture, source: Path, draft: Draft, max_size: int) -> _Written:
     stems = stems_by_shot(capture.shots)
-    with_masks = any(shot.masks or shot.inverted_masks for shot in capture.shots)  # nerfstudio wants all or none
+    with_masks = any(shot.masks or shot.inverted_masks for shot in capture.shots)  # nerfstudio needs all or none.
     for folder in "images", "masks":
         shutil.rmtree(draft.folder / folder, ignore_errors=True)
     results = capture.map_shots(
@@ -127,9 +127,8 @@ def _observations(image: ModelImage, view: View, points: np.ndarray) -> ModelIma
     camera = view.camera
     pinhole = Lens("PINHOLE", camera.width, camera.height, camera.fx, camera.fy, camera.cx, camera.cy)
     if image.lens.is_panorama:
-        pixels, depths = camera.project(
-            camera.position + panorama_rays(image.lens, image.pixels) @ image.pose[:3, :3].T
-        )
+        rays = panorama_rays(image.lens, image.pixels) @ image.pose[:3, :3].T
+        pixels, depths = camera.project(camera.position + rays)
     else:  # Each observation keeps its reprojection residual.
         local = transform_points(pose_to_opencv(camera.pose), points[image.point_indices])
         plane, depths = local[:, :2] / local[:, 2:], local[:, 2]

@@ -52,11 +52,8 @@ def estimate_poses(capture: Capture, scratch: Path) -> None:
 
     names = {job_image.name: name for name, job_image in images.items()}
     posed = {names[image.name]: replace(image, name=names[image.name]) for image in best.model.images}
-    unposed = {
-        name: _reason(best.diagnostics[job_image.name], capture)
-        for name, job_image in images.items()
-        if name not in posed
-    }
+    diagnostics = {name: best.diagnostics[job_image.name] for name, job_image in images.items()}
+    unposed = {name: _reason(each, capture) for name, each in diagnostics.items() if name not in posed}
     if len(posed) < _min_registered(len(images)):
         if 2 * sum(each.pure_rotation for each in best.diagnostics.values()) > len(images):
             raise NvsError(
@@ -69,20 +66,17 @@ def estimate_poses(capture: Capture, scratch: Path) -> None:
             f"{outcome} of the {len(images)} photos could be registered. {some_of(failed)}: {reason}. "
             "Photos from a fisheye need --lens fisheye."
         )
-    capture.left_out |= unposed
-    capture.shots = [
-        replace(shot, lens=posed[shot.name].lens.resized(*shot.size), pose=posed[shot.name].pose)
-        for shot in capture.shots
-        if shot.name in posed
-    ]
+    capture.leave_out_shots(unposed)
+    for index, shot in enumerate(capture.shots):
+        capture.shots[index] = replace(
+            shot, camera=posed[shot.name].camera.resized(*shot.size), pose=posed[shot.name].pose
+        )
     capture.points, capture.colors = best.model.points, best.model.colors
     capture.reprojection_error = float(best.model.errors.mean())
     capture.estimated = replace(best.model, images=list(posed.values()))
     for name, image in posed.items():
-        error, found = float(best.model.errors[image.point_indices].mean()), best.diagnostics[images[name].name]
-        capture.stats[name] = CameraStats(
-            len(image.pixels), error, found.inlier_ratio, found.gps_residual, found.resected
-        )
+        error, own = float(best.model.errors[image.point_indices].mean()), diagnostics[name]
+        capture.stats[name] = CameraStats(len(image.pixels), error, own.inlier_ratio, own.gps_residual, own.resected)
     if again := [name for name, each in capture.stats.items() if each.resected]:
         progress.note(f"Resected, because the first pose contradicted its matches: {some_of(sorted(again))}.")
 
@@ -110,12 +104,11 @@ def _best_attempt(capture: Capture, inputs: dict[str, JobImage], numbers: dict[s
             _write_inputs(whole, numbers, scratch, "wider-masks")
             wider = _attempt(scratch / "wider", images, replace(_THOROUGH, surroundings=True), "wider-masks")
             if wider.num_registered < _min_registered(len(images)):
-                moved = 2 * sum(each.object_moved or each.pure_rotation for each in wider.diagnostics.values()) > len(
-                    images
-                )
+                votes = sum(each.object_moved or each.pure_rotation for each in wider.diagnostics.values())
+                moved = 2 * votes > len(images)
                 cause = "it moves against its surroundings, as on a turntable" if moved else "so has what is round it"
                 raise NvsError(
-                    f"The object has too little texture to place the cameras by, and {cause}. "
+                    f"The object has too little texture to register the photos by, and {cause}. "
                     "Stand it on a patterned sheet that stays with it, and let the object masks keep that sheet."
                 )
             yield wider
@@ -129,14 +122,14 @@ def _reason(diagnostics: Diagnostics, capture: Capture) -> str:
     if diagnostics.fault:
         return f"its camera contradicts {diagnostics.fault}, and no better pose was found; take more from places nearby"
     if capture.videos and diagnostics.features >= _FEW_FEATURES:
-        return "it could not be placed among the other frames; take more with --frames, or film again more slowly"
+        return "it could not be registered among the other frames; take more with --frames, or film again more slowly"
     if diagnostics.elsewhere:
         return "it belongs to a separate group of photos; take some that show both groups' parts of the scene"
     if diagnostics.features < _FEW_FEATURES:
         return "it has almost no detail; take it again, sharp and well lit, with more texture in view"
     if diagnostics.matches < _FEW_MATCHES:
         return "it matches no other photo; take photos in between, so that each overlaps the next"
-    return "it matches other photos, but could not be placed; take more from places nearby, and keep the scene still"
+    return "it matches other photos, but could not be registered; take more from nearby, and keep the scene still"
 
 
 def _require_enough(capture: Capture) -> None:
@@ -156,22 +149,22 @@ def _write_inputs(capture: Capture, numbers: dict[str, int], scratch: Path, mask
     located = {shot.name: shot.info.gps for shot in capture.shots if shot.info.gps}
     fixes = dict(zip(located, fixes_to_enu(np.array(list(located.values())))[0].tolist(), strict=True))
 
-    def stage(shot: Shot) -> tuple[str, JobImage]:
+    def write(shot: Shot) -> tuple[str, JobImage]:
         name, long_side = f"{numbers[shot.name]:05}.jpg", MAX_SFM_SIZE * (PANORAMA_GAIN if shot.is_panorama else 1)
         (width, height), mask_path = fitted_size(shot, long_side), scratch / masks / f"{name}.png"
         if not mask_path.exists():
             layers = read_layers(shot, long_side)
             write_image(scratch / "pictures" / name, layers.pixels[..., :3])
             keep = np.full((height, width), 255, np.uint8) if layers.keep is None else layers.keep
-            if layers.pixels.shape[-1] == 4:  # on a turntable, the background would hold the cameras still
+            if layers.pixels.shape[-1] == 4:  # On a turntable, the background would hold the cameras still.
                 keep = np.where(layers.pixels[..., 3] > 127, keep, 0)
-            write_image(mask_path, keep)  # COLMAP drops a picture that lacks one
+            write_image(mask_path, keep)  # COLMAP drops an image that lacks one.
         focal = None if shot.info.focal is None else shot.info.focal * width / shot.size[0]
-        lens = groups[_intrinsics_key(shot)], shot.projection, focal
+        camera = groups[_intrinsics_key(shot)], shot.projection, focal
         history = orders[shot.name], bool(capture.videos), fixes.get(shot.name)
-        return shot.name, JobImage(name, width, height, *lens, *history)
+        return shot.name, JobImage(name, width, height, *camera, *history)
 
-    return dict(capture.map_shots("Reading photos", stage))
+    return dict(capture.map_shots("Reading photos", write))
 
 
 def _orders(capture: Capture) -> dict[str, int]:
@@ -219,9 +212,9 @@ def _run_worker(folder: Path) -> None:
             assert worker.stdout is not None
             reports = (json.loads(line) for line in worker.stdout if line.startswith(b'["'))
             for title, updates in groupby(reports, key=lambda report: report[0]):
-                with progress.task(title) as stage:
+                with progress.task(title) as write:
                     for _, fraction, detail in updates:
-                        stage.update(fraction, detail)
+                        write.update(fraction, detail)
             worker.wait()
         finally:
             worker.kill()

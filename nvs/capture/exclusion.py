@@ -13,7 +13,7 @@ EXCLUDED = "it was named by --exclude; nothing need be done"
 
 
 def exclude_shots(capture: Capture, patterns: Sequence[str]) -> None:
-    """Each of the `patterns` is a picture's path, its name in the source or in the project, or a wildcard."""
+    """Each of the `patterns` is an image's path, its name in the source or in the project, or a wildcard."""
     stems, excluded = stems_by_shot(capture.shots), set()
     for pattern in patterns:
         named = _named(capture.shots, stems, pattern)

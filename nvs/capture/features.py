@@ -61,7 +61,7 @@ def find_features(view: View, *, fine: bool) -> Features:
         empty = cv2.resize(maybe_solid, (coarse.width, coarse.height), interpolation=cv2.INTER_AREA) == 0
         usable = usable & (image[..., 3] > 127)
     color = np.ascontiguousarray(image[..., :3])
-    color[~usable] = 128  # so that what is hidden neither takes features' places nor shapes their descriptors
+    color[~usable] = 128  # What is hidden must neither use up the features nor affect their descriptors.
     color, coverage = (
         cv2.resize(layer, (camera.width, camera.height), interpolation=cv2.INTER_AREA)
         for layer in (color, usable.astype(np.uint8) * 255)
@@ -109,7 +109,7 @@ def match_guided(first: Features, second: Features) -> np.ndarray:
     matches = np.concatenate(found)
     own, other = matches.T
     inliers = _angle_difference(angles[own], other_angles[other]) < np.hypot(tolerances[own], other_tolerances[other])
-    # Otherwise the pictures do not overlap, or their poses are wrong, and the rays that meet do so by chance.
+    # Otherwise the images do not overlap, or their poses are wrong, and the rays that meet do so by chance.
     return matches[inliers] if inliers.sum() >= max(_MIN_MATCHES, _MIN_INLIER_RATIO * len(inliers)) else matches[:0]
 
 

@@ -82,7 +82,7 @@ def process_source(source: Path, root: Path, options: ProcessOptions) -> Capture
 def process_if_needed(source: Path, root: Path, options: ProcessOptions) -> bool:
     """Do only what the project at `root` still lacks, as `nvs run` does. Return whether there was anything to do."""
     if not is_processed(source, root, options):
-        check_project_destination(root, force=options.force)  # or `gps` would accept a project of other pictures
+        check_project_destination(root, force=options.force)  # Otherwise `gps` would accept another source.
         process_source(source, root, options)
     elif options.gps and (project := open_project(root)).in_metres and project.gps_origin is None:
         process_source(source, root, replace(options, force=False))

@@ -50,17 +50,17 @@ _MAX_CENTRE_OFFSET = 0.1  # of the side
 class Shot:
     """One image of the source, with its masks and, once they are known, its intrinsics and pose."""
 
-    name: str  # its path below the source's picture folder
+    name: str  # its path below the source's image folder
     path: Path
     info: ImageInfo
     projection: Projection = "perspective"  # the kind of camera model that SfM is to estimate
     lens: Lens | None = None  # lens and pose are unknown for photos, until they are estimated
     pose: np.ndarray | None = None  # [4, 4], in the source's frame
-    posed_as_stored: bool = False  # lens and pose describe the stored pixels, not the picture stood upright
+    posed_as_stored: bool = False  # lens and pose describe the stored pixels, not the image stood upright
     masks: tuple[Path, ...] = ()  # black = ignore
     inverted_masks: tuple[Path, ...] = ()  # anything but black = ignore
     object_mask: Path | None = None  # black = empty space
-    transparent: tuple[int, ...] = ()  # grey levels that are empty space, where the picture is its own object mask
+    transparent: tuple[int, ...] = ()  # grey levels that are empty space, where the image is its own object mask
     turned_masks: frozenset[Path] = frozenset()  # those drawn in the other orientation, stored or upright
     split: Split | None = None
     time: float | None = None
@@ -96,7 +96,7 @@ class Capture:
     kind: Kind
     shots: list[Shot] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # name: why, and what to do
-    used: dict[str, str] = field(default_factory=dict)  # every file that is read and is no picture: what it gives
+    used: dict[str, str] = field(default_factory=dict)  # every file that is read and is no image: what it gives
     passed_over: dict[str, str] = field(default_factory=dict)  # every other file that is not read: why
     stated_up: np.ndarray | None = None  # a unit vector in the source's frame, if the source says which way is up
     videos: dict[str, Path] = field(default_factory=dict)  # by name; their frames become shots later
@@ -108,7 +108,7 @@ class Capture:
     has_poses: bool = True  # if not, the shots all have one pose, for training to start from
     folder: Path = Path()  # the source, or the folder that holds it; the names in `used` and `passed_over` start here
     dataset: Path | None = None  # the folder of a posed dataset
-    image_folder: Path | None = None  # the folder below which a posed dataset's pictures are named
+    image_folder: Path | None = None  # the folder below which a posed dataset's images are named
     unposed_reason: str = "the dataset gives it no pose; to have all poses estimated, give the folder of pictures"
     accounted_for: set[Path] = field(default_factory=set)  # the files that have been used, left out or passed over
     notes: list[str] = field(default_factory=list)  # notes for the user, held back until this loader is chosen
@@ -139,7 +139,7 @@ class Capture:
         self.left_out[name] = reason
 
     def leave_out_invalid(self, name: str, path: Path, cause: str) -> None:
-        """One broken camera costs its own picture, and not the dataset."""
+        """One broken camera costs its own image, and not the dataset."""
         self.leave_out(name, path, f"{cause}; correct it, or give the folder of pictures to have the poses estimated")
 
     def leave_out_shots(self, reasons: dict[str, str]) -> None:
@@ -190,7 +190,7 @@ class Capture:
         self.left_out[shot.name] = f"{sizes}; use the picture that the poses were made from"
 
     def map_shots(self, title: str, work: Callable[[Shot], Result]) -> list[Result]:
-        """Do `work` on every shot, in threads. Shots whose pictures prove unreadable are left out."""
+        """Do `work` on every shot, in threads. Shots whose images prove unreadable are left out."""
         results, kept = [], []
         largest = max((shot.info.width * shot.info.height for shot in self.shots), default=1)
         with thread_pool(_BYTES_PER_PIXEL * largest) as pool:

@@ -33,7 +33,10 @@ def root_sift(descriptors: np.ndarray) -> np.ndarray:
 
 
 def mutual_matches(similarity: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows and columns of mutual nearest neighbours that pass the ratio test. Overwrites the [A, B]."""
+    """Return the rows and columns of the mutual nearest neighbours that pass the ratio test.
+
+    `similarity` [A, B] holds dot products of unit vectors, and is overwritten.
+    """
     rows, columns = np.arange(len(similarity)), similarity.argmax(1)
     best = similarity[rows, columns]
     mutual = best == similarity.max(0)[columns]

@@ -69,7 +69,7 @@ def intersect(
     `tracks` [K] numbers the rays' tracks from 0, and `focals` [K] turns their angles into pixels. The rays of a point
     that is poorly determined are all outliers.
     """
-    centres = _means(origins, tracks, np.ones(len(rays)))  # map coordinates would swamp the rest
+    centres = _means(origins, tracks, np.ones(len(rays)))  # Centring keeps precision under large coordinates.
     origins = origins - centres[tracks]
     projectors = np.eye(3) - rays[:, :, None] * rays[:, None, :]  # [K, 3, 3], which drop the part along each ray
     rhs = np.einsum("kij,kj->ki", projectors, origins)
@@ -80,7 +80,7 @@ def intersect(
         offsets = points[tracks] - origins
         distances = np.maximum(np.linalg.norm(offsets, axis=1), 1e-30)
         directions = offsets / distances[:, None]
-        residuals = focals * np.linalg.norm(directions - rays, axis=1)  # huge behind the camera
+        residuals = focals * np.linalg.norm(directions - rays, axis=1)  # These are huge behind the camera.
         if rounds_left < 2:  # By now, false matches have lost their weight.
             inliers &= residuals < TOLERANCE
         # Dividing by the distance minimizes the reprojection error instead of the distance in space.

@@ -16,6 +16,7 @@ _TRIALS = 100
 # length allows for receivers that drift smoothly, which the error would not show.
 _MIN_SCALE_SPREAD = (3.0, 5.0)  # along the cameras' longest direction
 _MIN_TILT_SPREAD = (5.0, 15.0)  # across it
+_OUTLIER_FACTOR, _MIN_OUTLIER = 5.0, 5.0  # an outlier exceeds this many times the median residual, and these metres
 
 
 def fixes_to_enu(coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -24,7 +25,7 @@ def fixes_to_enu(coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nd
     Fixes without an altitude get the median one.
     """
     coordinates = np.array(coordinates, np.float64).reshape(-1, 3)
-    has_altitude = np.isfinite(coordinates[:, 2]) & (coordinates[:, 2] != 0)  # some receivers write 0 for none
+    has_altitude = np.isfinite(coordinates[:, 2]) & (coordinates[:, 2] != 0)  # Some receivers write 0 for none.
     coordinates[~has_altitude, 2] = np.median(coordinates[has_altitude, 2]) if has_altitude.any() else 0
     # The origin is one of the fixes, because a mean of longitudes fails where they change sign.
     origin = coordinates[np.argsort(coordinates[:, 0])[len(coordinates) // 2]] if len(coordinates) else np.zeros(3)
@@ -67,7 +68,7 @@ def fit_similarity_3d(positions: np.ndarray, enu: np.ndarray) -> np.ndarray | No
 
 
 def fit_similarity_2d(positions: np.ndarray, enu: np.ndarray) -> np.ndarray | None:
-    """Fit it in the ground plane, for `positions` with Z up. Return None if the fixes leave the scale open."""
+    """Fit a similarity in the ground plane to `positions` with Z up. Return None if the fixes leave the scale open."""
     return _fit(_planar_similarity, positions * (1, 1, 0), enu * (1, 1, 0), axis=0, min_spread=_MIN_SCALE_SPREAD)
 
 
@@ -75,6 +76,11 @@ def gps_residuals(positions: np.ndarray, enu: np.ndarray) -> np.ndarray | None:
     """Return the metres [N] between `positions` [N, 3] and their fixes after a robust fit, or None if there is none."""
     fit = _fit(fit_similarity, positions, enu, axis=0, min_spread=_MIN_SCALE_SPREAD)
     return None if fit is None else np.linalg.norm(transform_points(fit, positions) - enu, axis=1)
+
+
+def gps_outliers(residuals: np.ndarray) -> np.ndarray:
+    """Tell which [N] of the cameras' GPS `residuals` [N], in metres, stand out from the rest."""
+    return residuals > max(_OUTLIER_FACTOR * float(np.median(residuals)), _MIN_OUTLIER)
 
 
 def _fit(

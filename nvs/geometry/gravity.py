@@ -12,10 +12,10 @@ _MAX_POINTS = 5000
 def gravity_alignment(poses: np.ndarray, points: np.ndarray, up: np.ndarray) -> np.ndarray:
     """Return the rigid [4, 4] motion that centres the scene, puts `up` along +Z, and faces the cameras along +Y."""
     rights = poses[:, :3, 0] - np.outer(poses[:, :3, 0] @ up, up)
-    if np.abs(rights).max() < 0.1:  # every camera lies on its side
+    if np.abs(rights).max() < 0.1:  # Every camera lies on its side.
         rights = np.cross(up, poses[:, :3, 2])
     right = rights.mean(0)
-    if np.linalg.norm(right) < 0.3:  # the cameras face every way, so take the first that is held level
+    if np.linalg.norm(right) < 0.3:  # The cameras face every way, so take the first that is held level.
         lengths = np.linalg.norm(rights, axis=1)
         right = rights[np.argmax(lengths > 0.9 * lengths.max())]
     right = right / np.linalg.norm(right)
@@ -42,8 +42,8 @@ def estimate_up(poses: np.ndarray, points: np.ndarray, pitches: np.ndarray | Non
     def cost(ups: np.ndarray) -> np.ndarray:  # [K, 3] to [K]
         uprightness, rise = ups @ tops.T, ups @ forwards.T
         total = _cauchy(ups @ rights.T).mean(1)
-        total += _cauchy(np.minimum(uprightness, 0)).mean(1)  # cameras are not upside down
-        total += 0.05 * (np.maximum(rise - 0.8, 0) ** 2).mean(1)  # straight down is likelier than straight up
+        total += _cauchy(np.minimum(uprightness, 0)).mean(1)  # Cameras are not upside down.
+        total += 0.05 * (np.maximum(rise - 0.8, 0) ** 2).mean(1)  # Straight down is likelier than straight up.
         # All else equal, they look at the horizon, and sooner below it than above.
         total += horizon_weight * (1 - uprightness + 1.2 * np.maximum(rise, 0) ** 2).mean(1)
         for axis in structure_axes:  # floors, walls and straight paths tend to be level or plumb

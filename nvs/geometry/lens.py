@@ -82,7 +82,7 @@ def _distort(model: str, c: tuple[float, ...], x: np.ndarray, y: np.ndarray) -> 
             gain, tangential = _series((c[0], c[1], c[4]), r2) / _series(c[5:], r2), (c[2], c[3])
         case "THIN_PRISM_FISHEYE":
             gain, tangential, prism = _series(c[:2] + c[4:6], r2), (c[2], c[3]), (c[6], c[7])
-        case "RAD_TAN_THIN_PRISM_FISHEYE":  # its other terms act on the radially distorted point
+        case "RAD_TAN_THIN_PRISM_FISHEYE":  # Its other terms act on the radially distorted point.
             x, y = x * _series(c[:6], r2), y * _series(c[:6], r2)
             r2 = x * x + y * y
             gain, tangential, prism = np.ones_like(r2), (c[7], c[6]), (c[8] + c[9] * r2, c[10] + c[11] * r2)

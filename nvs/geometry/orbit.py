@@ -104,7 +104,7 @@ def _angles(directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _direction(azimuth: float, elevation: float) -> np.ndarray:
-    elevation = np.clip(elevation, -1.4, 1.4)  # short of the pole, where a level camera would flip
+    elevation = np.clip(elevation, -1.4, 1.4)  # At the pole, a level camera would flip.
     return np.array([np.cos(azimuth) * np.cos(elevation), np.sin(azimuth) * np.cos(elevation), np.sin(elevation)])
 
 
@@ -171,7 +171,7 @@ def _ellipse(poses: np.ndarray, distance: float) -> Curve:
     forward /= np.linalg.norm(forward)
     offsets = positions[group] - centre
     variances, axes = np.linalg.eigh(offsets.T @ offsets / len(offsets))
-    radii = np.maximum(1.1 * np.sqrt(variances.clip(0)), 0.02 * distance)  # a little parallax, even from one spot
+    radii = np.maximum(1.1 * np.sqrt(variances.clip(0)), 0.02 * distance)  # One spot still gets a little parallax.
     minor, major = (axes * radii).T[1:]
     # Fixing on one point shows depth best, but on a wide loop it would turn the camera away from what was seen.
     sideways = max(float(np.linalg.norm(np.cross(axis, forward))) for axis in (minor, major))

@@ -106,7 +106,7 @@ def _short_tour(points: np.ndarray) -> np.ndarray:
         nearest = index + int(_distances(points[tour[index:]], points[tour[index - 1]]).argmin())
         tour[[index, nearest]] = tour[[nearest, index]]
     for _ in range(4):
-        tour = tour[::-1].copy()  # so that both ends get to move
+        tour = tour[::-1].copy()  # Reversing lets both ends move.
         for index in range(1, len(tour) - 1):
             before, rest = points[tour[index - 1]], points[tour[index:]]
             gain = _distances(rest[0], before) - _distances(rest, before)

@@ -57,7 +57,7 @@ def rotation_to_quaternion(rotation: np.ndarray) -> np.ndarray:
 
 
 def align_signs(quaternions: np.ndarray) -> np.ndarray:
-    """Give each of a sequence [N, 4] the sign that is nearer to the last, so that interpolation takes the short way."""
+    """Flip the signs in a sequence of quaternions [N, 4], so that interpolating them takes the short way."""
     flips = np.where((quaternions[1:] * quaternions[:-1]).sum(1) < 0, -1, 1)
     return quaternions * np.append(1, flips.cumprod())[:, None]
 

@@ -14,7 +14,7 @@ def apply_twists(poses: np.ndarray, twists: np.ndarray) -> np.ndarray:
     skew = _skew_matrix(twists[..., :3])
     angle = np.maximum(np.linalg.norm(twists[..., :3], axis=-1), 1e-4)[
         ..., None, None
-    ]  # the factors are flat below that
+    ]  # The factors are flat below that.
     first, second = np.sin(angle) / angle, 2 * (np.sin(angle / 2) / angle) ** 2
     third, squared = (1 - first) / angle**2, skew @ skew
     translation = (np.eye(3) + second * skew + third * squared) @ twists[..., 3:, None]

@@ -1,15 +1,18 @@
-"""The view graph has images as its nodes, and the pairs that match as its edges."""
+"""The view graph has images as its nodes, and the pairs that match as its edges. It exposes misplaced cameras."""
 
 import numpy as np
 from scipy.sparse import coo_array, eye_array
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
+
+_JUMP_FACTOR = 6.0
 
 
 def spanning_tree(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Tell which [P] of the `pairs` [P, 2] form the maximum spanning forest under the positive `weights` [P]."""
     if not len(pairs):
         return np.zeros(0, bool)
-    tree = minimum_spanning_tree(coo_array((1 / weights, pairs.T), shape=(pairs.max() + 1,) * 2))
+    # SciPy 1.13 needs int32 indices here.
+    tree = minimum_spanning_tree(coo_array((1 / weights, pairs.T.astype(np.int32)), shape=(pairs.max() + 1,) * 2))
     return np.asarray((tree + tree.T).tocsr()[pairs[:, 0], pairs[:, 1]]).ravel() > 0
 
 
@@ -65,6 +68,17 @@ def near_on_tree(pairs: np.ndarray, in_tree: np.ndarray, hops: int) -> np.ndarra
     for _ in range(hops - 1):
         reach = reach @ step
     return np.asarray(reach[pairs[:, 0], pairs[:, 1]]).ravel()
+
+
+def trajectory_outliers(positions: np.ndarray) -> np.ndarray:
+    """Tell which [N] of a sequence of `positions` [N, 3] lie far from two neighbours that are near each other."""
+    if len(positions) < 5:
+        return np.zeros(len(positions), bool)
+    steps = np.linalg.norm(np.diff(positions, axis=0), axis=1)
+    # An end has one neighbour, so the step after that stands in for the distance between two.
+    detours = np.concatenate([steps[:1], np.minimum(steps[:-1], steps[1:]), steps[-1:]])
+    bypasses = np.concatenate([steps[1:2], np.linalg.norm(positions[2:] - positions[:-2], axis=1), steps[-2:-1]])
+    return detours > _JUMP_FACTOR * np.maximum(bypasses, np.quantile(steps, 0.75, method="lower"))
 
 
 def component_labels(pairs: np.ndarray, size: int) -> np.ndarray:

@@ -8,9 +8,8 @@ import pytest
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import shortest_path
 
-from nvs.geometry.gps import gps_residuals
-from nvs.geometry.outliers import gps_outliers, trajectory_outliers
-from nvs.geometry.view_graph import displaced_blocks, near_on_tree, spanning_tree
+from nvs.geometry.gps import gps_outliers, gps_residuals
+from nvs.geometry.view_graph import displaced_blocks, near_on_tree, spanning_tree, trajectory_outliers
 from tests.cli.running import run_python
 
 

@@ -35,7 +35,7 @@ def attach_own_masks(capture: Capture, reserved: list[Path]) -> None:
         is_named = any(Path(os.path.realpath(each)).is_relative_to(os.path.realpath(folder)) for each in reserved)
         if is_named or not folder.is_dir():
             continue
-        if any(folder in shot.path.parents for shot in capture.shots):  # the photos are of a mask
+        if any(folder in shot.path.parents for shot in capture.shots):  # The photos are of a mask.
             continue
         if _fits_only_originals(capture, folder):
             reason = "it is a mask of the originals in input/, and does not fit the undistorted pictures that are used"
@@ -53,7 +53,7 @@ def attach_masks(capture: Capture, masks: Path | None, object_masks: Path | None
     """Add the masks in the folders that the user has named, and settle which way round all masks are drawn."""
     if object_masks is not None:
         found = pair_masks(capture, object_masks, "a mask, black where there is empty space")
-        # One picture with its background would contradict all of those that show empty space there.
+        # One image with its background would contradict all of those that show empty space there.
         if without := [shot.name for shot in capture.shots if shot.name not in found]:
             raise NvsError(f"{object_masks} has no mask for {some_of(without)}. Every picture needs an object mask.")
         for index, shot in enumerate(capture.shots):
@@ -75,7 +75,7 @@ def read_mask(path: Path, shot: Shot) -> np.ndarray:
         is_empty = np.any([(colors == level).all(-1) for level in shot.transparent], axis=0)
         return _orient(np.where(is_empty, 0, 255).astype(np.uint8), shot, is_stored=True)
     mask, info = _read_levels(path)
-    if _has_orientation(info):  # the mask has an EXIF orientation of its own, and so says which way it is meant
+    if _has_orientation(info):  # The mask has an EXIF orientation of its own, and so says which way it is meant.
         mask, is_stored = info.apply_orientation(mask), False
     else:
         by_shape = _stored_by_shape(info, shot)
@@ -119,18 +119,16 @@ def _orient(mask: np.ndarray, shot: Shot, *, is_stored: bool) -> np.ndarray:
 
 def _stored_by_shape(mask: ImageInfo, shot: Shot) -> bool | None:
     """Tell whether a mask lies like the stored pixels and not like the upright image, if its shape shows that."""
-    undo_orientation = same_shape((mask.width, mask.height), (shot.info.width, shot.info.height))
-    return (
-        undo_orientation if undo_orientation != same_shape((mask.width, mask.height), shot.info.upright_size) else None
-    )
+    as_stored = same_shape((mask.width, mask.height), (shot.info.width, shot.info.height))
+    return as_stored if as_stored != same_shape((mask.width, mask.height), shot.info.upright_size) else None
 
 
 def _choose_orientation(capture: Capture) -> None:
-    """Decide, for each folder of masks, whether they were drawn on the stored pixels or on the upright pictures.
+    """Decide, for each folder of masks, whether they were drawn on the stored pixels or on the upright images.
 
     Editors and OpenCV apply a photo's EXIF orientation, while Pillow and COLMAP do not. After a half turn or a
     mirroring, a mask's shape cannot tell which made it. Then the shapes of the other masks in its folder decide;
-    failing those, the orientation in which the outlines follow the pictures' edges; and failing that, the poses' own.
+    failing those, the orientation in which the outlines follow the images' edges; and failing that, the poses' own.
     """
     votes, open_cases = defaultdict(set), defaultdict(list)
     for shot in (shot for shot in capture.shots if _has_orientation(shot.info)):
@@ -138,7 +136,7 @@ def _choose_orientation(capture: Capture) -> None:
             try:
                 info = read_info(path)
             except UnreadableImage:
-                continue  # it is refused when it is read
+                continue  # It is refused when it is read.
             if not _has_orientation(info) and (is_stored := _stored_by_shape(info, shot)) is not None:
                 votes[path.parent].add(is_stored)
             elif not _has_orientation(info):
@@ -160,7 +158,7 @@ def _choose_orientation(capture: Capture) -> None:
 
 
 def _stored_by_edges(cases: list[tuple[Shot, Path]]) -> bool | None:
-    """Compare the pictures' gradients along the masks' outlines, with each picture as stored and stood upright."""
+    """Compare the images' gradients along the masks' outlines, with each image as stored and stood upright."""
 
     def gradient(pixels: np.ndarray) -> np.ndarray:
         small = cv2.resize(pixels, (_COMPARED_SIZE, _COMPARED_SIZE), interpolation=cv2.INTER_AREA)
@@ -172,7 +170,7 @@ def _stored_by_edges(cases: list[tuple[Shot, Path]]) -> bool | None:
         try:
             edges = gradient(read_image(shot.path, _COMPARED_SIZE).pixels)
         except UnreadableImage:
-            continue  # it is left out when the photos are read
+            continue  # It is left out when the photos are read.
         outline = gradient(_read_levels(path)[0])
         stored += float(np.sum(outline * edges))
         upright += float(np.sum(outline * shot.info.apply_orientation(edges)))

@@ -45,7 +45,7 @@ def _most_wrap_round(capture: Capture, size: tuple[int, int]) -> bool:
         try:
             votes.append(wraps_round(shot.info.apply_orientation(read_image(shot.path, 256).pixels)))
         except UnreadableImage:
-            continue  # it is left out when the photos are read
+            continue  # It is left out when the photos are read.
     return 2 * sum(votes) > len(votes)
 
 

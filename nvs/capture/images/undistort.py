@@ -26,7 +26,7 @@ class Layers:
     """A shot's pixels, oriented like `Shot.size`."""
 
     pixels: np.ndarray  # uint8 [height, width, 3 or 4]
-    keep: np.ndarray | None  # uint8 [height, width], 0 where the picture is to be ignored and 255 elsewhere
+    keep: np.ndarray | None  # uint8 [height, width], 0 where the image is to be ignored and 255 elsewhere
     copyable_suffixes: tuple[str, ...]  # with these suffixes, a copy of the shot's file holds exactly these pixels
 
 

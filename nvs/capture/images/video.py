@@ -46,7 +46,7 @@ def measure(frames: Iterable[np.ndarray]) -> Measures:
     found: np.ndarray = np.empty((0, 1, 2), np.float32)
     before, tracked, start = None, found, 0.0
     for grey in frames:
-        edges = cv2.Laplacian(cv2.GaussianBlur(grey, (3, 3), 0), cv2.CV_16S)  # the blur keeps noise from counting
+        edges = cv2.Laplacian(cv2.GaussianBlur(grey, (3, 3), 0), cv2.CV_16S)  # The blur keeps noise from counting.
         sharpness.append(cv2.norm(edges) / grey.size**0.5)
         small, moved = cv2.pyrDown(grey), 0.0
         if before is not None and len(found):
@@ -68,7 +68,7 @@ def choose_frames(measures: Measures, count: int) -> list[int]:
     """Choose one frame from each of `count` segments of equal motion, or all if there are no more."""
     total = len(measures.travel)
     count = min(count, total)
-    travel = measures.travel + np.linspace(0, 1e-3, total)  # time decides where nothing moves
+    travel = measures.travel + np.linspace(0, 1e-3, total)  # Time decides where nothing moves.
     bounds, order = np.linspace(0, travel[-1], count + 1), np.arange(count + 1)
     # Where the camera is fast, a segment borrows a frame from its neighbours.
     spare = np.maximum.accumulate(np.searchsorted(travel, bounds) - order).clip(0, total - count)

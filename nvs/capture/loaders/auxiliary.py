@@ -73,22 +73,22 @@ def find_auxiliary(folder: Path, images: Sequence[str], has_video: bool) -> dict
         key = _key(name)
         if kind == THUMBNAIL:
             certain = key in keys or (has_others and (folder_kind(dirname(name)) == kind or key == ("",)))
-        elif suffix_of(name) in LOSSY_SUFFIXES:  # "normal" is also what people call a lens
+        elif suffix_of(name) in LOSSY_SUFFIXES:  # "normal" is also what people call a lens.
             certain = key in keys and kind != _NORMALS
-        else:  # a depth camera's frames can have numbers of their own
+        else:  # A depth camera's frames can have numbers of their own.
             certain = key in keys or key[:1] in keys or (has_others and folder_kind(dirname(name)) == kind)
         if certain:
             auxiliary[name] = kind
     masks = {name: kind for name, kind in named.items() if {"mask", "masks"} & set(fold_name(name).split("/"))}
     auxiliary |= masks
     for name in _photos_among(folder, auxiliary, stems):
-        if not (has_others and name in masks):  # masks/ beside photos may hold those photos, masked
+        if not (has_others and name in masks):  # masks/ beside photos may hold those photos, masked.
             del auxiliary[name]
     lossy = {fold_name(splitext(name)[0]) for name in plain if suffix_of(name) in LOSSY_SUFFIXES}
     same_stem = [name for name in plain if suffix_of(name) == ".png" and fold_name(name[:-4]) in lossy]
     if same_stem and _is_black_and_white(folder / same_stem[len(same_stem) // 2]):
         auxiliary |= {name: MASK for name in same_stem if _is_black_and_white(folder / name)}
-    for name in plain:  # COLMAP calls the mask of a.jpg a.jpg.png
+    for name in plain:  # COLMAP calls the mask of a.jpg a.jpg.png.
         if suffix_of(name) == ".png" and suffix_of(name[:-4]) in SUFFIXES and fold_name(name[:-4]) in whole_names:
             auxiliary[name] = MASK
     return auxiliary | dict.fromkeys(_copies(folder, plain), COPY)
@@ -180,11 +180,11 @@ def _copies(folder: Path, images: Sequence[str]) -> list[str]:
 
 
 def _is_reduced(name: str, size: tuple[int, int], original: str, full: tuple[int, int]) -> bool:
-    """Tell images_4/ or images_640x480/ from a second camera's folder, by whether its number fits its pictures."""
+    """Tell images_4/ or images_640x480/ from a second camera's folder, by whether its number fits its images."""
     if "x" in name:
         return size != full and same_shape(size, full)
     factor = int(name.removeprefix("images_")) / max(1, int(re.sub(r"\D", "", original) or 1))
-    # Undistortion changes a picture's size a little, so the fit need not be exact.
+    # Undistortion changes an image's size a little, so the fit need not be exact.
     return factor > 1 and abs(max(size) * factor - max(full)) < 0.1 * max(full) and size != full
 
 

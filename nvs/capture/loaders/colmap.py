@@ -24,20 +24,20 @@ REPEATED = "it repeats poses or points that the model's other files give"
 
 _MODEL_FOLDERS = (".", "sparse", "colmap", "colmap/sparse", "distorted/sparse")  # each holds a model, or numbered ones
 _IMAGE_FOLDERS = ("images", *REDUCED_FOLDERS, "input")
-_SAMPLE = 50  # names, by which a folder of pictures is sought among all the files
+_SAMPLE = 50  # names, by which a folder of images is sought among all the files
 
 
 class ImagesNotFound(NvsError):
-    """None of the pictures that a COLMAP model describes is there."""
+    """None of the images that a COLMAP model describes is there."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Candidate:
-    """A folder that holds pictures with the names in a model."""
+    """A folder that holds images with the names in a model."""
 
     folder: Path
     count: int
-    fits: bool  # whether a picture has its camera's size, or that reduced by a whole factor
+    fits: bool  # whether an image has its camera's size, or that reduced by a whole factor
 
 
 def find_colmap_models(folder: Path) -> list[list[Path]]:
@@ -102,7 +102,7 @@ def _add_model_files(capture: Capture, folder: Path, model: SparseModel) -> None
     capture.use(images, "camera poses")
     if points.is_file():
         capture.use(points, "sparse points")
-    if not len(model.points) and (cloud := folder / "points3D.ply").is_file():  # exporters for splatting write this
+    if not len(model.points) and (cloud := folder / "points3D.ply").is_file():  # Exporters for splatting write this.
         capture.points, capture.colors = read_points(cloud)
         capture.use(cloud, "sparse points")
     for name in (*RIG_FILES, "points3D.ply"):

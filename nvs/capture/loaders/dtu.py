@@ -13,7 +13,7 @@ from nvs.geometry.lens import Lens
 
 
 def read_dtu_scene(cameras_path: Path, source: Path, reserved: list[Path]) -> Capture:
-    """Its masks outline the object, unless their folder is `reserved` for some other purpose."""
+    """The scene's masks become object masks, unless their folder is `reserved` for another purpose."""
     projections, folder = read_projections(cameras_path), cameras_path.parent
     check_image_count(len(projections))
     capture = Capture("dtu", folder=source, dataset=folder)
@@ -29,7 +29,7 @@ def read_dtu_scene(cameras_path: Path, source: Path, reserved: list[Path]) -> Ca
         )
     for number, (projection, path) in enumerate(zip(projections, pictures, strict=True)):
         if masks:
-            capture.pass_over(masks[number], UNUSED_MASK)  # until a shot proves to have it
+            capture.pass_over(masks[number], UNUSED_MASK)  # This is undone if its shot is used.
         if isinstance(projection, str):
             capture.leave_out_invalid(path.name, path, projection)
         elif info := capture.inspect(path.name, path):

@@ -66,9 +66,9 @@ def is_own_output(folder: Path, name: str) -> bool:
 
 
 def account_for_images(capture: Capture, listing: Listing) -> None:
-    """Leave out, or pass over, the pictures that a posed dataset does not list.
+    """Leave out, or pass over, the images that a posed dataset does not list.
 
-    Its picture folders are gone through even if they lie outside the listing.
+    Its image folders are gone through even if they lie outside the listing.
     """
     images = list(filter(is_image, listing.files))
     _account_for_images(capture, listing.folder, images)
@@ -132,7 +132,7 @@ def _account_for_images(capture: Capture, folder: Path, images: list[str]) -> No
         if prefix is None:
             is_copy = has_shot and IMAGE_FOLDER.fullmatch(parent.rpartition("/")[2])
             reason = reason or (COPY if is_copy else _OUTSIDE)
-        elif reason in (None, COPY):  # of several copies, the dataset has chosen this folder's
+        elif reason in (None, COPY):  # Of several copies, the dataset has chosen this folder's.
             if is_own_output(folder, name):
                 reason = OWN_OUTPUT
             elif suffix_of(own) in UNSUPPORTED and has_shot:
@@ -146,7 +146,7 @@ def _account_for_images(capture: Capture, folder: Path, images: list[str]) -> No
 def _prefix_in_dataset(capture: Capture, parent: Path, posed: dict[Path, str]) -> str | None:
     """Return how the names of the images in `parent` begin, if it is among the dataset's image folders.
 
-    `posed` has that beginning for each folder that holds a posed picture. None of these paths goes through a link.
+    `posed` has that beginning for each folder that holds a posed image. None of these paths goes through a link.
     """
     if parent in posed:
         return posed[parent]

@@ -88,7 +88,7 @@ def _list_entries(listing: Listing, prefix: str) -> Iterator[tuple[str, bool]]:
         elif os.path.isfile(entry) if is_link else entry.is_file():
             listing.files.append(name)
         elif suffix_of(name) in SUFFIXES:
-            listing.files.append(name)  # a photo is lost, so it is to be left out by name
+            listing.files.append(name)  # It is a lost photo, so the report must name it as left out.
         else:
             listing.skipped[name] = "it is a broken or circular link" if is_link else "it is not an ordinary file"
 
@@ -163,7 +163,7 @@ class _Folder:
             self._spellings[fold_name(name)].append(name)
 
     def find(self, name: str, any_suffix: bool) -> str | None:
-        """Blender scenes and instant-ngp leave a picture's suffix out, so one is added if need be."""
+        """Blender scenes and instant-ngp leave an image's suffix out, so one is added if need be."""
         start = splitext(name)[0] if any_suffix else name
         for wanted in (name, *(start + suffix for suffix in (*SUFFIXES, ".exr"))):
             if wanted in self.names:

@@ -29,7 +29,7 @@ def pair_masks(capture: Capture, folder: Path, gives: str, *, is_given: bool = T
     real_folder = os.path.realpath(folder)
     for name in [name for name, reason in capture.passed_over.items() if reason == RESERVED]:
         if os.path.realpath(capture.folder / name) == real_folder:
-            del capture.passed_over[name]  # its files are listed instead
+            del capture.passed_over[name]  # Its files are listed instead.
     images = {os.path.realpath(shot.path) for shot in capture.shots}
     names = [name for name in listing.files if os.path.realpath(folder / name) not in images]
     holds_images = len(names) < len(listing.files)
@@ -44,7 +44,7 @@ def pair_masks(capture: Capture, folder: Path, gives: str, *, is_given: bool = T
             spare.update(matches[1:])
     if holds_images and not found:
         raise NvsError(f"{folder} holds the pictures themselves. Put the masks in a folder of their own.")
-    if holds_images:  # the source's inventory has dealt with its other files
+    if holds_images:  # The source's inventory has dealt with its other files.
         return found
     unused = [name for name in names if name not in own and folder / name not in capture.accounted_for]
     for name, reason in listing.skipped.items():
@@ -66,9 +66,9 @@ def pair_masks(capture: Capture, folder: Path, gives: str, *, is_given: bool = T
 
 
 def _pass_over_unused(capture: Capture, folder: Path, names: list[str], spare: set[str], idle: set[str]) -> list[str]:
-    """Record why each file is not used, and return the masks that belong to no picture at all.
+    """Record why each file is not used, and return the masks that belong to no image at all.
 
-    `spare` has the further masks of pictures that have one, and `idle` the stems of those of left-out pictures.
+    `spare` has the further masks of images that have one, and `idle` the stems of those of left-out images.
     """
     unmatched = []
     for name in names:

@@ -46,7 +46,7 @@ def read_source(source: Path, reserved: list[Path]) -> Capture:
     capture.shots.sort(key=lambda shot: natural_order(shot.name))
     check_image_count(len(capture.shots))
     if not capture.needs_poses:
-        capture.require_shots(source)  # before pictures without a pose can hide the cause
+        capture.require_shots(source)  # This comes first, since images without a pose would hide the cause.
         for shot in capture.shots:
             for mask in set(shot.files) - {shot.path}:
                 capture.use(mask, "a mask that the dataset gives")
@@ -118,7 +118,7 @@ def _read_dataset(folder: Path, listing: Listing, reserved: list[Path]) -> Captu
         try:
             return read_colmap_scene(folder, listing)
         except ImagesNotFound:
-            # The model knows more than poses_bounds.npy, but LLFF's reduced pictures lose the names that it lists.
+            # The model knows more than poses_bounds.npy, but LLFF's reduced images lose the names that it lists.
             if not has_llff:
                 raise
     if has_llff:
@@ -186,7 +186,7 @@ def _read_photos(listing: Listing, auxiliary: dict[str, str]) -> Capture:
     check_image_count(len(photos))
     videos = {name: folder / name for name in names if suffix_of(name) in VIDEO_SUFFIXES}
     drawn = {name for name in photos if inventory.is_own_output(folder, name)}
-    if len(drawn) < len(photos) or videos:  # a folder of nothing but renders is meant as the source
+    if len(drawn) < len(photos) or videos:  # A folder of nothing but renders is meant as the source.
         capture.passed_over |= dict.fromkeys(sorted(drawn), inventory.OWN_OUTPUT)
         photos = [name for name in photos if name not in drawn]
     for name in photos:

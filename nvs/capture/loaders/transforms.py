@@ -30,7 +30,7 @@ def read_blender_scene(folder: Path, source: Path) -> Capture:
     for split in _SPLITS:
         if (path := folder / f"transforms_{split}.json").is_file():
             transforms = read_transforms(path, skip_invalid=True)
-            # Some scenes list the same pictures under two splits.
+            # Some scenes list the same images under two splits.
             frames = [replace(frame, split=split) for frame in transforms.frames if frame.file_path not in seen]
             seen.update(frame.file_path for frame in frames)
             files[path] = replace(transforms, frames=frames)
@@ -58,7 +58,7 @@ def without_repeats(capture: Capture, source: Path) -> Capture:
         first = by_name.setdefault(shot.name, shot)
         if first.lens != shot.lens or not np.array_equal(first.pose, shot.pose):  # type: ignore[arg-type]
             raise NvsError(f"{source} gives {shot.name} two different cameras. Remove one of them.")
-        capture.left_out.pop(shot.name, None)  # it was listed once more, with a camera that is not valid
+        capture.left_out.pop(shot.name, None)  # It was listed once more, with a camera that is not valid.
     capture.shots = list(by_name.values())
     return capture
 
@@ -67,7 +67,7 @@ def _add_files(capture: Capture, files: dict[Path, Transforms], image_folder: Pa
     """Add the frames of several files, which all lie in one folder."""
     base, frames = next(iter(files)).parent, [frame for each in files.values() for frame in each.frames]
     listed = [frame.file_path for frame in frames] + [bad.file_path for each in files.values() for bad in each.invalid]
-    # A focal length in pixels would not fit reduced pictures, unless the size that it refers to is stated.
+    # A focal length in pixels would not fit reduced images, unless the size that it refers to is stated.
     reduced = REDUCED_FOLDERS if all("w" in frame.intrinsics for frame in frames) else ()
     images = locate(base, listed, ("images", *reduced))
     names, taken = name_images(capture, base, images, image_folder), set(images.paths.values())
@@ -117,7 +117,7 @@ def _add_frame(capture: Capture, name: str, file: Path, frame: Frame, transforms
         return
     if frame.mask_path and frame.mask_path not in masks.found:
         raise NvsError(f'The mask {masks.paths[frame.mask_path]} is missing. Restore it, or remove its "mask_path".')
-    # instant-ngp looks for these three beside each picture.
+    # instant-ngp looks for these three beside each image.
     dynamic_masks = _beside(file, f"dynamic_mask_{file.stem}.png")
     alphas = _beside(file, f"{file.name}.alpha{file.suffix}", f"{file.stem}.alpha{file.suffix}")
     if transforms.loads_rays and _beside(file, f"rays_{file.stem}.dat"):

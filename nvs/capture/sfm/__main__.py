@@ -22,9 +22,9 @@ _DATABASE = "database.db"
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends this process
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends this process.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    pycolmap.logging.logtostderr = True  # rather than to files in the temporary folder
+    pycolmap.logging.logtostderr = True  # Otherwise it logs to files in the temporary folder.
     stored = read_json(Path(JOB_FILE))
     images = [JobImage(**each) for each in stored["images"]]
     job = Job(Preset(**stored["preset"]), images, stored["threads"], stored["masks"])
@@ -52,14 +52,14 @@ def main() -> None:
         if models and not moved:
             report("Refining the intrinsics", None)
             (models[0] if keeps_prior else refine_intrinsics(models[0], job.threads)).write_binary(folder)
-            pycolmap.Reconstruction(folder)  # writing says nothing if the disk is full
+            pycolmap.Reconstruction(folder)  # Reading it back detects a full disk, which writing does not.
 
     build_folder_once(Path(RESULT), reconstruct)
     shutil.rmtree("matches")
 
 
 def _exit_with_parent() -> None:
-    os.read(0, 1)  # the parent never writes, so this returns when it is gone
+    os.read(0, 1)  # The parent never writes, so this returns when it is gone.
     os._exit(1)
 
 

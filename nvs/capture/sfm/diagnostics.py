@@ -65,13 +65,13 @@ def object_moves(model: pycolmap.Reconstruction, path: Path, masks: Path) -> boo
         for pair in pairs.tolist():
             images = [model.image(each) for each in pair]
             kept = [np.asarray(Image.open(masks / f"{each.name}.png").convert("L")) > 0 for each in images]
-            matches = database.read_matches(*pair).T  # before verification, which sided with the surroundings
+            matches = database.read_matches(*pair).T  # These are unverified, since the surroundings outvote the object.
             pixels = [database.read_keypoints(each)[own, :2] for each, own in zip(pair, matches, strict=True)]
             inside = np.all([_in_mask(mask, each) for mask, each in zip(kept, pixels, strict=True)], 0)
             (rays, centre), (other_rays, other_centre) = map(_rays, images, [each[inside] for each in pixels])
             errors = epipolar_errors(rays, other_rays, other_centre - centre)
             fits.append(errors < angular_tolerance(images[0].camera) / 2)
-            if all(mask.any() and mask[1:-1, 1:-1].sum() == mask.sum() for mask in kept):  # it is wholly in view
+            if all(mask.any() and mask[1:-1, 1:-1].sum() == mask.sum() for mask in kept):  # It is wholly in view.
                 silhouettes = [
                     _rays(image, np.argwhere(mask)[::7, ::-1] + 0.5)[0]
                     for image, mask in zip(images, kept, strict=True)

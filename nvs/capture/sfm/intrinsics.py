@@ -19,7 +19,7 @@ _KEYPOINT_NOISE, _MAX_CORNER_ERROR = 0.5, 0.5  # pixels
 def supported_terms(radii: np.ndarray, corner: float) -> int:
     """Count the radial terms, 0 to 2, that features `radii` [N] pixels from the centre determine at the `corner`.
 
-    A polynomial that is fitted to the middle of a picture runs away outside it. The test is the standard error of the
+    A polynomial that is fitted to the middle of an image runs away outside it. The test is the standard error of the
     least-squares fit at the corner, with a linear term that stands for the focal length.
     """
     for terms in (2, 1):

@@ -23,7 +23,7 @@ _MAX_SUSPECTS = 2  # images; the edge of a displaced block has more
 def map_images(database: Path, job: Job) -> list[pycolmap.Reconstruction]:
     """Return the models, the largest first."""
     if len(job.images) >= _MIN_GLOBAL_IMAGES and all(each.projection == "perspective" for each in job.images):
-        with suppress(ValueError):  # COLMAP's own checks of its results
+        with suppress(ValueError):  # COLMAP raises this when its own checks fail.
             models = map_globally(database, job)
             if models and passes_check(models[0], database):
                 return models

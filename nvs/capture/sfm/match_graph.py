@@ -47,7 +47,7 @@ class MatchGraph:
                         self.matches[first][second], self.matches[second][first] = moving, moving[:, ::-1]
 
     def refresh(self) -> None:
-        """Call this after the model's points or lenses have changed."""
+        """Call this after the model's points or intrinsics have changed."""
         self._keypoints.clear()
 
     def keypoints(self, image_id: int) -> Keypoints:
@@ -56,7 +56,7 @@ class MatchGraph:
             points = np.full((len(pixels), 3), np.nan, np.float32)
             for index in image.get_observation_point2D_idxs():
                 point = self.model.point3D(image.point2D(index).point3D_id)
-                if point.track.length() > 2:  # a point of two images fits whatever poses they have
+                if point.track.length() > 2:  # A point of two images fits whatever poses they have.
                     points[index] = point.xyz
             rays = camera_rays(image.camera, pixels).astype(np.float32)
             self._keypoints[image_id] = Keypoints(pixels, rays, points, angular_tolerance(image.camera))

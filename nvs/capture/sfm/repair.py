@@ -14,9 +14,8 @@ from nvs.capture.sfm.backbone import backbone_pairs
 from nvs.capture.sfm.job import Job, JobImage, report
 from nvs.capture.sfm.mapping import bundle_adjust, incremental_options, open_mapper
 from nvs.capture.sfm.match_graph import MatchGraph
-from nvs.geometry.gps import gps_residuals
-from nvs.geometry.outliers import gps_outliers, trajectory_outliers
-from nvs.geometry.view_graph import displaced_blocks
+from nvs.geometry.gps import gps_outliers, gps_residuals
+from nvs.geometry.view_graph import displaced_blocks, trajectory_outliers
 
 # These are inlier ratios. Clouds and repeated patterns cost a correct camera up to a third of its matches.
 _DOUBTFUL_RATIO, _MIN_RATIO, _MIN_GAIN = 0.75, 0.4, 0.15
@@ -66,12 +65,12 @@ def repair(model: pycolmap.Reconstruction, database: Path, job: Job, *, blocks: 
 
         for image_id in displaced:
             deregister(image_id)
-        # The worst go first, since a misplaced camera also lowers the agreement of its partners.
+        # The worst go first, since a misplaced camera also lowers the inlier ratio of its partners.
         for image_id in (each for each in suspects if each not in displaced):
             if pose := _resect(graph, image_id):
                 deregister(image_id)
                 register(image_id, pose)
-        while displaced:  # outwards from the cameras that stayed
+        while displaced:  # Work outwards from the cameras that stayed.
             image_id = max(displaced, key=graph.best_match_count)
             displaced.remove(image_id)
             if pose := _resect(graph, image_id):

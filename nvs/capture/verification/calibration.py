@@ -48,7 +48,7 @@ def fit_lens(
         return None
     rays = matches.rays(faces) * (1, -1, -1)  # in the OpenCV axes of the source's cameras
     stated = rays[..., :2] / rays[..., 2:]
-    pixels = lens.pixels(stated)  # [M, 2, 2], in the source's pictures
+    pixels = lens.pixels(stated)  # [M, 2, 2], in the source's images
 
     def errors(other: Lens) -> np.ndarray:
         plane = stated

@@ -84,7 +84,7 @@ def find_correction(
     stated_error = error(candidates[0])
     if stated_error < noise:
         return None
-    if stated_error < _MAX_ERROR * noise:  # a wrong convention is never so near
+    if stated_error < _MAX_ERROR * noise:  # A wrong convention is never so near.
         del candidates[1:]
     if zooms:
         factors = _FOCAL_LENGTHS[::3] / np.median(matches.focals)
@@ -106,6 +106,6 @@ def _corrections(file_axes: np.ndarray) -> Iterator[Correction]:
         np.eye(3)[list(order)] * signs for order in permutations(range(3)) for signs in product((1, -1), repeat=3)
     ]
     rotations = [rigid(each, np.zeros(3)) for each in signed if np.linalg.det(each) > 0]
-    for group in rotations[:2], rotations[2:]:  # the first two are OpenGL's and OpenCV's
+    for group in rotations[:2], rotations[2:]:  # The first two are OpenGL's and OpenCV's.
         for convention, axes in product(_CONVENTIONS, group):
             yield Correction(convention, axes, file_axes)

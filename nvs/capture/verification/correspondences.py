@@ -50,7 +50,7 @@ class Correspondences:
         if len(self) > _BLOCK:
             return np.concatenate([self[start : start + _BLOCK].errors(poses) for start in range(0, len(self), _BLOCK)])
         rays, centres = self.rays(poses), poses[self.views, :3, 3]
-        lengths = np.hypot(self.focals, np.linalg.norm(self.offsets, axis=-1)).mean(1)  # of a radian, at that pixel
+        lengths = np.hypot(self.focals, np.linalg.norm(self.offsets, axis=-1)).mean(1)  # the length of a radian there
         return epipolar_errors(rays[:, 0], rays[:, 1], centres[:, 1] - centres[:, 0]) * lengths
 
 
