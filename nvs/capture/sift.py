@@ -7,15 +7,15 @@ _RATIO = 0.75  # for Lowe's ratio test
 
 
 def detect_sift(
-    gray: np.ndarray, mask: np.ndarray, max_features: int, contrast: float = 0.04
+    gray: np.ndarray, mask: np.ndarray, max_features: int, contrast: float = 0.04, *, sort: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return pixels [K, 2] and uint8 descriptors [K, 128] inside the uint8 `mask`, the strongest first."""
+    """Return pixels [K, 2] and uint8 descriptors [K, 128] inside the uint8 `mask`; if sorted, the strongest first."""
     # Without the precise upscale, every feature lies a quarter of a pixel off.
     sift = cv2.SIFT.create(max_features, contrastThreshold=contrast, enable_precise_upscale=True)
     keypoints, descriptors = sift.detectAndCompute(gray, mask)
     if not keypoints:
         return np.empty((0, 2)), np.empty((0, 128), np.uint8)
-    order = np.argsort([-each.response for each in keypoints], kind="stable")
+    order = np.argsort([-each.response for each in keypoints], kind="stable") if sort else slice(None)
     return np.array([each.pt for each in keypoints])[order] + 0.5, descriptors[order].astype(np.uint8)
 
 

@@ -129,7 +129,7 @@ def test_settings_come_after_the_size_and_surface(trained_project):
         (["--set", "ssim-weight=0.1"], "Did you mean ssim_weight?"),
         (["--set", "ssim_weight=2"], "must be in [0, 1]"),
         (["--set", "max_splats=500", "--max-splats", "500"], "not both"),
-        (["--set", "splat_density=1", "--max-splats", "500"], "would have no effect"),
+        (["--set", "cap_scale=1", "--max-splats", "500"], "would have no effect"),
     ],
 )
 def test_mistakes_are_named_and_leave_no_run(trained_project, words, message):

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from nvs.geometry.view_selection import interpolate_from_neighbours
-from nvs.models.exposure import gains
+from nvs.kernels.formulas.exposure import gain
 from nvs.models.method import TrainingSet
 from nvs.training.camera_opt.rprop_adam import RpropAdam, StepSizes
 
@@ -30,7 +30,7 @@ class ExposureOptimizer:
         views = views[(None,) * (squared_radii.ndim - views.ndim)]
         # Unlike indexing, index_select adds up its gradient in a fixed order.
         log_gains = self.tensor[:-2].view(3, -1).index_select(1, views.flatten()).view(3, *views.shape)
-        return gains(log_gains, self.tensor[-2:], squared_radii)
+        return gain(log_gains, self.tensor[-2], self.tensor[-1], squared_radii)
 
     def look(self, view: int) -> Tensor:
         return torch.cat([self.tensor[:-2].view(3, -1)[:, view], self.tensor[-2:]])
