@@ -1,34 +1,23 @@
-"""`nvs export-mesh`: a textured triangle mesh of a trained run."""
+"""`nvs export-mesh` writes a textured triangle mesh of a trained run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from nvs.api.conditions import stopped
 from nvs.api.loading import load_run
-from nvs.api.surfaces import check_gps, check_surface_options, for_file, surface_of
-from nvs.arguments import MAX_COUNT, check_choice, check_count, check_number, coerce_arguments
+from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError
 from nvs.formats.images.png import write_png
 from nvs.formats.meshes.io import MESH_FORMATS, MeshFormat
-from nvs.formats.meshes.mesh import Mesh, Texture
-from nvs.meshing.fusion.sightings import MeshOptions
-from nvs.meshing.pipeline import Reconstruction, mesh_by_marching_cubes, mesh_by_tsdf
-from nvs.meshing.preview import MeshPreview, preview_mesh
-from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource
-from nvs.meshing.texturing.uv_atlas import MAX_TEXTURE_SIZE, MIN_TEXTURE_SIZE
-from nvs.models.base import Model, Moving, Relightable, Volumetric
+from nvs.formats.meshes.mesh import Texture
+from nvs.meshing.options import DEFAULT_TEXTURED_FACES, DEFAULT_UNTEXTURED_FACES, MeshOptions
+from nvs.meshing.pipeline import build_mesh, choose_method
+from nvs.meshing.preview import preview_mesh, preview_path
 from nvs.project.destinations import claim_outputs, staged
-from nvs.project.export_frames import choose_box
-from nvs.project.runs import Run
-
-_FEWEST_FACES = 100
-_MAX_LEVEL = 1e30  # fields are evaluated in float32
-_TEXTURED_FACES, _PLAIN_FACES = 400_000, 1_000_000  # by default; without a texture, vertices must carry the detail
-METHODS: dict[str, Callable[..., Reconstruction]] = {"tsdf": mesh_by_tsdf, "marching-cubes": mesh_by_marching_cubes}
+from nvs.project.export_frames import FRAMES, check_bounds, check_gps, choose_box, to_file_frame
 
 
 @dataclass(frozen=True)
@@ -87,38 +76,27 @@ def export_mesh(
     `time` is when a scene that moves is meshed; by default at its first.
     `force` replaces files that nvs did not write, or that have been changed since.
     """
-    check_surface_options(frame, resolution, bounds)
-    if method is not None:
-        check_choice("--method", method, METHODS)
-    if level is not None:
-        check_number("--level", level, -_MAX_LEVEL, _MAX_LEVEL)
+    check_choice("--frame", frame, FRAMES)
+    check_bounds(bounds)
     file_format = _format_of(output)
     textured = texture and file_format.holds_texture
-    if faces is not None:
-        check_count("--faces", faces, _FEWEST_FACES, MAX_COUNT)
-    if texture_size is not None:
-        check_count("--texture-size", texture_size, MIN_TEXTURE_SIZE, MAX_TEXTURE_SIZE)
-        if not textured:
-            raise NvsError("--texture-size needs a texture, which --no-texture and .ply files lack. Leave it out.")
+    if faces is None:
+        faces = DEFAULT_TEXTURED_FACES if textured else DEFAULT_UNTEXTURED_FACES
+    options = MeshOptions(resolution, None, faces, watertight, method, level, textured, texture_size)
     opened, model = load_run(project, run, device)
     check_gps(opened.project, gps)
-    still = stopped(model, time)
-    method = method or default_method(still)
-    build = _at_level(method, level)
+    model = stopped(model, time)
+    method = choose_method(model, options)
     output = opened.project.exports_folder / f"{opened.name}.glb" if output is None else Path(output)
     files = [output, *(file_format.companions(output) if textured else ())]
-    preview = preview_of(output)
-    outputs = claim_outputs(opened.project, [*files, preview], force=force)
+    outputs = claim_outputs(opened.project, [*files, preview_path(output)], force=force)
 
-    box = choose_box(opened.project, bounds, frame, crop)
-    options = MeshOptions(resolution, box, faces or (_TEXTURED_FACES if textured else _PLAIN_FACES), watertight)
-    painter = surface_of(opened, still, build, options)
-    mesh = painter.with_texture(texture_size) if textured else painter.with_vertex_colors()
-    split, review = _reviewed(mesh, opened, still, moves=isinstance(model, Moving))
-    mesh = for_file(mesh, opened.project, frame, file_format.upright, gps)
+    mesh, surface = build_mesh(opened, model, replace(options, crop=choose_box(opened.project, bounds, frame, crop)))
+    preview = preview_mesh(mesh, opened, model)
+    mesh = to_file_frame(mesh, opened.project, frame, file_format.upright, gps)
     with staged(outputs) as folder:
         file_format.write(folder / output.name, mesh)
-        write_png(folder / preview.name, review.picture, "nvs preview")
+        write_png(folder / preview_path(output).name, preview.image, "nvs preview")
     x, y, z = np.ptp(mesh.vertices, axis=0).tolist()
     return ExportMeshResult(
         run=opened.name,
@@ -127,44 +105,17 @@ def export_mesh(
         output=output,
         vertices=len(mesh.vertices),
         faces=len(mesh.faces),
-        resolution=painter.surface.resolution,
-        voxel_size=painter.surface.voxel_size,
-        level=painter.surface.level,
+        resolution=surface.resolution,
+        voxel_size=surface.voxel_size,
+        level=surface.level,
         texture_size=len(mesh.colors.picture) if isinstance(mesh.colors, Texture) else None,
         size=(x, y, z),
         bytes=sum(path.stat().st_size for path in files),
-        preview=preview,
-        split=split,
-        psnr=review.psnr,
-        coverage=review.coverage,
+        preview=preview_path(output),
+        split=preview.split,
+        psnr=preview.psnr,
+        coverage=preview.coverage,
     )
-
-
-def preview_of(mesh: Path) -> Path:
-    return mesh.with_name(f"{mesh.name}.preview.png")
-
-
-def default_method(model: Model) -> str:
-    """A signed distance field defines its own surface. A density does not, and fused depth is the safer guide there."""
-    return "marching-cubes" if isinstance(model, Volumetric) and model.scalar_field().level is not None else "tsdf"
-
-
-def _reviewed(mesh: Mesh, run: Run, model: Model, *, moves: bool) -> tuple[str, MeshPreview]:
-    """What the mesh is compared with, and the result. Photos of other moments or in other light give no fair PSNR."""
-    views = run.held_out_views or run.training_views
-    if moves:
-        return "model", replace(preview_mesh(mesh, RenderedSource(views, model)), psnr=None)
-    review = preview_mesh(mesh, PhotoSource(views, run.corrections))
-    split = "test" if run.config.held_out else "train"
-    return split, replace(review, psnr=None) if isinstance(model, Relightable) else review
-
-
-def _at_level(name: str, level: float | None) -> Callable[..., Reconstruction]:
-    if level is None:
-        return METHODS[name]
-    if name != "marching-cubes":
-        raise NvsError(f"--level means nothing to --method {name}. Leave it out, or add --method marching-cubes.")
-    return partial(METHODS[name], level=level)
 
 
 def _format_of(output: str | Path | None) -> MeshFormat:

@@ -1,21 +1,20 @@
-"""`nvs export-points`: a dense point cloud of a trained run."""
+"""`nvs export-points` writes a dense point cloud of a trained run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from nvs.api.conditions import stopped
-from nvs.api.export_mesh import METHODS, default_method
 from nvs.api.loading import load_run
-from nvs.api.surfaces import check_gps, check_surface_options, for_file, surface_of
-from nvs.arguments import coerce_arguments
+from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError
 from nvs.formats.meshes.io import write_mesh_ply
-from nvs.meshing.fusion.sightings import MeshOptions
+from nvs.meshing.options import MeshOptions
+from nvs.meshing.pipeline import build_mesh
 from nvs.project.destinations import claim_outputs, staged
-from nvs.project.export_frames import choose_box
+from nvs.project.export_frames import FRAMES, check_bounds, check_gps, choose_box, to_file_frame
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,9 @@ def export_points(
 
     The arguments are those of `export_mesh`.
     """
-    check_surface_options(frame, resolution, bounds)
+    check_choice("--frame", frame, FRAMES)
+    check_bounds(bounds)
+    options = MeshOptions(resolution)
     if output is not None and Path(output).suffix.lower() != ".ply":
         raise NvsError(f"Points are written as PLY, so end the name {output} in .ply.")
     opened, model = load_run(project, run, device)
@@ -55,10 +56,9 @@ def export_points(
     output = opened.project.exports_folder / f"{opened.name}-points.ply" if output is None else Path(output)
     outputs = claim_outputs(opened.project, [output], force=force)
 
-    options = MeshOptions(resolution, choose_box(opened.project, bounds, frame, crop))
-    still = stopped(model, time)
-    painter = surface_of(opened, still, METHODS[default_method(still)], options)
-    mesh, surface = for_file(painter.with_vertex_colors(), opened.project, frame, np.eye(4), gps), painter.surface
+    options = replace(options, crop=choose_box(opened.project, bounds, frame, crop))
+    mesh, surface = build_mesh(opened, stopped(model, time), options)
+    mesh = to_file_frame(mesh, opened.project, frame, np.eye(4), gps)
     with staged(outputs) as folder:
         write_mesh_ply(folder / output.name, mesh, as_points=True)
     return ExportPointsResult(opened.name, frame, output, len(mesh.vertices), surface.resolution, surface.voxel_size)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nvs import progress
-from nvs.api.export_mesh import export_mesh, preview_of
+from nvs.api.export_mesh import export_mesh
 from nvs.api.render import render
 from nvs.api.train import train
 from nvs.arguments import MAX_COUNT, check_count, coerce_arguments
@@ -16,6 +16,7 @@ from nvs.capture.pipeline import ProcessOptions, process_if_needed
 from nvs.errors import NvsError
 from nvs.formats.files import file_digest, read_json, staging_folder, write_json
 from nvs.kernels.devices import choose_device
+from nvs.meshing.preview import preview_path
 from nvs.project.crop import CROP
 from nvs.project.destinations import translate_write_errors
 from nvs.project.directory import Project, locate_project, open_project
@@ -149,7 +150,7 @@ def _place(trained: Run, new: Path, usual: Path, with_preview: bool) -> Path:
         held, receipt = _digest_if_file(output), receipts.get(output.name)
         if held == digest:  # the plain command made the very same, or a kill came before the receipt
             break
-        moves = {output: new} | ({preview_of(output): preview_of(new)} if with_preview else {})
+        moves = {output: new} | ({preview_path(output): preview_path(new)} if with_preview else {})
         outputs = Outputs(output.parent, list(moves), trained.project.root)
         if (held is None or (isinstance(receipt, dict) and held == receipt.get("file"))) and not outputs.in_the_way():
             with outputs.staging() as folder:

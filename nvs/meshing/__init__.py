@@ -1,1 +1,1 @@
-"""From a model to a triangle mesh."""
+"""This package turns a trained model into a colored triangle mesh. Start reading at pipeline.py."""

@@ -1,12 +1,9 @@
-"""From a volume to a clean surface: trimmed to what the cameras saw, manifold, and of the size asked for.
+"""This is the meshing pipeline, from a trained run to a colored mesh.
 
-A mesh from any model: render its median depth from the photos' cameras, and fuse that.
-
-A mesh of one level of a model's scalar field, within the space that the cameras vouch for.
-
-Training says nothing of the inside of things, nor of space that no photo shows, and a field may hold anything there.
-So fused depth marks out a band about the surface. In front of it all is empty, behind it all is solid, and within it
-the field decides.
+1. Render depth maps from the training cameras, and fuse them into a truncated signed distance field (TSDF).
+2. For the method marching-cubes, replace the TSDF near the surface by a level set of the model's density or SDF.
+3. Extract the surface by marching cubes, clean it up, and decimate it.
+4. Bake the photos' colors into the vertices or into a texture.
 """
 
 from collections.abc import Sequence
@@ -14,127 +11,127 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.meshing.cleanup.floaters import in_cavities, in_real_pieces
+from nvs.formats.meshes.mesh import Mesh
+from nvs.meshing.cleanup.floaters import in_cavities, in_floaters
 from nvs.meshing.cleanup.quadric_decimation import decimate
 from nvs.meshing.cleanup.topology import keep_vertices, make_manifold
-from nvs.meshing.fusion.level_set import Level, settle_level, shortfall
+from nvs.meshing.fusion.depth_maps import DepthMaps, render_depth_maps
+from nvs.meshing.fusion.level_set import apply_level_set, choose_level
 from nvs.meshing.fusion.marching_cubes import extract_surface
-from nvs.meshing.fusion.sightings import MIN_RESOLUTION, DepthMaps, MeshOptions, render_depth_maps
-from nvs.meshing.fusion.tsdf import BLOCK, TsdfVolume, allocate_blocks, choose_truncation, integrate
+from nvs.meshing.fusion.tsdf import TsdfVolume, VolumeTooLarge, fuse_tsdf
 from nvs.meshing.fusion.watertight import extract_watertight_surface
-from nvs.models.base import Model, ScalarField, Volumetric
+from nvs.meshing.options import MIN_RESOLUTION, MeshOptions
+from nvs.meshing.texturing.baking import ColorBaker
+from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource, photos_agree
+from nvs.models.base import Model
+from nvs.project.runs import Run
 from nvs.project.views import View
-from nvs.resources import free_host_memory, free_memory
 
-_PINHOLE = 24  # edges
-_EXACTLY = 1.5  # voxels
+_MAX_HOLE_EDGES = 24  # Holes up to this size are filled even if the mesh need not be watertight.
+_FLOATER_TOLERANCE = 1.5  # in voxels: how near a depth map must come to a small component to support it
 
 
 @dataclass(frozen=True, eq=False)
 class Reconstruction:
+    """This is a finished surface without colors."""
+
     vertices: np.ndarray  # float64 [V, 3] in the project frame
-    faces: np.ndarray  # int32 [F, 3]. There are more than was wished only if its tunnels and pieces need them.
+    faces: np.ndarray  # int32 [F, 3]; more than the options allow only if its handles and components need them
     resolution: int  # voxels along the longest side of the region that was meshed
     voxel_size: float
-    distance: float  # the median depth at which the cameras see it
+    median_depth: float  # at which the cameras see it
     views: Sequence[View]  # those that it was made from
     level: float | None = None  # of the model's scalar field, if that was meshed
 
 
-def finish_surface(volume: TsdfVolume, depth_maps: DepthMaps, options: MeshOptions) -> Reconstruction:
-    grid, region = depth_maps.grid, depth_maps.region
-    volume.distances[:] -= min(depth_maps.depth_bias / volume.truncation, 0.5)
-    vertices, faces = extract_watertight_surface(volume, depth_maps) if options.watertight else extract_surface(volume)
-    with progress.task("Cleaning the surface"):
-        wanted = ~in_cavities(vertices, faces, np.array([depth_map.camera.position for depth_map in depth_maps.maps]))
-        if not options.watertight:
-            wanted &= region.contains(grid.to_world(vertices))
-            wanted &= depth_maps.witnesses(vertices, 2 * volume.truncation) >= depth_maps.least_views
-        vertices, faces = keep_vertices(vertices, faces, wanted)
-        depth_maps.require_some(faces)
-        vertices, faces = make_manifold(vertices, faces, np.inf if options.watertight else _PINHOLE)
-        real = in_real_pieces(vertices, faces, partial(depth_maps.witnesses, reach=_EXACTLY))
-        vertices, faces = keep_vertices(vertices, faces, real)
-        depth_maps.require_some(faces)
-    vertices, faces = decimate(vertices, faces, options.faces)
-    return Reconstruction(
-        grid.to_world(vertices), faces, depth_maps.resolution, grid.voxel, region.distance, depth_maps.views
-    )
+def choose_method(model: Model, options: MeshOptions) -> str:
+    """An SDF defines its own surface. A density does not, so fused depth is the safer default there."""
+    field = model.scalar_field()
+    method = options.method or ("tsdf" if field is None or field.level is None else "marching-cubes")
+    if options.level is not None and method != "marching-cubes":
+        raise NvsError(f"--level means nothing to --method {method}. Leave it out, or add --method marching-cubes.")
+    return method
 
 
-# For each block at the peak: on the device, its sums and means; on the host, its faces while they are decimated.
-_DEVICE_BYTES, _HOST_BYTES = 8_000, 20_000
+def build_mesh(run: Run, model: Model, options: MeshOptions) -> tuple[Mesh, Reconstruction]:
+    """Run the whole pipeline. The mesh is in the project frame."""
+    surface = _reconstruct(run, model, options)
+    views = surface.views
+    source = PhotoSource(views, run.corrections) if photos_agree(model) else RenderedSource(views, model)
+    baker = ColorBaker(surface.vertices, surface.faces, surface.median_depth, model, source)
+    return baker.with_texture(options.texture_size) if options.textured else baker.with_vertex_colors(), surface
 
 
-class VolumeTooLarge(NvsError):
-    def __init__(self, fits: int) -> None:
-        remedy = f"Try --resolution {fits}" if fits >= MIN_RESOLUTION else "Close other programs"
-        super().__init__(f"At that resolution, this scene has too much surface for the free memory. {remedy}.")
-        self.fits = fits
+def _reconstruct(run: Run, model: Model, options: MeshOptions) -> Reconstruction:
+    """Lower the resolution until the volume fits in memory and the surface fits in the faces allowed.
+
+    Decimation keeps every handle and component, and only coarser voxels can close or drop some of those.
+    """
+    method = mesh_by_tsdf if choose_method(model, options) == "tsdf" else mesh_by_marching_cubes
+    resolution_is_given = options.resolution is not None
+    while True:
+        try:
+            surface = method(model, run.training_views, options, has_alpha=run.project.has_alpha)
+        except VolumeTooLarge as error:
+            if resolution_is_given or error.max_resolution < MIN_RESOLUTION:
+                raise
+            options = replace(options, resolution=error.max_resolution)
+            progress.note(f"The free memory limits the resolution to {error.max_resolution}.")
+            continue
+        if options.faces is None or len(surface.faces) <= options.faces:
+            return surface
+        if surface.resolution == MIN_RESOLUTION:
+            raise NvsError(f"This scene is too intricate for so few faces. Try --faces {len(surface.faces)}.")
+        options = replace(options, resolution=max(MIN_RESOLUTION, surface.resolution // 2))
+        progress.note(f"That is too intricate for {options.faces:,} faces. Trying resolution {options.resolution}.")
 
 
 def mesh_by_tsdf(
     model: Model, views: Sequence[View], options: MeshOptions, *, has_alpha: bool = False
 ) -> Reconstruction:
+    """Mesh any model by TSDF fusion of its median depth."""
     depth_maps = render_depth_maps(model, views, options, has_alpha)
-    return finish_surface(fuse_tsdf(depth_maps), depth_maps, options)
-
-
-def fuse_tsdf(depth_maps: DepthMaps) -> TsdfVolume:
-    maps, region, grid = depth_maps.maps, depth_maps.region, depth_maps.grid
-    blocks = allocate_blocks(maps, region, grid, depth_maps.least_views)
-    most = min(free_memory(maps[0].depth.device) / _DEVICE_BYTES, free_host_memory() / _HOST_BYTES)
-    if len(blocks) > most:
-        raise VolumeTooLarge(int(0.9 * depth_maps.resolution * (most / len(blocks)) ** 0.5))
-    depth_maps.require_some(blocks)
-    return integrate(maps, blocks, choose_truncation(maps, region, grid))
-
-
-# The band's reach, in truncations. It ends just behind where the level typically lies: fitted surfaces are thin crusts
-# with gaps, and more room would let the mesh in through those, to line the crust's back.
-_IN_FRONT, _BEHIND, _MOST_BEHIND = 0.85, 0.125, 0.6
-_BLOCKS_AT_ONCE = 4096
+    return _extract_clean_surface(fuse_tsdf(depth_maps), depth_maps, options)
 
 
 def mesh_by_marching_cubes(
-    model: Model,
-    views: Sequence[View],
-    options: MeshOptions,
-    *,
-    has_alpha: bool = False,
-    level: float | None = None,
+    model: Model, views: Sequence[View], options: MeshOptions, *, has_alpha: bool = False
 ) -> Reconstruction:
-    """Without a level, it is the field's own, or else the one that agrees best with rendered depth."""
-    if not isinstance(model, Volumetric):
+    """Mesh a level set of the model's density or SDF, within a narrow band about the fused surface."""
+    if (field := model.scalar_field()) is None:
         raise NvsError("This run's model has no density or distance for marching cubes to follow. Use --method tsdf.")
-    field = model.scalar_field()
-    if level is not None and field.level is None and level <= 0:
-        raise NvsError(f"--level is a density, so it must be above 0, not {level:g}. Leave it out to have one chosen.")
+    if options.level is not None and field.level is None and options.level <= 0:
+        raise NvsError(
+            f"--level is a density, so it must be above 0, not {options.level:g}. Leave it out to have one chosen."
+        )
     depth_maps = render_depth_maps(model, views, options, has_alpha)
     volume = fuse_tsdf(depth_maps)
     with progress.task("Comparing levels with depth"):
-        settled = settle_level(field, depth_maps, volume.truncation, level)
-    _impose_field(volume, field, settled, depth_maps)
-    return replace(finish_surface(volume, depth_maps, options), level=settled.value)
+        level = choose_level(field, depth_maps, volume.truncation, options.level)
+    apply_level_set(volume, field, level, depth_maps)
+    return replace(_extract_clean_surface(volume, depth_maps, options), level=level.value)
 
 
-def _impose_field(volume: TsdfVolume, field: ScalarField, level: Level, depth_maps: DepthMaps) -> None:
-    """Within the band, replaces the volume's distances by the field's shortfall from the level."""
-    grid, on_device = depth_maps.grid, depth_maps.maps[0].on_device
-    behind = min(_BEHIND + max(level.lag, 0), _MOST_BEHIND)
-    within = on_device(np.indices((BLOCK,) * 3).reshape(3, -1).T * grid.voxel)
-    for start in progress.track("Sampling the field", range(0, len(volume.blocks), _BLOCKS_AT_ONCE)):
-        batch = slice(start, start + _BLOCKS_AT_ONCE)
-        fused = on_device(volume.distances[batch]).view(-1, BLOCK**3)
-        # The band, and the voxels next to it, between which the surface is interpolated.
-        blocks, voxels = torch.nonzero((fused > -behind - 2 / volume.truncation) & (fused < 1), as_tuple=True)
-        points = on_device(grid.to_world(volume.blocks[batch] * BLOCK))[blocks] + within[voxels]
-        outside = fused.clone()
-        values = field.values(points, grid.voxel) if len(points) else points[:, 0]
-        outside[blocks, voxels] = shortfall(field, values, level.value, grid.voxel) / volume.truncation
-        outside.clamp_(fused - _IN_FRONT, fused + behind)
-        volume.distances[batch] = outside.view(-1, BLOCK, BLOCK, BLOCK).cpu().numpy()
+def _extract_clean_surface(volume: TsdfVolume, depth_maps: DepthMaps, options: MeshOptions) -> Reconstruction:
+    """Run marching cubes, trim the result to what the cameras saw, make it manifold, and decimate it."""
+    grid, region = depth_maps.grid, depth_maps.region
+    volume.distances[:] -= min(depth_maps.depth_bias / volume.truncation, 0.5)
+    vertices, faces = extract_watertight_surface(volume, depth_maps) if options.watertight else extract_surface(volume)
+    with progress.task("Cleaning the surface"):
+        keep = ~in_cavities(vertices, faces, np.array([depth_map.camera.position for depth_map in depth_maps.maps]))
+        if not options.watertight:
+            keep &= region.contains(grid.to_world(vertices))
+            keep &= depth_maps.count_consistent(vertices, 2 * volume.truncation) >= depth_maps.min_views
+        vertices, faces = keep_vertices(vertices, faces, keep)
+        depth_maps.check_not_empty(faces)
+        vertices, faces = make_manifold(vertices, faces, np.inf if options.watertight else _MAX_HOLE_EDGES)
+        floating = in_floaters(vertices, faces, partial(depth_maps.count_consistent, tolerance=_FLOATER_TOLERANCE))
+        vertices, faces = keep_vertices(vertices, faces, ~floating)
+        depth_maps.check_not_empty(faces)
+    vertices, faces = decimate(vertices, faces, options.faces)
+    return Reconstruction(
+        grid.to_world(vertices), faces, depth_maps.resolution, grid.voxel_size, region.median_depth, depth_maps.views
+    )

@@ -181,7 +181,7 @@ def test_trained_splats_are_meshed_by_marching_cubes_from_the_command_line(train
 
 def test_the_default_resolution_gives_way_to_free_memory_and_a_given_one_does_not(run, tmp_path, monkeypatch):
     roomy = export_mesh(output=tmp_path / "a.ply").resolution
-    monkeypatch.setattr("nvs.meshing.pipeline.free_memory", lambda device: 1e6)
+    monkeypatch.setattr("nvs.meshing.fusion.tsdf.free_memory", lambda device: 1e6)
     assert export_mesh(output=tmp_path / "a.ply").resolution < roomy
     with pytest.raises(NvsError, match="free memory"):
         export_mesh(output=tmp_path / "a.ply", resolution=roomy)

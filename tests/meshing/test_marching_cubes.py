@@ -6,7 +6,7 @@ import pytest
 from nvs import progress
 from nvs.errors import NvsError
 from nvs.meshing.cleanup.floaters import in_cavities
-from nvs.meshing.fusion.sightings import MeshOptions
+from nvs.meshing.options import MeshOptions
 from nvs.meshing.pipeline import mesh_by_marching_cubes
 from nvs.synthetic.shapes import Cuboid
 from tests.meshing.scenes import ALL_ROUND, BALL, as_trimesh, plain, views_from
@@ -17,7 +17,7 @@ SCENE = plain(BALL).scene
 
 
 def ball(profile, fixed_level=None, **options):
-    return mesh_by_marching_cubes(ExactVolume(SCENE, profile, fixed_level), VIEWS, MeshOptions(64), **options)
+    return mesh_by_marching_cubes(ExactVolume(SCENE, profile, fixed_level), VIEWS, MeshOptions(64, **options))
 
 
 def radii(built):

@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 from nvs.errors import NvsError
 from nvs.geometry.box import OrientedBox as Crop
 from nvs.geometry.camera import Camera
-from nvs.meshing.fusion.sightings import MeshOptions
+from nvs.meshing.options import MeshOptions
 from nvs.meshing.pipeline import mesh_by_tsdf
 from nvs.models.base import Geometry, Rendering
 from nvs.project.views import View
@@ -130,7 +130,7 @@ def test_nothing_to_mesh_is_an_error_that_says_why(tmp_path):
 
 
 def test_too_much_surface_is_refused_with_a_resolution_that_fits(monkeypatch):
-    monkeypatch.setattr("nvs.meshing.pipeline.free_host_memory", lambda: 8e6)
+    monkeypatch.setattr("nvs.meshing.fusion.tsdf.free_host_memory", lambda: 8e6)
     with pytest.raises(NvsError, match="Try --resolution") as refusal:
         mesh_by_tsdf(plain(BALL), ALL_ROUND[:12], MeshOptions(100))
     fits = int(str(refusal.value).split()[-1].rstrip("."))

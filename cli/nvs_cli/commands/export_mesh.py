@@ -1,4 +1,4 @@
-"""`nvs export-mesh`"""
+"""This is the command `nvs export-mesh`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +14,7 @@ Resolution = Annotated[
     int | None,
     Option("--resolution", metavar="N", help="Voxels along the longest side. By default it follows the photos."),
 ]
-Moment = Annotated[float | None, Option("--time", metavar="T", help="In a scene that moves. By default its first.")]
+Time = Annotated[float | None, Option("--time", metavar="T", help="In a scene that moves. By default its first.")]
 Gps = Annotated[
     bool, Option("--gps", help="State in the file where on Earth its origin is, if the photos' GPS placed it.")
 ]
@@ -65,7 +65,7 @@ def export_mesh(
     crop: options.Crop = True,
     frame: options.Frame = "upright",
     gps: Gps = False,
-    time: Moment = None,
+    time: Time = None,
     force: options.Overwrite = False,
     project: options.Project = None,
     run: options.Run = None,
@@ -95,13 +95,13 @@ def export_mesh(
             force=force,
         )
     at_level = "" if result.level is None else f" and level {result.level:g}"
-    colours = "vertex colours" if result.texture_size is None else f"a texture of {result.texture_size} px"
+    colors = "vertex colours" if result.texture_size is None else f"a texture of {result.texture_size} px"
     photos = {"test": "held-out photos", "train": "training photos", "model": "model's own pictures"}[result.split]
     match = "" if result.psnr is None else f", and matches them there at {result.psnr:.1f} dB"
     lines = [
         f"Wrote {result.output}: {result.faces:,} faces and {result.vertices:,} vertices, "
         f"at resolution {result.resolution}{at_level}.",
-        f"It measures {' x '.join(f'{side:.3g}' for side in result.size)}, has {colours}, "
+        f"It measures {' x '.join(f'{side:.3g}' for side in result.size)}, has {colors}, "
         f"and takes {result.bytes / 1e6:.1f} MB.",
         f"It covers {result.coverage:.0%} of the {photos}{match}: see {result.preview}.",
         "Open it in Blender or any other mesh viewer.",

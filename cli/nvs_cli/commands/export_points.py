@@ -1,4 +1,4 @@
-"""`nvs export-points`"""
+"""This is the command `nvs export-points`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +7,7 @@ from typer import Option
 
 import nvs
 from nvs_cli import options
-from nvs_cli.commands.export_mesh import Gps, Moment, Resolution
+from nvs_cli.commands.export_mesh import Gps, Resolution, Time
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
 
@@ -22,7 +22,7 @@ def export_points(
     crop: options.Crop = True,
     frame: options.Frame = "upright",
     gps: Gps = False,
-    time: Moment = None,
+    time: Time = None,
     force: options.Overwrite = False,
     project: options.Project = None,
     run: options.Run = None,

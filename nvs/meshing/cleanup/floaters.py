@@ -1,51 +1,54 @@
-"""Which connected pieces of a surface are not real things. Vertices are [V, 3], faces int [F, 3]."""
+"""This module finds the connected components of a mesh that are artifacts: floaters and sealed cavities.
+
+Vertices are [V, 3], and faces are int [F, 3].
+"""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from nvs.meshing.cleanup.topology import find_pieces
+from nvs.meshing.cleanup.topology import find_components
 
-_LARGE_SHARE = 0.01  # of the largest piece's faces
-_LARGE = 5000  # faces: a piece with more is a thing in its own right, however large the rest
-_SMALLEST = 200  # faces: a ball of five voxels across
-_LONGEST_RIM = 2.0  # vertices, over the root of the faces; a flat scrap has three or more
-_LEAST_SUPPORT = 0.5  # of what the large pieces have
-_SAMPLES = 20_000
+_LARGE_SHARE = 0.01  # of the largest component's faces
+_LARGE_FACES = 5000  # A component with more is an object in its own right, however large the rest are.
+_MIN_FACES = 200  # as many as a sphere of five voxels across has
+_MAX_BOUNDARY_RATIO = 2.0  # boundary vertices over the square root of the faces; a flat patch has three or more
+_MIN_SUPPORT = 0.5  # relative to the large components
+_NUM_SAMPLES = 20_000
 
 
-def in_real_pieces(vertices: np.ndarray, faces: np.ndarray, support: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """bool [V]: false for floating fragments. `support` says how many views show a surface at points [N, 3].
+def in_floaters(vertices: np.ndarray, faces: np.ndarray, support: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Mark the vertices of floaters, as bool [V]. `support` counts the depth maps consistent with points [N, 3].
 
-    A small piece is real if it is a body and not a scrap, and the views vouch for it as they do for the large ones.
+    A small component is kept if it is nearly closed, and has at least half the support that the large ones have.
     """
-    count, pieces = find_pieces(faces, len(vertices))
-    sizes = np.bincount(pieces[faces[:, 0]], minlength=count)
-    large = sizes > min(_LARGE_SHARE * sizes.max(initial=0), _LARGE)
-    rims = np.bincount(pieces, _on_rim(faces, len(vertices)), count)
-    doubtful = (~large & (sizes >= _SMALLEST) & (rims <= _LONGEST_RIM * np.sqrt(sizes)))[pieces]
+    count, labels = find_components(faces, len(vertices))
+    sizes = np.bincount(labels[faces[:, 0]], minlength=count)
+    large = sizes > min(_LARGE_SHARE * sizes.max(initial=0), _LARGE_FACES)
+    boundaries = np.bincount(labels, _on_boundary(faces, len(vertices)), count)
+    doubtful = (~large & (sizes >= _MIN_FACES) & (boundaries <= _MAX_BOUNDARY_RATIO * np.sqrt(sizes)))[labels]
     if not doubtful.any():
-        return large[pieces]
-    usual = support(vertices[large[pieces]][:: len(vertices) // _SAMPLES + 1]).mean()
-    excess = np.bincount(pieces[doubtful], support(vertices[doubtful]) - _LEAST_SUPPORT * usual, count)
-    return (large | (excess > 0))[pieces]
+        return ~large[labels]
+    typical = support(vertices[large[labels]][:: len(vertices) // _NUM_SAMPLES + 1]).mean()
+    excess = np.bincount(labels[doubtful], support(vertices[doubtful]) - _MIN_SUPPORT * typical, count)
+    return ~(large | (excess > 0))[labels]
 
 
-def in_cavities(vertices: np.ndarray, faces: np.ndarray, eyes: np.ndarray) -> np.ndarray:
-    """bool [V]: on a closed piece that faces inwards, unless it is a room about one of the `eyes` [N, 3]."""
-    count, pieces = find_pieces(faces, len(vertices))
+def in_cavities(vertices: np.ndarray, faces: np.ndarray, cameras: np.ndarray) -> np.ndarray:
+    """Mark, as bool [V], the closed components that face inwards, except rooms about one of the `cameras` [N, 3]."""
+    count, labels = find_components(faces, len(vertices))
     a, b, c = (vertices[corner] for corner in faces.T)
-    inward = np.bincount(pieces[faces[:, 0]], (a * np.cross(b - a, c - a)).sum(1), count) < 0
-    inward[pieces[_on_rim(faces, len(vertices))]] = False
+    inward = np.bincount(labels[faces[:, 0]], (a * np.cross(b - a, c - a)).sum(1), count) < 0
+    inward[labels[_on_boundary(faces, len(vertices))]] = False
     low, high = np.full((count, 3), np.inf), np.full((count, 3), -np.inf)
-    suspects = inward[pieces]
-    np.minimum.at(low, pieces[suspects], vertices[suspects])
-    np.maximum.at(high, pieces[suspects], vertices[suspects])
-    rooms = ((low < eyes[:, None]) & (eyes[:, None] < high)).all(2).any(0)
-    return (inward & ~rooms)[pieces]
+    suspects = inward[labels]
+    np.minimum.at(low, labels[suspects], vertices[suspects])
+    np.maximum.at(high, labels[suspects], vertices[suspects])
+    rooms = ((low < cameras[:, None]) & (cameras[:, None] < high)).all(2).any(0)
+    return (inward & ~rooms)[labels]
 
 
-def _on_rim(faces: np.ndarray, vertex_count: int) -> np.ndarray:
-    """bool [V]. Around any other vertex, each neighbour comes once before it in a face and once after."""
+def _on_boundary(faces: np.ndarray, vertex_count: int) -> np.ndarray:
+    """Return bool [V]. Around an interior vertex, each neighbor comes once before it in a face and once after."""
     turns = np.roll(faces, 1, axis=1) - np.roll(faces, -1, axis=1)
     return np.bincount(faces.ravel(), turns.ravel(), vertex_count) != 0

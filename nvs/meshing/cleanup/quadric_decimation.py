@@ -1,7 +1,10 @@
-"""Decimation by quadric error (Garland and Heckbert 1997). Lengths are in voxels; topology.py defines sides and twins.
+"""Quadric decimation collapses edges in the order of their quadric error (Garland and Heckbert 1997).
 
-A collapse is refused if it would pinch the surface or fold a face over, so a manifold stays one, and a closed surface
-stays closed. Instead of keeping a queue, each round collapses some of the cheapest edges that share no vertex.
+A collapse is refused if it would break the link condition or flip a face, so a manifold stays one, and a closed surface
+stays closed. There is no priority queue: each round collapses some of the cheapest edges that share no vertex.
+
+Lengths are in voxels. An `edge` is a half-edge, as topology.py defines them, and `starts` holds the first vertex of
+each.
 """
 
 import numpy as np
@@ -13,53 +16,53 @@ from nvs.kernels.cpu.runtime.vec3 import cross, dot, minus, mix, plus, put, row,
 from nvs.kernels.formulas.vectors import Vector
 from nvs.meshing.cleanup.topology import BOUNDARY, Triangles, find_twins, keep_vertices
 
-_JOB = 1 << 15  # sides
-_EVENNESS = 2e-4  # the pull of a vertex's own place, against its plane's: it keeps faces on flat parts in shape
-_RIM_STIFFNESS = 4.0
-_MOST_VALENCE = 32
-_MOST_TURN = 0.3  # the cosine of the angle by which a collapse may turn a face
-_THINNEST = 0.02  # twice a face's area, over the square of its longest side
-_SPECK = 1e-3  # twice the area of a face that float32 might flatten
-_SHARE = 0.3  # of the edges, which a round tries
+_JOB_SIZE = 1 << 15  # half-edges
+_POSITION_WEIGHT = 2e-4  # of a vertex's own position in its quadric; it keeps faces on flat parts well shaped
+_BOUNDARY_WEIGHT = 4.0
+_MAX_VALENCE = 32
+_MIN_NORMAL_COSINE = 0.3  # between a face's normals before and after a collapse
+_MIN_QUALITY = 0.02  # twice a face's area, over the square of its longest edge
+_DEGENERATE_AREA = 1e-3  # twice the area of a face that float32 might flatten
+_ROUND_SHARE = 0.3  # of the edges, which a round tries to collapse
 
 
-def decimate(vertices: np.ndarray, faces: np.ndarray, most: int | None) -> Triangles:
-    """Down to `most` faces, if the topology allows. Slivers go in any case."""
+def decimate(vertices: np.ndarray, faces: np.ndarray, target: int | None) -> Triangles:
+    """Reduce the mesh to `target` faces, if its topology allows. Degenerate faces are removed in any case."""
     vertices, faces = np.array(vertices, np.float64), np.array(faces, np.int32)
-    twins, most, first = find_twins(faces), most or len(faces), len(faces)
+    twins, target, initial = find_twins(faces), target or len(faces), len(faces)
     quadrics = np.zeros((len(vertices), 10))  # xx, xy, xz, yy, yz, zz, x, y, z, 1
-    _add_planes(vertices, faces.ravel(), twins, quadrics, jobs=1)
-    share = _SHARE
+    _init_quadrics(vertices, faces.ravel(), twins, quadrics, jobs=1)
+    share = _ROUND_SHARE
     with progress.task("Simplifying") as task:
         while True:
-            costs, excess = np.empty(len(twins), np.float32), len(faces) - most
-            _price(vertices, faces.ravel(), twins, quadrics, costs, jobs=-(-len(twins) // _JOB))
+            costs, excess = np.empty(len(twins), np.float32), len(faces) - target
+            _edge_costs(vertices, faces.ravel(), twins, quadrics, costs, jobs=-(-len(twins) // _JOB_SIZE))
             sample = costs[:: len(costs) // 50_000 * 3 + 1]
-            # Near the end, only as many of the cheapest as are likely to be needed.
-            tried = share * min(1, max(0.02, 6 * excess / len(faces))) if share == _SHARE else share
+            # Near the end, only as many of the cheapest edges are tried as are likely to be needed.
+            tried = share * min(1, max(0.02, 6 * excess / len(faces))) if share == _ROUND_SHARE else share
             limit = np.quantile(sample[np.isfinite(sample)], tried) if excess > 0 else -1
-            flags = np.zeros(len(vertices), np.uint8)
-            _collapse_cheapest(vertices, faces.ravel(), twins, quadrics, costs, float(limit), excess, flags, jobs=1)
+            moved = np.zeros(len(vertices), np.uint8)
+            _collapse_cheapest(vertices, faces.ravel(), twins, quadrics, costs, float(limit), excess, moved, jobs=1)
             alive = faces[:, 0] >= 0
             faces, twins = faces[alive], twins.reshape(-1, 3)[alive].ravel()
             twins = np.where(
                 twins == BOUNDARY, BOUNDARY, (3 * np.cumsum(alive, dtype=np.int32) - 3)[twins // 3] + twins % 3
             )
-            task.update(min(1, (first - len(faces)) / max(first - most, 1)))
-            if len(faces) <= most or (share == 1 and alive.all()):
+            task.update(min(1, (initial - len(faces)) / max(initial - target, 1)))
+            if len(faces) <= target or (share == 1 and alive.all()):
                 return keep_vertices(vertices, faces, np.ones(len(vertices), bool))
-            if len(alive) - len(faces) < 0.1 * tried * len(faces):  # the cheapest are mostly those that were refused
+            if len(alive) - len(faces) < 0.1 * tried * len(faces):  # Most of the cheapest edges were refused.
                 share = min(1, 1.5 * share)
 
 
 @inline
-def _after(side: int) -> int:
-    return side - 2 if side % 3 == 2 else side + 1
+def _next(edge: int) -> int:
+    return edge - 2 if edge % 3 == 2 else edge + 1
 
 
 @inline
-def _before(side: int) -> int:
-    return side + 2 if side % 3 == 0 else side - 1
+def _prev(edge: int) -> int:
+    return edge + 2 if edge % 3 == 0 else edge - 1
 
 
 @inline
@@ -72,146 +75,148 @@ def _add_plane(quadrics: Memory, vertex: int, normal: Vector, point: Vector, wei
 
 
 @Kernel
-def _add_planes(jobs: Jobs, vertices: Memory, starts: Memory, twins: Memory, quadrics: Memory) -> None:
+def _init_quadrics(jobs: Jobs, vertices: Memory, starts: Memory, twins: Memory, quadrics: Memory) -> None:
     for _ in jobs:
-        for side in range(len(starts)):
-            here, there = starts[side], starts[_after(side)]
+        for edge in range(len(starts)):
+            here, there = starts[edge], starts[_next(edge)]
             point = row(vertices, here)
             along = minus(row(vertices, there), point)
-            normal = cross(along, minus(row(vertices, starts[_before(side)]), point))
+            normal = cross(along, minus(row(vertices, starts[_prev(edge)]), point))
             area = np.sqrt(dot(normal, normal)) + 1e-12
             _add_plane(quadrics, here, normal, point, 1 / area)
             for axis in ((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0)):
-                _add_plane(quadrics, here, axis, point, _EVENNESS * (area + 1e-3))
-            if twins[side] == BOUNDARY:
+                _add_plane(quadrics, here, axis, point, _POSITION_WEIGHT * (area + 1e-3))
+            if twins[edge] == BOUNDARY:
                 for vertex in (here, there):
-                    _add_plane(quadrics, vertex, cross(along, normal), point, _RIM_STIFFNESS / area**2)
+                    _add_plane(quadrics, vertex, cross(along, normal), point, _BOUNDARY_WEIGHT / area**2)
 
 
 @inline
-def _best_place(quadrics: Memory, a: int, b: int) -> tuple[Vector, float]:
-    """For the vertex that replaces two; and its error."""
+def _optimal_position(quadrics: Memory, a: int, b: int) -> tuple[Vector, float]:
+    """Return the position that minimizes the summed quadrics of two vertices, and the error there."""
     xx, xy, xz = plus(row(quadrics, a), row(quadrics, b))
     yy, yz, zz = plus(row(quadrics[:, 3:], a), row(quadrics[:, 3:], b))
     linear = plus(row(quadrics[:, 6:], a), row(quadrics[:, 6:], b))
     first, second, third = (xx, xy, xz), (xy, yy, yz), (xz, yz, zz)
     minors = cross(second, third)
     adjugate = plus(mix(minors, linear[0], cross(third, first), linear[1]), scaled(cross(first, second), linear[2]))
-    place = scaled(adjugate, -1 / dot(first, minors))
-    return place, quadrics[a, 9] + quadrics[b, 9] + dot(linear, place)
+    position = scaled(adjugate, -1 / dot(first, minors))
+    return position, quadrics[a, 9] + quadrics[b, 9] + dot(linear, position)
 
 
 @inline
-def _shape(a: Vector, b: Vector, c: Vector) -> tuple[Vector, float]:
-    """A face's normal, as long as twice its area; and that over the square of its longest side."""
+def _normal_and_quality(a: Vector, b: Vector, c: Vector) -> tuple[Vector, float]:
+    """Return a face's normal, as long as twice its area, and that length over the square of its longest edge."""
     ab, bc, ca = minus(b, a), minus(c, b), minus(a, c)
     normal = cross(ab, bc)
     return normal, np.sqrt(dot(normal, normal)) / max(dot(ab, ab), dot(bc, bc), dot(ca, ca), 1e-30)
 
 
 @Kernel
-def _price(jobs: Jobs, vertices: Memory, starts: Memory, twins: Memory, quadrics: Memory, costs: Memory) -> None:
-    """Of an edge's two sides, one gets its cost and the other infinity. The sides of specks get less than nothing."""
+def _edge_costs(jobs: Jobs, vertices: Memory, starts: Memory, twins: Memory, quadrics: Memory, costs: Memory) -> None:
+    """One of two twins gets the cost and the other infinity. Short edges of degenerate faces get a negative cost."""
     for job in jobs:
-        for side in range(job * _JOB, min(job * _JOB + _JOB, len(starts))):
-            a, b, c = starts[side], starts[_after(side)], starts[_before(side)]
+        for edge in range(job * _JOB_SIZE, min(job * _JOB_SIZE + _JOB_SIZE, len(starts))):
+            a, b, c = starts[edge], starts[_next(edge)], starts[_prev(edge)]
             along = minus(row(vertices, b), row(vertices, a))
             normal = cross(along, minus(row(vertices, c), row(vertices, a)))
-            if dot(normal, normal) < _SPECK**2:
-                costs[side] = -2 if dot(along, along) < 0.5 else 0
+            if dot(normal, normal) < _DEGENERATE_AREA**2:
+                costs[edge] = -2 if dot(along, along) < 0.5 else 0
             else:
-                costs[side] = max(_best_place(quadrics, a, b)[1], 0) if side > twins[side] else np.inf
+                costs[edge] = max(_optimal_position(quadrics, a, b)[1], 0) if edge > twins[edge] else np.inf
 
 
 @inline
-def _fan(twins: Memory, first: int, sides: Memory) -> tuple[int, bool]:
-    """List the sides that start where `first` does. Returns how many, and whether that vertex is on a rim.
+def _list_fan(twins: Memory, first: int, fan: Memory) -> tuple[int, bool]:
+    """List the half-edges that start where `first` does. Return their count, and whether the vertex is on a boundary.
 
-    On a rim, the list ends with the side whose face has the rim's last edge before it.
+    On a boundary, the list ends with the half-edge that follows a boundary edge in its face.
     """
-    side, on_rim = first, False
+    edge, on_boundary = first, False
     while True:
-        if twins[side] == BOUNDARY:
-            on_rim = True
+        if twins[edge] == BOUNDARY:
+            on_boundary = True
             break
-        side = _after(twins[side])
-        if side == first:
+        edge = _next(twins[edge])
+        if edge == first:
             break
-    first, count = side, 0
-    while count < _MOST_VALENCE:
-        sides[count] = side
+    first, count = edge, 0
+    while count < _MAX_VALENCE:
+        fan[count] = edge
         count += 1
-        side = twins[_before(side)]
-        if side in (BOUNDARY, first):
+        edge = twins[_prev(edge)]
+        if edge in (BOUNDARY, first):
             break
-    return count, on_rim
+    return count, on_boundary
 
 
 @inline
-def _folds(vertices: Memory, starts: Memory, sides: Memory, count: int, other: int, place: Vector) -> bool:
-    """Whether moving a fan's vertex to `place` would turn a face over, or make a sliver of it."""
+def _would_flip(vertices: Memory, starts: Memory, fan: Memory, count: int, other: int, position: Vector) -> bool:
+    """Return whether moving a fan's vertex to `position` would flip a face, or make a sliver of it."""
     for index in range(count):
-        side = sides[index]
-        b, c = starts[_after(side)], starts[_before(side)]
+        edge = fan[index]
+        b, c = starts[_next(edge)], starts[_prev(edge)]
         if other not in (b, c):
-            old, was = _shape(row(vertices, starts[side]), row(vertices, b), row(vertices, c))
-            new, now = _shape(place, row(vertices, b), row(vertices, c))
-            if not now > min(_THINNEST, was):
+            old, old_quality = _normal_and_quality(row(vertices, starts[edge]), row(vertices, b), row(vertices, c))
+            new, quality = _normal_and_quality(position, row(vertices, b), row(vertices, c))
+            if not quality > min(_MIN_QUALITY, old_quality):
                 return True
-            if was > _THINNEST and dot(old, new) < _MOST_TURN * np.sqrt(dot(old, old) * dot(new, new)):
+            if old_quality > _MIN_QUALITY and dot(old, new) < _MIN_NORMAL_COSINE * np.sqrt(
+                dot(old, old) * dot(new, new)
+            ):
                 return True
     return False
 
 
 @inline
-def _neighbour(starts: Memory, sides: Memory, count: int, index: int) -> int:
-    """Of a fan. One on a rim has a neighbour more than it has sides."""
-    return starts[_after(sides[index])] if index < count else starts[_before(sides[count - 1])]
+def _neighbor(starts: Memory, fan: Memory, count: int, index: int) -> int:
+    """Return a vertex around a fan. A fan on a boundary has one more of those than it has half-edges."""
+    return starts[_next(fan[index])] if index < count else starts[_prev(fan[count - 1])]
 
 
 @inline
-def _remove_face(starts: Memory, twins: Memory, side: int) -> None:
-    """The faces beyond its other two sides become neighbours."""
-    one, other = twins[_after(side)], twins[_before(side)]
+def _remove_face(starts: Memory, twins: Memory, edge: int) -> None:
+    """The faces beyond its other two edges become neighbors."""
+    one, other = twins[_next(edge)], twins[_prev(edge)]
     if one != BOUNDARY:
         twins[one] = other
     if other != BOUNDARY:
         twins[other] = one
-    starts[side] = starts[_after(side)] = starts[_before(side)] = -1
+    starts[edge] = starts[_next(edge)] = starts[_prev(edge)] = -1
 
 
 @inline
-def _is_ear(twins: Memory, side: int) -> bool:
-    return twins[_after(side)] == BOUNDARY and twins[_before(side)] == BOUNDARY
+def _is_ear(twins: Memory, edge: int) -> bool:
+    return twins[_next(edge)] == BOUNDARY and twins[_prev(edge)] == BOUNDARY
 
 
 @inline
-def _collapse(vertices: Memory, starts: Memory, twins: Memory, quadrics: Memory, side: int) -> int:
-    """Returns how many faces went."""
-    a, b, twin = starts[side], starts[_after(side)], np.int64(twins[side])
-    around_a, around_b = scratch_ints(_MOST_VALENCE), scratch_ints(_MOST_VALENCE)
-    count_a, rim_a = _fan(twins, side, around_a)
-    count_b, rim_b = _fan(twins, _after(side), around_b)
+def _collapse(vertices: Memory, starts: Memory, twins: Memory, quadrics: Memory, edge: int) -> int:
+    """Collapse an edge if that is allowed, and return the number of faces removed."""
+    a, b, twin = starts[edge], starts[_next(edge)], np.int64(twins[edge])
+    fan_a, fan_b = scratch_ints(_MAX_VALENCE), scratch_ints(_MAX_VALENCE)
+    count_a, open_a = _list_fan(twins, edge, fan_a)
+    count_b, open_b = _list_fan(twins, _next(edge), fan_b)
     faces = 1 if twin == BOUNDARY else 2
-    if count_a + count_b > _MOST_VALENCE or _is_ear(twins, side):
+    if count_a + count_b > _MAX_VALENCE or _is_ear(twins, edge):
         return 0
-    if twin != BOUNDARY and ((rim_a and rim_b) or _is_ear(twins, twin) or count_a + count_b + rim_a + rim_b <= 6):
+    if twin != BOUNDARY and ((open_a and open_b) or _is_ear(twins, twin) or count_a + count_b + open_a + open_b <= 6):
         return 0
     shared = 0
-    for i in range(count_a + rim_a):
-        for j in range(count_b + rim_b):
-            shared += _neighbour(starts, around_a, count_a, i) == _neighbour(starts, around_b, count_b, j)
-    place = _best_place(quadrics, a, b)[0]
-    if shared != faces or _folds(vertices, starts, around_a, count_a, b, place):
+    for i in range(count_a + open_a):
+        for j in range(count_b + open_b):
+            shared += _neighbor(starts, fan_a, count_a, i) == _neighbor(starts, fan_b, count_b, j)
+    position = _optimal_position(quadrics, a, b)[0]
+    if shared != faces or _would_flip(vertices, starts, fan_a, count_a, b, position):
         return 0
-    if _folds(vertices, starts, around_b, count_b, a, place):
+    if _would_flip(vertices, starts, fan_b, count_b, a, position):
         return 0
     for index in range(count_b):
-        starts[around_b[index]] = a
-    _remove_face(starts, twins, side)
+        starts[fan_b[index]] = a
+    _remove_face(starts, twins, edge)
     if twin != BOUNDARY:
         _remove_face(starts, twins, twin)
-    put(vertices, a, place)
+    put(vertices, a, position)
     for index in range(10):
         quadrics[a, index] += quadrics[b, index]
     return faces
@@ -230,10 +235,10 @@ def _collapse_cheapest(
     moved: Memory,
 ) -> None:
     for _ in jobs:
-        for side in range(len(starts)):
-            a, b = starts[side], starts[_after(side)]
-            due = costs[side] < 0 or (costs[side] <= limit and excess > 0)
+        for edge in range(len(starts)):
+            a, b = starts[edge], starts[_next(edge)]
+            due = costs[edge] < 0 or (costs[edge] <= limit and excess > 0)
             if due and a >= 0 and not (moved[a] or moved[b]):
-                gone = _collapse(vertices, starts, twins, quadrics, side)
-                excess -= gone
-                moved[a] = gone
+                removed = _collapse(vertices, starts, twins, quadrics, edge)
+                excess -= removed
+                moved[a] = removed

@@ -1,4 +1,4 @@
-"""Which part of a scene is worth a mesh, judged by what the cameras saw."""
+"""This module chooses the region of a scene that is worth meshing, and the views to render its depth from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,35 +7,44 @@ import numpy as np
 
 from nvs.errors import NvsError
 from nvs.geometry.box import OrientedBox
+from nvs.geometry.camera import Camera, Window
 from nvs.geometry.focus import find_focus
-from nvs.rendering.survey import Glance
+from nvs.geometry.paths import farthest_point_sample
+from nvs.geometry.view_selection import median_view_count
+from nvs.models.base import Model
+from nvs.project.views import View
+from nvs.rendering.pictures import viewpoint_of
+from nvs.rendering.survey import Glance, survey
 
 NOTHING_IN_BOUNDS = (
     "There is nothing to mesh: the photos show too little surface within the bounds. Widen --bounds, or the box in "
     "`nvs view`; --no-crop ignores that box."
 )
 
-_SAMPLES = 40_000
-_FAR = 2.5  # times the median depth; what lies beyond is background
-_AGREEMENT = 0.04  # of the depth
-_MARGIN = 0.08  # of the longest side, for thin parts that a glance misses
-_MOST_MARGIN = 0.5
-_SEVERAL = 3  # cameras
-_ENCLOSED = 0.88  # if this share of a subject's surroundings is seen well, they are a room, and belong to the scene
-_SLANT = 1.5  # a surface's area, over what it shows to a typical camera
+_MIN_SELECTED_VIEWS = 120
+_VIEWS_PER_POINT = 12  # To reach this at a typical point, a flight or a walk needs more views than an object does.
+_COVERAGE_SAMPLES = 500
+_WINDOW_MARGIN = 0.15  # of a window's size; splats far outside an image are rendered less exactly
+_NUM_SAMPLES = 40_000
+_FAR_FACTOR = 2.5  # What lies beyond this many times the median depth is background.
+_DEPTH_TOLERANCE = 0.04  # relative
+_MARGIN, _MAX_MARGIN = 0.08, 0.5  # of the longest side, for thin parts that the coarse maps miss
+_MIN_CONSISTENT_VIEWS = 3
+_ROOM_SHARE = 0.88  # If this share of a subject's surroundings is seen well, they are a room, and belong to the scene.
+_FORESHORTENING = 1.5  # a surface's area, over what it shows to a typical camera
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """What lies between two corners, within `radius` of `centre`, in any `crop`, and nearer than `far` to a camera."""
+    """A point in it is between two corners, within `radius` of `center`, in any `crop`, and nearer than `far`."""
 
     low: np.ndarray  # [3]
     high: np.ndarray  # [3]
-    centre: np.ndarray  # [3]
+    center: np.ndarray  # [3]
     radius: float
     crop: OrientedBox | None
     far: float
-    distance: float  # the median depth of its surfaces
+    median_depth: float  # of its surfaces
     area: float  # of its surfaces, roughly
 
     @property
@@ -43,78 +52,119 @@ class Region:
         return float((self.high - self.low).max())
 
     def signed_distance(self, points: np.ndarray) -> np.ndarray:
-        """[N]: about how far points [N, 3] are outside it; negative inside."""
+        """Return roughly how far [N] the points [N, 3] are outside the region. It is negative inside."""
         beyond = OrientedBox.between(self.low, self.high).signed_distance(points)
         if np.isfinite(self.radius):
-            beyond = np.maximum(beyond, np.linalg.norm(points - self.centre, axis=1) - self.radius)
+            beyond = np.maximum(beyond, np.linalg.norm(points - self.center, axis=1) - self.radius)
         return beyond if self.crop is None else np.maximum(beyond, self.crop.signed_distance(points))
 
     def contains(self, points: np.ndarray) -> np.ndarray:
         return self.signed_distance(points) <= 0
 
 
-def find_region(glances: Sequence[Glance], crop: OrientedBox | None, solid_base: bool) -> Region:
-    """What several cameras saw well, or else all that they saw within `crop`. Some glance shows a surface.
+def select_views(model: Model, views: Sequence[View], faint: bool) -> Sequence[View]:
+    """Select views by farthest-point sampling of their poses, and enough that each point stays in several."""
+    if len(views) <= _MIN_SELECTED_VIEWS:
+        return views
+    coarse_maps = survey(model, [viewpoint_of(view) for view in views], faint=faint)
+    points, depths = (
+        np.concatenate(parts) for parts in zip(*(coarse.surface() for coarse in coarse_maps), strict=True)
+    )
+    if not len(points):
+        return views[:_MIN_SELECTED_VIEWS]
+    points, median_depth = np.random.default_rng(0).choice(points, _COVERAGE_SAMPLES), float(np.median(depths))
+    views_per_point = median_view_count([view.camera for view in views], points, median_depth)
+    count = max(_MIN_SELECTED_VIEWS, int(len(views) * _VIEWS_PER_POINT / views_per_point))
+    return [
+        views[index]
+        for index in farthest_point_sample(np.array([view.camera.pose for view in views]), median_depth, count)
+    ]
 
-    With `solid_base`, it reaches further beyond the surface if `crop` does.
+
+def crop_window(crop: OrientedBox | None, camera: Camera) -> Window | None:
+    """Return the part of the image that can show what is within `crop`, or None if no part can."""
+    size = np.array([camera.width, camera.height])
+    if crop is None:
+        return 0, 0, camera.width, camera.height
+    pixels, depths = camera.project(crop.corners())
+    if (depths <= 0).any():
+        return crop_window(None, camera) if (depths > 0).any() else None
+    low, high = pixels.min(0), pixels.max(0)
+    if (low >= size).any() or (high <= 0).any():
+        return None
+    margin = _WINDOW_MARGIN * (high - low).max() + 2
+    left, top, right, bottom = np.clip([low - margin, high + margin], 0, size).astype(int).ravel().tolist()
+    return left, top, right, bottom
+
+
+def find_region(coarse_maps: Sequence[Glance], crop: OrientedBox | None, solid_base: bool) -> Region:
+    """Bound what several cameras saw well, or else all that they saw within `crop`.
+
+    Some map must show a surface. With `solid_base`, the region reaches further beyond the surface if `crop` does.
     """
-    points, depths, areas = _sample_surfaces(glances, crop)
+    points, depths, areas = _sample_surfaces(coarse_maps, crop)
     if not len(points):
         raise NvsError(NOTHING_IN_BOUNDS)
-    found, missed = _sightings(points, glances)
-    solid = missed <= 2 * found  # or it is a floater, which far more cameras look straight through
-    well_seen = solid & (found >= min(_SEVERAL, len(glances) // 4))
-    centre, radius, far = points.mean(0), np.inf, np.inf
+    consistent, seen_through = _count_views(points, coarse_maps)
+    solid = seen_through <= 2 * consistent  # Otherwise it is a floater, which far more cameras see through.
+    well_seen = solid & (consistent >= min(_MIN_CONSISTENT_VIEWS, len(coarse_maps) // 4))
+    center, radius, far = points.mean(0), np.inf, np.inf
     if crop is None:
-        far = _FAR * float(np.median(depths))
-        if (ball := _ball_about_subject(glances, points, well_seen & (depths < far))) is not None:
-            (centre, radius), far = ball, np.inf
-    near = (np.linalg.norm(points - centre, axis=1) < radius) & (depths < far)
+        far = _FAR_FACTOR * float(np.median(depths))
+        if (sphere := _sphere_about_subject(coarse_maps, points, well_seen & (depths < far))) is not None:
+            (center, radius), far = sphere, np.inf
+    near = (np.linalg.norm(points - center, axis=1) < radius) & (depths < far)
     kept = next(choice for choice in (near & well_seen, near & solid, near) if choice.any())
     low, high = np.percentile(points[kept], [0.05, 99.95], axis=0)
-    distance = float(np.median(depths[kept]))
-    margin = max((_MOST_MARGIN if solid_base and crop is not None else _MARGIN) * (high - low).max(), 0.01 * distance)
-    low, high = np.maximum(low - margin, centre - radius), np.minimum(high + margin, centre + radius)
+    median_depth = float(np.median(depths[kept]))
+    margin = max(
+        (_MAX_MARGIN if solid_base and crop is not None else _MARGIN) * (high - low).max(), 0.01 * median_depth
+    )
+    low, high = np.maximum(low - margin, center - radius), np.minimum(high + margin, center + radius)
     if crop is not None:
         low, high = np.maximum(low, crop.corners().min(0)), np.minimum(high, crop.corners().max(0))
-    return Region(low, high, centre, radius, crop, far, distance, _SLANT * (areas / found.clip(1))[kept].sum())
+    return Region(
+        low, high, center, radius, crop, far, median_depth, _FORESHORTENING * (areas / consistent.clip(1))[kept].sum()
+    )
 
 
-def _ball_about_subject(
-    glances: Sequence[Glance], points: np.ndarray, well_seen: np.ndarray
+def _sphere_about_subject(
+    coarse_maps: Sequence[Glance], points: np.ndarray, well_seen: np.ndarray
 ) -> tuple[np.ndarray, float] | None:
-    """Where the cameras turn towards a subject in the open: its centre, and how far away they are."""
-    poses = np.array([glance.camera.pose for glance in glances])
+    """If the cameras turn towards a subject in the open, return its center and their distance from it."""
+    poses = np.array([coarse.camera.pose for coarse in coarse_maps])
     if (subject := find_focus(poses)) is None:
         return None
-    reach = float(np.percentile(np.linalg.norm(poses[:, :3, 3] - subject.point, axis=1), 90))
-    outside = np.linalg.norm(points - subject.point, axis=1) >= reach
+    radius = float(np.percentile(np.linalg.norm(poses[:, :3, 3] - subject.point, axis=1), 90))
+    outside = np.linalg.norm(points - subject.point, axis=1) >= radius
     # Cameras along the walls of a room also meet, but in thin air.
-    if outside.mean() > 0.6 or well_seen[outside].sum() > _ENCLOSED * outside.sum():
+    if outside.mean() > 0.6 or well_seen[outside].sum() > _ROOM_SHARE * outside.sum():
         return None
-    return subject.point, reach
+    return subject.point, radius
 
 
-def _sample_surfaces(glances: Sequence[Glance], crop: OrientedBox | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Points [N, 3], the depths [N] at which they were seen, and the area [N] that each stands for in its glance."""
+def _sample_surfaces(
+    coarse_maps: Sequence[Glance], crop: OrientedBox | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return points [N, 3], the depths [N] at which they were seen, and the area [N] that each covers in its map."""
     rows = []
-    for glance in glances:
-        camera, (points, depths) = glance.camera, glance.surface()
+    for coarse in coarse_maps:
+        camera, (points, depths) = coarse.camera, coarse.surface()
         seen = np.column_stack([points, depths, depths**2 / (camera.fx * camera.fy)])
         rows.append(seen if crop is None else seen[crop.contains(points)])
     total = sum(map(len, rows))
-    chosen = np.concatenate(rows)[np.random.default_rng(0).permutation(total)[:_SAMPLES]]
-    return chosen[:, :3], chosen[:, 3], chosen[:, 4] * max(1, total / _SAMPLES)
+    chosen = np.concatenate(rows)[np.random.default_rng(0).permutation(total)[:_NUM_SAMPLES]]
+    return chosen[:, :3], chosen[:, 3], chosen[:, 4] * max(1, total / _NUM_SAMPLES)
 
 
-def _sightings(points: np.ndarray, glances: Sequence[Glance]) -> tuple[np.ndarray, np.ndarray]:
-    """How many cameras [N] find a surface at each point, and how many look straight through it."""
-    found, missed = np.zeros((2, len(points)), int)
-    for glance in glances:
-        in_view = glance.camera.sees(points)
-        pixels, depths = glance.camera.project(points[in_view])
+def _count_views(points: np.ndarray, coarse_maps: Sequence[Glance]) -> tuple[np.ndarray, np.ndarray]:
+    """Count the cameras [N] that find a surface at each point, and those [N] that see through it."""
+    consistent, seen_through = np.zeros((2, len(points)), int)
+    for coarse in coarse_maps:
+        in_view = coarse.camera.sees(points)
+        pixels, depths = coarse.camera.project(points[in_view])
         x, y = pixels.astype(int).T
-        ratios = np.where(glance.depth[y, x] > 0, glance.depth[y, x] / depths, np.inf)
-        found[in_view] += np.abs(ratios - 1) <= _AGREEMENT
-        missed[in_view] += ratios > 1 + _AGREEMENT
-    return found, missed
+        ratios = np.where(coarse.depth[y, x] > 0, coarse.depth[y, x] / depths, np.inf)
+        consistent[in_view] += np.abs(ratios - 1) <= _DEPTH_TOLERANCE
+        seen_through[in_view] += ratios > 1 + _DEPTH_TOLERANCE
+    return consistent, seen_through

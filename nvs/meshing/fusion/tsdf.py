@@ -1,4 +1,8 @@
-"""A truncated signed distance volume (Curless and Levoy 1996), kept only in blocks near the surface. In grid space."""
+"""TSDF fusion averages depth maps into a truncated signed distance field (Curless and Levoy 1996).
+
+The volume is sparse: only the blocks of voxels near the surface are allocated. The inner loop is the kernel
+`integrate_tsdf`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,60 +12,75 @@ import torch
 from scipy.ndimage import maximum_filter
 
 from nvs import progress
+from nvs.errors import NvsError
 from nvs.kernels.devices import tsdf_device
-from nvs.kernels.formulas.tsdf import BLOCK_SIDE as BLOCK
-from nvs.kernels.formulas.tsdf import BLOCK_VOXELS
+from nvs.kernels.formulas.tsdf import BLOCK_SIDE, BLOCK_VOXELS
 from nvs.kernels.ops.tsdf import integrate_tsdf
-from nvs.meshing.fusion.depth_maps import DepthMap, VoxelGrid
-from nvs.meshing.fusion.region import Region
+from nvs.meshing.fusion.depth_maps import DepthMap, DepthMaps
+from nvs.meshing.options import MIN_RESOLUTION
+from nvs.resources import free_host_memory, free_memory
 
-_HALF = BLOCK // 2
-_LEAST_TRUNCATION = 4.0  # voxels; less leaves holes in surfaces that are seen at a slant
+_MIN_TRUNCATION = 4.0  # in voxels; less leaves holes in surfaces that are seen at a slant
 _TRUNCATION_PER_DISAGREEMENT = 3.2
+# At the peak, a block needs its sums and means on the device, and its faces on the host while they are decimated.
+_DEVICE_BYTES_PER_BLOCK, _HOST_BYTES_PER_BLOCK = 8_000, 20_000
 
 
 @dataclass(frozen=True, eq=False)
 class TsdfVolume:
-    blocks: np.ndarray  # int [B, 3]; a block's first voxel is BLOCK times this
-    distances: np.ndarray  # float32 [B, BLOCK, BLOCK, BLOCK] in truncations, negative inside, NaN where unseen
+    blocks: np.ndarray  # int [B, 3]; a block's first voxel is BLOCK_SIDE times this
+    distances: np.ndarray  # float32 [B, *[BLOCK_SIDE] * 3] in truncations; negative inside, NaN where unobserved
     truncation: float  # in voxels
 
 
-def choose_truncation(maps: Sequence[DepthMap], region: Region, grid: VoxelGrid) -> float:
-    """In voxels: wide enough to span the maps' disagreement, or one view would carve away what another shows."""
-    distance = region.distance / grid.voxel
-    points = torch.cat([depth_map.surface_points(region.far / grid.voxel, stride=32) for depth_map in maps], dim=1)
-    points = points[:, torch.as_tensor(region.contains(grid.to_world(points.cpu().numpy().T)), device=points.device)]
-    gaps = torch.cat([depth_map.gaps(points) for depth_map in maps])
-    # Only where a view sees past a point: one that stops short of it may just have something in its way.
-    past = gaps[(gaps > 0) & (gaps < 0.08 * distance)].cpu().numpy()
-    return max(_LEAST_TRUNCATION, _TRUNCATION_PER_DISAGREEMENT * float(np.percentile(past, 90)) if len(past) else 0)
+class VolumeTooLarge(NvsError):
+    def __init__(self, max_resolution: int) -> None:
+        remedy = f"Try --resolution {max_resolution}" if max_resolution >= MIN_RESOLUTION else "Close other programs"
+        super().__init__(f"At that resolution, this scene has too much surface for the free memory. {remedy}.")
+        self.max_resolution = max_resolution
 
 
-def allocate_blocks(maps: Sequence[DepthMap], region: Region, grid: VoxelGrid, least_views: int) -> np.ndarray:
-    """int [B, 3]: the blocks within half a block of where at least `least_views` of the maps show a surface."""
-    shape = np.ceil((grid.to_grid(region.high) + 2) / BLOCK).astype(int)
-    votes = np.zeros(2 * shape, np.uint8)  # for each half block
-    for depth_map in maps:
-        points = depth_map.surface_points(region.far / grid.voxel, stride=2).cpu().numpy().T
-        cells = (points[region.contains(grid.to_world(points))] // _HALF).astype(int)
+def fuse_tsdf(depth_maps: DepthMaps) -> TsdfVolume:
+    blocks, device = _allocate_blocks(depth_maps), depth_maps.maps[0].depth.device
+    max_blocks = min(free_memory(device) / _DEVICE_BYTES_PER_BLOCK, free_host_memory() / _HOST_BYTES_PER_BLOCK)
+    if len(blocks) > max_blocks:
+        raise VolumeTooLarge(int(0.9 * depth_maps.resolution * (max_blocks / len(blocks)) ** 0.5))
+    depth_maps.check_not_empty(blocks)
+    return integrate(depth_maps.maps, blocks, _choose_truncation(depth_maps))
+
+
+def integrate(maps: Sequence[DepthMap], blocks: np.ndarray, truncation: float, stride: int = 1) -> TsdfVolume:
+    """Take each voxel's weighted mean distance over the maps that see it. Its voxels are `stride` of the grid's."""
+    corners = maps[0].on_device(blocks * BLOCK_SIDE).contiguous()
+    scaling = maps[0].on_device(np.array([stride] * 3 + [1]))
+    centers = (corners.T + (BLOCK_SIDE - 1) / 2) * stride
+    device = tsdf_device(corners.device)
+    sums = corners.new_zeros((len(blocks), 2, BLOCK_VOXELS), device=device)
+    for each in progress.track("Fusing depth", maps):
+        visible = each.in_frustum(centers, stride * BLOCK_SIDE * 3**0.5 / 2).nonzero()[:, 0]
+        projection, depth, weight = (part.to(device) for part in (each.projection() * scaling, each.depth, each.weight))
+        integrate_tsdf(sums, corners.to(device), visible.to(device), projection, depth, weight, truncation)
+    return TsdfVolume(blocks, (sums[:, 0] / sums[:, 1]).view(-1, *[BLOCK_SIDE] * 3).cpu().numpy(), truncation)
+
+
+def _allocate_blocks(depth_maps: DepthMaps) -> np.ndarray:
+    """Return the blocks [B, 3] within half a block of where at least `min_views` of the maps show a surface."""
+    shape = np.ceil((depth_maps.grid.to_grid(depth_maps.region.high) + 2) / BLOCK_SIDE).astype(int)
+    votes, min_views = np.zeros(2 * shape, np.uint8), depth_maps.min_views  # Each half block has a count.
+    for depth_map in depth_maps.maps:
+        cells = (depth_maps.surface_points(depth_map, stride=2) // (BLOCK_SIDE // 2)).astype(int)
         flat = np.ravel_multi_index(tuple(cells.T), votes.shape, mode="clip")
-        votes.reshape(-1)[flat] = np.minimum(votes.reshape(-1)[flat], least_views) + 1  # once, however often listed
-    near = maximum_filter(votes >= least_views, 3)
+        votes.reshape(-1)[flat] = np.minimum(votes.reshape(-1)[flat], min_views) + 1  # A repeated index counts once.
+    near = maximum_filter(votes >= min_views, 3)
     return np.argwhere(near.reshape(shape[0], 2, shape[1], 2, shape[2], 2).any(axis=(1, 3, 5)))
 
 
-def integrate(maps: Sequence[DepthMap], blocks: np.ndarray, truncation: float, step: int = 1) -> TsdfVolume:
-    """The mean, over the maps that see each voxel, of how far in front of the surface it lies.
-
-    With a `step`, the volume's voxels are that many of the grid's apart.
-    """
-    corners, stretch = maps[0].on_device(blocks * BLOCK).contiguous(), maps[0].on_device(np.array([step] * 3 + [1]))
-    centres = (corners.T + (BLOCK - 1) / 2) * step
-    device = tsdf_device(corners.device)
-    totals = corners.new_zeros((len(blocks), 2, BLOCK_VOXELS), device=device)
-    for each in progress.track("Fusing depth", maps):
-        in_view = each.may_see(centres, step * BLOCK * 3**0.5 / 2).nonzero()[:, 0]
-        projection, depth, trust = (part.to(device) for part in (each.projection() * stretch, each.depth, each.trust))
-        integrate_tsdf(totals, corners.to(device), in_view.to(device), projection, depth, trust, truncation)
-    return TsdfVolume(blocks, (totals[:, 0] / totals[:, 1]).view(-1, BLOCK, BLOCK, BLOCK).cpu().numpy(), truncation)
+def _choose_truncation(depth_maps: DepthMaps) -> float:
+    """The truncation, in voxels, must span the maps' disagreement, or one view would carve away what another shows."""
+    maps, median_depth = depth_maps.maps, depth_maps.region.median_depth / depth_maps.grid.voxel_size
+    points = np.concatenate([depth_maps.surface_points(depth_map, stride=32) for depth_map in maps])
+    planar = maps[0].on_device(np.ascontiguousarray(points.T))
+    distances = torch.cat([depth_map.signed_distance(planar) for depth_map in maps])
+    # Only views that see past a point count. One that stops short of it may just be occluded.
+    past = distances[(distances > 0) & (distances < 0.08 * median_depth)].cpu().numpy()
+    return max(_MIN_TRUNCATION, _TRUNCATION_PER_DISAGREEMENT * float(np.percentile(past, 90)) if len(past) else 0)

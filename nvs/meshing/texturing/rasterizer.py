@@ -1,4 +1,7 @@
-"""A mesh as a camera sees it, with one sample at each pixel's centre."""
+"""This is a z-buffer rasterizer for triangle meshes, with one sample at each pixel's center.
+
+It works in homogeneous coordinates (Olano and Greer 1997), which need no clipping.
+"""
 
 from dataclasses import dataclass
 
@@ -15,37 +18,39 @@ from nvs.kernels.cpu.runtime.vec3 import cross, dot, row, scaled
 
 @dataclass(frozen=True, eq=False)
 class Fragments:
-    faces: np.ndarray  # int32 [H, W]; -1 where there is none
-    nearness: np.ndarray  # float32 [H, W]: one over the depth; 0 where there is no face
-    weights: np.ndarray  # float32 [H, W, 2], of the face's corners 1 and 2
+    face_ids: np.ndarray  # int32 [H, W]; -1 where there is none
+    inv_depth: np.ndarray  # float32 [H, W]; 0 where there is no face
+    barycentric: np.ndarray  # float32 [H, W, 2]: the weights of the face's corners 1 and 2
 
-    def blend(self, values: np.ndarray, corners: np.ndarray) -> np.ndarray:
-        """float32 [H, W, C], from `values` [N, C] that the faces' `corners` [F, 3] refer to."""
-        result = np.zeros((*self.faces.shape, values.shape[1]), np.float32)
+    def interpolate(self, values: np.ndarray, corners: np.ndarray) -> np.ndarray:
+        """Return float32 [H, W, C] from the `values` [N, C] that the faces' `corners` [F, 3] refer to."""
+        result = np.zeros((*self.face_ids.shape, values.shape[1]), np.float32)
         values = np.ascontiguousarray(values, np.float32)
-        _blend(self.faces, self.weights, values, corners, result, jobs=len(result))
+        _interpolate(self.face_ids, self.barycentric, values, corners, result, jobs=len(result))
         return result
 
-    def textured(self, texture: Texture) -> np.ndarray:
-        """[H, W, 3], of the picture's type. It means nothing where there is no face."""
+    def sample_texture(self, texture: Texture) -> np.ndarray:
+        """Return [H, W, 3] in the texture's type. It is undefined where there is no face."""
         height, width = texture.picture.shape[:2]
-        places = self.blend(texture.places * (width, height) - 0.5, texture.faces)
-        return cv2.remap(texture.picture, places[..., 0], places[..., 1], cv2.INTER_LINEAR)
+        uvs = self.interpolate(texture.places * (width, height) - 0.5, texture.faces)
+        return cv2.remap(texture.picture, uvs[..., 0], uvs[..., 1], cv2.INTER_LINEAR)
 
 
 def rasterize(vertices: np.ndarray, faces: np.ndarray, camera: Camera) -> Fragments:
-    """Both sides of a face show."""
+    """Back faces are not culled."""
     size, matrix, bands = (camera.height, camera.width), camera.projection(), torch.get_num_threads()
-    drawing = Fragments(np.full(size, -1, np.int32), np.zeros(size, np.float32), np.empty((*size, 2), np.float32))
+    fragments = Fragments(np.full(size, -1, np.int32), np.zeros(size, np.float32), np.empty((*size, 2), np.float32))
     projected = np.empty((len(vertices), 5))
     _project(vertices, matrix, projected, jobs=1)
-    _fill(projected, faces, bands, drawing.faces, drawing.nearness, drawing.weights, jobs=bands)
-    return drawing
+    _rasterize_bands(
+        projected, faces, bands, fragments.face_ids, fragments.inv_depth, fragments.barycentric, jobs=bands
+    )
+    return fragments
 
 
 @Kernel
 def _project(jobs: Jobs, vertices: Memory, matrix: Memory, projected: Memory) -> None:
-    """To (x depth, y depth, depth, x, y)."""
+    """Write (x depth, y depth, depth, x, y) for each vertex."""
     for _ in jobs:
         for vertex in range(len(vertices)):
             for axis in range(3):
@@ -56,25 +61,24 @@ def _project(jobs: Jobs, vertices: Memory, matrix: Memory, projected: Memory) ->
 
 @inline
 def _span(projected: Memory, face: Memory, axis: int, first: int, end: int) -> tuple[int, int]:
-    """The columns or rows, of those given, whose centres a face may cover."""
+    """Return the range of columns or rows, within the one given, whose centers a face may cover."""
     a, b, c = face[0], face[1], face[2]
     if min(projected[a, 2], projected[b, 2], projected[c, 2]) > 0:
-        places = projected[a, 3 + axis], projected[b, 3 + axis], projected[c, 3 + axis]
-        return int(np.ceil(min(max(min(places) - 0.5, first), end))), int(max(min(max(places) + 0.5, end), first))
-    # Part of it is behind the camera, so it can only be ruled out by a side of the picture.
-    least = min(projected[a, axis] - end * projected[a, 2], projected[b, axis] - end * projected[b, 2])
-    least = min(least, projected[c, axis] - end * projected[c, 2])
+        coords = projected[a, 3 + axis], projected[b, 3 + axis], projected[c, 3 + axis]
+        return int(np.ceil(min(max(min(coords) - 0.5, first), end))), int(max(min(max(coords) + 0.5, end), first))
+    # Part of it is behind the camera, so it can only be ruled out by a side of the image.
+    lowest = min(projected[a, axis] - end * projected[a, 2], projected[b, axis] - end * projected[b, 2])
+    lowest = min(lowest, projected[c, axis] - end * projected[c, 2])
     in_front = max(projected[a, 2], projected[b, 2], projected[c, 2]) > 0
-    reaches = in_front and least < 0 and max(projected[a, axis], projected[b, axis], projected[c, axis]) > 0
+    reaches = in_front and lowest < 0 and max(projected[a, axis], projected[b, axis], projected[c, axis]) > 0
     return first, end if reaches else first
 
 
 @Kernel
-def _fill(
-    jobs: Jobs, projected: Memory, faces: Memory, bands: int, owners: Memory, nearness: Memory, weights: Memory
+def _rasterize_bands(
+    jobs: Jobs, projected: Memory, faces: Memory, bands: int, face_ids: Memory, inv_depth: Memory, weights: Memory
 ) -> None:
-    """In homogeneous coordinates (Olano and Greer 1997), which need no clipping."""
-    height, width = owners.shape
+    height, width = face_ids.shape
     for band in jobs:
         for face in range(len(faces)):
             top, bottom = _span(projected, faces[face], 1, height * band // bands, height * (band + 1) // bands)
@@ -93,16 +97,18 @@ def _fill(
                     pixel = x + 0.5, y + 0.5, 1.0
                     first, second, third = dot(for_a, pixel), dot(for_b, pixel), dot(for_c, pixel)
                     total = first + second + third
-                    if min(first, second, third) >= 0 and total > nearness[y, x]:
-                        owners[y, x], nearness[y, x] = face, total
+                    if min(first, second, third) >= 0 and total > inv_depth[y, x]:
+                        face_ids[y, x], inv_depth[y, x] = face, total
                         weights[y, x, 0], weights[y, x, 1] = second / total, third / total
 
 
 @Kernel
-def _blend(jobs: Jobs, owners: Memory, weights: Memory, values: Memory, corners: Memory, result: Memory) -> None:
+def _interpolate(
+    jobs: Jobs, face_ids: Memory, weights: Memory, values: Memory, corners: Memory, result: Memory
+) -> None:
     for y in jobs:
-        for x in range(owners.shape[1]):
-            face = owners[y, x]
+        for x in range(face_ids.shape[1]):
+            face = face_ids[y, x]
             if face >= 0:
                 for channel in range(values.shape[1]):
                     a = values[corners[face, 0], channel]

@@ -1,4 +1,4 @@
-"""Pictures to colour a mesh from: the photos, and the model's own for what no photo shows."""
+"""This module supplies the images that a mesh is colored from: the photos, or else renderings of the model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,10 +19,10 @@ from nvs.rendering.survey import surface_depth
 from nvs.resources import free_host_memory
 
 _CPU = torch.device("cpu")
-_CACHE = 512 * 2**20  # bytes
-_MODEL_SIDE = 384  # pixels
-_MOST_RENDERED, _RENDERED_PIXELS = 32, 6e6  # pictures in place of the photos, and their pixels together
-_AGREEMENT = 0.02  # of the depth
+_MAX_CACHE_BYTES = 512 * 2**20
+_FILL_IMAGE_SIZE = 384  # in pixels
+_MAX_RENDERED_VIEWS, _MAX_RENDERED_PIXELS = 32, 6e6  # in place of the photos; the pixels are of all views together
+_DEPTH_TOLERANCE = 0.02  # relative
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,15 +30,15 @@ class SourceImage:
     camera: Camera
     color: np.ndarray  # float32 [H, W, 3] in the scene's own light; 1 is white
     alpha: np.ndarray  # float32 [H, W]
-    kept: np.ndarray  # bool [H, W]: false where it is to be ignored
+    valid: np.ndarray  # bool [H, W]: false for pixels to ignore
 
 
 class PhotoSource:
-    """The photos, with the exposure and vignetting that the run found for each taken out."""
+    """This gives the photos, divided by the exposure and vignetting that the run fitted to each."""
 
     def __init__(self, views: Sequence[View], corrections: Corrections) -> None:
         self.views, self._corrections = views, corrections
-        self._photos = PhotoCache(views, _CPU, min(_CACHE, free_host_memory() // 8))
+        self._photos = PhotoCache(views, _CPU, min(_MAX_CACHE_BYTES, free_host_memory() // 8))
 
     def prefetch(self, index: int, scale: float) -> None:
         if index < len(self.views):
@@ -46,48 +46,53 @@ class PhotoSource:
 
     def get(self, index: int, scale: float = 1.0) -> SourceImage:
         photo = self._photos.get(index, scale)
-        planes = photo.pixels.numpy() * np.float32(1 / 255)
+        channels = photo.pixels.numpy() * np.float32(1 / 255)
         if (exposure := self._corrections.exposure(self.views[index])) is not None:
-            planes[:3] /= exposure_gains(exposure, photo.camera, _CPU).numpy()
-        alpha = planes[3] if len(planes) == 4 else np.ones_like(planes[0])
-        kept = np.ones(alpha.shape, bool) if photo.mask is None else photo.mask.numpy()
-        return SourceImage(photo.camera, np.stack(list(planes[:3]), -1), alpha, kept)
+            channels[:3] /= exposure_gains(exposure, photo.camera, _CPU).numpy()
+        alpha = channels[3] if len(channels) == 4 else np.ones_like(channels[0])
+        valid = np.ones(alpha.shape, bool) if photo.mask is None else photo.mask.numpy()
+        return SourceImage(photo.camera, np.stack(list(channels[:3]), -1), alpha, valid)
 
 
 class RenderedSource:
-    """The model's pictures from the photos' cameras, for photos that differ in their light or their time."""
+    """This renders the model from the photos' cameras, for photos that differ in their light or their time."""
 
     def __init__(self, views: Sequence[View], model: Model) -> None:
-        self.views, self._model = [views[index] for index in evenly_spaced(len(views), _MOST_RENDERED)], model
+        self.views, self._model = [views[index] for index in evenly_spaced(len(views), _MAX_RENDERED_VIEWS)], model
 
     def prefetch(self, index: int, scale: float) -> None:
         pass
 
     def get(self, index: int, scale: float = 1.0) -> SourceImage:
         cameras = [view.camera for view in self.views]
-        affordable = (_RENDERED_PIXELS / sum(camera.width * camera.height for camera in cameras)) ** 0.5
-        return model_shot(self._model, cameras[index].scaled(min(scale, affordable)))
+        affordable = (_MAX_RENDERED_PIXELS / sum(camera.width * camera.height for camera in cameras)) ** 0.5
+        return render_source_image(self._model, cameras[index].scaled(min(scale, affordable)))
 
 
-def cameras_all_round(vertices: np.ndarray, views: Sequence[View]) -> list[Camera]:
-    """Small ones: some of the photos' own, since they may be masked, and others from every side."""
+def photos_agree(model: Model) -> bool:
+    """Return whether all of the model's photos show one moment in one light."""
+    return model.time_range is None and model.appearances is None
+
+
+def fill_cameras(vertices: np.ndarray, views: Sequence[View]) -> list[Camera]:
+    """Return small cameras for what no photo shows: some of the photos' own, which may be masked, and some all round."""
     own = [view.camera for view in views[:: -(-len(views) // 6)]]
-    cameras = [camera.scaled(min(1, _MODEL_SIDE / max(camera.width, camera.height))) for camera in own]
+    cameras = [camera.scaled(min(1, _FILL_IMAGE_SIZE / max(camera.width, camera.height))) for camera in own]
     side = max(cameras[0].width, cameras[0].height)
-    centre = (vertices.min(0) + vertices.max(0)) / 2
-    radius = np.linalg.norm(vertices - centre, axis=1).max()
-    for way in map(np.array, product((-1, 0, 1), repeat=3)):
-        if np.abs(way).sum() in (1, 3):
-            pose = look_at(centre + 2.2 * radius * way / np.linalg.norm(way), centre)
+    center = (vertices.min(0) + vertices.max(0)) / 2
+    radius = np.linalg.norm(vertices - center, axis=1).max()
+    for direction in map(np.array, product((-1, 0, 1), repeat=3)):
+        if np.abs(direction).sum() in (1, 3):
+            pose = look_at(center + 2.2 * radius * direction / np.linalg.norm(direction), center)
             cameras.append(Camera(2, 2, 2, 2, 1, 1, pose).resized(side, side))
     return cameras
 
 
-def model_shot(model: Model, camera: Camera, nearness: np.ndarray | None = None) -> SourceImage:
-    """It is kept where the model's surface is the one whose `nearness` [H, W] is given; without that, everywhere."""
-    rendering = model.render(Viewpoint(camera, background=(0, 0, 0)), geometry=nearness is not None)
+def render_source_image(model: Model, camera: Camera, inv_depth: np.ndarray | None = None) -> SourceImage:
+    """With a mesh's `inv_depth` [H, W], only the pixels where the model's depth agrees with it are valid."""
+    rendering = model.render(Viewpoint(camera, background=(0, 0, 0)), geometry=inv_depth is not None)
     color = (rendering.color / rendering.alpha.clamp(min=0.1)).nan_to_num(0).clamp(0, 1).permute(1, 2, 0)
-    kept = np.ones((camera.height, camera.width), bool)
-    if nearness is not None:
-        kept = np.abs(surface_depth(rendering, faint=True).cpu().numpy() * nearness - 1) < _AGREEMENT
-    return SourceImage(camera, color.contiguous().cpu().numpy(), rendering.alpha.nan_to_num(0).cpu().numpy(), kept)
+    valid = np.ones((camera.height, camera.width), bool)
+    if inv_depth is not None:
+        valid = np.abs(surface_depth(rendering, faint=True).cpu().numpy() * inv_depth - 1) < _DEPTH_TOLERANCE
+    return SourceImage(camera, color.contiguous().cpu().numpy(), rendering.alpha.nan_to_num(0).cpu().numpy(), valid)
