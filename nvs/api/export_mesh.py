@@ -108,7 +108,7 @@ def export_mesh(
         resolution=surface.resolution,
         voxel_size=surface.voxel_size,
         level=surface.level,
-        texture_size=len(mesh.colors.picture) if isinstance(mesh.colors, Texture) else None,
+        texture_size=len(mesh.colors.image) if isinstance(mesh.colors, Texture) else None,
         size=(x, y, z),
         bytes=sum(path.stat().st_size for path in files),
         preview=preview_path(output),

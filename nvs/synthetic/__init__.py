@@ -1,1 +1,1 @@
-"""Generated scenes with exact cameras and geometry."""
+"""This package generates scenes with exact cameras and geometry, for the demo and the tests."""

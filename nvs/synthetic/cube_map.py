@@ -1,4 +1,4 @@
-"""Values baked onto a shape, so that a ray costs one look-up however costly they were to work out."""
+"""A cube map bakes values onto a shape, so that a ray costs one look-up however costly they were to compute."""
 
 from collections.abc import Callable
 
@@ -6,12 +6,12 @@ import numpy as np
 
 from nvs.synthetic.shapes import Shape
 
-_BATCH = 1 << 15  # points; keeps the temporaries in the cache
-_INSET = 1 - 1e-4  # keeps a face's border texels on its own side of a box's edges
+_BATCH = 1 << 15  # This many points keep the temporaries in the cache.
+_INSET = 1 - 1e-4  # This keeps a face's border texels on its own side of a cuboid's edges.
 
 
 class CubeMap:
-    """A cube map about the shape's centre. Face 2a looks down axis a of the unit frame, and face 2a + 1 up it."""
+    """Face 2a looks down axis a of the shape's unit frame, and face 2a + 1 looks up it."""
 
     def __init__(self, shape: Shape, texel: float, paint: Callable[[np.ndarray], np.ndarray]) -> None:
         """Sample `paint`, from world points [3, N] to values [C, N], about every `texel` along the surface."""
@@ -32,7 +32,7 @@ class CubeMap:
         return np.roll(np.reshape(grid, (3, -1)), face // 2, axis=0).astype(np.float32)
 
     def at(self, points: np.ndarray) -> np.ndarray:
-        """[C, N] the values at points [3, N] of the surface, interpolated."""
+        """Interpolate the values [C, N] at points [3, N] of the surface."""
         unit = self._shape.to_unit(points)
         (x, y, z), (size_x, size_y, size_z) = unit, np.abs(unit)
         on_z = size_z >= np.maximum(size_x, size_y)

@@ -1,4 +1,4 @@
-"""A scene of matte solids under baked light. A point has one colour from every side, so photos agree exactly."""
+"""This module ray-casts diffuse solids under baked light. A point has one color from every side, so photos agree."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,7 @@ from nvs.synthetic.shapes import Shape
 _SUN = np.array([[0.48], [-0.6], [0.64]], np.float32)  # the unit direction towards it
 _SUNLIGHT = np.array([[0.80], [0.72], [0.58]], np.float32)
 _SKYLIGHT = np.array([[0.47], [0.50], [0.56]], np.float32)
-_SHADE_TEXELS = 4  # shadows are soft, so they are baked this many times coarser than colours
+_SHADOW_TEXELS = 4  # Shadows are soft, so they are baked this many times coarser than colors.
 _RAYS_PER_BAND = 1 << 16
 
 
@@ -23,12 +23,12 @@ _RAYS_PER_BAND = 1 << 16
 class Solid:
     shape: Shape
     material: Material
-    texel: float  # the spacing at which its colours are baked
+    texel: float  # the spacing at which its colors are baked
 
 
 @dataclass(frozen=True)
-class Surface:
-    """What the ray through each pixel's centre meets; all 0 where it meets nothing."""
+class GBuffer:
+    """This is what the ray through each pixel's center meets. All is 0 where it meets nothing."""
 
     depth: np.ndarray  # [H, W] along the optical axis
     normal: np.ndarray  # [H, W, 3]
@@ -39,19 +39,19 @@ class SyntheticScene:
         self.solids = tuple(solids)
 
     def distance(self, points: np.ndarray) -> np.ndarray:
-        """[N] from points [N, 3] to the nearest surface. Within a solid, faces that touch another one count too."""
-        return np.abs(_clearance([solid.shape for solid in self.solids], points.T))
+        """Return the distance [N] from points [N, 3] to the nearest surface, which may be hidden inside a solid."""
+        return np.abs(_union_sdf([solid.shape for solid in self.solids], points.T))
 
-    def surface(self, camera: Camera) -> Surface:
+    def surface(self, camera: Camera) -> GBuffer:
         depth = np.zeros((camera.height, camera.width), np.float32)
         normal = np.zeros((camera.height, camera.width, 3), np.float32)
         for index, pixels, depths, points in self._cast(camera):
             depth.reshape(-1)[pixels] = depths
             normal.reshape(-1, 3)[pixels] = self.solids[index].shape.normal(points).T
-        return Surface(depth, normal)
+        return GBuffer(depth, normal)
 
     def picture(self, camera: Camera, samples: int = 2) -> np.ndarray:
-        """float32 [H, W, 4]: sRGB times alpha, and alpha, each the mean of `samples` x `samples` rays a pixel."""
+        """Return premultiplied sRGB and alpha, float32 [H, W, 4], from `samples` x `samples` rays a pixel."""
         fine = camera.resized(camera.width * samples, camera.height * samples)
         planes = np.zeros((4, fine.height * fine.width), np.float32)
         for index, pixels, _, points in self._cast(fine):
@@ -63,7 +63,7 @@ class SyntheticScene:
 
     @cached_property
     def cube_maps(self) -> list[CubeMap]:
-        """Each solid's lit colours. Baking them takes a moment, and waits until a picture needs them."""
+        """These hold each solid's lit colors. Baking them takes a moment, so it waits until they are needed."""
         with ThreadPoolExecutor(2) as pool:
             return list(pool.map(self._bake, self.solids))
 
@@ -73,21 +73,21 @@ class SyntheticScene:
         right, up, back = camera.pose[:3, :3].T.astype(np.float32)[:, :, None, None]
         xs = ((np.arange(camera.width) + 0.5 - camera.cx) / camera.fx).astype(np.float32)
         ys = ((camera.cy - 0.5 - np.arange(camera.height)) / camera.fy).astype(np.float32)
-        windows = [_window(solid.shape, camera) for solid in self.solids]
+        windows = [_screen_bounds(solid.shape, camera) for solid in self.solids]
         band = max(1, _RAYS_PER_BAND // camera.width)
         for top in range(0, camera.height, band):
             directions = right * xs + (up * ys[top : top + band, None] - back)  # [3, rows, width]
             depth = np.full(directions.shape[1:], np.inf, np.float32)
-            owner = np.full(depth.shape, -1, np.int8)
+            solid_ids = np.full(depth.shape, -1, np.int8)
             for index, (low, high) in enumerate(windows):
                 part = np.s_[max(low[1] - top, 0) : max(high[1] - top, 0), low[0] : high[0]]
                 if depth[part].size:
                     rays = directions[:, *part].reshape(3, -1)
-                    reach = self.solids[index].shape.hit(origin, rays).reshape(depth[part].shape)
-                    owner[part][reach < depth[part]] = index
-                    np.minimum(depth[part], reach, out=depth[part])
+                    t = self.solids[index].shape.hit(origin, rays).reshape(depth[part].shape)
+                    solid_ids[part][t < depth[part]] = index
+                    np.minimum(depth[part], t, out=depth[part])
             for index in range(len(self.solids)):
-                pixels = np.flatnonzero(owner == index)
+                pixels = np.flatnonzero(solid_ids == index)
                 if len(pixels):
                     depths = depth.take(pixels)
                     points = origin + depths * directions.reshape(3, -1).take(pixels, axis=1)
@@ -95,39 +95,39 @@ class SyntheticScene:
 
     def _bake(self, solid: Solid) -> CubeMap:
         shape = solid.shape
-        shade = CubeMap(shape, solid.texel * _SHADE_TEXELS, lambda points: self._exposure(shape, points))
+        shadows = CubeMap(shape, solid.texel * _SHADOW_TEXELS, lambda points: self._visibility(shape, points))
 
         def paint(points: np.ndarray) -> np.ndarray:
             normals = shape.normal(points)
-            sun, sky = shade.at(points)
+            sun, sky = shadows.at(points)
             light = _SUNLIGHT * (sun * (normals * _SUN).sum(0).clip(0)) + _SKYLIGHT * (sky * (0.85 + 0.15 * normals[2]))
             return (solid.material(points) * light ** (1 / 2.2)).clip(0, 1)
 
         return CubeMap(shape, solid.texel, paint)
 
-    def _exposure(self, shape: Shape, points: np.ndarray) -> np.ndarray:
-        """[2, N] the shares of the sun and of the sky that reach a shape's points, by how near the others come."""
+    def _visibility(self, shape: Shape, points: np.ndarray) -> np.ndarray:
+        """Return the soft shadow and the ambient occlusion [2, N] at a shape's points, from the others' SDF."""
         others = [solid.shape for solid in self.solids if solid.shape is not shape]
         casters = [other for other in others if not other.hollow]
         sun, sky = np.ones((2, points.shape[1]), np.float32)
-        for reach in np.geomspace(0.02, 1.3, 22).tolist():
-            sun = np.minimum(sun, 0.5 + _clearance(casters, points + reach * _SUN) / (0.3 * reach))
+        for t in np.geomspace(0.02, 1.3, 22).tolist():
+            sun = np.minimum(sun, 0.5 + _union_sdf(casters, points + t * _SUN) / (0.3 * t))
         normals = shape.normal(points)
-        for reach in (0.02, 0.05, 0.1, 0.2):
-            sky *= 1 - 0.3 * (1 - _clearance(others, points + reach * normals) / (1.5 * reach)).clip(0, 1)
+        for t in (0.02, 0.05, 0.1, 0.2):
+            sky *= 1 - 0.3 * (1 - _union_sdf(others, points + t * normals) / (1.5 * t)).clip(0, 1)
         sun = sun.clip(0, 1)
         return np.stack([sun * sun * (3 - 2 * sun), sky])
 
 
-def _clearance(shapes: Sequence[Shape], points: np.ndarray) -> np.ndarray:
+def _union_sdf(shapes: Sequence[Shape], points: np.ndarray) -> np.ndarray:
     nearest = np.full_like(points[0], np.inf)
     for shape in shapes:
         nearest = np.minimum(nearest, shape.signed_distance(points))
     return nearest
 
 
-def _window(shape: Shape, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
-    """The corners (x, y) of a rectangle of pixels outside which the shape cannot show."""
+def _screen_bounds(shape: Shape, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
+    """Return the corners (x, y) of a rectangle of pixels outside which the shape cannot show."""
     size = np.array([camera.width, camera.height])
     pixels, depths = camera.project(shape.corners().T)
     if depths.min() <= 0:

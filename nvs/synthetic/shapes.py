@@ -1,7 +1,7 @@
-"""Convex solids with exact ray hits, normals and distances.
+"""These are convex solids with exact ray intersections, normals and signed distances.
 
 Within nvs.synthetic, vectors are planar, [3, N]: NumPy is several times as fast that way. A shape's local frame
-is turned about Z and centred on it; its unit frame also divides by the half sizes, so that it just fills [-1, 1]^3.
+is rotated about Z and centered on it; its unit frame also divides by the half sizes, so that it just fills [-1, 1]^3.
 """
 
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ def length(vectors: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Shape(ABC):
-    centre: Vector
+    center: Vector
     half_size: Vector
     turn: float = 0.0  # degrees about Z
     hollow: bool = False  # a room: solid everywhere but inside
@@ -31,64 +31,64 @@ class Shape(ABC):
         return np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]], np.float32)
 
     @cached_property
-    def _centre(self) -> np.ndarray:
-        return np.array(self.centre, np.float32)[:, None]
+    def _center(self) -> np.ndarray:
+        return np.array(self.center, np.float32)[:, None]
 
     @cached_property
     def _half(self) -> np.ndarray:
         return np.array(self.half_size, np.float32)[:, None]
 
     def to_unit(self, points: np.ndarray) -> np.ndarray:
-        return self._turn_back(points - self._centre) / self._half
+        return self._to_local(points - self._center) / self._half
 
     def corners(self) -> np.ndarray:
-        """[3, 8] of a box that holds the shape."""
-        return self._turn((2 * np.indices((2, 2, 2)).reshape(3, 8) - 1) * self._half) + self._centre
+        """Return the corners [3, 8] of a box that holds the shape."""
+        return self._to_world((2 * np.indices((2, 2, 2)).reshape(3, 8) - 1) * self._half) + self._center
 
     def surface_towards(self, unit_directions: np.ndarray) -> np.ndarray:
-        """The world points at which rays from the centre leave the shape."""
-        return self._turn(unit_directions / self._gauge(unit_directions) * self._half) + self._centre
+        """Return the world points at which rays from the center leave the shape."""
+        return self._to_world(unit_directions / self._gauge(unit_directions) * self._half) + self._center
 
     def hit(self, origin: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        """[N] the multiple of each direction that leads from `origin` [3, 1] to the surface; infinity for a miss."""
+        """Return the multiple [N] of each direction from `origin` [3, 1] to the surface, or infinity for a miss."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            enter, leave = self._span(self.to_unit(origin), self._turn_back(directions) / self._half)
-            reach = leave if self.hollow else enter
-            return np.where((enter <= leave) & (reach > 0), reach, np.inf)
+            enter, leave = self._intersect(self.to_unit(origin), self._to_local(directions) / self._half)
+            t = leave if self.hollow else enter
+            return np.where((enter <= leave) & (t > 0), t, np.inf)
 
     def normal(self, points: np.ndarray) -> np.ndarray:
-        """Unit normals at points of the surface, pointing out of the solid."""
-        normals = self._turn(self._outward(self.to_unit(points)))
+        """Return the unit normals at points of the surface. They point out of the solid."""
+        normals = self._to_world(self._outward(self.to_unit(points)))
         return normals / length(normals) * (-1 if self.hollow else 1)
 
     def signed_distance(self, points: np.ndarray) -> np.ndarray:
-        """[N], negative inside the solid."""
-        excess = self._excess(self._turn_back(points - self._centre))
+        """The result [N] is negative inside the solid."""
+        excess = self._excess(self._to_local(points - self._center))
         distance = length(np.maximum(excess, 0)) + np.minimum(excess.max(0), 0)
         return -distance if self.hollow else distance
 
-    # Not matmul: BLAS would start its own threads under those that take the photos.
-    def _turn(self, vectors: np.ndarray) -> np.ndarray:
+    # These avoid matmul, since BLAS would start its own threads under those that render the photos.
+    def _to_world(self, vectors: np.ndarray) -> np.ndarray:
         return np.einsum("ij,jn->in", self._axes, vectors) if self.turn else vectors
 
-    def _turn_back(self, vectors: np.ndarray) -> np.ndarray:
+    def _to_local(self, vectors: np.ndarray) -> np.ndarray:
         return np.einsum("ji,jn->in", self._axes, vectors) if self.turn else vectors
 
     @abstractmethod
     def _gauge(self, unit: np.ndarray) -> np.ndarray:
-        """The norm whose unit ball is the shape."""
+        """Return the norm whose unit ball is the shape."""
 
     @abstractmethod
-    def _span(self, origin: np.ndarray, directions: np.ndarray) -> Span:
-        """In the unit frame."""
+    def _intersect(self, origin: np.ndarray, directions: np.ndarray) -> Span:
+        """The rays are in the unit frame."""
 
     @abstractmethod
     def _outward(self, unit: np.ndarray) -> np.ndarray:
-        """Local normals, of any length."""
+        """Return local normals, of any length."""
 
     @abstractmethod
     def _excess(self, local: np.ndarray) -> np.ndarray:
-        """[K, N] how far points lie beyond the surface in each of K perpendicular senses."""
+        """Return how far [K, N] points lie beyond the surface in each of K perpendicular directions."""
 
 
 class Sphere(Shape):
@@ -97,8 +97,8 @@ class Sphere(Shape):
     def _gauge(self, unit: np.ndarray) -> np.ndarray:
         return length(unit)
 
-    def _span(self, origin: np.ndarray, directions: np.ndarray) -> Span:
-        return _round_span(origin, directions)
+    def _intersect(self, origin: np.ndarray, directions: np.ndarray) -> Span:
+        return _intersect_ball(origin, directions)
 
     def _outward(self, unit: np.ndarray) -> np.ndarray:
         return unit
@@ -111,8 +111,8 @@ class Cuboid(Shape):
     def _gauge(self, unit: np.ndarray) -> np.ndarray:
         return np.abs(unit).max(0)
 
-    def _span(self, origin: np.ndarray, directions: np.ndarray) -> Span:
-        return _flat_span(origin, directions)
+    def _intersect(self, origin: np.ndarray, directions: np.ndarray) -> Span:
+        return _intersect_slabs(origin, directions)
 
     def _outward(self, unit: np.ndarray) -> np.ndarray:
         return unit * (np.abs(unit) == self._gauge(unit))
@@ -127,10 +127,10 @@ class Cylinder(Shape):
     def _gauge(self, unit: np.ndarray) -> np.ndarray:
         return np.maximum(length(unit[:2]), np.abs(unit[2]))
 
-    def _span(self, origin: np.ndarray, directions: np.ndarray) -> Span:
+    def _intersect(self, origin: np.ndarray, directions: np.ndarray) -> Span:
         # The offset lets a ray that runs exactly along the axis meet the side far away instead of nowhere.
-        side = _round_span(origin[:2], directions[:2] + 1e-12)
-        ends = _flat_span(origin[2:], directions[2:])
+        side = _intersect_ball(origin[:2], directions[:2] + 1e-12)
+        ends = _intersect_slabs(origin[2:], directions[2:])
         return np.maximum(side[0], ends[0]), np.minimum(side[1], ends[1])
 
     def _outward(self, unit: np.ndarray) -> np.ndarray:
@@ -141,8 +141,8 @@ class Cylinder(Shape):
         return np.stack([length(local[:2]), np.abs(local[2])]) - self._half[1:]
 
 
-def _round_span(origin: np.ndarray, directions: np.ndarray) -> Span:
-    """Through the unit ball, in any number of dimensions."""
+def _intersect_ball(origin: np.ndarray, directions: np.ndarray) -> Span:
+    """Intersect lines with the unit ball, in any number of dimensions."""
     square = (directions * directions).sum(0)
     middle = -(origin * directions).sum(0) / square
     nearest = origin + middle * directions
@@ -150,7 +150,7 @@ def _round_span(origin: np.ndarray, directions: np.ndarray) -> Span:
     return middle - half_chord, middle + half_chord
 
 
-def _flat_span(origin: np.ndarray, directions: np.ndarray) -> Span:
-    """Through the cube [-1, 1], in any number of dimensions."""
+def _intersect_slabs(origin: np.ndarray, directions: np.ndarray) -> Span:
+    """Intersect lines with the cube [-1, 1], in any number of dimensions."""
     low, high = (-1 - origin) / directions, (1 - origin) / directions
     return np.minimum(low, high).max(0), np.maximum(low, high).min(0)

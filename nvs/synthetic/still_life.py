@@ -1,4 +1,4 @@
-"""The demo scene: a globe, books, a jar and fruit on a terrazzo plinth, in a round room.
+"""This is the demo scene: a globe, books, a jar and fruit on a terrazzo plinth, in a round room.
 
 Z is up. The plinth's top is the disc of radius 1 about the origin.
 """
@@ -57,7 +57,7 @@ def _book(
 
 
 def photo_cameras(count: int = PHOTO_COUNT, size: tuple[int, int] = PHOTO_SIZE) -> list[Camera]:
-    """Once round the plinth, in order, rising, dipping and wavering as a person would. All share one lens."""
+    """The cameras go once round the plinth, rising, dipping and wavering as a person would. All share one lens."""
     width, height = size
     focal = 1.05 * max(size)
     cameras = []
@@ -72,7 +72,7 @@ def photo_cameras(count: int = PHOTO_COUNT, size: tuple[int, int] = PHOTO_SIZE) 
 
 
 def write_photos(folder: Path, count: int = PHOTO_COUNT, size: tuple[int, int] = PHOTO_SIZE) -> dict[str, Camera]:
-    """Photograph the scene into `folder`. Returns the exact camera of each file, by its name."""
+    """Photograph the scene into `folder`. Return the exact camera of each file, by its name."""
     cameras = {f"photo_{index:03}.png": camera for index, camera in enumerate(photo_cameras(count, size))}
     scene = still_life()
 
@@ -80,7 +80,7 @@ def write_photos(folder: Path, count: int = PHOTO_COUNT, size: tuple[int, int] =
         write_png(folder / name, np.rint(255 * scene.picture(cameras[name])[..., :3]).astype(np.uint8))
 
     with progress.task("Generating photos") as stage, ThreadPoolExecutor(min(usable_cores(), 4)) as pool:
-        _ = scene.cube_maps  # once, before the threads ask for them
+        _ = scene.cube_maps  # They are baked once, before the threads ask for them.
         for done, _photo in enumerate(pool.map(photograph, cameras), 1):
             stage.update(done / count, f"{done}/{count}")
     return cameras

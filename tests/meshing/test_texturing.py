@@ -47,11 +47,11 @@ def test_filtering_anywhere_on_a_face_reads_only_texels_of_that_place(seed):
     mesh, faces = lumpy(seed)
     atlas = unwrap(mesh.vertices, faces, 0.02, None)
     texels, _, points = texel_points(atlas, mesh.vertices, faces)
-    picture = np.full((atlas.size**2, 3), 1e6, np.float32)
-    picture[texels] = points
+    image = np.full((atlas.size**2, 3), 1e6, np.float32)
+    image[texels] = points
     weights = np.random.default_rng(seed).dirichlet([0.3] * 3, (len(faces), 20))  # many near the edges
     x, y = (weights @ atlas.uvs[atlas.faces] - 0.5).astype(np.float32).transpose(2, 0, 1)
-    read = cv2.remap(picture.reshape(atlas.size, -1, 3), x, y, cv2.INTER_LINEAR)
+    read = cv2.remap(image.reshape(atlas.size, -1, 3), x, y, cv2.INTER_LINEAR)
     errors = np.linalg.norm(read - weights @ mesh.triangles, axis=-1) / atlas.texel_size
     assert np.median(errors) < 0.2 and errors.max() < 30
     assert np.percentile(errors, 99.9) < 2**0.5 / 0.2  # the reach of the filter, on the steepest faces of a chart
@@ -95,9 +95,9 @@ def colours_at_vertices(baker, textured):
     if not textured:
         return baker.with_vertex_colors().colors / 255
     mesh = baker.with_texture(None)
-    x, y = (mesh.colors.places[mesh.colors.faces] * len(mesh.colors.picture)).astype(int).transpose(2, 0, 1)
+    x, y = (mesh.colors.uvs[mesh.colors.faces] * len(mesh.colors.image)).astype(int).transpose(2, 0, 1)
     colors = np.empty_like(mesh.vertices)
-    colors[mesh.faces] = mesh.colors.picture[y, x] / 255
+    colors[mesh.faces] = mesh.colors.image[y, x] / 255
     return colors
 
 

@@ -12,7 +12,7 @@ from nvs.models.base import Viewpoint
 from nvs.models.image_based.mpi import _SmoothnessLoss
 from nvs.models.image_based.multiplane_image import MultiplaneModel
 from nvs.models.image_based.rig import CameraRig, SceneExtent
-from nvs.models.image_based.warp import sweep_photos
+from nvs.models.image_based.warp import estimate_depth_maps
 from nvs.models.rays import camera_rays
 from tests.support.exact_warp import exact_warp, warp_against_cross_fade
 from tests.support.scenes import cards, facing_cameras
@@ -31,7 +31,7 @@ def test_warping_with_exact_depth_is_far_better_than_a_cross_fade():
 
 def test_a_photos_own_viewpoint_gives_the_photo_and_others_give_the_true_depth_and_normals():
     model = exact_warp(SCENE, CAMERAS[1:])
-    errors = (model.render(Viewpoint(CAMERAS[3])).color - model.pictures[2][:3] / 255).abs()
+    errors = (model.render(Viewpoint(CAMERAS[3])).color - model.images[2][:3] / 255).abs()
     assert errors.quantile(0.99) < 2 / 255
     drawn, truth = model.render(Viewpoint(CAMERAS[0]), geometry=True), SCENE.surface(CAMERAS[0])
     covered = ~drawn.holes.numpy()
@@ -57,7 +57,7 @@ def test_sweeping_finds_every_photos_depth():
     extent = SceneExtent(
         CameraRig(CAMERAS, 4.0, (0, 0, 0), False), surface_points(CAMERAS[0], truths[0]).reshape(-1, 3)
     )
-    found = sweep_photos([(camera, np.ascontiguousarray(SCENE.picture(camera))) for camera in CAMERAS], extent)
+    found = estimate_depth_maps([(camera, np.ascontiguousarray(SCENE.picture(camera))) for camera in CAMERAS], extent)
     assert np.median(np.abs(np.array(found) * truths - 1)) < 0.02
 
 
@@ -70,17 +70,17 @@ def test_the_weights_of_the_nearest_cameras_never_jump():
     np.testing.assert_allclose(weights.sum(1), 1)
 
 
-def stacks_at(cameras, logits):
+def mpis_at(cameras, logits):
     wide = [Camera(24, 20, 9, 10, 11, 10.5, camera.pose) for camera in cameras]
-    nearness = torch.linspace(0.6, 0.1, logits.shape[1]).repeat(len(wide), 1)
-    return MultiplaneModel(CameraRig(wide, 4.0, (0, 0, 0), False), nearness, logits)
+    inv_depth = torch.linspace(0.6, 0.1, logits.shape[1]).repeat(len(wide), 1)
+    return MultiplaneModel(CameraRig(wide, 4.0, (0, 0, 0), False), inv_depth, logits)
 
 
 def by_brute_force(model, stack, camera, logits):
     """[4, H, W]: rays are cut with each plane in space, and laid over one another from the back."""
     own, rays = model.rig.cameras[stack], camera.directions(camera.pixel_centres())
     total = np.zeros((4, camera.height, camera.width))
-    for depth, plane in zip(1 / model.nearness[stack].numpy()[::-1], logits[stack][::-1], strict=True):
+    for depth, plane in zip(1 / model.inv_depth[stack].numpy()[::-1], logits[stack][::-1], strict=True):
         reach = (depth - (camera.position - own.position) @ own.forward) / (rays @ own.forward)
         x, y = np.moveaxis(own.project(camera.position + rays * reach[..., None])[0] - 0.5, -1, 0)
         *color, alpha = (expit(map_coordinates(each, [y, x], order=1)) for each in np.moveaxis(plane, -1, 0))
@@ -93,19 +93,19 @@ def test_planes_are_warped_and_composited_as_by_brute_force_and_so_is_the_gradie
     random, camera = np.random.default_rng(0), CAMERAS[2].scaled(1 / 8)
     camera = camera.at(apply_twists(camera.pose, np.eye(6)[5] * -forward))  # past the first plane
     (logits, change), slopes = random.normal(size=(2, 2, 5, 20, 24, 4)), random.normal(size=(4, 9, 12))
-    model = stacks_at(CAMERAS[:2], torch.from_numpy(logits).float())
-    planes = model.pass_through(1, camera_rays(camera, model.device)).planes.view(4, 9, 12)
+    model = mpis_at(CAMERAS[:2], torch.from_numpy(logits).float())
+    planes = model.render_rays(1, camera_rays(camera, model.device)).rgba.view(4, 9, 12)
     np.testing.assert_allclose(planes.detach(), by_brute_force(model, 1, camera, logits), atol=1e-4)
     (planes * torch.from_numpy(slopes)).sum().backward()
     above, below = (by_brute_force(model, 1, camera, logits + step * change) for step in (1e-4, -1e-4))
-    found = model.encoding.grad.flatten()[: change.size].numpy() @ change.ravel()
+    found = model.table.grad.flatten()[: change.size].numpy() @ change.ravel()
     assert found == pytest.approx(np.sum((above - below) * slopes) / 2e-4, rel=1e-3)
 
     blend = sum(share * by_brute_force(model, stack, camera, logits) for stack, share in model.rig.nearest(camera, 2))
     np.testing.assert_allclose(model.render(Viewpoint(camera)).color, blend[:3], atol=1e-4)
 
 
-def test_roughness_and_its_gradient_are_those_of_the_plain_formula():
+def test_smoothness_and_its_gradient_are_those_of_the_plain_formula():
     values = torch.randn(3, 4, 5, generator=torch.Generator().manual_seed(0), requires_grad=True)
     both = _SmoothnessLoss.apply(values), sum(values.diff(dim=axis).square().sum() for axis in (0, 1)) / values.numel()
     torch.testing.assert_close(*both)
@@ -115,7 +115,7 @@ def test_roughness_and_its_gradient_are_those_of_the_plain_formula():
 def test_one_solid_plane_has_its_depth_and_normal_and_beyond_its_edge_is_a_hole():
     logits = torch.full((1, 6, 20, 24, 4), -15.0)
     logits[0, 2] = 15
-    model, camera = stacks_at(CAMERAS[:1], logits), CAMERAS[1].scaled(1 / 4)
+    model, camera = mpis_at(CAMERAS[:1], logits), CAMERAS[1].scaled(1 / 4)
     drawn = model.render(Viewpoint(camera), geometry=True)
     np.testing.assert_allclose(CAMERAS[0].project(surface_points(camera, drawn.geometry.depth))[1], 2.5, rtol=1e-3)
     np.testing.assert_allclose(drawn.geometry.normal[:, 9, 12], -CAMERAS[0].forward, atol=1e-2)

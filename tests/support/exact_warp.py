@@ -10,10 +10,10 @@ from tests.support.scenes import cards, facing_cameras
 
 
 def exact_warp(scene, cameras, device="cpu"):
-    pictures = [torch.from_numpy(np.rint(255 * scene.picture(each)).astype(np.uint8)) for each in cameras]
-    nearness = [torch.from_numpy(1 / scene.surface(each).depth).to(device) for each in cameras]
+    images = [torch.from_numpy(np.rint(255 * scene.picture(each)).astype(np.uint8)) for each in cameras]
+    inv_depth = [torch.from_numpy(1 / scene.surface(each).depth).to(device) for each in cameras]
     rig = CameraRig(cameras, 4.0, (0.5, 0.5, 0.5), has_alpha=False)
-    return WarpModel(rig, [each.permute(2, 0, 1).contiguous().to(device) for each in pictures], nearness)
+    return WarpModel(rig, [each.permute(2, 0, 1).contiguous().to(device) for each in images], inv_depth)
 
 
 def warp_against_cross_fade(width, views, device="cpu"):
@@ -23,7 +23,7 @@ def warp_against_cross_fade(width, views, device="cpu"):
     for camera in cameras[:views]:
         truth, drawn = scene.picture(camera)[..., :3].transpose(2, 0, 1), model.render(Viewpoint(camera))
         faded = sum(
-            weight * model.pictures[index][:3] / 255 for index, weight in model.rig.nearest(camera, NUM_SOURCE_VIEWS)
+            weight * model.images[index][:3] / 255 for index, weight in model.rig.nearest(camera, NUM_SOURCE_VIEWS)
         )
         covered = ~drawn.holes.cpu().numpy()
         errors = ((each.cpu().numpy() - truth)[:, covered] for each in (drawn.color, faded))

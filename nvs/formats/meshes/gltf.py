@@ -27,9 +27,9 @@ def encode_glb(mesh: Mesh) -> bytes:
     pbr: dict[str, Any] = {"baseColorFactor": [1.0] * 4, "metallicFactor": 0, "roughnessFactor": 1}
     faces, images, textures = mesh.faces, [], {}
     if isinstance(texture := mesh.colors, Texture):
-        owners = np.zeros(len(texture.places), int)  # glTF wants a vertex for each UV coordinate
+        owners = np.zeros(len(texture.uvs), int)  # glTF wants a vertex for each UV coordinate
         owners[texture.faces] = mesh.faces
-        attributes = {name: values[owners] for name, values in attributes.items()} | {"TEXCOORD_0": texture.places}
+        attributes = {name: values[owners] for name, values in attributes.items()} | {"TEXCOORD_0": texture.uvs}
         faces, images, pbr["baseColorTexture"] = texture.faces, [texture.jpeg()], {"index": 0}
         textures = {
             "textures": [{"source": 0, "sampler": 0}],

@@ -13,14 +13,14 @@ Z_UP_TO_Y_UP = np.array([[1.0, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 0], [0, 0, 0, 
 
 @dataclass(frozen=True, eq=False)
 class Texture:
-    picture: np.ndarray  # uint8 sRGB [H, W, 3]
-    places: np.ndarray  # [T, 2] from 0 to 1, right and down from the picture's corner; each belongs to one vertex
-    faces: np.ndarray  # int [F, 3] into `places`, corner for corner with the mesh's
+    image: np.ndarray  # uint8 sRGB [H, W, 3]
+    uvs: np.ndarray  # [T, 2] from 0 to 1, right and down from the image's corner; each belongs to one vertex
+    faces: np.ndarray  # int [F, 3] into `uvs`, corner for corner with the mesh's
 
     def jpeg(self) -> bytes:
         """Encode the image without chroma subsampling, which would mix the colours of neighbouring charts."""
         file = io.BytesIO()
-        Image.fromarray(self.picture).save(file, "JPEG", quality=92, subsampling=0)
+        Image.fromarray(self.image).save(file, "JPEG", quality=92, subsampling=0)
         return file.getvalue()
 
 

@@ -38,7 +38,7 @@ def write_obj(path: Path, mesh: Mesh) -> None:
         files.enter_context(atomic_write(material)).write_bytes(definition.encode())
         file.write(f"mtllib {material.name}\n".encode())
         _write_rows(file, vertex_line, mesh.vertices)
-        _write_rows(file, "vt %.6f %.6f", texture.places * (1, -1) + (0, 1))
+        _write_rows(file, "vt %.6f %.6f", texture.uvs * (1, -1) + (0, 1))
         file.write(b"usemtl scan\ns 1\n")
         _write_rows(file, "f" + " %d/%d" * 3, np.stack([mesh.faces, texture.faces], 2).reshape(-1, 6) + 1)
 

@@ -80,9 +80,8 @@ class _Filler:
         guessed = functional.interpolate(part, distances.shape, mode="trilinear", align_corners=True)[0, 0].numpy()
         distances = np.where(np.isnan(distances), guessed, distances)
         region, grid = self.depth_maps.region, self.depth_maps.grid
-        if (
-            region.signed_distance(grid.to_world(first + _CORNERS)).max() < -self.truncation * grid.voxel_size
-        ):  # The region is convex.
+        corners = grid.to_world(first + _CORNERS)
+        if region.signed_distance(corners).max() < -self.truncation * grid.voxel_size:  # The region is convex.
             return distances
         voxels = first + np.indices(distances.shape).reshape(3, -1).T
         outside = region.signed_distance(grid.to_world(voxels)).reshape(distances.shape) / (

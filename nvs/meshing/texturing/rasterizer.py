@@ -31,9 +31,9 @@ class Fragments:
 
     def sample_texture(self, texture: Texture) -> np.ndarray:
         """Return [H, W, 3] in the texture's type. It is undefined where there is no face."""
-        height, width = texture.picture.shape[:2]
-        uvs = self.interpolate(texture.places * (width, height) - 0.5, texture.faces)
-        return cv2.remap(texture.picture, uvs[..., 0], uvs[..., 1], cv2.INTER_LINEAR)
+        height, width = texture.image.shape[:2]
+        uvs = self.interpolate(texture.uvs * (width, height) - 0.5, texture.faces)
+        return cv2.remap(texture.image, uvs[..., 0], uvs[..., 1], cv2.INTER_LINEAR)
 
 
 def rasterize(vertices: np.ndarray, faces: np.ndarray, camera: Camera) -> Fragments:

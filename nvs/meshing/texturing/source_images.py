@@ -75,7 +75,7 @@ def photos_agree(model: Model) -> bool:
 
 
 def fill_cameras(vertices: np.ndarray, views: Sequence[View]) -> list[Camera]:
-    """Return small cameras for what no photo shows: some of the photos' own, which may be masked, and some all round."""
+    """Return small cameras for what no photo shows: some of the photos' own, in case of masks, and some all round."""
     own = [view.camera for view in views[:: -(-len(views) // 6)]]
     cameras = [camera.scaled(min(1, _FILL_IMAGE_SIZE / max(camera.width, camera.height))) for camera in own]
     side = max(cameras[0].width, cameras[0].height)

@@ -1,1 +1,1 @@
-"""The image-based methods, whose models are pictures with cameras. Nearness is one over depth."""
+"""The models of the image-based methods are images with cameras: multiplane images, or photos with depth maps."""

@@ -1,4 +1,4 @@
-"""The cameras of an image-based model, and what both kinds do with them."""
+"""This module holds what both image-based models share: their cameras, view blending weights and depth range."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,29 +11,28 @@ from torch.nn import functional
 from nvs.geometry.camera import Camera
 from nvs.geometry.focus import typical_depths
 from nvs.geometry.view_selection import pose_embedding
-from nvs.models.base import WHITE, Color, Geometry, Rendering, Viewpoint
-from nvs.models.init.points import initial_points
+from nvs.models.base import Color, Geometry, Rendering, Viewpoint
+from nvs.models.init.points import survey_scene
 from nvs.models.method import TrainingSet
 from nvs.models.plane_sweep import inv_depth_range
 from nvs.models.rays import pixel_grid
 
-_GUESSED_POINTS = 3000
-_LARGEST_SIDE = 1 << 15
+_MAX_IMAGE_SIDE = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)
 class CameraRig:
     cameras: Sequence[Camera]
-    depth: float  # of the scene, typically
+    typical_depth: float  # of the scene
     background: Color
-    has_alpha: bool  # if not, every ray meets something, so one that meets nothing has found a hole
+    has_alpha: bool  # Without alpha, every ray should meet something, so one that does not has found a hole.
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "CameraRig":
         rows, (depth, red, green, blue, has_alpha) = tensors["cameras"].cpu().numpy(), tensors["rig"].tolist()
         if rows.shape[1:] != (22,) or not (len(rows) and np.isfinite(rows).all() and 0 < depth < np.inf):
             raise ValueError("the cameras must be finite and [N, 22], and the depth above 0")
-        if rows[:, :4].min() <= 0 or not 1 <= rows[:, :2].min() <= rows[:, :2].max() <= _LARGEST_SIDE:
+        if rows[:, :4].min() <= 0 or not 1 <= rows[:, :2].min() <= rows[:, :2].max() <= _MAX_IMAGE_SIDE:
             raise ValueError("a camera's size or focal length is out of range")
         cameras = [
             Camera(int(w), int(h), fx, fy, cx, cy, np.reshape(pose, (4, 4)))
@@ -43,66 +42,59 @@ class CameraRig:
 
     def tensors(self) -> dict[str, Tensor]:
         rows = [[c.width, c.height, c.fx, c.fy, c.cx, c.cy, *c.pose.ravel()] for c in self.cameras]
-        facts = {"cameras": rows, "rig": [self.depth, *self.background, self.has_alpha]}
-        return {name: torch.from_numpy(np.array(values, np.float64)) for name, values in facts.items()}
+        arrays = {"cameras": rows, "rig": [self.typical_depth, *self.background, self.has_alpha]}
+        return {name: torch.from_numpy(np.array(values, np.float64)) for name, values in arrays.items()}
 
     def nearest(self, camera: Camera, count: int) -> list[tuple[int, float]]:
-        """Up to `count` indices, with weights that sum to 1. One fades out before it is replaced, so nothing pops."""
-        spots = pose_embedding(np.array([each.pose for each in (camera, *self.cameras)]), self.depth)
-        closeness = 1 / (np.linalg.norm(spots[1:] - spots[0], axis=1) + 1e-4)
-        order = np.argsort(-closeness, kind="stable")
-        weights = closeness[order[:count]] - (0.999 * closeness[order[count]] if len(order) > count else 0)
+        """Return up to `count` indices, with weights that sum to 1. A camera fades out before another replaces it."""
+        embedded = pose_embedding(np.array([each.pose for each in (camera, *self.cameras)]), self.typical_depth)
+        inv_distance = 1 / (np.linalg.norm(embedded[1:] - embedded[0], axis=1) + 1e-4)
+        order = np.argsort(-inv_distance, kind="stable")
+        weights = inv_distance[order[:count]] - (0.999 * inv_distance[order[count]] if len(order) > count else 0)
         return list(zip(order.tolist(), (weights / weights.sum()).tolist(), strict=False))
 
-    def rendering(self, viewpoint: Viewpoint, planes: Tensor, holes: Tensor, nearness: Tensor | None) -> Rendering:
-        """From colour times alpha, and alpha: [4, H, W]. Geometry needs the median and mean `nearness` [2, H, W]."""
-        background = planes.new_tensor(viewpoint.background or self.background)[:, None, None]
+    def to_rendering(self, viewpoint: Viewpoint, rgba: Tensor, holes: Tensor, inv_depth: Tensor | None) -> Rendering:
+        """Take premultiplied `rgba` [4, H, W] and, for geometry, the median and mean `inv_depth` [2, H, W]."""
+        background = rgba.new_tensor(viewpoint.background or self.background)[:, None, None]
         geometry = None
-        if nearness is not None:
-            median, mean = torch.where(nearness > 0, nearness.reciprocal(), 0)
+        if inv_depth is not None:
+            median, mean = torch.where(inv_depth > 0, inv_depth.reciprocal(), 0)
             geometry = Geometry(
-                median, mean, _normals(viewpoint.camera, torch.where(median > 0, nearness[0], nearness[1]))
+                median, mean, _normals(viewpoint.camera, torch.where(median > 0, inv_depth[0], inv_depth[1]))
             )
-        return Rendering(
-            planes[:3] + (1 - planes[3]) * background, planes[3], geometry, None if self.has_alpha else holes
-        )
+        return Rendering(rgba[:3] + (1 - rgba[3]) * background, rgba[3], geometry, None if self.has_alpha else holes)
 
 
 @dataclass(frozen=True, eq=False)
 class SceneExtent:
-    """A first idea of where a capture's scene is."""
+    """This is a first estimate of where a capture's scene is."""
 
-    photos: CameraRig  # with the cameras of all training photos
+    rig: CameraRig  # with the cameras of all training photos
     points: np.ndarray  # [N, 3] near the surface
 
     @classmethod
-    def of(cls, data: TrainingSet, seed: int) -> "SceneExtent":
-        points, colours = initial_points(data, _GUESSED_POINTS, np.random.default_rng(seed))
+    def estimate(cls, data: TrainingSet, seed: int) -> "SceneExtent":
+        points, background = survey_scene(data, seed)
         cameras = [view.camera for view in data.photos.views]
-        red, green, blue = WHITE if data.has_alpha else colours.mean(0).tolist()
-        return cls(
-            CameraRig(cameras, float(np.median(typical_depths(cameras, points))), (red, green, blue), data.has_alpha),
-            points,
-        )
+        depth = float(np.median(typical_depths(cameras, points)))
+        return cls(CameraRig(cameras, depth, background, data.has_alpha), points)
 
-    def nearness_range(self, camera: Camera) -> tuple[float, float]:
-        """The least and the most. An object that alpha outlines has nothing far behind it."""
-        least, most = inv_depth_range(camera, self.points) or (0.2 / self.photos.depth, 3 / self.photos.depth)
-        return 2 * least if self.photos.has_alpha else least, most
+    def inv_depth_range(self, camera: Camera) -> tuple[float, float]:
+        """Return the least and the greatest. An object that is cut out by alpha has nothing far behind it."""
+        far, near = inv_depth_range(camera, self.points) or (0.2 / self.rig.typical_depth, 3 / self.rig.typical_depth)
+        return 2 * far if self.rig.has_alpha else far, near
 
 
-def _normals(camera: Camera, nearness: Tensor) -> Tensor:
-    """[3, H, W]. A plane's nearness is linear in the picture, and its coefficients are the plane's normal."""
-    padded, (x, y, _) = (
-        functional.pad(nearness[None], (1, 1, 1, 1), "replicate")[0],
-        pixel_grid(camera, nearness.device),
-    )
-    across, down = (
-        torch.where((after - nearness).abs() < (nearness - before).abs(), after - nearness, nearness - before)
+def _normals(camera: Camera, inv_depth: Tensor) -> Tensor:
+    """Return normals [3, H, W]. A plane's inverse depth is linear in the image, with its normal as coefficients."""
+    padded = functional.pad(inv_depth[None], (1, 1, 1, 1), "replicate")[0]
+    x, y, _ = pixel_grid(camera, inv_depth.device)
+    # Of the two one-sided differences, the smaller does not cross a depth discontinuity.
+    dx, dy = (
+        torch.where((after - inv_depth).abs() < (inv_depth - before).abs(), after - inv_depth, inv_depth - before)
         for before, after in ((padded[1:-1, :-2], padded[1:-1, 2:]), (padded[:-2, 1:-1], padded[2:, 1:-1]))
-    )  # of the two sides, the gentler, which does not cross an outline
-    at_centre = nearness - across * (x - camera.cx) - down * (y - camera.cy)
-    local = torch.stack([-across * camera.fx, down * camera.fy, at_centre]) / nearness.clamp(min=1e-20)
-    return functional.normalize(torch.einsum("ij,jhw->ihw", local.new_tensor(camera.pose[:3, :3]), local), dim=0) * (
-        nearness > 0
     )
+    at_center = inv_depth - dx * (x - camera.cx) - dy * (y - camera.cy)
+    local = torch.stack([-dx * camera.fx, dy * camera.fy, at_center]) / inv_depth.clamp(min=1e-20)
+    normals = torch.einsum("ij,jhw->ihw", local.new_tensor(camera.pose[:3, :3]), local)
+    return functional.normalize(normals, dim=0) * (inv_depth > 0)
