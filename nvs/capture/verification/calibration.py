@@ -44,7 +44,8 @@ def fit_lens(
     """
     matches = matches.sample(_SAMPLE)
     stated_error = float(np.median(matches.errors(poses @ faces)))
-    if stated_error < _MAX_ERROR * noise:
+    # Without a baseline, a false lens can make the homographies of a planar scene pass for rotations.
+    if stated_error < _MAX_ERROR * noise or not np.ptp(poses[:, :3, 3], axis=0).any():
         return None
     rays = matches.rays(faces) * (1, -1, -1)  # in the OpenCV axes of the source's cameras
     stated = rays[..., :2] / rays[..., 2:]

@@ -76,12 +76,8 @@ class Verifier:
         # In a dynamic scene, correct cameras contradict the matches too.
         is_static = len({view.time for view in self._views}) == 1
         is_matched = len(np.unique(self._matches.views)) > max(2, len(self._views) / 3)
-        if (
-            is_static
-            and is_matched
-            and median_error > _MAX_ERROR
-            and np.mean(errors < 2 * tolerance) < _MIN_INLIER_RATIO
-        ):
+        is_hopeless = median_error > _MAX_ERROR and np.mean(errors < 2 * tolerance) < _MIN_INLIER_RATIO
+        if is_static and is_matched and is_hopeless:
             raise NvsError(
                 f"The source's cameras do not belong to its pictures: matched features lie {median_error:.0%} of the "
                 "picture from where they allow, and no other axes, inverse or lens explains that. They may be listed "
