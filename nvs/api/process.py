@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from nvs import progress
 from nvs.arguments import coerce_arguments
-from nvs.capture import pipeline
 from nvs.capture.pipeline import ProcessOptions, process_source
 from nvs.project.directory import locate_project, open_project
 from nvs.project.layout import OVERVIEW, REPORT
@@ -103,7 +101,3 @@ def process(
         report=root / REPORT,
         overview=root / OVERVIEW,
     )
-
-
-def is_processed(source: str | Path, *, project: str | Path | None = None, **options: Any) -> bool:
-    return pipeline.is_processed(Path(source), locate_project(project), ProcessOptions(**options))
