@@ -1,1 +1,1 @@
-"""The `nvs` command: a thin shell over the functions of the nvs package, and the only code that prints."""
+"""This package is the `nvs` command: a thin shell over the public functions, and the only code that prints."""

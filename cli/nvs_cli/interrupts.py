@@ -1,4 +1,4 @@
-"""Making Ctrl-C, a request to terminate and a hang-up count wherever they land."""
+"""This module makes SIGINT, SIGTERM and SIGHUP interrupt a command, whatever code is running."""
 
 import _thread
 import signal
@@ -16,19 +16,19 @@ _RETRY_SECONDS = 0.05
 def reliable_interrupts() -> Iterator[None]:
     """Python drops a KeyboardInterrupt that is raised in a callback from C, after printing its traceback.
 
-    While kernels compile, that is where it usually lands. Such a one is raised again a moment later, and an error that
-    the abandoned callback causes in the meantime counts as the interrupt.
+    That is where it usually lands while kernels compile. It is raised again a moment later, and an error that the
+    abandoned callback causes in the meantime counts as the interrupt.
 
     Signals that would end the process on the spot act as Ctrl-C, so that it removes its partial files and its children.
     """
-    theirs, retries = sys.unraisablehook, []
+    previous_hook, retries = sys.unraisablehook, []
 
     def hook(unraisable: "sys.UnraisableHookArgs") -> None:
         if issubclass(unraisable.exc_type, KeyboardInterrupt):
             retries.append(threading.Timer(_RETRY_SECONDS, _thread.interrupt_main))
             retries[-1].start()
         else:
-            theirs(unraisable)
+            previous_hook(unraisable)
 
     sys.unraisablehook = hook
     fatal = [number for number in stop_signals() if signal.getsignal(number) == signal.SIG_DFL]
@@ -39,7 +39,7 @@ def reliable_interrupts() -> Iterator[None]:
         if not retries:
             raise
     finally:
-        sys.unraisablehook = theirs
+        sys.unraisablehook = previous_hook
         for retry in retries:
             retry.cancel()
     if retries:

@@ -1,4 +1,4 @@
-"""The entry point, and the table of commands."""
+"""This module is the entry point, and lists the commands."""
 
 import gc
 from typing import Annotated, Any

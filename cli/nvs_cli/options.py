@@ -1,11 +1,11 @@
-"""The options that several commands share.
+"""This module declares the options that several commands share.
 
 Values are checked by the functions that the commands call, so that Python callers get the same messages. For the same
 reason paths have `readable=False`, which only turns typer's own check off.
 """
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -60,6 +60,13 @@ Up = Annotated[
 VideoFrames = Annotated[
     int | None, Option("--frames", metavar="N", help="How many to take from a video. By default it follows the motion.")
 ]
+Exclude = Annotated[
+    list[str] | None,
+    Option("--exclude", metavar="NAME", help="Leave out this photo, or those that a wildcard names. May be repeated."),
+]
+StoreGps = Annotated[
+    bool, Option("--gps", help="Store the place on Earth in the project. By default GPS gives only scale and north.")
+]
 Force = Annotated[
     bool, Option("--force", help="Replace an existing project's pictures and cameras. Its runs and outputs are kept.")
 ]
@@ -102,10 +109,27 @@ Bounds = Annotated[
     ),
 ]
 Crop = Annotated[bool, Option("--crop/--no-crop", help="Use the box that `nvs view` saved, if there is one.")]
+Resolution = Annotated[
+    int | None,
+    Option("--resolution", metavar="N", help="Voxels along the longest side. By default it follows the photos."),
+]
+SceneTime = Annotated[float | None, Option("--time", metavar="T", help="In a scene that moves. By default its first.")]
+ExportGps = Annotated[
+    bool, Option("--gps", help="State in the file where on Earth its origin is, if the photos' GPS placed it.")
+]
+
+
+def output(description: str, metavar: str = "FILE") -> Any:
+    return Option("--output", "-o", metavar=metavar, readable=False, help=description)
+
+
+def forwarded(parameters: dict[str, Any], **parsed: Any) -> dict[str, Any]:
+    """Turn a command's `locals()`, taken before it assigns any, into the arguments of the function of its name."""
+    return {name: value for name, value in parameters.items() if name != "as_json"} | parsed
 
 
 def corners(bounds: str | None) -> tuple[float, ...] | None:
-    """The numbers of --bounds."""
+    """Parse the numbers of --bounds."""
     try:
         return None if bounds is None else tuple(map(float, bounds.split(",")))
     except ValueError:

@@ -1,4 +1,4 @@
-"""What every command shares: showing progress, turning a failure into a message, and printing the result."""
+"""This module does what every command shares: it shows progress, explains a failure, and prints the result."""
 
 import json
 import os
@@ -18,7 +18,7 @@ FAILED, INTERRUPTED = 1, 130
 
 @contextmanager
 def working(as_json: bool, *, silently: bool = False) -> Iterator[None]:
-    """Wraps a command's call. Any error that is not explained here is a bug in nvs, and keeps its traceback."""
+    """Wrap a command's call. Any error that is not explained here is a bug in nvs, and keeps its traceback."""
     try:
         with translate_oom():
             from nvs_cli.reporters import showing_progress  # not at the top: --help has no use for rich
@@ -36,7 +36,7 @@ def working(as_json: bool, *, silently: bool = False) -> Iterator[None]:
 def conclude(
     result: Any, as_json: bool, lines: Iterable[str], then: Iterable[str] = (), *, finished: bool = True
 ) -> None:
-    """Say `lines`, and suggest the commands `then`. `result` is the dataclass that --json prints."""
+    """Print `lines`, and suggest the commands `then`. `result` is the dataclass that --json prints."""
     for line in [*lines, *(f"{'  or:' if index else 'Next:'} {command}" for index, command in enumerate(then))]:
         say(line, to_stderr=as_json)
     if as_json:

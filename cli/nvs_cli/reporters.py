@@ -1,4 +1,4 @@
-"""Drawing the library's progress on stderr: live on a terminal, and as occasional lines in a log."""
+"""This module draws the library's progress on stderr: live on a terminal, and as occasional lines in a log."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ _SETTLING = 2.0  # seconds before a stage's own pace says anything about the tim
 
 
 class _Stage(Task):
-    """Passes each update on to `show` as the fraction done and one phrase."""
+    """This passes each update on to `show`, as the fraction done and one phrase."""
 
     def __init__(self, show: Callable[[float | None, str], None], clock: Callable[[], float]) -> None:
         self._show, self._clock, self._began = show, clock, clock()
@@ -58,7 +58,7 @@ class LineReporter(Reporter):
 
 
 class LiveReporter(Reporter):
-    """Draws while `display` is started."""
+    """This draws progress bars while `display` is started."""
 
     def __init__(self, console: Console) -> None:
         self.display = Progress(

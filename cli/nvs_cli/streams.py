@@ -1,4 +1,4 @@
-"""Standard output and standard error that cannot end a command's work by failing.
+"""This module keeps a failing stdout or stderr from ending a command's work.
 
 A reader may leave (`2>&1 | head`), a terminal may hang up, and the disk that holds a log may fill up.
 """
@@ -18,7 +18,7 @@ _READER_LEFT = (errno.EPIPE, errno.EINVAL)  # Windows reports the second for a c
 
 
 class _Lossy(io.RawIOBase):
-    """Drops the bytes that the stream refuses, and remembers why."""
+    """This drops the bytes that the stream refuses, and remembers why."""
 
     def __init__(self, raw: Any) -> None:
         self._raw = raw

@@ -1,4 +1,4 @@
-"""The commands that are suggested next, ready to paste."""
+"""This module spells out the commands that are suggested next, ready to paste."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from nvs_cli.text import quoted
 
 
 def suggestion(*words: str, project: Path | None, run: str | None = None) -> str:
-    """`nvs WORDS`, with --project and --run only where the defaults would lead elsewhere."""
+    """Return `nvs WORDS`, with --project and --run only where the defaults would lead elsewhere."""
     from nvs.project.directory import locate_project
 
     arguments = ["nvs", *words]

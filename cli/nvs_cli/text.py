@@ -1,4 +1,4 @@
-"""Text for a terminal or a shell. File names can hold anything, and must stay text in both."""
+"""This module formats text for a terminal or a shell. File names can hold anything, and must stay text in both."""
 
 import os
 import shlex
@@ -16,7 +16,7 @@ _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 def printable(text: str) -> str:
-    """With every character that a terminal would act on, or that is no character at all, spelt as an escape."""
+    """Escape every character that a terminal would act on, and every lone surrogate."""
     return "".join(ascii(character)[1:-1] if _is_active(character) else character for character in text)
 
 
@@ -26,7 +26,7 @@ def say(line: str, *, to_stderr: bool = False) -> None:
 
 
 def quoted(word: str) -> str:
-    """As one argument for this system's shell."""
+    """Quote the word as one argument for this system's shell."""
     if os.name == "nt":
         return subprocess.list2cmdline([word])
     if printable(word) == word:
@@ -45,7 +45,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def table(rows: list[dict[str, str]]) -> list[str]:
-    """Aligned lines under the rows' keys. A column with nothing in it is left out."""
+    """Return aligned lines under the rows' keys. A column with nothing in it is left out."""
     columns = [[name, *(row[name] or "-" for row in rows)] for name in rows[0] if any(row[name] for row in rows)]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     return ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]

@@ -1,1 +1,1 @@
-"""The public functions: each opens the project, calls the parts and stores the result."""
+"""This package holds the public functions. Each checks its arguments, calls a part of nvs and returns the result."""

@@ -1,4 +1,4 @@
-"""`nvs demo`: the whole job, pose estimation included, on photos of a generated scene."""
+"""`nvs.demo` does the whole job, pose estimation included, on photos of a generated scene."""
 
 from dataclasses import dataclass
 from pathlib import Path

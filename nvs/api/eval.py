@@ -1,17 +1,22 @@
-"""`nvs eval`: how close a run's pictures are to the photos."""
+"""`nvs.eval` scores a run's renders against the photos."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 
 from nvs import progress
-from nvs.api.loading import as_photographed, load_run
+from nvs.api.loading import load_run
 from nvs.arguments import coerce_arguments
-from nvs.evaluation.comparison import comparison_picture
-from nvs.evaluation.curves import write_curves
 from nvs.evaluation.lpips import DEFAULT_WEIGHTS, Lpips
-from nvs.evaluation.scores import ViewScore, score_fitted_views, score_views
-from nvs.evaluation.stored import FINGERPRINT, are_unrecorded_originals, fingerprint, score_files
+from nvs.evaluation.protocol import ViewScore, as_photographed, score_fitted_views, score_views
+from nvs.evaluation.report import (
+    FINGERPRINT,
+    are_unrecorded_originals,
+    comparison_image,
+    fingerprint,
+    score_files,
+    write_curves,
+)
 from nvs.formats.files import write_json
 from nvs.formats.images.png import write_png
 from nvs.models.base import HoleCounter
@@ -20,7 +25,7 @@ from nvs.project.destinations import claim_outputs, staged
 
 @dataclass(frozen=True)
 class FittedScores:
-    """With each view's pose and exposure fitted to its own photo: not to be compared with plain scores."""
+    """Each view's pose and exposure were fitted to its own photo, so these cannot be compared with plain scores."""
 
     psnr: float
     ssim: float
@@ -88,11 +93,11 @@ def eval(
     mean_lpips = fmean(score.lpips for score in scores if score.lpips is not None) if network else None
     means = *_means(scores), mean_lpips, holes.mean
     result = EvalResult(opened.name, finished, split, bool(half), *means, len(scores), scores, fitted, *files)
-    # No paths or names of folders: a project can be moved.
+    # The file holds no paths or folder names, because a project can be moved.
     figures = {key: value for key, value in asdict(result).items() if key != "run" and not isinstance(value, Path)}
     with staged(outputs) as folder:
         write_json(folder / metrics.name, figures | {FINGERPRINT: scored})
-        write_png(folder / comparison.name, comparison_picture(model_for, views, scores, half), "nvs comparison")
+        write_png(folder / comparison.name, comparison_image(model_for, views, scores, half), "nvs comparison")
         write_curves(folder / curves.name, [opened])
     return result
 

@@ -1,4 +1,4 @@
-"""`nvs info`: what a project holds, and what this machine can do."""
+"""`nvs.info` describes what a project holds, and what this machine can do."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +7,7 @@ from typing import Any, Literal
 from nvs import __version__
 from nvs.arguments import coerce_arguments
 from nvs.errors import NvsError
-from nvs.evaluation.curves import write_curves
-from nvs.evaluation.stored import are_current, read_scores
+from nvs.evaluation.report import are_current, read_scores, write_curves
 from nvs.kernels.devices import MachineReport, describe_machine
 from nvs.project.destinations import claim_outputs, staged
 from nvs.project.directory import MANIFEST, Project, locate_project, open_project
@@ -73,7 +72,7 @@ def info(*, project: str | Path | None = None, curves: str | Path | None = None,
     opened, picture = open_project(project) if wanted else None, None if curves is None else Path(curves)
     if opened and picture:
         _draw_curves(opened, picture, force)
-    return InfoResult(__version__, describe_machine(), _summarise(opened) if opened else None, picture)
+    return InfoResult(__version__, describe_machine(), _summarise_project(opened) if opened else None, picture)
 
 
 def _draw_curves(project: Project, path: Path, force: bool) -> None:
@@ -85,7 +84,7 @@ def _draw_curves(project: Project, path: Path, force: bool) -> None:
         write_curves(folder / path.name, runs)
 
 
-def _summarise(project: Project) -> ProjectSummary:
+def _summarise_project(project: Project) -> ProjectSummary:
     source = _mapping(project.manifest.get("source"))
     largest = max((view.camera for view in project.views), key=lambda camera: camera.width * camera.height)
     runs, damaged = scan_runs(project)

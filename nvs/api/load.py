@@ -1,4 +1,4 @@
-"""`nvs.load`: a trained model in memory, to draw from any camera."""
+"""`nvs.load` loads a trained model into memory, to be rendered from any camera."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nvs.api.conditions import lit, timed
 from nvs.api.loading import load_run
 from nvs.api.look_at import finite_array
-from nvs.api.subjects import Subject, check_one_subject
 from nvs.arguments import check_count, check_number, coerce_arguments
 from nvs.errors import NvsError, translate_oom
 from nvs.formats.camera_path import MAX_SIDE
@@ -20,6 +18,8 @@ from nvs.geometry.camera import Camera
 from nvs.geometry.poses import transform_poses
 from nvs.models.base import Model, Viewpoint
 from nvs.project.runs import Run
+from nvs.rendering.conditions import with_appearances, with_times
+from nvs.rendering.scene import LoadedScene, check_file_or_run
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +31,12 @@ class Picture:
 
     @property
     def pixels(self) -> NDArray[np.uint8]:
-        """`rgb` as bytes, for saving."""
+        """This is `rgb` as bytes, for saving."""
         return np.rint(255 * self.rgb).astype(np.uint8)
 
 
 class Scene:
-    """What `nvs.load` returns. Its frame has Z up, and for a run it is the project frame."""
+    """`nvs.load` returns this. Its frame has Z up, and for a run it is the project frame."""
 
     def __init__(
         self, model: Model, cameras: Mapping[str, Camera], from_source: np.ndarray, run: Run | None = None
@@ -69,14 +69,14 @@ class Scene:
                 background, (3,), "The background must be red, green and blue, from 0 to 1."
             )
             background = float(red), float(green), float(blue)
-        viewpoints = timed([Viewpoint(_checked(camera), background=background)], self._model, time)
-        (viewpoint,) = lit(viewpoints, self._run, self._model, appearance, blend)
-        drawn = self._model.render(viewpoint, geometry=geometry)
-        rgb, alpha = _array(drawn.color), _array(drawn.alpha)
+        viewpoints = with_times([Viewpoint(_checked(camera), background=background)], self._model, time)
+        (viewpoint,) = with_appearances(viewpoints, self._run, self._model, appearance, blend)
+        rendering = self._model.render(viewpoint, geometry=geometry)
+        rgb, alpha = _to_numpy(rendering.color), _to_numpy(rendering.alpha)
         rgb.clip(0, 1, out=rgb)
-        if drawn.geometry is None:
+        if rendering.geometry is None:
             return Picture(rgb, alpha, None, None)
-        return Picture(rgb, alpha, _array(drawn.geometry.depth), _array(drawn.geometry.normal))
+        return Picture(rgb, alpha, _to_numpy(rendering.geometry.depth), _to_numpy(rendering.geometry.normal))
 
 
 @coerce_arguments(options=False)
@@ -89,11 +89,11 @@ def load(
     up: str | None = None,
 ) -> Scene:
     """Open a project's run, by default its latest, or else a .ply, .splat or .spz `file` whose axis `up` points up."""
-    check_one_subject(file, project, run, up)
+    check_file_or_run(file, project, run, up)
     if file is not None:
-        subject = Subject.of_file(Path(file), device, up)
-        cameras = {str(index): viewpoint.camera for index, viewpoint in enumerate(subject.viewpoints)}
-        return Scene(subject.model, cameras, subject.from_source)
+        scene = LoadedScene.of_file(Path(file), device, up)
+        cameras = {str(index): viewpoint.camera for index, viewpoint in enumerate(scene.viewpoints)}
+        return Scene(scene.model, cameras, scene.from_source)
     opened, model = load_run(project, run, device)
     corrections = opened.corrections
     cameras = {view.name: corrections.refined(view).camera for view in opened.project.views}
@@ -117,7 +117,7 @@ def _checked(camera: Camera) -> Camera:
     return Camera(int(camera.width), int(camera.height), fx, fy, cx, cy, pose)
 
 
-def _array(values: Tensor) -> NDArray[np.float32]:
-    """A copy of [H, W], or [H, W, 3] from [3, H, W]. Each further copy would add a tenth to the time of drawing."""
+def _to_numpy(values: Tensor) -> NDArray[np.float32]:
+    """Copy [H, W], or [3, H, W] to [H, W, 3]. Each further copy would add a tenth to the time of rendering."""
     copy = torch.stack(values.unbind(), -1) if values.dim() == 3 else values.clone()
     return copy.float().nan_to_num_(0, 0, 0).cpu().numpy()

@@ -1,4 +1,4 @@
-"""`nvs.look_at`: a camera from where it stands and what it faces."""
+"""`nvs.look_at` makes a camera from its position and the point that it faces."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,7 @@ from nvs.geometry.keyframes import Keyframe
 
 @coerce_arguments(options=False)
 def look_at(position: ArrayLike, target: ArrayLike, *, fov: float = 50, size: tuple[int, int] = (1280, 720)) -> Camera:
-    """A level camera, with Z up. `fov` is in degrees from top to bottom, and `size` is (width, height)."""
+    """Return a level camera, with Z up. `fov` is in degrees from top to bottom, and `size` is (width, height)."""
     check_number("fov", fov, 0.01, 179.99)
     for side in size:
         check_count("Each side of the size", side, 1, MAX_SIDE)
@@ -25,7 +25,7 @@ def look_at(position: ArrayLike, target: ArrayLike, *, fov: float = 50, size: tu
 
 
 def finite_array(values: ArrayLike, shape: tuple[int, ...], message: str) -> np.ndarray:
-    """The caller's numbers as float64. Any other shape or value raises an NvsError with the message."""
+    """Return the caller's numbers as float64. Any other shape or value raises an NvsError with the message."""
     try:
         array = np.asarray(values, np.float64)
     except (TypeError, ValueError, OverflowError) as error:

@@ -1,35 +1,38 @@
-"""`nvs render`: a video or pictures of a trained run, or of a splat file."""
+"""`nvs.render` renders a video or images of a trained run, or of a splat file."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
 from nvs import progress
-from nvs.api.conditions import Times, lit, timed
-from nvs.api.loading import as_photographed, load_run
-from nvs.api.routes import SPLITS, Route, Shots, plan
-from nvs.api.subjects import Subject, check_one_subject
+from nvs.api.loading import load_run
 from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError
-from nvs.formats.camera_path import CameraPath, write_camera_path
+from nvs.evaluation.protocol import as_photographed
+from nvs.formats.camera_path import write_camera_path
 from nvs.formats.images import video_writer
 from nvs.formats.images.video_writer import write_video
-from nvs.geometry.keyframes import Keyframe
-from nvs.geometry.paths import reframed, typical_camera
 from nvs.models.base import HoleCounter
 from nvs.project.destinations import check_destination, claim_outputs, staged
-from nvs.rendering.folders import frame_names, frames_in, is_render, write_pictures
-from nvs.rendering.pictures import CHANNELS, colour_picture
-from nvs.rendering.raw_depth import INDEX, array_names, arrays_in, write_raw_depth
+from nvs.rendering.conditions import Times, with_appearances, with_times
+from nvs.rendering.pictures import CHANNELS, color_image
+from nvs.rendering.scene import LoadedScene, check_file_or_run
+from nvs.rendering.trajectories import FrameSequence, PathOptions, plan_frames
+from nvs.rendering.writers import (
+    FOLDER,
+    GIF,
+    JSON,
+    MP4,
+    RAW_DEPTH,
+    folder_content,
+    output_kind,
+    write_images,
+    write_raw_depth,
+)
 from nvs.training.budget import parse_duration
-
-_RAW_DEPTH = "raw-depth"
-_FOLDER, _MP4, _GIF, _JSON = "", ".mp4", ".gif", ".json"
-_EDITABLE_KEYFRAMES = 12  # in a written path that was not made from any
 
 
 @dataclass(frozen=True)
@@ -90,101 +93,59 @@ def render(
     force       Replace files that nvs did not write, or that have been changed since.
     """
     seconds = None if duration is None else parse_duration(duration)
-    route = Route(str(path), size, frames, seconds, fps, radius, height, path_frame, dataparser)
-    check_choice("--channel", channel, [*CHANNELS, _RAW_DEPTH])
-    check_one_subject(file, project, run, up)
-    kind = _kind_of_output(output, route, channel)
-    if appearance and kind == _JSON:
+    options = PathOptions(str(path), size, frames, seconds, fps, radius, height, path_frame, dataparser)
+    check_choice("--channel", channel, [*CHANNELS, RAW_DEPTH])
+    check_file_or_run(file, project, run, up)
+    kind = output_kind(output, options, channel)
+    if appearance and kind == JSON:
         raise NvsError("A path file cannot hold an appearance. Leave out --appearance, and give it when rendering.")
-    subject = (
-        Subject.of_run(*load_run(project, run, device)) if file is None else Subject.of_file(Path(file), device, up)
+    scene = (
+        LoadedScene.of_run(*load_run(project, run, device))
+        if file is None
+        else LoadedScene.of_file(Path(file), device, up)
     )
-    home = subject.run.project if subject.run else None
+    opened = scene.run.project if scene.run else None
     if output is None:
-        name = f"{subject.name}-{Path(path).stem}" + ("" if channel == "rgb" else f"-{channel}") + kind
-        output = home.renders_folder / name if home else name
+        name = f"{scene.name}-{Path(path).stem}" + ("" if channel == "rgb" else f"-{channel}") + kind
+        output = opened.renders_folder / name if opened else name
     output = Path(output)
-    inputs = [file, path if route.is_file else None, path_frame, dataparser]
-    claim = partial(claim_outputs, home, force=force, inputs=inputs)
-    check_destination(home, output, is_folder=kind == _FOLDER)
-    one_file = None if kind == _FOLDER else claim([output])  # a folder's files are known only from the path
+    inputs = [file, path if options.is_file else None, path_frame, dataparser]
+    claim = partial(claim_outputs, opened, force=force, inputs=inputs)
+    check_destination(opened, output, is_folder=kind == FOLDER)
+    one_file = None if kind == FOLDER else claim([output])  # a folder's files are known only from the path
 
-    shots = plan(route, subject, video_writer.DEFAULT_GIF_FPS if kind == _GIF else None)
-    viewpoints = lit(timed(shots.viewpoints, subject.model, time), subject.run, subject.model, appearance, blend)
-    shots, holes = replace(shots, viewpoints=viewpoints), HoleCounter()
-    if kind != _FOLDER and size is None:
-        shots = _at_one_size(shots, video_writer.DEFAULT_GIF_SIDE if kind == _GIF else None)
-    count, size = len(shots.viewpoints), (shots.viewpoints[0].camera.width, shots.viewpoints[0].camera.height)
-    names, stale = _folder_content(output, shots, channel, force) if one_file is None else ([], [])
+    sequence = plan_frames(options, scene, video_writer.DEFAULT_GIF_FPS if kind == GIF else None)
+    viewpoints = with_appearances(
+        with_times(sequence.viewpoints, scene.model, time), scene.run, scene.model, appearance, blend
+    )
+    sequence, holes = replace(sequence, viewpoints=viewpoints), HoleCounter()
+    if kind != FOLDER and size is None:
+        sequence = sequence.at_one_size(video_writer.DEFAULT_GIF_SIDE if kind == GIF else None)
+    count, size = len(sequence.viewpoints), sequence.size
+    names, stale = folder_content(output, sequence, channel, force) if one_file is None else ([], [])
     with staged(one_file or claim([output / name for name in names], folder=output, stale=stale)) as folder:
-        if kind == _JSON:
-            write_camera_path(folder / output.name, route.for_file(_as_path(shots, size), subject))
-        elif kind == _MP4:
-            size = write_video(folder / output.name, _pictures(subject, shots, channel, holes), size, shots.fps)
-        elif kind == _GIF:
+        if kind == JSON:
+            write_camera_path(folder / output.name, options.for_file(sequence.as_path(), scene))
+        elif kind == MP4:
+            size = write_video(folder / output.name, _images(scene, sequence, channel, holes), size, sequence.fps)
+        elif kind == GIF:
             video_writer.write_gif(
-                folder / output.name, _pictures(subject, shots, channel, holes), count, size, shots.fps
+                folder / output.name, _images(scene, sequence, channel, holes), count, size, sequence.fps
             )
-        elif channel == _RAW_DEPTH:
-            write_raw_depth(folder, names[1:], holes.watching(subject.model), shots.viewpoints)
+        elif channel == RAW_DEPTH:
+            write_raw_depth(folder, names[1:], holes.watching(scene.model), sequence.viewpoints)
         else:
-            write_pictures(folder, names, _pictures(subject, shots, channel, holes))
-    run = subject.run.name if subject.run else None
-    return RenderResult(run, str(path), channel, output, count, *size, shots.fps, holes.mean)
+            write_images(folder, names, _images(scene, sequence, channel, holes))
+    run = scene.run.name if scene.run else None
+    return RenderResult(run, str(path), channel, output, count, *size, sequence.fps, holes.mean)
 
 
-def _kind_of_output(output: str | Path | None, route: Route, channel: str) -> str:
-    kind = _FOLDER if route.path in SPLITS or channel == _RAW_DEPTH else _MP4
-    if output is not None:
-        suffix = Path(output).suffix.lower()
-        kind = suffix if suffix in (_MP4, _GIF, _JSON) else _FOLDER
-        if kind == _FOLDER and re.fullmatch(r"\.[a-z][a-z0-9]{2,3}", suffix) and not Path(output).is_dir():
-            raise NvsError(
-                f"Cannot render to a {suffix} file. Give -o a name ending in .mp4, .gif or .json, or a folder."
-            )
-    if channel == _RAW_DEPTH and kind != _FOLDER:
-        raise NvsError(f"--channel {channel} writes an array for each frame. Give -o a folder, or use --channel depth.")
-    if (
-        (route.dataparser is not None or route.path_frame not in (None, "project"))
-        and not route.is_file
-        and kind != _JSON
-    ):
-        raise NvsError(
-            "--dataparser and --path-frame describe a path file. Name one with --path, or write one with -o."
-        )
-    return kind
-
-
-def _at_one_size(shots: Shots, longest: int | None) -> Shots:
-    usual = typical_camera([viewpoint.camera for viewpoint in shots.viewpoints])
-    usual = usual.scaled(min(1, longest / max(usual.width, usual.height))) if longest else usual
-    viewpoints = [replace(each, camera=reframed(each.camera, usual.width, usual.height)) for each in shots.viewpoints]
-    return replace(shots, viewpoints=viewpoints)
-
-
-def _pictures(subject: Subject, shots: Shots, channel: str, holes: HoleCounter) -> Iterator[np.ndarray]:
-    in_turn = progress.track("Rendering", shots.viewpoints)
+def _images(scene: LoadedScene, sequence: FrameSequence, channel: str, holes: HoleCounter) -> Iterator[np.ndarray]:
+    viewpoints = progress.track("Rendering", sequence.viewpoints)
     # These are the pictures that `eval` scores, unless an appearance was chosen.
-    if subject.run and shots.views and channel == "rgb" and shots.viewpoints[0].appearance is None:
-        models = map(as_photographed(subject.run, subject.model), shots.views)
-        return (colour_picture(holes.watching(next(models)), viewpoint) for viewpoint in in_turn)
-    painter = CHANNELS[channel](holes.watching(subject.model), shots.viewpoints)
-    holes.shares.clear()  # of the painter's own look round
-    return map(painter, in_turn)
-
-
-def _folder_content(folder: Path, shots: Shots, channel: str, force: bool) -> tuple[list[str], list[Path]]:
-    """The names to write, with raw depth's index first, and the files of an earlier render that are to go."""
-    names = [str(PurePosixPath(view.name).with_suffix(".png")) for view in shots.views]
-    names = names or frame_names(len(shots.viewpoints))
-    if channel == _RAW_DEPTH:
-        return [INDEX, *array_names(names)], arrays_in(folder)
-    # Frames beyond the last would be read as part of the sequence. Even --force removes only those that were rendered.
-    return names, [] if shots.views else [frame for frame in frames_in(folder) if not force or is_render(frame)]
-
-
-def _as_path(shots: Shots, size: tuple[int, int]) -> CameraPath:
-    frames = [Keyframe.of(viewpoint.camera, viewpoint.time) for viewpoint in shots.viewpoints]
-    spaced = np.linspace(0, len(frames) - (not shots.loop), _EDITABLE_KEYFRAMES, endpoint=not shots.loop)
-    keyframes = shots.keyframes or [frames[index] for index in np.unique(spaced.astype(int))]
-    return CameraPath(frames, *size, shots.fps, keyframes, shots.loop)
+    if scene.run and sequence.views and channel == "rgb" and sequence.viewpoints[0].appearance is None:
+        models = map(as_photographed(scene.run, scene.model), sequence.views)
+        return (color_image(holes.watching(next(models)), viewpoint) for viewpoint in viewpoints)
+    render_channel = CHANNELS[channel](holes.watching(scene.model), sequence.viewpoints)
+    holes.shares.clear()  # The depth channel has rendered a few frames to find its scale.
+    return map(render_channel, viewpoints)

@@ -1,23 +1,19 @@
-"""`nvs view`: a project or a splat file in a browser."""
+"""`nvs.view` shows a project or a splat file in a browser."""
 
-import os
-import sys
-import threading
-import webbrowser
 from dataclasses import dataclass
 from pathlib import Path
 
 from nvs import progress
 from nvs.api.loading import load_run
-from nvs.api.subjects import Subject, check_one_subject
 from nvs.arguments import coerce_arguments
 from nvs.models.base import Model
 from nvs.project.crop import CROP
 from nvs.project.directory import open_project
 from nvs.project.runs import Run, scan_runs
+from nvs.rendering.scene import LoadedScene, check_file_or_run
 from nvs.training.interrupts import deferred_interrupts
 from nvs.viewer.address import HOST, PORT, Address
-from nvs.viewer.exhibit import Exhibit
+from nvs.viewer.scene import ViewerScene
 from nvs.viewer.server import listening
 from nvs.viewer.viewer import Viewer
 
@@ -51,37 +47,25 @@ def view(
     port     The first to try; 0 lets the system choose.
     browser  Open the page in the default browser, if there is a desktop.
     """
-    check_one_subject(file, project, run, up)
+    check_file_or_run(file, project, run, up)
     address = Address.checked(host, port)
-    exhibit, model, shown = _open(project, run, device) if file is None else _open_file(Path(file), device, up)
+    shown_scene, model, shown = _open(project, run, device) if file is None else _open_file(Path(file), device, up)
     with listening(address) as (server, url):
         with progress.task("Preparing the viewer"):
-            viewer = Viewer(server, exhibit, model)
-        if browser and _has_desktop():
-            _open_browser(server.launch_url)
+            viewer = Viewer(server, shown_scene, model)
+        if browser:
+            server.open_browser()
         with deferred_interrupts() as interrupt:
             progress.announce(f"The viewer is at {url} until you press Ctrl-C.")
             try:
                 viewer.serve(interrupt.is_set)
             finally:
                 viewer.close("nvs view was stopped.")
-    crop = exhibit.project and exhibit.project.root / CROP
+    crop = shown_scene.project and shown_scene.project.root / CROP
     return ViewResult(shown.name if shown else None, url, viewer.paths.saved, crop if crop and crop.exists() else None)
 
 
-def _open_browser(url: str) -> None:
-    """In a thread, because `webbrowser` waits for a browser that BROWSER names to be closed again."""
-    thread = threading.Thread(target=webbrowser.open, args=(url,), daemon=True)
-    thread.start()
-    thread.join(0.2)
-
-
-def _has_desktop() -> bool:
-    """Without one, `webbrowser` would start a text browser and wait for it to end."""
-    return sys.platform in ("darwin", "win32") or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
-
-
-def _open(project: str | Path | None, run: str | None, device: str) -> tuple[Exhibit, Model | None, Run | None]:
+def _open(project: str | Path | None, run: str | None, device: str) -> tuple[ViewerScene, Model | None, Run | None]:
     opened = open_project(project)
     runs, damaged = scan_runs(opened)
     if run is None and not any(each.matches_cameras and each.has_model for each in runs):
@@ -89,12 +73,12 @@ def _open(project: str | Path | None, run: str | None, device: str) -> tuple[Exh
             progress.note(f"The run '{name}' cannot be opened. {cause}")
         lack = "no model for its present cameras" if runs or damaged else "no trained model yet"
         progress.note(f"The project has {lack}, so this shows its cameras and sparse points.")
-        return Exhibit.of_project(opened), None, None
+        return ViewerScene.of_project(opened), None, None
     shown, model = load_run(project, run, device)
-    return Exhibit.of_project(opened, shown), model, shown
+    return ViewerScene.of_project(opened, shown), model, shown
 
 
-def _open_file(file: Path, device: str, up: str | None) -> tuple[Exhibit, Model, None]:
-    subject = Subject.of_file(file, device, up)
-    cameras = [viewpoint.camera for viewpoint in subject.viewpoints]
-    return Exhibit(file.name, cameras, subject.distance(), subject.references), subject.model, None
+def _open_file(file: Path, device: str, up: str | None) -> tuple[ViewerScene, Model, None]:
+    scene = LoadedScene.of_file(file, device, up)
+    cameras = [viewpoint.camera for viewpoint in scene.viewpoints]
+    return ViewerScene(file.name, cameras, scene.distance(), scene.references), scene.model, None

@@ -1,1 +1,1 @@
-"""How close a model's pictures are to the photos."""
+"""This package scores a model's renders against the photos."""

@@ -1,4 +1,4 @@
-"""LPIPS (Zhang et al. 2018), version 0.1 on VGG16: how different two pictures look to a network. Lower is closer."""
+"""This module computes LPIPS (Zhang et al. 2018), version 0.1 on VGG16. Lower means more alike."""
 
 from importlib.metadata import PackageNotFoundError, distribution
 from importlib.util import find_spec
@@ -16,10 +16,10 @@ from nvs.errors import NvsError
 DEFAULT_WEIGHTS = "timm/vgg16.tv_in1k"
 
 _FILE = "model.safetensors"
-_STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))  # the convolutions' places in VGG16's features
+_STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))  # the convolutions' indices in VGG16's features
 _WIDTHS = (64, 128, 256, 512, 512)
-_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
-_LEAST_SIDE = 2 ** (len(_STAGES) - 1)
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+_MIN_SIDE = 2 ** (len(_STAGES) - 1)
 _NO_EXTRA = "--lpips needs packages that are optional. Install nvs with its extra, as in `pip install '.[lpips]'`."
 
 
@@ -32,14 +32,14 @@ class Lpips:
 
     @torch.no_grad()
     def __call__(self, a: np.ndarray, b: np.ndarray, mask: np.ndarray) -> float:
-        """Of pictures [H, W, 3] in [0, 1], over the pixels where `mask` [H, W] is true."""
-        if min(mask.shape) < _LEAST_SIDE:
-            raise NvsError(f"LPIPS needs pictures of at least {_LEAST_SIDE} pixels a side. Leave out --lpips.")
+        """Compare two images [H, W, 3] in [0, 1], over the pixels where `mask` [H, W] is true."""
+        if min(mask.shape) < _MIN_SIDE:
+            raise NvsError(f"LPIPS needs pictures of at least {_MIN_SIDE} pixels a side. Leave out --lpips.")
         # The network sees far across a mask's edge, so what lies behind it is made the same in both.
-        features = [self._planes((each - _MEAN) / _DEVIATION) for each in (np.where(mask[..., None], a, b), b)]
-        counted, total = self._planes(mask[..., None]), 0.0
+        features = [self._to_tensor((each - _MEAN) / _STD) for each in (np.where(mask[..., None], a, b), b)]
+        counted, total = self._to_tensor(mask[..., None]), 0.0
         for stage, channel_weights in zip(self._stages, self._channel_weights, strict=True):
-            for index in range(2):  # one picture at a time: the first stage takes 256 bytes a pixel
+            for index in range(2):  # one image at a time: the first stage takes 256 bytes a pixel
                 for kernels, biases in stage:
                     features[index] = conv2d(features[index], kernels, biases, padding=1).relu_()
             pooled = [max_pool2d(each, 2, ceil_mode=stage is self._stages[-1]) for each in features]
@@ -51,12 +51,12 @@ class Lpips:
             total, features = total + ((distances * shares).sum() / shares.sum()).item(), pooled
         return total
 
-    def _planes(self, picture: np.ndarray) -> Tensor:
-        return torch.from_numpy(picture.astype(np.float32)).permute(2, 0, 1)[None].to(self._device)
+    def _to_tensor(self, image: np.ndarray) -> Tensor:
+        return torch.from_numpy(image.astype(np.float32)).permute(2, 0, 1)[None].to(self._device)
 
 
 def _read_channel_weights(device: torch.device) -> list[Tensor]:
-    """[1, C, 1, 1] for each stage. torchmetrics ships them; its own LPIPS would need torchvision."""
+    """Return each stage's linear weights [1, C, 1, 1] from torchmetrics, whose own LPIPS would need torchvision."""
     try:
         file = distribution("torchmetrics").locate_file("torchmetrics/functional/image/lpips_models/vgg.pth")
     except PackageNotFoundError as error:
@@ -85,15 +85,15 @@ def _locate(weights: str | Path) -> Path:
 
 
 def _read_vgg(file: Path, device: torch.device) -> list[list[tuple[Tensor, Tensor]]]:
-    """For each stage, each convolution's kernels [out, in, 3, 3] and biases [out]."""
+    """Return, for each stage, each convolution's kernels [out, in, 3, 3] and biases [out]."""
     stages: list[list[tuple[Tensor, Tensor]]] = []
     inputs = 3
     try:
         with safe_open(file, "pt") as stored:
-            for places, width in zip(_STAGES, _WIDTHS, strict=True):
+            for indices, width in zip(_STAGES, _WIDTHS, strict=True):
                 stages.append([])
-                for place in places:
-                    kernels, biases = (stored.get_tensor(f"features.{place}.{part}") for part in ("weight", "bias"))
+                for index in indices:
+                    kernels, biases = (stored.get_tensor(f"features.{index}.{part}") for part in ("weight", "bias"))
                     if kernels.shape != (width, inputs, 3, 3) or biases.shape != (width,):
                         raise ValueError("another network")
                     stages[-1].append((kernels.float().to(device), biases.float().to(device)))

@@ -1,27 +1,30 @@
-"""PSNR and SSIM. Pictures are float64 [H, W, 3] in [0, 1]; `mask` is bool [H, W], true for at least one pixel."""
+"""This module computes PSNR and SSIM (Wang et al. 2004) under a mask.
+
+Images are float64 [H, W, 3] in [0, 1]. `mask` is bool [H, W], and is true for at least one pixel.
+"""
 
 import cv2
 import numpy as np
 
-_SIGMA, _RADIUS = 1.5, 5  # the window of Wang et al. 2004
+_SIGMA, _RADIUS = 1.5, 5  # of SSIM's Gaussian window
 _C1, _C2 = 0.01**2, 0.03**2
 
 
-def on_white(picture: np.ndarray) -> np.ndarray:
-    """From uint8 RGB, or RGBA with straight alpha."""
-    values = picture / 255
-    return values if picture.shape[2] == 3 else values[..., :3] * values[..., 3:] + 1 - values[..., 3:]
+def on_white(image: np.ndarray) -> np.ndarray:
+    """Convert uint8 RGB to [0, 1], or composite RGBA with straight alpha over white."""
+    values = image / 255
+    return values if image.shape[2] == 3 else values[..., :3] * values[..., 3:] + 1 - values[..., 3:]
 
 
 def psnr(a: np.ndarray, b: np.ndarray, mask: np.ndarray) -> float:
-    """In dB, and 100 for equal pictures."""
+    """Return decibels, and 100 for equal images."""
     return float(-10 * np.log10(max(np.mean((a - b)[mask] ** 2), 1e-10)))
 
 
 def ssim(a: np.ndarray, b: np.ndarray, mask: np.ndarray) -> float:
-    """The mean over channels and over pixels whose window lies inside the picture.
+    """Return the mean over the channels, and over the pixels whose window lies inside the image.
 
-    Masked pixels are left out of every window. Blanking them in both pictures would count as agreement.
+    Masked pixels are left out of every window. Blanking them in both images would count as agreement.
     """
     scored = np.zeros_like(mask)
     scored[_RADIUS:-_RADIUS, _RADIUS:-_RADIUS] = True
@@ -35,7 +38,7 @@ def ssim(a: np.ndarray, b: np.ndarray, mask: np.ndarray) -> float:
     means = []
     for x, y in zip(a.transpose(2, 0, 1), b.transpose(2, 0, 1), strict=True):
         mean_x, mean_y, squares, product = (blur(term * weight) / total for term in (x, y, x * x + y * y, x * y))
-        brightness = (2 * mean_x * mean_y + _C1) / (mean_x**2 + mean_y**2 + _C1)
+        luminance = (2 * mean_x * mean_y + _C1) / (mean_x**2 + mean_y**2 + _C1)
         structure = (2 * (product - mean_x * mean_y) + _C2) / (squares - mean_x**2 - mean_y**2 + _C2)
-        means.append(np.mean(brightness * structure))
+        means.append(np.mean(luminance * structure))
     return float(np.mean(means))

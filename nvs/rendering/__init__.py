@@ -1,1 +1,1 @@
-"""From a model and cameras to pictures."""
+"""This package renders a model along a camera path, as images, depth maps or a video."""

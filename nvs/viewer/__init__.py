@@ -1,1 +1,1 @@
-"""The scene in a browser. nvs draws the model; viser carries the pictures, and draws the panel and what lies on top."""
+"""This package is the browser viewer. nvs renders the model; viser streams it and draws the panels and overlays."""

@@ -1,4 +1,4 @@
-"""Where the viewer listens, and which pages may talk to it there."""
+"""This module says where the viewer listens, and which pages may connect. It needs no viser."""
 
 import socket
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from nvs.errors import NvsError
 
 HOST, PORT = "127.0.0.1", 8080
 
-_HIGHEST_PORT = 64_000  # viser tries up to a thousand after it
+_MAX_PORT = 64_000  # viser tries up to a thousand after it
 _LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
@@ -20,13 +20,13 @@ class Address:
 
     @classmethod
     def checked(cls, host: str, port: int) -> "Address":
-        """Tried here, because viser waits for ever on an address that it cannot have."""
-        if type(port) is not int or not 0 <= port <= _HIGHEST_PORT:
-            raise NvsError(f"--port must be a whole number from 0 to {_HIGHEST_PORT}, not {port!r}.")
+        """Try to listen there first, because viser waits for ever on an address that it cannot have."""
+        if type(port) is not int or not 0 <= port <= _MAX_PORT:
+            raise NvsError(f"--port must be a whole number from 0 to {_MAX_PORT}, not {port!r}.")
         try:
-            family, *_, place = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-            with socket.create_server(place, family=family) as trial:
-                return cls(trial.getsockname()[0], port)
+            family, *_, sockaddr = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+            with socket.create_server(sockaddr, family=family) as probe:
+                return cls(probe.getsockname()[0], port)
         except (OSError, ValueError) as error:
             raise NvsError(
                 f"Cannot listen on --host {host!r}. Give this machine's address, or leave it out."
@@ -38,14 +38,14 @@ class Address:
 
     @property
     def url(self) -> str:
-        """Never with "localhost", which can lead to another user's server on the other IP version's loopback."""
+        """It never says "localhost", which can lead to another user's server on the other IP version's loopback."""
         number = ip_address(self.host)
         if number.version == 6:
             return f"http://[{'::1' if number.is_unspecified else number}]:{self.port}"
         return f"http://{HOST if number.is_unspecified else number}:{self.port}"
 
     def admits(self, origin: str | None, host: str) -> bool:
-        """Whether a request with these headers comes from the viewer's own page. Only browsers send an origin."""
+        """Tell whether a request with these headers comes from the viewer's own page. Only browsers send an origin."""
         # A site can also point its own name at this machine, so that the origin and the host agree.
         if self.is_private and urlsplit(f"//{host}").hostname not in (*_LOCAL_NAMES, self.host):
             return False

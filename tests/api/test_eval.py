@@ -64,3 +64,21 @@ def test_training_views_are_scored_with_a_warning_and_masks_count(tmp_path, monk
     Image.fromarray(masks[1]).save(views[0].mask_path)
     with pytest.raises(NvsError, match="all-black mask"):
         eval()
+
+
+@pytest.mark.parametrize("deleted", [["comparison.png"], ["curves.png"], ["comparison.png", "curves.png"]])
+def test_scores_of_the_first_release_are_replaced_though_their_images_were_deleted(tmp_path, monkeypatch, deleted):
+    serve(monkeypatch, "eval", exact_run(MODEL, tmp_path, exact_views(MODEL, tmp_path, 1)), MODEL)
+    result = eval()
+    stored = json.loads(result.metrics.read_text())
+    first_release = {key: stored[key] for key in ("split", "psnr", "ssim", "views", "per_view", "fitted")}
+    Image.open(result.comparison).convert("RGB").save(result.comparison)
+    for name in deleted:
+        result.metrics.with_name(name).unlink()
+
+    result.metrics.write_text(json.dumps(first_release | {"psnr": 99.0}, indent=2) + "\n")
+    with pytest.raises(NvsError, match="is in the way"):
+        eval()
+    result.metrics.write_text(json.dumps(first_release, indent=2) + "\n")
+    assert eval() == result and json.loads(result.metrics.read_text()) == stored
+    assert result.comparison.is_file() and result.curves.is_file()

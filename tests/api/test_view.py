@@ -153,7 +153,7 @@ def test_a_damaged_run_is_named(browse, trained_project):
 def test_without_a_desktop_it_only_prints_the_address(trained_project, monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("nvs.api.view.sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr("nvs.viewer.server.sys", SimpleNamespace(platform="linux"))
     monkeypatch.setattr("webbrowser.open", pytest.fail)
     monkeypatch.setattr(Viewer, "serve", lambda *_: None)
     assert "The viewer is at http://127.0.0.1:" in invoke("view", "-p", trained_project, "--port", 0).stderr

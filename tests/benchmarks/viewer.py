@@ -60,13 +60,15 @@ def in_chromium(bench, folder, *, row):
     from nvs.project.crop import read_crop
     from nvs.project.directory import open_project
     from nvs.project.runs import open_run
-    from nvs.viewer.exhibit import Exhibit, standing_at
+    from nvs.viewer.scene import ViewerScene, landscape_keyframe
 
     project = shutil.copytree(folder.with_name(row) / "project", folder / "project")
-    exhibit = Exhibit.of_project(opened := open_project(project), open_run(opened))
-    start, centre = standing_at(exhibit.cameras[0]), exhibit.space.centre
+    viewer_scene = ViewerScene.of_project(opened := open_project(project), open_run(opened))
+    start, centre = landscape_keyframe(viewer_scene.cameras[0]), viewer_scene.viser_frame.centre
     level = api.look_at(start.pose[:3, 3], start.pose[:3, 3] - start.pose[:3, 2], fov=start.fov, size=_CANVAS)
-    arrow = level.project(centre + np.array([0, 0, 0.36 / exhibit.space.scale]))[0].tolist()  # the box's, upwards
+    arrow = level.project(centre + np.array([0, 0, 0.36 / viewer_scene.viser_frame.scale]))[
+        0
+    ].tolist()  # the box's, upwards
 
     def shoot(name, kind="shoot"):
         return [["wait", 4], [kind, folder / f"{name}.png"]]
@@ -110,13 +112,13 @@ def _idle_share(project, seconds):
     """Processor time for a run's turns without its steps, the server's threads included. Wall times drift far more."""
     from nvs.api.loading import load_run
     from nvs.viewer.address import HOST, Address
-    from nvs.viewer.exhibit import Exhibit
+    from nvs.viewer.scene import ViewerScene
     from nvs.viewer.server import listening
     from nvs.viewer.viewer import Viewer
 
     run, model = load_run(project, None, "cpu")
     with listening(Address(HOST, 0)) as (server, _):
-        viewer, began = Viewer(server, Exhibit.of_project(run.project, run), model), time.process_time()
+        viewer, began = Viewer(server, ViewerScene.of_project(run.project, run), model), time.process_time()
         for _ in range(_STEPS):
             viewer.watch(model)
             time.sleep(seconds / _STEPS)

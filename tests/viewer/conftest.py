@@ -60,7 +60,9 @@ class Visit(Visitor):
         return [each for each in self.notices()[before:] if not each.startswith("mark-")]
 
     def stand_at(self, camera):
-        self.look(*BARE.space.enter(camera.position + np.outer([0, 1], camera.forward)), np.radians(40), self.size)
+        self.look(
+            *BARE.viser_frame.to_viser(camera.position + np.outer([0, 1], camera.forward)), np.radians(40), self.size
+        )
 
 
 @pytest.fixture
@@ -69,7 +71,7 @@ def project(posed_source, tmp_path):
 
 
 @pytest.fixture
-def exhibit(project):
+def viewer_scene(project):
     return replace(BARE, references=reference_poses(project), project=project, views=project.views)
 
 
@@ -77,8 +79,8 @@ def exhibit(project):
 def visit():
     with ExitStack() as stack:
 
-        def start(exhibit, model, size=(96, 72)):
+        def start(viewer_scene, model, size=(96, 72)):
             server, url = stack.enter_context(listening(Address.checked(HOST, 0)))
-            return stack.enter_context(Visit(Viewer(server, exhibit, model), url, size))
+            return stack.enter_context(Visit(Viewer(server, viewer_scene, model), url, size))
 
         yield start

@@ -60,11 +60,11 @@ def test_a_token_in_a_readable_log_admits_no_other_user(tmp_path, monkeypatch, m
     log, other = tmp_path / "train.log", os.geteuid() + 1
     with log.open("w") as file:
         log.chmod(mode)
-        monkeypatch.setattr("nvs.viewer.access._STDERR", file.fileno())
+        monkeypatch.setattr("nvs.viewer.server._STDERR", file.fileno())
         with listening(Address.checked(HOST, 0)) as (_, url):
             assert (fetch(url)[0], stat.S_IMODE(log.stat().st_mode)) == (200, mode)
             monkeypatch.setattr(os, "geteuid", lambda: other)
-            monkeypatch.setattr("nvs.viewer.access._ROOT", other)  # the tests may be run by root
+            monkeypatch.setattr("nvs.viewer.server._ROOT", other)  # the tests may be run by root
             assert fetch(url)[0] == status
 
 

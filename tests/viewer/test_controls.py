@@ -10,7 +10,7 @@ import trimesh
 
 import nvs
 from nvs import progress
-from nvs.viewer import desk
+from nvs.viewer import task_queue
 from tests.viewer.conftest import Visit
 from tests.viewer.scene import BARE, CAMERAS, MODEL
 
@@ -19,19 +19,19 @@ BUG = "a bug in nvs"
 
 
 def stands_at(visitor, camera):
-    return np.allclose(visitor.placed()[0], BARE.space.enter(camera.position))
+    return np.allclose(visitor.placed()[0], BARE.viser_frame.to_viser(camera.position))
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_no_sequence_of_controls_meets_a_bug(visit, exhibit, project, seed, monkeypatch, caplog):
+def test_no_sequence_of_controls_meets_a_bug(visit, viewer_scene, project, seed, monkeypatch, caplog):
     """The page's limits and hidden controls are ignored, as they are by a page that has not caught up yet."""
-    monkeypatch.setattr(desk, "_POLL_SECONDS", 0)
-    monkeypatch.setattr("nvs.viewer.path_panel._SECONDS", (0.1, 8))
+    monkeypatch.setattr(task_queue, "_POLL_SECONDS", 0)
+    monkeypatch.setattr("nvs.viewer.panels.path._SECONDS", (0.1, 8))
     monkeypatch.setattr(progress, "note", print)  # a failing test then shows the traceback
     rng, exports, paths = random.Random(seed), project.exports_folder, project.root / "paths"
     damaged = [exports / "a.obj", exports / "b.glb", paths / "bad.json", project.root / "crop.json"]
     options = ["-", "", "1", "2", "9", "a.obj", "b.glb", "box.ply", "bad.json", "path-1.json", project.views[0].name]
-    visitor = visit(exhibit, MODEL if seed else None, (16, 12))
+    visitor = visit(viewer_scene, MODEL if seed else None, (16, 12))
     controls = [each for each in visitor.messages if "value" in each and each.get("props", {}).get("label")]
     values = {
         "GuiButtonMessage": lambda _: True,
@@ -82,8 +82,8 @@ def test_a_preview_beyond_the_slider_is_the_end_of_the_path(visit):
     assert stands_at(visitor, CAMERAS[1])
 
 
-def test_an_entry_can_be_chosen_again(visit, exhibit, project):
-    visitor, view = visit(exhibit, None), project.views[3]
+def test_an_entry_can_be_chosen_again(visit, viewer_scene, project):
+    visitor, view = visit(viewer_scene, None), project.views[3]
     visitor.stand_at(CAMERAS[0])
     visitor.do("Add keyframe", "Save path")
     for label, entry, camera in [("Keyframe", "1", CAMERAS[0]), ("Go to photo", view.name, view.camera)] * 2:
@@ -96,11 +96,11 @@ def test_an_entry_can_be_chosen_again(visit, exhibit, project):
         assert len(json.loads((project.root / f"paths/path-{number}.json").read_text())["keyframes"]) == 1
 
 
-def test_meshes_and_paths_that_are_written_meanwhile_are_taken_up(visit, exhibit, project, monkeypatch):
-    monkeypatch.setattr(desk, "_POLL_SECONDS", 0)
+def test_meshes_and_paths_that_are_written_meanwhile_are_taken_up(visit, viewer_scene, project, monkeypatch):
+    monkeypatch.setattr(task_queue, "_POLL_SECONDS", 0)
     project.exports_folder.mkdir()
     trimesh.creation.box().export(project.exports_folder / "mesh.glb")
-    visitor = visit(exhibit, None)
+    visitor = visit(viewer_scene, None)
     visitor.answer(lambda: visitor.set("Show", "Mesh"), lambda: visitor.got("GlbMessage"))
     trimesh.creation.icosphere().export(project.exports_folder / "mesh.glb")
     content = (project.exports_folder / "mesh.glb").read_bytes()
@@ -111,9 +111,9 @@ def test_meshes_and_paths_that_are_written_meanwhile_are_taken_up(visit, exhibit
     assert not visitor.got("GuiMarkdownMessage") + visitor.got("GuiHtmlMessage")
 
 
-def test_no_page_starts_or_stays_inside_a_thumbnail(visit, exhibit):
-    visitor = visit(exhibit, MODEL)
-    overview = BARE.space.enter(exhibit.overview.pose[:3, 3])
+def test_no_page_starts_or_stays_inside_a_thumbnail(visit, viewer_scene):
+    visitor = visit(viewer_scene, MODEL)
+    overview = BARE.viser_frame.to_viser(viewer_scene.overview.pose[:3, 3])
     with Visit(visitor.viewer, visitor.url, visitor.size) as other:
         other.settle()
         assert stands_at(other, CAMERAS[0])
@@ -136,4 +136,4 @@ def test_no_page_starts_or_stays_inside_a_thumbnail(visit, exhibit):
     ],
 )
 def test_an_error_is_put_in_plain_words(error, told):
-    assert told in desk.explained(error)
+    assert told in task_queue.error_message(error)

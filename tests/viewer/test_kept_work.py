@@ -13,7 +13,7 @@ from nvs.formats.camera_path import read_camera_path
 from nvs.geometry.box import OrientedBox
 from nvs.geometry.poses import rigid, transform_points, transform_poses
 from nvs.project.crop import read_crop, write_crop
-from nvs.viewer.exhibit import Exhibit
+from nvs.viewer.scene import ViewerScene
 from tests.viewer.scene import CAMERAS
 
 BOX = OrientedBox(np.array([1.0, 2, 3]), np.array([4.0, 5, 6]))
@@ -21,10 +21,10 @@ BY_HAND = json.dumps({"centre": [7, 8, 9], "size": [1, 2, 3]})
 
 
 @pytest.mark.parametrize("control", ["Reset box", ("Crop exports", False), "a handle"])
-def test_a_box_that_the_page_has_not_shown_yet_is_not_replaced(visit, exhibit, project, control):
+def test_a_box_that_the_page_has_not_shown_yet_is_not_replaced(visit, viewer_scene, project, control):
     write_crop(project, BOX)
-    visitor = visit(exhibit, None)
-    visitor.viewer._desk._polls.clear()
+    visitor = visit(viewer_scene, None)
+    visitor.viewer._tasks._polls.clear()
     (project.root / "crop.json").write_text(BY_HAND)
     if control == "a handle":
         visitor.drag("/crop/centre", (1, 1, 1))
@@ -35,12 +35,12 @@ def test_a_box_that_the_page_has_not_shown_yet_is_not_replaced(visit, exhibit, p
     assert (project.root / "crop.json").read_text() == BY_HAND
 
 
-def test_the_page_follows_the_file_and_one_made_by_hand_outlasts_editing(visit, exhibit, project):
-    visitor, file = visit(exhibit, None), project.root / "crop.json"
+def test_the_page_follows_the_file_and_one_made_by_hand_outlasts_editing(visit, viewer_scene, project):
+    visitor, file = visit(viewer_scene, None), project.root / "crop.json"
     file.write_text(BY_HAND)
     visitor.until(lambda: visitor.control("Crop exports")["value"])
     for x in (1, 2):
-        visitor.drag("/crop/centre", exhibit.space.enter(np.array([x, 0, 0])))
+        visitor.drag("/crop/centre", viewer_scene.viser_frame.to_viser(np.array([x, 0, 0])))
     assert "crop-kept-1.json" in visitor.do()[-1]
     np.testing.assert_allclose([read_crop(project).centre, read_crop(project).size], [(2, 0, 0), (1, 2, 3)], atol=1e-9)
 
@@ -50,14 +50,14 @@ def test_the_page_follows_the_file_and_one_made_by_hand_outlasts_editing(visit, 
     assert kept == {"crop-kept-1.json": BY_HAND, "crop-kept-2.json": "{half"}
 
 
-def test_each_change_of_the_box_can_be_undone(visit, exhibit, project):
+def test_each_change_of_the_box_can_be_undone(visit, viewer_scene, project):
     write_crop(project, BOX)
-    visitor = visit(exhibit, None)
-    visitor.drag("/crop/centre", exhibit.space.enter(np.zeros(3)))
+    visitor = visit(viewer_scene, None)
+    visitor.drag("/crop/centre", viewer_scene.viser_frame.to_viser(np.zeros(3)))
     visitor.do("Reset box", "Reset box", ("Crop exports", False))
     assert read_crop(project) is None
     visitor.do("Undo box change")
-    assert read_crop(project).size[0] == pytest.approx(0.6 * exhibit.distance)
+    assert read_crop(project).size[0] == pytest.approx(0.6 * viewer_scene.distance)
     visitor.do("Undo box change")
     np.testing.assert_allclose([read_crop(project).centre, read_crop(project).size], [(0, 0, 0), BOX.size], atol=1e-9)
     visitor.do("Undo box change", "Undo box change")
@@ -71,28 +71,30 @@ def reprocessed(project, move):
     return replace(project, views=views)
 
 
-def test_the_box_and_a_path_keep_their_places_when_the_frame_changes(visit, exhibit, project):
+def test_the_box_and_a_path_keep_their_places_when_the_frame_changes(visit, viewer_scene, project):
     write_crop(project, BOX)
-    visitor = visit(exhibit, None)
+    visitor = visit(viewer_scene, None)
     visitor.stand_at(CAMERAS[1])
     visitor.do("Add keyframe", "Save path")
 
     change = rigid(2.5 * Rotation.from_rotvec((0.3, -1, 0.5)).as_matrix(), np.array([4.0, -5, 6]))
     moved = reprocessed(project, partial(transform_poses, change))
     np.testing.assert_allclose(read_crop(moved).corners(), transform_points(change, BOX.corners()))
-    visit(Exhibit.of_project(moved), None).do(("Open", "path-1.json"), "Save path")
+    visit(ViewerScene.of_project(moved), None).do(("Open", "path-1.json"), "Save path")
     np.testing.assert_allclose(positions(project, 2), transform_points(change, CAMERAS[1].position[None]))
 
 
-def test_a_box_and_a_path_for_other_cameras_are_not_used_and_not_lost(visit, exhibit, project):
+def test_a_box_and_a_path_for_other_cameras_are_not_used_and_not_lost(visit, viewer_scene, project):
     write_crop(project, BOX)
     content = (project.root / "crop.json").read_bytes()
-    visit(exhibit, None).do("Add keyframe", "Save path")
+    visit(viewer_scene, None).do("Add keyframe", "Save path")
 
     rng = np.random.default_rng(0)
     other = reprocessed(project, lambda pose: rigid(Rotation.from_quat(rng.normal(size=4)).as_matrix(), pose[:3, 3]))
     assert read_crop(other) is None
-    refusal, notice = visit(replace(exhibit, project=other), None).do(("Open", "path-1.json"), ("Crop exports", True))
+    refusal, notice = visit(replace(viewer_scene, project=other), None).do(
+        ("Open", "path-1.json"), ("Crop exports", True)
+    )
     assert ("other photos" in refusal, "crop-kept-1.json" in notice) == (True, True)
     assert (project.root / "crop-kept-1.json").read_bytes() == content
 
@@ -115,8 +117,8 @@ def positions(project, number):
     return [each.pose[:3, 3] for each in read_camera_path(project.root / f"paths/path-{number}.json").keyframes]
 
 
-def test_keyframes_outlast_removing_and_opening(visit, exhibit, project):
-    visitor, places = visit(exhibit, None), [each.position for each in CAMERAS]
+def test_keyframes_outlast_removing_and_opening(visit, viewer_scene, project):
+    visitor, places = visit(viewer_scene, None), [each.position for each in CAMERAS]
     for camera in CAMERAS:
         visitor.stand_at(camera)
         visitor.do("Add keyframe")
@@ -130,8 +132,8 @@ def test_keyframes_outlast_removing_and_opening(visit, exhibit, project):
     assert len(list(project.root.glob("paths/*"))) == 2
 
 
-def test_keyframes_that_cannot_be_written_are_downloaded(visit, exhibit, project):
-    visitor = visit(exhibit, None)
+def test_keyframes_that_cannot_be_written_are_downloaded(visit, viewer_scene, project):
+    visitor = visit(viewer_scene, None)
     (project.root / "paths").write_text("not a folder")
     visitor.do("Add keyframe")
     visitor.viewer.close("It is over.")

@@ -8,7 +8,7 @@ import trimesh
 from PIL import Image
 
 from nvs.errors import NvsError
-from nvs.viewer.mesh_files import as_glb, is_mesh
+from nvs.viewer.panels.mesh import as_glb, is_mesh
 
 CORNERS = np.array([(0, 0, 0), (0.01, 0, 0), (0, 0.02, 0)]) + np.array([5e5, 4e6, 0])
 PLY = "ply\nformat ascii 1.0\nelement vertex 3\n" + "".join(f"property double {axis}\n" for axis in "xyz")
@@ -53,7 +53,9 @@ def test_an_objs_texture_is_taken_in_at_full_brightness(tmp_path):
     (tmp_path / "a.obj").write_text("\n".join([*lines, "f 1/1 2/2 3/3"]))
     glb = as_glb(tmp_path / "a.obj")
     material = trimesh.load_mesh(io.BytesIO(glb), "glb").visual.material
-    assert (material.baseColorTexture.getpixel((0, 0)), material.baseColorFactor) == ((200, 40, 90), None)
+    # The GLB writer stores textures as JPEG, whose conversion to YCbCr and back can round by one level.
+    np.testing.assert_allclose(material.baseColorTexture.getpixel((0, 0)), (200, 40, 90), rtol=0, atol=1)
+    assert list(material.baseColorFactor) == [255] * 4
     np.testing.assert_allclose(parts(glb)[1]("TEXCOORD_0"), [(0, 1), (1, 1), (0, 0.75)])
 
 

@@ -14,8 +14,8 @@ from nvs.models.base import Viewpoint
 from nvs.project.crop import read_crop, write_crop
 from nvs.rendering.pictures import CHANNELS
 from nvs.synthetic.still_life import still_life
-from nvs.viewer import pace, screen
-from nvs.viewer.exhibit import Exhibit
+from nvs.viewer import renderer
+from nvs.viewer.scene import ViewerScene
 from tests.support.exact_model import ExactModel
 from tests.support.splats import psnr
 from tests.viewer.scene import BARE, CAMERAS, MODEL
@@ -55,15 +55,15 @@ def test_the_visitor_chooses_the_time_and_the_appearance_of_a_model_that_has_the
 
 
 def test_a_slow_model_gets_sharp_band_by_band(visit, monkeypatch):
-    monkeypatch.setattr(screen, "_LONGEST_WAIT", 1e-9)
-    camera, sent, send = CAMERAS[0].resized(1024, 6), [], screen.Screen._send
+    monkeypatch.setattr(renderer, "_MAX_WAIT_SECONDS", 1e-9)
+    camera, sent, send = CAMERAS[0].resized(1024, 6), [], renderer.ClientRenderer._send
     wanted = replace(camera, fx=camera.fy)
 
     def noted(self, picture, quality):  # here, since one that a newer picture overtakes never reaches the visitor
         sent.append(Image.fromarray(picture.copy()))
         send(self, picture, quality)
 
-    monkeypatch.setattr(screen.Screen, "_send", noted)
+    monkeypatch.setattr(renderer.ClientRenderer, "_send", noted)
     visitor = visit(BARE, MODEL, (1024, 6))
     visitor.until(lambda: sum(each.size == visitor.size for each in sent) == 6)
     visitor.until(lambda: any(likeness(each, "rgb", wanted) > 38 for each in visitor.pictures() if each.width == 1024))
@@ -72,16 +72,16 @@ def test_a_slow_model_gets_sharp_band_by_band(visit, monkeypatch):
 
 
 @pytest.mark.parametrize(("overhead", "rate", "seconds"), [(0.01, 1e7, 1 / 20), (0.002, 1e5, 1 / 20), (0.2, 1e7, 0.4)])
-def test_the_pace_settles_on_the_frame_rate_or_on_twice_the_overhead(overhead, rate, seconds):
-    learnt = pace.Pace(overhead)
+def test_the_pixel_budget_settles_on_the_frame_rate_or_on_twice_the_overhead(overhead, rate, seconds):
+    learnt = renderer.PixelBudget(overhead)
     for _ in range(12):
         learnt.record(learnt.pixels, overhead + learnt.pixels / rate)
     assert overhead + learnt.pixels / rate == pytest.approx(seconds, rel=0.05)
 
 
 def test_before_training_it_shows_the_cameras_with_their_photos_and_the_points(visit, project):
-    exhibit = Exhibit.of_project(project)
-    visitor, view = visit(exhibit, None), project.views[3]
+    viewer_scene = ViewerScene.of_project(project)
+    visitor, view = visit(viewer_scene, None), project.views[3]
 
     def thumbnails():
         updates = [each["updates"] for each in visitor.got("SceneNodeUpdateMessage", name="/cameras/3")]
@@ -95,13 +95,15 @@ def test_before_training_it_shows_the_cameras_with_their_photos_and_the_points(v
     turn = Rotation.from_quat(np.roll(visitor.got("SetOrientationMessage", name="/cameras/3")[-1]["wxyz"], -1))
     np.testing.assert_allclose(turn.apply([0, 0, 1]), view.camera.forward, atol=1e-6)
 
-    there = exhibit.space.enter(view.camera.position + np.outer([0, exhibit.distance], view.camera.forward))
+    there = viewer_scene.viser_frame.to_viser(
+        view.camera.position + np.outer([0, viewer_scene.distance], view.camera.forward)
+    )
     visitor.set("Go to photo", view.name)
     visitor.until(lambda: np.allclose(visitor.placed()[:2], there))
 
 
-def test_keyframes_become_a_path_that_can_be_opened_again(visit, exhibit, project):
-    visitor = visit(exhibit, None)
+def test_keyframes_become_a_path_that_can_be_opened_again(visit, viewer_scene, project):
+    visitor = visit(viewer_scene, None)
     for index, camera in enumerate((CAMERAS[0], CAMERAS[0], CAMERAS[1])):
         visitor.stand_at(camera)
         visitor.set("Add keyframe")
@@ -114,19 +116,19 @@ def test_keyframes_become_a_path_that_can_be_opened_again(visit, exhibit, projec
     assert (len(path.keyframes), len(path.frames), path.width, path.frames[0].fov) == (2, 15, 1280, pytest.approx(40))
     np.testing.assert_allclose([path.frames[0].pose, path.frames[-1].pose], [each.pose for each in CAMERAS], atol=1e-5)
 
-    later = visit(exhibit, None)
+    later = visit(viewer_scene, None)
     later.set("Open", "path-1.json")
     assert "paths/path-2.json" in later.notice("Save path")
     again = read_camera_path(project.root / "paths/path-2.json")
     np.testing.assert_allclose(again.frames[7].pose, path.frames[7].pose, atol=1e-9)
 
 
-def test_the_crop_box_is_dragged_dimmed_and_saved(visit, exhibit, project):
+def test_the_crop_box_is_dragged_dimmed_and_saved(visit, viewer_scene, project):
     write_crop(project, OrientedBox.between(np.full(3, -2.0), np.full(3, 2.0)))
-    visitor = visit(exhibit, MODEL)
+    visitor = visit(viewer_scene, MODEL)
     whole = np.array(visitor.sharp_picture().convert("L"), float)
     visitor.sharp_picture(lambda: visitor.set("Edit box"))
-    visitor.drag("/crop/side-5", exhibit.space.enter(np.array([9, 9, 0.4])))
+    visitor.drag("/crop/side-5", viewer_scene.viser_frame.to_viser(np.array([9, 9, 0.4])))
     visitor.until(lambda: read_crop(project).size[2] < 4)
     np.testing.assert_allclose(read_crop(project).corners()[[0, -1]], [(-2, -2, -2), (2, 2, 0.4)], atol=1e-9)
 
@@ -136,7 +138,7 @@ def test_the_crop_box_is_dragged_dimmed_and_saved(visit, exhibit, project):
     above, below = (np.median(shares[(depth > 0) & side]) for side in (heights > 0.4, heights < 0.4))
     assert (above, below) == pytest.approx((0.3, 1), abs=0.03)
 
-    visitor.drag("/crop/centre", exhibit.space.enter(np.array([1, 2, 3])), (0.5**0.5, 0.5**0.5, 0, 0))
+    visitor.drag("/crop/centre", viewer_scene.viser_frame.to_viser(np.array([1, 2, 3])), (0.5**0.5, 0.5**0.5, 0, 0))
     visitor.until(lambda: read_crop(project).centre[0] > 0.5)
     np.testing.assert_allclose(np.ptp(read_crop(project).corners(), axis=0), (4, 2.4, 4))
     visitor.set("Crop exports", False)
@@ -147,8 +149,8 @@ def test_the_crop_box_is_dragged_dimmed_and_saved(visit, exhibit, project):
 
 
 @pytest.mark.parametrize(("name", "upright"), [("box.glb", (1, -3, 2)), ("box.ply", (1, 2, 3))])
-def test_the_mesh_is_placed_in_the_scene(visit, exhibit, project, name, upright):
-    visitor = visit(exhibit, None)
+def test_the_mesh_is_placed_in_the_scene(visit, viewer_scene, project, name, upright):
+    visitor = visit(viewer_scene, None)
     assert "nvs export-mesh" in visitor.notice("Show", "Mesh")
     project.exports_folder.mkdir()
     trimesh.creation.box().export(project.exports_folder / name)
@@ -161,7 +163,7 @@ def test_the_mesh_is_placed_in_the_scene(visit, exhibit, project, name, upright)
             return False
         mesh, turn, shift = (each[-1] for each in sent)
         turned = Rotation.from_quat(np.roll(turn["wxyz"], -1)).apply(mesh["props"]["scale"] * np.array([1, 2, 3]))
-        return np.allclose(exhibit.space.leave(turned + shift["position"]), place, atol=1e-5)
+        return np.allclose(viewer_scene.viser_frame.from_viser(turned + shift["position"]), place, atol=1e-5)
 
     visitor.set("Show", "Mesh")
     visitor.until(lambda: is_shown_at(upright))
@@ -169,8 +171,8 @@ def test_the_mesh_is_placed_in_the_scene(visit, exhibit, project, name, upright)
     visitor.until(lambda: is_shown_at((project.source_to_project @ (1, 2, 3, 1))[:3]))
 
 
-def test_nothing_is_written_outside_the_project_and_nonsense_is_survived(visit, exhibit, project, tmp_path):
-    visitor, outside = visit(exhibit, MODEL), tmp_path / "outside"
+def test_nothing_is_written_outside_the_project_and_nonsense_is_survived(visit, viewer_scene, project, tmp_path):
+    visitor, outside = visit(viewer_scene, MODEL), tmp_path / "outside"
     outside.mkdir()
     (project.root / "paths").symlink_to(outside)
     (project.root / "crop.json").symlink_to(outside / "crop.json")

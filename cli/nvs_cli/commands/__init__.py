@@ -1,1 +1,1 @@
-"""One file a command: its options, the function it calls, and what it says at the end."""
+"""Each module here is one command: its options, the function that it calls, and what it prints at the end."""

@@ -1,4 +1,4 @@
-"""`nvs demo`"""
+"""This module defines the command `nvs demo`."""
 
 from pathlib import Path
 from typing import Annotated

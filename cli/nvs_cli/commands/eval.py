@@ -1,4 +1,4 @@
-"""`nvs eval`"""
+"""This module defines the command `nvs eval`."""
 
 from typing import Annotated
 
@@ -31,15 +31,7 @@ def eval(
 ) -> None:
     """Score a model on the photos that it held out."""
     with working(as_json):
-        result = nvs.eval(
-            project=project,
-            run=run,
-            device=device,
-            right_half=right_half,
-            lpips=lpips,
-            lpips_weights=lpips_weights,
-            force=force,
-        )
+        result = nvs.eval(**options.forwarded(locals()))
     views = counted(result.views, "held-out view" if result.split == "test" else "training view")
     views = f"the right halves of {views}" if result.right_half else views
     worst = min(result.per_view, key=lambda score: score.psnr)

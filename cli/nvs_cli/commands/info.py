@@ -1,4 +1,4 @@
-"""`nvs info`"""
+"""This module defines the command `nvs info`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +15,7 @@ from nvs_cli.text import counted, duration, table
 if TYPE_CHECKING:
     from nvs.api.info import InfoResult, ProjectSummary, RunSummary
 
-_MOST_LEFT_OUT = 10
+_MAX_LEFT_OUT = 10
 
 
 def info(
@@ -49,14 +49,13 @@ def _project_lines(project: "ProjectSummary") -> Iterator[str]:
     yield f"Project {project.root}"
     if project.source is not None:
         yield f"  source    {project.source} ({project.kind})"
-    yield f"  views     {project.views:,}, of up to {project.width}x{project.height}" + ", without poses" * (
-        not project.has_poses
-    )
+    poses = "" if project.has_poses else ", without poses"
+    yield f"  views     {project.views:,}, of up to {project.width}x{project.height}{poses}"
     yield f"  points    {project.points:,}"
-    for name, reason in list(project.left_out.items())[:_MOST_LEFT_OUT]:
+    for name, reason in list(project.left_out.items())[:_MAX_LEFT_OUT]:
         yield f"  left out  {name}: {reason}"
-    if len(project.left_out) > _MOST_LEFT_OUT:
-        yield f"  left out  {len(project.left_out) - _MOST_LEFT_OUT} more, which --json lists"
+    if len(project.left_out) > _MAX_LEFT_OUT:
+        yield f"  left out  {len(project.left_out) - _MAX_LEFT_OUT} more, which --json lists"
     for path in project.outputs:
         yield f"  output    {path}"
     if project.runs:

@@ -1,4 +1,4 @@
-"""`nvs render`"""
+"""This module defines the command `nvs render`."""
 
 import re
 from pathlib import Path
@@ -25,12 +25,8 @@ def render(
     ] = "orbit",
     output: Annotated[
         Path | None,
-        Option(
-            "--output",
-            "-o",
-            metavar="FILE|DIR",
-            readable=False,
-            help="An .mp4 or .gif, a folder for PNGs, or a .json to save the path. By default in renders/.",
+        options.output(
+            "An .mp4 or .gif, a folder for PNGs, or a .json to save the path. By default in renders/.", "FILE|DIR"
         ),
     ] = None,
     channel: Annotated[
@@ -85,31 +81,11 @@ def render(
     as_json: options.Json = False,
 ) -> None:
     """Render a video or pictures along a camera path."""
-    sides = None if size is None else _parse_size(size)
-    times = None if time is None else _parse_times(time)
+    arguments = options.forwarded(
+        locals(), size=None if size is None else _parse_size(size), time=None if time is None else _parse_times(time)
+    )
     with working(as_json):
-        result = nvs.render(
-            file,
-            project=project,
-            run=run,
-            device=device,
-            path=path,
-            output=output,
-            channel=channel,
-            size=sides,
-            frames=frames,
-            duration=duration,
-            fps=fps,
-            radius=radius,
-            height=height,
-            time=times,
-            appearance=appearance,
-            blend=blend,
-            path_frame=path_frame,
-            dataparser=dataparser,
-            up=up,
-            force=force,
-        )
+        result = nvs.render(**arguments)
     lines = [f"Wrote {result.output}: {counted(result.frames, 'frame')} of {result.width}x{result.height}."]
     lines += holes_lines(result.holes)
     if result.output.suffix.lower() == ".json" and dataparser is None and path_frame in (None, "project"):

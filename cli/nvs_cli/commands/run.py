@@ -1,11 +1,10 @@
-"""`nvs run`"""
+"""This module defines the command `nvs run`."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import nvs
 from nvs_cli import options
-from nvs_cli.commands.process import Exclude, Gps
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
 from nvs_cli.text import poor_fit_lines
@@ -22,8 +21,8 @@ def run(
     lens: options.Lens = None,
     up: options.Up = None,
     frames: options.VideoFrames = None,
-    exclude: Exclude = None,
-    gps: Gps = False,
+    exclude: options.Exclude = None,
+    gps: options.StoreGps = False,
     force: options.Force = False,
     time: options.Time = None,
     steps: options.Steps = None,
@@ -37,23 +36,7 @@ def run(
     What is done already is skipped, and an interrupted run is resumed.
     """
     with working(as_json):
-        result = nvs.run(
-            source,
-            project=project,
-            max_size=max_size,
-            masks=masks,
-            object_masks=object_masks,
-            lens=lens,
-            up=up,
-            frames=frames,
-            exclude=exclude,
-            gps=gps,
-            force=force,
-            time=time,
-            steps=steps,
-            holdout=holdout,
-            device=device,
-        )
+        result = nvs.run(**options.forwarded(locals()))
     conclude_run(result, as_json)
 
 

@@ -1,4 +1,4 @@
-"""`nvs view`"""
+"""This module defines the command `nvs view`."""
 
 from typing import Annotated
 
@@ -23,7 +23,7 @@ def view(
 ) -> None:
     """Look round the scene in a browser, set a camera path, and crop the exports. Ctrl-C ends it."""
     with working(as_json):
-        result = nvs.view(file, project=project, run=run, device=device, up=up, host=host, port=port, browser=browser)
+        result = nvs.view(**options.forwarded(locals()))
     lines = [f"Wrote {path}" for path in result.paths]
     if result.crop is not None:
         lines.append(f"Exports are cropped to the box in {result.crop}")

@@ -1,4 +1,4 @@
-"""Where the visitors' requests wait for the one thread that may touch the model and the project."""
+"""This module queues the browser's requests for the one thread that may touch the model and the project."""
 
 import traceback
 from collections import deque
@@ -19,13 +19,13 @@ _POLL_SECONDS = 1.0
 _NOTICE_SECONDS = 15
 
 
-def plain(text: str) -> str:
-    """For labels, options and notices, which the page shows as text. A file name need not be valid Unicode."""
+def valid_unicode(text: str) -> str:
+    """Make text safe to send as a label, option or notice. A file name need not be valid Unicode."""
     return text.encode(errors="replace").decode()
 
 
-def explained(error: Exception) -> str:
-    """What to tell the visitors. The traceback of an unexpected error goes to the terminal instead."""
+def error_message(error: Exception) -> str:
+    """Return what to tell the visitors. The traceback of an unexpected error goes to the terminal instead."""
     if is_out_of_memory(error):
         return "Out of memory. Close other programs, or make this window smaller."
     if isinstance(error, NvsError):
@@ -37,41 +37,42 @@ def explained(error: Exception) -> str:
     return "That did not work, because of a bug in nvs. The terminal has the details."
 
 
-def offer(dropdown: viser.GuiDropdownHandle, options: Iterable[str]) -> None:
+def set_options(dropdown: viser.GuiDropdownHandle, options: Iterable[str]) -> None:
     """Set a dropdown's options only if they differ, since a list that is open in the page would be redrawn."""
     if (wanted := tuple(options)) != dropdown.options:
         dropdown.options = wanted
 
 
-class Desk:
+class TaskQueue:
     """A request may be stale by its turn, and a page sends numbers as they are typed, whatever the control's limits.
 
-    So a job checks its value against the present state, and does not rely on a control being disabled or hidden.
+    So a task checks its value against the present state, and does not rely on a control being disabled or hidden.
     """
 
     def __init__(self, server: viser.ViserServer) -> None:
         self._server = server
         self._requests: deque[Callable[[], object]] = deque()
-        self._chores: deque[Callable[[], None]] = deque()
+        self._background: deque[Callable[[], None]] = deque()
         self._polls: list[Callable[[], None]] = []
         self._poll_at = 0.0
 
-    def will(
-        self, job: Callable[[Any], object], noted: Callable[[Any], Any] = lambda event: event
+    def callback(
+        self, task: Callable[[Any], object], snapshot: Callable[[Any], Any] = lambda event: event
     ) -> Callable[[Any], Coroutine[None, None, None]]:
-        """A callback for viser that queues `job(noted(event))`. A coroutine, since viser runs only those in order.
+        """Return a viser callback that queues `task(snapshot(event))`.
 
-        `noted` is called at once, to keep what may have changed by the job's turn.
+        It is a coroutine, since viser runs only those in order. `snapshot` is called at once, to keep what may have
+        changed by the task's turn.
         """
 
         async def queue(event: Any) -> None:
-            if event.client is not None:  # else it is the echo of a value that nvs set
-                self._requests.append(partial(job, noted(event)))
+            if event.client is not None:  # Otherwise it is the echo of a value that nvs set
+                self._requests.append(partial(task, snapshot(event)))
 
         return queue
 
-    def on_choice(self, dropdown: viser.GuiDropdownHandle, job: Callable[[str, Any], None]) -> None:
-        """Make the dropdown a menu of actions: queue `job(option, event)`, and go back to NONE at once.
+    def on_choice(self, dropdown: viser.GuiDropdownHandle, task: Callable[[str, Any], None]) -> None:
+        """Make the dropdown a menu of actions: queue `task(option, event)`, and go back to NONE at once.
 
         The page sends nothing when a dropdown's current option is chosen, so none but NONE may stay current.
         """
@@ -80,52 +81,52 @@ class Desk:
             option, event.target.value = event.target.value, NONE
             return option, event
 
-        dropdown.on_update(self.will(lambda chosen: None if chosen[0] == NONE else job(*chosen), take))
+        dropdown.on_update(self.callback(lambda chosen: None if chosen[0] == NONE else task(*chosen), take))
 
-    def later(self, chore: Callable[[], None]) -> None:
-        """For slow work that must not hold up requests and pictures."""
-        self._chores.append(chore)
+    def add_background(self, task: Callable[[], None]) -> None:
+        """Queue slow work, which runs only when no request is waiting."""
+        self._background.append(task)
 
     def poll(self, check: Callable[[], None]) -> None:
         """Call `check` once a second while a page is open, to follow the files that other programs write."""
         self._polls.append(check)
 
-    def work(self) -> bool:
-        """Do the requests that are waiting, or else one chore. False if there was nothing to do."""
-        if self.do_requests():
+    def run_pending(self) -> bool:
+        """Run the waiting requests, or else one background task. Return whether there was anything to run."""
+        if self.run_requests():
             return True
         if monotonic() >= self._poll_at and self._server.get_clients():
             self._poll_at = monotonic() + _POLL_SECONDS
             for check in self._polls:
-                self.attempt(partial(_quietly, check))
-        if not self._chores:
+                self.attempt(partial(_ignore_file_errors, check))
+        if not self._background:
             return False
-        self.attempt(self._chores.popleft())
+        self.attempt(self._background.popleft())
         return True
 
-    def do_requests(self) -> bool:
-        """False if none was waiting."""
+    def run_requests(self) -> bool:
+        """Return whether any was waiting."""
         count = len(self._requests)
         for _ in range(count):
             self.attempt(self._requests.popleft())
         return count > 0
 
-    def attempt(self, job: Callable[[], object]) -> bool:
-        """The job's answer; false if it failed, which the visitors are told."""
+    def attempt(self, task: Callable[[], object]) -> bool:
+        """Return the truth of the task's result. If it fails, tell the visitors and return False."""
         try:
-            return bool(job())
+            return bool(task())
         except Exception as error:  # whatever a browser sends, it must not end a training run
-            self.tell(explained(error), failed=True)
+            self.notify(error_message(error), failed=True)
             return False
 
-    def tell(self, text: str, *, failed: bool = False) -> None:
+    def notify(self, text: str, *, failed: bool = False) -> None:
         for client in self._server.get_clients().values():
             client.add_notification(
-                "", plain(text), auto_close_seconds=_NOTICE_SECONDS, color="red" if failed else None
+                "", valid_unicode(text), auto_close_seconds=_NOTICE_SECONDS, color="red" if failed else None
             )
 
 
-def _quietly(check: Callable[[], None]) -> None:
+def _ignore_file_errors(check: Callable[[], None]) -> None:
     """Nobody asked for a poll, so a file that cannot be read is reported only when a visitor's request needs it."""
     with suppress(NvsError, OSError):
         check()

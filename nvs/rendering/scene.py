@@ -1,4 +1,4 @@
-"""What `render` and `load` draw: a project's run or a splat file, behind one face."""
+"""This module gives a project's run and a splat file one interface, for `render`, `view` and `load`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +11,12 @@ from nvs.models.base import Model, Viewpoint
 from nvs.models.splats.io import open_splat_file
 from nvs.project.reference_poses import FILE_PREFIX, photo_poses
 from nvs.project.runs import Run
-from nvs.rendering.flights import viewing_distance
 from nvs.rendering.pictures import viewpoint_of
+from nvs.rendering.survey import depth_percentile, survey
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class LoadedScene:
     name: str
     model: Model
     viewpoints: list[Viewpoint]  # from which it is known to look right
@@ -27,12 +27,12 @@ class Subject:
     from_nerfstudio: bool = False  # whether it is a splat file in the frame that nerfstudio trained in
 
     @classmethod
-    def of_run(cls, run: Run, model: Model) -> "Subject":
+    def of_run(cls, run: Run, model: Model) -> "LoadedScene":
         viewpoints = list(map(viewpoint_of, run.training_views))
         return cls(run.name, model, viewpoints, run.project.source_to_project, photo_poses(run.project), run)
 
     @classmethod
-    def of_file(cls, file: Path, device: str, up: str | None) -> "Subject":
+    def of_file(cls, file: Path, device: str, up: str | None) -> "LoadedScene":
         scene = open_splat_file(file, choose_device(device, ["splats"]), up)
         viewpoints, axes = list(map(Viewpoint, scene.cameras)), {FILE_PREFIX + scene.digest: scene.from_file}
         return cls(
@@ -41,14 +41,20 @@ class Subject:
 
     @property
     def poses(self) -> np.ndarray:
-        """[N, 4, 4]"""
+        """The viewpoints' camera-to-world matrices [N, 4, 4]."""
         return np.array([viewpoint.camera.pose for viewpoint in self.viewpoints])
 
     def distance(self) -> float:
-        return self.known_distance or viewing_distance(self.model, self.viewpoints)
+        """Return the median depth of the scene from its viewpoints."""
+        distance = self.known_distance or depth_percentile(survey(self.model, self.viewpoints, faint=True), 50)
+        if distance is None:
+            raise NvsError(
+                "The model shows no surface from the photos' cameras. Train for longer with `nvs train --time`."
+            )
+        return distance
 
 
-def check_one_subject(file: str | Path | None, project: str | Path | None, run: str | None, up: str | None) -> None:
+def check_file_or_run(file: str | Path | None, project: str | Path | None, run: str | None, up: str | None) -> None:
     if file is None and up is not None:
         raise NvsError("--up is for a splat file. To stand a project up another way, use `nvs process --up`.")
     if file is not None and (project is not None or run is not None):

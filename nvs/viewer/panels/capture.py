@@ -1,4 +1,4 @@
-"""The capture: its cameras with their photos, and its sparse points. Nothing is read until it is asked for."""
+"""This panel shows the capture's cameras, photos and sparse points. Nothing is read until it is asked for."""
 
 from functools import partial
 from typing import Any
@@ -11,25 +11,25 @@ from nvs.errors import NvsError
 from nvs.geometry.keyframes import Keyframe
 from nvs.project.directory import Project
 from nvs.project.views import View
-from nvs.viewer.desk import NONE, Desk, plain
-from nvs.viewer.exhibit import Exhibit, standing_at
+from nvs.viewer.scene import ViewerScene, landscape_keyframe
+from nvs.viewer.task_queue import NONE, TaskQueue, valid_unicode
 
-MOST_CAMERAS, MOST_POINTS = 300, 300_000  # of more, an even selection is shown
+MAX_CAMERAS, MAX_POINTS = 300, 300_000  # Beyond these, an even selection is shown.
 
 _THUMBNAIL, _PHOTO = 128, 640  # long sides
-_CLOSE = 0.3  # in the browser's frame; so near to a camera, its thumbnail would fill the window
+_MIN_DISTANCE = 0.3  # in viser's frame; so near to a camera, its thumbnail would fill the window
 _TRAINED, _HELD_OUT = (90, 170, 255), (255, 160, 60)
 
 
 class CapturePanel:
     def __init__(
-        self, server: viser.ViserServer, desk: Desk, exhibit: Exhibit, project: Project, start: Keyframe
+        self, server: viser.ViserServer, tasks: TaskQueue, info: ViewerScene, project: Project, start: Keyframe
     ) -> None:
         """`start` is where a new page's camera stands while the cameras are hidden."""
         self._server, self._start = server, start
-        self._scene, self._desk, self._exhibit, self._project = server.scene, desk, exhibit, project
-        self._space, views = exhibit.space, exhibit.views
-        self._views = {plain(view.name): view for view in views[:: -(-len(views) // MOST_CAMERAS)]}
+        self._scene, self._tasks, self._info, self._project = server.scene, tasks, info, project
+        self._viser_frame, views = info.viser_frame, info.views
+        self._views = {valid_unicode(view.name): view for view in views[:: -(-len(views) // MAX_CAMERAS)]}
         self._frusta: viser.FrameHandle | None = None
         self._cloud: viser.PointCloudHandle | None = None
         with server.gui.add_folder("Capture"):
@@ -38,10 +38,10 @@ class CapturePanel:
             self._name = server.gui.add_dropdown("Go to photo", [NONE, *self._views])
             self._photo = server.gui.add_image(np.zeros((1, 1, 3), np.uint8), format="jpeg", visible=False)
             self._hide = server.gui.add_button("Hide photo", visible=False)
-        self._hide.on_click(desk.will(lambda _: self._show_photo(False)))
-        self._cameras.on_update(desk.will(lambda _: self._switch_cameras()))
-        self._points.on_update(desk.will(lambda _: self.show_points(self._points.value)))
-        desk.on_choice(self._name, self._visit)
+        self._hide.on_click(tasks.callback(lambda _: self._show_photo(False)))
+        self._cameras.on_update(tasks.callback(lambda _: self._toggle_cameras()))
+        self._points.on_update(tasks.callback(lambda _: self.show_points(self._points.value)))
+        tasks.on_choice(self._name, self._go_to)
 
     def show_cameras(self, shown: bool) -> None:
         if self._frusta is None and shown:
@@ -53,27 +53,27 @@ class CapturePanel:
                     scale=0.12,
                     thickness=1.5,
                     thickness_units="screen",
-                    color=_HELD_OUT if view.name in self._exhibit.held_out else _TRAINED,
+                    color=_HELD_OUT if view.name in self._info.held_out else _TRAINED,
                     format="jpeg",
                     cast_shadow=False,
                     receive_shadow=False,
-                    **self._space.frustum(Keyframe.of(view.camera)),
+                    **self._viser_frame.frustum(Keyframe.of(view.camera)),
                 )
-                frustum.on_click(self._desk.will(partial(self._visit, name)))
-                self._desk.later(partial(_hang, view, frustum))
+                frustum.on_click(self._tasks.callback(partial(self._go_to, name)))
+                self._tasks.add_background(partial(_load_thumbnail, view, frustum))
         if self._frusta is not None:
             self._cameras.value = self._frusta.visible = shown
         # A page that is loaded or reset now would otherwise start inside the first photo's thumbnail.
-        self._space.move(self._server.initial_camera, self._exhibit.overview if shown else self._start)
+        self._viser_frame.move_camera(self._server.initial_camera, self._info.overview if shown else self._start)
 
     def show_points(self, shown: bool) -> None:
         if self._cloud is None and shown:
-            positions, colours = self._project.read_points()
-            step = len(positions) // MOST_POINTS + 1
+            positions, colors = self._project.read_points()
+            step = len(positions) // MAX_POINTS + 1
             self._cloud = self._scene.add_point_cloud(
                 "/points",
-                self._space.enter(positions[::step]),
-                colours[::step],
+                self._viser_frame.to_viser(positions[::step]),
+                colors[::step],
                 point_size=0.008,
                 point_shape="circle",
                 precision="float32",
@@ -81,19 +81,19 @@ class CapturePanel:
         if self._cloud is not None:
             self._points.value = self._cloud.visible = shown
 
-    def _switch_cameras(self) -> None:
-        shown, positions = self._cameras.value, self._space.enter(self._exhibit.positions)
+    def _toggle_cameras(self) -> None:
+        shown, positions = self._cameras.value, self._viser_frame.to_viser(self._info.positions)
         self.show_cameras(shown)
         for client in self._server.get_clients().values() if shown else ():
-            if np.linalg.norm(positions - client.camera.position, axis=1).min() < _CLOSE:
-                self._space.move(client.camera, self._exhibit.overview)
+            if np.linalg.norm(positions - client.camera.position, axis=1).min() < _MIN_DISTANCE:
+                self._viser_frame.move_camera(client.camera, self._info.overview)
 
-    def _visit(self, name: str, event: Any) -> None:
+    def _go_to(self, name: str, event: Any) -> None:
         if (view := self._views.get(name)) is None:
             raise NvsError(f"The project has no photo called {name}.")
         self._show_photo(False)
         self.show_cameras(False)
-        self._space.move(event.client.camera, standing_at(view.camera))
+        self._viser_frame.move_camera(event.client.camera, landscape_keyframe(view.camera))
         self._photo.image = _small_photo(view, _PHOTO)
         self._photo.label = name
         self._show_photo(True)
@@ -102,12 +102,12 @@ class CapturePanel:
         self._photo.visible = self._hide.visible = shown
 
 
-def _hang(view: View, frustum: viser.CameraFrustumHandle) -> None:
+def _load_thumbnail(view: View, frustum: viser.CameraFrustumHandle) -> None:
     frustum.image = _small_photo(view, _THUMBNAIL)
 
 
 def _small_photo(view: View, long_side: int) -> np.ndarray:
-    """uint8 [H, W, 3], on white."""
+    """Return the photo as uint8 [H, W, 3], on white."""
     camera = view.camera.scaled(min(1, long_side / max(view.camera.width, view.camera.height)))
     pixels = cv2.resize(view.read_picture(), (camera.width, camera.height), interpolation=cv2.INTER_AREA)
     if pixels.shape[2] == 3:
