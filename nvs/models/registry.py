@@ -23,25 +23,9 @@ from nvs.models.method import Method
 from nvs.models.settings import renames
 from nvs.models.splats.method import Splat
 
-_ALL: tuple[type[Method], ...] = (
-    Splat,
-    Field,
-    Nerf,
-    MipNerf,
-    MipNerf360,
-    InstantNgp,
-    Nerfacto,
-    ZipNerf,
-    Plenoxels,
-    Tensorf,
-    TensorfCp,
-    NerfW,
-    Barf,
-    DNerf,
-    Neus,
-    Warp,
-    Mpi,
-)
+_PUBLISHED = Nerf, MipNerf, MipNerf360, InstantNgp, Nerfacto, ZipNerf, Plenoxels, Tensorf, TensorfCp
+_SPECIAL_CASES = NerfW, Barf, DNerf, Neus
+_ALL: tuple[type[Method], ...] = Splat, Field, *_PUBLISHED, *_SPECIAL_CASES, Warp, Mpi
 METHODS: dict[str, type[Method]] = {method.name: method for method in _ALL}
 
 

@@ -21,22 +21,16 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 @dataclass(frozen=True)
 class SettingSpec:
-    allowed: str | Set[float] | None  # an interval such as "(0, 1]", or choices; it holds for each element of a tuple
+    range: str  # such as "(0, 1]" or "{16, 32}", for each element of a tuple; empty for a bool
     description: str
     length: str  # the interval in which the length of a tuple lies
     fixed: bool  # it shapes or initializes the model, so a run that starts from another cannot change it
-
-    @property
-    def range(self) -> str:
-        if isinstance(self.allowed, Set):
-            return "{" + ", ".join(map(str, sorted(self.allowed))) + "}"
-        return self.allowed or ""
 
     def check(self, name: str, value: Any) -> None:
         if isinstance(value, tuple) and not _is_in(len(value), self.length):
             raise ValueError(f"the length of {name} must be in {self.length}, not {len(value)}")
         for number in value if isinstance(value, tuple) else [value]:
-            if not (number is None or self.allowed is None or _is_in(number, self.allowed)):
+            if self.range and number is not None and not _is_in(number, self.range):
                 raise ValueError(f"{name} must be in {self.range}, not {number}")
 
 
@@ -44,7 +38,8 @@ def setting(
     default: _Value, allowed: str | Set[float] | None, description: str, *, length: str = "[1, 16]", fixed: bool = False
 ) -> _Value:
     """Declare a dataclass field that users can set. A subclass that only gives it another default keeps the rest."""
-    return field(default=default, metadata={"spec": SettingSpec(allowed, description, length, fixed)})
+    text = f"{{{str(sorted(allowed))[1:-1]}}}" if isinstance(allowed, Set) else allowed or ""
+    return field(default=default, metadata={"spec": SettingSpec(text, description, length, fixed)})
 
 
 class Settings:
@@ -120,8 +115,9 @@ def _literal(text: str) -> object:
     return text
 
 
-def _is_in(number: float, allowed: str | Set[float]) -> bool:
-    if not isinstance(allowed, str):
-        return number in allowed
-    low, high = map(float, allowed[1:-1].split(","))
+def _is_in(number: float, allowed: str) -> bool:
+    numbers = [float(each) for each in allowed[1:-1].split(",")]
+    if allowed[0] == "{":
+        return number in numbers
+    low, high = numbers
     return low < number < high or (number == low and allowed[0] == "[") or (number == high and allowed[-1] == "]")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from nvs.errors import NvsError
-from nvs.formats.files import read_json, write_json
+from nvs.formats.files import json_array, read_json, write_json
 from nvs.geometry.se3 import apply_twists
 from nvs.project.views import View
 
@@ -47,20 +47,16 @@ class Corrections:
 
 
 def write_corrections(path: Path, corrections: Corrections) -> None:
-    content = {
-        "twists": {name: twist.tolist() for name, twist in corrections.twists.items()},
-        "log_gains": {name: gains.tolist() for name, gains in corrections.log_gains.items()},
-        "vignetting": corrections.vignetting.tolist(),
-    }
-    write_json(path, content)
+    twists = {name: twist.tolist() for name, twist in corrections.twists.items()}
+    log_gains = {name: gains.tolist() for name, gains in corrections.log_gains.items()}
+    write_json(path, {"twists": twists, "log_gains": log_gains, "vignetting": corrections.vignetting.tolist()})
 
 
 def read_corrections(path: Path, names: set[str]) -> Corrections:
     """`names` are those of the run's views."""
 
     def numbers(values: list[float], count: int) -> np.ndarray:
-        array = np.array(values, np.float64)
-        if array.shape != (count,) or not np.isfinite(array).all():
+        if (array := json_array(values, [(count,)], 1e30)) is None:
             raise ValueError(f"expected {count} numbers")
         return array
 

@@ -50,40 +50,29 @@ class RunConfig:
 
 
 @dataclass(frozen=True)
+class _File:
+    """A property of a run: the path of the file of this name in its folder."""
+
+    name: str
+
+    def __get__(self, run: "Run", owner: type) -> Path:
+        return run.folder / self.name
+
+
+@dataclass(frozen=True)
 class Run:
     project: Project
     name: str
     config: RunConfig
     _model_stamp: tuple[int, int] | None = field(default=None, compare=False)  # its file's, when the run was opened
 
+    config_path, model_path, log_path = _File(_CONFIG), _File(_MODEL), _File(_LOG)
+    corrections_path, metrics_path = _File("corrections.json"), _File("metrics.json")
+    state_path = _File(_STATE)  # it holds all that resuming needs, and is removed when the budget is spent
+
     @property
     def folder(self) -> Path:
         return self.project.own_path(f"runs/{self.name}")
-
-    @property
-    def config_path(self) -> Path:
-        return self.folder / _CONFIG
-
-    @property
-    def model_path(self) -> Path:
-        return self.folder / _MODEL
-
-    @property
-    def state_path(self) -> Path:
-        """This file holds all that resuming needs, and is removed when the budget is spent."""
-        return self.folder / _STATE
-
-    @property
-    def corrections_path(self) -> Path:
-        return self.folder / "corrections.json"
-
-    @property
-    def log_path(self) -> Path:
-        return self.folder / _LOG
-
-    @property
-    def metrics_path(self) -> Path:
-        return self.folder / "metrics.json"
 
     @property
     def has_model(self) -> bool:
@@ -313,7 +302,6 @@ def _read_run(project: Project, name: str) -> Run:
     path = project.own_path(f"runs/{name}") / _CONFIG
     try:
         return Run(project, name, dataclass_from_json(RunConfig, read_json(path)), _stamp(path.with_name(_MODEL)))
-    except NvsError as error:
-        raise NvsError(f"{path} is missing or damaged. Restore it, or start a new run with `nvs train`.") from error
-    except TypeError as error:
-        raise NvsError(f"{path} is damaged: {error}. Restore it, or start a new run with `nvs train`.") from error
+    except (NvsError, TypeError) as error:
+        fault = f"damaged: {error}" if isinstance(error, TypeError) else "missing or damaged"
+        raise NvsError(f"{path} is {fault}. Restore it, or start a new run with `nvs train`.") from error

@@ -5,7 +5,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Self
@@ -46,11 +46,11 @@ class TrainingState:
     trainer: Trainer
     camera_optimizer: CameraOptimizer
     photo_errors: PhotoErrors
-    elapsed: Elapsed = field(default_factory=Elapsed)
+    elapsed: Elapsed
 
     @classmethod
-    def fresh(cls, run: Run, data: TrainingSet, trainer: Trainer, corrections: Corrections) -> Self:
-        return cls(trainer, CameraOptimizer(run, data, corrections), PhotoErrors(data.photos.views, data.device))
+    def fresh(cls, run: Run, data: TrainingSet, trainer: Trainer, start: Corrections, elapsed: Elapsed) -> Self:
+        return cls(trainer, CameraOptimizer(run, data, start), PhotoErrors(data.photos.views, data.device), elapsed)
 
 
 class RunIsBusy(NvsError):
@@ -88,11 +88,10 @@ def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> TrainingStat
         steps, seconds = tensors.pop(_ELAPSED).tolist()
         cameras = {name.removeprefix(_CAMERAS): tensors.pop(name) for name in [*tensors] if name.startswith(_CAMERAS)}
         photo_errors = tensors.pop(_PHOTO_ERRORS, None)
-        state = TrainingState.fresh(run, data, method.resume(data, tensors), corrections)
+        state = TrainingState.fresh(run, data, method.resume(data, tensors), corrections, Elapsed(int(steps), seconds))
         state.camera_optimizer.load_state(cameras)
         if photo_errors is not None and photo_errors.shape == state.photo_errors.sums.shape:
             state.photo_errors.sums = photo_errors
-        state.elapsed = Elapsed(int(steps), seconds)
         return state
 
 

@@ -107,11 +107,14 @@ def _communicator(device: torch.device) -> Communicator:
 def _spawn(project: Path, device: str, size: int, kernels: str) -> Iterator[tuple[Communicator, torch.device]]:
     """The body of `launched` on the main rank of this machine's own job."""
     threads, loopback = torch.get_num_threads(), socket.if_nameindex()[0][1]
-    shared = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
-    shared |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
+    variables = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)) | {"RANK": "0", "LOCAL_RANK": "0"}
+    variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nvs-ranks-")))
-        stack.enter_context(_environment(shared | {"RANK": "0", "LOCAL_RANK": "0"}))
+        stack.callback(os.environ.update, {name: os.environ[name] for name in variables if name in os.environ})
+        for name, value in variables.items():
+            os.environ[name] = value
+            stack.callback(os.environ.pop, name)
         stack.callback(torch.set_num_threads, threads)
         torch.set_num_threads(max(1, threads // size))
         chosen = device_of_rank(device, kernels)
@@ -131,24 +134,12 @@ def _spawn(project: Path, device: str, size: int, kernels: str) -> Iterator[tupl
             raise RankLost("\n".join([str(error), *filter(None, (each.failure() for each in workers))])) from error
 
 
-@contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    previous = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(previous)
-
-
 class _Worker:
-    """A process that runs nvs.training.worker, and is killed when `stack` closes."""
+    """The process of another rank, which is killed when `stack` closes."""
 
     def __init__(self, stack: ExitStack, rank: int, project: Path, device: str, kernels: str, folder: Path) -> None:
         self._rank, self._log = rank, folder / f"{rank}.log"
-        command, environment = module_command("nvs.training.worker")
+        command, environment = module_command("nvs.training.session")
         environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": str(torch.get_num_threads())}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(

@@ -1,29 +1,36 @@
-"""A training session: it starts a new run or resumes one, on one rank or several, and hands it to the loop."""
+"""A training session: it starts a new run or resumes one, on one rank or several, and hands it to the loop.
 
+`nvs train --gpus` also runs this module as the program of each rank other than the main one.
+"""
+
+import os
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict
 from datetime import UTC, datetime
+from pathlib import Path
 
 import torch
 
 from nvs import progress
-from nvs.distributed import Communicator
-from nvs.errors import NvsError
+from nvs.distributed import Communicator, RankLost
+from nvs.errors import NvsError, translate_oom
 from nvs.evaluation.stored import remove_outdated_scores
 from nvs.models.base import Model
 from nvs.models.load import load_model
 from nvs.models.method import Method, Trainer, TrainingSet
 from nvs.models.registry import make_method
 from nvs.project.corrections import Corrections
-from nvs.project.directory import Project
+from nvs.project.directory import Project, open_project
 from nvs.project.photos import PhotoCache
 from nvs.project.runs import Run, RunConfig, check_name_is_free, create_run, held_out_names, open_run, views_to_train_on
 from nvs.training.budget import Budget, Elapsed
 from nvs.training.camera_opt.defaults import choose_corrections
 from nvs.training.checkpoints import TrainingState, load_checkpoint, locked, save_checkpoint
-from nvs.training.launch import launched
+from nvs.training.launch import device_of_rank, launched, local_group
 from nvs.training.loop import Callback, TrainResult, train_run
 from nvs.training.options import TrainOptions, choose_method, fit_size_to_budget, settle_corrections
 
@@ -35,7 +42,8 @@ def start(project: Project, options: TrainOptions, observer: Observer | None = N
     """Create a run, and train it."""
     check_name_is_free(project, options.name)
     parent, held_out = _parent_and_held_out(project, options)
-    corrections, budget, seed = _corrections_of(parent), options.budget, options.seed or 0
+    corrections = parent.corrections if parent else Corrections.none()
+    budget, seed = options.budget, options.seed or 0
     method, values = choose_method(project, options, parent)
     requested = settle_corrections(project, options, parent, method)
     if not method.traits.takes_steps:
@@ -46,7 +54,7 @@ def start(project: Project, options: TrainOptions, observer: Observer | None = N
     with ExitStack() as stack:
         comm, device = stack.enter_context(launched(project.root, options.device, options.gpus, method.traits.kernels))
         if not comm.is_main:
-            return join(project, comm, device)
+            return _join(project, comm, device)
         if parent is None:
             method, budget = fit_size_to_budget(method, options.size, budget, device)
         method = method.updated(values)
@@ -78,7 +86,7 @@ def start(project: Project, options: TrainOptions, observer: Observer | None = N
         )
         run = create_run(project, options.name, config)
         with locked(run):
-            return _train(run, TrainingState.fresh(run, data, trainer, corrections), comm, observer)
+            return _train(run, TrainingState.fresh(run, data, trainer, corrections, Elapsed()), comm, observer)
 
 
 def resume(project: Project, options: TrainOptions, observer: Observer | None = None) -> TrainResult:
@@ -87,7 +95,7 @@ def resume(project: Project, options: TrainOptions, observer: Observer | None = 
     method = make_method(run.config.method, run.config.settings)
     with launched(project.root, options.device, options.gpus, method.traits.kernels) as (comm, device):
         if not comm.is_main:
-            return join(project, comm, device)
+            return _join(project, comm, device)
         with locked(run), _training_set(project, run.config.held_out, device) as data:
             if run.finished:
                 raise NvsError(f"The run '{run.name}' has finished. To train it further, use --from with its name.")
@@ -100,7 +108,7 @@ def resume(project: Project, options: TrainOptions, observer: Observer | None = 
             return _train(run, _saved_state(run, method, data), comm, observer)
 
 
-def join(project: Project, comm: Communicator, device: torch.device) -> TrainResult:
+def _join(project: Project, comm: Communicator, device: torch.device) -> TrainResult:
     """On a rank other than the main one, wait for the name of a run, and train that from its checkpoint."""
     name = comm.broadcast_text()
     if not (project.runs_folder / name).is_dir():
@@ -159,7 +167,7 @@ def _saved_state(run: Run, method: Method, data: TrainingSet) -> TrainingState:
     elif run.config.parent is not None:
         source = open_run(run.project, run.config.parent)
     trainer = _new_trainer(method, data, run.config.seed, source)
-    return replace(TrainingState.fresh(run, data, trainer, _corrections_of(source)), elapsed=elapsed)
+    return TrainingState.fresh(run, data, trainer, source.corrections if source else Corrections.none(), elapsed)
 
 
 def _new_trainer(method: Method, data: TrainingSet, seed: int, parent: Run | None) -> Trainer:
@@ -167,11 +175,23 @@ def _new_trainer(method: Method, data: TrainingSet, seed: int, parent: Run | Non
         return method.start(data, seed, None if parent is None else load_model(parent, data.device).tensors())
 
 
-def _corrections_of(run: Run | None) -> Corrections:
-    return Corrections.none() if run is None else run.corrections
-
-
 def _hardware(device: torch.device, comm: Communicator) -> str:
     threads = torch.get_num_threads()
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{threads} CPU thread{'s' * (threads > 1)}"
     return f"on {name}" if comm.size == 1 else f"in {comm.size} processes, each on {name}"
+
+
+def _worker(root: str, device_name: str, kernels: str, folder: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the main rank too, which stops all of them
+    try:
+        with translate_oom():
+            project, device = open_project(root), device_of_rank(device_name, kernels)
+            os.write(sys.stdout.fileno(), b"ready\n")
+            with suppress(RankLost), local_group(Path(folder), device) as comm:
+                _join(project, comm, device)
+    except NvsError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    _worker(*sys.argv[1:])

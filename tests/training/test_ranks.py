@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(os.name == "nt", reason="these send signals")
 RUNS = {
     "splat": {"steps": 61, "refine_poses": True, "appearance": True, "batch": 2},
     "field": {"steps": 6, "method": "field", "refine_poses": False, "appearance": True, "batch": 3},
-    "short": {"steps": 30, "max_splats": 3000, "short_at": 20},
+    "short": {"steps": 30, "settings": {"max_splats": 3000}, "short_at": 20},
     "timed": {"time": 0.3},
 }
 MAIN_RANK_IS_KILLED = """
