@@ -1,4 +1,4 @@
-"""`nvs process`"""
+"""The `nvs process` command makes a project from a source."""
 
 from typing import Annotated
 
@@ -9,14 +9,6 @@ from nvs_cli import options
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
 from nvs_cli.text import counted
-
-Exclude = Annotated[
-    list[str] | None,
-    Option("--exclude", metavar="NAME", help="Leave out this photo, or those that a wildcard names. May be repeated."),
-]
-Gps = Annotated[
-    bool, Option("--gps", help="Store the place on Earth in the project. By default GPS gives only scale and north.")
-]
 
 
 def process(
@@ -34,8 +26,8 @@ def process(
         float | None,
         Option("--fov", metavar="DEGREES", help="With --no-poses: across the long side. By default from EXIF."),
     ] = None,
-    exclude: Exclude = None,
-    gps: Gps = False,
+    exclude: options.Exclude = None,
+    gps: options.StoreGps = False,
     force: options.Force = False,
     project: options.Project = None,
     as_json: options.Json = False,
@@ -45,21 +37,7 @@ def process(
     If it is interrupted, the same command goes on from the last stage that was finished.
     """
     with working(as_json):
-        result = nvs.process(
-            source,
-            project=project,
-            max_size=max_size,
-            masks=masks,
-            object_masks=object_masks,
-            lens=lens,
-            up=up,
-            frames=frames,
-            poses=poses,
-            fov=fov,
-            exclude=exclude,
-            gps=gps,
-            force=force,
-        )
+        result = nvs.process(**options.forwarded(locals()))
     facts = [
         f"{counted(result.views, 'view')} of up to {result.width}x{result.height}",
         counted(result.points, "point") if result.has_poses else "no poses",
