@@ -71,7 +71,7 @@ def train(
     arguments, observer = locals(), None
     options = TrainOptions(**{each.name: arguments[each.name] for each in fields(TrainOptions)})
     if view:
-        from nvs.viewer.watching import watching  # not at the top, because training alone needs no viser
+        from nvs.viewer.viewer import watching  # not at the top, because training alone needs no viser
 
         observer = partial(watching, Address.checked(host, port))
     elif (host, port) != (HOST, PORT):

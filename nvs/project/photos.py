@@ -38,7 +38,7 @@ class Photo:
 
 
 class PhotoCache:
-    """It keeps the photos that fit, at full size and at the last smaller size asked for, and rereads the others.
+    """The cache keeps the photos that fit, at full size and at the last smaller size asked for, and rereads others.
 
     Training visits all views in turn, so evicting the least recently used one would make every visit a miss. What
     `get` returns never depends on the limit, or on what was asked before.
@@ -53,7 +53,7 @@ class PhotoCache:
         self.limit = self._free = limit  # bytes
         total = sum(_max_bytes(self._key(index, 1)) for index in range(len(views)))
         self._large = total > _LARGE
-        # Then each file is decoded only once. The last third is room for the smaller sizes.
+        # If all photos fit, each file is decoded only once. A third of the limit is left for the smaller sizes.
         self._holds_all = not self._large and total <= limit * 2 / 3
         self._cached: dict[_Key, Photo] = {}
         self._scale = 1.0  # last asked for
@@ -85,8 +85,8 @@ class PhotoCache:
         key = self._key(index, 1 if self._holds_all else scale)
         if key in self._cached or key in self._pending:
             return
-        limit = len(self) if self._holds_all else min(12 * PREFETCH_DEPTH, self.limit // _max_bytes(key))
-        while len(self._pending) > limit:  # the oldest was never asked for
+        max_pending = len(self) if self._holds_all else min(12 * PREFETCH_DEPTH, self.limit // _max_bytes(key))
+        while len(self._pending) > max_pending:  # the oldest was never asked for
             self._pending.pop(next(iter(self._pending))).cancel()
         with suppress(RuntimeError):  # there is no room for another thread, so `get` will decode it
             self._pending[key] = self._readers.submit(self._read, key)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from nvs.distributed import Communicator
-from nvs.evaluation.halves import counted_pixels
 from nvs.evaluation.metrics import on_white, psnr
+from nvs.evaluation.protocol import counted_pixels
 from nvs.models.method import Batch, StepLoss
 from nvs.project.views import View
 

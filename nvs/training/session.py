@@ -18,7 +18,7 @@ import torch
 from nvs import progress
 from nvs.distributed import Communicator, RankLost
 from nvs.errors import NvsError, translate_oom
-from nvs.evaluation.stored import remove_outdated_scores
+from nvs.evaluation.report import remove_outdated_scores
 from nvs.models.base import Model
 from nvs.models.load import load_model
 from nvs.models.method import Method, Trainer, TrainingSet

@@ -75,7 +75,7 @@ def train(
     Without --time or --steps, the budget follows the capture and the device. Ctrl-C leaves a model that can be used,
     and resumed.
     """
-    arguments = {key: value for key, value in locals().items() if key != "as_json"}
+    arguments = options.forwarded(locals())
     quiet = bool(torchrun_rank())  # only the main rank reports progress and the result
     with working(as_json and not quiet, silently=quiet):
         result = nvs.train(**arguments | {"settings": _by_key(settings or [])})
