@@ -14,24 +14,14 @@ from nvs.errors import NvsError
 from nvs.evaluation.protocol import as_photographed
 from nvs.formats.camera_path import write_camera_path
 from nvs.formats.images import video_writer
-from nvs.formats.images.video_writer import write_video
 from nvs.models.base import HoleCounter
 from nvs.project.destinations import check_destination, claim_outputs, staged
+from nvs.rendering import writers
 from nvs.rendering.conditions import Times, with_appearances, with_times
 from nvs.rendering.pictures import CHANNELS, color_image
 from nvs.rendering.scene import LoadedScene, check_file_or_run
 from nvs.rendering.trajectories import FrameSequence, PathOptions, plan_frames
-from nvs.rendering.writers import (
-    FOLDER,
-    GIF,
-    JSON,
-    MP4,
-    RAW_DEPTH,
-    folder_content,
-    output_kind,
-    write_images,
-    write_raw_depth,
-)
+from nvs.rendering.writers import FOLDER, GIF, JSON, MP4, RAW_DEPTH
 from nvs.training.budget import parse_duration
 
 
@@ -96,14 +86,13 @@ def render(
     options = PathOptions(str(path), size, frames, seconds, fps, radius, height, path_frame, dataparser)
     check_choice("--channel", channel, [*CHANNELS, RAW_DEPTH])
     check_file_or_run(file, project, run, up)
-    kind = output_kind(output, options, channel)
+    kind = writers.output_kind(output, options, channel)
     if appearance and kind == JSON:
         raise NvsError("A path file cannot hold an appearance. Leave out --appearance, and give it when rendering.")
-    scene = (
-        LoadedScene.of_run(*load_run(project, run, device))
-        if file is None
-        else LoadedScene.of_file(Path(file), device, up)
-    )
+    if file is None:
+        scene = LoadedScene.of_run(*load_run(project, run, device))
+    else:
+        scene = LoadedScene.of_file(Path(file), device, up)
     opened = scene.run.project if scene.run else None
     if output is None:
         name = f"{scene.name}-{Path(path).stem}" + ("" if channel == "rgb" else f"-{channel}") + kind
@@ -115,27 +104,25 @@ def render(
     one_file = None if kind == FOLDER else claim([output])  # a folder's files are known only from the path
 
     sequence = plan_frames(options, scene, video_writer.DEFAULT_GIF_FPS if kind == GIF else None)
-    viewpoints = with_appearances(
-        with_times(sequence.viewpoints, scene.model, time), scene.run, scene.model, appearance, blend
-    )
+    viewpoints = with_times(sequence.viewpoints, scene.model, time)
+    viewpoints = with_appearances(viewpoints, scene.run, scene.model, appearance, blend)
     sequence, holes = replace(sequence, viewpoints=viewpoints), HoleCounter()
     if kind != FOLDER and size is None:
         sequence = sequence.at_one_size(video_writer.DEFAULT_GIF_SIDE if kind == GIF else None)
     count, size = len(sequence.viewpoints), sequence.size
-    names, stale = folder_content(output, sequence, channel, force) if one_file is None else ([], [])
+    names, stale = writers.folder_content(output, sequence, channel, force) if one_file is None else ([], [])
     with staged(one_file or claim([output / name for name in names], folder=output, stale=stale)) as folder:
+        images = partial(_images, scene, sequence, channel, holes)
         if kind == JSON:
             write_camera_path(folder / output.name, options.for_file(sequence.as_path(), scene))
         elif kind == MP4:
-            size = write_video(folder / output.name, _images(scene, sequence, channel, holes), size, sequence.fps)
+            size = video_writer.write_video(folder / output.name, images(), size, sequence.fps)
         elif kind == GIF:
-            video_writer.write_gif(
-                folder / output.name, _images(scene, sequence, channel, holes), count, size, sequence.fps
-            )
+            video_writer.write_gif(folder / output.name, images(), count, size, sequence.fps)
         elif channel == RAW_DEPTH:
-            write_raw_depth(folder, names[1:], holes.watching(scene.model), sequence.viewpoints)
+            writers.write_raw_depth(folder, names[1:], holes.watching(scene.model), sequence.viewpoints)
         else:
-            write_images(folder, names, _images(scene, sequence, channel, holes))
+            writers.write_images(folder, names, images())
     run = scene.run.name if scene.run else None
     return RenderResult(run, str(path), channel, output, count, *size, sequence.fps, holes.mean)
 

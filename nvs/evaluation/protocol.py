@@ -28,6 +28,7 @@ from nvs.rendering.pictures import color_image, viewpoint_of
 from nvs.rendering.survey import surface_depth
 
 ModelFor = Callable[[View], Model]  # It returns the model with a view's own exposure and appearance.
+
 _LONG_SIDE = 320  # pixels, for fitting a pose; thousands of samples place it to a small part of one
 _MAX_SAMPLES = 12_000
 _BLURS = (4.0, 2.0, 0.8)  # pixels, coarse to fine
@@ -66,11 +67,8 @@ def as_photographed(run: Run, model: Model) -> ModelFor:
 
 def render_pair(model: Model, view: View, half: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the photo and the 8-bit render, as float64 [H, W, 3] on white, and the pixels [H, W] that count."""
-    return (
-        on_white(view.read_picture()),
-        on_white(color_image(model, viewpoint_of(view))),
-        counted_pixels(view, half),
-    )
+    photo, image = view.read_picture(), color_image(model, viewpoint_of(view))
+    return on_white(photo), on_white(image), counted_pixels(view, half)
 
 
 def score_views(
@@ -149,15 +147,12 @@ def fit_camera(model: Model, viewpoint: Viewpoint, photo: np.ndarray, mask: np.n
         colors = rendered.reshape(-1, 3)[chosen]
         gradients = np.stack([cv2.Sobel(rendered, -1, dx, 1 - dx, ksize=1, scale=0.5) for dx in (1, 0)], -1)
         # The Jacobian [samples, 3, 9] is of the photo's colours by the twist, and of the model's by the log gains.
-        jacobian = np.dstack([gradients.reshape(-1, 3, 2)[chosen] @ motion, colors[..., None] * np.eye(3)]).reshape(
-            -1, 9
-        )
+        by_twist = gradients.reshape(-1, 3, 2)[chosen] @ motion
+        jacobian = np.dstack([by_twist, colors[..., None] * np.eye(3)]).reshape(-1, 9)
         gains = np.ones(3)
         for _ in range(_ITERATIONS):
             projected = (camera.project(points)[0] - 0.5).astype(np.float32)
-            found = cv2.remap(observed, projected[None], None, cv2.INTER_LINEAR)[
-                0
-            ]  # outside the photo, the mask reads 0
+            found = cv2.remap(observed, projected[None], None, cv2.INTER_LINEAR)[0]  # The mask is 0 outside the photo.
             errors = (colors - found[:, :3] / gains).ravel()
             weighted = jacobian.T * ((found[:, 3] > 0.99).repeat(3) / np.hypot(errors, _ROBUST_SCALE))
             normal = weighted @ jacobian

@@ -49,9 +49,8 @@ def _move_in(run: Run, new: Path, default: Path, preview_of: Callable[[Path], Pa
             break
         moves = {output: new} | ({preview_of(output): preview_of(new)} if preview_of else {})
         outputs = Outputs(output.parent, list(moves), run.project.root)
-        if (
-            existing is None or (isinstance(receipt, dict) and existing == receipt.get("file"))
-        ) and not outputs.in_the_way():
+        is_ours = existing is None or (isinstance(receipt, dict) and existing == receipt.get("file"))
+        if is_ours and not outputs.in_the_way():
             with outputs.staging() as folder:
                 for path, finished in moves.items():
                     finished.rename(folder / path.name)

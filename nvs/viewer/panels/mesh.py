@@ -108,12 +108,12 @@ def _converted(file: Path) -> bytes:
     mesh = trimesh.load_mesh(file, process=False)
     if not len(mesh.faces):
         raise ValueError("it has no faces")
-    visual, colors = mesh.visual, None
+    visual = mesh.visual
     if isinstance(visual, trimesh.visual.TextureVisuals) and (image := getattr(visual.material, "image", None)):
-        colors = Texture(np.asarray(image.convert("RGB")), visual.uv * (1, -1) + (0, 1), mesh.faces)
-    elif not isinstance(visual, trimesh.visual.ColorVisuals):
-        visual = trimesh.visual.ColorVisuals(mesh)
-    return encode_glb(Mesh(mesh.vertices, mesh.faces, colors or visual.vertex_colors[:, :3]))
+        texture = Texture(np.asarray(image.convert("RGB")), visual.uv * (1, -1) + (0, 1), mesh.faces)
+        return encode_glb(Mesh(mesh.vertices, mesh.faces, texture))
+    colored = visual if isinstance(visual, trimesh.visual.ColorVisuals) else trimesh.visual.ColorVisuals(mesh)
+    return encode_glb(Mesh(mesh.vertices, mesh.faces, colored.vertex_colors[:, :3]))
 
 
 def _self_contained(glb: bytes) -> bytes:

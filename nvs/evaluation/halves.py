@@ -1,3 +1,0 @@
-"""This name has moved."""
-
-from nvs.evaluation.protocol import counted_pixels as counted_pixels

@@ -1,3 +1,0 @@
-"""This name has moved."""
-
-from nvs.viewer.viewer import watching as watching
