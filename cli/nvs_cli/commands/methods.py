@@ -20,7 +20,7 @@ def methods(
     lines = table([{"method": each.name, "what it is": each.purpose} for each in result.methods])
     for each in result.settings:
         facts = [f"{_typed(value)} with {option}" for option, value in each.presets.items()]
-        facts += filter(None, [each.range and f"in {each.range}", each.fixed and "not with --from"])
+        facts += [f"in {each.range}"] * bool(each.range) + ["not with --from"] * each.fixed
         lines += ["", f"{each.key}={_typed(each.default)}  {'; '.join(facts)}".rstrip(), f"    {each.description}"]
     then = [f"nvs train --method {name} --set KEY=VALUE"] if name else ["nvs train --method NAME", "nvs methods NAME"]
     conclude(result, as_json, lines, then)

@@ -75,10 +75,9 @@ def train(
     Without --time or --steps, the budget follows the capture and the device. Ctrl-C leaves a model that can be used,
     and resumed.
     """
-    arguments = options.forwarded(locals())
-    quiet = bool(torchrun_rank())  # only the main rank reports progress and the result
+    arguments, quiet = dict(locals()), bool(torchrun_rank())  # only the main rank reports progress and the result
     with working(as_json and not quiet, silently=quiet):
-        result = nvs.train(**arguments | {"settings": _by_key(settings or [])})
+        result = nvs.train(**options.forwarded(arguments, settings=_by_key(settings or [])))
     if quiet:
         return
     facts = [f"{counted(result.steps, 'step')} in {duration(result.seconds)}" if result.steps else "no steps"]

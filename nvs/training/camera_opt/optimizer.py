@@ -93,5 +93,6 @@ class CameraOptimizer:
             if state[name].shape != values.shape:
                 raise ValueError(f"{name} has the wrong shape")
             values.copy_(state[name])
-        for part in filter(None, (self._poses, self._exposure)):
-            part.copy_to_device()
+        for part in (self._poses, self._exposure):
+            if part is not None:
+                part.copy_to_device()
