@@ -29,17 +29,8 @@ from nvs.formats.files import (
     write_json,
 )
 from nvs.formats.ply import write_points
-from nvs.project.layout import (
-    FORMAT_VERSION,
-    MANIFEST,
-    POINTS,
-    PROCESS_FILES,
-    PROCESS_FOLDERS,
-    RUN_LOCK,
-    TRANSFORMS,
-    path_within,
-    read_manifest,
-)
+from nvs.project import layout
+from nvs.project.layout import MANIFEST, path_within, read_manifest
 from nvs.project.views import View
 
 _WORK, _LOCK = ".process", ".process.lock"
@@ -62,12 +53,12 @@ class Draft:
 
     def publish(self, views: list[View], points: np.ndarray, colors: np.ndarray, manifest: dict[str, Any]) -> None:
         """Describe the views, whose files lie in `folder`, and move everything into the project."""
-        write_points(self.folder / POINTS, points, colors)
+        write_points(self.folder / layout.POINTS, points, colors)
         frames = [self._frame(view) for view in views]
-        write_transforms(self.folder / TRANSFORMS, Transforms(frames, POINTS if len(points) else None))
+        write_transforms(self.folder / layout.TRANSFORMS, Transforms(frames, layout.POINTS if len(points) else None))
         files = sorted(path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file())
         _check_no_training(self.root)
-        _move_in(self.root, {"format": FORMAT_VERSION, **manifest, "files": files})
+        _move_in(self.root, {"format": layout.FORMAT_VERSION, **manifest, "files": files})
 
     def _frame(self, view: View) -> Frame:
         camera = view.camera
@@ -162,12 +153,11 @@ def _move_in(root: Path, manifest: dict[str, Any]) -> None:
     digests = {name: file_digest(root / _DRAFT / name) for name in files}
     if isinstance(written := earlier.get("digests"), dict):
         known = [name for name in outgoing if name in written and (root / name).is_file()]
-        _back_up_edits(
-            root, [name for name in known if file_digest(root / name) not in (written[name], digests.get(name))]
-        )
+        edited = [name for name in known if file_digest(root / name) not in (written[name], digests.get(name))]
+        _back_up_edits(root, edited)
     write_json(root / _OUTGOING, outgoing)
     write_json(root / _DRAFT / MANIFEST, manifest | {"digests": digests})
-    write_json(root / MANIFEST, {"format": FORMAT_VERSION, "unfinished": True, "files": [*outgoing, *files]})
+    write_json(root / MANIFEST, {"format": layout.FORMAT_VERSION, "unfinished": True, "files": [*outgoing, *files]})
     _finish_move(root)
 
 
@@ -225,7 +215,7 @@ def _is_process_file(root: Path, name: object) -> bool:
     folder, _, rest = name.partition("/")
     # The folders that lead to it must be what they are called: a link could lead to the project's runs.
     direct = (root / name).parent.resolve() == (root.resolve() / name).parent
-    return direct and (name in PROCESS_FILES or (folder in PROCESS_FOLDERS and bool(rest)))
+    return direct and (name in layout.PROCESS_FILES or (folder in layout.PROCESS_FOLDERS and bool(rest)))
 
 
 def _prepare(draft: Draft) -> None:
@@ -257,7 +247,7 @@ def _remove_work_folder(work: Path) -> None:
 
 def _check_no_training(root: Path) -> None:
     """Refuse while a run is training, since it would go on to pair the new photos with the old poses."""
-    for path in root.glob(f"runs/*/{RUN_LOCK}"):
+    for path in root.glob(f"runs/*/{layout.RUN_LOCK}"):
         if real_path(path).is_relative_to(root.resolve()):
             try:
                 FileLock(path).acquire(blocking=False).lock.release()

@@ -17,18 +17,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from nvs.errors import NvsError
-from nvs.formats.files import (
-    ReplaceError,
-    describe_replace_error,
-    existing_ancestor,
-    file_digest,
-    keep_beside,
-    real_path,
-    remove_abandoned,
-    remove_empty,
-    replace_with_retries,
-    staging_folder,
-)
+from nvs.formats import files
 from nvs.formats.names import fold_name
 
 RECORD = ".nvs-written"
@@ -72,11 +61,11 @@ class Outputs:
 
         If by then they cannot, they are kept under another name, which the ReplaceError error gives.
         """
-        target = real_path(self.folder)
-        existing = existing_ancestor(target)
+        target = files.real_path(self.folder)
+        existing = files.existing_ancestor(target)
         self._clean_project()
         try:
-            with staging_folder(self.folder) as staged:
+            with files.staging_folder(self.folder) as staged:
                 try:
                     yield staged
                 except NvsError as error:  # a writer's message should name the file that the user asked for
@@ -84,7 +73,7 @@ class Outputs:
                     raise
                 self._move_in(staged)
         finally:
-            remove_empty(target, existing)
+            files.remove_empty(target, existing)
 
     def _move_in(self, staged: Path) -> None:
         finished = {path: staged / path.relative_to(self.folder) for path in self.files}
@@ -98,11 +87,11 @@ class Outputs:
                     path.unlink(missing_ok=True)
                 for path, new in finished.items():
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    replace_with_retries(new, path)
+                    files.replace_with_retries(new, path)
             except (OutputExistsError, PermissionError) as error:
-                cause = describe_replace_error(path, error) if isinstance(error, OSError) else error
-                kept = keep_beside(staged, self.folder / self.files[0].name)
-                raise ReplaceError(f"{cause} The new files are kept in {kept}.", kept) from error
+                cause = files.describe_replace_error(path, error) if isinstance(error, OSError) else error
+                kept = files.keep_beside(staged, self.folder / self.files[0].name)
+                raise files.ReplaceError(f"{cause} The new files are kept in {kept}.", kept) from error
 
     def _records(self) -> list[Path]:
         """Return the records' paths. The last lies beside the files, and is written only if no other can be."""
@@ -130,8 +119,8 @@ class Outputs:
             return
         for pattern in ("", "paths/", "exports/", "renders/", "renders/*/", "runs/", "runs/*/"):
             for folder in {leftover.parent for leftover in root.glob(f"{pattern}.partial-*")}:
-                if real_path(folder).is_relative_to(real_path(root)):
-                    remove_abandoned(folder)
+                if files.real_path(folder).is_relative_to(files.real_path(root)):
+                    files.remove_abandoned(folder)
 
 
 def _is_replaceable(path: Path, recorded: set[bytes]) -> bool:
@@ -155,7 +144,7 @@ def _is_plain_or_absent(record: Path) -> bool:
 
 def _fingerprint(path: Path) -> bytes:
     """Hash the name and the content, so that a renamed copy is the user's. Some disks change a name's spelling."""
-    return hashlib.sha256(ascii([fold_name(path.name), file_digest(path)]).encode()).hexdigest()[:32].encode()
+    return hashlib.sha256(ascii([fold_name(path.name), files.file_digest(path)]).encode()).hexdigest()[:32].encode()
 
 
 def _read_record(record: Path) -> set[bytes]:

@@ -1,6 +1,7 @@
 """This module recognises the camera files of other tools, so that a message can say what a file is."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 TRANSFORMS_DESCRIPTION = "cameras in the format of transforms.json"
@@ -54,19 +55,12 @@ _COMPILED = [(what, re.compile(f"(?:{ending})$"), patterns) for what, ending, pa
 
 def identify_cameras(folder: Path, name: str) -> str | None:
     """Describe the file `name` below `folder` in a noun phrase, if it holds cameras. Only its start is read."""
-    head = None
+    head = b""
     for what, ending, patterns in _COMPILED:
         if ending.search(f"/{name.lower()}"):
-            if patterns and head is None:
-                head = _head(folder / name)
-            if all(re.search(pattern, head or b"") for pattern in patterns):
+            if patterns and not head:
+                with suppress(OSError), (folder / name).open("rb") as file:
+                    head = file.read(_HEAD_BYTES)
+            if all(re.search(pattern, head) for pattern in patterns):
                 return what
     return None
-
-
-def _head(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(_HEAD_BYTES)
-    except OSError:
-        return b""

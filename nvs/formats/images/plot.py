@@ -89,9 +89,8 @@ def line_plot(
     draw.text(((left + right) / 2, bottom + 2 * _EM), x_label, _INK, font, "mt")
 
     for line, color in zip(lines.values(), cycle(COLORS)):
-        pixels = list(
-            zip(x_axis.to_pixels(line[:, 0], left, right), y_axis.to_pixels(line[:, 1], bottom, top), strict=True)
-        )
+        xs, ys = x_axis.to_pixels(line[:, 0], left, right), y_axis.to_pixels(line[:, 1], bottom, top)
+        pixels = list(zip(xs, ys, strict=True))
         if len(pixels) > 1:
             draw.line(pixels, color, 2 * _SUPERSAMPLE, "curve")
         for pixel in pixels if len(pixels) <= _MAX_MARKERS else ():

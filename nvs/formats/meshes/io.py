@@ -1,16 +1,22 @@
-"""This module lists the mesh formats that nvs writes, and writes a mesh or its vertices as PLY."""
+"""This module writes a mesh as PLY or Wavefront OBJ, and holds the table of the mesh formats, which includes GLB."""
 
+import hashlib
+import os
+import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from nvs.formats.files import atomic_write
 from nvs.formats.meshes.gltf import write_glb
-from nvs.formats.meshes.mesh import Z_UP_TO_Y_UP, Mesh, vertex_normals
-from nvs.formats.meshes.obj import companions, write_obj
+from nvs.formats.meshes.mesh import Z_UP_TO_Y_UP, Mesh, Texture, vertex_normals
 from nvs.formats.ply import NORMAL, RGB, XYZ, write_ply
+
+_CHUNK_ROWS = 1 << 16  # this many lines are formatted at a time
 
 
 def write_mesh_ply(path: Path, mesh: Mesh, *, as_points: bool = False) -> None:
@@ -23,6 +29,41 @@ def write_mesh_ply(path: Path, mesh: Mesh, *, as_points: bool = False) -> None:
         write_ply(file, vertices, None if as_points else mesh.faces, mesh.comments)
 
 
+def obj_companions(path: Path) -> tuple[Path, Path]:
+    """Return the paths of the material and the image. OBJ cannot quote a name, so these use only plain characters."""
+    stem = re.sub(r"^-|[^A-Za-z0-9_.-]", "_", path.stem)
+    if stem != path.stem:  # other meshes' names may be simplified to the same stem
+        stem += "-" + hashlib.sha256(os.fsencode(path.stem)).hexdigest()[:6]
+    return path.with_name(f"{stem}.mtl"), path.with_name(f"{stem}.texture.jpg")
+
+
+def write_obj(path: Path, mesh: Mesh) -> None:
+    """A textured mesh gets a material file and an image beside it."""
+    vertex_line = "v" + f" %.{max(0, 7 - int(np.log10(mesh.extent)))}f" * 3
+    # No file takes its place until all are written, so that a full disk cannot pair a mesh with another's texture.
+    with ExitStack() as files, files.enter_context(atomic_write(path)).open("wb") as file:
+        file.writelines(f"# {line}\n".encode() for line in mesh.comments)
+        if not isinstance(texture := mesh.colors, Texture):
+            _write_rows(file, vertex_line + " %.4f" * 3, np.hstack([mesh.vertices, texture / 255]))
+            _write_rows(file, "f %d %d %d", mesh.faces + 1)
+            return
+        material, image = obj_companions(path)
+        files.enter_context(atomic_write(image)).write_bytes(texture.jpeg())
+        definition = f"newmtl scan\nKa 1 1 1\nKd 1 1 1\nKs 0 0 0\nillum 1\nmap_Kd {image.name}\n"
+        files.enter_context(atomic_write(material)).write_bytes(definition.encode())
+        file.write(f"mtllib {material.name}\n".encode())
+        _write_rows(file, vertex_line, mesh.vertices)
+        _write_rows(file, "vt %.6f %.6f", texture.uvs * (1, -1) + (0, 1))
+        file.write(b"usemtl scan\ns 1\n")
+        _write_rows(file, "f" + " %d/%d" * 3, np.stack([mesh.faces, texture.faces], 2).reshape(-1, 6) + 1)
+
+
+def _write_rows(file: BinaryIO, line: str, rows: np.ndarray) -> None:
+    for first in range(0, len(rows), _CHUNK_ROWS):
+        part = rows[first : first + _CHUNK_ROWS]
+        file.write((f"{line}\n" * len(part) % tuple(part.ravel().tolist())).encode())
+
+
 @dataclass(frozen=True)
 class MeshFormat:
     write: Callable[[Path, Mesh], None]  # it writes the coordinates as they are
@@ -33,6 +74,6 @@ class MeshFormat:
 
 MESH_FORMATS = {
     ".glb": MeshFormat(write_glb, Z_UP_TO_Y_UP, True),
-    ".obj": MeshFormat(write_obj, Z_UP_TO_Y_UP, True, companions),
+    ".obj": MeshFormat(write_obj, Z_UP_TO_Y_UP, True, obj_companions),
     ".ply": MeshFormat(write_mesh_ply, np.eye(4), False),
 }

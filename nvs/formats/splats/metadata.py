@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
-from scipy.spatial.transform import Rotation
 
 from nvs.errors import MalformedError
 from nvs.formats.splats.arrays import SplatArrays
@@ -53,12 +52,6 @@ class SplatMetadata:
     unused: tuple[str, ...] = ()  # what else the file holds, in words
 
 
-def upright_rotation(up: np.ndarray) -> np.ndarray:
-    """Return a rotation [3, 3] from `up` [3] to Z: that of the nearest axis, and then the shortest one."""
-    nearest = max(UP_AXES.values(), key=lambda rotation: rotation[2] @ up)
-    return Rotation.align_vectors([[0, 0, 1]], [nearest @ up])[0].as_matrix() @ nearest
-
-
 def setup_comments(setup: RenderSetup | None) -> list[str]:
     if setup is None:
         return []
@@ -77,16 +70,11 @@ def setup_comments(setup: RenderSetup | None) -> list[str]:
     return _format_comments(entries)
 
 
-def landmark_comments(splats: SplatArrays) -> list[str]:
+def sample_landmarks(splats: SplatArrays) -> list[str]:
     """Record a sample of the splats, by which `is_unmoved` tells whether the setup still applies."""
     chosen = np.random.default_rng(0).choice(len(splats), min(len(splats), _LANDMARKS), replace=False)
-    return _format_comments(
-        [("splats", len(splats)), *(("landmark", _round_digits(row)) for row in _landmarks(splats[chosen]))]
-    )
-
-
-def is_nvs_comment(comment: str) -> bool:
-    return comment.startswith("nvs ")
+    rows = [("landmark", _round_digits(row)) for row in _landmarks(splats[chosen])]
+    return _format_comments([("splats", len(splats)), *rows])
 
 
 def read_setup(comments: Iterable[str]) -> RenderSetup | None:
@@ -126,9 +114,8 @@ def is_unmoved(splats: SplatArrays, setup: RenderSetup, comments: Iterable[str],
     distances, nearest = KDTree(wanted / tolerances).query(present / tolerances, distance_upper_bound=1)
     found = len(np.unique(nearest[np.isfinite(distances)]))
     expected = fraction * len(np.unique(wanted, axis=0))
-    return bool(
-        found >= max(1, expected - 3 * np.sqrt(expected * (1 - fraction)))
-    )  # three binomial standard deviations
+    sigma = np.sqrt(expected * (1 - fraction))  # of the binomial distribution
+    return bool(found >= max(1, expected - 3 * sigma))
 
 
 def _is_near_cameras(splats: SplatArrays, setup: RenderSetup) -> bool:
@@ -150,8 +137,8 @@ def _landmarks(splats: SplatArrays) -> np.ndarray:
 class _NvsComments:
     def __init__(self, comments: Iterable[str]) -> None:
         self.lines: dict[str, list[str]] = {}  # the JSON of each line, by name
-        for words in (comment.split(maxsplit=2) for comment in comments if is_nvs_comment(comment)):
-            if len(words) == 3:
+        for comment in comments:
+            if comment.startswith("nvs ") and len(words := comment.split(maxsplit=2)) == 3:
                 self.lines.setdefault(words[1], []).append(words[2])
 
     def numbers(self, name: str, *shape: int) -> np.ndarray:

@@ -9,20 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from nvs.errors import MalformedError
 from nvs.formats import ply
 from nvs.formats.splats.arrays import SH_COUNTS, SplatArrays, logits, rgb_to_sh
-from nvs.formats.splats.metadata import (
-    UP_AXES,
-    SplatMetadata,
-    is_nvs_comment,
-    is_unmoved,
-    landmark_comments,
-    read_setup,
-    setup_comments,
-    upright_rotation,
-)
+from nvs.formats.splats.metadata import UP_AXES, SplatMetadata, is_unmoved, read_setup, sample_landmarks, setup_comments
 
 _SCALE, _ROTATION = ("scale_0", "scale_1", "scale_2"), ("rot_0", "rot_1", "rot_2", "rot_3")
 _SH_REST = tuple(f"f_rest_{index}" for index in range(72))  # up to degree 4
@@ -50,13 +42,12 @@ def write_splat_ply(file: BinaryIO, splats: SplatArrays, metadata: SplatMetadata
     The comments come last, because the reference viewer, SIBR, takes the count from the third line.
     """
     comments = [*_ANTIALIASED] * metadata.antialiased + setup_comments(metadata.setup)
-    comments += landmark_comments(splats) if metadata.setup else []
+    comments += sample_landmarks(splats) if metadata.setup else []
     terms = splats.with_all_terms().harmonics
     parts = [splats.positions, np.zeros((len(splats), 3)), terms[:, 0], *terms[:, 1:].transpose(2, 0, 1)]
     parts += [splats.opacity_logits[:, None], splats.log_scales, splats.unit_quaternions]
-    ply.write_ply(
-        file, {_STANDARD_PROPERTIES: np.concatenate(parts, axis=1, dtype="<f4")}, comments=comments, comments_last=True
-    )
+    table = np.concatenate(parts, axis=1, dtype="<f4")
+    ply.write_ply(file, {_STANDARD_PROPERTIES: table}, comments=comments, comments_last=True)
 
 
 def read_splat_ply(file: BinaryIO, size: int) -> tuple[SplatArrays, SplatMetadata]:
@@ -93,10 +84,9 @@ def read_splat_ply(file: BinaryIO, size: int) -> tuple[SplatArrays, SplatMetadat
     unused += [f"the comment {line[:60]!r}" for line in comments.unknown]
     unused += ["the harmonics of degree 4"] * (higher.shape[1] >= SH_COUNTS[-1])
     setup = read_setup(header.comments)
-    is_stale = setup is not None and not is_unmoved(
-        splats, setup, header.comments, tuple(names) == _STANDARD_PROPERTIES
-    )
-    upright = None if comments.up is None else upright_rotation(comments.up)
+    is_standard = tuple(names) == _STANDARD_PROPERTIES
+    is_stale = setup is not None and not is_unmoved(splats, setup, header.comments, is_standard)
+    upright = None if comments.up is None else _upright_rotation(comments.up)
     antialiased = comments.render_mode == "mip"
     return splats, SplatMetadata(antialiased, setup, is_stale, upright, comments.from_nerfstudio, tuple(unused))
 
@@ -159,9 +149,15 @@ def _read_comments(lines: list[str]) -> _Comments:
             found.render_mode = "mip" if stated[1] == "1" else "default"
         elif _NERFSTUDIO.match(text):
             found.from_nerfstudio = True
-        elif not _HARMLESS.match(text) and not is_nvs_comment(line):
+        elif not _HARMLESS.match(text) and not line.startswith("nvs "):
             found.unknown.append(line)
     return found
+
+
+def _upright_rotation(up: np.ndarray) -> np.ndarray:
+    """Return a rotation [3, 3] from `up` [3] to Z: that of the nearest axis, and then the shortest one."""
+    nearest = max(UP_AXES.values(), key=lambda rotation: rotation[2] @ up)
+    return Rotation.align_vectors([[0, 0, 1]], [nearest @ up])[0].as_matrix() @ nearest
 
 
 def _direction(text: str) -> np.ndarray | None:

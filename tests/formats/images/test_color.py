@@ -65,7 +65,7 @@ def linear_profile():
         ({"cICP": bytes([9, 16, 0, 1])}, 148, 255),
     ],
 )
-def test_a_pngs_colour_chunks_are_applied_in_their_order_of_precedence(tmp_path, chunks, stored, shown):
+def test_a_pngs_color_chunks_are_applied_in_their_order_of_precedence(tmp_path, chunks, stored, shown):
     picture = read_image(path := write_png(tmp_path / "a.png", plain(stored), **chunks))
     np.testing.assert_allclose(picture.pixels.astype(int), plain(shown), atol=2)
     assert picture.copyable_suffixes == ()
@@ -135,7 +135,7 @@ def test_a_tiff_may_count_from_white(tmp_path):
         ({0xA001: 0xFFFF, 0xA005: {1: "R98"}}, {}, ADOBE_GREEN, ADOBE_GREEN),
     ],
 )
-def test_exif_names_the_colour_space_where_no_profile_does(tmp_path, tags, options, stored, shown):
+def test_exif_names_the_color_space_where_no_profile_does(tmp_path, tags, options, stored, shown):
     exif = Image.Exif()
     exif[0x8769] = tags
     picture = read_image(save(tmp_path / "a.jpg", plain(stored), exif=exif, **options))

@@ -89,7 +89,7 @@ def test_alpha_is_kept_only_where_something_is_clear(tmp_path):
     np.testing.assert_array_equal(read_image(save(tmp_path / "b.png", NOISE[..., :2])).pixels, NOISE[..., [0, 0, 0, 1]])
 
 
-def test_a_colour_profile_is_applied_unless_it_is_srgb(tmp_path):
+def test_a_color_profile_is_applied_unless_it_is_srgb(tmp_path):
     swapped = SRGB.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")  # red is blue
     picture = read_image(save(tmp_path / "a.png", NOISE, icc_profile=swapped))
     np.testing.assert_allclose(picture.pixels.astype(int), NOISE[..., ::-1], atol=2)

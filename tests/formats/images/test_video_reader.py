@@ -138,7 +138,7 @@ def test_sdr_keeps_its_brightness_and_gets_srgb_primaries(tmp_path, primaries, c
     np.testing.assert_allclose(first_picture(path)[32, 32], shown, atol=3)
 
 
-def test_a_videos_colour_profile_is_applied(tmp_path):
+def test_a_videos_color_profile_is_applied(tmp_path):
     write_video(str(path := tmp_path / "a.mp4"), [plain((204, 102, 51))])
     add_to_sample_entry(path, box(b"colr", "4s", b"prof", rest=display_p3_profile()))
     np.testing.assert_allclose(first_picture(path)[32, 32], (219, 94, 31), atol=3)
@@ -191,7 +191,7 @@ def test_a_moving_edge_has_no_combs(tmp_path, name, codec, tags):
     assert errors.min(1).max() < 1.5  # a woven frame is 4.5 from either
 
 
-def test_alpha_is_kept_and_hidden_colours_do_not_bleed(tmp_path):
+def test_alpha_is_kept_and_hidden_colors_do_not_bleed(tmp_path):
     pixels = np.zeros((64, 64, 4), np.uint8)
     pixels[:, :33], pixels[:, 33:] = (200, 0, 0, 255), (0, 255, 0, 0)
     write_video(str(path := tmp_path / "a.mov"), [av.VideoFrame.from_ndarray(pixels, "rgba")], "png", "rgba")

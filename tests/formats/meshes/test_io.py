@@ -6,7 +6,7 @@ from nvs.formats.meshes.io import MESH_FORMATS
 from nvs.formats.meshes.mesh import Mesh, Texture
 
 BALL = trimesh.creation.icosphere(1)
-COLOURS = np.random.default_rng(0).integers(0, 256, (len(BALL.vertices), 3), np.uint8)
+COLORS = np.random.default_rng(0).integers(0, 256, (len(BALL.vertices), 3), np.uint8)
 
 
 def write_mesh(path, mesh):
@@ -16,16 +16,16 @@ def write_mesh(path, mesh):
 @pytest.mark.parametrize("suffix", [".ply", ".obj", ".glb"])
 @pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1e-5, 0), (1e4, 0), (2, (412345.678, 5412345.678, 321))])
 def test_another_reader_finds_the_same_triangles(tmp_path, suffix, scale, shift):
-    mesh = Mesh(BALL.vertices * scale + shift, BALL.faces, COLOURS)
+    mesh = Mesh(BALL.vertices * scale + shift, BALL.faces, COLORS)
     write_mesh(tmp_path / f"a{suffix}", mesh)
     read = trimesh.load_mesh(tmp_path / f"a{suffix}", process=False)
     np.testing.assert_allclose(read.triangles, mesh.vertices[mesh.faces], rtol=0, atol=1e-5 * scale)
     if suffix != ".glb":
-        np.testing.assert_array_equal(read.visual.vertex_colors[read.faces, :3], COLOURS[mesh.faces])
+        np.testing.assert_array_equal(read.visual.vertex_colors[read.faces, :3], COLORS[mesh.faces])
 
 
-def test_gltf_colours_are_linear_under_a_plain_white_material(tmp_path):
-    write_mesh(tmp_path / "a.glb", Mesh(BALL.vertices, BALL.faces, np.full_like(COLOURS, (255, 128, 10))))
+def test_gltf_colors_are_linear_under_a_plain_white_material(tmp_path):
+    write_mesh(tmp_path / "a.glb", Mesh(BALL.vertices, BALL.faces, np.full_like(COLORS, (255, 128, 10))))
     (read,) = trimesh.load_scene(tmp_path / "a.glb", process=False).geometry.values()
     np.testing.assert_allclose(read.visual.vertex_attributes["color"][0], (1, 0.21586, 0.003035), rtol=1e-3)
     assert (read.visual.material.baseColorFactor == 255).all() and read.visual.material.metallicFactor == 0
@@ -33,7 +33,7 @@ def test_gltf_colours_are_linear_under_a_plain_white_material(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.glb", "a.obj", "-my scan #2 ü.obj"])
-def test_another_reader_finds_each_corner_its_colour_in_the_texture(tmp_path, name):
+def test_another_reader_finds_each_corner_its_color_in_the_texture(tmp_path, name):
     picture = np.kron([[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [90, 90, 90]]], np.ones((16, 16, 1))).astype(np.uint8)
     quarters = np.random.default_rng(0).integers(0, 2, (BALL.faces.size, 2))  # column, row
     texture = Texture(picture, 0.25 + quarters / 2, np.arange(BALL.faces.size).reshape(-1, 3))
