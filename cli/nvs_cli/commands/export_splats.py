@@ -1,4 +1,4 @@
-"""This is the command `nvs export-splats`."""
+"""This module defines the command `nvs export-splats`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,12 +15,8 @@ from nvs_cli.text import counted
 def export_splats(
     output: Annotated[
         Path | None,
-        Option(
-            "--output",
-            "-o",
-            metavar="FILE",
-            readable=False,
-            help="A .ply, .splat or .spz file, or an .html page. By default the project's exports/RUN-splats.ply.",
+        options.output(
+            "A .ply, .splat or .spz file, or an .html page. By default the project's exports/RUN-splats.ply."
         ),
     ] = None,
     frame: options.Frame = "upright",
@@ -35,11 +31,9 @@ def export_splats(
     as_json: options.Json = False,
 ) -> None:
     """Write the model's splats for other viewers, or as a web page."""
-    box = options.corners(bounds)
+    arguments = options.forwarded(locals(), bounds=options.corners(bounds))
     with working(as_json):
-        result = nvs.export_splats(
-            project=project, run=run, output=output, frame=frame, bounds=box, crop=crop, bake=bake, force=force
-        )
+        result = nvs.export_splats(**arguments)
     lines = [f"Wrote {result.output}: {counted(result.splats, 'splat')}, {result.bytes / 1e6:.1f} MB."]
     if result.offset is not None:
         lines.append(f"Add {result.offset} to its positions for the source's coordinates. The file says so too.")
