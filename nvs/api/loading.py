@@ -1,5 +1,3 @@
-"""This module opens a trained run and loads its model."""
-
 from pathlib import Path
 
 from nvs import progress
