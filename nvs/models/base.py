@@ -140,17 +140,3 @@ class _CountingHoles(ModelWrapper):
         if rendering.holes is not None:
             self.shares.append(float(rendering.holes.float().mean()))
         return rendering
-
-
-# TRANSITIONAL: these go once their callers test the attributes themselves.
-def _test(name, holds):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-    checks = {"__instancecheck__": lambda _, each: holds(each), "__subclasscheck__": lambda _, each: holds(each())}
-    return type(name, (type,), checks)(name, (), {})
-
-
-Moving = _test("Moving", lambda model: getattr(model, "time_range", None) is not None)
-Relightable = _test("Relightable", lambda model: getattr(model, "appearances", None) is not None)
-Sunken = _test("Sunken", lambda model: hasattr(model, "depth_bias"))
-Volumetric = _test(
-    "Volumetric", lambda model: getattr(type(model), "scalar_field", Model.scalar_field) is not Model.scalar_field
-)

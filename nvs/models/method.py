@@ -15,7 +15,7 @@ from nvs.distributed import SINGLE_PROCESS, Communicator
 from nvs.errors import NvsError
 from nvs.geometry.focus import typical_depths
 from nvs.geometry.view_selection import evenly_spaced, median_view_count
-from nvs.models.base import Model, _test
+from nvs.models.base import Model
 from nvs.models.settings import Settings
 from nvs.project.photos import PhotoCache
 
@@ -72,7 +72,7 @@ class ExposureModel(Protocol):
         `squared_radii` [...] are as in nvs.models.exposure. The two arguments broadcast.
         """
 
-    def look(self, view: int) -> Tensor:
+    def photo_params(self, view: int) -> Tensor:
         """Return the same for a whole photo, as the five numbers that the kernel `apply_exposure` takes."""
 
 
@@ -221,8 +221,3 @@ class Method(Settings):
     def load(self, tensors: dict[str, Tensor]) -> Model:
         """Return the model whose `tensors` these are."""
         raise NotImplementedError
-
-
-# TRANSITIONAL: these go once their callers test the attributes themselves.
-Capped = _test("Capped", lambda method: hasattr(method, "max_splats"))
-Shrinkable = _test("Shrinkable", lambda method: method.small() is not None)

@@ -114,6 +114,3 @@ def _orbit_cameras(centre: np.ndarray, distance: float) -> list[Camera]:
     azimuths, elevation = np.linspace(0, 2 * np.pi, 24, endpoint=False), np.radians(20)
     outwards = np.column_stack([np.sin(azimuths), -np.cos(azimuths), np.full(len(azimuths), np.tan(elevation))])
     return [_DEFAULT_CAMERA.at(look_at(centre + distance * np.cos(elevation) * each, centre)) for each in outwards]
-
-
-MadeOfSplats = SplatModel  # TRANSITIONAL

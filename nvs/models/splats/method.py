@@ -47,6 +47,3 @@ class Splat(SplatConfig, Method):
 
     def load(self, tensors: dict[str, Tensor]) -> SplatModel:
         return SplatModel.from_tensors(tensors)
-
-    def capped_at(self, splats: int) -> Self:  # TRANSITIONAL
-        return replace(self, max_splats=splats)

@@ -123,7 +123,7 @@ class SplatTrainer:
             image, terms["normal_consistency"] = normal_consistency_loss(image, projected.lens, geometry)
         if step.appearance is not None:
             radii = squared_radii(photo.camera, image.device)
-            image = apply_exposure(image, step.appearance.look(step.view), radii, background)
+            image = apply_exposure(image, step.appearance.photo_params(step.view), radii, background)
         photometric, squared_error = photometric_loss(image, photo.pixels, photo.mask, background, config.ssim_weight)
         if photo.mask is not None:  # masked pixels must not count as perfect ones
             squared_error = squared_error * photo.mask.numel() / photo.mask.count_nonzero().clamp(min=1)

@@ -32,7 +32,7 @@ class ExposureOptimizer:
         log_gains = self.tensor[:-2].view(3, -1).index_select(1, views.flatten()).view(3, *views.shape)
         return gain(log_gains, self.tensor[-2], self.tensor[-1], squared_radii)
 
-    def look(self, view: int) -> Tensor:
+    def photo_params(self, view: int) -> Tensor:
         return torch.cat([self.tensor[:-2].view(3, -1)[:, view], self.tensor[-2:]])
 
     @property
