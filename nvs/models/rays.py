@@ -1,4 +1,4 @@
-"""Rays, and samples along them."""
+"""This module generates camera rays and holds the samples along them. R counts rays, N samples, and S samples a ray."""
 
 from dataclasses import dataclass, replace
 
@@ -11,82 +11,82 @@ from nvs.geometry.camera import Camera
 @dataclass(frozen=True)
 class Rays:
     origins: Tensor  # [3, R]
-    directions: Tensor  # [3, R], unit
+    directions: Tensor  # [3, R], of unit length
     pixel_angles: Tensor  # [R]: the pixel's width at a distance of 1
-    dice: torch.Generator | None = None  # in training, for the parts that add noise
-    views: Tensor | None = None  # int64 [R], in training: the photo that each is from
-    moments: Tensor | None = None  # [R] from 0 to 1, in a scene that moves
-    appearance: Tensor | None = None  # [C], for all of them, in place of their photos'
+    generator: torch.Generator | None = None  # only in training, for the parts that add noise
+    views: Tensor | None = None  # int64 [R], only in training: the photo that each ray is from
+    times: Tensor | None = None  # [R] from 0 to 1, only in a dynamic scene
+    appearance: Tensor | None = None  # [C]: one appearance embedding for all rays, in place of their photos'
 
     def __len__(self) -> int:
         return len(self.pixel_angles)
 
     def __getitem__(self, part: slice | Tensor) -> "Rays":
-        views, moments = (None if each is None else each[part] for each in (self.views, self.moments))
+        views, times = (None if each is None else each[part] for each in (self.views, self.times))
         origins, directions = self.origins[:, part], self.directions[:, part]
-        return Rays(origins, directions, self.pixel_angles[part], self.dice, views, moments, self.appearance)
+        return Rays(origins, directions, self.pixel_angles[part], self.generator, views, times, self.appearance)
 
     def detach(self) -> "Rays":
         return replace(self, origins=self.origins.detach(), directions=self.directions.detach())
 
-    def cube_span(self, near: float) -> tuple[Tensor, Tensor]:
-        """The distances [R] at which they enter and leave the cube from -1 to 1. A miss leaves before it enters."""
-        slowness = 1 / torch.where(self.directions.abs() < 1e-9, 1e-9, self.directions)
-        middle, half = -self.origins * slowness, slowness.abs()  # of the stretch between each pair of walls
+    def intersect_cube(self, near: float) -> tuple[Tensor, Tensor]:
+        """Return the entry and exit distances [R] for the cube from -1 to 1. A miss exits before it enters."""
+        inv_directions = 1 / torch.where(self.directions.abs() < 1e-9, 1e-9, self.directions)
+        middle, half = -self.origins * inv_directions, inv_directions.abs()  # of the ray's span in each slab
         return (middle - half).amax(0).clamp(min=near), (middle + half).amin(0)
 
 
 @dataclass(frozen=True)
 class RaySamples:
-    """Intervals along rays. They are [N] with the `rays` that they belong to, or [R, S] if every ray has as many."""
+    """Samples are intervals along rays. They are [R, S], or packed into [N] if the rays have different numbers."""
 
-    distances: Tensor  # of their middles
+    distances: Tensor  # of their midpoints
     lengths: Tensor
-    rays: Tensor | None = None  # int64 [N]
+    ray_indices: Tensor | None = None  # int64 [N], if they are packed
 
     @classmethod
     def between(cls, edges: Tensor) -> "RaySamples":
-        """From rising distances [R, S + 1]."""
+        """Return the intervals between the ascending distances `edges` [R, S + 1]."""
         lengths = edges.diff()
         return cls(torch.add(edges[:, :-1], lengths, alpha=0.5), lengths)
 
-    def spread(self, values: Tensor) -> Tensor:
-        """Each ray's `values` [..., R], so that they broadcast with its samples."""
-        if self.rays is None:
+    def broadcast(self, values: Tensor) -> Tensor:
+        """Make the rays' `values` [..., R] broadcast with their samples."""
+        if self.ray_indices is None:
             return values[..., None]
-        return values.gather(-1, self.rays.expand(*values.shape[:-1], -1))
+        return values.gather(-1, self.ray_indices.expand(*values.shape[:-1], -1))
 
-    def rows(self, values: Tensor) -> Tensor:
-        """From [R, C] to [N, C]."""
-        if self.rays is None:
+    def repeat_rows(self, values: Tensor) -> Tensor:
+        """Repeat each ray's row of `values` [R, C] for its samples, giving [N, C]."""
+        if self.ray_indices is None:
             return values.repeat_interleave(self.distances.shape[1], 0)
-        return values.index_select(0, self.rays)
+        return values.index_select(0, self.ray_indices)
 
     def points(self, rays: Rays) -> tuple[Tensor, Tensor]:
-        """Where they are [3, ...], and the pixels' footprints there [...]."""
-        points = torch.addcmul(self.spread(rays.origins), self.spread(rays.directions), self.distances)
-        return points, self.spread(rays.pixel_angles) * self.distances
+        """Return the midpoints [3, ...], and the pixels' footprints there [...]."""
+        points = torch.addcmul(self.broadcast(rays.origins), self.broadcast(rays.directions), self.distances)
+        return points, self.broadcast(rays.pixel_angles) * self.distances
 
 
 def pixel_grid(camera: Camera, device: torch.device) -> Tensor:
-    """[3, H, W]: (x, y, 1) of each pixel's centre."""
+    """Return the homogeneous coordinates (x, y, 1) of each pixel's centre, as [3, H, W]."""
     y, x = torch.meshgrid(*(torch.arange(n, device=device) + 0.5 for n in (camera.height, camera.width)), indexing="ij")
     return torch.stack([x, y, torch.ones_like(x)])
 
 
 def image_plane_coords(camera: Camera, x: Tensor, y: Tensor) -> Tensor:
-    """[2, ...]: how far right and up the rays through picture coordinates go for each unit of depth."""
+    """Convert pixel coordinates to those [2, ...] on the plane at depth 1, with x to the right and y up."""
     return torch.stack([(x - camera.cx) / camera.fx, (camera.cy - y) / camera.fy])
 
 
-def generate_rays(poses: Tensor, slopes: Tensor, pixel_angles: Tensor) -> Rays:
-    """`poses` are [3 or 4, 4, R or 1], and the rays are differentiable by them."""
-    directions = poses[:3, 0] * slopes[0] + poses[:3, 1] * slopes[1] - poses[:3, 2]
-    return Rays(poses[:3, 3].expand_as(directions), directions * (1 + slopes.square().sum(0)).rsqrt(), pixel_angles)
+def generate_rays(poses: Tensor, coords: Tensor, pixel_angles: Tensor) -> Rays:
+    """Return the rays through image-plane `coords` [2, R], differentiable by the `poses` [3 or 4, 4, R or 1]."""
+    directions = poses[:3, 0] * coords[0] + poses[:3, 1] * coords[1] - poses[:3, 2]
+    return Rays(poses[:3, 3].expand_as(directions), directions * (1 + coords.square().sum(0)).rsqrt(), pixel_angles)
 
 
 def camera_rays(camera: Camera, device: torch.device) -> Rays:
-    """Through every pixel's centre, row by row."""
+    """Return a ray through every pixel's centre, row by row."""
     x, y, _ = pixel_grid(camera, device)
     pose = torch.from_numpy(camera.pose).to(device, torch.float32)
     pixel_angles = pose.new_full((camera.width * camera.height,), pixel_angle(camera))

@@ -22,9 +22,9 @@ def sampled_psnr(model, view, stride):
     camera, part = view.camera, np.s_[stride // 2 :: stride, stride // 2 :: stride]
     chosen = torch.arange(camera.height * camera.width).view(camera.height, -1)[part].flatten()
     rays, colours = model.box.normalize_rays(camera_rays(camera, model.device)), []
-    for some in chosen.split(model.rays_at_once):
+    for some in chosen.split(model.chunk_size):
         trace = model.trace(rays[some], torch.full((len(some),), 0.5))
-        colours.append((trace.colour + 1 - trace.alpha).clamp(0, 1).T.numpy())
+        colours.append((trace.color + 1 - trace.alpha).clamp(0, 1).T.numpy())
     return -10 * np.log10(np.mean((np.concatenate(colours) - on_white(view.read_picture()[part]).reshape(-1, 3)) ** 2))
 
 

@@ -7,5 +7,5 @@ from nvs.models.fields.methods.field import Field
 
 @dataclass(frozen=True)
 class SmallField(Field):
-    effort: int = 1 << 14
-    entries: int = 1 << 15
+    samples_per_step: int = 1 << 14
+    table_size: int = 1 << 15

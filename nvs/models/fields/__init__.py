@@ -1,8 +1,6 @@
-"""Neural fields, and the parts that they are composed of.
+"""This package holds the neural radiance fields: the shared parts, and in methods/ the methods that compose them.
 
-A density is an encoding, a way of reading it through a space warp, a head and an opacity. With a colour and a sampler
-it makes a field. `composition.py` has what all methods share; `method.py` and `published/` compose the parts.
-
-Three frames: the project's; the stage's, a shift and a scale of it in which the subject fills -1 to 1 (`Stage`); and
-the unit cube that a warp maps the stage into, where encodings live. R counts rays and N samples.
+There are three frames. The project's frame is shifted and scaled into the scene box, in which the subject fills -1 to
+1. A space warp maps that into the unit cube, where the encodings live. In shapes, R counts rays, N samples and S the
+samples of one ray. A footprint is the width of a pixel's cone at a point.
 """

@@ -1,4 +1,4 @@
-"""Colours: from a sample's features and its ray to its colour [N, 3], from 0 to about 1."""
+"""A colour field maps the samples' features and rays to view-dependent colours [N, 3], from 0 to about 1."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,47 +8,48 @@ from torch import Tensor, nn
 
 from nvs.geometry.sh import sh_basis
 from nvs.kernels.ops.mlp import concat_inputs
-from nvs.models.fields.encodings.positional import DIRECTION_WIDTH, Encoding, direction_harmonics
-from nvs.models.fields.encodings.sample_encoders import SampleEncoder
-from nvs.models.fields.networks import small_head
+from nvs.models.fields.encodings.positional import SH_WIDTH, sh_encoding
+from nvs.models.fields.encodings.sample_encoders import Encoding, SampleEncoder
+from nvs.models.fields.networks import make_mlp
 from nvs.models.rays import Rays, RaySamples
 
 ColorField = Callable[[Tensor, Rays, RaySamples], Tensor]
 
 
 class ViewDependentColor(nn.Module):
-    """A network of the features and the ray's direction, which `sight` encodes from [3, R] to [R, C]."""
+    """A network takes the features and the ray's direction, which is encoded from [3, R] to [R, C]."""
 
-    def __init__(self, head: nn.Module, sight: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, head: nn.Module, direction_encoding: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.head, self.sight = head, sight
+        self.head, self.direction_encoding = head, direction_encoding
 
     @classmethod
-    def by_harmonics(cls, features: int, hidden: tuple[int, ...], generator: torch.Generator) -> "ViewDependentColor":
-        return cls(small_head(features + DIRECTION_WIDTH, hidden, 3, generator), direction_harmonics)
+    def with_sh(cls, features: int, hidden: tuple[int, ...], generator: torch.Generator) -> "ViewDependentColor":
+        return cls(make_mlp(features + SH_WIDTH, hidden, 3, generator), sh_encoding)
 
     def forward(self, features: Tensor, rays: Rays, samples: RaySamples) -> Tensor:
-        return self.head(concat_inputs(features, samples.rows(self.sight(rays.directions.detach())))).sigmoid()
+        directions = samples.repeat_rows(self.direction_encoding(rays.directions.detach()))
+        return self.head(concat_inputs(features, directions)).sigmoid()
 
 
 @dataclass(frozen=True)
 class ShColor:
-    """No network: the features [N, 3 x terms] weigh the first harmonics of the direction, channel by channel."""
+    """The features [N, 3 x terms] are each channel's spherical-harmonic (SH) coefficients. There is no network."""
 
-    base_gain: float  # of the constant term, which thereby learns that much faster than the others
+    dc_gain: float  # on the constant term, which thereby learns that much faster than the others
 
     def __call__(self, features: Tensor, rays: Rays, samples: RaySamples) -> Tensor:
-        constant, *others = sh_basis(rays.directions.detach().unbind())[: features.shape[1] // 3]
-        basis = samples.rows(torch.stack([self.base_gain * constant, *others], 1))
+        dc, *others = sh_basis(rays.directions.detach().unbind())[: features.shape[1] // 3]
+        basis = samples.repeat_rows(torch.stack([self.dc_gain * dc, *others], 1))
         return ((features.view(len(basis), 3, basis.shape[1]) * basis[:, None]).sum(2) + 0.5).relu()
 
 
 class SeparateColor(nn.Module):
-    """A colour whose features come from an encoding of its own, so that probing the density need not work them out."""
+    """The colour's features come from an encoding of its own, so that probing the density need not compute them."""
 
-    def __init__(self, reading: SampleEncoder, encoding: Encoding, basis: nn.Module, colouring: ColorField) -> None:
+    def __init__(self, encoder: SampleEncoder, encoding: Encoding, basis: nn.Module, decoder: ColorField) -> None:
         super().__init__()
-        self.reading, self.encoding, self.basis, self.colouring = reading, encoding, basis, colouring
+        self.encoder, self.encoding, self.basis, self.decoder = encoder, encoding, basis, decoder
 
     def forward(self, features: Tensor, rays: Rays, samples: RaySamples) -> Tensor:
-        return self.colouring(self.basis(self.reading.along(self.encoding, rays, samples)[0]), rays, samples)
+        return self.decoder(self.basis(self.encoder.along_rays(self.encoding, rays, samples)[0]), rays, samples)

@@ -1,4 +1,4 @@
-"""Small tables of numbers that stay on their device: copying one there in each step would make a GPU's host wait."""
+"""Small constant tensors are cached on their device, since copying one there in each step would stall a GPU's host."""
 
 from functools import lru_cache
 
@@ -9,7 +9,7 @@ TETRAHEDRON = (1.0, 1.0, -1.0, -1.0), (1.0, -1.0, 1.0, -1.0), (1.0, -1.0, -1.0, 
 
 
 def constant(values: tuple, like: Tensor) -> Tensor:
-    """Of the type and on the device of `like`. Shared: do not change it."""
+    """Return `values` with the dtype and device of `like`. The tensor is shared, so do not change it."""
     return _constant(values, like.dtype, like.device)
 
 

@@ -1,4 +1,4 @@
-"""Heads: the networks that turn encodings into density and colour. All have ReLU between their layers."""
+"""This module has the MLPs that turn encodings into density and colour. All have ReLU between their layers."""
 
 from collections.abc import Sequence
 
@@ -10,33 +10,32 @@ from nvs.kernels.ops.mlp import mlp
 
 
 class FusedMlp(nn.Module):
-    """Small, without biases, and fused into one kernel."""
+    """A fully fused MLP is small, has no biases, and runs as one kernel (Müller et al. 2021)."""
 
-    def __init__(self, widths: tuple[int, ...], outputs: int, generator: torch.Generator, exact: bool = False) -> None:
-        """An `exact` one never rounds to bfloat16, whose steps would show in a distance."""
+    def __init__(self, widths: tuple[int, ...], outputs: int, generator: torch.Generator, mixed: bool = True) -> None:
+        """With `mixed` precision, it multiplies in bfloat16 where the hardware does that quickly."""
         super().__init__()
-        self.widths, self.outputs, self.exact = widths, outputs, exact
+        self.widths, self.outputs, self.mixed = widths, outputs, mixed
         weights = torch.empty(weight_count(widths), device="cpu")
         for matrix in weight_matrices(weights, widths):
             nn.init.xavier_uniform_(matrix, generator=generator)
         self.weights = nn.Parameter(weights)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return mlp(inputs, self.weights, self.widths, self.outputs, mixed=not self.exact)
+        return mlp(inputs, self.weights, self.widths, self.outputs, mixed=self.mixed)
 
     def warm_up(self) -> None:
-        """A GPU compiles both passes for each shape of network. This has it do so now."""
+        """Run both passes once, since a GPU compiles them anew for each shape of network."""
         inputs, weights = self.weights.new_zeros(1, self.widths[0]), self.weights.detach().requires_grad_()
-        mlp(inputs, weights, self.widths, self.outputs, mixed=not self.exact).sum().backward()
+        mlp(inputs, weights, self.widths, self.outputs, mixed=self.mixed).sum().backward()
 
     @torch.no_grad()
-    def silence(self, outputs: int) -> None:
-        """Make that many of the first outputs start at about zero."""
-        weight_matrices(self.weights, self.widths)[-1][:, :outputs] *= 1e-3
+    def start_near_zero(self) -> None:
+        weight_matrices(self.weights, self.widths)[-1][:, : self.outputs] *= 1e-3
 
 
 class Mlp(nn.Module):
-    """Of any size, with biases. The layer numbered `skip` gets the inputs again."""
+    """This MLP has any size, and biases. A skip connection gives the inputs again to the layer numbered `skip`."""
 
     def __init__(
         self, inputs: int, hidden: Sequence[int], outputs: int, generator: torch.Generator, skip: int | None = None
@@ -56,16 +55,16 @@ class Mlp(nn.Module):
         return values
 
 
-class Total(nn.Module):
-    """In place of a network: the sum of the encoding's columns."""
-
+class FeatureSum(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         return inputs.sum(1, keepdim=True)
 
 
-def small_head(inputs: int, hidden: Sequence[int], outputs: int, generator: torch.Generator) -> nn.Module:
-    """Fused, if the kernel takes these sizes."""
+def make_mlp(
+    inputs: int, hidden: Sequence[int], outputs: int, generator: torch.Generator, mixed: bool = True
+) -> nn.Module:
+    """Return a fused MLP if the kernel takes these sizes, and otherwise a plain one."""
     widths = inputs, *hidden, outputs + -outputs % WIDTH_UNIT
     if len(hidden) < MAX_LAYERS and all(width <= MAX_WIDTH and width % WIDTH_UNIT == 0 for width in widths):
-        return FusedMlp(widths, outputs, generator)
+        return FusedMlp(widths, outputs, generator, mixed)
     return Mlp(inputs, hidden, outputs, generator)

@@ -1,172 +1,166 @@
-"""Batches of pixels from all training photos at once, without needing all the photos in memory at once."""
+"""The pixel pool draws batches of pixels from all training photos, without holding all the photos in memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
 import torch
-import torch.nn.functional as functional
 from torch import Tensor
+from torch.nn import functional
 
 from nvs.geometry.camera import Camera
 from nvs.models.method import TrainingSet
 from nvs.models.rays import image_plane_coords, pixel_angle
 from nvs.project.photos import Photo
 
-_POOL_SIZE = {"cpu": 1 << 21, "cuda": 1 << 24}  # pixels drawn in one pass over the photos
-_MOST_POOLS = 8  # a larger batch shares that many pools' memory
-_MOST_PHOTOS = 200  # in one pass; each pass takes others, so its cost does not grow with the capture
-_GUIDED_SHARE = 0.08  # of the first pass's pixels, which are chosen for showing a sparse point
-_CELLS = 48  # along a photo's long side
-_EMPTY_CHANCE = 0.1
-_MOST_POINTS = 50_000
-_HIDDEN = 1.1  # a point this many times as far away as one beside it may be behind that one's surface
+_POOL_SIZE = {"cpu": 1 << 21, "cuda": 1 << 24}  # pixels drawn in one epoch, which is one pass over the photos
+_MAX_POOLS = 8  # a larger batch shares that many pools' memory
+_MAX_PHOTOS = 200  # in one epoch; each epoch takes others, so its cost does not grow with the capture
+_SPARSE_DEPTH_SHARE = 0.08  # of the first epoch's pixels, which are chosen because they show a sparse point
+_CELLS = 48  # of the sampling weights, along a photo's long side
+_EMPTY_WEIGHT = 0.1
+_MAX_POINTS = 50_000
+_OCCLUSION_RATIO = 1.1  # a point this many times as far away as one beside it may be behind that one's surface
 
 
 @dataclass(frozen=True)
 class PixelBatch:
     views: Tensor  # int64 [R]
-    slopes: Tensor  # [2, R]: see rays.pixel_slopes
+    coords: Tensor  # [2, R] on the image plane
     pixel_angles: Tensor  # [R]
     squared_radii: Tensor  # [R] from the principal point, with half the diagonal as 1
-    kept: Tensor  # [R]: 0 where the mask ignores any of the pixel, else 1
-    colour: Tensor  # [3, R], multiplied by alpha
+    mask: Tensor  # [R]: 0 where the photo's mask ignores any of the pixel, else 1
+    color: Tensor  # [3, R], premultiplied by alpha
     alpha: Tensor  # [R]
-    guides: Tensor  # [R]: the distance to the sparse point that the pixel shows; 0 if it shows none
+    sparse_depth: Tensor  # [R]: the distance along the ray to the sparse point that the pixel shows, or 0
 
-    def only(self, chosen: Tensor) -> "PixelBatch":
-        """By their indices."""
-        return PixelBatch(*(getattr(self, each.name).index_select(-1, chosen) for each in fields(self)))
+    def select(self, indices: Tensor) -> "PixelBatch":
+        return PixelBatch(*(getattr(self, each.name).index_select(-1, indices) for each in fields(self)))
 
 
 class PixelPool:
-    """Pixels are drawn from one photo after another into a pool, and dealt out with every photo taking its turn.
+    """Each epoch draws pixels from one photo after another into a pool, where the photos are interleaved.
 
-    Each place in a batch has a pool of its own, so that a rank reads only the photos that its steps need.
+    Each slot of a batch, that is each of its steps, has its own pool, so a rank reads only the photos that it needs.
     """
 
     def __init__(
-        self, data: TrainingSet, squares: Sequence[float], seed: int, lap: int = 0, dealt: int = 0, thrift: int = 1
+        self, data: TrainingSet, shares: Sequence[float], seed: int, epoch: int = 0, used: int = 0, shrink: int = 1
     ) -> None:
-        """`squares` are the shares of the pixels that are means over squares with sides of 2, 4 and so on."""
-        self._shares = {2 << power: share for power, share in enumerate(squares)}
-        self._data, self._seed, self._lap, self._dealt = data, seed, lap, dealt
-        self._thrift = thrift  # pools are this many times as small as usual
-        self._photos = min(len(data.photos), _MOST_PHOTOS)
-        self._most = min(
-            sum(view.camera.width * view.camera.height for view in data.photos.views), _POOL_SIZE[data.device.type]
-        )
-        self.hand = 0  # how many were dealt last
+        """Those `shares` of the pixels are means over squares with sides of 2, 4 and so on."""
+        self._shares = {2 << power: share for power, share in enumerate(shares)}
+        self._data, self._seed, self._epoch, self._used = data, seed, epoch, used
+        self._shrink = shrink  # pools are this many times smaller than usual
+        self._num_photos = min(len(data.photos), _MAX_PHOTOS)
+        total = sum(view.camera.width * view.camera.height for view in data.photos.views)
+        self._full_size = min(total, _POOL_SIZE[data.device.type])
+        self.batch_size = 0  # the pixels of each step in the current batch
         self._pools = {0: self._draw(0)}
 
-    def state(self) -> list[int]:
-        """The arguments, from the seed on, that make a pool go on as this one would."""
-        return [self._seed, self._lap, self._dealt, self._thrift]
+    def state(self) -> Tensor:
+        """Return the arguments, from the seed on, that make a pool go on as this one would."""
+        return torch.tensor([self._seed, self._epoch, self._used, self._shrink], device="cpu")
 
     @property
-    def guides_left(self) -> float:
-        """From 1 to 0 over the first pass, which alone has guides."""
-        return 1 - self._dealt / self._size if self._lap == 0 and len(self._data.points) else 0.0
+    def sparse_depth_left(self) -> float:
+        """This falls from 1 to 0 over the first epoch, which alone has sparse depth."""
+        return 1 - self._used / self._size if self._epoch == 0 and len(self._data.points) else 0.0
 
     @property
     def _size(self) -> int:
-        return -(-self._most // (self._thrift * self._photos)) * self._photos
+        return -(-self._full_size // (self._shrink * self._num_photos)) * self._num_photos
 
-    def deal(self, count: int, places: int = 1, own: Sequence[int] = (0,)) -> None:
-        """Move on to the next `count` pixels in each of a batch's `places`, of which this rank takes its `own`."""
-        if (thrift := -(-places // _MOST_POOLS)) > self._thrift:
-            self._thrift, self._pools = thrift, {}
-        self.hand = min(count, self._size)
-        if self._dealt + self.hand > self._size:
-            self._lap, self._dealt, self._pools = self._lap + 1, 0, {}
-        self._dealt += self.hand
-        self._pools = {place: pool for place, pool in self._pools.items() if place in own}
+    def next_batch(self, count: int, slots: int = 1, local_slots: Sequence[int] = (0,)) -> None:
+        """Move on to the next `count` pixels in each of a batch's `slots`, of which this rank has the local ones."""
+        if (shrink := -(-slots // _MAX_POOLS)) > self._shrink:
+            self._shrink, self._pools = shrink, {}
+        self.batch_size = min(count, self._size)
+        if self._used + self.batch_size > self._size:
+            self._epoch, self._used, self._pools = self._epoch + 1, 0, {}
+        self._used += self.batch_size
+        self._pools = {slot: pool for slot, pool in self._pools.items() if slot in local_slots}
 
-    def pixels(self, place: int) -> PixelBatch:
-        """Those last dealt, for that place in the batch."""
-        if place not in self._pools:
-            self._pools[place] = self._draw(place)
-        rows = self._pools[place][self._dealt - self.hand : self._dealt].T.contiguous()
+    def pixels(self, slot: int) -> PixelBatch:
+        if slot not in self._pools:
+            self._pools[slot] = self._draw(slot)
+        rows = self._pools[slot][self._used - self.batch_size : self._used].T.contiguous()
         return PixelBatch(rows[0].long(), rows[1:3], rows[3], rows[4], rows[5], rows[6:9], rows[9], rows[10])
 
-    def _draw(self, place: int) -> Tensor:
-        """float32 [pixels, 11], with the columns in the order of `Pixels`."""
-        photos, device, each = self._data.photos, self._data.device, self._size // self._photos
-        random = np.random.default_rng([self._seed, 2, self._lap, place])
+    def _draw(self, slot: int) -> Tensor:
+        """Return float32 [pixels, 11], with the columns in the order of `PixelBatch`."""
+        photos, device, per_photo = self._data.photos, self._data.device, self._size // self._num_photos
+        random = np.random.default_rng([self._seed, 2, self._epoch, slot])
         generator = torch.Generator(device).manual_seed(int(random.integers(2**62)))
-        counts = {side: int(share * each) for side, share in self._shares.items()}
-        points = random.permutation(self._data.points)[: 0 if self._lap else _MOST_POINTS]
-        order = torch.randperm(each, generator=generator, device=device)
-        pool = torch.empty(each, self._photos, 11, device=device)
-        chosen = random.permutation(len(photos))[: self._photos].tolist()
-        for turn, (index, photo) in enumerate(zip(chosen, photos.iterate(chosen), strict=True)):
-            guided = _guided(photo, points, int(_GUIDED_SHARE * each), random)
-            counts[1] = each - guided.shape[1] - sum(counts[side] for side in self._shares)
-            chances = _chances(photo)
-            squares = torch.cat(
-                [guided, *(_anywhere(photo, chances, *wanted, generator) for wanted in counts.items())], 1
-            )
-            pool[:, turn, 0] = index
-            pool[:, turn, 1:] = squares.T.contiguous().index_select(0, order.roll(turn))
+        counts = {side: int(share * per_photo) for side, share in self._shares.items()}
+        points = random.permutation(self._data.points)[: 0 if self._epoch else _MAX_POINTS]
+        order = torch.randperm(per_photo, generator=generator, device=device)
+        pool = torch.empty(per_photo, self._num_photos, 11, device=device)
+        chosen = random.permutation(len(photos))[: self._num_photos].tolist()
+        for column, (index, photo) in enumerate(zip(chosen, photos.iterate(chosen), strict=True)):
+            with_depth = _sparse_depth_pixels(photo, points, int(_SPARSE_DEPTH_SHARE * per_photo), random)
+            counts[1] = per_photo - with_depth.shape[1] - sum(counts[side] for side in self._shares)
+            weights = _sampling_weights(photo)
+            others = [_random_squares(photo, weights, side, count, generator) for side, count in counts.items()]
+            pool[:, column, 0] = index
+            pool[:, column, 1:] = torch.cat([with_depth, *others], 1).T.contiguous().index_select(0, order.roll(column))
         return pool.view(-1, 11)
 
 
-def _chances(photo: Photo) -> Tensor:
-    """[rows, columns] on a coarse grid: rays are not spent on what is ignored, and seldom far from anything solid."""
+def _sampling_weights(photo: Photo) -> Tensor:
+    """Return [rows, columns] on a coarse grid: almost none where the mask ignores, and little in empty space."""
     stride = max(1, max(photo.pixels.shape) // (4 * _CELLS))
     sparse = photo.pixels[-1:, ::stride, ::stride].float()
     cells = [max(1, round(side * _CELLS / max(sparse.shape))) for side in sparse.shape[1:]]
-    chances = sparse.new_ones(1, *cells)
+    weights = sparse.new_ones(1, *cells)
     if len(photo.pixels) == 4:
         near_solid = functional.max_pool2d(functional.adaptive_max_pool2d(sparse, cells), 3, 1, 1) > 0
-        chances = torch.where(near_solid, chances, _EMPTY_CHANCE)
+        weights = torch.where(near_solid, weights, _EMPTY_WEIGHT)
     if photo.mask is not None:
-        chances = chances * functional.adaptive_max_pool2d(photo.mask[None, ::stride, ::stride].float(), cells) + 1e-6
-    return chances[0]
+        weights = weights * functional.adaptive_max_pool2d(photo.mask[None, ::stride, ::stride].float(), cells) + 1e-6
+    return weights[0]
 
 
-def _anywhere(photo: Photo, chances: Tensor, side: int, count: int, generator: torch.Generator) -> Tensor:
-    (rows, columns), camera, totals = chances.shape, photo.camera, chances.flatten().cumsum(0)
+def _random_squares(photo: Photo, weights: Tensor, side: int, count: int, generator: torch.Generator) -> Tensor:
+    (rows, columns), camera, cdf = weights.shape, photo.camera, weights.flatten().cumsum(0)
     side = min(side, camera.width, camera.height)
-    choice, across, down = torch.rand(3, count, generator=generator, device=totals.device)
-    cells = torch.searchsorted(totals, choice * totals[-1])
+    choice, across, down = torch.rand(3, count, generator=generator, device=cdf.device)
+    cells = torch.searchsorted(cdf, choice * cdf[-1])
     left = ((cells % columns + across) * ((camera.width - side + 1) / columns)).long().clamp(max=camera.width - side)
     top = ((cells // columns + down) * ((camera.height - side + 1) / rows)).long().clamp(max=camera.height - side)
-    return _squares(photo, side, left, top, torch.zeros_like(choice))
+    return _read_squares(photo, side, left, top, torch.zeros_like(choice))
 
 
-def _guided(photo: Photo, points: np.ndarray, count: int, random: np.random.Generator) -> Tensor:
-    """`count` pixels that show one of `points` [N, 3], or none."""
-    places, distances = _unhidden(photo.camera, points)
-    chosen = random.integers(len(places), size=count) if len(places) else np.empty(0, int)
-    left, top = torch.from_numpy(places[chosen].T).to(photo.pixels.device, torch.int64)
-    return _squares(photo, 1, left, top, torch.from_numpy(distances[chosen]).to(left.device, torch.float32))
+def _sparse_depth_pixels(photo: Photo, points: np.ndarray, count: int, random: np.random.Generator) -> Tensor:
+    """Return `count` pixels that each show one of the `points` [N, 3], or none if no point is visible."""
+    pixels, distances = _unoccluded(photo.camera, points)
+    chosen = random.integers(len(pixels), size=count) if len(pixels) else np.empty(0, int)
+    left, top = torch.from_numpy(pixels[chosen].T).to(photo.pixels.device, torch.int64)
+    return _read_squares(photo, 1, left, top, torch.from_numpy(distances[chosen]).to(left.device, torch.float32))
 
 
-def _unhidden(camera: Camera, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels [M, 2] and distances [M] of the points in view that have no much nearer one beside them."""
+def _unoccluded(camera: Camera, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pixels [M, 2] and distances [M] of the points in view that have no much nearer one beside them."""
     points = points[camera.sees(points)]
-    places, distances = camera.project(points)[0], np.linalg.norm(points - camera.position, axis=1)
+    pixels, distances = camera.project(points)[0], np.linalg.norm(points - camera.position, axis=1)
     tiles = 1 + int((len(points) / 16) ** 0.5)  # along each side
-    tile = (places / (camera.width, camera.height) * tiles).astype(int) @ (1, tiles)
+    tile = (pixels / (camera.width, camera.height) * tiles).astype(int) @ (1, tiles)
     nearest = np.full(tiles**2, np.inf)
     np.minimum.at(nearest, tile, distances)
-    shown = distances < _HIDDEN * nearest[tile]
-    return places[shown], distances[shown]
+    visible = distances < _OCCLUSION_RATIO * nearest[tile]
+    return pixels[visible], distances[visible]
 
 
-def _squares(photo: Photo, side: int, left: Tensor, top: Tensor, guides: Tensor) -> Tensor:
-    """[10, count]: the rows of `Pixels` after the views."""
+def _read_squares(photo: Photo, side: int, left: Tensor, top: Tensor, sparse_depth: Tensor) -> Tensor:
+    """Return [10, count]: the rows of `PixelBatch` after the views, for the means over squares of that `side`."""
     camera, device = photo.camera, photo.pixels.device
     within = torch.arange(side, device=device)
-    places = (within[:, None] * camera.width + within).view(-1, 1) + (top * camera.width + left)  # [side**2, count]
-    values = photo.pixels.flatten(1).gather(1, places.view(1, -1).expand(len(photo.pixels), -1)) / 255
-    values = values.view(len(values), *places.shape)
+    indices = (within[:, None] * camera.width + within).view(-1, 1) + (top * camera.width + left)  # [side**2, count]
+    values = photo.pixels.flatten(1).gather(1, indices.view(1, -1).expand(len(photo.pixels), -1)) / 255
+    values = values.view(len(values), *indices.shape)
     alpha = values[3:] if len(values) == 4 else torch.ones_like(values[:1])
-    kept = torch.ones_like(alpha[0, 0]) if photo.mask is None else photo.mask.flatten()[places].all(0).float()
+    mask = torch.ones_like(alpha[0, 0]) if photo.mask is None else photo.mask.flatten()[indices].all(0).float()
     x, y = left + side / 2, top + side / 2
     squared_radii = ((x - camera.cx) ** 2 + (y - camera.cy) ** 2) * (4 / (camera.width**2 + camera.height**2))
-    facts = torch.stack([torch.full_like(x, side * pixel_angle(camera)), squared_radii, kept])
-    return torch.cat(
-        [image_plane_coords(camera, x, y), facts, (values[:3] * alpha).mean(1), alpha.mean(1), guides[None]]
-    )
+    scalars = torch.stack([torch.full_like(x, side * pixel_angle(camera)), squared_radii, mask])
+    color = (values[:3] * alpha).mean(1)
+    return torch.cat([image_plane_coords(camera, x, y), scalars, color, alpha.mean(1), sparse_depth[None]])

@@ -1,4 +1,4 @@
-"""What a field takes from the capture: pixels, the hull and the stage."""
+"""What a field takes from the capture: pixels, the hull and the scene box."""
 
 from dataclasses import replace
 
@@ -39,13 +39,13 @@ def pixels_of(views, points, count):
     pool = PixelPool(
         TrainingSet(PhotoCache(views, torch.device("cpu")), points, np.zeros_like(points), True), (0.05, 0.02, 0.01), 0
     )
-    pool.deal(count)
+    pool.next_batch(count)
     return pool.pixels(0)
 
 
 def rays_of(pixels):
     poses = torch.from_numpy(np.stack([camera.pose for camera in CAMERAS], -1)).float()
-    return generate_rays(poses[..., pixels.views], pixels.slopes, pixels.pixel_angles)
+    return generate_rays(poses[..., pixels.views], pixels.coords, pixels.pixel_angles)
 
 
 def test_each_ray_goes_through_the_pixels_whose_mean_it_carries(views, tmp_path):
@@ -57,16 +57,16 @@ def test_each_ray_goes_through_the_pixels_whose_mean_it_carries(views, tmp_path)
     for index, camera in enumerate(CAMERAS):
         own = (pixels.views == index) & (pixels.alpha == 1)
         places, _ = camera.project((rays.origins + rays.directions)[:, own].T.numpy())
-        assert np.allclose(pixels.colour[:2, own].T * 255 / 4 + 0.5, places, atol=1e-2)
-        assert np.allclose(pixels.colour[2, own] * 255, index, atol=1e-3)
-        assert np.array_equal(pixels.kept[own] > 0, places[:, 0] - sides[own].numpy() / 2 > 29.9)
+        assert np.allclose(pixels.color[:2, own].T * 255 / 4 + 0.5, places, atol=1e-2)
+        assert np.allclose(pixels.color[2, own] * 255, index, atol=1e-3)
+        assert np.array_equal(pixels.mask[own] > 0, places[:, 0] - sides[own].numpy() / 2 > 29.9)
         assert np.allclose(pixels.squared_radii[own], ((places - (32, 24)) ** 2).sum(1) / 40**2, atol=1e-3)
 
 
-def test_guides_end_on_the_visible_surface_although_most_points_are_hidden(views):
+def test_sparse_depths_end_on_the_visible_surface_although_most_points_are_hidden(views):
     pixels = pixels_of(views, np.concatenate([surface_points(camera)[::3] for camera in CAMERAS]), 20_000)
-    guided, errors = pixels.guides > 0, []
-    ends = (rays_of(pixels).origins + rays_of(pixels).directions * pixels.guides).T.numpy()
+    guided, errors = pixels.sparse_depth > 0, []
+    ends = (rays_of(pixels).origins + rays_of(pixels).directions * pixels.sparse_depth).T.numpy()
     for index, camera in enumerate(CAMERAS):
         places, depths = camera.project(ends[guided & (pixels.views == index)])
         errors += list(np.abs(SCENE.surface(camera).depth[*places[:, ::-1].astype(int).T] / depths - 1))
@@ -85,7 +85,7 @@ def test_the_hull_holds_the_whole_object_and_not_much_more(views, tmp_path, faul
         views[0] = replace(views[0], picture_path=tmp_path / "cut.png")
     hints = np.concatenate([points[np.abs(points).max(1) < 0.5], points[::50] * 3])  # the middle only, and strays
     hull = visual_hull(PhotoCache(views, torch.device("cpu")), hints, 64)
-    x, y, z = ((points - hull.centre) / hull.radius * 32 + 32).astype(int).T
+    x, y, z = ((points - hull.center) / hull.radius * 32 + 32).astype(int).T
     assert hull.cells[z, y, x].all()
     assert hull.radius < 1.6  # the plinth's is 1
     assert hull.cells.mean() < 0.5

@@ -11,19 +11,18 @@ from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
 from nvs.models.base import Viewpoint
 from nvs.models.fields import space_warps
-from nvs.models.fields.activations import TruncExp
-from nvs.models.fields.density import DensityField
+from nvs.models.fields.config import FieldConfig
+from nvs.models.fields.density import DensityField, TruncExp
 from nvs.models.fields.encodings.sample_encoders import PointEncoder
-from nvs.models.fields.losses import Charbonnier
-from nvs.models.fields.model import FieldModel
+from nvs.models.fields.model import FieldModel, FieldParts
 from nvs.models.fields.samplers.base import UnboundedSpacing
-from nvs.models.fields.samplers.occupancy_grid import SIDE, MarchingOptions, OccupancySampler
-from nvs.models.fields.samplers.proposal import ProposalOptions, ProposalSampler
+from nvs.models.fields.samplers.occupancy_grid import SIDE, MarchingConfig, OccupancySampler
+from nvs.models.fields.samplers.proposal import ProposalConfig, ProposalSampler
 from nvs.models.fields.scene_box import SceneBox, SceneInfo
 from nvs.models.rays import RaySamples, camera_rays
 from nvs.training.loop import plan_batch
 
-CENTRE, RADIUS, SCALE = np.array([5.0, -2.0, 1.0]), 1.5, 3.0  # of the ball, and the stage's radius
+CENTRE, RADIUS, SCALE = np.array([5.0, -2.0, 1.0]), 1.5, 3.0  # of the ball, and the scene box's radius
 CAMERA = Camera(40, 30, 50, 55, 18, 17, look_at(CENTRE + np.array([4, 3, 2]), CENTRE))
 
 
@@ -48,12 +47,14 @@ def red(features, *_):
 def model_of(density, sampler):
     box = SceneBox(*CENTRE, SCALE, near=0.1, distance=1.5, footprint=0.01, bounded=sampler == "occupancy")
     if box.bounded:
-        chosen = OccupancySampler(MarchingOptions(0.004, 0.1, 1e-5, 1e-4, 0), torch.ones((SIDE,) * 3, dtype=torch.bool))
+        chosen = OccupancySampler(
+            MarchingConfig(0, 0.002, 0.05, 1e-5, 1e-4, 0), box, torch.ones((SIDE,) * 3, dtype=torch.bool)
+        )
     else:
         chosen = ProposalSampler(
-            ProposalOptions((256, 128), 256, (1, 0.3), 0, 1), UnboundedSpacing(0.1, 1.5), Ball(density)
+            ProposalConfig((256, 128), 256, (1, 0.3), 0, 1), UnboundedSpacing(0.1, 1.5, 0.999), Ball(density)
         )
-    return FieldModel(SceneInfo(box, (0, 0, 1)), Ball(density), red, chosen, Charbonnier(1), 8192)
+    return FieldModel(SceneInfo(box, (0, 0, 1)), FieldParts(Ball(density), red, chosen), FieldConfig())
 
 
 def exact_crossing():
@@ -96,7 +97,7 @@ def test_the_occupancy_grid_learns_where_the_ball_is_and_marching_stops_at_it():
     assert (model.render(Viewpoint(CAMERA)).alpha - before).abs().mean() < 0.005
     rays = model.box.normalize_rays(camera_rays(CAMERA, "cpu"))
     sampling = model.sampler(rays, model.density, torch.full((len(rays),), 0.5))
-    assert sampling.effort < 25 * (before > 0.5).sum()  # straight through the ball would be 170 samples
+    assert sampling.cost < 25 * (before > 0.5).sum()  # straight through the ball would be 170 samples
 
 
 @pytest.mark.parametrize("sampler", ["occupancy", "proposal"])

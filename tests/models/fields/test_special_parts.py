@@ -13,11 +13,12 @@ import nvs
 from nvs.kernels.ops.compositing import ray_weights
 from nvs.models.base import Viewpoint
 from nvs.models.fields.encodings.positional import CoarseToFineEncoding, PositionalEncoding
+from nvs.models.fields.methods.d_nerf import time_encoding
+from nvs.models.fields.methods.nerf_w import TransientLoss
 from nvs.models.fields.pixel_pool import PixelBatch
 from nvs.models.fields.samplers.base import packed_starts
 from nvs.models.fields.scene_box import SceneBox, SceneInfo
 from nvs.models.fields.sdf import neus_alphas
-from nvs.models.fields.transient import TransientLoss
 from nvs.models.rays import Rays, RaySamples
 from nvs.models.registry import make_method
 
@@ -30,11 +31,11 @@ def seeded():
 
 
 def untrained(name, *, noise=0.0, **settings):
-    """On a stage of radius 2 about the origin. `noise` fills its tables."""
+    """In a scene box of radius 2 about the origin. `noise` fills its tables."""
     box, method = SceneBox(0, 0, 0, 2, 0.1, 2.7, 0.02, bounded=name != "nerf-w"), make_method(name)
-    model = replace(method, entries=1 << 12, **settings)._model(SceneInfo(box, (1, 1, 1), photos=5), 0)
+    model = replace(method, table_size=1 << 12, **settings).build_model(SceneInfo(box, (1, 1, 1), num_photos=5), 0)
     for path, values in model.named_parameters():
-        if noise and "encoding" in path:
+        if noise and ("encoding" in path or "embeddings" in path):
             values.data.normal_(0, noise)
     return model
 
@@ -64,7 +65,7 @@ def test_a_surface_hides_the_next_and_leaving_a_solid_stops_no_light():
 
 
 def test_a_ball_has_its_exact_distance_depth_and_normals_and_no_eikonal_loss():
-    model = untrained("neus", first_sharpness=100.0, samples=128, curvature=0.0, eikonal=1.0)
+    model = untrained("neus", init_sharpness=100.0, num_samples=128, eikonal_weight=1.0)
     points = torch.randn(200, 3)
     field = model.scalar_field()
     assert field.level == 0
@@ -77,17 +78,17 @@ def test_a_ball_has_its_exact_distance_depth_and_normals_and_no_eikonal_loss():
 
     rays = model.rays_of(Viewpoint(CAMERA.scaled(8)))[:4000]
     samples = RaySamples.between(torch.linspace(2, 3, 5).expand(len(rays), -1))
-    assert model.density.penalty(rays, samples, None) < 1e-3
+    assert model.density.losses(rays, samples, None)["eikonal"] < 1e-3
     exact = model.density.in_cube
     model.density.in_cube = lambda *where: (3 * exact(*where)[0], None)
-    assert model.density.penalty(rays, samples, None).item() == pytest.approx((3 - 1) ** 2, rel=0.02)
+    assert model.density.losses(rays, samples, None)["eikonal"].item() == pytest.approx((3 - 1) ** 2, rel=0.02)
 
 
-def test_the_distances_slopes_are_those_of_autograd():
-    distance = untrained("neus", noise=1.0, coarsest=2, cells_per_pixel=0.05).density
+def test_the_sdfs_gradient_is_that_of_autograd():
+    distance = untrained("neus", noise=1.0, min_res=2, cells_per_pixel=0.05).density
     points, footprints = torch.rand(3, 300, requires_grad=True), torch.full((300,), 1e-4)
     (exact,) = torch.autograd.grad(distance.in_cube(points, footprints)[0].sum() / distance.side, points)
-    errors = (distance.slopes(points.detach(), footprints)[0] - exact).norm(dim=0) / exact.norm(dim=0)
+    errors = (distance.derivatives(points.detach(), footprints)[0] - exact).norm(dim=0) / exact.norm(dim=0)
     assert errors.median() < 0.01 and (exact.norm(dim=0) - 1).abs().median() > 0.1
 
 
@@ -105,12 +106,12 @@ def test_nothing_is_deformed_at_time_0_and_later_the_canonical_field_is_seen_thr
     deformation, points, footprints = model.density.deform, torch.rand(3, 50) - 0.5, torch.full((50,), 0.02)
     deformation.head.weights.data.normal_(0, 0.2)
     start, later = torch.zeros(50), torch.full((50,), 0.4)
-    assert torch.equal(deformation(points, start, deformation.clock(start)), points)
-    moved = deformation(points, later, deformation.clock(later))
+    assert torch.equal(deformation(points, start, time_encoding(start)), points)
+    moved = deformation(points, later, time_encoding(later))
     assert (moved - points).norm(dim=0).median() > 0.01
     torch.testing.assert_close(model.density(points, footprints, later), model.density(moved, footprints, start))
 
-    rays = Rays(points, torch.eye(3)[:, :1].expand(3, 50), footprints, moments=later)
+    rays = Rays(points, torch.eye(3)[:, :1].expand(3, 50), footprints, times=later)
     alphas, _ = model.density.alphas(rays, RaySamples(torch.ones(50, 1), torch.full((50, 1), 0.1)))
     torch.testing.assert_close(alphas, 1 - (-0.1 * model.density(points + rays.directions, footprints, later)).exp())
     at = [model.render(Viewpoint(CAMERA, time)).color for time in (None, -1, 0.4)]
@@ -124,34 +125,32 @@ def pixels_of(views):
     return PixelBatch(views, places, ones, places.square().sum(0) * 2, ones, None, None, None)
 
 
-def test_the_transient_loss_is_a_gaussians_negative_log_likelihood_and_a_price():
-    judge = TransientLoss(16, 1 << 12, 0.1, (0.3, 1), torch.default_generator)
-    judge.encoding.table.data.normal_(0, 5)
+def test_the_transient_loss_is_a_gaussians_negative_log_likelihood_and_sparsity():
+    loss = TransientLoss(16, 1 << 12, 0.1, (0.3, 1), torch.default_generator)
+    loss.encoding.table.data.normal_(0, 5)
     pixels, (shown, wanted) = pixels_of(torch.arange(40)), torch.rand(2, 3, 40)
-    thickness, color, doubt = (each.detach().numpy() for each in judge.layer(pixels))
-    passed = np.exp(-thickness)
-    spread = 0.1 + (1 - passed) * doubt
+    optical_depth, color, uncertainty = (each.detach().numpy() for each in loss.layer(pixels))
+    passed = np.exp(-optical_depth)
+    spread = 0.1 + (1 - passed) * uncertainty
     likelihood = norm.logpdf(wanted, passed * shown.numpy() + (1 - passed) * color, spread) - norm.logpdf(0, 0, 0.1)
     assert np.ptp(spread) > 0.1
-    expected = 2 * 0.1**2 * (0.3 * np.log(1 + 10 * thickness).mean() - likelihood.mean())
-    assert judge(shown, wanted, pixels).item() == pytest.approx(expected, rel=1e-4)
-    assert judge(shown, wanted, replace(pixels, kept=0 * pixels.kept)) == 0
+    expected = 2 * 0.1**2 * (0.3 * np.log(1 + 10 * optical_depth).mean() - likelihood.mean())
+    assert loss(shown, wanted, pixels).item() == pytest.approx(expected, rel=1e-4)
+    assert loss(shown, wanted, replace(pixels, mask=0 * pixels.mask)) == 0
 
 
 @pytest.mark.parametrize("other", [8, 7 + 48, 7 + 48**2])
 def test_photos_share_no_cell_of_their_transient_layers(other):
-    judge = TransientLoss(8, 1 << 20, 0.1, (0.3, 1), torch.default_generator)
+    loss = TransientLoss(8, 1 << 20, 0.1, (0.3, 1), torch.default_generator)
     touched = []
     for view in (7, other):
-        (gradient,) = torch.autograd.grad(
-            judge.layer(pixels_of(torch.full((500,), view)))[0].sum(), judge.encoding.table
-        )
+        (gradient,) = torch.autograd.grad(loss.layer(pixels_of(torch.full((500,), view)))[0].sum(), loss.encoding.table)
         touched.append(gradient.any(1))
     assert touched[0].sum() > 100 and (touched[0] & touched[1]).sum() < 0.02 * touched[0].sum()
 
 
 def test_an_appearance_changes_colour_alone_and_is_found_again_from_half_a_picture():
-    model = untrained("nerf-w", noise=1.0, first_density=20.0)
+    model = untrained("nerf-w", noise=1.0, init_density=20.0)
     own, usual = (
         model.render(Viewpoint(CAMERA, appearance=code), geometry=True) for code in (model.appearances[3], None)
     )

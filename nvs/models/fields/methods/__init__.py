@@ -1,4 +1,1 @@
-"""The published radiance fields, each composed of the shared parts. docs/published.md says where they depart.
-
-A method's defaults are its paper's sizes, and `small` gives those for a CPU.
-"""
+"""Each field method is one file that composes the shared parts. docs/published.md lists departures from the papers."""

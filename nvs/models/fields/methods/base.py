@@ -1,10 +1,7 @@
-"""What all fields share as methods: starting, resuming and loading whatever they compose.
-
-Training without what `field` adds to it.
-"""
+"""These base classes start, resume and load whatever field a method composes."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self, cast
 
 import numpy as np
 import torch
@@ -12,116 +9,113 @@ from torch import Tensor
 
 from nvs import progress
 from nvs.kernels.selftest.fields import run_field_kernels
-from nvs.models.base import WHITE
+from nvs.models.base import WHITE, Model
 from nvs.models.default_budget import default_budget_seconds
-from nvs.models.fields.color import ColorField
+from nvs.models.fields import migration
 from nvs.models.fields.config import FieldConfig
-from nvs.models.fields.density import DensityField
-from nvs.models.fields.losses import Charbonnier, ColorLoss
-from nvs.models.fields.model import FieldModel
+from nvs.models.fields.model import FieldModel, FieldParts
 from nvs.models.fields.pixel_pool import PixelPool
 from nvs.models.fields.samplers import occupancy_grid
-from nvs.models.fields.samplers.base import Sampler
-from nvs.models.fields.scene_box import SceneInfo, find_outlook, object_stage, open_stage
+from nvs.models.fields.scene_box import SceneInfo, bounded_box, find_ndc_transform, unbounded_box
 from nvs.models.fields.trainer import FieldTrainer
 from nvs.models.fields.visual_hull import visual_hull
 from nvs.models.init.dense_points import dense_points
-from nvs.models.init.points import initial_points
-from nvs.models.method import Method, TrainingSet, Traits
+from nvs.models.init.points import survey_scene
+from nvs.models.method import Method, TrainingSet
 
-_GUESSED_POINTS = 3000  # where there are no sparse ones: enough to place the stage
-
-
-class FieldParts(NamedTuple):
-    density: DensityField
-    colour: ColorField
-    sampler: Sampler
-    judge: ColorLoss | None = None  # by default, a softened square
+BLUR_SETTINGS = "init_blur", "blur_until", "pose_blur_scale"
 
 
 @dataclass(frozen=True)
 class FieldMethod(FieldConfig, Method):
-    name: ClassVar[str]
-    purpose: ClassVar[str]
-    traits: ClassVar[Traits] = Traits()
-    model_kind: ClassVar[type[FieldModel]] = FieldModel
-
-    rays_at_once: int = 1 << 13  # when a CPU draws a picture
-    inner_share: float = 0.8  # this and the next: see open_stage
-    near_share: float = 0.5
-    swept_guides: bool = False  # whether points from plane sweeping guide the depth too, for what has little texture
+    model_class: ClassVar[type[FieldModel]] = FieldModel
+    trainer_class: ClassVar[type[FieldTrainer]] = FieldTrainer
+    budget_scale: ClassVar[float] = 0.06  # see default_budget_seconds
+    renamed_settings, renamed_tensors = migration.SETTINGS, migration.TENSORS
 
     def compose(self, scene: SceneInfo, generator: torch.Generator) -> FieldParts:
-        """On the CPU, with all randomness from `generator`."""
+        """Make the parts on the CPU, with all randomness from `generator`."""
         raise NotImplementedError
 
     def for_surfaces(self) -> Self:
-        return replace(self, normal_weight=5e-4, stereo_weight=5e-3, swept_guides=True, guidance=0.1, guided_until=1.0)
+        return replace(self, normal_weight=5e-4, ncc_weight=5e-3, dense_depth=True, depth_weight=0.1, depth_until=1.0)
 
     def default_seconds(self, data: TrainingSet) -> float:
-        return default_budget_seconds(data, 0.06)
+        return default_budget_seconds(data, self.budget_scale)
+
+    def ignored_settings(self, model: Model) -> dict[str, str]:
+        ignored = super().ignored_settings(model)
+        if self.num_rays:
+            ignored |= dict.fromkeys(("samples_per_step", "samples_double_after"), "num_rays is set")
+        if not self.depth_weight:
+            ignored |= dict.fromkeys(("depth_until", "dense_depth"), "depth_weight is 0")
+        if not (self.normal_weight or self.ncc_weight):
+            ignored["geometry_loss_from"] = "normal_weight and ncc_weight are 0"
+        if cast(FieldModel, model).box.bounded:
+            ignored |= dict.fromkeys(("box_share", "near_scale"), "this capture's box comes from its silhouettes")
+        return ignored
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> FieldTrainer:
         run_field_kernels(data.device)
         if parent is None:
-            model = self._model(replace(self.survey(data, seed), photos=len(data.photos)), seed)
+            model = self.build_model(replace(self.survey(data, seed), num_photos=len(data.photos)), seed)
         else:
             model = self.load(parent)
-        return FieldTrainer(self, data, model.to(data.device), PixelPool(self._guiding(data), self.squares, seed))
+        return self.trainer_class(self, data, model.to(data.device), self._pixel_pool(data, seed))
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> FieldTrainer:
         run_field_kernels(data.device)
-        pool = PixelPool(self._guiding(data), self.squares, *state["pool"].tolist())
-        return FieldTrainer(self, data, self.load(state), pool).restored(state)
+        trainer = self.trainer_class(self, data, self.load(state), self._pixel_pool(data, *state["pool"].tolist()))
+        trainer.load_state(state)
+        return trainer
 
     def load(self, tensors: dict[str, Tensor]) -> FieldModel:
-        model = self._model(SceneInfo.from_tensors(tensors), 0)
+        model = self.build_model(SceneInfo.from_tensors(tensors), 0)
         for prefix, grid in model.grids().items():
-            grid.shape_like({name: tensors[f"{prefix}.{name}"] for name in grid.state_dict()})
+            grid.resize_for({name: tensors[f"{prefix}.{name}"] for name in grid.state_dict()})
         for name, values in model.state_dict().items():
             stored = tensors[name]
             if (stored.shape, stored.dtype) != (values.shape, values.dtype) or not stored.isfinite().all():
                 raise ValueError(f"{name} must be finite, {values.dtype} and {list(values.shape)}")
         model.load_state_dict({name: tensors[name] for name in model.state_dict()}, assign=True)
-        return model.to(tensors["stage"].device)
+        return model.to(tensors["scene_box"].device)
 
-    def _guiding(self, data: TrainingSet) -> TrainingSet:
-        """With the points that guide the depth."""
-        if not (self.swept_guides and len(data.points)):
-            return data
-        swept, _ = dense_points(data.photos, data.points, data.point_colors / 255)
-        return replace(data, points=np.concatenate([data.points, swept]))
-
-    def _model(self, scene: SceneInfo, seed: int) -> FieldModel:
-        density, colour, sampler, judge = self.compose(scene, torch.Generator().manual_seed(seed))
-        return self.model_kind(
-            scene, density, colour, sampler, judge or Charbonnier(self.soft_error), self.rays_at_once
-        )
+    def build_model(self, scene: SceneInfo, seed: int) -> FieldModel:
+        return self.model_class(scene, self.compose(scene, torch.Generator().manual_seed(seed)), self)
 
     def survey(self, data: TrainingSet, seed: int) -> SceneInfo:
+        """Fit the scene box: around an object if alpha outlines one, and otherwise as the middle of all space."""
         cameras = [view.camera for view in data.photos.views]
-        points, colours = initial_points(data, _GUESSED_POINTS, np.random.default_rng(seed))
-        if data.has_alpha and (scene := self.about_an_object(data, points)):
+        points, background = survey_scene(data, seed)
+        if data.has_alpha and (scene := self.survey_object(data, points)):
             return scene
         if data.has_alpha:
             progress.note("The photos do not outline one object from around it, so the field covers all of space.")
-        red, green, blue = WHITE if data.has_alpha else colours.mean(0).tolist()
-        box = open_stage(cameras, points, self.inner_share, self.near_share)
-        return SceneInfo(box, (red, green, blue), ndc_transform=find_outlook(cameras, box))
+        box = unbounded_box(cameras, points, self.box_share, self.near_scale)
+        return SceneInfo(box, background, ndc_transform=find_ndc_transform(cameras, box))
 
-    def about_an_object(self, data: TrainingSet, points: np.ndarray) -> SceneInfo | None:
-        """If the photos outline one. `points` [N, 3] lie near its surface."""
+    def survey_object(self, data: TrainingSet, points: np.ndarray) -> SceneInfo | None:
+        """Return None unless the photos outline an object. The `points` [N, 3] lie near its surface."""
         if (hull := visual_hull(data.photos, points, occupancy_grid.SIDE)) is None:
             return None
-        box = object_stage([view.camera for view in data.photos.views], hull.centre, hull.radius)
+        box = bounded_box([view.camera for view in data.photos.views], hull.center, hull.radius)
         return SceneInfo(box, WHITE, torch.from_numpy(hull.cells))
+
+    def _pixel_pool(self, data: TrainingSet, *state: int) -> PixelPool:
+        if self.dense_depth and len(data.points):
+            dense, _ = dense_points(data.photos, data.points, data.point_colors / 255)
+            data = replace(data, points=np.concatenate([data.points, dense]))
+        return PixelPool(data, self.multiscale_shares, *state)
 
 
 @dataclass(frozen=True)
 class PaperMethod(FieldMethod):
-    """Single pixels, sharp from the start, and no help from the sparse points. It goes first among a method's bases."""
+    """This turns off what `field` adds to training. It must come first among a method's bases.
 
-    rays: int | None = 4096
-    squares: tuple[float, float, float] = (0.0, 0.0, 0.0)
-    first_blur: float = 1.0
-    guidance: float = 0.0
+    Such a method's defaults are its paper's sizes, and `small` gives those for a CPU.
+    """
+
+    num_rays: int | None = 4096
+    multiscale_shares: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    init_blur: float = 1.0
+    depth_weight: float = 0.0

@@ -1,0 +1,1 @@
+"""Samplers choose where along each ray the field is evaluated."""

@@ -1,4 +1,4 @@
-"""The sampler for objects: even steps through an occupancy grid, until the light is spent. (Müller et al. 2022)"""
+"""This sampler marches rays through an occupancy grid and ends them early, as in Instant-NGP (Müller et al. 2022)."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -6,115 +6,118 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from nvs.kernels.ops.compositing import distortion_loss, ray_weights
+from nvs.kernels.ops.compositing import ray_weights
 from nvs.kernels.ops.marching import clearance_grid, march
-from nvs.models.fields.density import DensityField
-from nvs.models.fields.samplers.base import SamplerOutput
+from nvs.models.fields.density import GeometryField
+from nvs.models.fields.losses import mean_distortion_loss
+from nvs.models.fields.samplers.base import Sampler, SamplerOutput
+from nvs.models.fields.scene_box import SceneBox
 from nvs.models.method import Batch
 from nvs.models.rays import Rays, RaySamples
+from nvs.models.settings import Settings, setting
 
-SIDE = 128  # cells
-# Each round probes the rays that still carry light, up to these numbers of samples. A round makes a GPU's host wait.
+SIDE = 128  # cells along each side of the grid
+# Each round probes the rays that are still active, up to these numbers of samples. A round makes a GPU's host wait.
 _PROBE_ROUNDS = {"cpu": (0, 8, 16, 32, 64, 128), "cuda": (0, 48)}
-_PROBE_EFFORT = 0.25  # of a sample that is trained on
-_UPDATE_PERIOD = 16
-_MEMORY = 0.7  # of a cell's density, from one refresh to the next
+_PROBE_COST = 0.25  # of a sample that is trained on
+_UPDATE_PERIOD = 16  # batches
+_DECAY = 0.7  # of a cell's alpha, from one update to the next
 _CHUNK = 1 << 18  # cells
 
 
 @dataclass(frozen=True)
-class MarchingOptions:
-    step: float  # in the stage's units
-    near: float
-    faintest: float  # a sample with less weight than this is dropped
-    thinnest: float  # a cell whose steps have less alpha than this is empty
-    distortion: float
+class MarchingConfig(Settings):
+    step_in_pixels: float = setting(1.5, "[0, 16]", "The marching step in footprints, up to one cell.", fixed=True)
+    min_step: float = setting(1 / 1024, "[1e-4, 0.05]", "The shortest marching step, over the box's side.", fixed=True)
+    init_alpha: float = setting(0.05, "[1e-3, 1]", "The alpha of a marching step before training.", fixed=True)
+    min_weight: float = setting(3e-3, "[0, 0.1]", "Marched samples with less weight than this are dropped.")
+    occupancy_threshold: float = setting(0.01, "[0, 1]", "Cells whose steps have less alpha than this are empty.")
+    marching_distortion_weight: float = setting(0.01, "[0, 10]", "The weight of the distortion loss, with marching.")
 
 
 @dataclass(frozen=True)
-class _Marched:
-    """Every step in an occupied cell. Most lie inside things, so nothing is worked out for all of them."""
+class _Candidates:
+    """These are all steps in occupied cells. Most lie inside things, so samples are made only for chosen ones."""
 
     starts: Tensor  # these three are what `march` returns
-    owners: Tensor
-    numbers: Tensor
-    first: Tensor  # [R]: the distance of each ray's step 0
+    ray_indices: Tensor
+    step_numbers: Tensor
+    near: Tensor  # [R]: the distance of each ray's step 0
     step: float
 
-    def samples(self, places: Tensor, owners: Tensor | None = None) -> RaySamples:
-        owners = self.owners.index_select(0, places) if owners is None else owners
-        distances = torch.add(self.first.index_select(0, owners), self.numbers.index_select(0, places), alpha=self.step)
-        return RaySamples(distances, distances.new_full((1,), self.step).expand(len(places)), owners)
+    def samples(self, chosen: Tensor, ray_indices: Tensor | None = None) -> RaySamples:
+        ray_indices = self.ray_indices.index_select(0, chosen) if ray_indices is None else ray_indices
+        near, numbers = self.near.index_select(0, ray_indices), self.step_numbers.index_select(0, chosen)
+        distances = torch.add(near, numbers, alpha=self.step)
+        return RaySamples(distances, distances.new_full((1,), self.step).expand(len(chosen)), ray_indices)
 
 
-class OccupancySampler(nn.Module):
+class OccupancySampler(Sampler):
     hull: Tensor  # bool [SIDE, SIDE, SIDE], indexed [z, y, x]: the cells that may ever be occupied
-    alphas: Tensor  # of one step in each of those cells: the highest found lately
-    clearance: Tensor
+    alphas: Tensor  # of one step in each of those cells: a decaying maximum
+    clearance: Tensor  # each cell's distance to an occupied one
 
-    def __init__(self, marching: MarchingOptions, hull: Tensor) -> None:
+    def __init__(self, config: MarchingConfig, box: SceneBox, hull: Tensor) -> None:
         super().__init__()
-        self.marching = marching
+        self.config, self.near = config, box.near
+        self.step = min(max(config.step_in_pixels * box.footprint, 2 * config.min_step), 2 / SIDE)
         self.register_buffer("hull", hull)
         self.register_buffer("alphas", torch.zeros(int(hull.sum()), device=hull.device))
         self.register_buffer("clearance", clearance_grid(hull))
 
-    def forward(self, rays: Rays, density: DensityField, jitter: Tensor) -> SamplerOutput:
-        with torch.no_grad():
-            marched = self._march(rays, jitter)
-            counting, probed = self._probe(rays, density, marched)
-            kept = counting.nonzero()[:, 0]
-            samples, starts = marched.samples(kept), torch.searchsorted(kept, marched.starts.long()).int()
+    @torch.no_grad()
+    def forward(self, rays: Rays, density: GeometryField, jitter: Tensor) -> SamplerOutput:
+        candidates = self._march(rays, jitter)
+        visible, probed = self._probe(rays, density, candidates)
+        kept = visible.nonzero()[:, 0]
+        samples, starts = candidates.samples(kept), torch.searchsorted(kept, candidates.starts.long()).int()
 
-        def penalty(weights: Tensor) -> Tensor:
-            return self.marching.distortion * distortion_loss(weights, samples.distances, samples.lengths, starts)
+        def losses(weights: Tensor) -> dict[str, Tensor]:
+            weight = self.config.marching_distortion_weight
+            return {"distortion": mean_distortion_loss(weights, samples, starts, weight)}
 
-        return SamplerOutput(samples, starts, penalty, len(kept) + int(_PROBE_EFFORT * probed))
+        return SamplerOutput(samples, starts, len(kept) + int(_PROBE_COST * probed), losses)
 
-    def _march(self, rays: Rays, jitter: Tensor) -> _Marched:
-        step = self.marching.step
-        entering, leaving = rays.cube_span(self.marching.near)
-        first = entering + jitter * step
-        steps = ((leaving - first) / step).ceil().clamp(min=0)
-        origins = (rays.origins + first * rays.directions + 1) * (SIDE / 2)
-        return _Marched(*march(self.clearance, origins, rays.directions * (step * SIDE / 2), steps), first, step)
+    def _march(self, rays: Rays, jitter: Tensor) -> _Candidates:
+        near, far = rays.intersect_cube(self.near)
+        near = near + jitter * self.step
+        steps = ((far - near) / self.step).ceil().clamp(min=0)
+        origins = (rays.origins + near * rays.directions + 1) * (SIDE / 2)
+        strides = rays.directions * (self.step * SIDE / 2)
+        return _Candidates(*march(self.clearance, origins, strides, steps), near, self.step)
 
-    def _probe(self, rays: Rays, density: DensityField, marched: _Marched) -> tuple[Tensor, int]:
-        """bool [N]: the samples that have weight; and how many were looked at before the light was spent."""
-        counting, probed = torch.zeros_like(marched.numbers, dtype=torch.bool), 0
-        firsts, counts, light = (
-            marched.starts[:-1].long(),
-            marched.starts.diff().long(),
-            torch.ones_like(rays.pixel_angles),
-        )
-        for low, high in pairwise((*_PROBE_ROUNDS[light.device.type], len(counting))):
-            taken = (counts.clamp(max=high) - low).clamp(min=0) * (light > self.marching.faintest)
+    def _probe(self, rays: Rays, density: GeometryField, candidates: _Candidates) -> tuple[Tensor, int]:
+        """Return which candidates [N] have weight, and how many were evaluated before their rays turned opaque."""
+        visible, probed = torch.zeros_like(candidates.step_numbers, dtype=torch.bool), 0
+        firsts, counts = candidates.starts[:-1].long(), candidates.starts.diff().long()
+        transmittance = torch.ones_like(rays.pixel_angles)
+        for low, high in pairwise((*_PROBE_ROUNDS[counts.device.type], len(visible))):
+            taken = (counts.clamp(max=high) - low).clamp(min=0) * (transmittance > self.config.min_weight)
             ends = taken.cumsum(0)
-            total = int(ends[-1])
-            if not total:
+            if not (total := int(ends[-1])):
                 break
             owners = torch.repeat_interleave(taken, output_size=total)
-            places = (firsts + low + taken - ends).index_select(0, owners) + torch.arange(total, device=ends.device)
-            alphas, _ = density.alphas(rays, marched.samples(places, owners))
-            weights = ray_weights(alphas, nn.functional.pad(ends, (1, 0)).int()) * light.index_select(0, owners)
-            counting.index_copy_(0, places, weights > self.marching.faintest)
-            light.scatter_reduce_(0, owners, 1 - alphas, "prod")
+            chosen = (firsts + low + taken - ends).index_select(0, owners) + torch.arange(total, device=ends.device)
+            alphas, _ = density.alphas(rays, candidates.samples(chosen, owners))
+            weights = ray_weights(alphas, nn.functional.pad(ends, (1, 0)).int()) * transmittance.index_select(0, owners)
+            visible.index_copy_(0, chosen, weights > self.config.min_weight)
+            transmittance.scatter_reduce_(0, owners, 1 - alphas, "prod")
             probed += total
-        return counting, probed
+        return visible, probed
 
     def covers(self, points: Tensor) -> Tensor:
         x, y, z = ((points + 1) * (SIDE / 2)).clamp(0, SIDE - 1).long()
         return (self.clearance[z, y, x] == 0) & (points.abs().amax(0) < 1)
 
     @torch.no_grad()
-    def prepare(self, batch: Batch, density: DensityField) -> None:
-        """Now and then, look at one random point in every cell of the hull."""
+    def prepare(self, batch: Batch, density: GeometryField) -> None:
+        """Update the occupancy grid now and then, from one random point in every cell of the hull."""
         if (batch.number + 1) % _UPDATE_PERIOD:
             return
         cells = self.hull.nonzero().T.flip(0)
         shift = torch.from_numpy(batch.first.random.random((3, 1), "float32")).to(cells.device)
         points = (cells + shift) * (2 / SIDE) - 1
-        found = [density(part, torch.full_like(part[0], self.marching.step)) for part in points.split(_CHUNK, 1)]
-        self.alphas = torch.maximum(self.alphas * _MEMORY, 1 - (torch.cat(found) * -self.marching.step).exp())
-        occupied = self.alphas >= self.alphas.mean().clamp(max=self.marching.thinnest) * 0.999
+        densities = [density(chunk, torch.full_like(chunk[0], self.step)) for chunk in points.split(_CHUNK, 1)]
+        self.alphas = torch.maximum(self.alphas * _DECAY, 1 - (torch.cat(densities) * -self.step).exp())
+        occupied = self.alphas >= self.alphas.mean().clamp(max=self.config.occupancy_threshold) * 0.999
         self.clearance = clearance_grid(self.hull.masked_scatter(self.hull, occupied))

@@ -1,81 +1,71 @@
-"""A sampler in which a small density proposes where the field's samples go. (Barron et al. 2022)
+"""In mip-NeRF 360's proposal sampling, a small density field says where the samples go (Barron et al. 2022)."""
 
-Histograms are kept in the numbers of a spacing.
-"""
-
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from nvs.kernels.ops.compositing import distortion_loss, ray_weights
+from nvs.kernels.ops.compositing import ray_weights
 from nvs.kernels.ops.proposal import interlevel_loss, resample
-from nvs.models.fields.density import DensityField
-from nvs.models.fields.samplers.base import SamplerOutput, Spacing, even_edges, packed_starts
+from nvs.models.fields.config import log_lerp
+from nvs.models.fields.density import DensityField, GeometryField
+from nvs.models.fields.losses import InterlevelLoss, mean_distortion_loss, proposal_loss
+from nvs.models.fields.samplers.base import Sampler, SamplerOutput, Spacing, packed_starts, uniform_edges
 from nvs.models.method import Batch
 from nvs.models.rays import Rays, RaySamples
+from nvs.models.settings import Settings, setting
 
-_EAGER_STEPS = 200
-_PROPOSAL_EFFORT = 0.25  # of one of the field's samples
-
-# From the field's edges and weights, and a proposal's, to the loss that teaches the proposal.
-Supervision = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+_PERIOD_RAMP_STEPS = 200  # the proposal's update period grows by one after each of this many batches
+_PROPOSAL_COST = 0.25  # of one of the field's samples
 
 
 @dataclass(frozen=True)
-class ProposalOptions:
-    proposals: tuple[int, ...]  # samples of each ray, in each round
-    samples: int  # of the field
-    # Weight that is spread evenly along a ray, at the start and at the end of training. With too little, the field is
-    # never looked at behind a surface that was proposed by mistake, and the mistake stays.
-    padding: tuple[float, float]
-    distortion: float
-    rest: int  # in the end the proposal learns in one step out of this many, since it changes slowly
+class ProposalConfig(Settings):
+    proposal_samples: tuple[int, ...] = setting((48, 24), "[2, 1024]", "A ray's samples in each round of proposals.")
+    num_samples: int = setting(16, "[2, 1024]", "The field's samples on a ray, after the proposals.")
+    # With too little, the field is never sampled behind a surface that was proposed by mistake, and the mistake stays.
+    proposal_padding: tuple[float, float] = setting(
+        (1.0, 0.2), "[1e-6, 100]", "Weight spread evenly along each proposal, at the start and at the end of training."
+    )
+    distortion_weight: float = setting(0.001, "[0, 10]", "The weight of the distortion loss, with proposals.")
+    proposal_period: int = setting(4, "[1, 100]", "In the end, the proposal field is trained in one step of this many.")
 
 
-class ProposalSampler(nn.Module):
+class ProposalSampler(Sampler):
+    """Histograms are kept in the spacing's coordinate, not in distance."""
+
     def __init__(
-        self,
-        proposing: ProposalOptions,
-        spacing: Spacing,
-        proposal: DensityField,
-        supervision: Supervision = interlevel_loss,
+        self, config: ProposalConfig, spacing: Spacing, proposal: DensityField, interlevel: InterlevelLoss | None = None
     ) -> None:
         super().__init__()
-        self.proposing, self.spacing, self.proposal, self.supervision = proposing, spacing, proposal, supervision
-        self._padding = proposing.padding[1]
-        self._learning = False
+        self.config, self.spacing, self.proposal = config, spacing, proposal
+        self.interlevel, self.distortion_weight = interlevel or interlevel_loss, config.distortion_weight
+        self._padding, self._trains_proposal = config.proposal_padding[1], False
 
-    def forward(self, rays: Rays, density: DensityField, jitter: Tensor) -> SamplerOutput:
-        plan, histograms = self.proposing, []
-        fixed = rays.detach()  # proposals do not move cameras
-        edges = even_edges(self.spacing, plan.proposals[0], jitter)
-        for count in (*plan.proposals[1:], plan.samples):
-            with torch.set_grad_enabled(self._learning and torch.is_grad_enabled()):
-                alphas, _ = self.proposal.alphas(fixed, RaySamples.between(self.spacing(fixed, edges)))
+    def forward(self, rays: Rays, density: GeometryField, jitter: Tensor) -> SamplerOutput:
+        config, proposals = self.config, []
+        rays = rays.detach()  # Proposals do not move cameras.
+        edges = uniform_edges(self.spacing, config.proposal_samples[0], jitter)
+        for count in (*config.proposal_samples[1:], config.num_samples):
+            with torch.set_grad_enabled(self._trains_proposal and torch.is_grad_enabled()):
+                alphas, _ = self.proposal.alphas(rays, RaySamples.between(self.spacing(rays, edges)))
             weights = ray_weights(alphas, packed_starts(edges)).view(len(edges), -1)
             if weights.requires_grad:
-                histograms.append((edges, weights))
+                proposals.append((edges, weights))
             edges = resample(edges, weights, count, jitter, self._padding)
         starts = packed_starts(edges)
 
-        def penalty(weights: Tensor) -> Tensor:
-            spaced = RaySamples.between(edges)
-            loss = plan.distortion * distortion_loss(
-                weights, spaced.distances.flatten(), spaced.lengths.flatten(), starts
-            )
-            for proposed in histograms:
-                loss = loss + self.supervision(edges, weights.view_as(spaced.lengths), *proposed)
-            return loss
+        def losses(weights: Tensor) -> dict[str, Tensor]:
+            bins = RaySamples.between(edges)
+            terms = {"distortion": mean_distortion_loss(weights, bins, starts, self.distortion_weight)}
+            if proposals:
+                terms["proposal"] = proposal_loss(self.interlevel, edges, weights, proposals)
+            return terms
 
-        effort = len(rays) * (plan.samples + _PROPOSAL_EFFORT * sum(plan.proposals))
-        return SamplerOutput(RaySamples.between(self.spacing(fixed, edges)), starts, penalty, int(effort))
+        cost = len(rays) * (config.num_samples + _PROPOSAL_COST * sum(config.proposal_samples))
+        return SamplerOutput(RaySamples.between(self.spacing(rays, edges)), starts, int(cost), losses)
 
-    def covers(self, points: Tensor) -> Tensor:
-        return torch.ones_like(points[0], dtype=torch.bool)
-
-    def prepare(self, batch: Batch, density: DensityField) -> None:
-        first, last = self.proposing.padding
-        self._padding = first * (last / first) ** batch.first.fraction
-        self._learning = batch.number % min(self.proposing.rest, 1 + batch.number // _EAGER_STEPS) == 0
+    def prepare(self, batch: Batch, density: GeometryField) -> None:
+        self._padding = log_lerp(*self.config.proposal_padding, batch.first.fraction)
+        period = min(self.config.proposal_period, 1 + batch.number // _PERIOD_RAMP_STEPS)
+        self._trains_proposal = batch.number % period == 0
