@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs.api.conditions import stopped
 from nvs.api.loading import load_run
 from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError
@@ -18,6 +17,7 @@ from nvs.meshing.pipeline import build_mesh, choose_method
 from nvs.meshing.preview import preview_mesh, preview_path
 from nvs.project.destinations import claim_outputs, staged
 from nvs.project.export_frames import FRAMES, check_bounds, check_gps, choose_box, to_file_frame
+from nvs.rendering.conditions import freeze_time
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def export_mesh(
     options = MeshOptions(resolution, None, faces, watertight, method, level, textured, texture_size)
     opened, model = load_run(project, run, device)
     check_gps(opened.project, gps)
-    model = stopped(model, time)
+    model = freeze_time(model, time)
     method = choose_method(model, options)
     output = opened.project.exports_folder / f"{opened.name}.glb" if output is None else Path(output)
     files = [output, *(file_format.companions(output) if textured else ())]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs.api.conditions import stopped
 from nvs.api.loading import load_run
 from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError
@@ -15,6 +14,7 @@ from nvs.meshing.options import MeshOptions
 from nvs.meshing.pipeline import build_mesh
 from nvs.project.destinations import claim_outputs, staged
 from nvs.project.export_frames import FRAMES, check_bounds, check_gps, choose_box, to_file_frame
+from nvs.rendering.conditions import freeze_time
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def export_points(
     outputs = claim_outputs(opened.project, [output], force=force)
 
     options = replace(options, crop=choose_box(opened.project, bounds, frame, crop))
-    mesh, surface = build_mesh(opened, stopped(model, time), options)
+    mesh, surface = build_mesh(opened, freeze_time(model, time), options)
     mesh = to_file_frame(mesh, opened.project, frame, np.eye(4), gps)
     with staged(outputs) as folder:
         write_mesh_ply(folder / output.name, mesh, as_points=True)

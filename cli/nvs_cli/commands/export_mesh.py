@@ -10,15 +10,6 @@ from nvs_cli import options
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
 
-Resolution = Annotated[
-    int | None,
-    Option("--resolution", metavar="N", help="Voxels along the longest side. By default it follows the photos."),
-]
-Time = Annotated[float | None, Option("--time", metavar="T", help="In a scene that moves. By default its first.")]
-Gps = Annotated[
-    bool, Option("--gps", help="State in the file where on Earth its origin is, if the photos' GPS placed it.")
-]
-
 
 def export_mesh(
     method: Annotated[
@@ -30,17 +21,8 @@ def export_mesh(
             "By default tsdf, and for neus marching-cubes.",
         ),
     ] = None,
-    output: Annotated[
-        Path | None,
-        Option(
-            "--output",
-            "-o",
-            metavar="FILE",
-            readable=False,
-            help="A .glb, .obj or .ply file. By default the project's exports/RUN.glb.",
-        ),
-    ] = None,
-    resolution: Resolution = None,
+    output: Annotated[Path | None, options.output("A .glb, .obj or .ply file. By default exports/RUN.glb.")] = None,
+    resolution: options.Resolution = None,
     level: Annotated[
         float | None,
         Option(
@@ -64,8 +46,8 @@ def export_mesh(
     bounds: options.Bounds = None,
     crop: options.Crop = True,
     frame: options.Frame = "upright",
-    gps: Gps = False,
-    time: Time = None,
+    gps: options.ExportGps = False,
+    time: options.SceneTime = None,
     force: options.Overwrite = False,
     project: options.Project = None,
     run: options.Run = None,
@@ -73,27 +55,9 @@ def export_mesh(
     as_json: options.Json = False,
 ) -> None:
     """Write the model's surface as a textured mesh."""
-    corners = options.corners(bounds)
+    arguments = options.forwarded(locals(), bounds=options.corners(bounds))
     with working(as_json):
-        result = nvs.export_mesh(
-            project=project,
-            run=run,
-            device=device,
-            method=method,
-            output=output,
-            resolution=resolution,
-            level=level,
-            faces=faces,
-            watertight=watertight,
-            texture=texture,
-            texture_size=texture_size,
-            bounds=corners,
-            crop=crop,
-            frame=frame,
-            gps=gps,
-            time=time,
-            force=force,
-        )
+        result = nvs.export_mesh(**arguments)
     at_level = "" if result.level is None else f" and level {result.level:g}"
     colors = "vertex colours" if result.texture_size is None else f"a texture of {result.texture_size} px"
     photos = {"test": "held-out photos", "train": "training photos", "model": "model's own pictures"}[result.split]

@@ -3,26 +3,20 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
-
 import nvs
 from nvs_cli import options
-from nvs_cli.commands.export_mesh import Gps, Resolution, Time
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
 
 
 def export_points(
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="FILE", readable=False, help="By default exports/RUN-points.ply."),
-    ] = None,
-    resolution: Resolution = None,
+    output: Annotated[Path | None, options.output("By default exports/RUN-points.ply.")] = None,
+    resolution: options.Resolution = None,
     bounds: options.Bounds = None,
     crop: options.Crop = True,
     frame: options.Frame = "upright",
-    gps: Gps = False,
-    time: Time = None,
+    gps: options.ExportGps = False,
+    time: options.SceneTime = None,
     force: options.Overwrite = False,
     project: options.Project = None,
     run: options.Run = None,
@@ -30,20 +24,8 @@ def export_points(
     as_json: options.Json = False,
 ) -> None:
     """Write the model's surface as a dense point cloud, with colours and normals."""
-    corners = options.corners(bounds)
+    arguments = options.forwarded(locals(), bounds=options.corners(bounds))
     with working(as_json):
-        result = nvs.export_points(
-            project=project,
-            run=run,
-            device=device,
-            output=output,
-            resolution=resolution,
-            bounds=corners,
-            crop=crop,
-            frame=frame,
-            gps=gps,
-            time=time,
-            force=force,
-        )
+        result = nvs.export_points(**arguments)
     lines = [f"Wrote {result.output}: {result.points:,} points, about {result.voxel_size:.2g} apart."]
     conclude(result, as_json, lines, [suggestion("info", project=project)])

@@ -45,9 +45,8 @@ def decimate(vertices: np.ndarray, faces: np.ndarray, target: int | None) -> Tri
             _collapse_cheapest(vertices, faces.ravel(), twins, quadrics, costs, float(limit), excess, moved, jobs=1)
             alive = faces[:, 0] >= 0
             faces, twins = faces[alive], twins.reshape(-1, 3)[alive].ravel()
-            twins = np.where(
-                twins == BOUNDARY, BOUNDARY, (3 * np.cumsum(alive, dtype=np.int32) - 3)[twins // 3] + twins % 3
-            )
+            new_first_edges = 3 * np.cumsum(alive, dtype=np.int32) - 3
+            twins = np.where(twins == BOUNDARY, BOUNDARY, new_first_edges[twins // 3] + twins % 3)
             task.update(min(1, (initial - len(faces)) / max(initial - target, 1)))
             if len(faces) <= target or (share == 1 and alive.all()):
                 return keep_vertices(vertices, faces, np.ones(len(vertices), bool))

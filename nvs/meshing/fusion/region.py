@@ -67,18 +67,15 @@ def select_views(model: Model, views: Sequence[View], faint: bool) -> Sequence[V
     if len(views) <= _MIN_SELECTED_VIEWS:
         return views
     coarse_maps = survey(model, [viewpoint_of(view) for view in views], faint=faint)
-    points, depths = (
-        np.concatenate(parts) for parts in zip(*(coarse.surface() for coarse in coarse_maps), strict=True)
-    )
+    surfaces = [coarse.surface() for coarse in coarse_maps]
+    points, depths = map(np.concatenate, zip(*surfaces, strict=True))
     if not len(points):
         return views[:_MIN_SELECTED_VIEWS]
     points, median_depth = np.random.default_rng(0).choice(points, _COVERAGE_SAMPLES), float(np.median(depths))
     views_per_point = median_view_count([view.camera for view in views], points, median_depth)
     count = max(_MIN_SELECTED_VIEWS, int(len(views) * _VIEWS_PER_POINT / views_per_point))
-    return [
-        views[index]
-        for index in farthest_point_sample(np.array([view.camera.pose for view in views]), median_depth, count)
-    ]
+    poses = np.array([view.camera.pose for view in views])
+    return [views[index] for index in farthest_point_sample(poses, median_depth, count)]
 
 
 def crop_window(crop: OrientedBox | None, camera: Camera) -> Window | None:

@@ -117,11 +117,8 @@ def _grow_charts(
                         continue
                     _project_face(vertices, faces[face], origin, right, up, face_uvs[face])
                     near = max(abs(face_uvs[face, 0, 0]), abs(face_uvs[face, 0, 1])) < _MAX_RADIUS
-                    if (
-                        near
-                        and dot(row(axes, face), axis) > _MIN_SMOOTH_COSINE
-                        and _occupy(occupancy, face_uvs[face], chart, False)
-                    ):
+                    aligned = dot(row(axes, face), axis) > _MIN_SMOOTH_COSINE
+                    if near and aligned and _occupy(occupancy, face_uvs[face], chart, False):
                         _occupy(occupancy, face_uvs[face], chart, True)
                         charts[face], queue[count] = chart, face
                         count += 1

@@ -87,11 +87,8 @@ def _rasterize_bands(
             left, right = _span(projected, faces[face], 0, 0, width)
             a, b, c = row(projected, faces[face, 0]), row(projected, faces[face, 1]), row(projected, faces[face, 2])
             inverse = 1 / dot(a, cross(b, c))
-            for_a, for_b, for_c = (
-                scaled(cross(b, c), inverse),
-                scaled(cross(c, a), inverse),
-                scaled(cross(a, b), inverse),
-            )
+            for_a, for_b = scaled(cross(b, c), inverse), scaled(cross(c, a), inverse)
+            for_c = scaled(cross(a, b), inverse)
             for y in range(top, bottom):
                 for x in range(left, right):
                     pixel = x + 0.5, y + 0.5, 1.0
