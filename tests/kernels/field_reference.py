@@ -8,7 +8,8 @@ import torch
 def grid_features(table, levels, points, footprints):
     features = []
     for resolution, first, y_stride, z_stride, scramble, mask in levels.tolist():
-        place = points.clamp(0, 1) * resolution
+        # A point on a face of the cube has a gradient, which clamp does not give in every version of torch.
+        place = torch.where((points >= 0) & (points <= 1), points, points.detach().clamp(0, 1)) * resolution
         cell = place.detach().floor().clamp(max=resolution - 1)
         (x, y, z), within, total = cell.long(), place - cell, 0
         for corner in product((0, 1), repeat=3):

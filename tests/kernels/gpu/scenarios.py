@@ -33,7 +33,7 @@ def training_set(root):
 def _small_learner(root):
     data = training_set(root)
     trainer = make_method("splat", {"max_splats": 32}).start(data, 0, None)
-    trainer.recipe, trainer._ceiling = replace(trainer.recipe, max_splats=64), 64  # so that it has room to grow
+    trainer.config, trainer._memory_cap = replace(trainer.config, max_splats=64), 64  # so that it has room to grow
     # A round splat's rotation has only rounding error for a gradient, and Adam would follow that at full speed.
     shapes = trainer.model.table.detach()[:, LOG_SCALE:OPACITY_LOGIT]
     shapes += 0.3 * comparisons.noise(*shapes.shape)
