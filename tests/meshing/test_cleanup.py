@@ -23,7 +23,7 @@ def test_a_damaged_ball_is_mended_and_stays_so_when_decimated(seed):
     faces = ball.faces[random.random(len(ball.faces)) > 0.05 * (1 + seed)].astype(np.int32)
     fins = np.column_stack([faces[:5, :2], random.integers(len(ball.vertices), size=5)])
     faces = np.concatenate([faces, fins, faces[5:8, ::-1]], dtype=np.int32)
-    mended = make_manifold(ball.vertices, faces, largest_hole=6)
+    mended = make_manifold(ball.vertices, faces, max_hole_edges=6)
     before, after = assert_sound(*mended), assert_sound(*decimate(*mended, 500))
     assert after.euler_number == before.euler_number and len(after.faces) < 0.8 * len(before.faces)
     assert assert_sound(*make_manifold(ball.vertices, faces, np.inf)).is_watertight

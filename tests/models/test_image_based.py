@@ -6,16 +6,17 @@ import torch
 from scipy.ndimage import map_coordinates
 from scipy.special import expit
 
+import nvs
 from nvs.geometry.camera import Camera
 from nvs.geometry.se3 import apply_twists
 from nvs.models.base import Viewpoint
-from nvs.models.image_based.mpi import _SmoothnessLoss
+from nvs.models.image_based.mpi import Mpi, _SmoothnessLoss
 from nvs.models.image_based.multiplane_image import MultiplaneModel
 from nvs.models.image_based.rig import CameraRig, SceneExtent
-from nvs.models.image_based.warp import estimate_depth_maps
+from nvs.models.image_based.warp import Warp, estimate_depth_maps
 from nvs.models.rays import camera_rays
 from tests.support.exact_warp import exact_warp, warp_against_cross_fade
-from tests.support.scenes import cards, facing_cameras
+from tests.support.scenes import cards, facing_cameras, write_cards
 
 SCENE, CAMERAS = cards(0.02), facing_cameras(8, 96)
 
@@ -121,3 +122,19 @@ def test_one_solid_plane_has_its_depth_and_normal_and_beyond_its_edge_is_a_hole(
     np.testing.assert_allclose(drawn.geometry.normal[:, 9, 12], -CAMERAS[0].forward, atol=1e-2)
     assert not drawn.holes.any()
     assert model.render(Viewpoint(camera.at(apply_twists(camera.pose, np.eye(6)[1] * 2)))).holes.all()
+
+
+@pytest.mark.parametrize("method", [Mpi, Warp])
+def test_both_ends_of_every_settings_range_train_and_render(method, tmp_path):
+    write_cards(tmp_path / "cards", 9, 32)
+    common = {"project": tmp_path / "project", "device": "cpu"}
+    nvs.process(tmp_path / "cards", project=common["project"])
+    base = {"num_planes": 4, "cluster_radius": 1e-9} if method is Mpi else {}  # This radius gives two MPIs.
+    for name, spec in method.specs().items():
+        low, high = map(float, spec.range[1:-1].split(","))
+        default = getattr(method(), name)
+        for end in (low if spec.range[0] == "[" else low + 1e-9, high):
+            settings = base | {name: (end,) * len(default) if isinstance(default, tuple) else type(default)(end)}
+            steps = {"steps": 3} if method is Mpi else {}
+            run = nvs.train(method=method.name, settings=settings, holdout=9, **steps, **common).run
+            assert np.isfinite(nvs.eval(run=run, **common).psnr), settings
