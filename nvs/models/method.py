@@ -81,9 +81,9 @@ class Step:
     number: int  # from 0
     fraction: float  # of the budget, spent before this step; every schedule runs on this
     view: int  # the photo whose turn it is
-    random: np.random.Generator  # follows from the seed and the number alone, so that resuming changes nothing
+    rng: np.random.Generator  # follows from the seed and the number alone, so that resuming changes nothing
     poses: Tensor | None = None  # float32 [views, 4, 4], differentiable: to use in place of the photos' own
-    appearance: ExposureModel | None = None  # given by --appearance
+    exposure: ExposureModel | None = None  # given by --appearance
 
     @property
     def expected_steps(self) -> float:
@@ -221,3 +221,10 @@ class Method(Settings):
     def load(self, tensors: dict[str, Tensor]) -> Model:
         """Return the model whose `tensors` these are."""
         raise NotImplementedError
+
+
+def default_budget_seconds(data: TrainingSet, factor: float) -> float:
+    """Two cores get `factor` x the root of the capture's pixels, within 1 to 10 minutes; faster devices get less."""
+    on_two_cores = min(max(factor * math.sqrt(data.useful_pixels()), 60), 600)
+    share = 0.25 if data.device.type == "cuda" else min(max(math.sqrt(2 / torch.get_num_threads()), 0.5), 1)
+    return round(on_two_cores * share, -1)

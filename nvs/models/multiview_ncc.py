@@ -30,7 +30,7 @@ _MIN_COSINE = 0.15  # between the ray and the normal
 def sample_pixels(step: Step, photo: Photo, count: int) -> tuple[Tensor, Tensor]:
     """Return the columns and rows [count] of uniformly drawn pixels."""
     sides = [[photo.camera.width], [photo.camera.height]]
-    x, y = torch.from_numpy(step.random.integers(0, sides, (2, count))).to(photo.pose.device)
+    x, y = torch.from_numpy(step.rng.integers(0, sides, (2, count))).to(photo.pose.device)
     return x, y
 
 
@@ -68,7 +68,7 @@ class MultiviewNcc:
         All photos are read at `scale`. The result is differentiable by the surface's `inv_depth` [N] and `normals`
         [3, N], which face the camera, in its axes, and have any length. Only pixels that are `solid` [N] count.
         """
-        camera, stride = photo.camera, int(step.random.choice(_STRIDES))
+        camera, stride = photo.camera, int(step.rng.choice(_STRIDES))
         columns = (x + stride * self._dx).clamp(0, camera.width - 1)  # [samples, N]
         rows = (y + stride * self._dy).clamp(0, camera.height - 1)
         reference = _grey(photo).flatten()[rows * camera.width + columns]

@@ -21,9 +21,7 @@ class ParamGroup:
 class Optimizer:
     """Gradients live as long as the parameters: backward passes add to them, and a step clears them."""
 
-    def __init__(self, module: nn.Module, groups: Sequence[ParamGroup] | None = None) -> None:
-        if groups is None:  # TRANSITIONAL
-            groups = [ParamGroup([n], 1, 0, "encoding" in n.split(".")) for n, _ in module.named_parameters()]
+    def __init__(self, module: nn.Module, groups: Sequence[ParamGroup]) -> None:
         if sorted(name for group in groups for name in group.names) != sorted(dict(module.named_parameters())):
             raise ValueError("every parameter must be in exactly one group")
         self._module, self._parameters = module, dict[str, Tensor]()
@@ -46,13 +44,9 @@ class Optimizer:
         for grad in dense + sparse if steps > 1 else ():
             grad.div_(steps)
 
-    def step(self, lr_scale: float, head_rate: float | None = None, decay: float = 0) -> None:
+    def step(self, lr_scale: float) -> None:
         for name, values in self._parameters.items():
             group, (first, second) = self._groups[name], self.moments[name]
-            if head_rate is not None:  # TRANSITIONAL
-                rates = (lr_scale, decay) if group.sparse else (head_rate, 0.0)
-                sparse_adam_step(values, _grad(values), first, second, *rates)
-                continue
             sparse_adam_step(values, _grad(values), first, second, group.lr * lr_scale, group.weight_decay)
 
     def zero_grad(self) -> None:

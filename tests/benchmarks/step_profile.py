@@ -83,7 +83,7 @@ def main(project, name=None):
             spent.clear()
             began = perf_counter()
         if isinstance(trainer, FieldTrainer):
-            trainer.num_rays = num_rays = round(num_rays * _SAMPLES / (trainer.samples or _SAMPLES))
+            trainer.num_rays = num_rays = round(num_rays * _SAMPLES / (trainer.num_samples or _SAMPLES))
         late_step(trainer, number)
     whole = perf_counter() - began
     spent["Python and torch"] = whole - spent.total()

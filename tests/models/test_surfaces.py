@@ -62,7 +62,7 @@ def test_patches_match_best_on_the_true_surface_and_pull_a_wrong_one_towards_it(
     normals = torch.from_numpy(truth.normal @ photo.camera.pose[:3, :3]).float()[y, x].T
 
     def ncc_loss(factor, normals=normals):
-        factor, same = torch.tensor(factor, requires_grad=True), replace(step, random=np.random.default_rng(0))
+        factor, same = torch.tensor(factor, requires_grad=True), replace(step, rng=np.random.default_rng(0))
         cost = MultiviewNcc(data).ncc_loss(same, 1.0, photo, x, y, inv_depth * factor, normals, x >= 0)
         return cost.item(), torch.autograd.grad(cost, factor)[0].item()
 

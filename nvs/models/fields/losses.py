@@ -108,7 +108,7 @@ def surface_losses(
     coords = image_plane_coords(photo.camera, columns + 0.5, rows + 0.5)
     rays = generate_rays(pose[..., None], coords, torch.full_like(coords[0], pixel_angle(photo.camera)))
     rays = replace(model.box.normalize_rays(rays), times=model.times(time, rays.pixel_angles))
-    trace = model.trace(rays, torch.full_like(rays.pixel_angles, step.random.random()))
+    trace = model.trace(rays, torch.full_like(rays.pixel_angles, step.rng.random()))
     sums = ray_sums(trace.weights, 1 / trace.sampling.samples.distances.view(-1, 1), trace.sampling.starts)
     solid = (trace.alpha.detach() > 0.5).view(3, -1).all(0)
     distances = (sums[:, 1] + 1e-6) / (sums[:, 0] + 1e-6)

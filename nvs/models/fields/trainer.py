@@ -65,7 +65,7 @@ class FieldTrainer:
 
     def loss(self, step: Step) -> StepLoss:
         model, pixels = self.model, self._pixels(step)
-        generator = torch.Generator(self.data.device).manual_seed(int(step.random.integers(2**62)))
+        generator = torch.Generator(self.data.device).manual_seed(int(step.rng.integers(2**62)))
         rays = self._rays(step, pixels, generator)
         noise = torch.rand(4, len(rays), generator=generator, device=self.data.device)
         trace = model.trace(rays, noise[3])
@@ -76,8 +76,8 @@ class FieldTrainer:
         target = pixels.color + (1 - pixels.alpha) * background
 
         def as_photographed(color: Tensor, alpha: Tensor) -> Tensor:
-            if step.appearance is not None:
-                color = apply_gains(color, step.appearance.gains(pixels.views, pixels.squared_radii))
+            if step.exposure is not None:
+                color = apply_gains(color, step.exposure.gains(pixels.views, pixels.squared_radii))
             return color + (1 - alpha) * background
 
         rendered = as_photographed(trace.color, trace.alpha)

@@ -23,11 +23,10 @@ from nvs.kernels.field_layout import even_starts
 from nvs.kernels.ops.compositing import distortion_loss
 from nvs.kernels.selftest.fields import run_field_kernels
 from nvs.models.base import Model
-from nvs.models.default_budget import default_budget_seconds
 from nvs.models.exposure import apply_gains, squared_radii
 from nvs.models.image_based.multiplane_image import MultiplaneModel
 from nvs.models.image_based.rig import SceneExtent
-from nvs.models.method import Batch, Method, Step, StepLoss, TrainingSet
+from nvs.models.method import Batch, Method, Step, StepLoss, TrainingSet, default_budget_seconds
 from nvs.models.oom import halve_rays, try_to_grow
 from nvs.models.optimizer import Optimizer, ParamGroup
 from nvs.models.rays import generate_rays, image_plane_coords
@@ -167,7 +166,7 @@ class MpiTrainer:
             self.data.photos.prefetch(view, self._photo_scale)
 
     def loss(self, step: Step) -> StepLoss:
-        photo, rng, device = self.data.photos.get(step.view, self._photo_scale), step.random, self.data.device
+        photo, rng, device = self.data.photos.get(step.view, self._photo_scale), step.rng, self.data.device
         camera = photo.camera
         mpis, blend_weights = zip(*self.model.rig.nearest(camera, self.config.mpis_per_photo), strict=True)
         chances = np.sqrt(blend_weights)
@@ -182,9 +181,9 @@ class MpiTrainer:
         rays = generate_rays(pose[..., None], image_plane_coords(camera, x, y), torch.zeros_like(x))
         rendered = self.model.render_rays(mpi, rays)
         color, target = rendered.rgba[:3], photo.pixels[:, rows].flatten(1) / 255
-        if step.appearance is not None:
+        if step.exposure is not None:
             radii = squared_radii(camera, device)[rows].flatten()
-            color = apply_gains(color, step.appearance.gains(torch.full((1,), step.view, device=device), radii))
+            color = apply_gains(color, step.exposure.gains(torch.full((1,), step.view, device=device), radii))
         alpha = target[3] if len(target) == 4 else 1.0
         generator = torch.Generator(device).manual_seed(int(rng.integers(2**62)))
         background = torch.rand(color.shape, generator=generator, device=device)  # A random one supervises alpha.

@@ -7,8 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from nvs.kernels.selftest.splats import run_splat_kernels
-from nvs.models.default_budget import default_budget_seconds
-from nvs.models.method import Method, TrainingSet, Traits
+from nvs.models.method import Method, TrainingSet, Traits, default_budget_seconds
 from nvs.models.splats.config import SplatConfig, max_splats_in_memory
 from nvs.models.splats.densify import prune_to
 from nvs.models.splats.init import initial_splats

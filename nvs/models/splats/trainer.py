@@ -112,7 +112,7 @@ class SplatTrainer:
     def loss(self, step: Step) -> StepLoss:
         config, photo = self.config, self.data.photos.get(step.view, self._image_scale(step))
         # Only true emptiness and solidity match every random background. A fixed one leaves walls half transparent.
-        background = (step.random.random(), step.random.random(), step.random.random())
+        background = (step.rng.random(), step.rng.random(), step.rng.random())
         projected, stats = self._project(step, photo)
         geometry = config.geometry_loss(step, self._coarse_to_fine(step))
         image = rasterize(projected, bin_splats(projected), background, geometry=bool(geometry), densify_stats=stats)
@@ -121,9 +121,9 @@ class SplatTrainer:
             if config.ncc_weight:
                 terms["multiview_ncc"] = config.ncc_weight * self._ncc_loss(step, photo, image)
             image, terms["normal_consistency"] = normal_consistency_loss(image, projected.lens, geometry)
-        if step.appearance is not None:
+        if step.exposure is not None:
             radii = squared_radii(photo.camera, image.device)
-            image = apply_exposure(image, step.appearance.photo_params(step.view), radii, background)
+            image = apply_exposure(image, step.exposure.photo_params(step.view), radii, background)
         photometric, squared_error = photometric_loss(image, photo.pixels, photo.mask, background, config.ssim_weight)
         if photo.mask is not None:  # masked pixels must not count as perfect ones
             squared_error = squared_error * photo.mask.numel() / photo.mask.count_nonzero().clamp(min=1)

@@ -49,7 +49,7 @@ class CameraOptimizer:
         if self._poses is None and self._exposure is None:
             return batch
         poses = None if self._poses is None else self._poses.tensor
-        return replace(batch, steps=[replace(step, poses=poses, appearance=self._exposure) for step in batch.steps])
+        return replace(batch, steps=[replace(step, poses=poses, exposure=self._exposure) for step in batch.steps])
 
     def step(self, batch: Batch) -> None:
         """Call this after the backward passes. Several ranks never accumulate, since their states would then differ."""

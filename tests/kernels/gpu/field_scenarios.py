@@ -23,8 +23,8 @@ from tests.kernels.gpu.interpreter import gpu_kernels
 from tests.kernels.gpu.scenarios import training_set
 from tests.kernels.gpu.watchers import HostWaits, no_default_device
 
-_TINY = {"levels": 4, "entries": 1 << 10, "coarsest": 4, "colour_widths": (16,), "warm_up_steps": 1}
-_TINY |= {"proposals": (8, 6), "proposal_entries": 1 << 8, "samples": 5}
+_TINY = {"levels": 4, "table_size": 1 << 10, "min_res": 4, "color_widths": (16,), "warmup_steps": 1}
+_TINY |= {"proposal_samples": (8, 6), "proposal_table_size": 1 << 8, "num_samples": 5}
 _RAYS = 16
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from nvs import progress
 from nvs.kernels.selftest.fields import run_field_kernels
 from nvs.models.base import WHITE, Model
-from nvs.models.default_budget import default_budget_seconds
 from nvs.models.fields import migration
 from nvs.models.fields.config import FieldConfig
 from nvs.models.fields.model import FieldModel, FieldParts
@@ -21,7 +20,7 @@ from nvs.models.fields.trainer import FieldTrainer
 from nvs.models.fields.visual_hull import visual_hull
 from nvs.models.init.dense_points import dense_points
 from nvs.models.init.points import survey_scene
-from nvs.models.method import Method, TrainingSet
+from nvs.models.method import Method, TrainingSet, default_budget_seconds
 
 BLUR_SETTINGS = "init_blur", "blur_until", "pose_blur_scale"
 
