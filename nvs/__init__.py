@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from nvs.errors import NvsError, translate_oom
 from nvs.threads import configure_threads
+from nvs.version import __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "Camera",
     "NvsError",

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from nvs import __version__
 from nvs.arguments import coerce_arguments
 from nvs.errors import NvsError
 from nvs.evaluation.report import are_current, read_scores, write_curves
@@ -14,6 +13,7 @@ from nvs.project.directory import MANIFEST, Project, locate_project, open_projec
 from nvs.project.run_progress import counts_in, read_log
 from nvs.project.runs import Run, list_runs, scan_runs
 from nvs.training.budget import Budget
+from nvs.version import __version__
 
 RunState = Literal["finished", "unfinished", "no model", "damaged", "outdated"]
 

@@ -68,9 +68,8 @@ def estimate_poses(capture: Capture, scratch: Path) -> None:
         )
     capture.leave_out_shots(unposed)
     for index, shot in enumerate(capture.shots):
-        capture.shots[index] = replace(
-            shot, camera=posed[shot.name].camera.resized(*shot.size), pose=posed[shot.name].pose
-        )
+        image = posed[shot.name]
+        capture.shots[index] = replace(shot, lens=image.lens.resized(*shot.size), pose=image.pose)
     capture.points, capture.colors = best.model.points, best.model.colors
     capture.reprojection_error = float(best.model.errors.mean())
     capture.estimated = replace(best.model, images=list(posed.values()))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from nvs import __version__, progress
+from nvs import progress
 from nvs.arguments import check_choice, check_count, check_number
 from nvs.capture.alignment import find_gps_origin, parse_up
 from nvs.capture.assemble import assemble
@@ -25,6 +25,7 @@ from nvs.formats.images.photos import allow_large_images
 from nvs.project.directory import Project, open_project
 from nvs.project.draft import check_project_destination, open_draft
 from nvs.project.layout import MANIFEST, PROCESS_FILES, PROCESS_FOLDERS, read_manifest
+from nvs.version import __version__
 
 _MIN_SIZE, _MAX_SIZE = 16, 8192
 _SCRATCH_FORMAT = 3  # This rises when the stages that an interrupted `process` left can no longer be used.

@@ -21,6 +21,7 @@ from nvs.models.fields.visual_hull import visual_hull
 from nvs.models.init.dense_points import dense_points
 from nvs.models.init.points import survey_scene
 from nvs.models.method import Method, TrainingSet, default_budget_seconds
+from nvs.models.settings import Renames
 
 BLUR_SETTINGS = "init_blur", "blur_until", "pose_blur_scale"
 
@@ -30,7 +31,8 @@ class FieldMethod(FieldConfig, Method):
     model_class: ClassVar[type[FieldModel]] = FieldModel
     trainer_class: ClassVar[type[FieldTrainer]] = FieldTrainer
     budget_scale: ClassVar[float] = 0.06  # see default_budget_seconds
-    renamed_settings, renamed_tensors = migration.SETTINGS, migration.TENSORS
+    renamed_settings: ClassVar[Renames] = migration.SETTINGS
+    renamed_tensors: ClassVar[Renames] = migration.TENSORS
 
     def compose(self, scene: SceneInfo, generator: torch.Generator) -> FieldParts:
         """Make the parts on the CPU, with all randomness from `generator`."""

@@ -115,7 +115,7 @@ class OccupancySampler(Sampler):
         if (batch.number + 1) % _UPDATE_PERIOD:
             return
         cells = self.hull.nonzero().T.flip(0)
-        shift = torch.from_numpy(batch.first.random.random((3, 1), "float32")).to(cells.device)
+        shift = torch.from_numpy(batch.first.rng.random((3, 1), "float32")).to(cells.device)
         points = (cells + shift) * (2 / SIDE) - 1
         densities = [density(chunk, torch.full_like(chunk[0], self.step)) for chunk in points.split(_CHUNK, 1)]
         self.alphas = torch.maximum(self.alphas * _DECAY, 1 - (torch.cat(densities) * -self.step).exp())
