@@ -5,7 +5,6 @@ from pathlib import Path
 from statistics import fmean
 
 from nvs import progress
-from nvs.api.loading import load_run
 from nvs.arguments import coerce_arguments
 from nvs.evaluation.lpips import DEFAULT_WEIGHTS, Lpips
 from nvs.evaluation.protocol import ViewScore, as_photographed, score_fitted_views, score_views
@@ -20,6 +19,7 @@ from nvs.evaluation.report import (
 from nvs.formats.files import write_json
 from nvs.formats.images.png import write_png
 from nvs.models.base import HoleCounter
+from nvs.models.load import load_run
 from nvs.project.destinations import claim_outputs, staged
 
 

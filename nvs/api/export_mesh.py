@@ -1,4 +1,4 @@
-"""`nvs export-mesh` writes a textured triangle mesh of a trained run."""
+"""`nvs.export_mesh` writes a textured triangle mesh of a trained run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs.api.loading import load_run
 from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError
 from nvs.formats.images.png import write_png
@@ -15,6 +14,7 @@ from nvs.formats.meshes.mesh import Texture
 from nvs.meshing.options import DEFAULT_TEXTURED_FACES, DEFAULT_UNTEXTURED_FACES, MeshOptions
 from nvs.meshing.pipeline import build_mesh, choose_method
 from nvs.meshing.preview import preview_mesh, preview_path
+from nvs.models.load import load_run
 from nvs.project.destinations import claim_outputs, staged
 from nvs.project.export_frames import FRAMES, check_bounds, check_gps, choose_box, to_file_frame
 from nvs.rendering.conditions import freeze_time

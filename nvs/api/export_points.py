@@ -1,4 +1,4 @@
-"""`nvs export-points` writes a dense point cloud of a trained run."""
+"""`nvs.export_points` writes a dense point cloud of a trained run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from nvs.api.loading import load_run
 from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError
 from nvs.formats.meshes.io import write_mesh_ply
 from nvs.meshing.options import MeshOptions
 from nvs.meshing.pipeline import build_mesh
+from nvs.models.load import load_run
 from nvs.project.destinations import claim_outputs, staged
 from nvs.project.export_frames import FRAMES, check_bounds, check_gps, choose_box, to_file_frame
 from nvs.rendering.conditions import freeze_time

@@ -1,12 +1,12 @@
-"""`nvs export-splats` writes a run's Gaussians for other viewers, or as a web page."""
+"""`nvs.export_splats` writes a run's Gaussians for other viewers, or as a web page."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nvs.api.loading import load_run
 from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError
+from nvs.models.load import load_run
 from nvs.models.splats.export import SPLAT_SUFFIXES, write_run_splats
 from nvs.models.splats.model import SplatModel
 from nvs.project.destinations import claim_outputs, staged

@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nvs.api.loading import load_run
 from nvs.api.look_at import finite_array
 from nvs.arguments import check_count, check_number, coerce_arguments
 from nvs.errors import NvsError, translate_oom
@@ -17,6 +16,7 @@ from nvs.formats.camera_path import MAX_SIDE
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import transform_poses
 from nvs.models.base import Model, Viewpoint
+from nvs.models.load import load_run
 from nvs.project.runs import Run
 from nvs.rendering.conditions import with_appearances, with_times
 from nvs.rendering.scene import LoadedScene, check_file_or_run

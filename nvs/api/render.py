@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from nvs import progress
-from nvs.api.loading import load_run
 from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError
 from nvs.evaluation.protocol import as_photographed
 from nvs.formats.camera_path import write_camera_path
 from nvs.formats.images import video_writer
 from nvs.models.base import HoleCounter
+from nvs.models.load import load_run
 from nvs.project.destinations import check_destination, claim_outputs, staged
 from nvs.rendering import writers
+from nvs.rendering.channels import CHANNELS, color_image
 from nvs.rendering.conditions import Times, with_appearances, with_times
-from nvs.rendering.pictures import CHANNELS, color_image
 from nvs.rendering.scene import LoadedScene, check_file_or_run
 from nvs.rendering.trajectories import FrameSequence, PathOptions, plan_frames
 from nvs.rendering.writers import FOLDER, GIF, JSON, MP4, RAW_DEPTH

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nvs import progress
-from nvs.api.loading import load_run
 from nvs.arguments import coerce_arguments
 from nvs.models.base import Model
+from nvs.models.load import load_run
 from nvs.project.crop import CROP
 from nvs.project.directory import open_project
 from nvs.project.runs import Run, scan_runs

@@ -24,8 +24,8 @@ from nvs.models.exposure import exposure_gains, with_exposure
 from nvs.project.corrections import Exposure
 from nvs.project.runs import Run
 from nvs.project.views import View
-from nvs.rendering.pictures import color_image, viewpoint_of
-from nvs.rendering.survey import surface_depth
+from nvs.rendering.channels import color_image, viewpoint_of
+from nvs.rendering.depth import surface_depth
 
 ModelFor = Callable[[View], Model]  # It returns the model with a view's own exposure and appearance.
 
@@ -127,7 +127,7 @@ def fit_camera(model: Model, viewpoint: Viewpoint, photo: np.ndarray, mask: np.n
     the camera until the photo shows their colours where they project, up to a gain for each channel.
     """
     given = viewpoint.camera
-    camera = given.scaled(min(1, _LONG_SIDE / max(given.width, given.height)))
+    camera = given.fitted(_LONG_SIDE)
     rendering = model.render(replace(viewpoint, camera=camera), geometry=True)
     image = rendering.color.nan_to_num(0).clamp(0, 1).permute(1, 2, 0).contiguous().cpu().numpy()
     depth = surface_depth(rendering, faint=True).cpu().numpy()

@@ -37,6 +37,10 @@ class Camera:
     def scaled(self, factor: float) -> "Camera":
         return self.resized(max(1, round(self.width * factor)), max(1, round(self.height * factor)))
 
+    def fitted(self, long_side: float) -> "Camera":
+        """Return the camera of the image shrunk to at most `long_side` pixels each way. It is never enlarged."""
+        return self.scaled(min(1, long_side / max(self.width, self.height)))
+
     def cut(self, window: Window) -> "Camera":
         """Return the camera of a crop of the image."""
         left, top, right, bottom = window

@@ -1,4 +1,4 @@
-"""Loading a run's tensors, under today's names even if an earlier version stored them."""
+"""This module loads a run's model. Tensors that an earlier version stored are given today's names."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +9,24 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from nvs import progress
 from nvs.errors import NvsError
+from nvs.kernels.devices import choose_device
 from nvs.models.base import Model
 from nvs.models.method import Method
 from nvs.models.registry import make_method
 from nvs.models.settings import renames
-from nvs.project.runs import Run
+from nvs.project.directory import open_project
+from nvs.project.runs import Run, open_run
+
+
+def load_run(project: str | Path | None, run: str | None, device: str) -> tuple[Run, Model]:
+    """Open a project's run, by default its latest, and load its model onto the device."""
+    opened = open_run(open_project(project), run)
+    if not opened.finished:
+        progress.note(f"The run '{opened.name}' has not finished training; this uses its last checkpoint.")
+    kernels = make_method(opened.config.method, opened.config.settings).traits.kernels
+    return opened, load_model(opened, choose_device(device, [kernels]))
 
 
 def load_model(run: Run, device: torch.device) -> Model:

@@ -11,8 +11,8 @@ from nvs.models.base import Model, Viewpoint
 from nvs.models.splats.io import open_splat_file
 from nvs.project.reference_poses import FILE_PREFIX, photo_poses
 from nvs.project.runs import Run
-from nvs.rendering.pictures import viewpoint_of
-from nvs.rendering.survey import depth_percentile, survey
+from nvs.rendering.channels import viewpoint_of
+from nvs.rendering.depth import depth_percentile, render_coarse_depth
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,9 @@ class LoadedScene:
 
     def distance(self) -> float:
         """Return the median depth of the scene from its viewpoints."""
-        distance = self.known_distance or depth_percentile(survey(self.model, self.viewpoints, faint=True), 50)
+        distance = self.known_distance or depth_percentile(
+            render_coarse_depth(self.model, self.viewpoints, faint=True), 50
+        )
         if distance is None:
             raise NvsError(
                 "The model shows no surface from the photos' cameras. Train for longer with `nvs train --time`."

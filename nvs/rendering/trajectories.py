@@ -26,8 +26,8 @@ from nvs.geometry.paths import central_pose, interpolate_poses, reframed, typica
 from nvs.models.base import Viewpoint
 from nvs.project.reference_poses import reference_poses
 from nvs.project.views import View
+from nvs.rendering.channels import viewpoint_of
 from nvs.rendering.path_coordinates import file_to_scene, path_in_scene
-from nvs.rendering.pictures import viewpoint_of
 from nvs.rendering.scene import LoadedScene
 
 SPLITS = ("train", "test")
@@ -132,7 +132,7 @@ class FrameSequence:
     def at_one_size(self, max_side: int | None) -> "FrameSequence":
         """Give every frame the most typical size, as a video needs."""
         camera = typical_camera([viewpoint.camera for viewpoint in self.viewpoints])
-        camera = camera.scaled(min(1, max_side / max(camera.width, camera.height))) if max_side else camera
+        camera = camera.fitted(max_side) if max_side else camera
         return self.resized(camera.width, camera.height)
 
     def as_path(self) -> CameraPath:

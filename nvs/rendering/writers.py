@@ -13,7 +13,7 @@ from nvs.formats.camera_path import is_marked, write_marked
 from nvs.formats.files import atomic_write, read_json
 from nvs.formats.images.png import read_software, write_png
 from nvs.models.base import Model, Viewpoint
-from nvs.rendering.survey import surface_depth
+from nvs.rendering.depth import surface_depth
 from nvs.rendering.trajectories import SPLITS, FrameSequence, PathOptions
 
 RAW_DEPTH = "raw-depth"  # the channel that is written as .npy arrays

@@ -14,8 +14,8 @@ from torch import Tensor
 from nvs.geometry.box import OrientedBox
 from nvs.geometry.camera import Camera
 from nvs.models.base import Model, ModelWrapper, Rendering, Viewpoint
-from nvs.rendering.pictures import CHANNELS, ChannelRenderer
-from nvs.rendering.survey import surface_depth
+from nvs.rendering.channels import CHANNELS, ChannelRenderer
+from nvs.rendering.depth import surface_depth
 from nvs.viewer.scene import ViserFrame, is_valid_camera
 
 _FRAME_SECONDS = 1 / 20
@@ -133,7 +133,7 @@ class ClientRenderer:
             self._client.scene.set_background_image(None)
             return True
         camera = self._viser_frame.keyframe_of(seen).camera(seen.image_width, seen.image_height)
-        camera = camera.scaled(min(1, MAX_WINDOW_SIDE / max(camera.width, camera.height)))
+        camera = camera.fitted(MAX_WINDOW_SIDE)
         began, coarse = perf_counter(), _limit_pixels(camera, self._displayed.pixel_budget.pixels)
         self._send(self._draw(render_channel, coarse), _QUALITY_MOVING)
         self._camera, self._moved_at = camera, perf_counter()

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nvs
-from nvs.api.loading import load_run
+from nvs.models.load import load_run
 from nvs.models.optimizer import Optimizer
 from nvs.models.registry import METHODS
 from tests.cli.running import interrupt_training_at, invoke

@@ -12,8 +12,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import nvs
-from nvs.api.loading import load_run
 from nvs.formats.camera_path import read_camera_path
+from nvs.models.load import load_run
 from nvs.project.directory import open_project
 from tests.cli.running import invoke
 from tests.kernels.gpu.watchers import no_default_device

@@ -10,11 +10,11 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from nvs.api.eval import eval as evaluate
-from nvs.api.loading import load_run
 from nvs.api.process import process
 from nvs.api.train import train
 from nvs.errors import NvsError
 from nvs.models.base import Viewpoint
+from nvs.models.load import load_run
 from nvs.project.directory import open_project
 from nvs.training import loop
 from tests.support.small_project import small_project

@@ -11,10 +11,10 @@ import trimesh
 from safetensors.torch import load_file, save_file
 
 import nvs
-from nvs.api.loading import load_run
 from nvs.models import registry
 from nvs.models.base import Viewpoint
 from nvs.models.fields import pixel_pool
+from nvs.models.load import load_run
 from nvs.synthetic.still_life import still_life
 from nvs.training import loop
 from tests.support.small_field import SmallField

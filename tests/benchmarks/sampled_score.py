@@ -11,8 +11,8 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from nvs.api.loading import load_run
 from nvs.evaluation.metrics import on_white
+from nvs.models.load import load_run
 from nvs.models.rays import camera_rays
 
 

@@ -13,9 +13,9 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import torch
 
-from nvs.api.loading import load_run
 from nvs.kernels.cpu.runtime.jit import Kernel
 from nvs.models.fields.trainer import FieldTrainer
+from nvs.models.load import load_run
 from nvs.models.method import TrainingSet
 from nvs.models.registry import make_method
 from nvs.models.splats.trainer import SplatTrainer

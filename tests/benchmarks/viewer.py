@@ -110,7 +110,7 @@ def watching_cost(bench, folder, *, row):
 
 def _idle_share(project, seconds):
     """Processor time for a run's turns without its steps, the server's threads included. Wall times drift far more."""
-    from nvs.api.loading import load_run
+    from nvs.models.load import load_run
     from nvs.viewer.address import HOST, Address
     from nvs.viewer.scene import ViewerScene
     from nvs.viewer.server import listening

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import nvs
-from nvs.api.loading import load_run
 from nvs.models import registry
 from nvs.models.base import Viewpoint
 from nvs.models.init.dense_points import dense_points
+from nvs.models.load import load_run
 from nvs.models.method import TrainingSet
 from nvs.models.multiview_ncc import MultiviewNcc, sample_pixels
 from nvs.project.directory import open_project

@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import nvs
-from nvs.api.loading import load_run
+from nvs.models.load import load_run
 from nvs.training import loop
 from tests.cli.running import interrupt_training_at, invoke, suggested
 from tests.support.notes import collected_notes

@@ -12,7 +12,7 @@ from nvs.formats.camera_path import read_camera_path
 from nvs.geometry.box import OrientedBox
 from nvs.models.base import Viewpoint
 from nvs.project.crop import read_crop, write_crop
-from nvs.rendering.pictures import CHANNELS
+from nvs.rendering.channels import CHANNELS
 from nvs.synthetic.still_life import still_life
 from nvs.viewer import renderer
 from nvs.viewer.scene import ViewerScene

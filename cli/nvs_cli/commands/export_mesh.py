@@ -1,4 +1,4 @@
-"""This is the command `nvs export-mesh`."""
+"""This module defines the command `nvs export-mesh`."""
 
 from pathlib import Path
 from typing import Annotated

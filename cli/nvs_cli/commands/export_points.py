@@ -1,4 +1,4 @@
-"""This is the command `nvs export-points`."""
+"""This module defines the command `nvs export-points`."""
 
 from pathlib import Path
 from typing import Annotated

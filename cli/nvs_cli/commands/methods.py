@@ -1,4 +1,4 @@
-"""The command `nvs methods`."""
+"""This module defines the command `nvs methods`."""
 
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""The `nvs process` command makes a project from a source."""
+"""This module defines the command `nvs process`."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The command `nvs train`."""
+"""This module defines the command `nvs train`."""
 
 from typing import Annotated
 

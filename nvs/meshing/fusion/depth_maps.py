@@ -18,8 +18,8 @@ from nvs.meshing.fusion.region import NOTHING_IN_BOUNDS, Region, crop_window, fi
 from nvs.meshing.options import MAX_RESOLUTION, MIN_RESOLUTION, MeshOptions
 from nvs.models.base import Model, Rendering
 from nvs.project.views import View
-from nvs.rendering.pictures import viewpoint_of
-from nvs.rendering.survey import surface_depth, survey
+from nvs.rendering.channels import viewpoint_of
+from nvs.rendering.depth import render_coarse_depth, surface_depth
 
 EMPTY = 1e9  # the depth of a ray that meets nothing
 UNKNOWN = -1e9  # the depth of a masked pixel or of the border, which hides every point
@@ -139,7 +139,7 @@ def render_depth_maps(model: Model, views: Sequence[View], options: MeshOptions,
         views = select_views(model, [view for view in views if view.name in windows], faint)
         cameras = [view.camera.cut(windows[view.name]) for view in views]
         viewpoints = [replace(viewpoint_of(view), camera=camera) for view, camera in zip(views, cameras, strict=True)]
-        coarse_maps = survey(model, viewpoints, max(_MIN_COARSE_VIEWS, len(views) // 2), faint=faint)
+        coarse_maps = render_coarse_depth(model, viewpoints, max(_MIN_COARSE_VIEWS, len(views) // 2), faint=faint)
         if crop is None and not any((coarse.depth > 0).any() for coarse in coarse_maps):
             raise NvsError(f"There is nothing to mesh: the model is not opaque anywhere. {_TRAIN_LONGER}.")
         region = find_region(coarse_maps, crop, options.watertight)

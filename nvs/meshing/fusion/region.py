@@ -13,8 +13,8 @@ from nvs.geometry.paths import farthest_point_sample
 from nvs.geometry.view_selection import median_view_count
 from nvs.models.base import Model
 from nvs.project.views import View
-from nvs.rendering.pictures import viewpoint_of
-from nvs.rendering.survey import Glance, survey
+from nvs.rendering.channels import viewpoint_of
+from nvs.rendering.depth import CoarseDepthMap, render_coarse_depth
 
 NOTHING_IN_BOUNDS = (
     "There is nothing to mesh: the photos show too little surface within the bounds. Widen --bounds, or the box in "
@@ -66,7 +66,7 @@ def select_views(model: Model, views: Sequence[View], faint: bool) -> Sequence[V
     """Select views by farthest-point sampling of their poses, and enough that each point stays in several."""
     if len(views) <= _MIN_SELECTED_VIEWS:
         return views
-    coarse_maps = survey(model, [viewpoint_of(view) for view in views], faint=faint)
+    coarse_maps = render_coarse_depth(model, [viewpoint_of(view) for view in views], faint=faint)
     surfaces = [coarse.surface() for coarse in coarse_maps]
     points, depths = map(np.concatenate, zip(*surfaces, strict=True))
     if not len(points):
@@ -94,7 +94,7 @@ def crop_window(crop: OrientedBox | None, camera: Camera) -> Window | None:
     return left, top, right, bottom
 
 
-def find_region(coarse_maps: Sequence[Glance], crop: OrientedBox | None, solid_base: bool) -> Region:
+def find_region(coarse_maps: Sequence[CoarseDepthMap], crop: OrientedBox | None, solid_base: bool) -> Region:
     """Bound what several cameras saw well, or else all that they saw within `crop`.
 
     Some map must show a surface. With `solid_base`, the region reaches further beyond the surface if `crop` does.
@@ -126,7 +126,7 @@ def find_region(coarse_maps: Sequence[Glance], crop: OrientedBox | None, solid_b
 
 
 def _sphere_about_subject(
-    coarse_maps: Sequence[Glance], points: np.ndarray, well_seen: np.ndarray
+    coarse_maps: Sequence[CoarseDepthMap], points: np.ndarray, well_seen: np.ndarray
 ) -> tuple[np.ndarray, float] | None:
     """If the cameras turn towards a subject in the open, return its center and their distance from it."""
     poses = np.array([coarse.camera.pose for coarse in coarse_maps])
@@ -141,7 +141,7 @@ def _sphere_about_subject(
 
 
 def _sample_surfaces(
-    coarse_maps: Sequence[Glance], crop: OrientedBox | None
+    coarse_maps: Sequence[CoarseDepthMap], crop: OrientedBox | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return points [N, 3], the depths [N] at which they were seen, and the area [N] that each covers in its map."""
     rows = []
@@ -154,7 +154,7 @@ def _sample_surfaces(
     return chosen[:, :3], chosen[:, 3], chosen[:, 4] * max(1, total / _NUM_SAMPLES)
 
 
-def _count_views(points: np.ndarray, coarse_maps: Sequence[Glance]) -> tuple[np.ndarray, np.ndarray]:
+def _count_views(points: np.ndarray, coarse_maps: Sequence[CoarseDepthMap]) -> tuple[np.ndarray, np.ndarray]:
     """Count the cameras [N] that find a surface at each point, and those [N] that see through it."""
     consistent, seen_through = np.zeros((2, len(points)), int)
     for coarse in coarse_maps:

@@ -15,7 +15,7 @@ from nvs.models.exposure import exposure_gains
 from nvs.project.corrections import Corrections
 from nvs.project.photos import PhotoCache
 from nvs.project.views import View
-from nvs.rendering.survey import surface_depth
+from nvs.rendering.depth import surface_depth
 from nvs.resources import free_host_memory
 
 _CPU = torch.device("cpu")
@@ -77,7 +77,7 @@ def photos_agree(model: Model) -> bool:
 def fill_cameras(vertices: np.ndarray, views: Sequence[View]) -> list[Camera]:
     """Return small cameras for what no photo shows: some of the photos' own, in case of masks, and some all round."""
     own = [view.camera for view in views[:: -(-len(views) // 6)]]
-    cameras = [camera.scaled(min(1, _FILL_IMAGE_SIZE / max(camera.width, camera.height))) for camera in own]
+    cameras = [camera.fitted(_FILL_IMAGE_SIZE) for camera in own]
     side = max(cameras[0].width, cameras[0].height)
     center = (vertices.min(0) + vertices.max(0)) / 2
     radius = np.linalg.norm(vertices - center, axis=1).max()

@@ -90,7 +90,7 @@ def _silhouette(photo: Photo) -> tuple[Camera, np.ndarray]:
     """Return a small camera, and each pixel's distance to the silhouette: 0 inside it, and -1 where masked."""
     solid = photo.pixels[3] > 2 if len(photo.pixels) == 4 else torch.ones_like(photo.pixels[0], dtype=torch.bool)
     possible = (solid if photo.mask is None else solid | ~photo.mask).cpu().numpy().astype(np.float32)
-    camera = photo.camera.scaled(min(1, _SILHOUETTE_SIZE / max(possible.shape)))
+    camera = photo.camera.fitted(_SILHOUETTE_SIZE)
     empty = cv2.resize(possible, (camera.width, camera.height), interpolation=cv2.INTER_AREA) == 0
     distances = cv2.distanceTransform(empty.astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
     if photo.mask is not None:

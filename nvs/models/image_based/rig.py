@@ -12,7 +12,7 @@ from nvs.geometry.camera import Camera
 from nvs.geometry.focus import typical_depths
 from nvs.geometry.view_selection import pose_embedding
 from nvs.models.base import Color, Geometry, Rendering, Viewpoint
-from nvs.models.init.points import survey_scene
+from nvs.models.init.points import points_and_background
 from nvs.models.method import TrainingSet
 from nvs.models.plane_sweep import inv_depth_range
 from nvs.models.rays import pixel_grid
@@ -74,7 +74,7 @@ class SceneExtent:
 
     @classmethod
     def estimate(cls, data: TrainingSet, seed: int) -> "SceneExtent":
-        points, background = survey_scene(data, seed)
+        points, background = points_and_background(data, seed)
         cameras = [view.camera for view in data.photos.views]
         depth = float(np.median(typical_depths(cameras, points)))
         return cls(CameraRig(cameras, depth, background, data.has_alpha), points)

@@ -17,7 +17,7 @@ from nvs.models.plane_sweep import project_to_pixels, small_photo
 from nvs.project.photos import PhotoCache
 
 _MIN_SPARSE_POINTS = 200
-_SURVEY_POINTS = 3000  # enough guesses to tell where the scene is
+_SURFACE_POINTS = 3000  # enough guesses to tell where the scene is
 _DEPTHS, _NEIGHBOURS = 96, 4
 _MAX_COST = 0.25  # what a neighbour that cannot see a point counts as, and the most that any mismatch does
 
@@ -33,9 +33,9 @@ def initial_points(data: TrainingSet, guesses: int, rng: np.random.Generator) ->
     return points, colors
 
 
-def survey_scene(data: TrainingSet, seed: int) -> tuple[np.ndarray, Color]:
+def points_and_background(data: TrainingSet, seed: int) -> tuple[np.ndarray, Color]:
     """Return points [N, 3] near the surface, and the background color."""
-    points, colors = initial_points(data, _SURVEY_POINTS, np.random.default_rng(seed))
+    points, colors = initial_points(data, _SURFACE_POINTS, np.random.default_rng(seed))
     return points, background_color(data, colors)
 
 

@@ -63,7 +63,7 @@ def _disagreement(views: Sequence[View], points: np.ndarray) -> tuple[float, flo
 
 
 def _features(view: View) -> _Features:
-    camera = view.camera.scaled(min(1, _LONG_SIDE / max(view.camera.width, view.camera.height)))
+    camera = view.camera.fitted(_LONG_SIDE)
     image, mask = view.read_picture(), view.read_mask()
     solid = image[..., 3] == 255 if image.shape[2] == 4 else np.ones(image.shape[:2], bool)
     layers = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), 255 * (solid if mask is None else solid & mask).astype(np.uint8)

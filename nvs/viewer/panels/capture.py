@@ -108,7 +108,7 @@ def _load_thumbnail(view: View, frustum: viser.CameraFrustumHandle) -> None:
 
 def _small_photo(view: View, long_side: int) -> np.ndarray:
     """Return the photo as uint8 [H, W, 3], on white."""
-    camera = view.camera.scaled(min(1, long_side / max(view.camera.width, view.camera.height)))
+    camera = view.camera.fitted(long_side)
     pixels = cv2.resize(view.read_picture(), (camera.width, camera.height), interpolation=cv2.INTER_AREA)
     if pixels.shape[2] == 3:
         return pixels

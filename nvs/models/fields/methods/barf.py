@@ -40,9 +40,9 @@ class Barf(MlpMethod):
     def small(self) -> Self:
         return replace(super().small(), layers=3, frequencies=7, num_samples=24, coarse_to_fine=(0.05, 0.7))
 
-    def survey(self, data: TrainingSet, seed: int) -> SceneInfo:
+    def fit_scene_box(self, data: TrainingSet, seed: int) -> SceneInfo:
         if data.has_poses:
-            return super().survey(data, seed)
+            return super().fit_scene_box(data, seed)
         return unposed_scene([view.camera for view in data.photos.views], data.has_alpha)
 
     def compose(self, scene: SceneInfo, generator: torch.Generator) -> FieldParts:

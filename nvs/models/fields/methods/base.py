@@ -19,7 +19,7 @@ from nvs.models.fields.scene_box import SceneInfo, bounded_box, find_ndc_transfo
 from nvs.models.fields.trainer import FieldTrainer
 from nvs.models.fields.visual_hull import visual_hull
 from nvs.models.init.dense_points import dense_points
-from nvs.models.init.points import survey_scene
+from nvs.models.init.points import points_and_background
 from nvs.models.method import Method, TrainingSet, default_budget_seconds
 from nvs.models.settings import Renames
 
@@ -59,7 +59,7 @@ class FieldMethod(FieldConfig, Method):
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> FieldTrainer:
         run_field_kernels(data.device)
         if parent is None:
-            model = self.build_model(replace(self.survey(data, seed), num_photos=len(data.photos)), seed)
+            model = self.build_model(replace(self.fit_scene_box(data, seed), num_photos=len(data.photos)), seed)
         else:
             model = self.load(parent)
         return self.trainer_class(self, data, model.to(data.device), self._pixel_pool(data, seed))
@@ -84,18 +84,18 @@ class FieldMethod(FieldConfig, Method):
     def build_model(self, scene: SceneInfo, seed: int) -> FieldModel:
         return self.model_class(scene, self.compose(scene, torch.Generator().manual_seed(seed)), self)
 
-    def survey(self, data: TrainingSet, seed: int) -> SceneInfo:
+    def fit_scene_box(self, data: TrainingSet, seed: int) -> SceneInfo:
         """Fit the scene box: around an object if alpha outlines one, and otherwise as the middle of all space."""
         cameras = [view.camera for view in data.photos.views]
-        points, background = survey_scene(data, seed)
-        if data.has_alpha and (scene := self.survey_object(data, points)):
+        points, background = points_and_background(data, seed)
+        if data.has_alpha and (scene := self.fit_object_box(data, points)):
             return scene
         if data.has_alpha:
             progress.note("The photos do not outline one object from around it, so the field covers all of space.")
         box = unbounded_box(cameras, points, self.box_share, self.near_scale)
         return SceneInfo(box, background, ndc_transform=find_ndc_transform(cameras, box))
 
-    def survey_object(self, data: TrainingSet, points: np.ndarray) -> SceneInfo | None:
+    def fit_object_box(self, data: TrainingSet, points: np.ndarray) -> SceneInfo | None:
         """Return None unless the photos outline an object. The `points` [N, 3] lie near its surface."""
         if (hull := visual_hull(data.photos, points, occupancy_grid.SIDE)) is None:
             return None

@@ -186,7 +186,7 @@ class DNerf(HashGridMethod):
         """Other photos show other times, so nothing is matched against them."""
         return replace(super().for_surfaces(), ncc_weight=0.0, dense_depth=False)
 
-    def survey(self, data: TrainingSet, seed: int) -> SceneInfo:
+    def fit_scene_box(self, data: TrainingSet, seed: int) -> SceneInfo:
         times = [view.time for view in data.photos.views if view.time is not None]
         if len(times) < len(data.photos) or min(times) == max(times):
             raise NvsError(
@@ -196,9 +196,9 @@ class DNerf(HashGridMethod):
         # Times usually run from 0 to 1, and still should if the first or the last frame is held out.
         first, last, slack = min(times), max(times), 0.05 * (max(times) - min(times))
         time_range = 0.0 if 0 < first < slack else first, 1.0 if 0 < 1 - last < slack else last
-        return replace(super().survey(data, seed), time_range=time_range)
+        return replace(super().fit_scene_box(data, seed), time_range=time_range)
 
-    def survey_object(self, data: TrainingSet, points: np.ndarray) -> SceneInfo | None:
+    def fit_object_box(self, data: TrainingSet, points: np.ndarray) -> SceneInfo | None:
         cameras, cube = [view.camera for view in data.photos.views], enclosing_cube(data.photos)
         return None if cube is None else SceneInfo(bounded_box(cameras, *cube), WHITE)
 

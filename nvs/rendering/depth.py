@@ -16,7 +16,7 @@ _MIN_ALPHA = 0.1  # the least opacity whose depth means anything
 
 
 @dataclass(frozen=True, eq=False)
-class Glance:
+class CoarseDepthMap:
     camera: Camera  # reduced
     depth: np.ndarray  # [H, W]; 0 where there is no surface
 
@@ -40,18 +40,19 @@ def surface_depth(rendering: Rendering, faint: bool) -> Tensor:
     return depth.nan_to_num(0, 0, 0)
 
 
-def survey(model: Model, viewpoints: Sequence[Viewpoint], count: int = 16, *, faint: bool = False) -> list[Glance]:
+def render_coarse_depth(
+    model: Model, viewpoints: Sequence[Viewpoint], count: int = 16, *, faint: bool = False
+) -> list[CoarseDepthMap]:
     """Render small depth maps from up to `count` evenly spaced viewpoints."""
     depth_maps = []
     for index in evenly_spaced(len(viewpoints), count):
-        camera = viewpoints[index].camera
-        camera = camera.scaled(min(1, _LONG_SIDE / max(camera.width, camera.height)))
+        camera = viewpoints[index].camera.fitted(_LONG_SIDE)
         rendering = model.render(replace(viewpoints[index], camera=camera), geometry=True)
-        depth_maps.append(Glance(camera, surface_depth(rendering, faint).cpu().numpy()))
+        depth_maps.append(CoarseDepthMap(camera, surface_depth(rendering, faint).cpu().numpy()))
     return depth_maps
 
 
-def depth_percentile(depth_maps: Sequence[Glance], percent: float) -> float | None:
+def depth_percentile(depth_maps: Sequence[CoarseDepthMap], percent: float) -> float | None:
     """Return the percentile over all pixels that show a surface, or None if none does."""
     depths = np.concatenate([each.depth[each.depth > 0] for each in depth_maps])
     return float(np.percentile(depths, percent)) if len(depths) else None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nvs.models.base import Model, Viewpoint
 from nvs.project.views import View
-from nvs.rendering.survey import depth_percentile, survey
+from nvs.rendering.depth import depth_percentile, render_coarse_depth
 
 ChannelRenderer = Callable[[Viewpoint], np.ndarray]
 
@@ -40,7 +40,7 @@ def _normal_image(model: Model, viewpoint: Viewpoint) -> np.ndarray:
 
 def _depth_renderer(model: Model, viewpoints: Sequence[Viewpoint]) -> ChannelRenderer:
     """One scale serves all the viewpoints, so that a video does not flicker."""
-    depth_maps = survey(model, viewpoints)
+    depth_maps = render_coarse_depth(model, viewpoints)
     near = depth_percentile(depth_maps, 1) or 1.0
     far = max(depth_percentile(depth_maps, 99) or 0.0, 1.01 * near)
 
