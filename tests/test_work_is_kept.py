@@ -98,26 +98,26 @@ def test_a_video_goes_on_from_its_last_finished_stage(tmp_path):
 def test_a_run_can_be_read_while_it_trains(trained_project, monkeypatch):
     take_steps, scores = loop.take_steps, []
 
-    def read_meanwhile(learner, batch):
+    def read_meanwhile(trainer, batch):
         if batch.first.number == 2:
             scores.append(nvs.eval(project=trained_project))
-        return take_steps(learner, batch)
+        return take_steps(trainer, batch)
 
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(loop, "take_steps", read_meanwhile)
     assert nvs.train(project=trained_project, steps=4, device="cpu").run == scores[0].run
 
 
-def spoil(monkeypatch, learner, is_bad):
+def spoil(monkeypatch, trainer, is_bad):
     """Returns the model's tensors before each step."""
-    loss, seen = learner.loss, []
+    loss, seen = trainer.loss, []
 
     def spoilt(self, step):
         seen.append({name: values.clone() for name, values in self.model.tensors().items() if "sampler" not in name})
         found = loss(self, step)
         return replace(found, total=found.total + torch.nan) if is_bad(step.number) else found
 
-    monkeypatch.setattr(learner, "loss", spoilt)
+    monkeypatch.setattr(trainer, "loss", spoilt)
     return seen
 
 
@@ -125,9 +125,9 @@ def same(one, other):
     return all(torch.equal(values, other[name]) for name, values in one.items())
 
 
-@pytest.mark.parametrize(("method", "learner"), [("splat", SplatTrainer), ("field", FieldTrainer)])
-def test_a_step_without_a_number_is_skipped(trained_project, monkeypatch, method, learner):
-    seen = spoil(monkeypatch, learner, lambda number: number == 3)
+@pytest.mark.parametrize(("method", "trainer"), [("splat", SplatTrainer), ("field", FieldTrainer)])
+def test_a_step_without_a_number_is_skipped(trained_project, monkeypatch, method, trainer):
+    seen = spoil(monkeypatch, trainer, lambda number: number == 3)
     result = nvs.train(
         project=trained_project, method=method, steps=6, refine_poses=True, appearance=True, device="cpu"
     )
@@ -145,10 +145,10 @@ def test_many_such_steps_stop_the_run_with_the_last_good_model(trained_project, 
 def test_a_model_that_breaks_never_replaces_a_good_checkpoint(trained_project, monkeypatch):
     take_steps = loop.take_steps
 
-    def breaking(learner, batch):
-        loss = take_steps(learner, batch)
+    def breaking(trainer, batch):
+        loss = take_steps(trainer, batch)
         if batch.first.number == 3:
-            learner.model.table.detach()[0, 0, 0] = torch.nan
+            trainer.model.table.detach()[0, 0, 0] = torch.nan
         return loss
 
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)

@@ -115,7 +115,7 @@ Resolution = Annotated[
 ]
 SceneTime = Annotated[float | None, Option("--time", metavar="T", help="In a scene that moves. By default its first.")]
 ExportGps = Annotated[
-    bool, Option("--gps", help="State in the file where on Earth its origin is, if the photos' GPS placed it.")
+    bool, Option("--gps", help="State in the file where on Earth its origin is. It needs `nvs process --gps`.")
 ]
 
 

@@ -81,7 +81,7 @@ class Model:
         return None
 
     def at_time(self, time: float | None) -> "Model":
-        """Return a model that shows this `time`, or the first, whatever a viewpoint asks for."""
+        """Return a model that shows this `time`, or the first, whatever a viewpoint asks. It keeps `time_range`."""
         return self
 
     @property

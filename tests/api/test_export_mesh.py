@@ -106,7 +106,7 @@ class Sliding(ExactModel):
     time_range = (0.0, 1.0)
 
     def at_time(self, time):
-        return ExactModel(self.scene, shift=(0.6, 0, 0))
+        return Sliding(self.scene, shift=(0.6, 0, 0))
 
 
 class Relit(ExactModel):

@@ -95,7 +95,8 @@ def test_a_cpu_gets_the_small_size_unless_the_papers_is_asked_for(projects, tmp_
 
 
 def test_the_command_lists_them_all():
-    assert [line.split()[0] for line in invoke("methods").stdout.splitlines()[1:-1]] == list(METHODS)
+    table = invoke("methods").stdout.partition("Next:")[0]
+    assert [line.split()[0] for line in table.splitlines()[1:]] == list(METHODS)
 
 
 @pytest.mark.parametrize("method", ["plenoxels", "tensorf"], indirect=True)

@@ -44,7 +44,7 @@ def compare_with_references(device):
 
 
 def look_for_races(device, sizes):
-    """Many samples add to each entry of the trial's table, in any order. All else must repeat exactly: even
+    """Many samples add to each entry of the self-test's table, in any order. All else must repeat exactly: even
     the MLPs' gradients, which are sums of whole numbers."""
     first = run_field_kernels(device, rays=sizes.rays)
     found = relative_errors(first, run_field_kernels(torch.device("cpu"), rays=sizes.rays))

@@ -1,4 +1,4 @@
-"""Mending and decimation, judged by trimesh."""
+"""Topology repair and decimation are checked with trimesh."""
 
 import numpy as np
 import pytest

@@ -9,11 +9,11 @@ from PIL import Image
 from scipy.spatial import KDTree
 
 from nvs.errors import NvsError
-from nvs.geometry.box import OrientedBox as Crop
+from nvs.geometry.box import OrientedBox
 from nvs.geometry.camera import Camera
 from nvs.meshing.options import MeshOptions
 from nvs.meshing.pipeline import mesh_by_tsdf
-from nvs.models.base import Geometry, Rendering
+from nvs.models.base import Geometry, Model, Rendering
 from nvs.project.views import View
 from nvs.synthetic.shapes import Cuboid, Sphere
 from nvs.synthetic.still_life import still_life
@@ -55,7 +55,7 @@ def test_a_wall_seen_from_one_side_has_no_back():
     assert surface.extents[0] > 8
 
 
-class Flawed:
+class Flawed(Model):
     """A model whose depth is off by another amount in each view, and whose opacity may never pass one half."""
 
     def __init__(self, model, error=0.0, opacity=1.0):
@@ -98,7 +98,7 @@ def test_a_floater_before_one_camera_changes_neither_the_bounds_nor_the_mesh():
     clean = plain(BALL)
     floater = plain(BALL, Sphere(tuple(0.55 * ALL_ROUND[0].camera.position), (0.2,) * 3))
 
-    class Haunted:
+    class Haunted(Model):
         def render(self, viewpoint, geometry):
             haunted = np.allclose(viewpoint.camera.pose, ALL_ROUND[0].camera.pose)
             return (floater if haunted else clean).render(viewpoint, geometry=geometry)
@@ -143,7 +143,7 @@ def test_a_subject_in_the_open_keeps_its_ground_but_not_the_horizon():
     assert 1.5 < reach < 3
 
 
-class Ground:
+class Ground(Model):
     """The plane z = 0, for cameras that look straight down."""
 
     def render(self, viewpoint, geometry):
@@ -161,22 +161,24 @@ def flight(side):
 def test_the_ground_under_a_long_flight_is_whole_and_so_is_a_small_crop_of_it():
     surface = as_trimesh(mesh_by_tsdf(Ground(), flight(24), MeshOptions(100)))
     assert surface.euler_number == 1 and surface.area > (23 * 0.3) ** 2 and np.abs(surface.vertices[:, 2]).max() < 0.01
-    part = mesh_by_tsdf(Ground(), flight(24), MeshOptions(40, Crop(np.array([3.0, 4, 0]), np.full(3, 0.5))))
+    part = mesh_by_tsdf(Ground(), flight(24), MeshOptions(40, OrientedBox(np.array([3.0, 4, 0]), np.full(3, 0.5))))
     assert as_trimesh(part).area == pytest.approx(0.25, rel=0.1) and len(part.views) < 100
 
 
 def test_watertight_ground_is_as_thick_as_its_bounds():
-    crop = Crop.between(np.array([0, 0, -0.3]), np.ones(3))
+    crop = OrientedBox.between(np.array([0, 0, -0.3]), np.ones(3))
     slab = as_trimesh(mesh_by_tsdf(Ground(), flight(5), MeshOptions(40, crop, watertight=True)))
     assert slab.is_volume and slab.volume == pytest.approx(0.3, rel=0.05)
 
 
 def test_a_crop_keeps_its_part_at_the_full_resolution():
-    built = mesh_by_tsdf(plain(BALL), ALL_ROUND, MeshOptions(48, Crop.between(np.array([0, 0, 0.5]), np.full(3, 9.0))))
+    built = mesh_by_tsdf(
+        plain(BALL), ALL_ROUND, MeshOptions(48, OrientedBox.between(np.array([0, 0, 0.5]), np.full(3, 9.0)))
+    )
     assert (built.vertices >= (0, 0, 0.5)).all() and built.voxel_size < 1.1 / 48
     assert as_trimesh(built).area == pytest.approx(np.pi / 4, rel=0.12)
     with pytest.raises(NvsError, match="within the bounds"):
-        mesh_by_tsdf(plain(BALL), ALL_ROUND, MeshOptions(48, Crop.between(np.full(3, 2.0), np.full(3, 3.0))))
+        mesh_by_tsdf(plain(BALL), ALL_ROUND, MeshOptions(48, OrientedBox.between(np.full(3, 2.0), np.full(3, 3.0))))
 
 
 def test_watertight_closes_what_no_camera_saw():

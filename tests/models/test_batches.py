@@ -31,7 +31,7 @@ def test_a_step_by_way_of_its_packed_gradients_is_the_fused_step(trained_project
 
 def test_more_photos_count_for_more_only_if_they_show_more():
     class Photos(SimpleNamespace):
-        def in_turn(self, indices):
+        def iterate(self, indices):
             return [SimpleNamespace(pixels=torch.ones(3, 1, 1), mask=None)]
 
     def size(count, sites, steps=np.inf):

@@ -23,7 +23,7 @@ def export_splats(
     bounds: options.Bounds = None,
     crop: options.Crop = True,
     bake: Annotated[
-        bool, Option("--bake/--no-bake", help="Fade the thinnest splats, for viewers that do not anti-alias.")
+        bool, Option("--bake/--no-bake", help="Bake anti-aliasing into the opacities, for viewers that have none.")
     ] = True,
     force: options.Overwrite = False,
     project: options.Project = None,

@@ -67,7 +67,7 @@ def small_hull():
 
 @contextmanager
 def _tiny_field(root):
-    """Yields a learner and its views. It samples as on a GPU, but in float32, so that devices can agree closely."""
+    """Yields a trainer and its views. It samples as on a GPU, but in float32, so that devices can agree closely."""
     with (
         small_hull(),
         mock.patch.dict(occupancy_grid._PROBE_ROUNDS, cpu=(0, 4, *occupancy_grid._PROBE_ROUNDS["cuda"][2:])),
