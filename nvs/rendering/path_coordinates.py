@@ -42,7 +42,7 @@ def path_in_scene(
 
 
 @dataclass(frozen=True, eq=False)
-class _Candidate:
+class _CandidateFrame:
     """This frame may be the original one of the dataset that nerfstudio trained on."""
 
     name: str  # as --path-frame gives it
@@ -89,30 +89,30 @@ def file_to_scene(path_frame: str | Path | None, dataparser: str | Path | None, 
     return best[0].to_scene @ np.linalg.inv(to_training)
 
 
-def _own_frames(scene: LoadedScene) -> list[_Candidate]:
+def _own_frames(scene: LoadedScene) -> list[_CandidateFrame]:
     """List the project's frame, the source's, and those from which nerfstudio's tools may have made the source."""
     if scene.run is None:
         return [
-            _Candidate("project", np.eye(4), np.eye(4), None),
-            _Candidate("source", scene.from_source, np.eye(4), None),
+            _CandidateFrame("project", np.eye(4), np.eye(4), None),
+            _CandidateFrame("source", scene.from_source, np.eye(4), None),
         ]
     project = scene.run.project
     poses, source, left_out = _poses(project), project.manifest.get("source"), project.manifest.get("left_out")
     kind = source.get("kind") if isinstance(source, dict) else None
     # nerfstudio counted the photos that nvs left out, and each of those shifts the means.
     tolerance = _TOLERANCE + min(0.25, 2 * len(left_out) / len(poses) if isinstance(left_out, dict) else 0)
-    frames = [_Candidate("project", np.eye(4), np.eye(4), poses)]
-    frames.append(_Candidate("source", scene.from_source, np.eye(4), poses, tolerance))
+    frames = [_CandidateFrame("project", np.eye(4), np.eye(4), poses)]
+    frames.append(_CandidateFrame("source", scene.from_source, np.eye(4), poses, tolerance))
     if kind == "colmap":  # its poses are original ones, which nerfstudio turns as it reads them
-        frames += [_Candidate("source", scene.from_source, each, poses, tolerance) for each in APPLIED_TRANSFORMS]
+        frames += [_CandidateFrame("source", scene.from_source, each, poses, tolerance) for each in APPLIED_TRANSFORMS]
     elif kind not in ("photos", "video"):
         frames += [
-            _Candidate("source", scene.from_source @ each, each, poses, tolerance) for each in APPLIED_TRANSFORMS
+            _CandidateFrame("source", scene.from_source @ each, each, poses, tolerance) for each in APPLIED_TRANSFORMS
         ]
     return frames
 
 
-def _dataset_frames(file: Path, scene: LoadedScene) -> list[_Candidate]:
+def _dataset_frames(file: Path, scene: LoadedScene) -> list[_CandidateFrame]:
     """List the original frames that a transforms.json may have had, the likeliest first."""
     poses, applied = read_dataset_frame(file)
     to_scene, photos = scene.from_source, _poses(scene.run.project) if scene.run else None
@@ -129,7 +129,7 @@ def _dataset_frames(file: Path, scene: LoadedScene) -> list[_Candidate]:
             )
         to_scene = matching[0]
     placed = transform_poses(to_scene, poses) if len(poses) else photos
-    return [_Candidate(str(file), to_scene @ each, each, placed) for each in applied]
+    return [_CandidateFrame(str(file), to_scene @ each, each, placed) for each in applied]
 
 
 def _poses(project: Project) -> np.ndarray:
@@ -142,7 +142,7 @@ def _same_positions(some: np.ndarray, others: np.ndarray) -> bool:
     return bool(gap <= 0.01 * np.ptp(others, axis=0).max())
 
 
-def _match_score(candidate: _Candidate, to_training: np.ndarray) -> int:
+def _match_score(candidate: _CandidateFrame, to_training: np.ndarray) -> int:
     """Count how many of centring, levelling and scaling the poses show; -1 if they cannot have made this dataparser.
 
     nerfstudio can switch each step off, which shows in the dataparser itself, or do it by another method.

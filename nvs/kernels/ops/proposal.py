@@ -1,4 +1,4 @@
-"""These are the resampling and the proposal (interlevel) loss of Mip-NeRF 360 (Barron et al. 2022).
+"""These are the resampling and the proposal loss, or interlevel loss, of Mip-NeRF 360 (Barron et al. 2022).
 
 Both work on histograms along rays, which have rising `edges` [rays, S + 1] and `weights` [rays, S] between them.
 """

@@ -1,4 +1,4 @@
-"""This module has the colour, distortion, proposal (interlevel), depth, normal consistency and NCC losses of fields.
+"""These are the losses of fields: colour, distortion, the proposal loss, depth, normal consistency and NCC.
 
 Regularisers that belong to one part stand beside it: the eikonal loss in sdf.py, and total variation with its grid.
 """
@@ -53,7 +53,7 @@ def mean_distortion_loss(weights: Tensor, samples: RaySamples, starts: Tensor, w
 def proposal_loss(
     interlevel: InterlevelLoss, edges: Tensor, weights: Tensor, proposals: Sequence[tuple[Tensor, Tensor]]
 ) -> Tensor:
-    """Return the loss that teaches each of the `proposals`, as edges and weights, to bound the field's `weights` [N].
+    """Return the proposal loss, which teaches the `proposals` (edges, weights) to bound the field's `weights` [N].
 
     The `interlevel` loss is mip-NeRF 360's, which is a kernel (Barron et al. 2022), or Zip-NeRF's below.
     """
