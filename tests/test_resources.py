@@ -58,7 +58,7 @@ def test_free_memory_is_the_least_under_any_limit(tmp_path, monkeypatch, machine
 
 def test_other_systems_ask_psutil(monkeypatch):
     pytest.importorskip("psutil", reason="nvs does not need it on Linux; `make bounds` installs it")
-    available = 1024 * resources._figures(Path("/proc/meminfo"))["MemAvailable:"]
+    available = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
     monkeypatch.setattr(resources, "sys", SimpleNamespace(platform="darwin"))
     assert resources.free_host_memory() == pytest.approx(available, abs=2 << 30)  # other programs come and go
 
