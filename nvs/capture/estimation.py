@@ -17,6 +17,7 @@ from nvs.capture.shots import MIN_PHOTOS, CameraStats, Capture, Shot, by_reason,
 from nvs.errors import NvsError, RetryableError
 from nvs.formats.cameras.colmap import SparseModel, holds_model, read_model
 from nvs.formats.files import read_json, write_json
+from nvs.formats.images.metadata import copy_without_metadata
 from nvs.formats.images.photos import write_image
 from nvs.geometry.gps import fixes_to_enu
 from nvs.resources import usable_cores
@@ -24,8 +25,8 @@ from nvs.subprocesses import last_log_line, module_command
 
 MAX_SFM_SIZE = 1600  # pixels
 
-_DEFAULT = Preset(max_size=1024, max_features=2048, peak_threshold=0.005, partners=10)
-_THOROUGH = Preset(max_size=MAX_SFM_SIZE, max_features=8192, peak_threshold=0.002, partners=20, lenient=True)
+_DEFAULT = Preset(max_size=1280, max_features=3000, peak_threshold=0.004, partners=10)
+_THOROUGH = Preset(max_size=MAX_SFM_SIZE, max_features=8192, peak_threshold=0.002, partners=20, thorough=True)
 _GOOD_RATIO, _MIN_RATIO = 0.95, 0.5
 _MIN_POINTS = 20  # a camera that sees fewer is poorly constrained
 _FEW_FEATURES, _FEW_MATCHES = 100, 30
@@ -41,6 +42,10 @@ class _Attempt:
     def num_registered(self) -> int:
         return len(self.model.images)
 
+    @property
+    def only_rotates(self) -> bool:
+        return 2 * sum(each.pure_rotation for each in self.diagnostics.values()) > len(self.diagnostics)
+
 
 def estimate_poses(capture: Capture, scratch: Path) -> None:
     """Give the capture's shots their intrinsics and poses, and leave out those that are not registered."""
@@ -55,7 +60,7 @@ def estimate_poses(capture: Capture, scratch: Path) -> None:
     diagnostics = {name: best.diagnostics[job_image.name] for name, job_image in images.items()}
     unposed = {name: _reason(each, capture) for name, each in diagnostics.items() if name not in posed}
     if len(posed) < _min_registered(len(images)):
-        if 2 * sum(each.pure_rotation for each in best.diagnostics.values()) > len(images):
+        if best.only_rotates:
             raise NvsError(
                 "The camera stood still or turned on the spot, so the photos hold no depth. Walk round the subject, "
                 "or step sideways between the photos. For an object on a turntable, give --object-masks."
@@ -93,7 +98,8 @@ def _best_attempt(capture: Capture, inputs: dict[str, JobImage], numbers: dict[s
             progress.note(f"Registered {best.num_registered} of {len(images)} photos. Trying again with more features.")
             yield _attempt(scratch / "thorough", images, _THOROUGH)
         unknown = [each for each in images if each.focal is None and each.projection != "equirectangular"]
-        if best.num_registered < _min_registered(len(images)) and unknown:
+        # With a free lens for each photo, even a pure rotation would seem to show depth.
+        if best.num_registered < _min_registered(len(images)) and unknown and not best.only_rotates:
             progress.note("The photos may come from different cameras or zooms. Trying again with a lens for each.")
             alone = {each.name: replace(each, group=-1 - number) for number, each in enumerate(unknown)}
             yield _attempt(scratch / "separate", [alone.get(each.name, each) for each in images], _THOROUGH)
@@ -153,10 +159,13 @@ def _write_inputs(capture: Capture, numbers: dict[str, int], scratch: Path, mask
         (width, height), mask_path = fitted_size(shot, long_side), scratch / masks / f"{name}.png"
         if not mask_path.exists():
             layers = read_layers(shot, long_side)
-            write_image(scratch / "pictures" / name, layers.pixels[..., :3])
-            keep = np.full((height, width), 255, np.uint8) if layers.keep is None else layers.keep
+            if ".jpg" in layers.copyable_suffixes:
+                copy_without_metadata(shot.path, scratch / "pictures" / name)
+            else:
+                write_image(scratch / "pictures" / name, layers.pixels[..., :3])
+            keep = np.ones((height, width), bool) if layers.keep is None else layers.keep > 0
             if layers.pixels.shape[-1] == 4:  # On a turntable, the background would hold the cameras still.
-                keep = np.where(layers.pixels[..., 3] > 127, keep, 0)
+                keep &= layers.pixels[..., 3] > 127
             write_image(mask_path, keep)  # COLMAP drops an image that lacks one.
         focal = None if shot.info.focal is None else shot.info.focal * width / shot.size[0]
         camera = groups[_intrinsics_key(shot)], shot.projection, focal

@@ -55,7 +55,7 @@ def find_features(view: View, *, fine: bool) -> Features:
     size, max_features = _FINE if fine else _COARSE
     image, mask = view.read_picture(), view.read_mask()
     usable = np.ones(image.shape[:2], bool) if mask is None else mask
-    camera, empty = view.camera.scaled(min(1, size / max(usable.shape))), None
+    camera, empty = view.camera.fitted(size), None
     if image.shape[-1] == 4:
         coarse, maybe_solid = camera.scaled(1 / 4), (~usable | (image[..., 3] > 0)).astype(np.uint8) * 255
         empty = cv2.resize(maybe_solid, (coarse.width, coarse.height), interpolation=cv2.INTER_AREA) == 0

@@ -1,12 +1,15 @@
 """Image pairs are chosen by retrieval (VLAD, Jégou et al. 2010) or by pose, so that matching takes linear time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
 
+from nvs.capture.sift import mutual_matches
+
 _VISUAL_WORDS = 32
 _VOCABULARY_SAMPLE = 20_000
+_SHORTLIST, _PREEMPTIVE_FEATURES, _MIN_PREEMPTIVE_MATCHES = 100, 256, 3
 _RANKS = (0, 1, 2, 3, 5, 8, 13)  # The nearest cameras match best, and those further off give a baseline.
 _ANGLE_PER_STEP = np.radians(20)  # A step is the median distance to the eighth nearest camera.
 _MAX_ANGLE = np.radians(70)
@@ -15,7 +18,7 @@ _MAX_ANGLE = np.radians(70)
 def choose_pairs(count: int, descriptors: Callable[[int], np.ndarray], partners: int) -> list[tuple[int, int]]:
     """Pair each image with its neighbours in order, and with the `partners` that are most similar to it.
 
-    `descriptors(i)` gives the SIFT descriptors [K, 128] of image i.
+    `descriptors(i)` gives the RootSIFT descriptors [K, 128] of image i.
     """
     if count <= 2 * partners:
         return list(combinations(range(count), 2))
@@ -27,6 +30,25 @@ def choose_pairs(count: int, descriptors: Callable[[int], np.ndarray], partners:
         for second in (*ranked[:partners], *ranked[partners : -1 : max(2, partners // 2)][1:3]):
             pairs.add((min(first, int(second)), max(first, int(second))))
     return sorted(pairs)
+
+
+def rank_partners(
+    queries: Sequence[int], candidates: Sequence[int], descriptors: Callable[[int], np.ndarray]
+) -> Iterator[list[int]]:
+    """Yield for each query the candidates that may overlap it, the likeliest first.
+
+    VLAD compares whole images, so it misses a close-up's place in a wider view. Here it only makes a shortlist, which
+    is ranked by preemptive matching (Wu 2013): by the matches among the largest features alone.
+    `descriptors(i)` gives the RootSIFT descriptors [K, 128] of image i, the largest features first.
+    """
+    images = [*queries, *candidates]
+    largest = {each: _unit(descriptors(each)[:_PREEMPTIVE_FEATURES].astype(np.float32)) for each in images}
+    vectors = _vlad(len(images), lambda index: largest[images[index]])
+    for query, vector in zip(queries, vectors, strict=False):
+        shortlist = [candidates[index] for index in np.argsort(-(vectors[len(queries) :] @ vector))[:_SHORTLIST]]
+        shortlist = [each for each in shortlist if len(largest[each]) and len(largest[query])]
+        votes = {each: len(mutual_matches(largest[query] @ largest[each].T)[0]) for each in shortlist}
+        yield sorted((each for each in votes if votes[each] >= _MIN_PREEMPTIVE_MATCHES), key=lambda each: -votes[each])
 
 
 def choose_posed_pairs(poses: np.ndarray) -> list[tuple[int, int]]:

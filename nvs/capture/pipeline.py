@@ -28,7 +28,7 @@ from nvs.project.layout import MANIFEST, PROCESS_FILES, PROCESS_FOLDERS, read_ma
 from nvs.version import __version__
 
 _MIN_SIZE, _MAX_SIZE = 16, 8192
-_SCRATCH_FORMAT = 3  # This rises when the stages that an interrupted `process` left can no longer be used.
+_SCRATCH_FORMAT = 4  # This rises when the stages that an interrupted `process` left can no longer be used.
 _RECORDED = ("max_size", "lens", "up", "frames", "poses", "fov")  # nvs.json holds these; masks count by their digest.
 
 

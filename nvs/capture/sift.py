@@ -1,4 +1,4 @@
-"""The one SIFT detector and matcher outside COLMAP (Lowe 2004), with RootSIFT (Arandjelovic and Zisserman 2012)."""
+"""SIFT features (Lowe 2004) are detected by OpenCV, and matched as RootSIFT (Arandjelovic and Zisserman 2012)."""
 
 import cv2
 import numpy as np
@@ -7,15 +7,26 @@ _RATIO = 0.75  # for Lowe's ratio test
 
 
 def detect_sift(
-    gray: np.ndarray, mask: np.ndarray, max_features: int, contrast: float = 0.04, *, sort: bool = True
+    gray: np.ndarray,
+    mask: np.ndarray,
+    max_features: int,
+    contrast: float = 0.04,
+    *,
+    sort: bool = True,
+    by_scale: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return pixels [K, 2] and uint8 descriptors [K, 128] inside the uint8 `mask`; if sorted, the strongest first."""
+    """Return pixels [K, 2] and uint8 descriptors [K, 128] inside the uint8 `mask`. OpenCV doubles the image first.
+
+    The strongest are kept, and come first if sorted. With `by_scale` the largest do, which survive a change of view
+    better than the strong features of a fine pattern.
+    """
     # Without the precise upscale, every feature lies a quarter of a pixel off.
-    sift = cv2.SIFT.create(max_features, contrastThreshold=contrast, enable_precise_upscale=True)
+    sift = cv2.SIFT.create(0 if by_scale else max_features, contrastThreshold=contrast, enable_precise_upscale=True)
     keypoints, descriptors = sift.detectAndCompute(gray, mask)
     if not keypoints:
         return np.empty((0, 2)), np.empty((0, 128), np.uint8)
-    order = np.argsort([-each.response for each in keypoints], kind="stable") if sort else slice(None)
+    ranked = np.argsort([-(each.size if by_scale else each.response) for each in keypoints], kind="stable")
+    order = ranked[:max_features] if by_scale else ranked if sort else slice(None)
     return np.array([each.pt for each in keypoints])[order] + 0.5, descriptors[order].astype(np.uint8)
 
 

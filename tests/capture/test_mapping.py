@@ -49,11 +49,26 @@ mapping._MAX_SUSPECTS, max_suspects = 99, mapping._MAX_SUSPECTS
 found["thread"] = mapping.passes_check(copy.deepcopy(block), database)
 mapping._MIN_REGISTERED, mapping._MAX_SUSPECTS = 0.9, max_suspects
 found["one"] = mapping.passes_check(one, database), one.num_reg_images()
+bent = displaced(json.loads(sys.argv[2]))
+mapping.map_incrementally = lambda *_: [bent]
+images = mapping.map_images(database, job)[0].images.values()
+found["straightened"] = {each.name: each.projection_center().tolist() for each in images}
+mapping.map_globally = lambda *_: [displaced(json.loads(sys.argv[2]))]
+found["no better"] = mapping.map_images(database, job)[0] is bent
+mapping.map_globally, mapping.map_incrementally = None, lambda *_: [sound]
+found["not needed"] = mapping.map_images(database, job)[0] is sound
 mapping._MIN_GLOBAL_IMAGES = 10
 mapping.map_globally, mapping.map_incrementally = lambda *_: [block], lambda *_: ["again"]
 found["fallback"] = mapping.map_images(database, job)
 print(json.dumps(found))
 """
+
+
+def worst_error(flight, centres):
+    """Return the largest distance from the truth of the camera centres, which are given by name."""
+    found = np.array([centres[name] for name in flight.cameras])
+    truth = np.array([camera.position for camera in flight.cameras.values()])
+    return np.abs(transform_points(fit_similarity(found, truth), found) - truth).max()
 
 
 @pytest.fixture(scope="module")
@@ -67,10 +82,14 @@ def mapped(tmp_path_factory):
 
 def test_global_mapping_finds_the_cameras_and_passes_the_check(mapped):
     flight, found = mapped
-    centres = np.array([found["centres"][name] for name in flight.cameras])
-    truth = np.array([camera.position for camera in flight.cameras.values()])
-    assert np.abs(transform_points(fit_similarity(centres, truth), centres) - truth).max() < 6  # 1% of the altitude
+    assert worst_error(flight, found["centres"]) < 6  # 1% of the altitude
     assert found["sound"] == [True, 24]
+
+
+def test_a_bent_incremental_model_gives_way_only_to_a_global_one_that_fits_better(mapped):
+    flight, found = mapped
+    assert worst_error(flight, found["straightened"]) < 6
+    assert found["no better"] and found["not needed"]
 
 
 def test_a_displaced_block_that_fits_its_own_points_is_caught_and_mapped_again(mapped):

@@ -1,6 +1,7 @@
 import numpy as np
 
-from nvs.capture.pairs import choose_pairs, choose_posed_pairs
+from nvs.capture.pairs import choose_pairs, choose_posed_pairs, rank_partners
+from nvs.capture.sift import root_sift
 from tests.capture.datasets import look_at, ring
 
 
@@ -18,6 +19,20 @@ def test_pictures_without_features_are_still_paired_in_order():
     pairs = choose_pairs(30, lambda _: np.empty((0, 128), np.uint8), partners=6)
     assert {(index, index + 1) for index in range(29)} <= set(pairs)
     assert all(first < second for first, second in pairs)
+
+
+def test_a_close_up_finds_the_few_wider_views_that_share_a_little_with_it():
+    generator = np.random.default_rng(0)
+    images = root_sift(generator.integers(256, size=(43 * 300, 128))).reshape(43, 300, 128)
+    images[41, 100:] = images[40, 100:]  # The close-ups look like each other.
+    images[7, :12], images[30, :6], images[19, 50:58] = images[40, :12], images[40, 20:26], images[41, :8]
+    assert list(rank_partners([40, 41, 42], range(40), images.__getitem__)) == [[7, 30], [19], []]
+
+
+def test_a_partner_is_found_among_more_pictures_than_are_matched():
+    images = root_sift(np.random.default_rng(0).integers(256, size=(301 * 60, 128))).reshape(301, 60, 128)
+    images[270, :30] = images[300, :30]
+    assert list(rank_partners([300], range(300), images.__getitem__)) == [[270]]
 
 
 def test_posed_pictures_pair_with_their_neighbours_in_any_order_and_at_any_scale():

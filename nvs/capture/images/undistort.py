@@ -145,7 +145,7 @@ def _resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 def _remapped(layers: Layers, sources: np.ndarray, border: int) -> Layers:
     def remap(values: np.ndarray, interpolation: int) -> np.ndarray:
-        return cv2.remap(values, sources[..., 0], sources[..., 1], interpolation, borderMode=border)
+        return cv2.remap(values, sources, None, interpolation, borderMode=border)
 
     keep = None if layers.keep is None else _fully_kept(remap(layers.keep, cv2.INTER_LINEAR))
     return Layers(_unpremultiplied(remap(_premultiplied(layers.pixels), cv2.INTER_CUBIC)), keep, ())

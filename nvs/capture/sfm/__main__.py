@@ -12,7 +12,8 @@ import pycolmap
 from nvs.capture.sfm.backbone import broken_edges, is_better, map_along_backbone
 from nvs.capture.sfm.diagnostics import diagnose, object_moves
 from nvs.capture.sfm.intrinsics import drop_unsupported_distortion, focal_drifted, is_as_good, refine_intrinsics
-from nvs.capture.sfm.job import DIAGNOSTICS_FILE, JOB_FILE, OBJECT_MASKS, RESULT, Job, JobImage, Preset, report
+from nvs.capture.sfm.job import DIAGNOSTICS_FILE, IMAGES, JOB_FILE, OBJECT_MASKS, RESULT, Job, JobImage, Preset, report
+from nvs.capture.sfm.joining import join_groups
 from nvs.capture.sfm.mapping import map_images
 from nvs.capture.sfm.matching import find_features, match
 from nvs.capture.sfm.repair import Checks, repair
@@ -35,6 +36,7 @@ def main() -> None:
     def match_pairs(folder: Path) -> None:
         shutil.copytree(build_folder_once(Path("features"), extract), folder, dirs_exist_ok=True)
         match(folder / _DATABASE, job)
+        join_groups(folder / _DATABASE, job)
         drop_unsupported_distortion(folder / _DATABASE)
 
     def reconstruct(folder: Path) -> None:
@@ -51,7 +53,9 @@ def main() -> None:
         write_json(folder / DIAGNOSTICS_FILE, {name: asdict(each) for name, each in diagnostics.items()})
         if models and not moved:
             report("Refining the intrinsics", None)
-            (models[0] if keeps_prior else refine_intrinsics(models[0], job.threads)).write_binary(folder)
+            model = models[0] if keeps_prior else refine_intrinsics(models[0], job.threads)
+            model.extract_colors_for_all_images(IMAGES, job.threads)
+            model.write_binary(folder)
             pycolmap.Reconstruction(folder)  # Reading it back detects a full disk, which writing does not.
 
     build_folder_once(Path(RESULT), reconstruct)

@@ -20,7 +20,7 @@ class Preset:
     max_features: int
     peak_threshold: float  # of SIFT
     partners: int  # how many retrieved images each is matched with
-    lenient: bool = False  # accept short baselines and few matches
+    thorough: bool = False  # use the slower detector and RANSAC, and accept short baselines and few matches
     surroundings: bool = False  # also use what the object masks hide, provided that the object stands still in it
 
 
@@ -67,7 +67,7 @@ def report(title: str, fraction: float | None, detail: str = "") -> None:
 
 
 def batches(title: str, items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
-    """Yield the work in batches, since pycolmap reports no progress while it extracts or matches."""
+    """Yield the work in batches, and report the progress between them."""
     for start in range(0, len(items), size):
         report(title, start / len(items), f"{start}/{len(items)}")
         yield items[start : start + size]

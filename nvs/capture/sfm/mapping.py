@@ -1,4 +1,4 @@
-"""Large sets are mapped by global SfM (GLOMAP, Pan et al. 2024) if that passes a check, and others incrementally."""
+"""Large sets are mapped by global SfM (GLOMAP, Pan et al. 2024), and others incrementally. Each backs up the other."""
 
 import shutil
 from collections.abc import Iterator
@@ -18,16 +18,43 @@ _TRACKS_PER_IMAGE = 150  # with 50, real captures come apart
 _MIN_REGISTERED = 0.98
 _SUSPECT, _OUTLIER = 0.25, 0.5  # shares of an image's partners that disagree with it
 _MAX_SUSPECTS = 2  # images; the edge of a displaced block has more
+_MIN_GAIN = 0.02  # in inliers, for a global model to replace an incremental one
 
 
 def map_images(database: Path, job: Job) -> list[pycolmap.Reconstruction]:
     """Return the models, the largest first."""
-    if len(job.images) >= _MIN_GLOBAL_IMAGES and all(each.projection == "perspective" for each in job.images):
+    is_large = len(job.images) >= _MIN_GLOBAL_IMAGES
+    if is_large and (models := _try_globally(database, job)) and passes_check(models[0], database):
+        return models
+    models = map_incrementally(database, job)
+    return models if is_large or not models else _straightened(models, database, job)
+
+
+def _straightened(models: list[pycolmap.Reconstruction], database: Path, job: Job) -> list[pycolmap.Reconstruction]:
+    """If the largest incremental model contradicts many pairs, return global ones that fit clearly more matches.
+
+    Incremental mapping takes its focal length from the first few images, and a wrong one bends all that follows.
+    """
+    pairs, matches, inliers = MatchGraph(models[0], database).pairs()
+    is_bent = np.count_nonzero(_disagreement(pairs, 2 * inliers >= matches) >= _SUSPECT) > _MAX_SUSPECTS
+    if not (is_bent and (rivals := _try_globally(database, job))):
+        return models
+    is_whole = rivals[0].num_reg_images() >= models[0].num_reg_images()
+    fits_better = MatchGraph(rivals[0], database).pairs()[2].sum() > (1 + _MIN_GAIN) * inliers.sum()
+    return rivals if is_whole and fits_better else models
+
+
+def _try_globally(database: Path, job: Job) -> list[pycolmap.Reconstruction]:
+    if all(each.projection == "perspective" for each in job.images):
         with suppress(ValueError):  # COLMAP raises this when its own checks fail.
-            models = map_globally(database, job)
-            if models and passes_check(models[0], database):
-                return models
-    return map_incrementally(database, job)
+            return map_globally(database, job)
+    return []
+
+
+def _disagreement(pairs: np.ndarray, consistent: np.ndarray) -> np.ndarray:
+    """Return, by image id, the share of its `pairs` [P, 2] that are not `consistent` [P] with the model."""
+    partners = np.bincount(pairs.ravel())
+    return np.bincount(pairs[~consistent].ravel(), minlength=len(partners)) / partners.clip(1)
 
 
 def map_globally(database: Path, job: Job) -> list[pycolmap.Reconstruction]:
@@ -61,8 +88,7 @@ def passes_check(model: pycolmap.Reconstruction, database: Path) -> bool:
     report("Checking the cameras", None)
     pairs, matches, inliers = MatchGraph(model, database).pairs()
     consistent = 2 * inliers >= matches
-    partners = np.bincount(pairs.ravel())
-    disagreeing = np.bincount(pairs[~consistent].ravel(), minlength=len(partners)) / partners.clip(1)
+    disagreeing = _disagreement(pairs, consistent)
     if np.count_nonzero(disagreeing >= _SUSPECT) > _MAX_SUSPECTS:
         return False
     connected = largest_component(pairs[consistent])  # A weakly attached block has too few images at its edge to count.
@@ -77,6 +103,7 @@ def incremental_options(job: Job) -> pycolmap.IncrementalPipelineOptions:
     options = pycolmap.IncrementalPipelineOptions(
         num_threads=job.threads,
         random_seed=0,
+        extract_colors=False,
         min_model_size=3,
         max_num_models=8,
         ba_refine_focal_length=job.refine_focal,
@@ -87,9 +114,11 @@ def incremental_options(job: Job) -> pycolmap.IncrementalPipelineOptions:
         ba_global_function_tolerance=1e-6,
         ba_local_function_tolerance=1e-4,
     )
-    if job.preset.lenient:
+    if job.preset.thorough:
         options.mapper.init_min_tri_angle, options.mapper.init_max_forward_motion = 8, 1.0
         options.mapper.abs_pose_min_num_inliers = 20
+    elif job.refine_focal:  # The intrinsics are then refined at the end, by a tighter bundle adjustment.
+        options.ba_global_function_tolerance, options.ba_local_function_tolerance = 1e-4, 1e-3
     return options
 
 
@@ -102,7 +131,6 @@ def open_mapper(model: pycolmap.Reconstruction, database: Path) -> Iterator[pyco
     mapper.begin_reconstruction(model)
     yield mapper
     mapper.end_reconstruction(False)
-    model.extract_colors_for_all_images(IMAGES)
 
 
 def bundle_adjust(mapper: pycolmap.IncrementalMapper, job: Job) -> None:
