@@ -158,14 +158,7 @@ def _write_inputs(capture: Capture, numbers: dict[str, int], scratch: Path, mask
         name, long_side = f"{numbers[shot.name]:05}.jpg", MAX_SFM_SIZE * (PANORAMA_GAIN if shot.is_panorama else 1)
         (width, height), mask_path = fitted_size(shot, long_side), scratch / masks / f"{name}.png"
         if not mask_path.exists():
-            layers = read_layers(shot, long_side)
-            if ".jpg" in layers.copyable_suffixes:
-                copy_without_metadata(shot.path, scratch / "pictures" / name)
-            else:
-                write_image(scratch / "pictures" / name, layers.pixels[..., :3])
-            keep = np.ones((height, width), bool) if layers.keep is None else layers.keep > 0
-            if layers.pixels.shape[-1] == 4:  # On a turntable, the background would hold the cameras still.
-                keep &= layers.pixels[..., 3] > 127
+            keep = _write_picture(shot, scratch / "pictures" / name, long_side, is_frame=bool(capture.videos))
             write_image(mask_path, keep)  # COLMAP drops an image that lacks one.
         focal = None if shot.info.focal is None else shot.info.focal * width / shot.size[0]
         camera = groups[_intrinsics_key(shot)], shot.projection, focal
@@ -173,6 +166,26 @@ def _write_inputs(capture: Capture, numbers: dict[str, int], scratch: Path, mask
         return shot.name, JobImage(name, width, height, *camera, *history)
 
     return dict(capture.map_shots("Reading photos", write))
+
+
+def _write_picture(shot: Shot, path: Path, long_side: int, *, is_frame: bool) -> np.ndarray:
+    """Write the shot as a JPEG, and return where features may lie, bool [height, width]."""
+    size = fitted_size(shot, long_side)
+    keep = np.ones(size[::-1], bool)
+    # A photo is decoded even if it is only copied, since it may be damaged. Frames were written by nvs itself.
+    if is_frame and shot.path.suffix == ".jpg" and size == shot.size and len(shot.files) == 1:
+        copy_without_metadata(shot.path, path)
+        return keep
+    layers = read_layers(shot, long_side)
+    if ".jpg" in layers.copyable_suffixes:
+        copy_without_metadata(shot.path, path)
+    else:
+        write_image(path, layers.pixels[..., :3])
+    if layers.keep is not None:
+        keep &= layers.keep > 0
+    if layers.pixels.shape[-1] == 4:  # On a turntable, the background would hold the cameras still.
+        keep &= layers.pixels[..., 3] > 127
+    return keep
 
 
 def _orders(capture: Capture) -> dict[str, int]:
