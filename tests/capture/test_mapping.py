@@ -12,7 +12,7 @@ from tests.support.flight import Flight
 MAPPING = """
 import json, os, sys
 from pathlib import Path
-from nvs.capture.sfm import mapping, matching
+from nvs.capture.sfm import intrinsics, mapping, matching
 from nvs.capture.sfm.job import Job, JobImage, Preset
 import copy, numpy as np, pycolmap
 
@@ -57,6 +57,7 @@ mapping.map_globally = lambda *_: [displaced(json.loads(sys.argv[2]))]
 found["no better"] = mapping.map_images(database, job)[0] is bent
 mapping.map_globally, mapping.map_incrementally = None, lambda *_: [sound]
 found["not needed"] = mapping.map_images(database, job)[0] is sound
+found["as good"] = intrinsics.is_as_good(one, bent, database), intrinsics.is_as_good(one, sound, database)
 mapping._MIN_GLOBAL_IMAGES = 10
 mapping.map_globally, mapping.map_incrementally = lambda *_: [block], lambda *_: ["again"]
 found["fallback"] = mapping.map_images(database, job)
@@ -101,3 +102,7 @@ def test_a_displaced_block_that_fits_its_own_points_is_caught_and_mapped_again(m
 
 def test_a_lone_displaced_camera_is_left_out(mapped):
     assert mapped[1]["one"] == [True, 23]
+
+
+def test_a_model_that_lacks_a_camera_is_as_good_as_a_bent_one_but_not_as_a_sound_one(mapped):
+    assert mapped[1]["as good"] == [True, False]

@@ -46,7 +46,7 @@ def main() -> None:
         keeps_prior = False
         if models and focal_drifted(models[0], job):
             fixed, fixed_checks = _reconstruct(database, replace(job, refine_focal=False))
-            if keeps_prior := bool(fixed) and is_as_good(fixed[0], models[0]):
+            if keeps_prior := bool(fixed) and is_as_good(fixed[0], models[0], database):
                 models, checks = fixed, fixed_checks
         moved = bool(models) and job.preset.surroundings and object_moves(models[0], database, Path(OBJECT_MASKS))
         diagnostics = diagnose(database, models, checks, object_moved=moved)

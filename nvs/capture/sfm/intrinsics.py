@@ -8,7 +8,7 @@ import numpy as np
 import pycolmap
 
 from nvs.capture.sfm.job import Job
-from nvs.capture.sfm.match_graph import verified_pairs
+from nvs.capture.sfm.match_graph import fits_more_matches, verified_pairs
 
 _RICHER_MODELS = {"SIMPLE_RADIAL": "RADIAL", "SIMPLE_RADIAL_FISHEYE": "RADIAL_FISHEYE"}
 _MAX_FOCAL_DRIFT = 0.1
@@ -70,7 +70,10 @@ def focal_drifted(model: pycolmap.Reconstruction, job: Job) -> bool:
     return any(abs(np.log(ratio)) > _MAX_FOCAL_DRIFT for ratio in ratios)
 
 
-def is_as_good(model: pycolmap.Reconstruction, rival: pycolmap.Reconstruction) -> bool:
+def is_as_good(model: pycolmap.Reconstruction, rival: pycolmap.Reconstruction, path: Path) -> bool:
+    """Tell whether `model` fits as well as `rival`. A bent rival can have more images, but has fewer inliers."""
+    if fits_more_matches(model, rival, path):
+        return True
     for each in (model, rival):
         each.update_point_3d_errors()
     return bool(

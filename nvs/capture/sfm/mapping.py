@@ -10,7 +10,7 @@ import numpy as np
 import pycolmap
 
 from nvs.capture.sfm.job import IMAGES, Job, report
-from nvs.capture.sfm.match_graph import MIN_MATCHES, MatchGraph, verified_pairs
+from nvs.capture.sfm.match_graph import MIN_MATCHES, MatchGraph, fits_more_matches, verified_pairs
 from nvs.geometry.view_graph import largest_component
 
 _MIN_GLOBAL_IMAGES = 300  # with fewer, there is little time to save
@@ -18,7 +18,6 @@ _TRACKS_PER_IMAGE = 150  # with 50, real captures come apart
 _MIN_REGISTERED = 0.98
 _SUSPECT, _OUTLIER = 0.25, 0.5  # shares of an image's partners that disagree with it
 _MAX_SUSPECTS = 2  # images; the edge of a displaced block has more
-_MIN_GAIN = 0.02  # in inliers, for a global model to replace an incremental one
 
 
 def map_images(database: Path, job: Job) -> list[pycolmap.Reconstruction]:
@@ -40,8 +39,7 @@ def _straightened(models: list[pycolmap.Reconstruction], database: Path, job: Jo
     if not (is_bent and (rivals := _try_globally(database, job))):
         return models
     is_whole = rivals[0].num_reg_images() >= models[0].num_reg_images()
-    fits_better = MatchGraph(rivals[0], database).pairs()[2].sum() > (1 + _MIN_GAIN) * inliers.sum()
-    return rivals if is_whole and fits_better else models
+    return rivals if is_whole and fits_more_matches(rivals[0], models[0], database) else models
 
 
 def _try_globally(database: Path, job: Job) -> list[pycolmap.Reconstruction]:

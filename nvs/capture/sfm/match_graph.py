@@ -15,6 +15,7 @@ from nvs.geometry.epipolar import angles_between, epipolar_errors, unit
 
 MIN_MATCHES = 30  # for a pair to be trusted
 _TOLERANCE = 0.008  # of the long side
+_MIN_GAIN = 0.02  # in inliers, for one model to be clearly better than another
 _STATIONARY = 0.002  # of the long side; a match that moves less is a watermark, a dashboard or a still background
 
 
@@ -111,6 +112,12 @@ class MatchGraph:
         ]
         table = np.array(rows, int).reshape(-1, 4)
         return table[:, :2], table[:, 2], table[:, 3]
+
+
+def fits_more_matches(model: pycolmap.Reconstruction, rival: pycolmap.Reconstruction, path: Path) -> bool:
+    """Tell whether clearly more of the database's matches are inliers of `model` than of `rival`."""
+    inliers, rival_inliers = (MatchGraph(each, path).pairs()[2].sum() for each in (model, rival))
+    return bool(inliers > (1 + _MIN_GAIN) * rival_inliers)
 
 
 def verified_pairs(path: Path) -> tuple[np.ndarray, np.ndarray]:
