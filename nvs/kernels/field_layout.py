@@ -24,6 +24,7 @@ MAX_WIDTH = 64
 MAX_LAYERS = 4
 
 MIN_RAY_TRANSMITTANCE = 1e-12  # Less counts as zero, so hidden samples get no gradient and no slow denormals arise.
+MAX_MARCHING_STEPS = 2**24  # float32 can count no further, so a longer ray would be an endless loop
 _HASHING = (-1640531535, 805459861, 0x1FFFF)  # two large odd strides, and the high bits that are folded into the low
 
 

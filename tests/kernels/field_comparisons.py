@@ -6,7 +6,7 @@ from nvs.kernels.field_layout import FEATURES, grid_levels, image_level, weight_
 from nvs.kernels.ops.adam import sparse_adam_step
 from nvs.kernels.ops.compositing import distortion_loss, ray_sums, ray_weights
 from nvs.kernels.ops.hash_grid import hash_encode
-from nvs.kernels.ops.marching import clearance_grid, march
+from nvs.kernels.ops.marching import NO_LIMIT, clearance_grid, march
 from nvs.kernels.ops.mlp import mlp
 from nvs.kernels.ops.proposal import interlevel_loss, resample
 from tests.kernels import field_reference as reference
@@ -98,12 +98,14 @@ def compare_marching(device, seed, rays, side=32):
     strides = (towards / towards.norm(dim=0) * (0.2 + uniform(rays, seed=seed + 3)) * 64).round() / 64
     steps = (uniform(rays, seed=seed + 4) * 130 - 10).int()
     origins[0, 0], strides[:, 1] = float("nan"), 0
-    given = (values.to(device) for values in (origins, strides, steps))
-    starts, our_rays, numbers = (values.cpu() for values in march(clearance_grid(occupied.to(device)), *given))
-    truth = reference.march(occupied, origins.nan_to_num(-1e6).double(), strides.double(), steps)
-    assert truth.any()
-    assert torch.equal(torch.stack([our_rays, numbers.long()], 1), truth.nonzero())
-    assert starts.tolist() == [0, *truth.sum(1).cumsum(0).tolist()]
+    given = clearance_grid(occupied.to(device)), *(values.to(device) for values in (origins, strides, steps))
+    hits = reference.march(occupied, origins.nan_to_num(-1e6).double(), strides.double(), steps)
+    assert (hits.sum(1) > 5).any()
+    for limit in (NO_LIMIT, 5):
+        starts, our_rays, numbers = (values.cpu() for values in march(*given, limit))
+        truth = hits & (hits.cumsum(1) <= limit)
+        assert torch.equal(torch.stack([our_rays, numbers.long()], 1), truth.nonzero())
+        assert starts.tolist() == [0, *truth.sum(1).cumsum(0).tolist()]
 
 
 def random_starts(rays, longest, seed):

@@ -18,6 +18,7 @@ from nvs.kernels.cpu.runtime.memory import (
     load_halves,
     load_quads,
     load_row,
+    prefetch,
     scratch,
     scratch_ints,
     store,
@@ -31,6 +32,7 @@ _CHUNK = 128  # points
 _CHUNK_FLOATS = 4 * _CHUNK  # for four values of each point
 _GRADS_FLOATS = 3 * LANES * _CHUNK
 _JOB = 8 * _CHUNK
+_CACHED_ENTRIES = 1 << 17  # Levels that start before this entry mostly stay in the caches.
 _HIGH_X = np.repeat(np.array([0, 1, 0, 1], np.float32), FEATURES)
 _HIGH_Y = np.repeat(np.array([0, 0, 1, 1], np.float32), FEATURES)
 
@@ -57,6 +59,15 @@ def _locate(
         store(mix, _CHUNK + point, within_y)
         store(mix, 2 * _CHUNK + point, damping - damping * within_z)
         store(mix, 3 * _CHUNK + point, damping * within_z)
+
+
+@inline
+def _prefetch_cells(table: Memory, levels: Memory, level: int, places: Memory) -> None:
+    """Ask for a whole chunk's rows at once, so that their cache misses overlap. A row may span two cache lines."""
+    if levels[level * LEVEL + FIRST_ENTRY] >= _CACHED_ENTRIES:
+        for at in range(_CHUNK_FLOATS):
+            prefetch(table, places[at])
+            prefetch(table, places[at] + (2 * FEATURES - 1))
 
 
 @inline
@@ -93,6 +104,7 @@ def _encode(jobs: Jobs, table: Memory, levels: Memory, points: Memory, footprint
         for level in range(len(levels) // LEVEL):
             for first in range(job * _JOB, min(job * _JOB + _JOB, len(footprints)), _CHUNK):
                 _locate(levels, level, points, footprints, first, places, mix)
+                _prefetch_cells(table, levels, level, places)
                 for point in range(0, _CHUNK, 4):
                     corners = (
                         _weighted_corners(table, places, mix, point),
@@ -114,6 +126,7 @@ def _scatter(
         level = len(levels) // LEVEL - 1 - job  # the fine ones take longest
         for first in range(0, len(footprints), _CHUNK):
             _locate(levels, level, points, footprints, first, places, mix)
+            _prefetch_cells(d_table, levels, level, places)
             for point in range(min(_CHUNK, len(footprints) - first)):
                 grad = load_quads(d_features, (first + point) * width + level * FEATURES, 0)
                 if any_lane(absolute(grad) > 0.0):

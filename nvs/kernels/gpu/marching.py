@@ -9,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.errors import NvsError
+from nvs.kernels.field_layout import MAX_MARCHING_STEPS
 from nvs.kernels.formulas.operations import Lanes
 from nvs.kernels.formulas.vectors import Vector
 from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, kernel
 
 _STEPS = 64  # at a time
-_MAX_STEPS = 2**24  # float32 can count no further. A GPU turns an infinite count into 2**31 - 1, an endless loop.
 
 
 def _load_vectors(vectors: Pointer, ray: Lanes, count: int) -> Vector:
@@ -39,21 +39,23 @@ def _count_samples(
     side: int,
     count: int,
     steps: Unaligned,
+    limit: int,
     counts: Unaligned,
     spans: Unaligned,
 ) -> None:
     """`spans` [rays, 2] get the first step with a sample and the one after the last, or zeros."""
     ray = tl.program_id(0).to(tl.int64)
     origin, stride = _load_vectors(origins, ray, count), _load_vectors(strides, ray, count)
-    end = tl.minimum(tl.load(steps + ray), _MAX_STEPS)
+    end = tl.minimum(tl.load(steps + ray), MAX_MARCHING_STEPS)
     found = tl.zeros((_STEPS,), tl.int32)
-    first, after = found + _MAX_STEPS, found
+    first, after = found + MAX_MARCHING_STEPS, found
     done = 0
     while done < end:
         step = done + tl.arange(0, _STEPS)
         hit = _occupied(clearance, side, origin, stride, step, step < end)
+        hit = hit & (tl.sum(found) + tl.cumsum(hit.to(tl.int32)) <= limit)
         found += hit.to(tl.int32)
-        first, after = tl.minimum(first, tl.where(hit, step, _MAX_STEPS)), tl.where(hit, step + 1, after)
+        first, after = tl.minimum(first, tl.where(hit, step, MAX_MARCHING_STEPS)), tl.where(hit, step + 1, after)
         done += _STEPS
     span_end = tl.max(after)
     tl.store(counts + ray, tl.sum(found))
@@ -87,10 +89,12 @@ def _list_samples(
         done += _STEPS
 
 
-def march(clearance: Tensor, origins: Tensor, strides: Tensor, steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def march(
+    clearance: Tensor, origins: Tensor, strides: Tensor, steps: Tensor, limit: int
+) -> tuple[Tensor, Tensor, Tensor]:
     common, programs = (clearance, origins, strides, len(clearance), len(steps)), len(steps)
     counts, spans = steps.new_zeros(len(steps) + 1), steps.new_empty(len(steps), 2)
-    _count_samples(*common, steps, counts[1:], spans, programs=programs)
+    _count_samples(*common, steps, limit, counts[1:], spans, programs=programs)
     starts = counts.cumsum(0)
     total = int(starts[-1])  # the host waits here, because the number of samples is the shape of all that follows
     if total >= 2**31:

@@ -6,6 +6,7 @@ from torch.nn.functional import max_pool3d
 
 from nvs.kernels.backends import backend_for
 
+NO_LIMIT = 2**31 - 1
 _BLOCK = 4  # cells
 
 
@@ -21,18 +22,33 @@ def clearance_grid(occupied: Tensor) -> Tensor:
     for _ in range(3):
         near = max_pool3d(near, 3, 1, 1)
         clear += _BLOCK * (1 - near)
-    return (clear.to(torch.uint8).view(blocks, 1, blocks, 1, blocks, 1) * ~cells).view(occupied.shape)
+    by_blocks = (clear.to(torch.uint8).view(blocks, 1, blocks, 1, blocks, 1) * ~cells).view(occupied.shape)
+    by_cells = (~occupied).to(torch.uint8)  # Near a surface, where rays spend most steps, blocks are too coarse.
+    for _ in range(_BLOCK):
+        occupied = _dilate(occupied)
+        by_cells += ~occupied
+    return torch.maximum(by_blocks, by_cells)
 
 
-def march(clearance: Tensor, origins: Tensor, strides: Tensor, steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _dilate(cells: Tensor) -> Tensor:
+    for axis, side in enumerate(cells.shape):
+        before, cells = cells, cells.clone()
+        cells.narrow(axis, 1, side - 1).bitwise_or_(before.narrow(axis, 0, side - 1))
+        cells.narrow(axis, 0, side - 1).bitwise_or_(before.narrow(axis, 1, side - 1))
+    return cells
+
+
+def march(
+    clearance: Tensor, origins: Tensor, strides: Tensor, steps: Tensor, limit: int = NO_LIMIT
+) -> tuple[Tensor, Tensor, Tensor]:
     """Find which of the points origins + k strides, for k from 0 to steps - 1, lie in occupied cells.
 
     `origins` and `strides` are float32 [3, rays], in cells, and `steps` is int32 [rays]. Points beyond the grid are in
-    no cell. Returns the packed samples' starts, their rays (int64) and their k (float32).
+    no cell. A ray ends after `limit` samples. Returns the packed samples' starts, rays (int64) and k (float32).
     """
     if clearance.dtype != torch.uint8 or clearance.shape != (len(clearance),) * 3:
         raise ValueError("the clearance must be a cube of uint8")
     if not origins.shape == strides.shape == (3, len(steps)):
         raise ValueError("origins and strides must be [3, rays]")
     origins, strides = origins.detach().float().contiguous(), strides.detach().float().contiguous()
-    return backend_for(origins).march(clearance.contiguous(), origins, strides, steps.int().contiguous())
+    return backend_for(origins).march(clearance.contiguous(), origins, strides, steps.int().contiguous(), limit)

@@ -70,7 +70,7 @@ def _tiny_field(root):
     """Yields a trainer and its views. It samples as on a GPU, but in float32, so that devices can agree closely."""
     with (
         small_hull(),
-        mock.patch.dict(occupancy_grid._PROBE_ROUNDS, cpu=(0, 4, *occupancy_grid._PROBE_ROUNDS["cuda"][2:])),
+        mock.patch.dict(occupancy_grid._PROBE_ROUNDS, cpu=(4, *occupancy_grid._PROBE_ROUNDS["cuda"][1:])),
         mock.patch.object(heads, "mlp", lambda *arguments, mixed: mlp(*arguments, mixed=False)),
     ):
         data = training_set(root)

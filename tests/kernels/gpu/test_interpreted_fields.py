@@ -97,6 +97,6 @@ def test_training_agrees_with_the_cpu(interpreter_worker, projects, sampler):
 
 @pytest.mark.parametrize(("sampler", "most"), [("OccupancySampler", 4), ("ProposalSampler", 0)])
 def test_a_step_seldom_waits_for_the_gpu(interpreter_worker, projects, sampler, most):
-    # For the samples that are marched, those of each round of probing, and those that are kept.
+    # For the samples of each of two rounds of probing, the rays that go on between them, and the samples that are kept.
     waits = interpreter_worker(scenarios.waits_in_a_step, projects[sampler])
     assert len(waits) <= most, waits

@@ -1,13 +1,12 @@
 """This sampler marches rays through an occupancy grid and ends them early, as in Instant-NGP (Müller et al. 2022)."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from nvs.kernels.ops.compositing import ray_weights
-from nvs.kernels.ops.marching import clearance_grid, march
+from nvs.kernels.ops.compositing import ray_sums, ray_weights
+from nvs.kernels.ops.marching import NO_LIMIT, clearance_grid, march
 from nvs.models.fields.density import GeometryField
 from nvs.models.fields.losses import mean_distortion_loss
 from nvs.models.fields.samplers.base import Sampler, SamplerOutput
@@ -17,8 +16,9 @@ from nvs.models.rays import Rays, RaySamples
 from nvs.models.settings import Settings, setting
 
 SIDE = 128  # cells along each side of the grid
-# Each round probes the rays that are still active, up to these numbers of samples. A round makes a GPU's host wait.
-_PROBE_ROUNDS = {"cpu": (0, 8, 16, 32, 64, 128), "cuda": (0, 48)}
+# Each round takes this many more samples on the rays that are not yet opaque, and a last one takes all that are left.
+# A round makes a GPU's host wait.
+_PROBE_ROUNDS = {"cpu": (6, 8, 16, 48), "cuda": (48,)}
 _PROBE_COST = 0.25  # of a sample that is trained on
 _UPDATE_PERIOD = 16  # batches
 _DECAY = 0.7  # of a cell's alpha, from one update to the next
@@ -33,23 +33,6 @@ class MarchingConfig(Settings):
     min_weight: float = setting(3e-3, "[0, 0.1]", "Marched samples with less weight than this are dropped.")
     occupancy_threshold: float = setting(0.01, "[0, 1]", "Cells whose steps have less alpha than this are empty.")
     marching_distortion_weight: float = setting(0.01, "[0, 10]", "The weight of the distortion loss, with marching.")
-
-
-@dataclass(frozen=True)
-class _Candidates:
-    """These are all steps in occupied cells. Most lie inside things, so samples are made only for chosen ones."""
-
-    starts: Tensor  # these three are what `march` returns
-    ray_indices: Tensor
-    step_numbers: Tensor
-    near: Tensor  # [R]: the distance of each ray's step 0
-    step: float
-
-    def samples(self, chosen: Tensor, ray_indices: Tensor | None = None) -> RaySamples:
-        ray_indices = self.ray_indices.index_select(0, chosen) if ray_indices is None else ray_indices
-        near, numbers = self.near.index_select(0, ray_indices), self.step_numbers.index_select(0, chosen)
-        distances = torch.add(near, numbers, alpha=self.step)
-        return RaySamples(distances, distances.new_full((1,), self.step).expand(len(chosen)), ray_indices)
 
 
 class OccupancySampler(Sampler):
@@ -67,43 +50,49 @@ class OccupancySampler(Sampler):
 
     @torch.no_grad()
     def forward(self, rays: Rays, density: GeometryField, jitter: Tensor) -> SamplerOutput:
-        candidates = self._march(rays, jitter)
-        visible, probed = self._probe(rays, density, candidates)
-        kept = visible.nonzero()[:, 0]
-        samples, starts = candidates.samples(kept), torch.searchsorted(kept, candidates.starts.long()).int()
+        owners, distances, weights = self._probe(rays, density, jitter)
+        kept = (weights > self.config.min_weight).nonzero()[:, 0]
+        owners, order = owners.index_select(0, kept).sort(stable=True)
+        samples = self._samples(distances.index_select(0, kept.index_select(0, order)), owners)
+        starts = torch.searchsorted(owners, torch.arange(len(rays) + 1, device=owners.device), out_int32=True)
 
         def losses(weights: Tensor) -> dict[str, Tensor]:
             weight = self.config.marching_distortion_weight
             return {"distortion": mean_distortion_loss(weights, samples, starts, weight)}
 
-        return SamplerOutput(samples, starts, len(kept) + int(_PROBE_COST * probed), losses)
+        return SamplerOutput(samples, starts, len(kept) + int(_PROBE_COST * len(weights)), losses)
 
-    def _march(self, rays: Rays, jitter: Tensor) -> _Candidates:
+    def _probe(self, rays: Rays, density: GeometryField, jitter: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """March until the rays are opaque. Return the samples' rays, distances and weights [N], round after round."""
         near, far = rays.intersect_cube(self.near)
         near = near + jitter * self.step
+        active, transmittance, rounds = torch.arange(len(rays), device=near.device), torch.ones_like(near), []
+        for limit in (*_PROBE_ROUNDS[near.device.type], NO_LIMIT):
+            samples, starts = self._march(rays, near, far, limit)
+            alphas, _ = density.alphas(rays, samples)
+            weights = ray_weights(alphas, starts) * samples.broadcast(transmittance)
+            rounds.append((samples.broadcast(active), samples.distances, weights))
+            if limit == NO_LIMIT:
+                break
+            transmittance = transmittance - ray_sums(weights, weights.new_empty(len(weights), 0), starts)[:, 0]
+            going = ((starts.diff() == limit) & (transmittance > self.config.min_weight)).nonzero()[:, 0]
+            if not len(going):
+                break
+            near = samples.distances[starts[going] + (limit - 1)] + self.step
+            rays, far, active, transmittance = rays[going], far[going], active[going], transmittance[going]
+        owners, distances, weights = map(torch.cat, zip(*rounds, strict=True))
+        return owners, distances, weights
+
+    def _march(self, rays: Rays, near: Tensor, far: Tensor, limit: int) -> tuple[RaySamples, Tensor]:
+        """Return each ray's first `limit` samples in occupied cells from `near` [R] to `far` [R], and their starts."""
         steps = ((far - near) / self.step).ceil().clamp(min=0)
         origins = (rays.origins + near * rays.directions + 1) * (SIDE / 2)
         strides = rays.directions * (self.step * SIDE / 2)
-        return _Candidates(*march(self.clearance, origins, strides, steps), near, self.step)
+        starts, owners, numbers = march(self.clearance, origins, strides, steps, limit)
+        return self._samples(torch.add(near.index_select(0, owners), numbers, alpha=self.step), owners), starts
 
-    def _probe(self, rays: Rays, density: GeometryField, candidates: _Candidates) -> tuple[Tensor, int]:
-        """Return which candidates [N] have weight, and how many were evaluated before their rays turned opaque."""
-        visible, probed = torch.zeros_like(candidates.step_numbers, dtype=torch.bool), 0
-        firsts, counts = candidates.starts[:-1].long(), candidates.starts.diff().long()
-        transmittance = torch.ones_like(rays.pixel_angles)
-        for low, high in pairwise((*_PROBE_ROUNDS[counts.device.type], len(visible))):
-            taken = (counts.clamp(max=high) - low).clamp(min=0) * (transmittance > self.config.min_weight)
-            ends = taken.cumsum(0)
-            if not (total := int(ends[-1])):
-                break
-            owners = torch.repeat_interleave(taken, output_size=total)
-            chosen = (firsts + low + taken - ends).index_select(0, owners) + torch.arange(total, device=ends.device)
-            alphas, _ = density.alphas(rays, candidates.samples(chosen, owners))
-            weights = ray_weights(alphas, nn.functional.pad(ends, (1, 0)).int()) * transmittance.index_select(0, owners)
-            visible.index_copy_(0, chosen, weights > self.config.min_weight)
-            transmittance.scatter_reduce_(0, owners, 1 - alphas, "prod")
-            probed += total
-        return visible, probed
+    def _samples(self, distances: Tensor, owners: Tensor) -> RaySamples:
+        return RaySamples(distances, distances.new_full((1,), self.step).expand(len(distances)), owners)
 
     def covers(self, points: Tensor) -> Tensor:
         x, y, z = ((points + 1) * (SIDE / 2)).clamp(0, SIDE - 1).long()
