@@ -8,7 +8,7 @@ import numpy as np
 
 _SIGMA, _RADIUS = 1.5, 5  # of SSIM's Gaussian window
 _C1, _C2 = 0.01**2, 0.03**2
-_BAND = 64  # rows at a time, so that the temporary arrays stay in the cache
+_BAND = 48  # rows at a time, so that the temporary arrays stay in the cache
 
 
 def on_white(image: np.ndarray) -> np.ndarray:
@@ -35,7 +35,7 @@ def ssim(a: np.ndarray, b: np.ndarray, mask: np.ndarray) -> float:
     for top in range(0, len(mask), _BAND):
         rows = slice(max(top - _RADIUS, 0), top + _BAND + _RADIUS)
         values = _ssim_map(a[rows], b[rows], mask[rows])[top - rows.start :][:_BAND]
-        total += values[scored[top : top + _BAND]].sum(dtype=np.float64)
+        total += values[scored[top : top + _BAND]].sum()
     return float(total / np.count_nonzero(scored))
 
 
@@ -45,16 +45,12 @@ def _ssim_map(a: np.ndarray, b: np.ndarray, mask: np.ndarray) -> np.ndarray:
     def blur(values: np.ndarray) -> np.ndarray:
         return cv2.GaussianBlur(values, (2 * _RADIUS + 1,) * 2, _SIGMA, borderType=cv2.BORDER_CONSTANT)
 
-    weight = mask.astype(np.float32)
-    normalizer, total = 1 / np.maximum(blur(weight), 1e-10), np.zeros_like(weight)
-    # SSIM is written in sums and differences, as 1 minus small ratios, which float32 holds without cancelling.
-    sums, differences = (cv2.split(values.astype(np.float32)) for values in (a + b, a - b))
-    for s, d in zip(sums, differences, strict=True):
-        center = np.float32(cv2.mean(s)[0])
-        s, d = (s - center) * weight, d * weight
-        mean_s, mean_d, mean_ss, mean_dd = (blur(term) * normalizer for term in (s, d, s * s, d * d))
-        squared_mean_d = mean_d * mean_d
-        variance_s, variance_d = mean_ss - mean_s * mean_s, mean_dd - squared_mean_d
-        luminance = 1 - 2 * squared_mean_d / ((mean_s + center) ** 2 + squared_mean_d + 2 * _C1)
-        total += luminance * (1 - 2 * variance_d / (variance_s + variance_d + 2 * _C2))
+    weight = mask.astype(np.float64)
+    normalizer, total = 1 / np.maximum(blur(weight), 1e-30), np.zeros_like(weight)
+    for x, y in zip(cv2.split(a), cv2.split(b), strict=True):
+        x, y = x * weight, y * weight
+        mean_x, mean_y, squares, product = (blur(term) * normalizer for term in (x, y, x * x + y * y, x * y))
+        mean_squares, mean_product = mean_x * mean_x + mean_y * mean_y, mean_x * mean_y
+        numerator = (2 * mean_product + _C1) * (2 * (product - mean_product) + _C2)
+        total += numerator / ((mean_squares + _C1) * (squares - mean_squares + _C2))
     return total / 3

@@ -47,7 +47,7 @@ LOG_MIN_ALPHA = math.log2(1 / 255)  # A splat ends where its alpha falls below 1
 MAX_OPACITY = 0.999  # All opacities are scaled by this, so that 1 - alpha can be divided by.
 MIN_TRANSMITTANCE = 1e-3  # A pixel takes no more splats once its transmittance is this low.
 PIXEL_VARIANCE = 0.1  # The anti-aliasing filter has this variance, in square pixels. A box filter has 1/12.
-MIN_THICKNESS = 0.02  # This variance, in square pixels, bounds the depths of a splat that is seen edge on.
+MIN_THICKNESS = 0.2  # This share of the filter's variance bounds the depths of a splat that is seen edge on.
 SLOPE_MARGIN = 0.15  # The projection's Jacobian is exact this far outside the image, as a share of its size.
 
 Rgb = tuple[float, float, float]
@@ -61,6 +61,7 @@ class Intrinsics(NamedTuple):
     width: int
     height: int
     near: float  # Splats at this depth or less are not drawn.
+    filter_variance: float = PIXEL_VARIANCE  # It is less if the pixels are samples of a finer image.
 
 
 class LearningRates(NamedTuple):
@@ -82,6 +83,7 @@ class AdamUpdate:
     exp_avg: Tensor  # Both moments are shaped like the table.
     exp_avg_sq: Tensor
     lrs: LearningRates
+    area_weight: float = 0.0  # The loss for each pixel that a splat covers; see formulas.projection.area_gradient.
 
 
 @dataclass(frozen=True)

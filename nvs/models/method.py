@@ -7,6 +7,7 @@ from functools import cached_property, reduce
 from statistics import fmean
 from typing import ClassVar, NoReturn, Protocol, Self
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ from nvs.project.photos import PhotoCache
 
 _MAX_USEFUL_VIEWS = 100  # more photos of one place show no more detail there
 _SAMPLED_POINTS = 200
+_SIGNIFICANT = 8  # grey levels of 255, which the noise of a sensor or of JPEG seldom reaches
+_MIN_DETAIL = 0.03  # coefficients for each pixel, so that a dark or hazy capture is not starved of splats
 _FEW_PHOTOS, _MIN_VISITS = 200, 8  # beyond so many photos, only those count that a run has time to visit so often
 
 
@@ -41,16 +44,36 @@ class TrainingSet:
 
         Transparent and masked pixels do not count, nor do photos that repeat others or that the run seldom visits.
         """
-        return self._opaque_pixels_per_photo * min(self._distinct_photos, max(_FEW_PHOTOS, steps / _MIN_VISITS))
+        return self._opaque_pixels * self._useful_photos(steps)
+
+    def useful_detail(self, steps: float = math.inf) -> float:
+        """Return the same in significant Laplacian coefficients, which plain walls and blur have few of."""
+        detail = max(self._sampled[1], _MIN_DETAIL * self._opaque_pixels)
+        return detail * self._useful_photos(steps)
+
+    @property
+    def opaque_share(self) -> float:
+        """The share of a photo's pixels that are neither transparent nor masked."""
+        return max(self._sampled[0], 0.01)
+
+    def _useful_photos(self, steps: float) -> float:
+        return min(self._distinct_photos, max(_FEW_PHOTOS, steps / _MIN_VISITS))
 
     @cached_property
-    def _opaque_pixels_per_photo(self) -> float:
-        shares = []
+    def _opaque_pixels(self) -> float:
+        return fmean(view.camera.width * view.camera.height for view in self.photos.views) * self.opaque_share
+
+    @cached_property
+    def _sampled(self) -> tuple[float, float]:
+        """The mean share of opaque pixels in a few photos, and their mean count of significant coefficients."""
+        shares, counts = [], []
         for photo in self.photos.iterate(self.photos.sample[::3]):
             pixels = photo.pixels
             opaque = pixels[3] > 0 if len(pixels) == 4 else torch.ones_like(pixels[0], dtype=torch.bool)
-            shares.append(int((opaque if photo.mask is None else opaque & photo.mask).sum()) / opaque.numel())
-        return fmean(view.camera.width * view.camera.height for view in self.photos.views) * max(fmean(shares), 0.01)
+            opaque = opaque if photo.mask is None else opaque & photo.mask
+            shares.append(int(opaque.sum()) / opaque.numel())
+            counts.append(significant_coefficients((pixels[:3] * opaque).cpu().numpy()))
+        return fmean(shares), fmean(counts)
 
     @cached_property
     def _distinct_photos(self) -> float:
@@ -61,6 +84,19 @@ class TrainingSet:
             points = self.points[evenly_spaced(len(self.points), _SAMPLED_POINTS)]
             views_per_point = median_view_count(cameras, points, depth)
         return len(cameras) * _MAX_USEFUL_VIEWS / max(views_per_point, _MAX_USEFUL_VIEWS)
+
+
+def significant_coefficients(channels: np.ndarray) -> int:
+    """Count the large coefficients in the Laplacian pyramid (Burt and Adelson 1983) of an image, uint8 [3, H, W].
+
+    That is about how many blobs, of all sizes, it takes to draw the image.
+    """
+    level, count = channels.sum(0, np.float32) / 3, 0
+    while min(level.shape) > 8:
+        coarser = cv2.pyrDown(level)
+        count += np.count_nonzero(cv2.absdiff(level, cv2.pyrUp(coarser, dstsize=level.shape[::-1])) > _SIGNIFICANT)
+        level = coarser
+    return int(count)
 
 
 class ExposureModel(Protocol):
@@ -223,8 +259,11 @@ class Method(Settings):
         raise NotImplementedError
 
 
-def default_budget_seconds(data: TrainingSet, factor: float) -> float:
-    """Two cores get `factor` x the root of the capture's pixels, within 1 to 10 minutes; faster devices get less."""
-    on_two_cores = min(max(factor * math.sqrt(data.useful_pixels()), 60), 600)
+def default_budget_seconds(data: TrainingSet, wanted: float) -> float:
+    """Two cores get the `wanted` seconds, within 1 to 10 minutes.
+
+    A faster device gets less time but more work done, so that its model is better as well as sooner.
+    """
+    on_two_cores = min(max(wanted, 60), 600)
     share = 0.25 if data.device.type == "cuda" else min(max(math.sqrt(2 / torch.get_num_threads()), 0.5), 1)
     return round(on_two_cores * share, -1)

@@ -27,10 +27,10 @@ _NEIGHBOURS, _CANDIDATES = 4, 8  # photos in a step, and how many each photo dra
 _MIN_COSINE = 0.15  # between the ray and the normal
 
 
-def sample_pixels(step: Step, photo: Photo, count: int) -> tuple[Tensor, Tensor]:
-    """Return the columns and rows [count] of uniformly drawn pixels."""
-    sides = [[photo.camera.width], [photo.camera.height]]
-    x, y = torch.from_numpy(step.rng.integers(0, sides, (2, count))).to(photo.pose.device)
+def sample_pixels(step: Step, image: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the columns and rows [count] of uniformly drawn pixels of `image` [C, H, W]."""
+    sides = [[image.shape[2]], [image.shape[1]]]
+    x, y = torch.from_numpy(step.rng.integers(0, sides, (2, count))).to(image.device)
     return x, y
 
 

@@ -83,4 +83,4 @@ def find_outliers(psnrs: np.ndarray, flat_psnr: Callable[[int], float]) -> list[
 
 def _flat_psnr(view: View) -> float:
     photo, counted = on_white(view.read_picture()), counted_pixels(view)
-    return psnr(photo, photo[counted].mean(0), counted)
+    return psnr(photo, np.full_like(photo, photo[counted].mean(0)), counted)

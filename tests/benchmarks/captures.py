@@ -7,10 +7,11 @@ from tests.benchmarks.figures import Figure, no_slower
 from tests.benchmarks.measuring import nvs, peak, work
 
 
-def poses(bench, folder, *, source, check, min_posed=None, repeats=3):
+def poses(bench, folder, *, source, check, min_posed=None, repeats=3, share=1.1):
     """Report the worst of several runs, since COLMAP's result varies.
 
     `check(poses, data)` returns figures with upper limits. By default, as many photos must be posed as by the baseline.
+    It may take that `share` of the baseline's time.
     """
 
     def process(version, repeat):
@@ -24,7 +25,7 @@ def poses(bench, folder, *, source, check, min_posed=None, repeats=3):
     for index, first in enumerate(checks[0]):
         worst, old_worst = (float(np.max([run[index].value for run in each])) for each in (checks, old_checks))
         figures.append(Figure(first.name, worst, at_most=first.at_most, note=f"baseline {old_worst:.3g}"))
-    return [*figures, no_slower("nvs process, s", runs, old_runs), Figure("peak memory, GB", peak(*runs))]
+    return [*figures, no_slower("nvs process, s", runs, old_runs, share), Figure("peak memory, GB", peak(*runs))]
 
 
 def against_truth(poses, data, *, truth, max_error):
@@ -54,16 +55,16 @@ def _four_commands(bench, project, source, nvs, **environment):
     return {name: nvs(name, *arguments, "-p", project, **environment) for name, arguments in commands.items()}
 
 
-def main_job(bench, folder):
+def main_job(bench, folder, *, source):
     """Each version starts with an empty kernel cache, so that compiling counts."""
 
     def run(version, _):
         cache = version.folder(folder) / "kernels"
-        return _four_commands(bench, version.project(folder), "fox/images", version.nvs, NVS_CACHE_DIR=cache)
+        return _four_commands(bench, version.project(folder), source, version.nvs, NVS_CACHE_DIR=cache)
 
     (new,), (old,) = bench.interleave(run)
     return [
-        no_slower("wall time, s", *([sum(each.seconds for each in job.values())] for job in (new, old))),
+        no_slower("wall time, s", *([sum(each.seconds for each in job.values())] for job in (new, old)), margin=0.5),
         *(Figure(f"nvs {name}, s", new[name].seconds, note=f"baseline {old[name].seconds:.0f}") for name in new),
         Figure("PSNR on the training photos, dB", new["train"].result["training_psnr"], note=work(new["train"])),
         Figure("peak memory, GB", peak(*new.values())),

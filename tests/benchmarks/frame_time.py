@@ -1,15 +1,17 @@
-"""Print the seconds that it takes to render a splat file at 1280x720: python frame_time.py FILE DEVICE.
+"""Print the seconds that it takes to render a splat file or a project at 1280x720: frame_time.py PATH DEVICE.
 
 The baseline runs this too, so it uses only the documented Python interface.
 """
 
 import sys
 import timeit
+from pathlib import Path
 
 import nvs
 
 if __name__ == "__main__":
-    scene = nvs.load(sys.argv[1], device=sys.argv[2])
+    path, device = Path(sys.argv[1]), sys.argv[2]
+    scene = nvs.load(project=path, device=device) if path.is_dir() else nvs.load(path, device=device)
     cameras = [
         nvs.Camera(1280, 720, 1280 * each.fx / each.width, 1280 * each.fy / each.width, 640, 360, each.pose)
         for each in list(scene.cameras.values())[:60]

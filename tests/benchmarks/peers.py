@@ -33,10 +33,9 @@ def peers(bench, folder, *, row):
     for steps in _OPENSPLAT_STEPS if bench.opensplat else ():
         file = folder / f"opensplat-{steps}.ply"
         device = ["--cpu"] if bench.device == "cpu" else []
-        done = measure([bench.opensplat, given, "-n", steps, "-d", 1, "--keep-crs", "-o", file, *device])
-        figures.append(
-            scored("OpenSplat", steps, done.seconds, done, file)
-        )  # with its start-up, which it does not time
+        done = measure([bench.opensplat, given, "-o", file, *_opensplat_schedule(steps), *device])
+        # The time includes its start-up, since it does not time its loop.
+        figures.append(scored("OpenSplat", steps, done.seconds, done, file))
     for steps in _GSPLAT_STEPS if find_spec("gsplat") and bench.device.startswith("cuda") else ():
         file = folder / f"gsplat-{steps}.ply"
         done = module("tests.benchmarks.with_gsplat", run.project.root, steps, bench.device, file)
@@ -44,6 +43,19 @@ def peers(bench, folder, *, row):
     if not figures:
         raise BenchError("it needs a peer: give OPENSPLAT=, or install gsplat and give DEVICE=cuda")
     return figures
+
+
+def _opensplat_schedule(steps):
+    """Its default schedule is for 30,000 steps. A short run would never densify or reach the full size with it."""
+    options = {
+        "--num-iters": steps,
+        "--num-downscales": 2,
+        "--resolution-schedule": steps // 4,
+        "--sh-degree-interval": steps // 10,
+        "--densify-from": steps // 10,
+        "--refine-every": steps // 10,
+    }
+    return [word for option in options.items() for word in option]
 
 
 def _training_photos(run, folder):

@@ -10,6 +10,7 @@ from tests.benchmarks.machine import arm, compiling, gpu_step, narrow_vectors, r
 from tests.benchmarks.meshes import default_export, demo_surface, lego_mesh, lego_surface, lego_texture
 from tests.benchmarks.peers import peers
 from tests.benchmarks.scale import many_photos, many_pictures, many_splats, two_ranks
+from tests.benchmarks.speedups import at_the_default_size, in_less_time
 from tests.benchmarks.splat_files import splat_files
 from tests.benchmarks.training import quality, short_runs, step_profile, steps
 from tests.benchmarks.viewer import in_chromium, viewer_speed, watching_cost
@@ -40,6 +41,7 @@ _cubes = partial(lego_mesh, method="marching-cubes", min_on_surface=80, max_stra
 _fox_truth = partial(captures.against_truth, truth="fox/transforms.json", max_error=0.3)
 _fountain_truth = partial(captures.against_truth, truth="fountain/truth", max_error=0.2)
 _SECONDS = {"fox480": 14, "garden": 65, "lego": 97}
+_CAPTURES = {"fox": "fox/images", "can": "can/can.mp4", "flowerpot": "flowerpot"}
 _SLOW_TO_SCORE = "nerf", "mip-nerf", "mip-nerf-360", "nerfacto", "zip-nerf", "plenoxels", "tensorf-cp"
 
 DEFAULT_ROWS = "steps", "demo", "poses-fox", "poses-fountain", *_SECONDS, "lego-mesh", "lego-cubes"
@@ -50,11 +52,19 @@ ROWS = {
     "poses-fountain": _on("fountain/images", captures.poses, check=_fountain_truth, min_posed=11),
     "poses-lund": _on("lund", captures.poses, check=captures.against_gps, min_posed=27, repeats=5),
     "poses-bonsai": _on("bonsai", captures.poses, check=captures.against_roll, min_posed=95, repeats=5),
-    "poses-can": _on("can/can.mp4", captures.poses, check=captures.against_jumps),
+    "poses-can": _on("can/can.mp4", captures.poses, check=captures.against_jumps, share=2 / 3),
+    "poses-flowerpot": _on("flowerpot", captures.poses, check=lambda poses, data: [], share=1 / 3),
     **{scene: _on(scene, quality, seconds=seconds, rescore=True) for scene, seconds in _SECONDS.items()},
     "lego-mesh": _after("lego", lego_mesh, "lego", method="tsdf", min_on_surface=86, max_stray=0.7),
     "lego-cubes": _after("lego", _cubes, "lego"),
-    "fox-main-job": Row(captures.main_job, ("fox",)),
+    **{f"{name}-main-job": _on(source, captures.main_job) for name, source in _CAPTURES.items()},
+    **{f"{name}-speedup": _on(source, at_the_default_size, share=1 / 4) for name, source in _CAPTURES.items()},
+    "garden1297-speedup": _on("garden1297", in_less_time, share=1 / 2),
+    **{f"{scene}-speedup": _on(scene, in_less_time, share=2 / 3, seconds=60) for scene in _SECONDS},
+    **{
+        f"field-{scene}-speedup": _on(scene, in_less_time, share=1 / 2, seconds=300, method="field")
+        for scene in ("lego", "garden")
+    },
     "lego-export": _after("lego", default_export, "lego"),
     "lego-texture": _after("lego-export", lego_texture, "lego"),
     "garden-export": _after("garden", default_export, "garden"),

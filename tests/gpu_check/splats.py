@@ -21,6 +21,7 @@ def compare_with_references(device):
     for seed in range(4):
         comparisons.compare_projection(device, seed, degree=3 - seed)
         comparisons.compare_adam(device, seed, degree=3 - seed)
+        comparisons.compare_area_gradient(device, seed)
     for count in (48, 400, 9600):
         comparisons.compare_binning(device, count, count)
     for scene in ({}, {"width": 64, "height": 32}, {"width": 3, "height": 70}, {"count": 320, "size": 0.3}):

@@ -32,7 +32,8 @@ def random_scene(seed, count=96, width=45, height=38, size=0.12):
     rows[:, 10] = rows[:, 10] * 2.5 + 1
     rows[:, 14:] *= 0.3
     table = rows.view(-1, layout.BLOCK, layout.ROWS).transpose(1, 2).contiguous()
-    return table, pose, layout.Intrinsics(0.9 * width, 1.1 * width, 0.4 * width, 0.65 * height, width, height, 0.2)
+    pinhole = 0.9 * width, 1.1 * width, 0.4 * width, 0.65 * height
+    return table, pose, layout.Intrinsics(*pinhole, width, height, 0.2, layout.PIXEL_VARIANCE / (1 + seed % 3))
 
 
 def noise(*shape, seed=0):
@@ -109,6 +110,27 @@ def compare_adam(device, seed, degree):
     assert_close(update.exp_avg, torch.where(moved, new_first, first), 1e-5)
     assert_close(update.exp_avg_sq, torch.where(moved, new_second, second), 1e-5)
     assert_close(stepped, torch.where(moved, table - lr * new_first / new_second.sqrt(), table), 1e-5)
+
+
+def compare_area_gradient(device, seed):
+    """The overdraw penalty adds the gradient of the ellipses' areas, at a fixed opacity, to the scales alone."""
+    table, pose, lens = random_scene(seed)
+    d_records = noise(len(table) * layout.BLOCK, layout.RECORD, seed=seed) * 1e-3
+    moments = []
+    for area_weight in (0.0, 0.5):
+        zeros = torch.zeros_like(table, device=device)
+        update = layout.AdamUpdate(zeros, zeros.clone(), layout.LearningRates(*[0.01] * 6), area_weight)
+        project_splats(leaf(table, device), pose.to(device), lens, 1, update).records.backward(d_records.to(device))
+        moments.append(update.exp_avg.cpu().double())
+
+    true_table = leaf(table.double(), "cpu")
+    _, _, a, _, c, log_opacity = reference.project(true_table, pose.double(), lens, 1)[0][:, :6].unbind(1)
+    areas = math.pi * (log_opacity.detach() - layout.LOG_MIN_ALPHA) / (a * c)
+    (areas * (lens.width * lens.height / areas.detach()).clamp(max=1)).sum().backward()
+    is_scale = (torch.arange(layout.ROWS) >= layout.LOG_SCALE) & (torch.arange(layout.ROWS) < layout.QUATERNION)
+    moved = moments[0].any(1, keepdim=True) & is_scale[:, None]
+    assert moved.sum() > 60
+    assert_close(moments[1] - moments[0], torch.where(moved, 0.1 * 0.5 * true_table.grad, 0), 1e-4)
 
 
 def compare_selection(device, seed):

@@ -54,14 +54,14 @@ def project(table, pose, lens, degree):
     rotation = rotation_matrices(rows[:, 6:10])
     half = jacobian.view(-1, 2, 3) @ to_camera @ (rotation * scale[:, None])
     sharp = half @ half.mT
-    blurred = sharp + layout.PIXEL_VARIANCE * torch.eye(2)
+    blurred = sharp + lens.filter_variance * torch.eye(2)
     opacity = layout.MAX_OPACITY * rows[:, 10].sigmoid() * (sharp.det() / blurred.det()).sqrt()
     whitening = torch.linalg.cholesky(blurred.inverse() * math.log2(math.e) / 2)
 
     terms = (degree + 1) ** 2
     basis = real_harmonics(functional.normalize(offset, dim=1))[:, :terms]
     color = (0.5 + (basis[:, :, None] * rows[:, 11:].view(-1, 16, 3)[:, :terms]).sum(1)).clamp(min=0)
-    thickness = layout.MIN_THICKNESS * offset.square().sum(1) / (lens.fx * lens.fy)
+    thickness = layout.MIN_THICKNESS * lens.filter_variance * offset.square().sum(1) / (lens.fx * lens.fy)
     covariance = (rotation * scale[:, None] ** 2) @ rotation.mT + thickness[:, None, None] * torch.eye(3)
     normal = -functional.normalize(torch.linalg.solve(covariance, offset), dim=1, eps=0)
     plane = torch.cat([-1 / (normal * offset).sum(1, keepdim=True), normal @ pose[:3, :3]], 1)

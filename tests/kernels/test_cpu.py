@@ -17,6 +17,11 @@ def test_adam(degree):
     comparisons.compare_adam("cpu", 0, degree)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_overdraw_penalty(seed):
+    comparisons.compare_area_gradient("cpu", seed)
+
+
 @pytest.mark.parametrize("count", [48, 400, 9600])  # sorted by insertion, in four passes, and in three
 def test_binning(count):
     comparisons.compare_binning("cpu", count, count)

@@ -12,8 +12,10 @@ from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.splat_layout import ABS_GRAD, DENSIFY_STATS, WEIGHT_SUM
 from nvs.models.base import Viewpoint
 from nvs.models.init.dense_points import fill_gaps
+from nvs.models.method import significant_coefficients
 from nvs.models.splats.densify import densify, plan_densify
 from nvs.models.splats.model import SplatModel, pack, unpack
+from nvs.models.splats.pixel_grid import PixelGrid
 from nvs.project.directory import open_project
 from nvs.project.photos import PhotoCache
 
@@ -61,6 +63,42 @@ def test_splats_smaller_than_a_pixel_cover_the_same_share_of_the_picture_at_any_
     dust = splats(random.uniform([-0.6, -0.5, -3.1], [1.4, 1.2, -3], (200, 3)), [0.012] * 3, opacity=0.5)
     small, large = (dust.render(Viewpoint(CAMERA.scaled(scale))).alpha.mean().item() for scale in (1, 8))
     assert small == pytest.approx(large, rel=0.06)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3, 5])
+def test_a_pixel_grid_renders_exactly_its_pixels_of_the_full_image(stride):
+    random = np.random.default_rng(stride)
+    model = splats((random.uniform(-0.6, 0.6, (300, 3)) - (0, 0, 3)).tolist(), [0.1, 0.03, 0.002], 0.6, (3, 1, 2, 1))
+
+    def render(intrinsics):
+        projected = project_splats(model.table, torch.eye(4), intrinsics, 0)
+        return rasterize(projected, bin_splats(projected), (0, 0, 1), geometry=True)[:-1]  # The median can flip.
+
+    full = render(model.intrinsics(CAMERA))
+    for index in range(4):
+        grid = PixelGrid.nth(stride, index)
+        sampled = render(grid.intrinsics(model.intrinsics(CAMERA)))
+        assert sampled.shape == grid.select(full).shape and (sampled - grid.select(full)).abs().mean() < 1e-5
+        x, y = grid.photo_pixels(torch.tensor([0, 7]), torch.tensor([4, 1]))
+        assert torch.equal(full[:, y, x], grid.select(full)[:, [4, 1], [0, 7]])
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4, 6])
+def test_successive_pixel_grids_cover_the_photo_evenly(stride):
+    visits = torch.zeros(13, 17)
+    for index in range(1000, 1000 + 8 * stride**2):
+        PixelGrid.nth(stride, index).select(visits).add_(1)
+    assert visits.min() >= 5 and visits.max() <= 11
+
+
+def test_detail_counts_edges_and_neither_size_nor_mild_noise():
+    random = np.random.default_rng(0)
+    blocks = random.integers(40, 216, (32, 32)).repeat(4, 0).repeat(4, 1)
+    framed = np.pad(blocks, 64, constant_values=128)
+    noisy = framed + random.normal(0, 2, framed.shape)
+    counts = [significant_coefficients(np.stack([each] * 3).astype(np.uint8)) for each in (blocks, framed, noisy)]
+    assert counts[0] > blocks.size / 2 and counts[1:] == pytest.approx([counts[0]] * 2, rel=0.15)
+    assert significant_coefficients(np.full((3, 50, 70), 200, np.uint8)) == 0
 
 
 def test_the_pose_gradient_matches_finite_differences():

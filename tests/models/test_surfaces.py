@@ -56,7 +56,7 @@ def test_plane_sweeping_finds_the_surface_and_the_bare_floor_too(data):
 def test_patches_match_best_on_the_true_surface_and_pull_a_wrong_one_towards_it(data):
     step = plan_step(0, 0, 0.5, len(data.photos))
     photo = data.photos.get(step.view)
-    x, y = sample_pixels(step, photo, 2000)
+    x, y = sample_pixels(step, photo.pixels, 2000)
     truth = SCENE.surface(photo.camera)
     inv_depth = torch.from_numpy(1 / truth.depth).float()[y, x]
     normals = torch.from_numpy(truth.normal @ photo.camera.pose[:3, :3]).float()[y, x].T

@@ -27,6 +27,7 @@ from nvs.kernels.splat_layout import (
 
 _project = bind(projection.project)
 _project_backward = bind(projection.project_backward)
+_area_gradient = bind(projection.area_gradient)
 _pixel_box = bind(projection.pixel_box)
 _view_direction = bind(projection.view_direction)
 _is_finite = bind(projection.is_finite)
@@ -44,7 +45,7 @@ _RECORDS_FLOATS = RECORD * BLOCK
 def _load_camera(pose: Memory, lens: Memory) -> Vec:
     columns = _column(pose, 0), _column(pose, 1), _column(pose, 2), _column(pose, 3)
     fx, fy, cx, cy = broadcast(lens, 0), broadcast(lens, 1), broadcast(lens, 2), broadcast(lens, 3)
-    return columns, (fx, fy, cx, cy, broadcast(lens, 4), broadcast(lens, 5), broadcast(lens, 6))
+    return columns, (fx, fy, cx, cy, broadcast(lens, 4), broadcast(lens, 5), broadcast(lens, 6), broadcast(lens, 7))
 
 
 @inline
@@ -155,6 +156,7 @@ def _backward(
     exp_avg: Memory,
     exp_avg_sq: Memory,
     lrs: Memory,
+    area_weight: float,
 ) -> None:
     """With `lrs` this updates the table and the moments; with none it fills `d_table`, which starts as zeros."""
     pose, lens = _load_camera(camera_pose, camera_lens)
@@ -179,7 +181,8 @@ def _backward(
             d_ellipse = load3(d_fields, ELLIPSE * BLOCK) + load3(d_fields, (ELLIPSE + 3) * BLOCK)
             d_projected = d_ellipse, load(d_fields, layout.INV_DISTANCE * BLOCK), load3(d_fields, NORMAL * BLOCK)
             d_splats, d_pose = _project_backward(splats, pose, lens, d_projected, d_direction)
-            _store_splats(d_block, d_splats)
+            d_log_scale = _plus(d_splats[1], _scaled(_area_gradient(splats, pose, lens), full(area_weight)))
+            _store_splats(d_block, (d_splats[0], d_log_scale, d_splats[2], d_splats[3]))
             used = used & _is_finite(_magnitude(d_block, SH + 3))
 
             if len(d_poses):
@@ -222,10 +225,10 @@ def project_backward(
     d_poses = table.new_zeros(jobs, 3, 4, BLOCK) if wants_pose else nothing
     if update is None:
         d_table = torch.zeros_like(table)
-        outputs = (d_table, nothing, nothing, nothing.numpy())
+        outputs = (d_table, nothing, nothing, nothing.numpy(), 0.0)
     else:
         d_table = None
-        outputs = (nothing, update.exp_avg, update.exp_avg_sq, _lrs_by_row(update.lrs))
+        outputs = (nothing, update.exp_avg, update.exp_avg_sq, _lrs_by_row(update.lrs), float(update.area_weight))
     _backward(table, pose, np.array(lens, np.float32), terms, right_sides, d_records, d_poses, *outputs, jobs=jobs)
     # numpy sums on one thread, and so always in the same order.
     return d_table, torch.from_numpy(d_poses.numpy().sum(axis=(0, 3))) if wants_pose else None

@@ -28,7 +28,7 @@ def view_ray(x: Lanes, y: Lanes, lens: Lanes) -> Vector:
 
 def _precision(scale: Vector, offset: Vector, lens: Lanes) -> Vector:
     """Return the inverse variance along each axis, as a share of the greatest that is allowed."""
-    least = dot(offset, offset) * MIN_THICKNESS / (lens[0] * lens[1])
+    least = dot(offset, offset) * (MIN_THICKNESS * lens[7]) / (lens[0] * lens[1])
     squares = times(scale, scale)
     return least / (least + squares[0]), least / (least + squares[1]), least / (least + squares[2])
 

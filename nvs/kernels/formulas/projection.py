@@ -4,15 +4,17 @@ Anti-aliasing is the 2D filter of Mip-Splatting (Yu et al. 2024). The arguments 
 
     splat    (position, log_scale, quaternion, opacity_logit)
     pose     (right, up, back, position): the columns of the camera-to-world matrix
-    lens     (fx, fy, cx, cy, width, height, near)
+    lens     (fx, fy, cx, cy, width, height, near, filter_variance)
     ellipse  (x, y, a, b, c, log_opacity): at an offset (dx, dy) from the pixel position (x, y), the splat's alpha is
              2 ** (log_opacity - u**2 - v**2), with u = a dx + b dy and v = c dy.
 
 Unlike the usual conic, this triangular form loses no precision on long thin splats, and costs less for each pixel.
 """
 
+import math
+
 from nvs.kernels.formulas.depth_normal import intersection_plane, intersection_plane_backward
-from nvs.kernels.formulas.operations import LOG2_E, Lanes, absolute, exp2, floor, log2, maximum, sqrt, where
+from nvs.kernels.formulas.operations import LOG2_E, Lanes, absolute, exp2, floor, log2, maximum, minimum, sqrt, where
 from nvs.kernels.formulas.vectors import (
     Vector,
     along_axes,
@@ -28,9 +30,10 @@ from nvs.kernels.formulas.vectors import (
     scaled,
     times,
 )
-from nvs.kernels.splat_layout import LOG_MIN_ALPHA, MAX_OPACITY, PIXEL_VARIANCE, SLOPE_MARGIN
+from nvs.kernels.splat_layout import LOG_MIN_ALPHA, MAX_OPACITY, SLOPE_MARGIN
 
 _WHITENING = 0.8493218002880191  # sqrt(log2(e) / 2): exp(-s**2 / 2) = 2 ** -(_WHITENING s)**2
+_AREA_PER_REACH = math.pi / _WHITENING**2  # The ellipse u**2 + v**2 < reach has this x reach x sqrt(determinant).
 _FINITE = 1e30  # NaN and infinity both fail a comparison with this
 
 
@@ -48,7 +51,7 @@ def view_direction(position: Vector, pose: Lanes) -> tuple[Vector, Lanes]:
 def _perspective(position: Vector, pose: Lanes, lens: Lanes) -> Lanes:
     """Return where a point falls on the plane at depth 1 (y down), those slopes clamped, and the Jacobian's rows."""
     right, up, back, eye = pose
-    fx, fy, cx, cy, width, height, _near = lens
+    fx, fy, cx, cy, width, height, _near, _filter_variance = lens
     offset = minus(position, eye)
     depth = -dot(back, offset)
     inverse = 1.0 / depth
@@ -70,24 +73,30 @@ def _footprint(splat: Lanes, rows: Lanes) -> Lanes:
     return axes, scale, times(scale, along_axes(axes, rows[0])), times(scale, along_axes(axes, rows[1]))
 
 
-def _covariance(across: Vector, down: Vector) -> Lanes:
+def _covariance(across: Vector, down: Vector, filter_variance: Lanes) -> Lanes:
     """Return the filtered 2D covariance as (a, b, c), and as (yy, its determinant, the unfiltered one)."""
     area = cross(across, down)
     sharp = dot(area, area)  # by Lagrange's identity, which does not cancel as xx yy - xy**2 does
-    yy = dot(down, down) + PIXEL_VARIANCE
-    blurred = sharp + (dot(across, across) + yy) * PIXEL_VARIANCE
+    yy = dot(down, down) + filter_variance
+    blurred = sharp + (dot(across, across) + yy) * filter_variance
     a = sqrt(yy / blurred) * _WHITENING
     return (a, -a * dot(across, down) / yy, _WHITENING / sqrt(yy)), (yy, blurred, sharp)
+
+
+def _filtered_opacity(logit: Lanes, terms: Lanes) -> Lanes:
+    """Return the opacity with the anti-aliasing of Mip-Splatting, given the `terms` of `_covariance`.
+
+    The 2D filter spreads a splat over more pixels, so its opacity falls by the root of the ratio of the determinants.
+    """
+    return sqrt(terms[2] / terms[1]) * MAX_OPACITY / (1.0 + _exp(-logit))
 
 
 def project(splat: Lanes, pose: Lanes, lens: Lanes) -> Lanes:
     """Return the ellipse, the centre's depth, and the inverse distance and normal of the splat's plane."""
     center, _slopes, rows = _perspective(splat[0], pose, lens)
     axes, scale, across, down = _footprint(splat, rows)
-    shape, terms = _covariance(across, down)
-    # This is the anti-aliasing of Mip-Splatting: the 2D filter spreads a splat over more pixels, so its opacity falls
-    # by the square root of the ratio of the determinants.
-    opacity = sqrt(terms[2] / terms[1]) * MAX_OPACITY / (1.0 + _exp(-splat[3]))
+    shape, terms = _covariance(across, down, lens[7])
+    opacity = _filtered_opacity(splat[3], terms)
     # The second term is 0, or NaN for a broken splat: the clamps and the logarithm might make a number of that.
     log_opacity = log2(opacity) + (opacity + splat[3] + splat[1][0] + splat[1][1] + splat[1][2]) * 0.0
     ellipse = center[0] * lens[0] + lens[2], center[1] * lens[1] + lens[3], shape[0], shape[1], shape[2], log_opacity
@@ -117,15 +126,15 @@ def is_finite(value: Lanes) -> Lanes:
     return absolute(value) < _FINITE
 
 
-def _covariance_backward(across: Vector, down: Vector, d_ellipse: Lanes) -> tuple[Vector, Vector]:
-    shape, terms = _covariance(across, down)
+def _covariance_backward(across: Vector, down: Vector, filter_variance: Lanes, d_ellipse: Lanes) -> Lanes:
+    shape, terms = _covariance(across, down, filter_variance)
     a, b, c = shape
     yy, blurred, sharp = terms
     _d_x, _d_y, d_a, d_b, d_c, d_log_opacity = d_ellipse
     d_ln_a = d_a * a + d_b * b
     d_ln_opacity = d_log_opacity * LOG2_E
     d_blurred = (d_ln_a + d_ln_opacity) * -0.5 / blurred
-    d_xx = d_blurred * PIXEL_VARIANCE
+    d_xx = d_blurred * filter_variance
     d_yy = d_xx + ((d_ln_a - d_c * c) * 0.5 - d_b * b) / yy
     d_xy = -d_b * a / yy
     d_area = scaled(cross(across, down), d_blurred * 2.0 + d_ln_opacity / sharp)
@@ -158,7 +167,7 @@ def project_backward(splat: Lanes, pose: Lanes, lens: Lanes, d_projected: Lanes,
     d_ellipse, d_inv_distance, d_normal = d_projected
     _center, _slopes, rows = _perspective(splat[0], pose, lens)
     axes, scale, across, down = _footprint(splat, rows)
-    d_across, d_down = _covariance_backward(across, down, d_ellipse)
+    d_across, d_down = _covariance_backward(across, down, lens[7], d_ellipse)
     d_log_scale = plus(times(d_across, across), times(d_down, down))
     d_rows = from_axes(axes, times(d_across, scale)), from_axes(axes, times(d_down, scale))
 
@@ -180,3 +189,23 @@ def project_backward(splat: Lanes, pose: Lanes, lens: Lanes, d_projected: Lanes,
         plus(d_turn[2], scaled(normal, d_normal[2])),
         scaled(d_position, -1.0),
     )
+
+
+def area_gradient(splat: Lanes, pose: Lanes, lens: Lanes) -> Vector:
+    """Return the gradient of the number of pixels that a splat covers, by its log scales alone.
+
+    Summed over splats, that area is the rasterizer's overdraw. Penalizing it makes splats small and opaque where faint,
+    overlapping ones would fit as well. Opacity is held constant, or the penalty would fade splats instead, and so are
+    position and pose, or it would push the scene away. A splat that is larger than the image counts as that large.
+    """
+    _center, _slopes, rows = _perspective(splat[0], pose, lens)
+    _axes, _scale, across, down = _footprint(splat, rows)
+    _shape, terms = _covariance(across, down, lens[7])
+    reach = maximum(log2(_filtered_opacity(splat[3], terms)) - LOG_MIN_ALPHA, 0.0)
+    area = minimum(reach * sqrt(terms[1]) * _AREA_PER_REACH, lens[4] * lens[5])
+    # The determinant is the sum of three squares, each of which has two of the scales as factors.
+    parts = cross(across, down)
+    squares = times(parts, parts)
+    lengths = scaled(plus(times(across, across), times(down, down)), lens[7])
+    others = squares[1] + squares[2], squares[0] + squares[2], squares[0] + squares[1]
+    return scaled(plus(others, lengths), area / terms[1])

@@ -10,7 +10,7 @@ from torch import Tensor
 from nvs.geometry.sh import sh_basis, sh_basis_gradients
 from nvs.kernels.formulas.adam import adam_step
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.formulas.projection import is_finite, pixel_box, view_direction
+from nvs.kernels.formulas.projection import area_gradient, is_finite, pixel_box, view_direction
 from nvs.kernels.formulas.projection import project as project_lanes
 from nvs.kernels.formulas.projection import project_backward as project_lanes_backward
 from nvs.kernels.formulas.vectors import Vector, dot, plus, scaled
@@ -83,11 +83,12 @@ def _project(
     width: float,
     height: float,
     near: float,
+    filter_variance: float,
 ) -> None:
     splat = program_items(_SPLATS)
     valid = splat < count
     rows = table + table_offset(splat)
-    pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near)
+    pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near, filter_variance)
     splats = _load_splats(rows, valid)
     ellipse, depth, inv_distance, normal = project_lanes(splats, pose, lens)
     box, seen = pixel_box(ellipse, depth, lens)
@@ -147,12 +148,14 @@ def _project_backward(
     width: float,
     height: float,
     near: float,
+    filter_variance: float,
     position_lr: float,
     scale_lr: float,
     quaternion_lr: float,
     opacity_lr: float,
     color_lr: float,
     sh_lr: float,
+    area_weight: float,
 ) -> None:
     """`target` is the table itself if `stepping`, and otherwise its gradient, which starts as zeros."""
     splat = program_items(_SPLATS)
@@ -163,7 +166,7 @@ def _project_backward(
     used = _size(d_ellipse) + _size(d_clamped) + tl.abs(d_inv_distance) + _size(d_normal) > 0.0
 
     at = table_offset(splat)
-    pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near)
+    pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near, filter_variance)
     splats = _load_splats(table + at, used)
     direction, inv_norm = view_direction(splats[0], pose)
     basis, d_basis = sh_basis(direction), sh_basis_gradients(direction)
@@ -178,6 +181,7 @@ def _project_backward(
         d_direction = plus(d_direction, scaled(d_basis[term], dot(d_color, _load_term(table + at, term, terms, used))))
     d_splats, d_pose = project_lanes_backward(splats, pose, lens, (d_ellipse, d_inv_distance, d_normal), d_direction)
     d_position, d_log_scale, d_quaternion, d_opacity = d_splats
+    d_log_scale = plus(d_log_scale, scaled(area_gradient(splats, pose, lens), area_weight))
     size = _size(d_position) + _size(d_log_scale) + _size(d_quaternion) + tl.abs(d_opacity) + _size(d_color)
     used = used & is_finite(size)
 
@@ -223,10 +227,10 @@ def project_backward(
     d_poses = table.new_empty(programs, 3, 4)
     if update is None:
         d_table = torch.zeros_like(table)
-        outputs, lrs = (d_table, d_table, d_table), _NO_LRS
+        outputs, lrs, area_weight = (d_table, d_table, d_table), _NO_LRS, 0.0
     else:
         d_table = None
-        outputs, lrs = (table, update.exp_avg, update.exp_avg_sq), update.lrs
-    settings = count, terms, wants_pose, update is not None, *lens, *lrs
+        outputs, lrs, area_weight = (table, update.exp_avg, update.exp_avg_sq), update.lrs, update.area_weight
+    settings = count, terms, wants_pose, update is not None, *lens, *lrs, area_weight
     _project_backward(table, pose, right_sides, d_records, d_poses, *outputs, *settings, programs=programs)
     return d_table, d_poses.sum(0) if wants_pose else None

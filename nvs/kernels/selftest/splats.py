@@ -33,9 +33,8 @@ def training_step(table: Tensor, pose: Tensor, lens: Intrinsics, photo: Tensor, 
     """Take a step on a copy of the table, with a loss to which every channel adds. The results are on the CPU."""
     pose = pose.clone().requires_grad_()
     table = select_splats(table, torch.arange(len(table) * BLOCK, device=table.device).flip(0)).requires_grad_()
-    update = AdamUpdate(
-        torch.zeros_like(table), torch.zeros_like(table), LearningRates(*[0.01] * len(LearningRates._fields))
-    )
+    lrs = LearningRates(*[0.01] * len(LearningRates._fields))
+    update = AdamUpdate(torch.zeros_like(table), torch.zeros_like(table), lrs, area_weight=1e-4 / photo[0].numel())
     densify_stats = table.new_zeros(len(table) * BLOCK, layout.DENSIFY_STATS)
     coeffs = table.new_tensor(_EXPOSURE, requires_grad=True)
     radii = torch.linspace(0, 1, photo[0].numel(), device=table.device).view(photo[0].shape)

@@ -102,7 +102,7 @@ def surface_losses(
     model: "FieldModel", ncc: MultiviewNcc, step: Step, photo: Photo, time: float | None
 ) -> tuple[Tensor, Tensor]:
     """Return the depth-normal consistency and multi-view NCC losses at random pixels (Chen et al. 2024, PGSR)."""
-    x, y = sample_pixels(step, photo, _SURFACE_PIXELS)
+    x, y = sample_pixels(step, photo.pixels, _SURFACE_PIXELS)
     pose = photo.pose if step.poses is None else step.poses[step.view].detach()
     columns, rows = torch.cat([x, x, x + _OFFSET]), torch.cat([y, y + _OFFSET, y])
     coords = image_plane_coords(photo.camera, columns + 0.5, rows + 0.5)

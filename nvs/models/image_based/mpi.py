@@ -4,6 +4,7 @@ As in local light field fusion (Mildenhall et al. 2019), each MPI serves the vie
 A step fits one MPI to a band of rows of one photo. The model is in multiplane_image.py.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NoReturn
 
@@ -93,7 +94,7 @@ class Mpi(Method):
         )
 
     def default_seconds(self, data: TrainingSet) -> float:
-        return default_budget_seconds(data, 0.05)
+        return default_budget_seconds(data, 0.05 * math.sqrt(data.useful_pixels()))
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> "MpiTrainer":
         run_field_kernels(data.device)

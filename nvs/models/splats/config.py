@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+from nvs.geometry.camera import Camera
 from nvs.kernels.splat_layout import LearningRates, NormalConsistency
 from nvs.models.base import Model
 from nvs.models.method import Step, TrainingSet
@@ -14,6 +15,8 @@ from nvs.resources import free_memory
 MIN_SPLATS = 1000  # fewer would save no memory worth having
 _BYTES_PER_SPLAT, _BYTES_PER_PIXEL = 1800, 200  # at the peak; docs/scaling.md has the sums
 _MEMORY_SHARE = 0.8  # of what is free
+_FINAL_LR = 0.03  # the share of its learning rate with which all but the positions end
+_MIN_STEP_PIXELS = 30_000  # with fewer, a step's fixed costs would outweigh them
 _SHORT_RUN = 1000  # steps; the learning rates suit this, so they are far larger than the paper's for 30,000
 
 
@@ -22,27 +25,29 @@ class SplatConfig(Settings):
     """A setting that ends in `_from` or `_until` is a fraction of the budget."""
 
     ssim_weight: float = setting(0.2, "[0, 1]", "The share of D-SSIM in the photometric loss. The rest is L1.")
+    overdraw_weight: float = setting(7e-5, "[0, 1]", "The loss for each splat on a pixel, over the pixel stride.")
 
     means_lr: float = setting(0.35, "[0, 10]", "Positions' learning rate, times camera distance / sqrt(splats).")
     scales_lr: float = setting(0.07, "[0, 1]", "The learning rate of the log scales.")
     quats_lr: float = setting(0.025, "[0, 1]", "The learning rate of the quaternions.")
     opacities_lr: float = setting(0.12, "[0, 1]", "The learning rate of the opacity logits.")
     sh_dc_lr: float = setting(0.012, "[0, 1]", "The learning rate of the base color, SH degree 0.")
-    sh_rest_lr: float = setting(7e-4, "[0, 1]", "The learning rate of the higher SH degrees.")
-    lr_steps_exponent: float = setting(0.4, "[0, 2]", "Longer runs scale all but the SH rates by (1000/steps)^this.")
+    sh_rest_lr: float = setting(1.5e-3, "[0, 1]", "The learning rate of the higher SH degrees.")
+    lr_steps_exponent: float = setting(0.4, "[0, 2]", "Longer runs scale all but sh_dc_lr by (1000/steps)^this.")
     means_lr_decay: float = setting(0.03, "(0, 1]", "The share of means_lr that is left at the end of the run.")
-    lr_decay_from: float = setting(0.8, "[0, 1)", "When the other learning rates start to fall to a tenth.")
+    lr_decay_from: float = setting(0.8, "[0, 1)", "When the other learning rates start to fall.")
 
     quarter_resolution_until: float = setting(0.06, "[0, 1]", "Until when photos are at a quarter size.", fixed=True)
-    half_resolution_until: float = setting(0.35, "[0, 1]", "Until when photos are at half size or less.", fixed=True)
+    half_resolution_until: float = setting(0.45, "[0, 1]", "Until when photos are at half size or less.", fixed=True)
+    pixels_per_splat: float = setting(1.0, "[0.01, 1e6]", "A step's pixels, over the splats; it sets their stride.")
     full_sh_from: float = setting(0.2, "[1e-6, 1]", "When the SH degree has risen from 0 to 3.", fixed=True)
 
-    cap_scale: float = setting(0.7, "[0.01, 100]", "The cap on splats, over sqrt(the capture's pixels x steps).")
+    cap_scale: float = setting(1.1, "[0.01, 100]", "The cap on splats, over sqrt(the capture's detail x steps).")
     max_splats: int | None = setting(None, "[16, 1e8]", "The cap on splats, in place of cap_scale and free memory.")
     densify_until: float = setting(0.7, "[1e-6, 1]", "When the last round of densification comes.")
     densify_rounds: int = setting(14, "[0, 10000]", "The number of rounds of splitting and pruning.")
     densify_exponent: float = setting(1.3, "[0, 10]", "Splats grow towards the cap as (round/rounds)^this.")
-    opacity_decay: float = setting(0.96, "(0, 1]", "The factor on opacities in each round, in place of a reset.")
+    opacity_decay: float = setting(0.99, "(0, 1]", "The factor on opacities in each round, in place of a reset.")
 
     geometry_loss_from: float = setting(0.35, "[0, 1]", "When the normal and NCC losses start.", fixed=True)
     geometry_loss_every: int = setting(4, "[0, 10000]", "Steps between those losses (+50% time each); 0 is never.")
@@ -80,24 +85,30 @@ class SplatConfig(Settings):
     def learning_rates(self, step: Step, splats: int) -> LearningRates:
         """Positions move by about the splats' spacing as a camera sees it, whatever the scene's scale."""
         scale = min(1.0, (_SHORT_RUN / step.expected_steps) ** self.lr_steps_exponent)
-        decay = 1 - 0.9 * max(0.0, step.fraction - self.lr_decay_from) / (1 - self.lr_decay_from)
+        decay = 1 - (1 - _FINAL_LR) * max(0.0, step.fraction - self.lr_decay_from) / (1 - self.lr_decay_from)
         return LearningRates(
             position=self.means_lr / math.sqrt(max(splats, 1)) * scale * self.means_lr_decay**step.fraction,
             log_scale=self.scales_lr * scale * decay,
             quaternion=self.quats_lr * scale * decay,
             opacity_logit=self.opacities_lr * scale * decay,
             color=self.sh_dc_lr * decay,
-            harmonics=self.sh_rest_lr * decay,
+            harmonics=self.sh_rest_lr * scale * decay,
         )
 
     def cap(self, data: TrainingSet, steps: float) -> int:
         """More splats repay their cost only when there is both detail to show and time to fit them."""
-        return self.max_splats or max(1, int(self.cap_scale * math.sqrt(data.useful_pixels(steps) * steps)))
+        return self.max_splats or max(1, int(self.cap_scale * math.sqrt(data.useful_detail(steps) * steps)))
 
     def image_scale(self, fraction: float) -> float:
         if fraction < self.quarter_resolution_until:
             return 0.25
         return 0.5 if fraction < self.half_resolution_until else 1.0
+
+    def pixel_stride(self, camera: Camera, opaque_share: float, splats: int) -> int:
+        """Return the stride at which a step spends about as long on its pixels as on its splats."""
+        wanted = max(self.pixels_per_splat * splats, _MIN_STEP_PIXELS)
+        stride = round(math.sqrt(camera.width * camera.height * opaque_share / wanted))
+        return max(1, min(stride, camera.width, camera.height))
 
     def sh_degree(self, fraction: float) -> int:
         return min(MAX_SH_DEGREE, int(MAX_SH_DEGREE * fraction / self.full_sh_from))

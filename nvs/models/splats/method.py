@@ -1,5 +1,6 @@
 """The method `splat` is 3D Gaussian splatting (Kerbl et al. 2023), anti-aliased, on a short schedule under a cap."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -27,7 +28,7 @@ class Splat(SplatConfig, Method):
         return replace(self, geometry_loss_from=0.1, geometry_loss_every=1, normal_weight=0.05, ncc_weight=0.5)
 
     def default_seconds(self, data: TrainingSet) -> float:
-        return default_budget_seconds(data, 0.07 if self.ncc_weight else 0.035)
+        return default_budget_seconds(data, (0.08 if self.ncc_weight else 0.03) * math.sqrt(data.useful_detail()))
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatTrainer:
         run_splat_kernels(data.device, geometry=True)

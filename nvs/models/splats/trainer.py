@@ -16,7 +16,7 @@ from nvs.kernels.ops.normal_consistency import normal_consistency_loss
 from nvs.kernels.ops.projection import adam_step_splats, project_splats
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.ops.selection import select_splats
-from nvs.kernels.splat_layout import BLOCK, DENSIFY_STATS, OPACITY_LOGIT, RECORD, AdamUpdate, Projected
+from nvs.kernels.splat_layout import BLOCK, DENSIFY_STATS, OPACITY_LOGIT, RECORD, AdamUpdate, Intrinsics, Projected
 from nvs.models.exposure import squared_radii
 from nvs.models.method import Batch, Step, StepLoss, TrainingSet
 from nvs.models.multiview_ncc import MultiviewNcc, sample_pixels
@@ -24,6 +24,7 @@ from nvs.models.splats.config import MIN_SPLATS, SplatConfig, max_splats_in_memo
 from nvs.models.splats.densify import densify, plan_densify, prune_to
 from nvs.models.splats.grad_exchange import pack_grads, packed_densify_stats, packed_indices
 from nvs.models.splats.model import PADDING_LOGIT, SplatModel
+from nvs.models.splats.pixel_grid import PixelGrid
 from nvs.project.photos import Photo
 
 _MIN_STEPS_PER_ROUND = 10
@@ -79,8 +80,19 @@ class SplatTrainer:
     def _image_scale(self, step: Step) -> float:
         return self.config.image_scale(self._coarse_to_fine(step))
 
+    def _sampling(self, step: Step) -> tuple[PixelGrid, Intrinsics]:
+        """Return the pixels that a step trains on, and the camera that renders them. Every rank can work them out."""
+        camera = self.data.photos.views[step.view].camera.scaled(self._image_scale(step))
+        stride = self.config.pixel_stride(camera, self.data.opaque_share, self.densify_state.count)
+        grid = PixelGrid.nth(stride, step.number // len(self.data.photos) + step.view)
+        return grid, grid.intrinsics(self.model.intrinsics(camera))
+
     def _adam_update(self, step: Step) -> AdamUpdate:
-        return AdamUpdate(self.moments[0], self.moments[1], self.config.learning_rates(step, self.densify_state.count))
+        """Overdraw is penalized less at a wide stride, where it costs less time, since overlap helps novel views."""
+        grid, intrinsics = self._sampling(step)
+        lrs = self.config.learning_rates(step, self.densify_state.count)
+        area_weight = self.config.overdraw_weight / (grid.stride * intrinsics.width * intrinsics.height)
+        return AdamUpdate(self.moments[0], self.moments[1], lrs, area_weight)
 
     @property
     def _densifying(self) -> bool:
@@ -113,23 +125,25 @@ class SplatTrainer:
         config, photo = self.config, self.data.photos.get(step.view, self._image_scale(step))
         # Only true emptiness and solidity match every random background. A fixed one leaves walls half transparent.
         background = (step.rng.random(), step.rng.random(), step.rng.random())
-        projected, stats = self._project(step, photo)
+        grid, intrinsics = self._sampling(step)
+        pixels, mask = grid.select(photo.pixels), None if photo.mask is None else grid.select(photo.mask)
+        projected, stats = self._project(step, photo, intrinsics)
         geometry = config.geometry_loss(step, self._coarse_to_fine(step))
         image = rasterize(projected, bin_splats(projected), background, geometry=bool(geometry), densify_stats=stats)
         terms = {}
         if geometry is not None:
             if config.ncc_weight:
-                terms["multiview_ncc"] = config.ncc_weight * self._ncc_loss(step, photo, image)
+                terms["multiview_ncc"] = config.ncc_weight * self._ncc_loss(step, photo, grid, image)
             image, terms["normal_consistency"] = normal_consistency_loss(image, projected.lens, geometry)
         if step.exposure is not None:
-            radii = squared_radii(photo.camera, image.device)
+            radii = grid.select(squared_radii(photo.camera, image.device))
             image = apply_exposure(image, step.exposure.photo_params(step.view), radii, background)
-        photometric, squared_error = photometric_loss(image, photo.pixels, photo.mask, background, config.ssim_weight)
-        if photo.mask is not None:  # masked pixels must not count as perfect ones
-            squared_error = squared_error * photo.mask.numel() / photo.mask.count_nonzero().clamp(min=1)
+        photometric, squared_error = photometric_loss(image, pixels, mask, background, config.ssim_weight)
+        if mask is not None:  # masked pixels must not count as perfect ones
+            squared_error = squared_error * mask.numel() / mask.count_nonzero().clamp(min=1)
         return StepLoss.from_terms({"photometric": photometric} | terms, squared_error)
 
-    def _project(self, step: Step, photo: Photo) -> tuple[Projected, Tensor | None]:
+    def _project(self, step: Step, photo: Photo, intrinsics: Intrinsics) -> tuple[Projected, Tensor | None]:
         """Project the splats, and return the densification statistics that the rasterizer is to add to.
 
         With a batch of one, Adam is fused into the backward pass. Otherwise the screen-space gradients are kept for the
@@ -137,7 +151,7 @@ class SplatTrainer:
         """
         table, grads = self.model.table, self._grads
         pose = photo.pose if step.poses is None else step.poses[step.view]
-        intrinsics, degree = self.model.intrinsics(photo.camera), self.config.sh_degree(self._coarse_to_fine(step))
+        degree = self.config.sh_degree(self._coarse_to_fine(step))
         if grads is None:
             projected = project_splats(table, pose, intrinsics, degree, self._adam_update(step))
             return projected, self.densify_stats if self._densifying else None
@@ -146,9 +160,10 @@ class SplatTrainer:
         projected.records.requires_grad_().register_hook(lambda d_records: grads.append(pack_grads(d_records, stats)))
         return projected, stats
 
-    def _ncc_loss(self, step: Step, photo: Photo, image: Tensor) -> Tensor:
-        x, y = sample_pixels(step, photo, _NCC_PIXELS)
-        values = image.flatten(1).index_select(1, y * photo.camera.width + x)
+    def _ncc_loss(self, step: Step, photo: Photo, grid: PixelGrid, image: Tensor) -> Tensor:
+        x, y = sample_pixels(step, image, _NCC_PIXELS)
+        values = image.flatten(1).index_select(1, y * image.shape[2] + x)
+        x, y = grid.photo_pixels(x, y)
         alpha, normals = values[layout.ALPHA_CHANNEL], values[layout.NORMAL_CHANNEL : layout.NORMAL_CHANNEL + 3]
         depth_channels = alpha, values[layout.INV_DEPTH_CHANNEL], values[layout.MEDIAN_CHANNEL]
         inv_depth = blended_inv_depth(depth_channels, self.config.median_depth_ratio)
@@ -165,10 +180,10 @@ class SplatTrainer:
 
     def _adam_step(self, step: Step, packed: Tensor, is_local: bool) -> None:
         """Each photo of a batch gets its own step of Adam, so that the same learning rates suit any batch size."""
-        camera, table = self.data.photos.views[step.view].camera.scaled(self._image_scale(step)), self.model.table
+        camera, table = self.data.photos.views[step.view].camera, self.model.table
         pose = table.new_tensor(camera.pose) if step.poses is None else step.poses[step.view]
         pose, indices = pose if is_local else pose.detach(), packed_indices(packed)
-        intrinsics, degree = self.model.intrinsics(camera), self.config.sh_degree(self._coarse_to_fine(step))
+        intrinsics, degree = self._sampling(step)[1], self.config.sh_degree(self._coarse_to_fine(step))
         d_pose = adam_step_splats(table, pose, intrinsics, degree, self._adam_update(step), indices, packed)
         if d_pose is not None:
             (pose[:3] * d_pose).sum().backward()

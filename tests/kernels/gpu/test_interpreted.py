@@ -26,6 +26,10 @@ def test_adam(compare, degree):
     compare(comparisons.compare_adam, "cpu", degree, degree)
 
 
+def test_the_overdraw_penalty(compare):
+    compare(comparisons.compare_area_gradient, "cpu", 1)
+
+
 @pytest.mark.parametrize("count", [48, 256, 1040])
 def test_binning_drops_only_pairs_that_miss(compare, count):
     assert compare(comparisons.compare_binning, "cpu", count, count) > 0

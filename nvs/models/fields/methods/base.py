@@ -1,5 +1,6 @@
 """These base classes start, resume and load whatever field a method composes."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self, cast
 
@@ -30,7 +31,7 @@ BLUR_SETTINGS = "init_blur", "blur_until", "pose_blur_scale"
 class FieldMethod(FieldConfig, Method):
     model_class: ClassVar[type[FieldModel]] = FieldModel
     trainer_class: ClassVar[type[FieldTrainer]] = FieldTrainer
-    budget_scale: ClassVar[float] = 0.06  # see default_budget_seconds
+    budget_scale: ClassVar[float] = 0.06  # default seconds on two cores, over the root of the capture's pixels
     renamed_settings: ClassVar[Renames] = migration.SETTINGS
     renamed_tensors: ClassVar[Renames] = migration.TENSORS
 
@@ -42,7 +43,7 @@ class FieldMethod(FieldConfig, Method):
         return replace(self, normal_weight=5e-4, ncc_weight=5e-3, dense_depth=True, depth_weight=0.1, depth_until=1.0)
 
     def default_seconds(self, data: TrainingSet) -> float:
-        return default_budget_seconds(data, self.budget_scale)
+        return default_budget_seconds(data, self.budget_scale * math.sqrt(data.useful_pixels()))
 
     def ignored_settings(self, model: Model) -> dict[str, str]:
         ignored = super().ignored_settings(model)
