@@ -15,6 +15,7 @@ from nvs.resources import free_memory
 MIN_SPLATS = 1000  # fewer would save no memory worth having
 _BYTES_PER_SPLAT, _BYTES_PER_PIXEL = 1800, 200  # at the peak; docs/scaling.md has the sums
 _MEMORY_SHARE = 0.8  # of what is free
+_FEW_EPOCHS, _MIN_OVERDRAW_SHARE = 20, 0.25
 _FINAL_LR = 0.03  # the share of its learning rate with which all but the positions end
 _MIN_STEP_PIXELS = 30_000  # with fewer, a step's fixed costs would outweigh them
 _SHORT_RUN = 1000  # steps; the learning rates suit this, so they are far larger than the paper's for 30,000
@@ -25,7 +26,7 @@ class SplatConfig(Settings):
     """A setting that ends in `_from` or `_until` is a fraction of the budget."""
 
     ssim_weight: float = setting(0.2, "[0, 1]", "The share of D-SSIM in the photometric loss. The rest is L1.")
-    overdraw_weight: float = setting(7e-5, "[0, 1]", "The loss for each splat on a pixel, over the pixel stride.")
+    overdraw_weight: float = setting(7e-5, "[0, 1]", "The loss for each splat on a pixel; long runs have less.")
 
     means_lr: float = setting(0.35, "[0, 10]", "Positions' learning rate, times camera distance / sqrt(splats).")
     scales_lr: float = setting(0.07, "[0, 1]", "The learning rate of the log scales.")
@@ -42,12 +43,12 @@ class SplatConfig(Settings):
     pixels_per_splat: float = setting(1.0, "[0.01, 1e6]", "A step's pixels, over the splats; it sets their stride.")
     full_sh_from: float = setting(0.2, "[1e-6, 1]", "When the SH degree has risen from 0 to 3.", fixed=True)
 
-    cap_scale: float = setting(1.1, "[0.01, 100]", "The cap on splats, over sqrt(the capture's detail x steps).")
+    cap_scale: float = setting(1.0, "[0.01, 100]", "The cap on splats, over sqrt(the capture's detail x steps).")
     max_splats: int | None = setting(None, "[16, 1e8]", "The cap on splats, in place of cap_scale and free memory.")
     densify_until: float = setting(0.7, "[1e-6, 1]", "When the last round of densification comes.")
     densify_rounds: int = setting(14, "[0, 10000]", "The number of rounds of splitting and pruning.")
     densify_exponent: float = setting(1.3, "[0, 10]", "Splats grow towards the cap as (round/rounds)^this.")
-    opacity_decay: float = setting(0.99, "(0, 1]", "The factor on opacities in each round, in place of a reset.")
+    opacity_decay: float = setting(0.96, "(0, 1]", "The factor on opacities in a round; short runs fade less.")
 
     geometry_loss_from: float = setting(0.35, "[0, 1]", "When the normal and NCC losses start.", fixed=True)
     geometry_loss_every: int = setting(4, "[0, 10000]", "Steps between those losses (+50% time each); 0 is never.")
@@ -95,6 +96,12 @@ class SplatConfig(Settings):
             harmonics=self.sh_rest_lr * scale * decay,
         )
 
+    def overdraw_penalty(self, step: Step, views: int) -> float:
+        return self.overdraw_weight * max(_underfitting(step, views), _MIN_OVERDRAW_SHARE)
+
+    def opacity_factor(self, step: Step, views: int) -> float:
+        return self.opacity_decay ** (1 - _underfitting(step, views))
+
     def cap(self, data: TrainingSet, steps: float) -> int:
         """More splats repay their cost only when there is both detail to show and time to fit them."""
         return self.max_splats or max(1, int(self.cap_scale * math.sqrt(data.useful_detail(steps) * steps)))
@@ -112,6 +119,15 @@ class SplatConfig(Settings):
 
     def sh_degree(self, fraction: float) -> int:
         return min(MAX_SH_DEGREE, int(MAX_SH_DEGREE * fraction / self.full_sh_from))
+
+
+def _underfitting(step: Step, views: int) -> float:
+    """Return 1 for a run of few epochs, and less for a longer one.
+
+    A short run is limited by time, and gains from opaque splats, which are quick to draw. A long one is limited by its
+    photos, and fainter, overlapping splats generalize better to the views between them.
+    """
+    return min(1.0, _FEW_EPOCHS * views / step.expected_steps)
 
 
 def max_splats_in_memory(data: TrainingSet, held: int = 0) -> int:

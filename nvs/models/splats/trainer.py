@@ -88,10 +88,8 @@ class SplatTrainer:
         return grid, grid.intrinsics(self.model.intrinsics(camera))
 
     def _adam_update(self, step: Step) -> AdamUpdate:
-        """Overdraw is penalized less at a wide stride, where it costs less time, since overlap helps novel views."""
-        grid, intrinsics = self._sampling(step)
-        lrs = self.config.learning_rates(step, self.densify_state.count)
-        area_weight = self.config.overdraw_weight / (grid.stride * intrinsics.width * intrinsics.height)
+        lrs, intrinsics = self.config.learning_rates(step, self.densify_state.count), self._sampling(step)[1]
+        area_weight = self.config.overdraw_penalty(step, len(self.data.photos)) / (intrinsics.width * intrinsics.height)
         return AdamUpdate(self.moments[0], self.moments[1], lrs, area_weight)
 
     @property
@@ -202,7 +200,7 @@ class SplatTrainer:
         comm.broadcast(self.model.table)
         with comm.sharing_oom():
             plan = plan_densify(self.model.table, self.densify_stats, target, whole_epoch)
-            table = densify(self.model.table, plan, config.opacity_decay)
+            table = densify(self.model.table, plan, config.opacity_factor(step, views))
         self.model.table = table.requires_grad_()
         state.count, state.rounds, state.last_step = plan.count, due, step.number
         with comm.sharing_oom():
