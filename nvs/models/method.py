@@ -94,9 +94,10 @@ def significant_coefficients(channels: np.ndarray) -> int:
     level, count = channels.sum(0, np.float32) / 3, 0
     while min(level.shape) > 8:
         coarser = cv2.pyrDown(level)
-        count += np.count_nonzero(cv2.absdiff(level, cv2.pyrUp(coarser, dstsize=level.shape[::-1])) > _SIGNIFICANT)
+        laplacian = level - cv2.pyrUp(coarser, dstsize=level.shape[::-1])
+        count += int(np.count_nonzero(np.abs(laplacian) > _SIGNIFICANT))
         level = coarser
-    return int(count)
+    return count
 
 
 class ExposureModel(Protocol):
