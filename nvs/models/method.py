@@ -23,7 +23,6 @@ from nvs.project.photos import PhotoCache
 _MAX_USEFUL_VIEWS = 100  # more photos of one place show no more detail there
 _SAMPLED_POINTS = 200
 _SIGNIFICANT = 8  # grey levels of 255, which the noise of a sensor or of JPEG seldom reaches
-_MIN_DETAIL = 0.03  # coefficients for each pixel, so that a dark or hazy capture is not starved of splats
 _FEW_PHOTOS, _MIN_VISITS = 200, 8  # beyond so many photos, only those count that a run has time to visit so often
 
 
@@ -46,9 +45,9 @@ class TrainingSet:
         """
         return self._opaque_pixels * self._useful_photos(steps)
 
-    def useful_detail(self, steps: float = math.inf) -> float:
+    def useful_detail(self, min_per_pixel: float, steps: float = math.inf) -> float:
         """Return the same in significant Laplacian coefficients, which plain walls and blur have few of."""
-        detail = max(self._sampled[1], _MIN_DETAIL * self._opaque_pixels)
+        detail = max(self._sampled[1], min_per_pixel * self._opaque_pixels)
         return detail * self._useful_photos(steps)
 
     @property

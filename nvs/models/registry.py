@@ -36,6 +36,6 @@ def make_method(name: str, settings: dict[str, Any] | None = None) -> Method:
     new_names = renames(METHODS[name], "renamed_settings")
     migrated = {new: value for old, value in (settings or {}).items() if (new := new_names.get(old, old)) is not None}
     try:
-        return dataclass_from_json(METHODS[name], migrated)
+        return dataclass_from_json(METHODS[name], METHODS[name].added_settings | migrated if settings else {})
     except (TypeError, ValueError) as error:
         raise NvsError(f"These are not settings of the method '{name}': {error}.") from error

@@ -43,13 +43,15 @@ def setting(
 
 
 class Settings:
-    """The base of every method's frozen dataclass. The three tables of a class add to those of its bases."""
+    """The base of every method's frozen dataclass. A class's unused and renamed names add to its bases'."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     unused_settings: ClassVar[tuple[str, ...]] = ()  # inherited, but never read by this method
     # These map the names in runs that nvs 0.1.0 stored to today's. An old name must never get a new meaning.
     renamed_settings: ClassVar[Renames] = {}  # None stands for a setting that is gone
     renamed_tensors: ClassVar[Renames] = {}  # whole dot-separated parts, anywhere in a tensor's name
+    # A stored run that lacks these settings gets these values, with which it resumes on the schedule that it began.
+    added_settings: ClassVar[dict[str, float]] = {}
 
     def __post_init__(self) -> None:
         """Raise ValueError for a value out of its range. Subclasses add the rules that hold between settings."""

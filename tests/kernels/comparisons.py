@@ -113,7 +113,7 @@ def compare_adam(device, seed, degree):
 
 
 def compare_area_gradient(device, seed):
-    """The overdraw penalty adds the gradient of the ellipses' areas, at a fixed opacity, to the scales alone."""
+    """The overdraw penalty adds the gradient of the ellipses' areas, at a fixed opacity, by scale and distance."""
     table, pose, lens = random_scene(seed)
     d_records = noise(len(table) * layout.BLOCK, layout.RECORD, seed=seed) * 1e-3
     moments = []
@@ -127,10 +127,11 @@ def compare_area_gradient(device, seed):
     _, _, a, _, c, log_opacity = reference.project(true_table, pose.double(), lens, 1)[0][:, :6].unbind(1)
     areas = math.pi * (log_opacity.detach() - layout.LOG_MIN_ALPHA) / (a * c)
     (areas * (lens.width * lens.height / areas.detach()).clamp(max=1)).sum().backward()
-    is_scale = (torch.arange(layout.ROWS) >= layout.LOG_SCALE) & (torch.arange(layout.ROWS) < layout.QUATERNION)
-    moved = moments[0].any(1, keepdim=True) & is_scale[:, None]
-    assert moved.sum() > 60
-    assert_close(moments[1] - moments[0], torch.where(moved, 0.1 * 0.5 * true_table.grad, 0), 1e-4)
+    expected, direction = true_table.grad, torch.nn.functional.normalize(table[:, :3] - pose[:3, 3:], dim=1).double()
+    expected[:, :3] = direction * (direction * expected[:, :3]).sum(1, keepdim=True)
+    moved = moments[0].any(1, keepdim=True) & (torch.arange(layout.ROWS) < layout.QUATERNION)[:, None]
+    assert moved.sum() > 120
+    assert_close(moments[1] - moments[0], torch.where(moved, 0.1 * 0.5 * expected, 0), 1e-4)
 
 
 def compare_selection(device, seed):

@@ -181,8 +181,10 @@ def _backward(
             d_ellipse = load3(d_fields, ELLIPSE * BLOCK) + load3(d_fields, (ELLIPSE + 3) * BLOCK)
             d_projected = d_ellipse, load(d_fields, layout.INV_DISTANCE * BLOCK), load3(d_fields, NORMAL * BLOCK)
             d_splats, d_pose = _project_backward(splats, pose, lens, d_projected, d_direction)
-            d_log_scale = _plus(d_splats[1], _scaled(_area_gradient(splats, pose, lens), full(area_weight)))
-            _store_splats(d_block, (d_splats[0], d_log_scale, d_splats[2], d_splats[3]))
+            by_position, by_scale = _area_gradient(splats, pose, lens)
+            d_position = _plus(d_splats[0], _scaled(by_position, full(area_weight)))
+            d_log_scale = _plus(d_splats[1], _scaled(by_scale, full(area_weight)))
+            _store_splats(d_block, (d_position, d_log_scale, d_splats[2], d_splats[3]))
             used = used & _is_finite(_magnitude(d_block, SH + 3))
 
             if len(d_poses):

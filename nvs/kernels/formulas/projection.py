@@ -191,12 +191,13 @@ def project_backward(splat: Lanes, pose: Lanes, lens: Lanes, d_projected: Lanes,
     )
 
 
-def area_gradient(splat: Lanes, pose: Lanes, lens: Lanes) -> Vector:
-    """Return the gradient of the number of pixels that a splat covers, by its log scales alone.
+def area_gradient(splat: Lanes, pose: Lanes, lens: Lanes) -> tuple[Vector, Vector]:
+    """Return the gradient of the number of pixels that a splat covers, by its position and by its log scales.
 
     Summed over splats, that area is the rasterizer's overdraw. Penalizing it makes splats small and opaque where faint,
-    overlapping ones would fit as well. Opacity is held constant, or the penalty would fade splats instead, and so are
-    position and pose, or it would push the scene away. A splat that is larger than the image counts as that large.
+    overlapping ones would fit as well. Opacity is held constant, or the penalty would fade splats instead. Of the
+    position only the distance counts: without that term, splats would win their size back by floating to the cameras.
+    A splat that is larger than the image counts as that large.
     """
     _center, _slopes, rows = _perspective(splat[0], pose, lens)
     _axes, _scale, across, down = _footprint(splat, rows)
@@ -208,4 +209,6 @@ def area_gradient(splat: Lanes, pose: Lanes, lens: Lanes) -> Vector:
     squares = times(parts, parts)
     lengths = scaled(plus(times(across, across), times(down, down)), lens[7])
     others = squares[1] + squares[2], squares[0] + squares[2], squares[0] + squares[1]
-    return scaled(plus(others, lengths), area / terms[1])
+    d_log_scale = scaled(plus(others, lengths), area / terms[1])
+    direction, inv_distance = view_direction(splat[0], pose)  # Twice as large and twice as far looks the same.
+    return scaled(direction, -inv_distance * (d_log_scale[0] + d_log_scale[1] + d_log_scale[2])), d_log_scale

@@ -181,7 +181,9 @@ def _project_backward(
         d_direction = plus(d_direction, scaled(d_basis[term], dot(d_color, _load_term(table + at, term, terms, used))))
     d_splats, d_pose = project_lanes_backward(splats, pose, lens, (d_ellipse, d_inv_distance, d_normal), d_direction)
     d_position, d_log_scale, d_quaternion, d_opacity = d_splats
-    d_log_scale = plus(d_log_scale, scaled(area_gradient(splats, pose, lens), area_weight))
+    by_position, by_scale = area_gradient(splats, pose, lens)
+    d_position = plus(d_position, scaled(by_position, area_weight))
+    d_log_scale = plus(d_log_scale, scaled(by_scale, area_weight))
     size = _size(d_position) + _size(d_log_scale) + _size(d_quaternion) + tl.abs(d_opacity) + _size(d_color)
     used = used & is_finite(size)
 

@@ -15,8 +15,7 @@ from nvs.resources import free_memory
 MIN_SPLATS = 1000  # fewer would save no memory worth having
 _BYTES_PER_SPLAT, _BYTES_PER_PIXEL = 1800, 200  # at the peak; docs/scaling.md has the sums
 _MEMORY_SHARE = 0.8  # of what is free
-_FEW_EPOCHS, _MIN_OVERDRAW_SHARE = 20, 0.25
-_FINAL_LR = 0.03  # the share of its learning rate with which all but the positions end
+_MIN_OVERDRAW_SHARE = 0.25
 _MIN_STEP_PIXELS = 30_000  # with fewer, a step's fixed costs would outweigh them
 _SHORT_RUN = 1000  # steps; the learning rates suit this, so they are far larger than the paper's for 30,000
 
@@ -37,6 +36,7 @@ class SplatConfig(Settings):
     lr_steps_exponent: float = setting(0.4, "[0, 2]", "Longer runs scale all but sh_dc_lr by (1000/steps)^this.")
     means_lr_decay: float = setting(0.03, "(0, 1]", "The share of means_lr that is left at the end of the run.")
     lr_decay_from: float = setting(0.8, "[0, 1)", "When the other learning rates start to fall.")
+    lr_decay: float = setting(0.03, "[0, 1]", "The share of those that is left at the end of the run.")
 
     quarter_resolution_until: float = setting(0.06, "[0, 1]", "Until when photos are at a quarter size.", fixed=True)
     half_resolution_until: float = setting(0.45, "[0, 1]", "Until when photos are at half size or less.", fixed=True)
@@ -44,11 +44,13 @@ class SplatConfig(Settings):
     full_sh_from: float = setting(0.2, "[1e-6, 1]", "When the SH degree has risen from 0 to 3.", fixed=True)
 
     cap_scale: float = setting(1.0, "[0.01, 100]", "The cap on splats, over sqrt(the capture's detail x steps).")
+    min_detail: float = setting(0.03, "[0.001, 10]", "The least detail that a pixel counts for, as in dark photos.")
     max_splats: int | None = setting(None, "[16, 1e8]", "The cap on splats, in place of cap_scale and free memory.")
     densify_until: float = setting(0.7, "[1e-6, 1]", "When the last round of densification comes.")
     densify_rounds: int = setting(14, "[0, 10000]", "The number of rounds of splitting and pruning.")
     densify_exponent: float = setting(1.3, "[0, 10]", "Splats grow towards the cap as (round/rounds)^this.")
     opacity_decay: float = setting(0.96, "(0, 1]", "The factor on opacities in a round; short runs fade less.")
+    short_run_epochs: float = setting(20.0, "[0, 1e6]", "Up to here there is no opacity decay, and the whole penalty.")
 
     geometry_loss_from: float = setting(0.35, "[0, 1]", "When the normal and NCC losses start.", fixed=True)
     geometry_loss_every: int = setting(4, "[0, 10000]", "Steps between those losses (+50% time each); 0 is never.")
@@ -65,6 +67,9 @@ class SplatConfig(Settings):
         "growth_until": "densify_until", "growth_rounds": "densify_rounds", "growth_power": "densify_exponent",
         "smoothing_from": "geometry_loss_from", "smoothing_every": "geometry_loss_every",
         "median_share": "median_depth_ratio", "stereo_weight": "ncc_weight",
+    }  # fmt: skip
+    added_settings: ClassVar[dict[str, float]] = {
+        "overdraw_weight": 0.0, "pixels_per_splat": 1e6, "lr_decay": 0.1, "min_detail": 1.0, "short_run_epochs": 0.0,
     }  # fmt: skip
     renamed_tensors: ClassVar[Renames] = {"usage": "densify_stats", "growth": "densify_state"}
 
@@ -86,7 +91,7 @@ class SplatConfig(Settings):
     def learning_rates(self, step: Step, splats: int) -> LearningRates:
         """Positions move by about the splats' spacing as a camera sees it, whatever the scene's scale."""
         scale = min(1.0, (_SHORT_RUN / step.expected_steps) ** self.lr_steps_exponent)
-        decay = 1 - (1 - _FINAL_LR) * max(0.0, step.fraction - self.lr_decay_from) / (1 - self.lr_decay_from)
+        decay = 1 - (1 - self.lr_decay) * max(0.0, step.fraction - self.lr_decay_from) / (1 - self.lr_decay_from)
         return LearningRates(
             position=self.means_lr / math.sqrt(max(splats, 1)) * scale * self.means_lr_decay**step.fraction,
             log_scale=self.scales_lr * scale * decay,
@@ -97,14 +102,22 @@ class SplatConfig(Settings):
         )
 
     def overdraw_penalty(self, step: Step, views: int) -> float:
-        return self.overdraw_weight * max(_underfitting(step, views), _MIN_OVERDRAW_SHARE)
+        return self.overdraw_weight * max(self._underfitting(step, views), _MIN_OVERDRAW_SHARE)
 
     def opacity_factor(self, step: Step, views: int) -> float:
-        return self.opacity_decay ** (1 - _underfitting(step, views))
+        return self.opacity_decay ** (1 - self._underfitting(step, views))
+
+    def _underfitting(self, step: Step, views: int) -> float:
+        """Return 1 for a run of few epochs, and less for a longer one.
+
+        A short run is limited by time, and gains from opaque splats, which are quick to draw. A long one is limited by
+        its photos, and fainter, overlapping splats generalize better to the views between them.
+        """
+        return min(1.0, self.short_run_epochs * views / step.expected_steps)
 
     def cap(self, data: TrainingSet, steps: float) -> int:
         """More splats repay their cost only when there is both detail to show and time to fit them."""
-        return self.max_splats or max(1, int(self.cap_scale * math.sqrt(data.useful_detail(steps) * steps)))
+        return self.max_splats or max(1, int(self.cap_scale * math.sqrt(data.useful_detail(self.min_detail, steps) * steps)))
 
     def image_scale(self, fraction: float) -> float:
         if fraction < self.quarter_resolution_until:
@@ -119,15 +132,6 @@ class SplatConfig(Settings):
 
     def sh_degree(self, fraction: float) -> int:
         return min(MAX_SH_DEGREE, int(MAX_SH_DEGREE * fraction / self.full_sh_from))
-
-
-def _underfitting(step: Step, views: int) -> float:
-    """Return 1 for a run of few epochs, and less for a longer one.
-
-    A short run is limited by time, and gains from opaque splats, which are quick to draw. A long one is limited by its
-    photos, and fainter, overlapping splats generalize better to the views between them.
-    """
-    return min(1.0, _FEW_EPOCHS * views / step.expected_steps)
 
 
 def max_splats_in_memory(data: TrainingSet, held: int = 0) -> int:

@@ -54,6 +54,7 @@ class SplatTrainer:
         held = model.table.requires_grad_().nbytes * (1 if state is None else 3)
         self._memory_cap = config.max_splats or max_splats_in_memory(data, held)  # no part of the state
         self._memory_cap_noted = False
+        self._opaque_share = data.opaque_share  # This reads photos, which a step must not wait for.
         self._is_new = state is None  # until its first batch
         self._grads: list[Tensor] | None = None  # packed, of this rank's steps; None if Adam is fused
         if state is None:
@@ -83,7 +84,7 @@ class SplatTrainer:
     def _sampling(self, step: Step) -> tuple[PixelGrid, Intrinsics]:
         """Return the pixels that a step trains on, and the camera that renders them. Every rank can work them out."""
         camera = self.data.photos.views[step.view].camera.scaled(self._image_scale(step))
-        stride = self.config.pixel_stride(camera, self.data.opaque_share, self.densify_state.count)
+        stride = self.config.pixel_stride(camera, self._opaque_share, self.densify_state.count)
         grid = PixelGrid.nth(stride, step.number // len(self.data.photos) + step.view)
         return grid, grid.intrinsics(self.model.intrinsics(camera))
 
