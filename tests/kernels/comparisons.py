@@ -126,7 +126,8 @@ def compare_area_gradient(device, seed):
     true_table = leaf(table.double(), "cpu")
     _, _, a, _, c, log_opacity = reference.project(true_table, pose.double(), lens, 1)[0][:, :6].unbind(1)
     areas = math.pi * (log_opacity.detach() - layout.LOG_MIN_ALPHA) / (a * c)
-    (areas * (lens.width * lens.height / areas.detach()).clamp(max=1)).sum().backward()
+    large = layout.LARGE_AREA * lens.width * lens.height
+    (large * (areas.clamp(min=0) / large).log1p()).sum().backward()
     expected, direction = true_table.grad, torch.nn.functional.normalize(table[:, :3] - pose[:3, 3:], dim=1).double()
     expected[:, :3] = direction * (direction * expected[:, :3]).sum(1, keepdim=True)
     moved = moments[0].any(1, keepdim=True) & (torch.arange(layout.ROWS) < layout.QUATERNION)[:, None]

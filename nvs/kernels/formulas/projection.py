@@ -14,7 +14,7 @@ Unlike the usual conic, this triangular form loses no precision on long thin spl
 import math
 
 from nvs.kernels.formulas.depth_normal import intersection_plane, intersection_plane_backward
-from nvs.kernels.formulas.operations import LOG2_E, Lanes, absolute, exp2, floor, log2, maximum, minimum, sqrt, where
+from nvs.kernels.formulas.operations import LOG2_E, Lanes, absolute, exp2, floor, log2, maximum, sqrt, where
 from nvs.kernels.formulas.vectors import (
     Vector,
     along_axes,
@@ -30,7 +30,7 @@ from nvs.kernels.formulas.vectors import (
     scaled,
     times,
 )
-from nvs.kernels.splat_layout import LOG_MIN_ALPHA, MAX_OPACITY, SLOPE_MARGIN
+from nvs.kernels.splat_layout import LARGE_AREA, LOG_MIN_ALPHA, MAX_OPACITY, SLOPE_MARGIN
 
 _WHITENING = 0.8493218002880191  # sqrt(log2(e) / 2): exp(-s**2 / 2) = 2 ** -(_WHITENING s)**2
 _AREA_PER_REACH = math.pi / _WHITENING**2  # The ellipse u**2 + v**2 < reach has this x reach x sqrt(determinant).
@@ -197,13 +197,14 @@ def area_gradient(splat: Lanes, pose: Lanes, lens: Lanes) -> tuple[Vector, Vecto
     Summed over splats, that area is the rasterizer's overdraw. Penalizing it makes splats small and opaque where faint,
     overlapping ones would fit as well. Opacity is held constant, or the penalty would fade splats instead. Of the
     position only the distance counts: without that term, splats would win their size back by floating to the cameras.
-    A splat that is larger than the image counts as that large.
+    Beyond LARGE_AREA the penalty grows only as the logarithm, which spares the large splats of smooth backgrounds.
     """
     _center, _slopes, rows = _perspective(splat[0], pose, lens)
     _axes, _scale, across, down = _footprint(splat, rows)
     _shape, terms = _covariance(across, down, lens[7])
     reach = maximum(log2(_filtered_opacity(splat[3], terms)) - LOG_MIN_ALPHA, 0.0)
-    area = minimum(reach * sqrt(terms[1]) * _AREA_PER_REACH, lens[4] * lens[5])
+    area = reach * sqrt(terms[1]) * _AREA_PER_REACH
+    area = area / (1.0 + area / (lens[4] * lens[5] * LARGE_AREA))
     # The determinant is the sum of three squares, each of which has two of the scales as factors.
     parts = cross(across, down)
     squares = times(parts, parts)
