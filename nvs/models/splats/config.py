@@ -117,7 +117,9 @@ class SplatConfig(Settings):
 
     def cap(self, data: TrainingSet, steps: float) -> int:
         """More splats repay their cost only when there is both detail to show and time to fit them."""
-        return self.max_splats or max(1, int(self.cap_scale * math.sqrt(data.useful_detail(self.min_detail, steps) * steps)))
+        return self.max_splats or max(
+            1, int(self.cap_scale * math.sqrt(data.useful_detail(self.min_detail, steps) * steps))
+        )
 
     def image_scale(self, fraction: float) -> float:
         if fraction < self.quarter_resolution_until:
