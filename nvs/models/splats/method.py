@@ -28,7 +28,7 @@ class Splat(SplatConfig, Method):
         return replace(self, geometry_loss_from=0.1, geometry_loss_every=1, normal_weight=0.05, ncc_weight=0.5)
 
     def default_seconds(self, data: TrainingSet) -> float:
-        seconds = 45 + 0.025 * math.sqrt(data.useful_detail(self.min_detail))
+        seconds = 40 + 0.035 * math.sqrt(data.useful_detail(self.min_detail))
         return default_budget_seconds(data, 2 * seconds if self.ncc_weight else seconds)
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatTrainer:
