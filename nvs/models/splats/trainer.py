@@ -88,8 +88,8 @@ class SplatTrainer:
         grid = PixelGrid.nth(stride, step.number // len(self.data.photos) + step.view)
         return grid, grid.intrinsics(self.model.intrinsics(camera))
 
-    def _adam_update(self, step: Step) -> AdamUpdate:
-        lrs, intrinsics = self.config.learning_rates(step, self.densify_state.count), self._sampling(step)[1]
+    def _adam_update(self, step: Step, intrinsics: Intrinsics) -> AdamUpdate:
+        lrs = self.config.learning_rates(step, self.densify_state.count)
         area_weight = self.config.overdraw_penalty(step, len(self.data.photos)) / (intrinsics.width * intrinsics.height)
         return AdamUpdate(self.moments[0], self.moments[1], lrs, area_weight)
 
@@ -152,7 +152,7 @@ class SplatTrainer:
         pose = photo.pose if step.poses is None else step.poses[step.view]
         degree = self.config.sh_degree(self._coarse_to_fine(step))
         if grads is None:
-            projected = project_splats(table, pose, intrinsics, degree, self._adam_update(step))
+            projected = project_splats(table, pose, intrinsics, degree, self._adam_update(step, intrinsics))
             return projected, self.densify_stats if self._densifying else None
         with torch.no_grad():
             projected, stats = project_splats(table, pose, intrinsics, degree), torch.zeros_like(self.densify_stats)
@@ -183,7 +183,7 @@ class SplatTrainer:
         pose = table.new_tensor(camera.pose) if step.poses is None else step.poses[step.view]
         pose, indices = pose if is_local else pose.detach(), packed_indices(packed)
         intrinsics, degree = self._sampling(step)[1], self.config.sh_degree(self._coarse_to_fine(step))
-        d_pose = adam_step_splats(table, pose, intrinsics, degree, self._adam_update(step), indices, packed)
+        d_pose = adam_step_splats(table, pose, intrinsics, degree, self._adam_update(step, intrinsics), indices, packed)
         if d_pose is not None:
             (pose[:3] * d_pose).sum().backward()
         if self._densifying:
