@@ -37,7 +37,10 @@ class ExportMeshResult:
     preview: Path
     split: str  # what the next two compare it with: the test or train photos, or if the scene moves, the model
     psnr: float | None  # dB, where it covers them; None if it covers none, or they differ in their light or time
-    coverage: float  # the share of their solid pixels that it covers
+    coverage: float  # the share of their solid pixels that it covers; if it is cropped, of those that show the box
+    cropped: bool  # by bounds or the viewer's box
+    in_metres: bool  # whether GPS gave the scene's units; otherwise they are the source's, or arbitrary
+    unseen_sides: tuple[str, ...]  # of front, right, back, left, top and bottom, as the preview names them
 
 
 @coerce_arguments()
@@ -91,8 +94,9 @@ def export_mesh(
     files = [output, *(file_format.companions(output) if textured else ())]
     outputs = claim_outputs(opened.project, [*files, preview_path(output)], force=force)
 
-    mesh, surface = build_mesh(opened, model, replace(options, crop=choose_box(opened.project, bounds, frame, crop)))
-    preview = preview_mesh(mesh, opened, model)
+    box = choose_box(opened.project, bounds, frame, crop)
+    mesh, surface = build_mesh(opened, model, replace(options, crop=box))
+    preview = preview_mesh(mesh, opened, model, box)
     mesh = to_file_frame(mesh, opened.project, frame, file_format.upright, gps)
     with staged(outputs) as folder:
         file_format.write(folder / output.name, mesh)
@@ -115,6 +119,9 @@ def export_mesh(
         split=preview.split,
         psnr=preview.psnr,
         coverage=preview.coverage,
+        cropped=box is not None,
+        in_metres=opened.project.in_metres,
+        unseen_sides=preview.unseen_sides,
     )
 
 

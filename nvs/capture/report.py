@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import astuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from nvs.capture.shots import CameraStats, Capture, by_reason
+from nvs.formats.images.plot import label_panel
 from nvs.geometry.camera import Camera
 
 _PANEL = 640  # pixels
@@ -71,15 +72,11 @@ def draw_overview(cameras: Sequence[Camera], points: np.ndarray, colors: np.ndar
         for across, down in ((0, 0), (1, 0), (0, 1), (1, 1)):
             canvas[y + down, x + across] = colors[order]
         panel = Image.fromarray(canvas)
-        draw, font = ImageDraw.Draw(panel), ImageFont.load_default(15)
+        draw = ImageDraw.Draw(panel)
         for camera in cameras:
             outline = (_frustum(camera, 0.025 * width) - middle) @ to_panel + _PANEL / 2
             draw.line(outline[:, :2].ravel().tolist(), _CAMERA)
-        bar = 10 ** float(np.floor(np.log10(width / 2)))
-        draw.line([12, _PANEL - 12, 12 + bar * _PANEL / width, _PANEL - 12], _TEXT, 2)
-        draw.text((12, _PANEL - 34), f"{bar:g} {unit.removesuffix('s') if bar == 1 else unit}", _TEXT, font)
-        draw.text((12, 8), title, _TEXT, font)
-        draw.line([0, 0, 0, _PANEL], _TEXT)
+        label_panel(panel, title, width, unit, _TEXT)
         panels.append(np.asarray(panel))
     return np.hstack(panels)
 

@@ -8,31 +8,40 @@ import numpy as np
 
 from nvs import progress
 from nvs.formats.meshes.mesh import Mesh, Texture, vertex_normals
+from nvs.geometry.box import OrientedBox
+from nvs.geometry.camera import Camera
 from nvs.geometry.view_selection import evenly_spaced
+from nvs.meshing.fusion.region import crop_window
+from nvs.meshing.outside_views import clay, draw_outside_views, unseen_sides
 from nvs.meshing.texturing.rasterizer import Fragments, rasterize
-from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource, SourceImage, photos_agree
-from nvs.models.base import Model
+from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource, photos_agree
+from nvs.models.base import Model, Viewpoint
 from nvs.project.runs import Run
+from nvs.rendering.depth import surface_depth
 
 _MAX_SCORED_VIEWS = 12
 _NUM_SHOWN_VIEWS = 3
-_MAX_SHOWN_SIZE = 640  # in pixels
+_MAX_SHOWN_HEIGHT = 640  # in pixels
+_CROP_DEPTH_SIZE = 320  # the longer side of the depth maps that tell which pixels show the crop box
 
 
 @dataclass(frozen=True, eq=False)
 class MeshPreview:
     split: str  # what the mesh was compared with: "test" or "train" photos, or the "model" if the scene moves
     psnr: float | None  # the mean over photos, where the mesh covers them; None if there is no fair figure
-    coverage: float  # the share of the photos' solid pixels that it covers
-    image: np.ndarray  # uint8 [H, W, 3]: rows of a photo, the mesh in color, and its bare shape
+    coverage: float  # the share of the photos' solid pixels that it covers; with a crop, of those within that
+    unseen_sides: tuple[str, ...]  # of those in `outside_views.SIDES`
+    image: (
+        np.ndarray
+    )  # uint8 [H, W, 3]: views from outside, then rows of a photo, the mesh in color, and its bare shape
 
 
 def preview_path(mesh_path: Path) -> Path:
     return mesh_path.with_name(f"{mesh_path.name}.preview.png")
 
 
-def preview_mesh(mesh: Mesh, run: Run, model: Model) -> MeshPreview:
-    """The mesh is in the project frame. Photos of other moments or in other light give no fair PSNR."""
+def preview_mesh(mesh: Mesh, run: Run, model: Model, crop: OrientedBox | None = None) -> MeshPreview:
+    """The mesh and `crop` are in the project frame. Photos of other moments or in other light give no fair PSNR."""
     views, moves = run.held_out_views or run.training_views, model.time_range is not None
     photos = RenderedSource(views, model) if moves else PhotoSource(views, run.corrections)
     chosen = evenly_spaced(len(photos.views), _MAX_SCORED_VIEWS)
@@ -42,16 +51,38 @@ def preview_mesh(mesh: Mesh, run: Run, model: Model) -> MeshPreview:
         source = photos.get(index)
         fragments = rasterize(mesh.vertices, mesh.faces, source.camera)
         color, photo = _mesh_color(mesh, fragments), _on_white(source.color, source.alpha)
-        counted = (fragments.face_ids >= 0) & source.valid
+        on_mesh, wanted = fragments.face_ids >= 0, source.valid
+        counted = on_mesh & source.valid
+        if crop is not None:
+            inside, depth = _model_within(crop, model, source.camera, not run.project.has_alpha)
+            wanted = wanted & inside
+            counted &= inside | (depth == 0) | (depth * fragments.inv_depth > 1)  # The rest is hidden in the photo.
         if counted.any():
             scores.append(-10 * np.log10(max(np.mean((color[counted] - photo[counted]) ** 2), 1e-10)))
-        covered, solid = covered + source.alpha[counted].sum(), solid + source.alpha[source.valid].sum()
+        covered, solid = covered + source.alpha[on_mesh & wanted].sum(), solid + source.alpha[wanted].sum()
         if index in shown:
-            shape = _shaded(fragments.interpolate(normals, mesh.faces), source)
-            rows.append([photo, *(_on_white(each, fragments.face_ids >= 0) for each in (color, shape))])
+            shape = clay(fragments.interpolate(normals, mesh.faces), source.camera)[..., None].repeat(3, -1)
+            rows.append([photo, *(_on_white(each, on_mesh) for each in (color, shape))])
     split = "model" if moves else "test" if run.config.held_out else "train"
     psnr = float(np.mean(scores)) if scores and photos_agree(model) else None
-    return MeshPreview(split, psnr, float(covered / max(solid, 1)), _contact_sheet(rows))
+    unseen = unseen_sides(mesh.vertices, mesh.faces, [view.camera for view in run.training_views])
+    outside = draw_outside_views(mesh.vertices, mesh.faces, "m" if run.project.in_metres else "units")
+    return MeshPreview(split, psnr, float(covered / max(solid, 1)), unseen, _contact_sheet(outside, rows))
+
+
+def _model_within(crop: OrientedBox, model: Model, camera: Camera, faint: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return where [H, W] the model's surface lies within `crop`, and its depth [H, W] about there, or else 0."""
+    depth = np.zeros((camera.height, camera.width), np.float32)
+    if (window := crop_window(crop, camera)) is not None:
+        part, (left, top, right, bottom) = camera.cut(window), window
+        coarse = surface_depth(model.render(Viewpoint(part.fitted(_CROP_DEPTH_SIZE)), geometry=True), faint)
+        depth[top:bottom, left:right] = cv2.resize(
+            coarse.cpu().numpy(), (part.width, part.height), interpolation=cv2.INTER_NEAREST_EXACT
+        )
+    inside = depth > 0
+    rays = camera.directions(camera.pixel_centres()[inside])
+    inside[inside] = crop.contains(camera.position + rays * depth[inside][:, None])
+    return inside, depth
 
 
 def _mesh_color(mesh: Mesh, fragments: Fragments) -> np.ndarray:
@@ -64,17 +95,12 @@ def _on_white(color: np.ndarray, alpha: np.ndarray) -> np.ndarray:
     return 1 + (color.clip(0, 1) - 1) * alpha[..., None]
 
 
-def _shaded(normals: np.ndarray, source: SourceImage) -> np.ndarray:
-    """Shade the normals as gray clay, lit from over the camera's left shoulder."""
-    light = source.camera.pose[:3, :3] @ (-0.4, 0.5, 0.77)
-    return (0.15 + 0.7 * (normals @ light.astype(np.float32)).clip(0, 1))[..., None].repeat(3, -1)
-
-
-def _contact_sheet(rows: list[list[np.ndarray]]) -> np.ndarray:
-    """All rows get the width of the first."""
-    height, width = rows[0][0].shape[:2]
-    width = 3 * max(1, round(width * min(1, _MAX_SHOWN_SIZE / max(height, width))))
-    strips = [np.hstack(images) for images in rows]
-    sizes = [(width, max(1, round(len(strip) * width / strip.shape[1]))) for strip in strips]
-    fitted = [cv2.resize(strip, size, interpolation=cv2.INTER_AREA) for strip, size in zip(strips, sizes, strict=True)]
-    return np.rint(255 * np.vstack(fitted)).astype(np.uint8)
+def _contact_sheet(outside: np.ndarray, rows: list[list[np.ndarray]]) -> np.ndarray:
+    """Put the rows of images below the outside views, on white. No row is enlarged, or is wider than those views."""
+    parts, width = [outside], outside.shape[1]
+    for strip in map(np.hstack, rows):
+        scale = min(1, width / strip.shape[1], _MAX_SHOWN_HEIGHT / len(strip))
+        size = max(1, round(scale * strip.shape[1])), max(1, round(scale * len(strip)))
+        fitted = np.rint(255 * cv2.resize(strip, size, interpolation=cv2.INTER_AREA)).astype(np.uint8)
+        parts.append(np.pad(fitted, ((0, 0), (0, width - size[0]), (0, 0)), constant_values=255))
+    return np.vstack(parts)

@@ -185,3 +185,16 @@ def test_the_default_resolution_gives_way_to_free_memory_and_a_given_one_does_no
     assert export_mesh(output=tmp_path / "a.ply").resolution < roomy
     with pytest.raises(NvsError, match="free memory"):
         export_mesh(output=tmp_path / "a.ply", resolution=roomy)
+
+
+def test_coverage_and_psnr_count_only_what_the_crop_holds(run):
+    globe = export_mesh(resolution=48, bounds=(-0.56, -0.04, 0.1, 0.12, 0.64, 0.8))
+    assert globe.cropped and globe.coverage > 0.9 and globe.psnr > 21
+
+
+def test_the_report_gives_the_units_and_the_sides_that_no_photo_shows(run):
+    options = "export-mesh", "--resolution", 32, "--no-texture"
+    report = " ".join(invoke(*options).stdout.split())
+    assert "no scale in metres" in report and "No photo shows its bottom, so it is open there." in report
+    run.project.manifest["in_metres"] = True
+    assert " m, has vertex colours" in " ".join(invoke(*options).stdout.split())

@@ -62,12 +62,22 @@ def export_mesh(
     colors = "vertex colours" if result.texture_size is None else f"a texture of {result.texture_size} px"
     photos = {"test": "held-out photos", "train": "training photos", "model": "model's own pictures"}[result.split]
     match = "" if result.psnr is None else f", and matches them there at {result.psnr:.1f} dB"
+    size = " x ".join(f"{side:.3g}" for side in result.size)
+    unit = "m" if result.in_metres else "units (the project has no scale in metres)"
+    within = " within the crop" if result.cropped else ""
     lines = [
         f"Wrote {result.output}: {result.faces:,} faces and {result.vertices:,} vertices, "
         f"at resolution {result.resolution}{at_level}.",
-        f"It measures {' x '.join(f'{side:.3g}' for side in result.size)}, has {colors}, "
-        f"and takes {result.bytes / 1e6:.1f} MB.",
-        f"It covers {result.coverage:.0%} of the {photos}{match}: see {result.preview}.",
-        "Open it in Blender or any other mesh viewer.",
+        f"It measures {size} {unit}, has {colors}, and takes {result.bytes / 1e6:.1f} MB.",
+        f"It covers {result.coverage:.0%} of the {photos}{within}{match}.",
+        *_describe_unseen(result.unseen_sides, watertight),
+        f"Check its shape from outside in {result.preview}, or open it in Blender or any other mesh viewer.",
     ]
     conclude(result, as_json, lines, [suggestion("info", project=project)])
+
+
+def _describe_unseen(sides: tuple[str, ...], watertight: bool) -> list[str]:
+    if not sides:
+        return []
+    names = " or ".join(filter(None, (", ".join(sides[:-1]), sides[-1])))
+    return [f"No photo shows its {names}, so it is {'closed by a guess' if watertight else 'open'} there."]

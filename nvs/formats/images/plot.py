@@ -111,3 +111,13 @@ def _even_ticks(low: float, high: float) -> np.ndarray:
 
 def _format_tick(value: float) -> str:
     return f"{value:,.9g}"
+
+
+def label_panel(panel: Image.Image, title: str, span: float, unit: str, ink: tuple[int, int, int]) -> None:
+    """Draw a title, a left border and a scale bar on an orthographic view that is `span` wide. `unit` is a plural."""
+    draw, font, bottom = ImageDraw.Draw(panel), ImageFont.load_default(15), panel.height
+    bar = 10 ** float(np.floor(np.log10(span / 2)))
+    draw.line([12, bottom - 12, 12 + bar * panel.width / span, bottom - 12], ink, 2)
+    draw.text((12, bottom - 34), f"{bar:g} {unit.removesuffix('s') if bar == 1 else unit}", ink, font)
+    draw.text((12, 8), title, ink, font)
+    draw.line([0, 0, 0, bottom], ink)
