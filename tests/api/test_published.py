@@ -14,8 +14,7 @@ from nvs.models.optimizer import Optimizer
 from nvs.models.registry import METHODS
 from tests.cli.running import interrupt_training_at, invoke
 from tests.kernels.gpu.watchers import no_default_device
-from tests.support.balls import write_balls
-from tests.support.flight import Flight
+from tests.support.method_projects import method_projects
 from tests.support.tiny import make_tiny
 
 PUBLISHED = [name for name in METHODS if name not in ("splat", "field", "warp")]
@@ -23,16 +22,7 @@ PUBLISHED = [name for name in METHODS if name not in ("splat", "field", "warp")]
 
 @pytest.fixture(scope="module")
 def projects(tmp_path_factory):
-    """An object, and an open scene whose cameras face one way."""
-    folder, flight = tmp_path_factory.mktemp("published"), Flight(6, width=32)
-    flight.write_photos(folder / "flight/images")
-    sources = write_balls(folder / "balls", (32,), (8, 2)), flight.write_truth(folder / "flight")
-    roots = [nvs.process(source, project=folder / f"{source.name}-project").project for source in sources]
-    for path in (root / "transforms.json" for root in roots):  # times, for d-nerf
-        content = json.loads(path.read_text())
-        frames = [frame | {"time": number} for number, frame in enumerate(content["frames"])]
-        path.write_text(json.dumps(content | {"frames": frames}))
-    return roots
+    return method_projects(tmp_path_factory.mktemp("published"))
 
 
 @pytest.fixture
