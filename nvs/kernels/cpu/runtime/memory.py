@@ -66,18 +66,37 @@ def broadcast(typing: Any, memory: Any, at: Any) -> Any:
     return vector(memory, types.intp), lower
 
 
+def _gather(context: Any, builder: Any, kind: Any, memory: Any, places: Any) -> Any:
+    values = ir.Constant(ir.VectorType(context.get_data_type(kind.dtype), LANES), None)
+    for lane in range(LANES):
+        single = _load(context, builder, kind, memory, builder.extract_element(places, INT(lane)), 1)
+        values = builder.insert_element(values, builder.extract_element(single, INT(0)), INT(lane))
+    return values
+
+
 @intrinsic
 def gather(typing: Any, memory: Any, places: Any) -> Any:
     """Load a float32 or uint8 for each lane, from its own place."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        values = ir.Constant(ir.VectorType(context.get_data_type(memory.dtype), LANES), None)
-        for lane in range(LANES):
-            single = _load(context, builder, memory, arguments[0], builder.extract_element(arguments[1], INT(lane)), 1)
-            values = builder.insert_element(values, builder.extract_element(single, INT(0)), INT(lane))
+        values = _gather(context, builder, memory, *arguments)
         return values if memory.dtype == types.float32 else builder.uitofp(values, FLOATS)
 
     return vector(memory, integers), lower
+
+
+@intrinsic
+def gather_bytes(typing: Any, memory: Any, places: Any) -> Any:
+    """Load an int32 for each lane, from its own place, and return its four bytes as floats, the lowest first."""
+    result = types.UniTuple(vector, 4)
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        words, low_byte = _gather(context, builder, memory, *arguments), ir.Constant(INTS, [255] * LANES)
+        shifted = (builder.lshr(words, ir.Constant(INTS, [bits] * LANES)) for bits in (0, 8, 16, 24))
+        floats = [builder.sitofp(builder.and_(each, low_byte), FLOATS) for each in shifted]
+        return context.make_tuple(builder, result, floats)
+
+    return result(memory, integers), lower
 
 
 @intrinsic

@@ -1,0 +1,113 @@
+"""This module finds the planes in a point cloud, one after another, by RANSAC (Schnabel et al. 2007)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial import KDTree
+
+_HYPOTHESES = 200  # for each plane
+_SCORED_POINTS = 8000
+_NEIGHBORHOODS = 16, 64, 256, 1024  # A hypothesis goes through a point and two of this many nearest to it.
+_REFITS = 5
+_MIN_NORMAL_COSINE = 0.7
+_MAX_FAILURES = 6
+# Of the points within _WIDE_BAND tolerances of a plane, nearly all are within one. Where a plane only touches a curved
+# surface, that share is about a half for a cylinder and a quarter for a sphere.
+_WIDE_BAND, _MIN_SHARPNESS = 4.0, 0.65
+_MIN_WIDTH = 6.0  # the inliers' spread across their longest direction, in tolerances
+
+
+@dataclass(frozen=True, eq=False)
+class Plane:
+    point: np.ndarray  # [3] the inliers' centroid
+    axes: np.ndarray  # [3, 3] orthonormal rows: the inliers' longest direction, the other one, and the normal
+    inliers: np.ndarray  # int [M], of the points that it was found in
+
+    @property
+    def normal(self) -> np.ndarray:
+        return self.axes[2]
+
+    def signed_distance(self, points: np.ndarray) -> np.ndarray:
+        return (points - self.point) @ self.normal
+
+
+def find_planes(
+    points: np.ndarray, tolerances: np.ndarray, min_points: int, normals: np.ndarray | None = None, most: int = 24
+) -> list[Plane]:
+    """Return planes that each hold at least `min_points` of the `points` [N, 3], roughly the largest first.
+
+    A point is on a plane if it is within its tolerance [N] of it, and its unit normal [N, 3], if given, roughly agrees.
+    The planes' normals then point the same way. No point is on two planes.
+    """
+    rng, left = np.random.default_rng(0), np.arange(len(points))
+    planes: list[Plane] = []
+    failures = 0
+    while len(planes) < most and failures < _MAX_FAILURES and len(left) >= max(min_points, 3):
+        cloud = _Cloud(points[left], tolerances[left], None if normals is None else normals[left])
+        plane = cloud.refit(*cloud.subset(rng.permutation(len(left))[:_SCORED_POINTS]).best_hypothesis(rng))
+        if len(plane.inliers) < max(min_points, 3):
+            break
+        if cloud.is_flat(plane):
+            planes.append(Plane(plane.point, plane.axes, left[plane.inliers]))
+            # The tails of its noise must not pass for a second plane beside it.
+            left = left[cloud.residuals(plane.point, plane.normal) >= 2]
+        else:
+            failures += 1
+            left = np.delete(left, plane.inliers)
+    return planes
+
+
+@dataclass(frozen=True, eq=False)
+class _Cloud:
+    points: np.ndarray
+    tolerances: np.ndarray
+    normals: np.ndarray | None
+
+    def subset(self, chosen: np.ndarray) -> "_Cloud":
+        return _Cloud(
+            self.points[chosen], self.tolerances[chosen], None if self.normals is None else self.normals[chosen]
+        )
+
+    def residuals(self, point: np.ndarray, normal: np.ndarray) -> np.ndarray:
+        """Return the distances [..., N] from planes [..., 3] in tolerances. They are infinite where normals differ."""
+        distances = np.abs(normal @ self.points.T - (point * normal).sum(-1)[..., None]) / self.tolerances
+        return (
+            distances
+            if self.normals is None
+            else np.where(normal @ self.normals.T > _MIN_NORMAL_COSINE, distances, np.inf)
+        )
+
+    def best_hypothesis(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return the point and the normal of the sampled plane that has the best MSAC score."""
+        count, seeds = len(self.points), rng.integers(len(self.points), size=_HYPOTHESES)
+        nearest = KDTree(self.points).query(self.points[seeds], min(count, _NEIGHBORHOODS[-1]))[1]
+        ranks = rng.integers(1, rng.choice(_NEIGHBORHOODS, (_HYPOTHESES, 1)).clip(max=count), (_HYPOTHESES, 2))
+        spans = self.points[np.take_along_axis(nearest, ranks, 1)] - self.points[seeds, None]
+        normals = np.cross(spans[:, 0], spans[:, 1])
+        lengths = np.linalg.norm(normals, axis=1, keepdims=True)
+        normals = np.divide(normals, lengths, out=np.tile([0.0, 0, 1], (_HYPOTHESES, 1)), where=lengths > 0)
+        if self.normals is not None:
+            normals *= np.copysign(1, (normals * self.normals[seeds]).sum(1, keepdims=True))
+        best = (1 - self.residuals(self.points[seeds], normals).clip(max=1) ** 2).sum(1).argmax()
+        return self.points[seeds[best]], normals[best]
+
+    def refit(self, point: np.ndarray, normal: np.ndarray) -> Plane:
+        """Fit a plane by iteratively reweighted least squares with Tukey's biweight, from the one given."""
+        axes = np.eye(3)
+        for _ in range(_REFITS):
+            residuals = self.residuals(point, normal) / 1.5
+            near = np.flatnonzero(residuals < 1)
+            if len(near) < 3:
+                return Plane(point, axes, near[:0])
+            weights = ((1 - residuals[near] ** 2) / self.tolerances[near]) ** 2
+            point = weights @ self.points[near] / weights.sum()
+            centered = self.points[near] - point
+            axes = np.linalg.eigh(centered.T * weights @ centered)[1].T[::-1].copy()
+            axes[2] = normal = axes[2] * np.copysign(1, axes[2] @ normal)
+        return Plane(point, axes, np.flatnonzero(self.residuals(point, normal) < 1))
+
+    def is_flat(self, plane: Plane) -> bool:
+        width = np.median(np.abs((self.points[plane.inliers] - plane.point) @ plane.axes[1]))
+        nearby = np.count_nonzero(self.residuals(plane.point, plane.normal) < _WIDE_BAND)
+        wide = width > _MIN_WIDTH * np.median(self.tolerances[plane.inliers])
+        return bool(wide and len(plane.inliers) > _MIN_SHARPNESS * nearby)
