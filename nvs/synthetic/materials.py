@@ -1,6 +1,6 @@
 """These are procedural solid textures. Each maps world points [3, N] to sRGB colors [3, N].
 
-All are made of noise at several scales and never repeat, because repeating patterns mislead feature matching.
+Most are made of noise at several scales and never repeat, because repeating patterns mislead feature matching.
 """
 
 from collections.abc import Callable
@@ -114,3 +114,47 @@ def marbled(dark: int, middle: int, light: int) -> Material:
 def pages(points: np.ndarray) -> np.ndarray:
     leaves = noise(points * np.array([[0.04], [0.04], [1]], np.float32), 130, 70)
     return _ramp(leaves, {-1: 0xC9B994, 1: 0xFFF8E2})
+
+
+def plain(code: int) -> Material:
+    """Return one color, given as 0xRRGGBB, which leaves nothing to match."""
+    return lambda points: _rgb(code).repeat(points.shape[1], 1)
+
+
+def stone(code: int, frequency: float, contrast: float) -> Material:
+    """Return a color that is mottled by about `contrast`, in blotches of about 1 / `frequency` and finer grain."""
+
+    def paint(points: np.ndarray) -> np.ndarray:
+        grain = noise(points, frequency, 80) + noise(points, 3.3 * frequency, 81) + noise(points, 9 * frequency, 82)
+        return _rgb(code) * (1 + contrast * grain)
+
+    return paint
+
+
+def road(points: np.ndarray) -> np.ndarray:
+    """This is faintly mottled asphalt, with worn dashes along the Y axis."""
+    x, y, _ = points
+    dashes = (np.abs(x) < 0.08) & (np.sin(1.3 * y + np.sin(0.37 * y)) > 0.2)
+    return _over(stone(0x6B6C70, 0.9, 0.06)(points), 0xE6E4DA, dashes * (0.75 + 0.25 * noise(points, 7, 90)))
+
+
+def facade(code: int) -> Material:
+    """Return stained masonry with rows of windows. The curtains differ from each window to the next."""
+
+    def paint(points: np.ndarray) -> np.ndarray:
+        along, up = points[0] + points[1], points[2]
+        outside = np.maximum(np.abs(along % 2.3 - 1.15) - 0.5, np.abs(up % 2.9 - 1.7) - 0.7)
+        wall = _over(stone(code, 0.7, 0.11)(points), 0xF2F0E8, (outside < 0.1).astype(np.float32))
+        return np.where(
+            outside < 0, _ramp(noise(points, 2.5, 91), {-0.2: 0x1E2833, 0.3: 0x3D4F63, 0.4: 0xB9AE98}), wall
+        )
+
+    return paint
+
+
+def sky(directions: np.ndarray) -> np.ndarray:
+    """This maps unit directions to a blue sky with soft clouds, above a hazy ridge of far hills."""
+    height = directions[2]
+    color = _ramp(height, {0: 0xD5E2EE, 0.2: 0x9FC1E8, 0.8: 0x5188D2})
+    color = _over(color, 0xF8F8F6, 1.6 * fractal_noise(directions * np.array([[1], [1], [3]], np.float32), 3, 95, 3))
+    return _over(color, 0x8296A3, (0.04 + 0.025 * noise(directions, 9, 99) - height) * 300)

@@ -1,4 +1,7 @@
-"""This module ray-casts diffuse solids under baked light. A point has one color from every side, so photos agree."""
+"""This module ray-casts solids under baked light.
+
+A point of a matte solid has one color from every side, so photos agree. A glossy solid also mirrors its surroundings.
+"""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +13,17 @@ import numpy as np
 from nvs.geometry.camera import Camera
 from nvs.synthetic.cube_map import CubeMap
 from nvs.synthetic.materials import Material
-from nvs.synthetic.shapes import Shape
+from nvs.synthetic.shapes import Shape, length
+
+GAMMA = 2.2  # A color is the light to the power of its inverse.
 
 _SUN = np.array([[0.48], [-0.6], [0.64]], np.float32)  # the unit direction towards it
 _SUNLIGHT = np.array([[0.80], [0.72], [0.58]], np.float32)
 _SKYLIGHT = np.array([[0.47], [0.50], [0.56]], np.float32)
 _SHADOW_TEXELS = 4  # Shadows are soft, so they are baked this many times coarser than colors.
 _RAYS_PER_BAND = 1 << 16
+_SHININESS = 60  # the exponent of the sun's Phong highlight
+_RAY_OFFSET = 1e-3  # A reflected ray starts this far off the surface, so that it cannot meet it again by rounding.
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Solid:
     shape: Shape
     material: Material
     texel: float  # the spacing at which its colors are baked
+    gloss: float = 0.0  # the share of light that it mirrors when seen head-on
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,9 @@ class GBuffer:
 
 
 class SyntheticScene:
-    def __init__(self, solids: Sequence[Solid]) -> None:
-        self.solids = tuple(solids)
+    def __init__(self, solids: Sequence[Solid], sky: Material | None = None, shadow_scale: float = 1.0) -> None:
+        """A `sky` colors unit directions, and has no depth. Shadows reach about as far as `shadow_scale`."""
+        self.solids, self.sky, self._shadow_scale = tuple(solids), sky, shadow_scale
 
     def distance(self, points: np.ndarray) -> np.ndarray:
         """Return the distance [N] from points [N, 3] to the nearest surface, which may be hidden inside a solid."""
@@ -55,8 +64,13 @@ class SyntheticScene:
         fine = camera.resized(camera.width * samples, camera.height * samples)
         planes = np.zeros((4, fine.height * fine.width), np.float32)
         for index, pixels, _, points in self._cast(fine):
-            for plane, values in zip(planes, (*self.cube_maps[index].at(points), 1), strict=True):
+            for plane, values in zip(planes, (*self._color(index, points, camera), 1), strict=True):
                 plane[pixels] = values
+        if self.sky is not None:
+            pixels = np.flatnonzero(planes[3] == 0)
+            rows, columns = np.divmod(pixels, fine.width)
+            directions = fine.directions(np.column_stack([columns, rows]) + 0.5).T.astype(np.float32, order="C")
+            planes[:3, pixels], planes[3] = self.sky(directions / length(directions)), 1
         grid = planes.reshape(4, fine.height, fine.width)
         total = np.sum([grid[:, y::samples, x::samples] for y, x in np.ndindex(samples, samples)], axis=0)
         return total.transpose(1, 2, 0) / samples**2
@@ -66,6 +80,30 @@ class SyntheticScene:
         """These hold each solid's lit colors. Baking them takes a moment, so it waits until they are needed."""
         with ThreadPoolExecutor(2) as pool:
             return list(pool.map(self._bake, self.solids))
+
+    def _color(self, index: int, points: np.ndarray, camera: Camera) -> np.ndarray:
+        """Return the colors [3, N] of a solid's points, with one bounce of reflection by Schlick's Fresnel term."""
+        solid, color = self.solids[index], self.cube_maps[index].at(points)
+        if not solid.gloss:
+            return color
+        rays, normals = points - camera.position.astype(np.float32)[:, None], solid.shape.normal(points)
+        rays /= length(rays)
+        cosine = -(rays * normals).sum(0)
+        reflected = rays + 2 * cosine * normals
+        fresnel = solid.gloss + (1 - solid.gloss) * (1 - cosine) ** 5
+        highlight = (reflected * _SUN).sum(0).clip(0) ** _SHININESS
+        mirrored = self._trace(points + _RAY_OFFSET * normals, reflected)
+        return (color + fresnel * (mirrored - color) + highlight).clip(0, 1)
+
+    def _trace(self, origins: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """Return the matte colors [3, N] that rays with unit `directions` meet."""
+        distances = np.array([solid.shape.hit(origins, directions) for solid in self.solids])
+        nearest, distance = distances.argmin(0), distances.min(0)
+        colors = np.zeros_like(directions) if self.sky is None else self.sky(directions)
+        for index, cube_map in enumerate(self.cube_maps):
+            met = (nearest == index) & np.isfinite(distance)
+            colors[:, met] = cube_map.at(origins[:, met] + distance[met] * directions[:, met])
+        return colors
 
     def _cast(self, camera: Camera) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
         """Yield batches: a solid's index, the flat indices [N] of its pixels, depths [N], points [3, N]."""
@@ -101,7 +139,7 @@ class SyntheticScene:
             normals = shape.normal(points)
             sun, sky = shadows.at(points)
             light = _SUNLIGHT * (sun * (normals * _SUN).sum(0).clip(0)) + _SKYLIGHT * (sky * (0.85 + 0.15 * normals[2]))
-            return (solid.material(points) * light ** (1 / 2.2)).clip(0, 1)
+            return (solid.material(points) * light ** (1 / GAMMA)).clip(0, 1)
 
         return CubeMap(shape, solid.texel, paint)
 
@@ -110,10 +148,10 @@ class SyntheticScene:
         others = [solid.shape for solid in self.solids if solid.shape is not shape]
         casters = [other for other in others if not other.hollow]
         sun, sky = np.ones((2, points.shape[1]), np.float32)
-        for t in np.geomspace(0.02, 1.3, 22).tolist():
+        for t in (self._shadow_scale * np.geomspace(0.02, 1.3, 22)).tolist():
             sun = np.minimum(sun, 0.5 + _union_sdf(casters, points + t * _SUN) / (0.3 * t))
         normals = shape.normal(points)
-        for t in (0.02, 0.05, 0.1, 0.2):
+        for t in (self._shadow_scale * np.array([0.02, 0.05, 0.1, 0.2])).tolist():
             sky *= 1 - 0.3 * (1 - _union_sdf(others, points + t * normals) / (1.5 * t)).clip(0, 1)
         sun = sun.clip(0, 1)
         return np.stack([sun * sun * (3 - 2 * sun), sky])

@@ -50,7 +50,7 @@ class Shape(ABC):
         return self._to_world(unit_directions / self._gauge(unit_directions) * self._half) + self._center
 
     def hit(self, origin: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        """Return the multiple [N] of each direction from `origin` [3, 1] to the surface, or infinity for a miss."""
+        """Return the multiple [N] of each direction from `origin` [3, 1 or N] to the surface, or infinity."""
         with np.errstate(divide="ignore", invalid="ignore"):
             enter, leave = self._intersect(self.to_unit(origin), self._to_local(directions) / self._half)
             t = leave if self.hollow else enter

@@ -3,18 +3,15 @@
 Z is up. The plinth's top is the disc of radius 1 about the origin.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from nvs import progress
-from nvs.formats.images.png import write_png
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
-from nvs.resources import usable_cores
 from nvs.synthetic import materials
+from nvs.synthetic.capture import SyntheticCapture
 from nvs.synthetic.materials import Material
 from nvs.synthetic.scene import Solid, SyntheticScene
 from nvs.synthetic.shapes import Cuboid, Cylinder, Sphere
@@ -73,14 +70,4 @@ def photo_cameras(count: int = PHOTO_COUNT, size: tuple[int, int] = PHOTO_SIZE) 
 
 def write_photos(folder: Path, count: int = PHOTO_COUNT, size: tuple[int, int] = PHOTO_SIZE) -> dict[str, Camera]:
     """Photograph the scene into `folder`. Return the exact camera of each file, by its name."""
-    cameras = {f"photo_{index:03}.png": camera for index, camera in enumerate(photo_cameras(count, size))}
-    scene = still_life()
-
-    def photograph(name: str) -> None:
-        write_png(folder / name, np.rint(255 * scene.picture(cameras[name])[..., :3]).astype(np.uint8))
-
-    with progress.task("Generating photos") as stage, ThreadPoolExecutor(min(usable_cores(), 4)) as pool:
-        _ = scene.cube_maps  # They are baked once, before the threads ask for them.
-        for done, _photo in enumerate(pool.map(photograph, cameras), 1):
-            stage.update(done / count, f"{done}/{count}")
-    return cameras
+    return SyntheticCapture(still_life(), photo_cameras(count, size)).write_photos(folder)
