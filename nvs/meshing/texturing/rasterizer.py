@@ -14,6 +14,9 @@ from nvs.geometry.camera import Camera
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
 from nvs.kernels.cpu.runtime.memory import Memory
 from nvs.kernels.cpu.runtime.vec3 import cross, dot, row, scaled
+from nvs.kernels.formulas.vectors import Vector
+
+_NARROW_FACE = 8  # In a face of up to this many columns, it is faster to test every pixel than to clip each row.
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +77,17 @@ def _span(projected: Memory, face: Memory, axis: int, first: int, end: int) -> t
     return first, end if reaches else first
 
 
+@inline
+def _clip_row(edge: Vector, y: int, first: int, end: int) -> tuple[int, int]:
+    """Narrow a range of columns of a row to those where the edge function may be positive."""
+    crossing = -(edge[1] * (y + 0.5) + edge[2]) / edge[0]
+    if edge[0] > 0 and crossing > first + 1:
+        return int(min(crossing - 0.501, end)), end
+    if edge[0] < 0 and crossing < end - 1:
+        return first, int(max(crossing + 0.501, first))
+    return first, end
+
+
 @Kernel
 def _rasterize_bands(
     jobs: Jobs, projected: Memory, faces: Memory, bands: int, face_ids: Memory, inv_depth: Memory, weights: Memory
@@ -85,12 +99,18 @@ def _rasterize_bands(
             if top >= bottom:
                 continue
             left, right = _span(projected, faces[face], 0, 0, width)
+            if left >= right:
+                continue
             a, b, c = row(projected, faces[face, 0]), row(projected, faces[face, 1]), row(projected, faces[face, 2])
             inverse = 1 / dot(a, cross(b, c))
             for_a, for_b = scaled(cross(b, c), inverse), scaled(cross(c, a), inverse)
             for_c = scaled(cross(a, b), inverse)
             for y in range(top, bottom):
-                for x in range(left, right):
+                first_x, end_x = left, right
+                if right - left > _NARROW_FACE:
+                    for edge in (for_a, for_b, for_c):
+                        first_x, end_x = _clip_row(edge, y, first_x, end_x)
+                for x in range(first_x, end_x):
                     pixel = x + 0.5, y + 0.5, 1.0
                     first, second, third = dot(for_a, pixel), dot(for_b, pixel), dot(for_c, pixel)
                     total = first + second + third
