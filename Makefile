@@ -37,7 +37,8 @@ bounds: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m tests.benchmarks $(if $(DATA),--data "$(DATA)") $(if $(BASELINE),--baseline "$(BASELINE)") \
-		$(if $(DEVICE),--device $(DEVICE)) $(if $(OPENSPLAT),--opensplat "$(OPENSPLAT)") $(if $(FRESH),--fresh) $(ROWS)
+		$(if $(DEVICE),--device $(DEVICE)) $(if $(OPENSPLAT),--opensplat "$(OPENSPLAT)") \
+		$(if $(PROJECTS),--projects "$(PROJECTS)") $(if $(RUN),--run "$(RUN)") $(if $(FRESH),--fresh) $(ROWS)
 
 # GPU machines are often bare and offline, so this installs nothing.
 gpu-check:

@@ -20,11 +20,15 @@ def main():
     parser.add_argument("--baseline", default="2f88da7", help="the commit to compare with (default: %(default)s)")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--opensplat", type=Path, help="an OpenSplat binary; by default the one on the PATH, if any")
+    parser.add_argument("--projects", type=Path, help="a folder of trained projects, for the mesh rows to export from")
+    parser.add_argument("--run", help="the run to use in each of those projects; by default the latest")
     parser.add_argument("--fresh", action="store_true", help="measure again even what is stored")
     given = parser.parse_args()
     names = [name for word in given.rows for name in word.split(",") if name]
     if unknown := [name for name in names if name not in ROWS]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")
+    if given.run and not given.projects:
+        parser.error("--run needs --projects")
     try:
         baseline = export_baseline(given.baseline, store.STORE / "baselines")
     except BenchError as error:
@@ -33,7 +37,8 @@ def main():
         names = [name for name in DEFAULT_ROWS if given.data or not ROWS[name].scenes]
         print(f"The default rows {'with' if given.data else 'without'} DATA= are {', '.join(names)}.")
     data, opensplat = given.data and given.data.resolve(), given.opensplat or shutil.which("opensplat")
-    return run(Bench(data, baseline, given.device, opensplat), [name for name in ROWS if name in names], given.fresh)
+    bench = Bench(data, baseline, given.device, opensplat, given.projects and given.projects.resolve(), given.run)
+    return run(bench, [name for name in ROWS if name in names], given.fresh)
 
 
 def run(bench, names, fresh=False):
@@ -66,6 +71,9 @@ def _obtain(name, bench, fresh, results, remarks):
         return store.key_of([repr(bench), repr(results.get(row.after))], [bench.data / each for each in row.scenes])
 
     key = current_key()
+    if row.reuses and bench.projects:  # The key does not cover those projects, which may have been trained again.
+        fresh = True
+        remarks.append(f"{name} took its model from {bench.projects}, so that may not have had the default training.")
     if not fresh and folder.is_dir() and (stored := store.load(name, key)):
         results[name] = stored[0]
         remarks.append(f"{name} was measured on {stored[1]}, with the same code and data. FRESH=1 measures it again.")

@@ -97,6 +97,8 @@ class Bench:
     baseline: Version
     device: str
     opensplat: Path | None
+    projects: Path | None = None  # trained projects for the mesh rows, each named after its scene
+    run: str | None = None  # in each of those; by default the latest
 
     def interleave(self, run, repeats=1):
         """Call `run(version, repeat)` for both versions, and return the checkout's results and the baseline's.

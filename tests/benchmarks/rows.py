@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from tests.benchmarks import captures, image_based, published, special_cases
+from nvs.synthetic.hard_scenes import HARD_SCENES
+from tests.benchmarks import captures, image_based, meshes, published, special_cases
 from tests.benchmarks.corrections import disturbed_exposures, disturbed_poses
 from tests.benchmarks.machine import arm, compiling, gpu_step, narrow_vectors, rendering, starting, threads
-from tests.benchmarks.meshes import default_export, demo_surface, lego_mesh, lego_surface, lego_texture
 from tests.benchmarks.peers import peers
 from tests.benchmarks.scale import many_photos, many_pictures, many_splats, two_ranks
 from tests.benchmarks.speedups import at_the_default_size, in_less_time
@@ -21,6 +21,7 @@ class Row:
     measure: Callable  # (bench, an empty folder of the row's own) to figures
     scenes: tuple[str, ...] = ()  # the data folders that it reads
     after: str | None = None  # the row whose folder it reads
+    reuses: bool = False  # whether it takes its model from the folder of projects, if one is given
 
 
 def _on(source, measure, **options):
@@ -37,7 +38,16 @@ def _published(method, seconds, all_pixels):
     return Row(partial(published.on_lego, method=method, seconds=seconds, all_pixels=all_pixels), ("lego",))
 
 
-_cubes = partial(lego_mesh, method="marching-cubes", min_on_surface=80, max_stray=2)
+def _mesh(scene, check, *scenes, **options):
+    """Return a row that meshes a scene with the defaults."""
+    return Row(partial(meshes.default_mesh, scene=scene, check=check, **options), scenes, reuses=True)
+
+
+def _regions(scene, max_mb=None, **limits):
+    check = partial(meshes.in_regions, scene=scene, **limits)
+    return _mesh(scene, check, scene, "regions", source=_CAPTURES.get(scene), max_mb=max_mb)
+
+
 _fox_truth = partial(captures.against_truth, truth="fox/transforms.json", max_error=0.3)
 _fountain_truth = partial(captures.against_truth, truth="fountain/truth", max_error=0.2)
 _SECONDS = {"fox480": 14, "garden": 65, "lego": 97}
@@ -55,8 +65,8 @@ ROWS = {
     "poses-can": _on("can/can.mp4", captures.poses, check=captures.against_jumps, share=2 / 3),
     "poses-flowerpot": _on("flowerpot", captures.poses, check=lambda poses, data: [], share=1 / 3),
     **{scene: _on(scene, quality, seconds=seconds, rescore=True) for scene, seconds in _SECONDS.items()},
-    "lego-mesh": _after("lego", lego_mesh, "lego", method="tsdf", min_on_surface=86, max_stray=0.7),
-    "lego-cubes": _after("lego", _cubes, "lego"),
+    "lego-mesh": _mesh("lego", meshes.on_lego, "lego", options=("--faces", 200_000)),
+    "lego-cubes": _after("lego", meshes.lego_cubes, "lego"),
     **{f"{name}-main-job": _on(source, captures.main_job) for name, source in _CAPTURES.items()},
     **{f"{name}-speedup": _on(source, at_the_default_size, share=1 / 4) for name, source in _CAPTURES.items()},
     "garden1297-speedup": _on("garden1297", in_less_time, share=1 / 2),
@@ -65,12 +75,19 @@ ROWS = {
         f"field-{scene}-speedup": _on(scene, in_less_time, share=1 / 2, seconds=300, method="field")
         for scene in ("lego", "garden")
     },
-    "lego-export": _after("lego", default_export, "lego"),
-    "lego-texture": _after("lego-export", lego_texture, "lego"),
-    "garden-export": _after("garden", default_export, "garden"),
-    "fox-export": _after("fox-main-job", default_export, "fox"),
-    "lego-surface": Row(partial(lego_surface, method="splat", min_on_surface=90), ("lego",)),
-    "demo-surface": Row(demo_surface),
+    "lego-export": _after("lego", meshes.default_export, "lego"),
+    "lego-texture": _after("lego-mesh", meshes.lego_texture, "lego"),
+    "garden-export": _after("garden", meshes.default_export, "garden"),
+    "fox-export": _after("fox-main-job", meshes.default_export, "fox"),
+    "fox-mesh": _regions("fox", rms=0.2, normal=4, max_mb=10),
+    "flowerpot-mesh": _regions("flowerpot", rms=0.4, normal=5, slope=2, max_mb=10),
+    "can-mesh": _regions("can", rms=0.4, normal=5, slope=3),
+    "lund-mesh": _regions("lund", rms=1, normal=12, slope=4),
+    "beach-points": Row(meshes.beach_points, ("beach",), reuses=True),
+    "kitchen-mesh": _mesh("kitchen", meshes.in_the_kitchen, "kitchen"),
+    "demo-mesh": _mesh("demo", meshes.on_the_demo),
+    **{f"{scene}-mesh": _mesh(scene, partial(meshes.on_a_hard_scene, scene=scene)) for scene in HARD_SCENES},
+    **{f"{name}-psnr": _on(source, meshes.cost_in_psnr) for name, source in (_CAPTURES | {"lund": "lund"}).items()},
     "banana": _on("banana", captures.own_capture, min_posed=100),
     "beach": _on("beach", captures.own_capture, min_posed=100, gps=True),
     "can": _on("can/can.mp4", captures.own_capture, min_posed=95),
@@ -103,8 +120,7 @@ ROWS = {
     "field-step-open": _after("field-fox480-2m", step_profile, "fox480", max_ms=300),
     "field-lego": _on("lego", quality, method="field", seconds=600),
     "field-step-object": _after("field-lego", step_profile, "lego"),
-    "field-lego-cubes": _after("field-lego", _cubes, "lego"),
-    "field-lego-surface": Row(partial(lego_surface, method="field", min_on_surface=None), ("lego",)),
+    "field-lego-cubes": _after("field-lego", meshes.lego_cubes, "lego"),
     "field-fern": _on("fern", quality, method="field", seconds=600),
     "field-garden": _on("garden", quality, method="field", seconds=600),
     "field-fox480": _on("fox480", quality, method="field", seconds=600),
@@ -122,7 +138,6 @@ ROWS = {
     "barf": Row(special_cases.barf),
     "d-nerf": Row(special_cases.d_nerf),
     "neus": Row(special_cases.neus),
-    "neus-surface": Row(partial(special_cases.neus, options=["--surface"])),
     "warp-cards": Row(image_based.warp_cards),
     "warp-fern": Row(image_based.warp_fern, ("fern",)),
     "mpi-fern": Row(image_based.mpi_fern, ("fern",)),

@@ -1,16 +1,14 @@
-"""Score images, poses and meshes against ground truth. To be independent, this module imports nothing from nvs."""
+"""Score images and poses against ground truth. To be independent, this module imports nothing from nvs."""
 
 import json
 from pathlib import Path
 
 import numpy as np
-import trimesh
 from PIL import ExifTags, Image
 from scipy.spatial.distance import pdist
 from scipy.spatial.transform import Rotation
 
 _EARTH_RADIUS = 6_371_000
-_DEPTH_STEP = 8 / 255  # The Blender scenes store the distance along each ray as 255 - distance / _DEPTH_STEP.
 
 
 def read_image(path):
@@ -101,26 +99,3 @@ def jumps(poses):
     """Return the distances [N - 1] between consecutive frames, in units of the cameras' RMS radius."""
     positions = np.array([poses[stem][:, 3] for stem in sorted(poses)])
     return np.linalg.norm(np.diff(positions, axis=0), axis=1) / np.sqrt(positions.var(0).sum())
-
-
-def mesh_against_depth(path, scene):
-    """Cast the rays of every fourth row and column of a Blender scene's test views at a mesh.
-
-    Return the hits within one quantization step of the true depth, and the hits on empty pixels. Both are percentages
-    of the number of opaque pixels.
-    """
-    mesh, split = trimesh.load_mesh(path, process=False), json.loads((scene / "transforms_test.json").read_text())
-    counts = np.zeros(3)
-    for frame in split["frames"]:
-        (depth_file,) = scene.glob(f"{frame['file_path']}_depth_*.png")
-        image, pose = Image.open(scene / f"{frame['file_path']}.png"), np.array(frame["transform_matrix"])
-        alpha = np.array(image)[::4, ::4, 3].ravel()
-        depth = _DEPTH_STEP * (255 - np.array(Image.open(depth_file))[::4, ::4, 0].ravel())
-        x, y = np.meshgrid(*(np.arange(0.5, side, 4) - side / 2 for side in image.size))
-        focal = image.width / 2 / np.tan(split["camera_angle_x"] / 2)
-        directions = np.dstack([x / focal, -y / focal, -np.ones_like(x)]).reshape(-1, 3) @ pose[:3, :3].T
-        origins = np.broadcast_to(pose[:3, 3], directions.shape)
-        hits, rays, _ = mesh.ray.intersects_location(origins, directions, multiple_hits=False)
-        errors = np.abs(np.linalg.norm(hits.reshape(-1, 3) - pose[:3, 3], axis=1) - depth[rays])
-        counts += np.sum((errors < _DEPTH_STEP) & (alpha[rays] == 255)), np.sum(alpha[rays] == 0), np.sum(alpha == 255)
-    return (100 * counts[:2] / counts[2]).tolist()

@@ -71,12 +71,12 @@ def d_nerf(bench, folder):
     ]
 
 
-def neus(bench, folder, *, options=()):
+def neus(bench, folder):
     """From the photos alone. A mesh's error is the mean of its distances to the truth and back."""
     write_photos(folder / "source")
     experiment, figures = Experiment(bench, folder, folder / "source"), []
     for method in ("field", "neus"):
-        note, mesh = experiment.train(method, "--time", "150s", *options), folder / f"{method}.ply"
+        note, mesh = experiment.train(method, "--time", "150s"), folder / f"{method}.ply"
         experiment.nvs("export-mesh", "--method", "marching-cubes", "--frame", "source", "-o", mesh)
         (_, there), (_, back) = distances(
             trimesh.load_mesh(mesh, process=False).apply_transform(project_to_scene(experiment.project))
