@@ -11,6 +11,7 @@ from PIL import Image
 
 from nvs.formats.images.plot import label_panel
 from nvs.formats.meshes.mesh import face_area_vectors, vertex_normals
+from nvs.geometry import epipolar
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import UP, farthest_point_sample, look_at
 from nvs.meshing.texturing.rasterizer import rasterize
@@ -33,6 +34,7 @@ _SUPERSAMPLING = 2
 _LIGHT = (-0.4, 0.5, 0.77)  # in the camera's axes: over its left shoulder
 _BACK_TINT = (0.62, 0.78, 1.0)
 _MAX_CAMERAS, _COARSE_SIZE = 32, 128  # for finding the unseen sides; the size is in pixels
+_MIN_COSINE = np.cos(np.radians(75))  # between a side's direction and the way to the camera
 _MIN_SEEN_SHARE = 0.02  # of the mesh's pixels in one photo
 
 
@@ -55,7 +57,7 @@ def draw_outside_views(vertices: np.ndarray, faces: np.ndarray, unit: str = "uni
 
 
 def unseen_sides(vertices: np.ndarray, faces: np.ndarray, cameras: Sequence[Camera]) -> tuple[str, ...]:
-    """Return the names of the sides towards which next to none of the surface in any camera's image faces."""
+    """Name the sides that no camera shows. To show one, it must look from that side at surface that faces that way."""
     normals, directions = vertex_normals(vertices, faces), np.array(list(SIDES.values()), np.float32)
     poses = np.array([camera.pose for camera in cameras])
     distance = float(np.median(np.linalg.norm(poses[:, :3, 3] - vertices.mean(0), axis=1)))
@@ -63,9 +65,10 @@ def unseen_sides(vertices: np.ndarray, faces: np.ndarray, cameras: Sequence[Came
     for index in farthest_point_sample(poses, distance, _MAX_CAMERAS):
         camera = cameras[index].fitted(_COARSE_SIZE)
         fragments = rasterize(vertices, faces, camera)
-        shown = fragments.interpolate(normals, faces)
-        shown = shown[(shown * camera.directions(camera.pixel_centres())).sum(-1) < 0]
-        seen |= np.bincount((shown @ directions.T).argmax(1), minlength=len(SIDES)) > _MIN_SEEN_SHARE * len(shown)
+        on_mesh = fragments.face_ids >= 0
+        facing = directions @ fragments.interpolate(normals, faces)[on_mesh].T  # [sides, pixels]
+        head_on = -directions @ epipolar.unit(camera.directions(camera.pixel_centres()[on_mesh])).T > _MIN_COSINE
+        seen |= (head_on & (facing == facing.max(0))).sum(1) > _MIN_SEEN_SHARE * on_mesh.sum()
     return tuple(name for name, is_seen in zip(SIDES, seen, strict=True) if not is_seen)
 
 

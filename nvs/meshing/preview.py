@@ -7,13 +7,14 @@ import cv2
 import numpy as np
 
 from nvs import progress
-from nvs.formats.meshes.mesh import Mesh, Texture, vertex_normals
+from nvs.formats.meshes.mesh import Mesh, vertex_normals
 from nvs.geometry.box import OrientedBox
 from nvs.geometry.camera import Camera
 from nvs.geometry.view_selection import evenly_spaced
 from nvs.meshing.fusion.region import crop_window
 from nvs.meshing.outside_views import clay, draw_outside_views, unseen_sides
-from nvs.meshing.texturing.rasterizer import Fragments, rasterize
+from nvs.meshing.texturing.mesh_renderer import MeshRenderer
+from nvs.meshing.texturing.rasterizer import rasterize
 from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource, photos_agree
 from nvs.models.base import Model, Viewpoint
 from nvs.project.runs import Run
@@ -46,12 +47,12 @@ def preview_mesh(mesh: Mesh, run: Run, model: Model, crop: OrientedBox | None = 
     photos = RenderedSource(views, model) if moves else PhotoSource(views, run.corrections)
     chosen = evenly_spaced(len(photos.views), _MAX_SCORED_VIEWS)
     shown, normals = chosen[:: -(-len(chosen) // _NUM_SHOWN_VIEWS)], vertex_normals(mesh.vertices, mesh.faces)
-    scores, rows, covered, solid = [], [], 0.0, 0.0
+    renderer, scores, rows, covered, solid = MeshRenderer(mesh), [], [], 0.0, 0.0
     for index in progress.track("Comparing with the photos", chosen):
         source = photos.get(index)
         fragments = rasterize(mesh.vertices, mesh.faces, source.camera)
-        color, photo = _mesh_color(mesh, fragments), _on_white(source.color, source.alpha)
-        on_mesh, wanted = fragments.face_ids >= 0, source.valid
+        (color, alpha), photo = renderer.render(source.camera), _on_white(source.color, source.alpha)
+        on_mesh, wanted = alpha >= 0.5, source.valid
         counted = on_mesh & source.valid
         if crop is not None:
             inside, depth = _model_within(crop, model, source.camera, not run.project.has_alpha)
@@ -62,7 +63,7 @@ def preview_mesh(mesh: Mesh, run: Run, model: Model, crop: OrientedBox | None = 
         covered, solid = covered + source.alpha[on_mesh & wanted].sum(), solid + source.alpha[wanted].sum()
         if index in shown:
             shape = clay(fragments.interpolate(normals, mesh.faces), source.camera)[..., None].repeat(3, -1)
-            rows.append([photo, *(_on_white(each, on_mesh) for each in (color, shape))])
+            rows.append([photo, _on_white(color, alpha), _on_white(shape, fragments.face_ids >= 0)])
     split = "model" if moves else "test" if run.config.held_out else "train"
     psnr = float(np.mean(scores)) if scores and photos_agree(model) else None
     unseen = unseen_sides(mesh.vertices, mesh.faces, [view.camera for view in run.training_views])
@@ -83,12 +84,6 @@ def _model_within(crop: OrientedBox, model: Model, camera: Camera, faint: bool) 
     rays = camera.directions(camera.pixel_centres()[inside])
     inside[inside] = crop.contains(camera.position + rays * depth[inside][:, None])
     return inside, depth
-
-
-def _mesh_color(mesh: Mesh, fragments: Fragments) -> np.ndarray:
-    if isinstance(mesh.colors, Texture):
-        return fragments.sample_texture(mesh.colors) / np.float32(255)
-    return fragments.interpolate(mesh.colors / 255, mesh.faces)
 
 
 def _on_white(color: np.ndarray, alpha: np.ndarray) -> np.ndarray:

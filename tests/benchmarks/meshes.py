@@ -10,7 +10,9 @@ from dataclasses import replace
 import numpy as np
 import trimesh
 
+from nvs.formats.meshes.mesh import Mesh, Texture
 from nvs.geometry.camera import Camera
+from nvs.meshing.texturing.mesh_renderer import MeshRenderer
 from nvs.synthetic.hard_scenes import HARD_SCENES
 from nvs.synthetic.scene import SyntheticScene
 from tests.benchmarks import exact_surface, mesh_scoring
@@ -23,6 +25,7 @@ from tests.benchmarks.training import compare
 _MAX_EXPORT_SECONDS, _MAX_EXPORT_GB = 90, 3
 _KITCHEN_STEP = 10  # Every so many frames are taken.
 _KITCHEN_F_SCORE = 58.8  # of commit 2f88da7, of whose shortfall a third must go
+_LEGO_PSNR = 28.5  # dB, of the textured mesh on white
 _NEAR = 3  # in pixels' footprints
 # These are the parts of the generated scenes that stereo finds hard, as indices of their solids.
 _HARD_PARTS = {
@@ -77,7 +80,7 @@ def read_mesh(file):
     """Read an upright export into the project frame."""
     mesh = trimesh.load_mesh(file, process=False)
     vertices = mesh.vertices if file.suffix == ".ply" else mesh.vertices[:, [0, 2, 1]] * (1, -1, 1)
-    return trimesh.Trimesh(vertices, mesh.faces, process=False)
+    return trimesh.Trimesh(vertices, mesh.faces, visual=mesh.visual, process=False)
 
 
 def _trained(bench, folder, scene, source):
@@ -147,12 +150,36 @@ def in_the_kitchen(mesh, project, data):
 
 
 def on_lego(mesh, project, data, *, min_on_surface=94, max_stray=0.7):
-    """A Blender scene keeps its own frame as the project's."""
+    """A Blender scene keeps its own frame as the project's. A texture is drawn by nvs, which needs no browser."""
     on_surface, stray = mesh_scoring.against_blender_depth(mesh, data / "lego")
-    return [
+    figures = [
         Figure("on the surface, %", on_surface, at_least=min_on_surface),
         Figure("stray, %", stray, at_most=max_stray),
     ]
+    if mesh.visual.kind != "texture":
+        return figures
+    material, faces = mesh.visual.material, np.array(mesh.faces, np.int32)
+    image = np.array((getattr(material, "baseColorTexture", None) or material.image).convert("RGB"))
+    texture = Texture(image, mesh.visual.uv * (1, -1) + (0, 1), faces)  # In trimesh, V runs upwards.
+    renderer = MeshRenderer(Mesh(np.array(mesh.vertices, order="C"), faces, texture))
+
+    def draw(camera):
+        color, alpha = renderer.render(camera)
+        return 1 + (color - 1) * alpha[..., None]
+
+    return [*figures, _against_lego_photos("drawn with mipmaps, dB", draw, data)]
+
+
+def _against_lego_photos(name, draw, data):
+    """The cameras and photos are read from the dataset, so a mesh that is turned or tinted scores badly."""
+    dataset, scores = json.loads((data / "lego/transforms_test.json").read_text()), []
+    for frame in dataset["frames"]:
+        photo = read_image(data / f"lego/{frame['file_path']}.png")
+        side = len(photo)
+        focal = side / 2 / np.tan(dataset["camera_angle_x"] / 2)
+        camera = Camera(side, side, focal, focal, side / 2, side / 2, np.array(frame["transform_matrix"]))
+        scores.append(psnr(draw(camera), photo))
+    return Figure(name, np.mean(scores), at_least=_LEGO_PSNR, note=f"{len(scores)} held-out views")
 
 
 def on_the_demo(mesh, project, data):
@@ -202,13 +229,9 @@ def default_export(bench, folder, *, row):
 
 
 def lego_texture(bench, folder, *, row):
-    """The cameras and photos are read from the dataset, so a mesh that is turned or tinted scores badly."""
-    dataset, modules, scores = json.loads((bench.data / "lego/transforms_test.json").read_text()), node_modules(), []
-    for frame in dataset["frames"]:
-        photo = read_image(bench.data / f"lego/{frame['file_path']}.png")
-        side = len(photo)
-        focal = side / 2 / np.tan(dataset["camera_angle_x"] / 2)
-        camera = Camera(side, side, focal, focal, side / 2, side / 2, np.array(frame["transform_matrix"]))
-        (picture,) = screenshots(folder, modules, camera, (1, 1, 1), [(folder.with_name(row) / "mesh.glb", {})])
-        scores.append(psnr(picture, photo))
-    return [Figure("drawn by three.js, dB", np.mean(scores), at_least=28.5, note=f"{len(scores)} held-out views")]
+    modules, shots = node_modules(), [(folder.with_name(row) / "mesh.glb", {})]
+
+    def draw(camera):
+        return screenshots(folder, modules, camera, (1, 1, 1), shots)[0]
+
+    return [_against_lego_photos("drawn by three.js, dB", draw, bench.data)]

@@ -5,11 +5,9 @@ It works in homogeneous coordinates (Olano and Greer 1997), which need no clippi
 
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 import torch
 
-from nvs.formats.meshes.mesh import Texture
 from nvs.geometry.camera import Camera
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
 from nvs.kernels.cpu.runtime.memory import Memory
@@ -31,12 +29,6 @@ class Fragments:
         values = np.ascontiguousarray(values, np.float32)
         _interpolate(self.face_ids, self.barycentric, values, corners, result, jobs=len(result))
         return result
-
-    def sample_texture(self, texture: Texture) -> np.ndarray:
-        """Return [H, W, 3] in the texture's type. It is undefined where there is no face."""
-        height, width = texture.image.shape[:2]
-        uvs = self.interpolate(texture.uvs * (width, height) - 0.5, texture.faces)
-        return cv2.remap(texture.image, uvs[..., 0], uvs[..., 1], cv2.INTER_LINEAR)
 
 
 def rasterize(vertices: np.ndarray, faces: np.ndarray, camera: Camera) -> Fragments:
