@@ -1,11 +1,9 @@
 """`nvs.methods` describes the methods, and the settings of one."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from nvs.arguments import coerce_arguments
-from nvs.errors import NvsError
 from nvs.models.method import Method
 from nvs.models.registry import METHODS, make_method
 from nvs.training.options import SIZES
@@ -22,7 +20,7 @@ class MethodSummary:
 class SettingSummary:
     key: str
     default: Any  # at the small size, if the method has two
-    presets: dict[str, Any]  # the other defaults that it has with "--size paper" or "--surface"
+    presets: dict[str, Any]  # under "--size paper", its default at that size, if that is another
     range: str  # an interval, or a set of choices, for each number; empty for true or false
     fixed: bool  # a run that starts from another cannot change it
     description: str
@@ -43,11 +41,9 @@ def methods(name: str | None = None) -> MethodsResult:
 
 
 def _settings(paper: Method) -> list[SettingSummary]:
-    usual, rows, variants = paper.small() or paper, [], {"--size paper": paper}
-    with suppress(NvsError):  # the method has no settings for surfaces
-        variants["--surface"] = usual.for_surfaces()
+    usual, rows = paper.small() or paper, []
     for key, spec in usual.specs().items():
         default = getattr(usual, key)
-        presets = {option: value for option, each in variants.items() if (value := getattr(each, key)) != default}
+        presets = {} if getattr(paper, key) == default else {"--size paper": getattr(paper, key)}
         rows.append(SettingSummary(key, default, presets, spec.range, spec.fixed, spec.description))
     return rows

@@ -28,7 +28,6 @@ def train(
     from_run: str | None = None,
     holdout: int | None = None,
     seed: int | None = None,
-    surface: bool = False,
     refine_poses: bool | None = None,
     appearance: bool | None = None,
     max_splats: int | None = None,
@@ -52,14 +51,13 @@ def train(
     resume    Spend what is left of the budget of the run `name`, or of the latest unfinished one.
     from_run  Start from this run's model and corrections, and hold out the same views.
     holdout   Keep every Nth photo by name, starting with the first, for `eval`. A dataset's own test split wins.
-    surface   Train for an accurate mesh: slower steps, and slightly worse pictures. A run from such a run does too.
     refine_poses, appearance
               Also fit a correction to each photo's pose; each photo's exposure and white balance, and vignetting.
               By default these follow the capture, or `from_run`.
     max_splats
               The cap that the number of splats grows to. By default it follows the capture, budget and free memory.
     settings  Values for the method's settings, such as {"ssim_weight": 0.1}, or text as --set takes it. They override
-              `size`, `surface` and `from_run`. `nvs.methods(method)` lists the keys.
+              `size` and `from_run`. `nvs.methods(method)` lists the keys.
     gpus      Train in this many processes, each on a GPU; with device="cpu", on the CPU. Under torchrun, leave it out
               and call this function in every process.
     batch     How many steps start from the same model, shared among the processes; by default one for each.

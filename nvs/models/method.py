@@ -239,10 +239,6 @@ class Method(Settings):
         """Return a size that trains in minutes, if the defaults are a paper's. None means that there is one size."""
         return None
 
-    def for_surfaces(self) -> Self:
-        """Return the settings of --surface, which improve the geometry at some cost in time and image quality."""
-        raise NotImplementedError
-
     def default_seconds(self, data: TrainingSet) -> float:
         """Return the budget for this capture and device when the user gives none."""
         raise NotImplementedError

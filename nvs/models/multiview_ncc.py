@@ -1,4 +1,4 @@
-"""This is the multi-view NCC loss of PGSR (Chen et al. 2024), which `--surface` adds to splats and fields.
+"""This is the multi-view NCC loss of PGSR (Chen et al. 2024), which `ncc_weight` adds to splats and fields.
 
 A patch of a photo, warped through the model's local tangent plane, should correlate with the neighbouring photos. A
 radiance field can match every photo with a wrong surface, by coloring it differently from each side. Patches cannot,

@@ -36,7 +36,6 @@ class TrainOptions:
     from_run: str | None = None
     holdout: int | None = None
     seed: int | None = None
-    surface: bool = False
     refine_poses: bool | None = None
     appearance: bool | None = None
     max_splats: int | None = None
@@ -99,7 +98,6 @@ def choose_method(project: Project, options: TrainOptions, parent: Run | None) -
     for name, value in values.items():
         if parent is not None and method.specs()[name].fixed and value != getattr(method, name):
             raise NvsError(f"{name} is fixed when a model is made, so a run from '{parent.name}' cannot change it.")
-    method = method.for_surfaces() if options.surface else method
     if options.max_splats is not None:
         if not hasattr(method, "max_splats"):
             raise NvsError(f"The method '{method.name}' has no splats. Leave out --max-splats.")

@@ -14,6 +14,7 @@ from nvs.models.optimizer import Optimizer
 from nvs.models.registry import METHODS
 from tests.cli.running import interrupt_training_at, invoke
 from tests.kernels.gpu.watchers import no_default_device
+from tests.support.geometry_losses import geometry_losses
 from tests.support.method_projects import method_projects
 from tests.support.tiny import make_tiny
 
@@ -50,7 +51,7 @@ def test_it_takes_an_open_scene_and_every_correction(projects, tmp_path, method)
     common = {"project": shutil.copytree(projects[1], tmp_path / "project"), "device": "cpu"}
     with no_default_device():
         result = nvs.train(
-            method=method, steps=4, surface=method != "mpi", refine_poses=True, appearance=True, **common
+            method=method, steps=4, settings=geometry_losses(method), refine_poses=True, appearance=True, **common
         )
         assert nvs.render(path="train", channel="normal", output=tmp_path / "normals", **common).frames == 6
     run, model = load_run(common["project"], None, "cpu")

@@ -157,7 +157,6 @@ def test_an_image_based_model_reports_holes_meshes_by_tsdf_and_says_what_it_cann
     assert np.median(cards().distance(mesh.vertices)) < 0.3
     refuses("Use --method tsdf", nvs.export_mesh, method="marching-cubes", **common)
     refuses("has no splats", nvs.export_splats, project=common["project"])
-    refuses("--surface", nvs.train, method=method, surface=True, **common)
 
     tensors = {name: values.clone() for name, values in load_file(trained.model).items()}
     save_file(tensors | {"cameras": torch.cat([tensors["cameras"]] * 2)}, trained.model)

@@ -1,4 +1,4 @@
-"""What `--surface` adds to training, against the generated scene's exact geometry."""
+"""What the geometry losses add to training, against the generated scene's exact geometry."""
 
 from dataclasses import replace
 
@@ -18,6 +18,7 @@ from nvs.project.photos import PhotoCache
 from nvs.synthetic.still_life import still_life
 from nvs.training.loop import plan_step
 from tests.kernels.gpu.watchers import no_default_device
+from tests.support.geometry_losses import geometry_losses
 from tests.support.small_field import SmallField
 from tests.support.small_project import small_project
 
@@ -85,18 +86,13 @@ def depth_error(project, **options):
 
 
 def test_splats_trained_for_surfaces_lie_nearer_the_truth(project):
-    assert depth_error(project, steps=200, surface=True) < 0.7 * depth_error(project, steps=200)
+    settings = geometry_losses("splat") | {"geometry_loss_from": 0.1}
+    assert depth_error(project, steps=200, settings=settings) < 0.7 * depth_error(project, steps=200)
 
 
 def test_a_fields_surface_losses_bring_it_nearer_the_truth(project, monkeypatch):
     monkeypatch.setitem(registry.METHODS, "field", SmallField)
-    plain, constrained = (depth_error(project, method="field", steps=150, surface=surface) for surface in (False, True))
+    plain, constrained = (
+        depth_error(project, method="field", steps=150, settings=each) for each in ({}, geometry_losses("field"))
+    )
     assert constrained < 0.95 * plain
-
-
-def test_a_run_keeps_its_surface_settings(project):
-    nvs.train(project=project, steps=0, surface=True, name="first", device="cpu")
-    nvs.train(project=project, steps=0, from_run="first", name="second", device="cpu")
-    assert load_run(project, "second", "cpu")[0].config.settings["ncc_weight"] > 0
-    with pytest.raises(nvs.NvsError, match="leave out --surface"):
-        nvs.train(project=project, resume=True, surface=True)

@@ -112,10 +112,10 @@ def test_a_setting_changes_the_model_and_stays_with_the_run(trained_project, mon
     assert stored(trained_project, further.run)["ssim_weight"] == 0.9
 
 
-def test_settings_come_after_the_size_and_surface(trained_project):
-    preset = make_method("nerf").for_surfaces().small()
+def test_settings_come_after_the_size(trained_project):
+    preset = make_method("nerf").small()
     given = {"width": 24, "normal_weight": 0.002}
-    result = nvs.train(project=trained_project, method="nerf", steps=0, surface=True, settings=given, device="cpu")
+    result = nvs.train(project=trained_project, method="nerf", steps=0, settings=given, device="cpu")
     assert stored(trained_project, result.run) == json.loads(json.dumps(asdict(preset) | given))
     with pytest.raises(nvs.NvsError, match="width is fixed"):
         nvs.train(project=trained_project, from_run=result.run, steps=0, settings={"width": 32})

@@ -33,9 +33,6 @@ def train(
     seed: Annotated[
         int | None, Option("--seed", metavar="N", help="By default 0. With --steps, a run repeats exactly on the CPU.")
     ] = None,
-    surface: Annotated[
-        bool, Option("--surface", help="Train for an accurate mesh. Steps are slower, and pictures slightly worse.")
-    ] = False,
     refine_poses: Annotated[
         bool | None,
         Option("--refine-poses/--no-refine-poses", help="Correct each photo's pose. The default follows the capture."),

@@ -6,7 +6,7 @@ A step fits one MPI to a band of rows of one photo. The model is in multiplane_i
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from torch.nn import functional
 
 from nvs import progress
 from nvs.distributed import Communicator
-from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import farthest_point_sample
 from nvs.geometry.poses import nearest_rotation, rigid
@@ -87,11 +86,6 @@ class Mpi(Method):
         if model.logits.shape[2:4] == _plane_size(model.rig.cameras[0], _NUM_UPSAMPLINGS):
             ignored["upsample_milestones"] = "the planes already have their full size"
         return ignored
-
-    def for_surfaces(self) -> NoReturn:
-        raise NvsError(
-            "mpi's planes lie at fixed depths, so there is no surface for --surface to refine. Leave it out."
-        )
 
     def default_seconds(self, data: TrainingSet) -> float:
         return default_budget_seconds(data, 0.05 * math.sqrt(data.useful_pixels()))

@@ -5,7 +5,7 @@ The model is in depth_image_warping.py.
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import ClassVar, NoReturn
+from typing import ClassVar
 
 import cv2
 import numpy as np
@@ -47,9 +47,6 @@ class Warp(Method):
     max_pixels: int = setting(
         150_000_000, "[1, 1e10]", "The most pixels of the kept photos together. At least 3 photos are kept.", fixed=True
     )
-
-    def for_surfaces(self) -> NoReturn:
-        raise NvsError("warp does no training, so there is nothing for --surface to change. Leave it out.")
 
     def default_seconds(self, data: TrainingSet) -> float:
         return 0.0

@@ -1,8 +1,8 @@
 """The method `splat` is 3D Gaussian splatting (Kerbl et al. 2023), anti-aliased, on a short schedule under a cap."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -23,9 +23,6 @@ class Splat(SplatConfig, Method):
     name: ClassVar[str] = "splat"
     purpose: ClassVar[str] = "3D Gaussians; by far the fastest to train and to render, so start here"
     traits: ClassVar[Traits] = Traits(kernels="splats")
-
-    def for_surfaces(self) -> Self:
-        return replace(self, geometry_loss_from=0.1, geometry_loss_every=1, normal_weight=0.05, ncc_weight=0.5)
 
     def default_seconds(self, data: TrainingSet) -> float:
         seconds = 40 + 0.035 * math.sqrt(data.useful_detail(self.min_detail))

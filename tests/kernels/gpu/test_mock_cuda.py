@@ -8,6 +8,7 @@ import torch
 import nvs
 from nvs.models.registry import METHODS
 from tests.kernels.gpu.mock_cuda import CUDA, WrongDeviceError, mock_cuda
+from tests.support.geometry_losses import geometry_losses
 from tests.support.method_projects import method_projects
 from tests.support.tiny import make_tiny
 
@@ -71,7 +72,7 @@ def test_corrections_and_exports(projects, tmp_path, monkeypatch, method, steps)
         make_tiny(monkeypatch, method)
     with mock_cuda():
         first = nvs.train(method=method, steps=steps, refine_poses=True, appearance=True, **size, **options)
-        nvs.train(from_run=first.run, steps=4, batch=2, surface=True, **options)
+        nvs.train(from_run=first.run, steps=4, batch=2, settings=geometry_losses(method), **options)
         assert nvs.eval(**options).psnr > 10
         for channel in ("rgb", "depth", "raw-depth", "alpha"):
             assert nvs.render(frames=1, channel=channel, output=tmp_path / channel, **options).frames == 1

@@ -9,6 +9,7 @@ import torch
 import nvs
 from tests.kernels.gpu.field_scenarios import small_hull
 from tests.kernels.gpu.watchers import MixedDevicesError, no_default_device
+from tests.support.geometry_losses import geometry_losses
 from tests.support.small_project import small_project
 
 FACTORIES = {
@@ -54,7 +55,7 @@ def test_the_main_job_makes_no_tensor_on_the_default_device(tmp_path, method, st
     options = {"project": small_project(tmp_path, alpha=alpha, count=8, size=(48, 36)), "device": "cpu"}
     with no_default_device(), small_hull():
         nvs.train(method=method, steps=steps, holdout=4, **options)
-        nvs.train(steps=3, from_run=f"{method}-1", surface=True, **options)
+        nvs.train(steps=3, from_run=f"{method}-1", settings=geometry_losses(method), **options)
         assert nvs.eval(**options).psnr > 10
         for channel in ("rgb", "depth", "normal", "alpha"):
             assert nvs.render(path="orbit", frames=2, channel=channel, output=tmp_path / channel, **options).frames == 2

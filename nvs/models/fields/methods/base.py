@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self, cast
+from typing import ClassVar, cast
 
 import numpy as np
 import torch
@@ -38,9 +38,6 @@ class FieldMethod(FieldConfig, Method):
     def compose(self, scene: SceneInfo, generator: torch.Generator) -> FieldParts:
         """Make the parts on the CPU, with all randomness from `generator`."""
         raise NotImplementedError
-
-    def for_surfaces(self) -> Self:
-        return replace(self, normal_weight=5e-4, ncc_weight=5e-3, dense_depth=True, depth_weight=0.1, depth_until=1.0)
 
     def default_seconds(self, data: TrainingSet) -> float:
         return default_budget_seconds(data, self.budget_scale * math.sqrt(data.useful_pixels()))

@@ -4,7 +4,7 @@ import copy
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Self, cast
+from typing import ClassVar, cast
 
 import numpy as np
 import torch
@@ -181,10 +181,6 @@ class DNerf(HashGridMethod):
     density_width: int = 32
     color_widths: tuple[int, ...] = (32,)
     lr: float = 0.03
-
-    def for_surfaces(self) -> Self:
-        """Other photos show other times, so nothing is matched against them."""
-        return replace(super().for_surfaces(), ncc_weight=0.0, dense_depth=False)
 
     def fit_scene_box(self, data: TrainingSet, seed: int) -> SceneInfo:
         times = [view.time for view in data.photos.views if view.time is not None]

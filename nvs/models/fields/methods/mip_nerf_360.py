@@ -45,12 +45,6 @@ class MipNerf360(MlpMethod, ProposalConfig):
         sizes = replace(super().small(), frequencies=10, off_axis=False, proposal_layers=2, proposal_width=32)
         return replace(sizes, proposal_samples=(32,), num_samples=16)
 
-    def for_surfaces(self) -> Self:
-        """The gradients of this colour loss are about a thirtieth of a squared one's."""
-        usual = super().for_surfaces()
-        normal, ncc, depth = (each / 30 for each in (usual.normal_weight, usual.ncc_weight, usual.depth_weight))
-        return replace(usual, normal_weight=normal, ncc_weight=ncc, depth_weight=depth)
-
     def compose(self, scene: SceneInfo, generator: torch.Generator) -> FieldParts:
         encoder, activation = GaussianEncoder(contract_gaussians), Softplus(self.density_gain, -1)
         encoding = IntegratedPositionalEncoding(self.frequencies, icosahedral_axes() if self.off_axis else AXES)
