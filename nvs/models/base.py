@@ -26,6 +26,8 @@ class Viewpoint:
 
 @dataclass(frozen=True)
 class Geometry:
+    """All of it is 0 where a pixel shows the sky, or whatever else a model puts at infinity. Alpha is 1 there."""
+
     depth: Tensor  # [H, W] median depth along the optical axis; 0 if the ray's opacity never passes one half
     mean_depth: Tensor  # [H, W] weighted by opacity, as a plain or a harmonic mean; 0 where nothing was hit
     normal: Tensor  # [3, H, W] unit, in the project frame, facing the camera; 0 where nothing was hit

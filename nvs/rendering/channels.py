@@ -35,7 +35,8 @@ def _alpha_image(model: Model, viewpoint: Viewpoint) -> np.ndarray:
 def _normal_image(model: Model, viewpoint: Viewpoint) -> np.ndarray:
     rendering = model.render(viewpoint, geometry=True)
     assert rendering.geometry is not None
-    return to_bytes((rendering.geometry.normal + 1) / 2 * (2 * rendering.alpha).clamp(max=1)).cpu().numpy()
+    normal = rendering.geometry.normal  # It is 0 on the sky, which is opaque.
+    return to_bytes((normal + 1) / 2 * (2 * rendering.alpha * normal.any(0)).clamp(max=1)).cpu().numpy()
 
 
 def _depth_renderer(model: Model, viewpoints: Sequence[Viewpoint]) -> ChannelRenderer:

@@ -3,7 +3,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy.spatial import KDTree
 
 from nvs.geometry.camera import Camera
 from nvs.geometry.sh import SH_C0
@@ -11,13 +10,10 @@ from nvs.kernels.ops.projection import project_splats
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.splat_layout import ABS_GRAD, DENSIFY_STATS, WEIGHT_SUM
 from nvs.models.base import Viewpoint
-from nvs.models.init.dense_points import fill_gaps
 from nvs.models.method import significant_coefficients
 from nvs.models.splats.densify import densify, plan_densify
 from nvs.models.splats.model import SplatModel, pack, unpack
 from nvs.models.splats.pixel_grid import PixelGrid
-from nvs.project.directory import open_project
-from nvs.project.photos import PhotoCache
 
 CAMERA = Camera(64, 48, 70, 60, 22.5, 30.5, np.eye(4))  # off centre, and looking down -z
 
@@ -147,14 +143,3 @@ def test_densification_prunes_the_faint_and_the_unused_and_splits_the_largest_ab
 def test_densification_never_leaves_nothing():
     model = splats([[0, 0, -5]] * 3, [0.1] * 3, opacity=1e-4)
     assert plan_densify(model.table, torch.zeros(16, DENSIFY_STATS), 100, all_views_seen=True).count == 3
-
-
-def test_parts_of_the_photos_without_sparse_points_get_some_near_their_surface(trained_project):
-    project = open_project(trained_project)
-    photos, points = PhotoCache(project.views, torch.device("cpu")), project.read_points()[0]
-    floor = np.quantile(points[:, 2], 0.05)
-    hole = (np.linalg.norm(points[:, :2], axis=1) < 2.9) & (points[:, 2] < floor + 0.01)
-    added, _ = fill_gaps(photos, points[~hole], np.random.default_rng(0))
-    assert len(added) > 5 * len(fill_gaps(photos, points, np.random.default_rng(0))[0]) + 20
-    reach = np.linalg.norm(points[:, :2], axis=1).max()
-    assert np.median(KDTree(points).query(added)[0]) < 0.15 * reach

@@ -40,6 +40,7 @@ class RenderSetup:
     baked_variance: float  # in square pixels; see nvs.models.splats.antialiasing
     offset: np.ndarray = field(default_factory=lambda: np.zeros(3))  # the stored positions plus this are the source's
     scale: float = 1.0  # the stored lengths are the scene's times this
+    sky: tuple[float, ...] | None = None  # in the project frame; see nvs.models.splats.sky_dome
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,7 @@ def setup_comments(setup: RenderSetup | None) -> list[str]:
     first = setup.cameras[0]
     entries: list[tuple[str, Any]] = [("offset", setup.offset.tolist())] if setup.offset.any() else []
     entries += [("scale", setup.scale)] if setup.scale != 1 else []
+    entries += [("sky", _round_digits(setup.sky))] if setup.sky else []
     entries += [
         ("to_project", (setup.to_project[:3].ravel() + 0.0).tolist()),
         ("background", _round_digits(setup.background)),
@@ -87,6 +89,7 @@ def read_setup(comments: Iterable[str]) -> RenderSetup | None:
     red, green, blue = stated.numbers("background", 3)[0].tolist()
     offset = stated.numbers("offset", 3)[0] if "offset" in stated.lines else np.zeros(3)
     scale = stated.numbers("scale")[0].item() if "scale" in stated.lines else 1.0
+    sky = tuple(stated.numbers("sky", 5)[0].tolist()) if "sky" in stated.lines else None
     if min(width, height, focal) < 1 or max(width, height) > 2**15 or min(near, variance) < 0 or scale < 1e-15:
         raise MalformedError(_DAMAGED)
     if np.abs(rows[:, 3:]).max(1).min() < 0.1:  # no rotation
@@ -94,7 +97,7 @@ def read_setup(comments: Iterable[str]) -> RenderSetup | None:
     poses = rigid(quaternion_to_rotation(rows[:, 3:]), rows[:, :3])
     cameras = [Camera(int(width), int(height), focal, focal, width / 2, height / 2, pose) for pose in poses]
     to_project = rigid(nearest_rotation(matrix[:, :3]), matrix[:, 3])
-    return RenderSetup(to_project, cameras, (red, green, blue), near, variance, offset, scale)
+    return RenderSetup(to_project, cameras, (red, green, blue), near, variance, offset, scale, sky)
 
 
 def is_unmoved(splats: SplatArrays, setup: RenderSetup, comments: Iterable[str], has_nvs_layout: bool) -> bool:

@@ -1,4 +1,4 @@
-"""This adds initial points to the sparse ones, by plane-sweep stereo (Collins 1996) and by filling the gaps left.
+"""This adds initial points to the sparse ones by plane-sweep stereo (Collins 1996), and finds what lies at infinity.
 
 Gradient descent only refines a depth that is nearly right. A search also finds the rest: bare floors, walls and
 whatever else has too little texture for sparse points.
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
+from scipy import ndimage
 
 from nvs.geometry.camera import Camera
 from nvs.geometry.focus import typical_depths
@@ -19,19 +19,20 @@ from nvs.project.photos import PhotoCache
 
 _PLANES, _PARTNERS = 48, 3
 _TOLERANCE = 1.0  # in plane spacings, within which two depth maps are consistent
-_MAX_SWEEP_POINTS, _MAX_GAP_POINTS = 5000, 12_000  # of the given points, that each function looks at
-_GAP = 0.05  # of the long side: a pixel this far from every point is in a gap
-_GAP_PIXELS, _GAP_NEIGHBOURS = 600, 8  # pixels tried in each photo, and the points that give each its depth
+_MAX_POINTS = 5000  # of the sparse points, that guide the search
+_CELLS = 16  # along the long side, of the depth buffer that tells which sparse points are in front
+_FAR_WINDOW = np.ones((5, 5), bool)  # a smaller patch at infinity is taken for a mismatch
 
 
 @dataclass(frozen=True, eq=False)
-class _DepthMap:
+class DepthMap:
     """This holds one photo's result, for every second row and column."""
 
     camera: Camera
     image: np.ndarray  # [H, W, 4]
     inv_depth: np.ndarray  # [H, W]; NaN where nothing matched
     spacing: float  # in inverse depth, between the planes
+    far: np.ndarray  # bool, at the small photo's full size: where the match has no parallax
 
     def consistent_colors(self, points: np.ndarray) -> np.ndarray:
         """Return [N, 4]: the color and 1 where the map is consistent with `points` [3, N], and elsewhere zeros."""
@@ -40,6 +41,11 @@ class _DepthMap:
         found = np.zeros((len(agreed), 4), np.float32)
         found[agreed, :3], found[agreed, 3] = self.image.reshape(-1, 4).take(pixels[agreed], 0)[:, :3], 1
         return found
+
+    def sees_through(self, points: np.ndarray) -> np.ndarray:
+        """Tell for which `points` [3, N] the map has a surface clearly behind them."""
+        pixels, inside, inv_depth = project_to_pixels(self.camera, points)
+        return inside & (self.inv_depth.take(pixels) < inv_depth - 3 * _TOLERANCE * self.spacing)
 
     def exposure(self, points: np.ndarray, colors: np.ndarray) -> np.ndarray:
         """Return the log [3] of how much brighter it shows `points` [N, 3] than their `colors` [N, 3] are."""
@@ -50,15 +56,39 @@ class _DepthMap:
 
 def dense_points(photos: PhotoCache, points: np.ndarray, point_colors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return positions [N, 3] that several photos agree on, and colors [N, 3] from 0 to 1, guided by sparse ones."""
-    cameras, stride = [view.camera for view in photos.views], len(points) // _MAX_SWEEP_POINTS + 1
-    points, point_colors = points[::stride], point_colors[::stride]
-    partners = StereoPartners(cameras, typical_depths(cameras, points))
+    return fuse_depth_maps(list(sweep_depth_maps(photos, points).values()), points, point_colors)
+
+
+def visible_depth(camera: Camera, points: np.ndarray) -> float:
+    """Return the median depth, over the image, of the nearest of the `points` [N, 3].
+
+    Down a street, the median over the points themselves would be that of the crowd around the vanishing point.
+    """
+    pixels, inside, inv_depth = project_to_pixels(camera.fitted(_CELLS), points.T)
+    nearest = np.zeros(_CELLS**2)
+    np.maximum.at(nearest, pixels[inside], inv_depth[inside])
+    return 1 / float(np.median(nearest[nearest > 0])) if inside.any() else float(typical_depths([camera], points)[0])
+
+
+def sweep_depth_maps(photos: PhotoCache, points: np.ndarray) -> dict[int, DepthMap]:
+    """Return small depth maps of some of the photos, by view. The sparse `points` [N, 3] bound the search."""
+    cameras, points = [view.camera for view in photos.views], points[:: len(points) // _MAX_POINTS + 1]
+    depths = np.ones(len(cameras))  # Only those of the sample are read.
+    depths[photos.sample] = [visible_depth(cameras[view], points) for view in photos.sample]
+    partners = StereoPartners(cameras, depths)
     groups = [[view, *partners.of(view, _PARTNERS)] for view in photos.sample]
     images = {view: small_photo(photos, view) for view in sorted({*np.concatenate(groups)})}
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         found = pool.map(lambda group: _sweep([images[view] for view in group], points), groups)
-        maps = [each for each in found if each is not None]
+        return {view: each for view, each in zip(photos.sample, found, strict=True) if each is not None}
 
+
+def fuse_depth_maps(
+    maps: list[DepthMap], points: np.ndarray, point_colors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions [N, 3] that more `maps` agree on than see through, and colors like the sparse points'."""
+    stride = len(points) // _MAX_POINTS + 1
+    points, point_colors = points[::stride], point_colors[::stride]
     # Colors that kept their photos' exposures would be mistaken for the scene's own.
     exposures = np.array([each.exposure(points, point_colors) for each in maps])
     for each, exposure in zip(maps, exposures, strict=True):
@@ -73,42 +103,23 @@ def dense_points(photos: PhotoCache, points: np.ndarray, point_colors: np.ndarra
         # Each photo that shows a place gives its share of the points there.
         view_counts = totals[:, 3]
         kept = (view_counts >= 2) & (np.random.default_rng(number).random(len(candidates)) * view_counts < 2)
+        kept[kept] = np.sum([other.sees_through(candidates[kept].T) for other in maps], 0) <= view_counts[kept]
         positions.append(candidates[kept])
         colors.append(totals[kept, :3] / view_counts[kept, None])
     return np.concatenate(positions), np.concatenate(colors)
 
 
-def _sweep(group: list[SmallPhoto], points: np.ndarray) -> _DepthMap | None:
+def _sweep(group: list[SmallPhoto], points: np.ndarray) -> DepthMap | None:
     """Match the first photo against the others."""
     camera, image = group[0]
     if len(group) < 2 or (bounds := inv_depth_range(camera, points)) is None:
         return None
-    planes, image = np.linspace(*bounds, _PLANES), image[1::2, 1::2].copy()
+    (farthest, nearest), image = bounds, image[1::2, 1::2].copy()
+    spacing = (nearest - farthest) / (_PLANES - 1)
+    inv_depth = plane_sweep(group, spacing * np.arange(-1, nearest / spacing + 1), 2, unique=True)  # through infinity
+    far = ndimage.binary_opening(inv_depth < min(farthest / 2, spacing / 2), _FAR_WINDOW)
+    rows, columns = (np.arange(side) // 2 for side in (camera.height, camera.width))
+    far = np.pad(far, (0, 1))[rows[:, None], columns]
     intrinsics = camera.fx / 2, camera.fy / 2, camera.cx / 2 - 0.25, camera.cy / 2 - 0.25
     sampled = Camera(image.shape[1], len(image), *intrinsics, camera.pose)
-    return _DepthMap(sampled, image, plane_sweep(group, planes, stride=2), planes[1] - planes[0])
-
-
-def fill_gaps(photos: PhotoCache, points: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Return positions [N, 3] and colors [N, 3] from 0 to 1, for the parts of the photos that show no point.
-
-    Each is as deep as the farther `points` around it. Splitting only refines splats that exist, so without these,
-    foliage, water and the distance stay blurred.
-    """
-    points = points[:: len(points) // _MAX_GAP_POINTS + 1]
-    added, colors = np.empty((0, 3)), np.empty((0, 3))
-    for index in photos.sample:
-        camera, image = small_photo(photos, index)
-        known, depths = camera.project(points[camera.sees(points)])
-        if len(known) < _GAP_NEIGHBOURS:
-            continue
-        pixels = rng.random((_GAP_PIXELS, 2)) * (camera.width, camera.height)
-        values, gap = image[pixels[:, 1].astype(int), pixels[:, 0].astype(int)], _GAP * max(image.shape)
-        distances, nearest = KDTree(known).query(pixels, _GAP_NEIGHBOURS)
-        wanted = (distances[:, 1] > gap) & (values[:, 3] > 0.5)
-        if len(earlier := added[camera.sees(added)]):
-            wanted &= KDTree(camera.project(earlier)[0]).query(pixels)[0] > gap / 2
-        depth = np.quantile(depths[nearest], 0.75, axis=1)[wanted, None]
-        added = np.concatenate([added, camera.position + camera.directions(pixels[wanted]) * depth])
-        colors = np.concatenate([colors, values[wanted, :3]])
-    return added, colors
+    return DepthMap(sampled, image, np.where(inv_depth > farthest, inv_depth, np.nan), spacing, far)

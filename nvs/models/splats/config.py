@@ -50,12 +50,15 @@ class SplatConfig(Settings):
     densify_rounds: int = setting(14, "[0, 10000]", "The number of rounds of splitting and pruning.")
     densify_exponent: float = setting(1.3, "[0, 10]", "Splats grow towards the cap as (round/rounds)^this.")
     opacity_decay: float = setting(0.96, "(0, 1]", "The factor on opacities in a round; short runs fade less.")
+    clearance: float = setting(0.6, "[0, 1]", "Rounds prune this share of the way from the camera path to the scene.")
     short_run_epochs: float = setting(20.0, "[0, 1e6]", "Up to here there is no opacity decay, and the whole penalty.")
 
     geometry_loss_from: float = setting(0.35, "[0, 1]", "When the normal and NCC losses start.", fixed=True)
     geometry_loss_every: int = setting(4, "[0, 10000]", "Steps between those losses (+50% time each); 0 is never.")
     normal_weight: float = setting(0.1, "[0, 100]", "The weight of the depth-normal consistency loss.")
     ncc_weight: float = setting(0.0, "[0, 100]", "The weight of the multi-view NCC loss.")
+    depth_weight: float = setting(3.0, "[0, 100]", "The weight of the loss that ties depth to points and planes.")
+    sky_weight: float = setting(0.05, "[0, 100]", "The weight of the loss that keeps the scene and the sky apart.")
     median_depth_ratio: float = setting(0.6, "[0, 1]", "The share of median depth in those losses. The rest is mean.")
 
     renamed_settings: ClassVar[Renames] = {
@@ -70,6 +73,7 @@ class SplatConfig(Settings):
     }  # fmt: skip
     added_settings: ClassVar[dict[str, float]] = {
         "overdraw_weight": 0.0, "pixels_per_splat": 1e6, "lr_decay": 0.1, "min_detail": 1.0, "short_run_epochs": 0.0,
+        "depth_weight": 0.0, "sky_weight": 0.0, "clearance": 0.0,
     }  # fmt: skip
     renamed_tensors: ClassVar[Renames] = {"usage": "densify_stats", "growth": "densify_state"}
 
@@ -78,7 +82,14 @@ class SplatConfig(Settings):
         if not self.densify_rounds:
             ignored |= dict.fromkeys(["densify_until", "densify_exponent", "opacity_decay"], "densify_rounds is 0")
         if not self.geometry_loss_every:
-            names = ["geometry_loss_from", "normal_weight", "ncc_weight", "median_depth_ratio"]
+            names = [
+                "geometry_loss_from",
+                "normal_weight",
+                "ncc_weight",
+                "depth_weight",
+                "sky_weight",
+                "median_depth_ratio",
+            ]
             ignored |= dict.fromkeys(names, "geometry_loss_every is 0")
         return ignored
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from nvs.errors import NvsError
 from nvs.formats.splats.arrays import SplatArrays
@@ -33,8 +34,10 @@ def write_run_splats(
     whole, suffix = model_to_splats(model), path.suffix.lower()
     if not len(whole):
         raise NvsError(f"The run '{run.name}' has no splat that can be seen. Train again with `nvs train`.")
-    cameras, distance = _sample_cameras([view.camera for view in run.training_views], whole)
-    setup = RenderSetup(np.eye(4), cameras, model.background, model.near, BAKED_VARIANCE * (bake and suffix != _PAGE))
+    scene = whole if model.sky is None else whole[~model.sky.contains(torch.from_numpy(whole.positions)).numpy()]
+    cameras, distance = _sample_cameras([view.camera for view in run.training_views], scene or whole)
+    variance = BAKED_VARIANCE * (bake and suffix != _PAGE)
+    setup = RenderSetup(np.eye(4), cameras, model.background, model.near, variance, sky=model.sky)
     splats = bake_antialiasing(whole if box is None else whole[box.contains(whole.positions)], setup).visible()
     if not len(splats):
         raise NvsError("No splat lies in the box. Give other --bounds, or export everything with --no-crop.")

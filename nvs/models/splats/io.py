@@ -18,6 +18,7 @@ from nvs.geometry.poses import rigid
 from nvs.models.base import Color, Model
 from nvs.models.splats.antialiasing import DilatedSplats, unbake_antialiasing
 from nvs.models.splats.model import SplatModel, pack, unpack
+from nvs.models.splats.sky_dome import SkyDome
 
 _DEFAULT_CAMERA = Camera(1280, 720, 770.0, 770.0, 640.0, 360.0, np.eye(4))  # 50 degrees from top to bottom
 _MAX_OFFSET = 1000  # times its own size from the origin; beyond it lie map coordinates, which float32 would blur
@@ -68,6 +69,7 @@ def open_splat_file(path: Path, device: torch.device, up: str | None = None) -> 
             centre = _bounding_sphere(splats)[0]
             distance = float(np.median([np.linalg.norm(camera.position - centre) for camera in setup.cameras]))
             model = splats_to_model(splats, setup.near, setup.background, device)
+            model.sky = SkyDome(*setup.sky) if setup.sky else None
             return SplatScene(model, setup.cameras, centre, distance or 1.0, from_file @ to_units, *identity)
         splats = splats.transformed(np.linalg.inv(from_file))
 

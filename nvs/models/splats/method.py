@@ -8,9 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from nvs.kernels.selftest.splats import run_splat_kernels
+from nvs.models.init.survey import survey_scene
 from nvs.models.method import Method, TrainingSet, Traits, default_budget_seconds
 from nvs.models.splats.config import SplatConfig, max_splats_in_memory
 from nvs.models.splats.densify import prune_to
+from nvs.models.splats.depth_prior import DepthPrior
 from nvs.models.splats.init import initial_splats
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.trainer import SplatTrainer
@@ -30,18 +32,22 @@ class Splat(SplatConfig, Method):
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatTrainer:
         run_splat_kernels(data.device, geometry=True)
+        count = self.max_splats or min(self.cap(data, _INITIAL_CAP_STEPS), max_splats_in_memory(data))
+        rng = np.random.default_rng(seed)
+        survey = survey_scene(data, count, rng)
         if parent is None:
-            count = self.max_splats or min(self.cap(data, _INITIAL_CAP_STEPS), max_splats_in_memory(data))
-            model = initial_splats(data, count, np.random.default_rng(seed))
+            model = initial_splats(data, survey, count, rng)
         else:
             model = self.load(parent)
             if self.max_splats is not None:
                 model.table = prune_to(model.table, self.max_splats)
-        return SplatTrainer(self, data, model, warm_start=parent is not None)
+        prior = DepthPrior.of(data, survey, model, rng)
+        return SplatTrainer(self, data, model, warm_start=parent is not None, prior=prior)
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> SplatTrainer:
         run_splat_kernels(data.device, geometry=True)
-        return SplatTrainer(self, data, SplatModel.from_tensors(state, state["table"]), state=state)
+        model = SplatModel.from_tensors(state, state["table"])
+        return SplatTrainer(self, data, model, state=state, prior=DepthPrior.from_tensors(state))
 
     def load(self, tensors: dict[str, Tensor]) -> SplatModel:
         return SplatModel.from_tensors(tensors)

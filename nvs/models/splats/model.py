@@ -13,6 +13,7 @@ from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.splat_layout import BLOCK, LOG_SCALE, OPACITY_LOGIT, POSITION, QUATERNION, ROWS, SH, Intrinsics
 from nvs.models.base import Color, Geometry, Model, Rendering, ScalarField, Viewpoint
 from nvs.models.splats.scalar_field import SplatDensity
+from nvs.models.splats.sky_dome import SkyDome
 
 MAX_SH_DEGREE = 3
 PADDING_LOGIT = -100.0  # the opacity logit of the lanes that fill up the table's last block; they are never drawn
@@ -32,19 +33,21 @@ class SplatModel(Model):
     table: Tensor  # see nvs.kernels.splat_layout; in the project frame
     near: float  # splats nearer to a camera than this are not drawn
     background: Color
+    sky: SkyDome | None = None
     depth_bias: ClassVar[float] = 0.45  # measured on exact scenes: a splat's densest plane lies under its visible edge
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor], table: Tensor | None = None) -> "SplatModel":
         """The splats come from the `tensors` too, unless they are given as a `table`."""
         red, green, blue = tensors["background"].tolist()
-        return cls(pack(tensors) if table is None else table, tensors["near"].item(), (red, green, blue))
+        sky = SkyDome(*tensors["sky"].tolist()) if "sky" in tensors else None
+        return cls(pack(tensors) if table is None else table, tensors["near"].item(), (red, green, blue), sky)
 
     def tensors(self) -> dict[str, Tensor]:
         return unpack(self.table) | self.scene_tensors()
 
     def scene_tensors(self) -> dict[str, Tensor]:
-        values = {"near": self.near, "background": self.background}
+        values = {"near": self.near, "background": self.background} | ({} if self.sky is None else {"sky": self.sky})
         return {name: torch.tensor(value, dtype=torch.float64, device="cpu") for name, value in values.items()}
 
     @property
@@ -52,7 +55,11 @@ class SplatModel(Model):
         return self.table.device
 
     def scalar_field(self) -> ScalarField:
-        return SplatDensity(unpack(self.table))
+        tensors = unpack(self.table)
+        if self.sky is not None:
+            near = ~self.sky.contains(tensors["positions"])
+            tensors = {name: values[near] for name, values in tensors.items()}
+        return SplatDensity(tensors)
 
     def intrinsics(self, camera: Camera) -> Intrinsics:
         return Intrinsics(camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height, self.near)
@@ -61,6 +68,9 @@ class SplatModel(Model):
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
         pose = torch.from_numpy(viewpoint.camera.pose.astype("float32")).to(self.device)
         projected = project_splats(self.table, pose, self.intrinsics(viewpoint.camera), MAX_SH_DEGREE)
+        if geometry and self.sky is not None:  # The dome adds nothing to the sums of inverse depth and of normals.
+            far = self.sky.contains(self.table[:, POSITION:LOG_SCALE]).flatten()
+            projected.records[far, layout.INV_DISTANCE : layout.NORMAL + 3] = 0
         image = rasterize(projected, bin_splats(projected), viewpoint.background or self.background, geometry=geometry)
         alpha = image[layout.ALPHA_CHANNEL]
         if not geometry:
@@ -68,6 +78,9 @@ class SplatModel(Model):
         normal = (pose[:3, :3] @ image.narrow(0, layout.NORMAL_CHANNEL, 3).flatten(1)).view(3, *alpha.shape)
         normal = normal * normal.square().sum(0).clamp(min=1e-20).rsqrt()
         median, total = image[layout.MEDIAN_CHANNEL], image[layout.INV_DEPTH_CHANNEL]  # both are inverse depths
+        if self.sky is not None:  # A pixel shows the sky if its median splat does, whatever haze lies in front.
+            surface = (median != 0) | (alpha < 0.5)
+            total, normal = total * surface, normal * surface
         depths = torch.where(median > 0, 1 / median, 0), torch.where(total > 0, alpha / total, 0)
         return Rendering(image[:3], alpha, Geometry(*depths, normal))
 

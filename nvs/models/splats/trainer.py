@@ -20,8 +20,10 @@ from nvs.kernels.splat_layout import BLOCK, DENSIFY_STATS, OPACITY_LOGIT, RECORD
 from nvs.models.exposure import squared_radii
 from nvs.models.method import Batch, Step, StepLoss, TrainingSet
 from nvs.models.multiview_ncc import MultiviewNcc, sample_pixels
+from nvs.models.splats.clearance import clear_spheres
 from nvs.models.splats.config import MIN_SPLATS, SplatConfig, max_splats_in_memory
 from nvs.models.splats.densify import densify, plan_densify, prune_to
+from nvs.models.splats.depth_prior import DepthPrior
 from nvs.models.splats.grad_exchange import pack_grads, packed_densify_stats, packed_indices
 from nvs.models.splats.model import PADDING_LOGIT, SplatModel
 from nvs.models.splats.pixel_grid import PixelGrid
@@ -49,8 +51,9 @@ class SplatTrainer:
         model: SplatModel,
         warm_start: bool = False,
         state: dict[str, Tensor] | None = None,
+        prior: DepthPrior | None = None,
     ) -> None:
-        self.config, self.data, self.model = config, data, model
+        self.config, self.data, self.model, self.prior = config, data, model, prior
         held = model.table.requires_grad_().nbytes * (1 if state is None else 3)
         self._memory_cap = config.max_splats or max_splats_in_memory(data, held)  # no part of the state
         self._memory_cap_noted = False
@@ -98,7 +101,8 @@ class SplatTrainer:
         return self.densify_state.rounds < self.config.densify_rounds
 
     def state(self) -> dict[str, Tensor]:
-        return self.model.scene_tensors() | {
+        fixed = self.model.scene_tensors() | ({} if self.prior is None else self.prior.tensors())
+        return fixed | {
             "table": self.model.table.detach(),
             "first_moments": self.moments[0],
             "second_moments": self.moments[1],
@@ -133,6 +137,10 @@ class SplatTrainer:
         if geometry is not None:
             if config.ncc_weight:
                 terms["multiview_ncc"] = config.ncc_weight * self._ncc_loss(step, photo, grid, image)
+            if self.prior is not None:
+                pose = photo.pose if step.poses is None else step.poses[step.view].detach()
+                image, prior_terms = self.prior.losses(step, image, pose, intrinsics, config, self.model.sky)
+                terms |= prior_terms
             image, terms["normal_consistency"] = normal_consistency_loss(image, projected.lens, geometry)
         if step.exposure is not None:
             radii = grid.select(squared_radii(photo.camera, image.device))
@@ -200,6 +208,10 @@ class SplatTrainer:
         whole_epoch = (step.number + 1) // views > -(-(state.last_step + 1) // views)
         comm.broadcast(self.model.table)
         with comm.sharing_oom():
+            if self.model.sky is not None:
+                self.model.sky.maintain(self.model.table, self.densify_stats)
+            if self.prior is not None and self.data.has_poses:
+                clear_spheres(self.model.table, self.prior.spheres, config.clearance)
             plan = plan_densify(self.model.table, self.densify_stats, target, whole_epoch)
             table = densify(self.model.table, plan, config.opacity_factor(step, views))
         self.model.table = table.requires_grad_()

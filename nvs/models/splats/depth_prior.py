@@ -1,0 +1,126 @@
+"""These losses tie the rendered depth to what was known before training: the sparse points, the planes and the sky.
+
+The depth loss is that of DS-NeRF (Deng et al. 2022) without its tracks, so it must allow for points that a photo does
+not show. Both losses read a few thousand pixels of a step that renders depth anyway.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from nvs.kernels import splat_layout as layout
+from nvs.kernels.formulas.depth_normal import blended_inv_depth
+from nvs.kernels.splat_layout import Intrinsics
+from nvs.models.init.sky import SKY, SOLID
+from nvs.models.init.survey import Survey
+from nvs.models.method import Step, TrainingSet
+from nvs.models.splats.clearance import empty_spheres
+from nvs.models.splats.config import SplatConfig
+from nvs.models.splats.model import SplatModel
+from nvs.models.splats.sky_dome import SkyDome
+
+_PREFIX = "prior."
+_SAMPLES = 4096  # points, and pixels of the sky's labels, in a step
+_LABEL_SIDE = 160
+_MIN_WEIGHT = 100
+# The median's gradient only moves a splat. The mean's also changes opacities, which closes holes but costs PSNR.
+_MEDIAN_SHARE = 0.9
+_SMOOTH = 0.002  # the relative error of depth below which the loss is quadratic
+_OCCLUDED = 0.03  # a surface this much nearer than a point probably hides it
+_SKY_SCALE = 0.25
+_DEPTH_CHANNELS = layout.ALPHA_CHANNEL, layout.INV_DEPTH_CHANNEL, layout.MEDIAN_CHANNEL
+
+
+@dataclass(frozen=True, eq=False)
+class DepthPrior:
+    points: Tensor  # [4, N]: the survey's anchors, in random order
+    sky_views: Tensor  # int64 [V], on the CPU: the views that have labels
+    sky_labels: Tensor  # uint8 [V, _LABEL_SIDE, _LABEL_SIDE], stretched over the photo; see nvs.models.init.sky
+    spheres: Tensor  # [K, 4]; see nvs.models.splats.clearance
+
+    @classmethod
+    def of(cls, data: TrainingSet, survey: Survey, model: SplatModel, rng: np.random.Generator) -> "DepthPrior":
+        labels = {} if survey.sky is None or model.sky is None else survey.sky.labels
+        size = _LABEL_SIDE, _LABEL_SIDE
+        stretched = [cv2.resize(each, size, interpolation=cv2.INTER_NEAREST_EXACT) for each in labels.values()]
+        spheres = empty_spheres(np.array([view.camera.position for view in data.photos.views]), survey.points)
+        return cls(
+            torch.tensor(rng.permutation(survey.anchors).T.copy(), dtype=torch.float32, device=model.device),
+            torch.tensor(list(labels), dtype=torch.int64, device="cpu"),
+            torch.tensor(np.array(stretched, np.uint8).reshape(-1, *size), device=model.device),
+            torch.tensor(spheres, dtype=torch.float32, device=model.device),
+        )
+
+    @classmethod
+    def from_tensors(cls, state: dict[str, Tensor]) -> "DepthPrior | None":
+        """Return None for the state of a run that began without one."""
+        tensors = {name.removeprefix(_PREFIX): values for name, values in state.items() if name.startswith(_PREFIX)}
+        return cls(**tensors | {"sky_views": tensors["sky_views"].cpu()}) if tensors else None
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {_PREFIX + each.name: getattr(self, each.name) for each in fields(self)}
+
+    def losses(
+        self, step: Step, image: Tensor, pose: Tensor, lens: Intrinsics, config: SplatConfig, sky: SkyDome | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the `image` [ALL_CHANNELS, H, W], which the normal loss takes from here, and the weighted terms."""
+        terms, views = {}, self.sky_views.tolist()
+        if config.depth_weight and self.points.shape[1]:
+            image, loss = self._depth_loss(step, image, pose, lens)
+            terms["depth"] = config.depth_weight * loss
+        if config.sky_weight and sky is not None and step.view in views:
+            image, loss = self._sky_loss(step, image, self.sky_labels[views.index(step.view)], sky.distance / 4)
+            terms["sky"] = config.sky_weight * loss
+        return image, terms
+
+    def _depth_loss(self, step: Step, image: Tensor, pose: Tensor, lens: Intrinsics) -> tuple[Tensor, Tensor]:
+        """A surface behind a point is wrong from any side. One in front may just hide it, so that cost levels off."""
+        first = int(step.rng.integers(max(self.points.shape[1] - _SAMPLES, 0) + 1))
+        points = self.points[:, first : first + _SAMPLES]
+        right, up, back = pose[:3, :3].T @ (points[:3] - pose[:3, 3:])
+        depth = (-back).clamp(min=lens.near)
+        x, y = right / depth * lens.fx + lens.cx, up / depth * -lens.fy + lens.cy
+        seen = (depth > lens.near) & (x >= 0) & (x < lens.width) & (y >= 0) & (y < lens.height)
+        image, (alpha, total, median) = _Sample.apply(image, torch.where(seen, y.long() * lens.width + x.long(), 0))
+        errors = (
+            blended_inv_depth((alpha, total, median), _MEDIAN_SHARE) * depth - 1
+        )  # positive if the surface is nearer
+        costs = (errors.square() + _SMOOTH**2).sqrt() - _SMOOTH
+        costs = torch.where(errors > 0, _OCCLUDED * (costs / _OCCLUDED).log1p(), costs)
+        weights = seen * (points[3] / depth).clamp(max=1).square()  # as the share of the image that a point stands for
+        return image, (costs * weights * (alpha.detach() > 0.5)).sum() / weights.sum().clamp(min=_MIN_WEIGHT)
+
+    def _sky_loss(self, step: Step, image: Tensor, labels: Tensor, radius: float) -> tuple[Tensor, Tensor]:
+        """Nothing may lie in front of the sky, and the dome must not stand in for anything else."""
+        _, height, width = image.shape
+        stride = max(1, round((height * width / _SAMPLES) ** 0.5))
+        rows, columns = (
+            torch.arange(int(step.rng.integers(min(stride, side))), side, stride, device=image.device)
+            for side in (height, width)
+        )
+        labels = labels[
+            (2 * rows[:, None] + 1) * _LABEL_SIDE // (2 * height), (2 * columns + 1) * _LABEL_SIDE // (2 * width)
+        ].flatten()
+        image, (_, total, _) = _Sample.apply(image, (rows[:, None] * width + columns).flatten())
+        inv_depth = (total * (radius * _SKY_SCALE)).clamp(min=0)
+        return image, (inv_depth.log1p() * (labels == SKY) + (_SKY_SCALE - inv_depth).relu() * (labels == SOLID)).mean()
+
+
+class _Sample(torch.autograd.Function):
+    """Return the image itself, and its three depth channels [3, N] at flat pixel indices [N].
+
+    The samples' gradient is added into that of the image, in place. Plain indexing would fill and add a second image.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, image: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.indices = torch.cat([pixels + channel * image[0].numel() for channel in _DEPTH_CHANNELS])
+        return image.view_as(image), image.take(ctx.indices).view(3, -1)
+
+    @staticmethod
+    def backward(ctx: Any, d_image: Tensor, d_samples: Tensor) -> tuple[Tensor, None]:
+        return d_image.view(-1).index_add_(0, ctx.indices, d_samples.flatten()).view_as(d_image), None

@@ -1,0 +1,73 @@
+"""The sky and the far background are ordinary splats on a dome, so far away that they show almost no parallax.
+
+They need no kernel of their own, and any viewer of a splat file draws them. Only their distance sets them apart.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from nvs.kernels.splat_layout import LOG_SCALE, POSITION, QUATERNION, WEIGHT_SUM
+from nvs.models.init.sky import HORIZON, EnvironmentMap
+
+_RIG_MARGIN, _SCENE_MARGIN = 5.0, 3.0  # The sky begins at least so many times as far out as the cameras and the points.
+_RIG_DISTANCE, _MIN_DISTANCE = 100.0, 8.0  # The dome lies so many times as far out as the cameras, and as that.
+_MAX_DRIFT = 1.5  # times its distance
+_SPHERE_SPLATS = 3000  # on the whole sphere, at the start
+_SCALE = 0.6  # of their spacing
+
+
+class SkyDome(NamedTuple):
+    """Everything farther than `radius` from the point (x, y, z) counts as infinitely far."""
+
+    x: float
+    y: float
+    z: float
+    radius: float
+    distance: float  # of the dome's splats
+
+    @classmethod
+    def around(cls, cameras: np.ndarray, points: np.ndarray) -> "SkyDome":
+        """Enclose the positions of the `cameras` [C, 3] and the `points` [N, 3], except for stray ones."""
+        centre = cameras.mean(0)
+        rig, scene = (np.linalg.norm(each - centre, axis=1) for each in (cameras, points))
+        radius = float(max(_RIG_MARGIN * rig.max(), _SCENE_MARGIN * np.quantile(scene, 0.98)))
+        x, y, z = centre.tolist()
+        return cls(x, y, z, radius, max(_RIG_DISTANCE * float(rig.max()), _MIN_DISTANCE * radius))
+
+    def contains(self, positions: Tensor) -> Tensor:
+        """Tell which `positions` [N, 3, ...] are in the sky, as bool [N, ...]."""
+        return self._distances(positions) > self.radius
+
+    def cover(self, environment: EnvironmentMap, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the positions [N, 3], colors [N, 3] and scales [N] of at most `most` splats, on a Fibonacci lattice.
+
+        They cover all that is above the horizon, so that the sky goes on where no photo looked, and whatever else the
+        `environment` has.
+        """
+        count = min(most, _SPHERE_SPLATS)
+        heights, azimuths = 1 - (2 * np.arange(count) + 1) / count, np.arange(count) * np.pi * (3 - np.sqrt(5))
+        radii = np.sqrt(1 - heights**2)
+        directions = np.column_stack([radii * np.cos(azimuths), radii * np.sin(azimuths), heights])
+        directions = directions[(heights > HORIZON) | np.isfinite(environment.at(directions)[:, 0])]
+        scales = np.full(len(directions), _SCALE * self.distance * np.sqrt(4 * np.pi / count))
+        return np.array(self[:3]) + self.distance * directions, environment.extended().at(directions), scales
+
+    def maintain(self, table: Tensor, densify_stats: Tensor) -> None:
+        """Before a round of densification, move back the splats that have drifted out, and save the unseen ones.
+
+        No photo can tell their distance, so Adam moves them at random. They are scaled about the centre, which leaves
+        their look from the cameras as it was.
+        """
+        positions = table[:, POSITION:LOG_SCALE]
+        distances = self._distances(positions)
+        factors = (_MAX_DRIFT * self.distance / distances).clamp(max=1)
+        for axis, centre in enumerate(self[:3]):
+            positions[:, axis] += (positions[:, axis] - centre) * (factors - 1)
+        table[:, LOG_SCALE:QUATERNION] += factors.log()[:, None]
+        densify_stats[:, WEIGHT_SUM] += (distances > self.radius).flatten()
+
+    def _distances(self, positions: Tensor) -> Tensor:
+        x, y, z = positions.unbind(1)
+        return ((x - self.x).square() + (y - self.y).square() + (z - self.z).square()).sqrt()
