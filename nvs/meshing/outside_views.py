@@ -39,9 +39,12 @@ _MIN_SEEN_SHARE = 0.02  # of the mesh's pixels in one photo
 
 
 def clay(normals: np.ndarray, camera: Camera) -> np.ndarray:
-    """Return the brightness [...] of gray clay with unit `normals` [..., 3], under a light that follows the camera."""
+    """Return the brightness [...] of gray clay with unit `normals` [..., 3], under a light that follows the camera.
+
+    The shading is half-Lambert, so that relief also shows on what is turned away from the light.
+    """
     light = camera.pose[:3, :3] @ _LIGHT
-    return 0.15 + 0.7 * (normals @ light.astype(normals.dtype)).clip(0, 1)
+    return 0.1 + 0.8 * (0.5 + 0.5 * normals @ light.astype(normals.dtype)).clip(0, 1) ** 2
 
 
 def draw_outside_views(vertices: np.ndarray, faces: np.ndarray, unit: str = "units", size: int = 480) -> np.ndarray:

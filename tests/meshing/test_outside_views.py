@@ -48,3 +48,11 @@ def test_the_unseen_sides_are_those_that_face_away_from_every_camera(positions, 
     cameras = [Camera(64, 64, 90, 90, 32, 32, look_at(np.array(at, float), np.zeros(3))) for at in positions]
     box.unmerge_vertices()  # This keeps its edges sharp.
     assert unseen_sides(*arrays(box), cameras) == unseen
+
+
+def test_a_glancing_look_under_an_overhang_does_not_show_the_bottom():
+    roof = trimesh.creation.box((2, 2, 0.1)).apply_translation((0, 0, 0.6))
+    roof.unmerge_vertices()
+    glancing, steep = (Camera(64, 64, 90, 90, 32, 32, look_at(np.array([0, -5, z]), np.zeros(3))) for z in (0.0, -3.0))
+    assert "bottom" in unseen_sides(*arrays(roof), [glancing])
+    assert "bottom" not in unseen_sides(*arrays(roof), [steep])
