@@ -18,6 +18,7 @@ OPACITY_LOGIT = 10
 SH = 11  # Spherical harmonics: term k of channel c is row SH + 3 k + c. The colour is 0.5 plus the sum of the terms.
 MAX_SH_TERMS = 16
 ROWS = SH + 3 * MAX_SH_TERMS
+MOMENT_ROWS = SH + 3  # These rows always have moments. For the higher SH terms, see formulas.adam.sh_step_size.
 
 # A projected splat is a record of RECORD floats, which is one cache line. The fields after the normal are zero.
 RECORD = 16
@@ -81,7 +82,7 @@ class NormalConsistency(NamedTuple):
 
 @dataclass(frozen=True)
 class AdamUpdate:
-    exp_avg: Tensor  # Both moments are shaped like the table.
+    exp_avg: Tensor  # Both moments are [blocks, MOMENT_ROWS or ROWS, BLOCK].
     exp_avg_sq: Tensor
     lrs: LearningRates
     area_weight: float = 0.0  # The loss for each pixel that a splat covers; see formulas.projection.area_gradient.
@@ -95,6 +96,9 @@ class Projected:
     boxes: Tensor  # int32 [4, splats]: left, top, right, bottom, in pixels, the last two excluded; all 0 if empty
     depths: Tensor  # float32 [splats], of the centres, to sort by
     lens: Intrinsics
+    # If this is above 0, the rasterizer may save time by leaving out the tails of splats where their alpha is less, and
+    # all that lies behind a transmittance of half as much. The gradient is that of what it drew.
+    tolerance: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from nvs.kernels.ops.l1_ssim import photometric_loss
-from nvs.kernels.ops.projection import project_splats
+from nvs.kernels.ops.projection import project_splats, zero_moments
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.selftest.compare import relative_errors
 from nvs.kernels.selftest.splats import training_step
@@ -91,7 +91,7 @@ def time_stages(device, sizes):
     for size in sizes.scenes:
         table, pose, lens, photo = _large_scene(device, *size)
         update = AdamUpdate(
-            torch.zeros_like(table), torch.zeros_like(table), LearningRates(*[0.0] * len(LearningRates._fields))
+            zero_moments(table), zero_moments(table), LearningRates(*[0.0] * len(LearningRates._fields))
         )
         step = partial(
             _stages_of_a_step,

@@ -9,7 +9,7 @@ from nvs.kernels import splat_layout as layout
 from nvs.kernels.ops.exposure import apply_exposure
 from nvs.kernels.ops.l1_ssim import photometric_loss
 from nvs.kernels.ops.normal_consistency import normal_consistency_loss
-from nvs.kernels.ops.projection import project_splats
+from nvs.kernels.ops.projection import project_splats, zero_moments
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.ops.selection import select_splats
 from nvs.kernels.ops.tsdf import integrate_tsdf
@@ -85,8 +85,11 @@ def compare_projection(device, seed, degree):
     assert_close(our_pose.grad, true_pose.grad, 1e-3)
 
 
-def compare_adam(device, seed, degree):
-    """The step inside the backward pass is Adam's on the gradient that the plain pass gives, where there is one."""
+def compare_adam(device, seed, degree, kept=layout.MOMENT_ROWS):
+    """The step inside the backward pass is Adam's on the gradient that the plain pass gives, where there is one.
+
+    SH terms beyond the `kept` rows of moments take no momentum, and the second moment of their constant term.
+    """
     table, pose, lens = random_scene(seed)
     d_records = noise(len(table) * layout.BLOCK, layout.RECORD, seed=seed)
     d_records[::3] = 0
@@ -94,7 +97,7 @@ def compare_adam(device, seed, degree):
     project_splats(plain, pose.to(device), lens, degree).records.backward(d_records.to(device))
     gradient = plain.grad.cpu().double()
 
-    first, second = noise(*table.shape, seed=1), noise(*table.shape, seed=2).square()
+    first, second = noise(len(table), kept, 16, seed=1), noise(len(table), kept, 16, seed=2).square()
     lrs = layout.LearningRates(0.01, 0.02, 0.03, 0.04, 0.05, 0.06)
     update = layout.AdamUpdate(first.clone().to(device), second.clone().to(device), lrs)
     stepped = leaf(table, device)
@@ -102,14 +105,16 @@ def compare_adam(device, seed, degree):
 
     active = torch.arange(layout.ROWS)[:, None] < layout.SH + 3 * (degree + 1) ** 2
     moved = gradient.any(1, keepdim=True) & active
-    new_first, new_second = 0.9 * first + 0.1 * gradient, 0.99 * second + 0.01 * gradient**2
+    new_first, new_second = 0.9 * first + 0.1 * gradient[:, :kept], 0.99 * second + 0.01 * gradient[:, :kept] ** 2
     lr = torch.tensor(lrs).repeat_interleave(torch.tensor([3, 3, 4, 1, 3, 45]))[:, None].repeat(len(table), 1, 16)
     lr[:, :3] *= (table[:, :3] - pose[:3, 3:]).norm(dim=1, keepdim=True)
     assert stepped.grad is None
     assert moved.any()
-    assert_close(update.exp_avg, torch.where(moved, new_first, first), 1e-5)
-    assert_close(update.exp_avg_sq, torch.where(moved, new_second, second), 1e-5)
-    assert_close(stepped, torch.where(moved, table - lr * new_first / new_second.sqrt(), table), 1e-5)
+    assert_close(update.exp_avg, torch.where(moved[:, :kept], new_first, first), 1e-5)
+    assert_close(update.exp_avg_sq, torch.where(moved[:, :kept], new_second, second), 1e-5)
+    shared = new_second[:, layout.SH : layout.SH + 3].repeat(1, (layout.ROWS - kept) // 3, 1)
+    direction = torch.cat([new_first / new_second.sqrt(), 2 * gradient[:, kept:] / shared.sqrt()], 1)
+    assert_close(stepped, torch.where(moved, table - lr * direction, table), 1e-5)
 
 
 def compare_area_gradient(device, seed):
@@ -118,7 +123,7 @@ def compare_area_gradient(device, seed):
     d_records = noise(len(table) * layout.BLOCK, layout.RECORD, seed=seed) * 1e-3
     moments = []
     for area_weight in (0.0, 0.5):
-        zeros = torch.zeros_like(table, device=device)
+        zeros = zero_moments(table.to(device))
         update = layout.AdamUpdate(zeros, zeros.clone(), layout.LearningRates(*[0.01] * 6), area_weight)
         project_splats(leaf(table, device), pose.to(device), lens, 1, update).records.backward(d_records.to(device))
         moments.append(update.exp_avg.cpu().double())
@@ -130,17 +135,17 @@ def compare_area_gradient(device, seed):
     (large * (areas.clamp(min=0) / large).log1p()).sum().backward()
     expected, direction = true_table.grad, torch.nn.functional.normalize(table[:, :3] - pose[:3, 3:], dim=1).double()
     expected[:, :3] = direction * (direction * expected[:, :3]).sum(1, keepdim=True)
-    moved = moments[0].any(1, keepdim=True) & (torch.arange(layout.ROWS) < layout.QUATERNION)[:, None]
+    moved = moments[0].any(1, keepdim=True) & (torch.arange(layout.MOMENT_ROWS) < layout.QUATERNION)[:, None]
     assert moved.sum() > 120
-    assert_close(moments[1] - moments[0], torch.where(moved, 0.1 * 0.5 * expected, 0), 1e-4)
+    assert_close(moments[1] - moments[0], torch.where(moved, 0.1 * 0.5 * expected[:, : layout.MOMENT_ROWS], 0), 1e-4)
 
 
 def compare_selection(device, seed):
-    table = noise(7, layout.ROWS, layout.BLOCK, seed=seed)
     picks = torch.randint(7 * layout.BLOCK, (70 * layout.BLOCK,), generator=torch.Generator().manual_seed(seed))
-    assert torch.equal(
-        reference.rows_of(select_splats(table.to(device), picks.to(device)).cpu()), reference.rows_of(table)[picks]
-    )
+    for rows in (layout.ROWS, layout.MOMENT_ROWS):
+        table = noise(7, rows, layout.BLOCK, seed=seed)
+        selected = select_splats(table.to(device), picks.to(device)).cpu()
+        assert torch.equal(selected.mT.flatten(0, 1), table.mT.flatten(0, 1)[picks])
 
 
 def compare_binning(device, seed, count=208, width=75, height=70):

@@ -1,9 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
+from nvs.kernels import splat_layout as layout
+from nvs.kernels.cpu.patch_lists import CHUNK
 from nvs.kernels.cpu.runtime import buffers
 from nvs.kernels.ops.l1_ssim import photometric_loss
+from nvs.kernels.ops.projection import project_splats
+from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from tests.kernels import comparisons, reference
 
 
@@ -12,9 +18,10 @@ def test_projection(seed):
     comparisons.compare_projection("cpu", seed, degree=3 - seed % 4)
 
 
-@pytest.mark.parametrize("degree", [0, 3])
-def test_adam(degree):
-    comparisons.compare_adam("cpu", 0, degree)
+@pytest.mark.parametrize("degree", [0, 2, 3])
+@pytest.mark.parametrize("kept", [layout.MOMENT_ROWS, layout.ROWS])
+def test_adam(degree, kept):
+    comparisons.compare_adam("cpu", 0, degree, kept)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -55,6 +62,26 @@ def test_consistency(width, height):
 @pytest.mark.parametrize("blocks", [9, 100])
 def test_fusion(blocks):
     comparisons.compare_fusion("cpu", blocks, blocks)
+
+
+def test_a_tile_with_more_pairs_than_are_listed_at_once():
+    scene = {"count": 16000, "width": 16, "height": 12, "size": 0.01}
+    table, pose, lens = comparisons.random_scene(0, **scene)
+    assert bin_splats(project_splats(table, pose, lens, 0)).starts[1] > CHUNK
+    comparisons.compare_rasterizer("cpu", 0, True, **scene)
+
+
+def test_a_tolerance_leaves_out_little_and_the_gradient_is_of_what_was_drawn():
+    table, pose, lens = comparisons.random_scene(0, count=800, width=90, height=70)
+    projected = project_splats(table, pose, lens, 0)
+    records, seen = comparisons.leaf(projected.records, "cpu"), projected.boxes[2] > 0
+    exact = rasterize(projected, bin_splats(projected), (0, 0, 0))
+    image = rasterize(replace(projected, records=records, tolerance=0.05), bin_splats(projected), (0, 0, 0))
+    assert 1e-4 < (image - exact).abs().mean() < 0.02
+    weights = comparisons.noise(3, 70, 90).abs()
+    (image[:3] * weights).sum().backward()
+    colors = slice(layout.COLOR, layout.COLOR + 3)  # The image is linear in them.
+    comparisons.assert_close((records.grad * records)[seen, colors].sum(0), (image[:3] * weights).sum((1, 2)), 1e-5)
 
 
 def test_selection():

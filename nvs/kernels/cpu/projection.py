@@ -7,14 +7,26 @@ from torch import Tensor
 from nvs.geometry import sh
 from nvs.kernels import splat_layout as layout
 from nvs.kernels.cpu.runtime import buffers
-from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
-from nvs.kernels.cpu.runtime.memory import Memory, accumulate, broadcast, load, load3, scratch, store, store3, transpose
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline, unrolled
+from nvs.kernels.cpu.runtime.memory import (
+    Memory,
+    accumulate,
+    broadcast,
+    load,
+    load3,
+    prefetch,
+    scratch,
+    store,
+    store3,
+    transpose,
+)
 from nvs.kernels.cpu.runtime.simd import Vec, absolute, any_lane, full, maximum, where
 from nvs.kernels.formulas import adam, projection, vectors
 from nvs.kernels.splat_layout import (
     BLOCK,
     COLOR,
     ELLIPSE,
+    MOMENT_ROWS,
     NORMAL,
     POSITION,
     RECORD,
@@ -33,11 +45,12 @@ _view_direction = bind(projection.view_direction)
 _is_finite = bind(projection.is_finite)
 _sh_basis = bind(sh.sh_basis)
 _sh_basis_gradients = bind(sh.sh_basis_gradients)
-_adam_step = bind(adam.adam_step)
+_adam_step, _sh_step_size = bind(adam.adam_step), bind(adam.sh_step_size)
 _dot, _plus, _scaled = bind(vectors.dot), bind(vectors.plus), bind(vectors.scaled)
 
 _JOB = 64  # blocks
 _BLOCK_FLOATS = ROWS * BLOCK
+_MOMENT_FLOATS = MOMENT_ROWS * BLOCK
 _RECORDS_FLOATS = RECORD * BLOCK
 
 
@@ -65,11 +78,24 @@ def _load_splats(table: Memory, at: int) -> Vec:
 
 
 @inline
+def _add_term(term: int, color: Vec, given: Memory) -> Vec:
+    table, at, basis, terms = given
+    return _plus(color, _scaled(load3(table, at + (SH + 3 * term) * BLOCK), basis[term])) if term < terms else color
+
+
+_add_terms = unrolled(layout.MAX_SH_TERMS, _add_term)
+
+
+@inline
 def _sh_color(table: Memory, at: int, basis: Vec, terms: int) -> Vec:
-    color = full(0.5), full(0.5), full(0.5)
-    for term in range(terms):
-        color = _plus(color, _scaled(load3(table, at + (SH + 3 * term) * BLOCK), basis[term]))
-    return color
+    return _add_terms(0, (full(0.5), full(0.5), full(0.5)), (table, at, basis, terms))
+
+
+@inline
+def _prefetch_rows(memory: Memory, at: int, first: int, end: int) -> None:
+    """A block's arithmetic is too long for the processor to look past it and start on the next block's loads."""
+    for row in range(first, end):
+        prefetch(memory, at + row * BLOCK)
 
 
 @Kernel
@@ -90,10 +116,12 @@ def _forward(
     for job in jobs:
         for block in range(job * _JOB, min(job * _JOB + _JOB, blocks)):
             at = block * _BLOCK_FLOATS
+            _prefetch_rows(table, at + 3 * _BLOCK_FLOATS, 0, SH)
             splats = _load_splats(table, at)
             ellipse, depth, inv_distance, normal = _project(splats, pose, lens)
             box, seen = _pixel_box(ellipse, depth, lens)
             if any_lane(seen):
+                _prefetch_rows(table, at + _BLOCK_FLOATS, SH, SH + 3 * terms)
                 red, green, blue = _sh_color(table, at, _sh_basis(_view_direction(splats[0], pose)[0]), terms)
                 seen = seen & _is_finite(red + green + blue + inv_distance + normal[2])
                 store3(fields, ELLIPSE * BLOCK, ellipse[:3])
@@ -108,8 +136,20 @@ def _forward(
 
 
 @inline
-def _sh_color_backward(table: Memory, at: int, direction: Vec, terms: int, d_clamped: Vec, d_block: Memory) -> Vec:
-    """Put the gradient by the SH coefficients into `d_block`, and return the gradient by the direction."""
+def _add_term_gradient(term: int, d_direction: Vec, given: Memory) -> Vec:
+    table, at, d_basis, terms, d_color = given
+    if not 0 < term < terms:
+        return d_direction
+    _prefetch_rows(table, at + _BLOCK_FLOATS + (SH + 3 * term) * BLOCK, 0, 3)
+    return _plus(d_direction, _scaled(d_basis[term], _dot(d_color, load3(table, at + (SH + 3 * term) * BLOCK))))
+
+
+_add_term_gradients = unrolled(layout.MAX_SH_TERMS, _add_term_gradient)
+
+
+@inline
+def _sh_color_backward(table: Memory, at: int, direction: Vec, terms: int, d_clamped: Vec) -> Vec:
+    """Return the SH basis, and the gradients by the unclamped color and by the direction."""
     basis, d_basis = _sh_basis(direction), _sh_basis_gradients(direction)
     color = _sh_color(table, at, basis, terms)
     d_color = (
@@ -117,12 +157,7 @@ def _sh_color_backward(table: Memory, at: int, direction: Vec, terms: int, d_cla
         where(color[1] > 0, d_clamped[1], 0),
         where(color[2] > 0, d_clamped[2], 0),
     )
-    d_direction = full(0), full(0), full(0)
-    for term in range(terms):
-        row = (SH + 3 * term) * BLOCK
-        store3(d_block, row, _scaled(d_color, basis[term]))
-        d_direction = _plus(d_direction, _scaled(d_basis[term], _dot(d_color, load3(table, at + row))))
-    return d_direction
+    return basis, d_color, _add_term_gradients(0, (full(0), full(0), full(0)), (table, at, d_basis, terms, d_color))
 
 
 @inline
@@ -140,6 +175,38 @@ def _magnitude(memory: Memory, rows: int) -> Vec:
     for row in range(rows):
         total += absolute(load(memory, row * BLOCK))
     return total
+
+
+@inline
+def _step(table: Memory, block: int, rows: int, optimizer: Memory, d_block: Memory, distance: Vec, used: Vec) -> None:
+    """Take Adam's step on the first `rows` of a block."""
+    exp_avg, exp_avg_sq, moment_floats, lrs = optimizer
+    for row in range(rows):
+        place, moment = block * _BLOCK_FLOATS + row * BLOCK, block * moment_floats + row * BLOCK
+        prefetch(table, place + 2 * _BLOCK_FLOATS)
+        prefetch(exp_avg, moment + 2 * moment_floats)
+        prefetch(exp_avg_sq, moment + 2 * moment_floats)
+        value, first, second = load(table, place), load(exp_avg, moment), load(exp_avg_sq, moment)
+        lr = broadcast(lrs, row) * distance if row < layout.LOG_SCALE else broadcast(lrs, row)
+        stepped = _adam_step(value, first, second, load(d_block, row * BLOCK), lr)
+        store(table, place, where(used, stepped[0], value))
+        store(exp_avg, moment, where(used, stepped[1], first))
+        store(exp_avg_sq, moment, where(used, stepped[2], second))
+
+
+@inline
+def _add_to_higher_term(term: int, factors: Vec, given: Memory) -> Vec:
+    """Add the product of a basis function and each channel's factor."""
+    table, at, basis, terms, used = given
+    if 0 < term < terms:
+        for channel in range(3):
+            place = at + (SH + 3 * term + channel) * BLOCK
+            value = load(table, place)
+            store(table, place, where(used, value + basis[term] * factors[channel], value))
+    return factors
+
+
+_add_to_higher_terms = unrolled(layout.MAX_SH_TERMS, _add_to_higher_term)
 
 
 @Kernel
@@ -163,11 +230,13 @@ def _backward(
     blocks = len(table) // _BLOCK_FLOATS
     d_fields = scratch(_RECORDS_FLOATS)
     d_block = scratch(_BLOCK_FLOATS)
+    optimizer = exp_avg, exp_avg_sq, len(exp_avg) // blocks, lrs
     for job in jobs:
         for block in range(job * _JOB, min(job * _JOB + _JOB, blocks)):
             seen = load(right_sides, block * BLOCK) > 0
             if not any_lane(seen):
                 continue
+            _prefetch_rows(d_records, (block + 1) * _RECORDS_FLOATS, 0, BLOCK)
             transpose(d_records, block * _RECORDS_FLOATS, d_fields, 0)
             used = seen & (_magnitude(d_fields, NORMAL + 3) > 0)
             if not any_lane(used):
@@ -177,7 +246,9 @@ def _backward(
             splats = _load_splats(table, at)
             direction, inv_norm = _view_direction(splats[0], pose)
             distance = 1.0 / inv_norm
-            d_direction = _sh_color_backward(table, at, direction, terms, load3(d_fields, COLOR * BLOCK), d_block)
+            d_clamped = load3(d_fields, COLOR * BLOCK)
+            basis, d_color, d_direction = _sh_color_backward(table, at, direction, terms, d_clamped)
+            store3(d_block, SH * BLOCK, _scaled(d_color, basis[0]))
             d_ellipse = load3(d_fields, ELLIPSE * BLOCK) + load3(d_fields, (ELLIPSE + 3) * BLOCK)
             d_projected = d_ellipse, load(d_fields, layout.INV_DISTANCE * BLOCK), load3(d_fields, NORMAL * BLOCK)
             d_splats, d_pose = _project_backward(splats, pose, lens, d_projected, d_direction)
@@ -185,23 +256,27 @@ def _backward(
             d_position = _plus(d_splats[0], _scaled(by_position, full(area_weight)))
             d_log_scale = _plus(d_splats[1], _scaled(by_scale, full(area_weight)))
             _store_splats(d_block, (d_position, d_log_scale, d_splats[2], d_splats[3]))
-            used = used & _is_finite(_magnitude(d_block, SH + 3))
+            used = used & _is_finite(_magnitude(d_block, MOMENT_ROWS))
 
             if len(d_poses):
                 for column in range(4):
                     for row in range(3):
                         accumulate(d_poses, (job * 12 + row * 4 + column) * BLOCK, where(used, d_pose[column][row], 0))
-            for row in range(SH + 3 * terms):
-                place, gradient = at + row * BLOCK, load(d_block, row * BLOCK)
-                if len(lrs):
-                    value, first, second = load(table, place), load(exp_avg, place), load(exp_avg_sq, place)
-                    lr = broadcast(lrs, row) * distance if row < layout.LOG_SCALE else broadcast(lrs, row)
-                    stepped = _adam_step(value, first, second, gradient, lr)
-                    store(table, place, where(used, stepped[0], value))
-                    store(exp_avg, place, where(used, stepped[1], first))
-                    store(exp_avg_sq, place, where(used, stepped[2], second))
-                else:
-                    store(d_table, place, where(used, gradient, 0))
+            if optimizer[2] == _MOMENT_FLOATS:
+                _step(table, block, MOMENT_ROWS, optimizer, d_block, distance, used)
+                seconds, lr = load3(exp_avg_sq, block * _MOMENT_FLOATS + SH * BLOCK), broadcast(lrs, MOMENT_ROWS)
+                red = _sh_step_size(d_color[0], seconds[0], -lr)
+                green = _sh_step_size(d_color[1], seconds[1], -lr)
+                blue = _sh_step_size(d_color[2], seconds[2], -lr)
+                _add_to_higher_terms(0, (red, green, blue), (table, at, basis, terms, used))
+                continue
+            for term in range(1, terms):
+                store3(d_block, (SH + 3 * term) * BLOCK, _scaled(d_color, basis[term]))
+            if len(lrs):
+                _step(table, block, SH + 3 * terms, optimizer, d_block, distance, used)
+            else:
+                for row in range(0, (SH + 3 * terms) * BLOCK, BLOCK):
+                    store(d_table, at + row, where(used, load(d_block, row), 0))
 
 
 def project(table: Tensor, pose: Tensor, lens: Intrinsics, terms: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -237,5 +312,5 @@ def project_backward(
 
 
 def _lrs_by_row(lrs: LearningRates) -> np.ndarray:
-    bounds = (POSITION, layout.LOG_SCALE, layout.QUATERNION, layout.OPACITY_LOGIT, SH, SH + 3, ROWS)
+    bounds = (POSITION, layout.LOG_SCALE, layout.QUATERNION, layout.OPACITY_LOGIT, SH, MOMENT_ROWS, ROWS)
     return np.repeat(np.array(lrs, np.float32), np.diff(bounds))

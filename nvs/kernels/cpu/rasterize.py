@@ -1,43 +1,46 @@
-"""This is the rasterizer's forward pass on the CPU. It records which patches each pair touched.
+"""This is the rasterizer's forward pass on the CPU. It blends one patch of `patch_lists` at a time.
 
-A tile is 8 x 8 patches of 4 x 4 pixels. One vector is one patch, and a set of patches is the bits of an int64. The
-state of a tile is scratch memory [layers, PATCHES, LANES], small enough for the first-level cache.
+The state of a tile is scratch memory [layers, PATCHES, LANES], and a set of its patches is the bits of an int64.
 """
 
 import numpy as np
 import torch
-from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from nvs.kernels import splat_layout as layout
 from nvs.kernels.cpu.binning import TILE
+from nvs.kernels.cpu.patch_lists import (
+    CHUNK,
+    LIST_LENGTH,
+    PATCH,
+    PATCHES,
+    SIDE,
+    drop_patch,
+    find_patches,
+    list_patch,
+    list_row,
+)
 from nvs.kernels.cpu.runtime import buffers
-from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline, unrolled
 from nvs.kernels.cpu.runtime.memory import (
     Memory,
     accumulate,
     broadcast,
     broadcast3,
     load,
-    load3,
     load_quads,
     load_row,
-    prefetch,
     scratch,
     scratch_ints,
     store,
     store_quads,
     store_row,
-    transpose,
 )
-from nvs.kernels.cpu.runtime.simd import LANES, any_lane, exp2, floor, where
+from nvs.kernels.cpu.runtime.simd import LANES, Vec, any_lane, full, joined, parts, where
 from nvs.kernels.formulas import depth_normal, vectors
 from nvs.kernels.formulas import rasterize as formulas
 from nvs.kernels.splat_layout import COLOR, ELLIPSE, NORMAL, RECORD, Projected, Rgb, Tiles
 
-PATCH = 4
-SIDE = TILE // PATCH
-PATCHES = SIDE * SIDE
 # A layer has one vector of padding, because layers exactly 4 KiB apart would suffer from 4K aliasing.
 LAYER = (PATCHES + 1) * LANES
 
@@ -47,18 +50,13 @@ LANE_Y = (np.arange(LANES) // PATCH + 0.5).astype(np.float32)
 PATCH_X = (np.arange(PATCHES) % SIDE * PATCH).astype(np.float32)
 PATCH_Y = (np.arange(PATCHES) // SIDE * PATCH).astype(np.float32)
 
-# The state has a layer for each channel, and two more for the x and y of `view_ray`. Until the tile is finished,
-# alpha's layer holds the transmittance.
-_TRANSMITTANCE = layout.ALPHA_CHANNEL * LAYER
-_RAY_LAYER = layout.ALL_CHANNELS
-_STATE_FLOATS = (layout.ALL_CHANNELS + 2) * LAYER
-_RECORDS_FLOATS = RECORD * LANES
-_HALF_ROWS = SIDE // 2 * LANES
-_SLACK = 0.01  # pixels, so that rounding never hides a patch that is touched
+_TRANSMITTANCE_LAYER = layout.ALL_CHANNELS  # It follows a layer for each channel.
+_STATE_FLOATS = (layout.ALL_CHANNELS + 1) * LAYER
 
 alpha_blend, at_median = bind(formulas.alpha_blend), bind(formulas.at_median)
-_x_extent, _view_ray, _clamp = bind(formulas.x_extent), bind(depth_normal.view_ray), bind(vectors.clamp)
+_view_ray, dot, plus, scaled = bind(depth_normal.view_ray), bind(vectors.dot), bind(vectors.plus), bind(vectors.scaled)
 
+Places = tuple[int, int, int, int]
 Region = tuple[int, int, int, int]  # This is a tile's left and top, and the image's width and height.
 
 
@@ -87,14 +85,10 @@ def reset_transmittance(state: Memory, layer: int, region: Region) -> int:
 
 
 @inline
-def fill_view_rays(state: Memory, layer: int, region: Region, lens: Memory) -> None:
-    """Set two layers to the x and y of `view_ray`."""
-    pinhole = broadcast(lens, 0), broadcast(lens, 1), broadcast(lens, 2), broadcast(lens, 3)
-    for patch in range(PATCHES):
-        x, y = load(LANE_X, 0) + PATCH_X[patch] + region[0], load(LANE_Y, 0) + PATCH_Y[patch] + region[1]
-        across, up, _ = _view_ray(x, y, pinhole)
-        store(state, layer * LAYER + patch * LANES, across)
-        store(state, (layer + 1) * LAYER + patch * LANES, up)
+def patch_pixels(region: Region, patch: int, lens: Memory) -> Vec:
+    """Return the x and y of a patch's pixels in the image, and their `view_ray`."""
+    x, y = load(LANE_X, 0) + PATCH_X[patch] + region[0], load(LANE_Y, 0) + PATCH_Y[patch] + region[1]
+    return x, y, _view_ray(x, y, (broadcast(lens, 0), broadcast(lens, 1), broadcast(lens, 2), broadcast(lens, 3)))
 
 
 @inline
@@ -123,77 +117,97 @@ def _write_channel(state: Memory, layer: int, region: Region, image: Memory, cha
 
 
 @inline
-def _find_patches(records: Memory, splats: Memory, first: int, end: int, left: int, top: int, patches: Memory) -> None:
-    """For up to 16 pairs, one in each lane, set `patches` to those that the splat's ellipse overlaps."""
-    fields = scratch(_RECORDS_FLOATS)
-    for lane in range(LANES):
-        store(fields, lane * RECORD, load(records, splats[min(first + lane, end - 1)] * RECORD))
-    transpose(fields, 0, fields, 0)
-    (x, y, a), (b, c, log_opacity) = load3(fields, ELLIPSE * LANES), load3(fields, (ELLIPSE + 3) * LANES)
-    ellipse = x - left, y - top, a, b, c, log_opacity
-    row_bits = scratch_ints(_HALF_ROWS)  # 16 bits each: two rows of patches
-    for half in range(SIDE // 2):
-        store(row_bits, half * LANES, _row_bits(ellipse, 2 * half) + _row_bits(ellipse, 2 * half + 1) * (1 << SIDE))
-    for lane in range(min(LANES, end - first)):
-        bits = np.int64(0)
-        for half in range(SIDE // 2):
-            bits |= np.int64(row_bits[half * LANES + lane]) << 2 * SIDE * half
-        patches[first + lane] = bits
+def _field(records: Memory, places: Places, field: int) -> Vec:
+    a, b, c, d = places
+    return joined(
+        broadcast(records, a + field),
+        broadcast(records, b + field),
+        broadcast(records, c + field),
+        broadcast(records, d + field),
+    )
 
 
 @inline
-def _row_bits(ellipse: Memory, row: int) -> Memory:
-    """Return the overlapped patches of one row, as a whole number in a float: 2**end - 2**first."""
-    least, greatest, hit = _x_extent(ellipse, row * PATCH + 0.5 - _SLACK, row * PATCH + PATCH - 0.5 + _SLACK)
-    first = _clamp(-floor((PATCH - 0.5 + _SLACK - least) * (1 / PATCH)), 0.0, SIDE)
-    end = _clamp(floor((greatest - 0.5 + _SLACK) * (1 / PATCH)) + 1.0, first, SIDE)
-    return where(hit, exp2(end) - exp2(first), 0.0)
+def _four_alphas(records: Memory, places: Places, x: Vec, y: Vec) -> Vec:
+    dx, dy = x - _field(records, places, ELLIPSE), y - _field(records, places, ELLIPSE + 1)
+    u = _field(records, places, ELLIPSE + 2) * dx + _field(records, places, ELLIPSE + 3) * dy
+    return alpha_blend(u, _field(records, places, ELLIPSE + 4) * dy, _field(records, places, ELLIPSE + 5), full(1))[0]
 
 
 @inline
-def _blend(
-    state: Memory, records: Memory, at: int, left: int, top: int, todo: int, active: int, geometry: bool
-) -> tuple[int, int]:
-    """Blend one splat into the patches `todo`. Return those that it touched, and those that are still active."""
-    a, b, c = broadcast3(records, at + ELLIPSE + 2)
-    log_opacity = broadcast(records, at + ELLIPSE + 5)
-    color = broadcast3(records, at + COLOR)
-    dx = load(LANE_X, 0) + (left - broadcast(records, at + ELLIPSE))
-    dy = load(LANE_Y, 0) + (top - broadcast(records, at + ELLIPSE + 1))
-    corner_u, corner_v = a * dx + b * dy, c * dy
-    touched = 0
-    while todo:
-        patch, bit = trailing_zeros(todo), todo & -todo
-        todo ^= bit
-        x, y = broadcast(PATCH_X, patch), broadcast(PATCH_Y, patch)
-        u, v = corner_u + a * x + b * y, corner_v + c * y
-        here = patch * LANES
-        transmittance = load(state, _TRANSMITTANCE + here)
-        _, weight, contributes, _ = alpha_blend(u, v, log_opacity, transmittance)
-        next_transmittance = transmittance - weight
-        store(state, _TRANSMITTANCE + here, next_transmittance)
+def _first_few(alphas: Vec, count: int) -> Vec:
+    """Make all but the first `count` of four alphas zero."""
+    return alphas[0], alphas[1] * int(count > 1), alphas[2] * int(count > 2), alphas[3] * int(count > 3)
+
+
+@inline
+def _attenuate(alpha: Vec, transmittance: Vec) -> Vec:
+    """Return a splat's weight, and the transmittance behind it.
+
+    That goes on falling in a finished pixel, which keeps the comparison out of the chain from one splat to the next.
+    """
+    weight = alpha * transmittance
+    return where(transmittance > layout.MIN_TRANSMITTANCE, weight, 0.0), transmittance - weight
+
+
+@inline
+def _blend_one(item: int, carried: Vec, given: Memory) -> Vec:
+    transmittance, color, alpha, inv_depth, normal, median = carried
+    records, places, alphas, ray, geometry = given
+    at = places[item]
+    weight, behind = _attenuate(alphas[item], transmittance)
+    if geometry:
+        own_normal = broadcast3(records, at + NORMAL)
+        own_inv_depth = dot(own_normal, ray) * broadcast(records, at + layout.INV_DISTANCE)
+        inv_depth += weight * own_inv_depth
+        normal = plus(normal, scaled(own_normal, weight))
+        median += at_median(own_inv_depth, transmittance, weight)
+    color = plus(color, scaled(broadcast3(records, at + COLOR), weight))
+    return behind, color, alpha + weight, inv_depth, normal, median
+
+
+_blend_four = unrolled(4, _blend_one)
+
+
+@inline
+def _four_places(splat_of: Memory, pairs: Memory, item: int) -> Places:
+    """Return where the records of four items of a list are."""
+    a, b = splat_of[np.uint32(pairs[item])], splat_of[np.uint32(pairs[item + 1])]
+    c, d = splat_of[np.uint32(pairs[item + 2])], splat_of[np.uint32(pairs[item + 3])]
+    return a * RECORD, b * RECORD, c * RECORD, d * RECORD
+
+
+@inline
+def _blend(state: Memory, here: int, pixels: Vec, splats: Memory, count: int, opaque: Vec, geometry: bool) -> int:
+    """Blend the `count` listed splats into a patch. Return how many that took, which is fewer if it became opaque."""
+    zero, (records, splat_of, pairs), (x, y, ray) = full(0), splats, pixels
+    carried = load(state, _TRANSMITTANCE_LAYER * LAYER + here), (zero, zero, zero), zero, zero, (zero, zero, zero), zero
+    places = _four_places(splat_of, pairs, 0)
+    alphas = parts(_four_alphas(records, places, x, y))
+    for item in range(4, count, 4):
+        next_places = _four_places(splat_of, pairs, item)
+        next_alphas = parts(_four_alphas(records, next_places, x, y))
+        carried = _blend_four(0, carried, (records, places, alphas, ray, geometry))
+        places, alphas = next_places, next_alphas
+        if not any_lane(carried[0] > opaque):
+            count = item
+            break
+    else:
+        carried = _blend_four(0, carried, (records, places, _first_few(alphas, (count - 1) % 4 + 1), ray, geometry))
+    transmittance, color, alpha, inv_depth, normal, median = carried
+    store(state, _TRANSMITTANCE_LAYER * LAYER + here, transmittance)
+    sums = (*color, alpha, inv_depth, *normal, median)
+    for channel in range(layout.ALL_CHANNELS if geometry else layout.RGBA_CHANNELS):
+        accumulate(state, channel * LAYER + here, sums[channel])
+    return count
+
+
+@inline
+def _add_background(state: Memory, background: Memory) -> None:
+    for here in range(0, PATCHES * LANES, LANES):
+        uncovered = 1.0 - load(state, layout.ALPHA_CHANNEL * LAYER + here)
         for channel in range(3):
-            accumulate(state, channel * LAYER + here, weight * color[channel])
-        if geometry:
-            normal, ray = broadcast3(records, at + NORMAL), _RAY_LAYER * LAYER + here
-            facing = normal[0] * load(state, ray) + normal[1] * load(state, ray + LAYER) + normal[2]
-            inv_depth = facing * broadcast(records, at + layout.INV_DISTANCE)
-            accumulate(state, layout.INV_DEPTH_CHANNEL * LAYER + here, weight * inv_depth)
-            accumulate(state, layout.MEDIAN_CHANNEL * LAYER + here, at_median(inv_depth, transmittance, weight))
-            for axis in range(3):
-                accumulate(state, (layout.NORMAL_CHANNEL + axis) * LAYER + here, weight * normal[axis])
-        touched |= bit & -int(any_lane(contributes))
-        active ^= bit & int(any_lane(next_transmittance > layout.MIN_TRANSMITTANCE)) - 1
-    return touched, active
-
-
-@inline
-def _finish(state: Memory, background: Memory) -> None:
-    for patch in range(PATCHES):
-        transmittance = load(state, _TRANSMITTANCE + patch * LANES)
-        for channel in range(3):
-            accumulate(state, channel * LAYER + patch * LANES, transmittance * broadcast(background, channel))
-        store(state, _TRANSMITTANCE + patch * LANES, 1.0 - transmittance)
+            accumulate(state, channel * LAYER + here, uncovered * broadcast(background, channel))
 
 
 @Kernel
@@ -206,48 +220,52 @@ def _forward(
     height: int,
     lens: Memory,
     background: Memory,
+    tolerance: float,
     image: Memory,
-    patches: Memory,
+    masks: Memory,
     ends: Memory,
 ) -> None:
     channels = len(image) // (width * height)
-    state = scratch(_STATE_FLOATS)
+    state, entries, pairs = scratch(_STATE_FLOATS), scratch_ints(LIST_LENGTH), scratch_ints(LIST_LENGTH)
+    listed, opaque = (records, splats, pairs), full(max(layout.MIN_TRANSMITTANCE, tolerance / 2))
     for tile in jobs:
         region = tile_region(tile, width, height)
-        left, top = region[:2]
         for layer in range(channels):
             fill(state, layer, 0.0)
-        active = reset_transmittance(state, layout.ALPHA_CHANNEL, region)
-        if channels == layout.ALL_CHANNELS:
-            fill_view_rays(state, _RAY_LAYER, region, lens)
+        active = reset_transmittance(state, _TRANSMITTANCE_LAYER, region)
         first, end = np.int64(starts[tile]), np.int64(starts[tile + 1])
         while active and first < end:
-            last = min(first + LANES, end)
-            _find_patches(records, splats, first, last, left, top, patches)
-            for coming in range(last, min(last + LANES, end)):
-                prefetch(records, splats[np.uint64(coming)] * RECORD)
-            for pair in range(first, last):
-                todo = patches[np.uint64(pair)] & active
-                if todo:
-                    at = splats[np.uint64(pair)] * RECORD
-                    if channels == layout.RGBA_CHANNELS:  # two calls, so that each is compiled without the test
-                        todo, active = _blend(state, records, at, left, top, todo, active, False)
-                    else:
-                        todo, active = _blend(state, records, at, left, top, todo, active, True)
-                patches[np.uint64(pair)] = todo
+            last = min(first + CHUNK, end)
+            find_patches(records, splats, tile, first, last, region, tolerance, masks)
+            for row in range(SIDE):
+                in_row = list_row(masks, tile, first, last, row, entries)
+                for patch in range(row * SIDE, row * SIDE + SIDE if in_row else 0):
+                    count = list_patch(entries, in_row, patch - row * SIDE, first, pairs)
+                    blended, here = 0, patch * LANES
+                    if count and active >> patch & 1:
+                        pixels = patch_pixels(region, patch, lens)
+                        if channels == layout.RGBA_CHANNELS:  # two calls, so that each is compiled without the test
+                            blended = _blend(state, here, pixels, listed, count, opaque, False)
+                        else:
+                            blended = _blend(state, here, pixels, listed, count, opaque, True)
+                        goes_on = any_lane(load(state, _TRANSMITTANCE_LAYER * LAYER + here) > opaque)
+                        active ^= int(not goes_on) << patch
+                    for item in range(blended, count):
+                        drop_patch(masks, tile, pairs[item], patch)
             first = last
         ends[tile] = first
-        _finish(state, background)
+        _add_background(state, background)
         for channel in range(channels):
             _write_channel(state, channel, region, image, channel)
 
 
 def rasterize(projected: Projected, tiles: Tiles, background: Rgb, channels: int) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Return the image, and for the backward pass the patches that each pair touched and where each tile ended."""
+    """Return the image, and for the backward pass the patches that each pair overlaps and where each tile ended."""
     width, height, tile_count = projected.lens.width, projected.lens.height, len(tiles.starts) - 1
     image = buffers.empty(channels, height, width)
-    patches = buffers.empty(len(tiles.splats), dtype=torch.int64)
+    masks = buffers.empty(2, len(tiles.splats) + LANES * tile_count, dtype=torch.int32)
     ends = buffers.empty(tile_count, dtype=torch.int32)
     frame = width, height, np.array(projected.lens, np.float32), np.array(background, np.float32)
-    _forward(projected.records, tiles.starts, tiles.splats, *frame, image, patches, ends, jobs=tile_count)
-    return image, (patches, ends)
+    tolerance = float(projected.tolerance)
+    _forward(projected.records, tiles.starts, tiles.splats, *frame, tolerance, image, masks, ends, jobs=tile_count)
+    return image, (masks, ends)

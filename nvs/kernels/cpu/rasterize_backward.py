@@ -1,7 +1,8 @@
 """This is the rasterizer's backward pass on the CPU. It also sums the densification statistics, such as absgrad.
 
-It goes front to back again, over only the patches that the forward pass touched. For each pixel it keeps `behind`:
-the gradient times all that is still to be blended. A splat of alpha a and weight w then has
+It goes front to back again, over only the patches that the forward pass blended, but one splat at a time, so that
+its sums stay in registers. For each pixel it keeps `behind`: the gradient times all that is still to be blended. A
+splat of alpha a and weight w then has
 
     d loss / d ln a = w (gradient . its values) - behind a / (1 - a).
 """
@@ -14,14 +15,26 @@ from torch import Tensor
 from nvs.kernels import splat_layout as layout
 from nvs.kernels.cpu import rasterize as forward
 from nvs.kernels.cpu.binning import SlottedTiles
-from nvs.kernels.cpu.rasterize import LANE_X, LANE_Y, LAYER, PATCH_X, PATCH_Y, PATCHES, Region, alpha_blend, at_median
+from nvs.kernels.cpu.patch_lists import PATCHES, patch_bits
+from nvs.kernels.cpu.rasterize import (
+    LANE_X,
+    LANE_Y,
+    LAYER,
+    PATCH_X,
+    PATCH_Y,
+    Region,
+    alpha_blend,
+    at_median,
+    dot,
+    plus,
+    scaled,
+)
 from nvs.kernels.cpu.runtime import buffers
-from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
 from nvs.kernels.cpu.runtime.memory import Memory, accumulate, broadcast, broadcast3, load, prefetch, scratch, store
-from nvs.kernels.cpu.runtime.simd import LANES, Vec, absolute, full, lane_sums, where
-from nvs.kernels.formulas import vectors
+from nvs.kernels.cpu.runtime.simd import LANES, Vec, absolute, any_lane, full, lane_sums, where
 from nvs.kernels.formulas.operations import LN_2
-from nvs.kernels.splat_layout import COLOR, ELLIPSE, NORMAL, RECORD, Projected, Tiles
+from nvs.kernels.splat_layout import BLOCK, COLOR, ELLIPSE, NORMAL, RECORD, Projected, Tiles
 
 # The state has the gradient of each channel in the layer of that number, and then these.
 _TRANSMITTANCE_LAYER = layout.ALL_CHANNELS
@@ -31,10 +44,7 @@ _STATE_FLOATS = (layout.ALL_CHANNELS + 4) * LAYER
 
 _IS_GRADIENT = (np.arange(RECORD) < layout.ABS_GRAD_FIELD).astype(np.float32)
 
-_AHEAD = 8  # pairs
-_JOB = 4096  # splats
-
-_dot, _plus, _scaled = bind(vectors.dot), bind(vectors.plus), bind(vectors.scaled)
+_AHEAD = 16  # pairs
 
 
 @inline
@@ -50,6 +60,14 @@ def _begin(state: Memory, region: Region, image: Memory, d_image: Memory, count:
                 value = load(state, _TRANSMITTANCE_LAYER * LAYER + here) - shift
                 accumulate(state, _BEHIND_LAYER * LAYER + here, value * load(state, channel * LAYER + here))
     forward.reset_transmittance(state, _TRANSMITTANCE_LAYER, region)
+
+
+@inline
+def _fill_view_rays(state: Memory, region: Region, lens: Memory) -> None:
+    for patch in range(PATCHES):
+        across, up, _ = forward.patch_pixels(region, patch, lens)[2]
+        store(state, _RAY_LAYER * LAYER + patch * LANES, across)
+        store(state, (_RAY_LAYER + 1) * LAYER + patch * LANES, up)
 
 
 @inline
@@ -81,19 +99,19 @@ def _pair_gradient(state: Memory, records: Memory, at: int, region: Region, todo
         store(state, _TRANSMITTANCE_LAYER * LAYER + here, transmittance - weight)
 
         d_pixel = _three_layers(state, 0, here)
-        d_weight = _dot(d_pixel, color)
-        d_color = _plus(d_color, _scaled(d_pixel, weight))
+        d_weight = dot(d_pixel, color)
+        d_color = plus(d_color, scaled(d_pixel, weight))
         if geometry:
             normal, inv_distance = broadcast3(records, at + NORMAL), broadcast(records, at + layout.INV_DISTANCE)
             ray = load(state, _RAY_LAYER * LAYER + here), load(state, (_RAY_LAYER + 1) * LAYER + here), full(1)
-            facing = _dot(normal, ray)
+            facing = dot(normal, ray)
             d_pixel_inv_depth = load(state, layout.INV_DEPTH_CHANNEL * LAYER + here)
             d_pixel_normal = _three_layers(state, layout.NORMAL_CHANNEL, here)
-            d_weight += d_pixel_inv_depth * inv_distance * facing + _dot(d_pixel_normal, normal)
+            d_weight += d_pixel_inv_depth * inv_distance * facing + dot(d_pixel_normal, normal)
             d_median = at_median(load(state, layout.MEDIAN_CHANNEL * LAYER + here), transmittance, weight)
             d_inv_depth = d_pixel_inv_depth * weight + d_median
             d_inv_distance += d_inv_depth * facing
-            d_normal = _plus(_plus(d_normal, _scaled(d_pixel_normal, weight)), _scaled(ray, d_inv_depth * inv_distance))
+            d_normal = plus(plus(d_normal, scaled(d_pixel_normal, weight)), scaled(ray, d_inv_depth * inv_distance))
         own = d_weight * weight
         behind = load(state, _BEHIND_LAYER * LAYER + here) - own
         store(state, _BEHIND_LAYER * LAYER + here, behind)
@@ -129,14 +147,13 @@ def _backward(
     ends: Memory,
     splats: Memory,
     slots: Memory,
-    patches: Memory,
+    masks: Memory,
     width: int,
     height: int,
     lens: Memory,
     image: Memory,
     d_image: Memory,
     d_slots: Memory,
-    filled: Memory,
 ) -> None:
     channels = len(image) // (width * height)
     state = scratch(_STATE_FLOATS)
@@ -147,52 +164,51 @@ def _backward(
         region = forward.tile_region(tile, width, height)
         _begin(state, region, image, d_image, channels)
         if channels == layout.ALL_CHANNELS:
-            forward.fill_view_rays(state, _RAY_LAYER, region, lens)
-        for pair in range(first, end):
+            _fill_view_rays(state, region, lens)
+        for pair in range(first, starts[tile + 1]):
             coming = np.uint64(min(pair + _AHEAD, end - 1))  # type: ignore[arg-type]
             prefetch(records, splats[coming] * RECORD)
             prefetch(d_slots, slots[coming] * RECORD)
-            todo = patches[np.uint64(pair)]
-            if todo:
-                at, slot = splats[np.uint64(pair)] * RECORD, np.uint32(slots[np.uint64(pair)])
-                if channels == layout.RGBA_CHANNELS:  # two calls, so that each is compiled without the test
-                    store(d_slots, slot * RECORD, _pair_gradient(state, records, at, region, todo, False))
-                else:
-                    store(d_slots, slot * RECORD, _pair_gradient(state, records, at, region, todo, True))
-                filled[slot] = 1
+            todo, at = patch_bits(masks, tile, pair) if pair < end else 0, splats[np.uint64(pair)] * RECORD
+            if not todo:
+                gradient = full(0)
+            elif channels == layout.RGBA_CHANNELS:  # two calls, so that each is compiled without the test
+                gradient = _pair_gradient(state, records, at, region, todo, False)
+            else:
+                gradient = _pair_gradient(state, records, at, region, todo, True)
+            store(d_slots, slots[np.uint64(pair)] * RECORD, gradient)
 
 
 @Kernel
-def _gather(jobs: Jobs, first_slots: Memory, d_slots: Memory, filled: Memory, d_records: Memory, stats: Memory) -> None:
-    count = len(first_slots) - 1
-    lanes = scratch(RECORD)
-    for job in jobs:
-        for splat in range(job * _JOB, min(job * _JOB + _JOB, count)):
-            start, end = first_slots[splat], first_slots[splat + 1]
-            if start == end:
+def _gather(jobs: Jobs, shares: Memory, owners: Memory, right_sides: Memory, d_slots: Memory, stats: Memory) -> None:
+    """Add each splat's extra slots to its own, and move the statistics out of that."""
+    count = len(right_sides)
+    for share in jobs:
+        for extra in range(shares[2 * share + 1], shares[2 * share + 3]):
+            accumulate(d_slots, owners[np.uint64(extra)] * RECORD, load(d_slots, (count + extra) * RECORD))
+        for block in range(shares[2 * share], shares[2 * share + 2], BLOCK):
+            if not any_lane(load(right_sides, block) > 0):
                 continue
-            total = full(0)
-            for slot in range(start, end):
-                total += where(full(filled[np.uint64(slot)]) > 0, load(d_slots, slot * RECORD), 0.0)
-            store(d_records, splat * RECORD, total * load(_IS_GRADIENT, 0))
-            if len(stats):
-                store(lanes, 0, total)
-                stats[np.uint64(splat * layout.DENSIFY_STATS + layout.ABS_GRAD)] += lanes[layout.ABS_GRAD_FIELD]
-                stats[np.uint64(splat * layout.DENSIFY_STATS + layout.WEIGHT_SUM)] += lanes[layout.WEIGHT_SUM_FIELD]
-                stats[np.uint64(splat * layout.DENSIFY_STATS + layout.VIEW_COUNT)] += lanes[layout.WEIGHT_SUM_FIELD] > 0
+            for splat in range(block, block + BLOCK):
+                seen, at = right_sides[np.uint64(splat)] > 0, splat * RECORD
+                if len(stats) and seen:
+                    weight_sum, row = d_slots[np.uint64(at + layout.WEIGHT_SUM_FIELD)], splat * layout.DENSIFY_STATS
+                    stats[np.uint64(row + layout.ABS_GRAD)] += d_slots[np.uint64(at + layout.ABS_GRAD_FIELD)]
+                    stats[np.uint64(row + layout.WEIGHT_SUM)] += weight_sum
+                    stats[np.uint64(row + layout.VIEW_COUNT)] += np.float32(weight_sum > 0)
+                store(d_slots, at, where(load(_IS_GRADIENT, 0) > 0, load(d_slots, at), 0.0))
 
 
 def rasterize_backward(
     projected: Projected, tiles: Tiles, trace: tuple[Tensor, ...], image: Tensor, d_image: Tensor, stats: Tensor | None
 ) -> Tensor:
     assert isinstance(tiles, SlottedTiles)
-    patches, ends = trace
-    count, pairs = len(projected.records), len(tiles.splats)
-    d_slots, filled = buffers.empty(pairs, RECORD), np.zeros(pairs, np.uint8)
-    pairing = (tiles.starts, ends, tiles.splats, tiles.slots, patches)
+    masks, ends = trace
+    count = len(projected.records)
+    d_slots = buffers.empty(count + len(tiles.owners), RECORD)
+    pairing = (tiles.starts, ends, tiles.splats, tiles.slots, masks)
     frame = projected.lens.width, projected.lens.height, np.array(projected.lens, np.float32)
-    _backward(projected.records, *pairing, *frame, image, d_image, d_slots, filled, jobs=len(ends))
-    d_records = buffers.empty(count, RECORD)
+    _backward(projected.records, *pairing, *frame, image, d_image, d_slots, jobs=len(ends))
     stats = torch.empty(0, device="cpu") if stats is None else stats
-    _gather(tiles.first_slots, d_slots, filled, d_records, stats, jobs=-(-count // _JOB))
-    return d_records
+    _gather(tiles.shares.ravel(), tiles.owners, projected.boxes[2], d_slots, stats, jobs=len(tiles.shares) - 1)
+    return d_slots[:count]

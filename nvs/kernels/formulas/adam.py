@@ -17,6 +17,17 @@ def adam_step(value: Lanes, exp_avg: Lanes, exp_avg_sq: Lanes, gradient: Lanes, 
     return value - lr * exp_avg / (sqrt(exp_avg_sq) + EPSILON), exp_avg, exp_avg_sq
 
 
+def sh_step_size(d_color: Lanes, dc_exp_avg_sq: Lanes, lr: Lanes) -> Lanes:
+    """Return what a channel's higher SH coefficients fall by, for each unit of their basis functions.
+
+    This spares them moments of their own, which would be most of the optimizer's memory and time. The SH basis is
+    orthonormal, so over all directions every term's gradient has the same mean square, and the new second moment of the
+    constant term serves them all. It is RMSProp with a shared second moment, as in Adam-mini (Zhang et al. 2024).
+    The factor of 2 lets the same learning rate suit this and plain Adam.
+    """
+    return 2.0 * lr * d_color / (sqrt(dc_exp_avg_sq) + EPSILON)
+
+
 def sparse_step(value: Lanes, exp_avg: Lanes, exp_avg_sq: Lanes, gradient: Lanes, lr: Lanes, decay: Lanes) -> Lanes:
     """Take the same step with weight decay, but change nothing where the gradient is zero or not finite."""
     moves = (absolute(gradient) > 0.0) & (absolute(gradient) < 1e18)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.geometry.sh import sh_basis, sh_basis_gradients
-from nvs.kernels.formulas.adam import adam_step
+from nvs.kernels.formulas.adam import adam_step, sh_step_size
 from nvs.kernels.formulas.operations import Lanes
 from nvs.kernels.formulas.projection import area_gradient, is_finite, pixel_box, view_direction
 from nvs.kernels.formulas.projection import project as project_lanes
@@ -22,11 +22,13 @@ from nvs.kernels.splat_layout import (
     INV_DISTANCE,
     LOG_SCALE,
     MAX_SH_TERMS,
+    MOMENT_ROWS,
     NORMAL,
     OPACITY_LOGIT,
     POSITION,
     QUATERNION,
     RECORD,
+    ROWS,
     SH,
     AdamUpdate,
     Intrinsics,
@@ -87,7 +89,7 @@ def _project(
 ) -> None:
     splat = program_items(_SPLATS)
     valid = splat < count
-    rows = table + table_offset(splat)
+    rows = table + table_offset(splat, ROWS)
     pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near, filter_variance)
     splats = _load_splats(rows, valid)
     ellipse, depth, inv_distance, normal = project_lanes(splats, pose, lens)
@@ -112,19 +114,20 @@ def _size(values: Lanes) -> Lanes:
     return total
 
 
-def _apply(outputs: Lanes, at: Lanes, gradients: Lanes, lrs: Lanes, used: Lanes) -> None:
-    """Step a block [splats, 16] of the table, or store its gradient.
+def _apply(outputs: Lanes, rows: Lanes, gradients: Lanes, lrs: Lanes, used: Lanes) -> Lanes:
+    """Step 16 `rows` of the table as one block [splats, 16], or store their gradient. Return the second moments.
 
     Row by row, the loads would wait for each other, and Triton would take minutes to compile so many.
     """
     target, exp_avg, exp_avg_sq, stepping = outputs
-    result = gradients
+    at, result, second = rows * BLOCK, gradients, gradients
     if stepping:
         first, second = tl.load(exp_avg + at, used, 0.0), tl.load(exp_avg_sq + at, used, 0.0)
         result, first, second = adam_step(tl.load(target + at, used, 0.0), first, second, gradients, lrs)
         tl.store(exp_avg + at, first, used)
         tl.store(exp_avg_sq + at, second, used)
     tl.store(target + at, result, used)
+    return second
 
 
 @kernel(warps=_WARPS)
@@ -140,7 +143,7 @@ def _project_backward(
     count: int,
     terms: int,
     wants_pose: int,
-    stepping: int,
+    moment_rows: int,
     fx: float,
     fy: float,
     cx: float,
@@ -157,7 +160,7 @@ def _project_backward(
     sh_lr: float,
     area_weight: float,
 ) -> None:
-    """`target` is the table itself if `stepping`, and otherwise its gradient, which starts as zeros."""
+    """`target` is the table itself if there are `moment_rows`, and otherwise its gradient, which starts as zeros."""
     splat = program_items(_SPLATS)
     seen = tl.load(right_sides + splat, splat < count, 0) > 0
     d_record = d_records + splat * RECORD
@@ -165,7 +168,7 @@ def _project_backward(
     d_inv_distance, d_normal = tl.load(d_record + INV_DISTANCE, seen, 0.0), load3(d_record + NORMAL, 1, seen)
     used = _size(d_ellipse) + _size(d_clamped) + tl.abs(d_inv_distance) + _size(d_normal) > 0.0
 
-    at = table_offset(splat)
+    at = table_offset(splat, ROWS)
     pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near, filter_variance)
     splats = _load_splats(table + at, used)
     direction, inv_norm = view_direction(splats[0], pose)
@@ -194,16 +197,23 @@ def _project_backward(
         tl.store(d_poses + tl.program_id(0) * 12 + column % 3 * 4 + column // 3, total, column < 12)
 
     tl.debug_barrier()  # from here a thread may write what another has read
-    outputs = target, exp_avg, exp_avg_sq, stepping != 0
-    lrs = tl.where(column < OPACITY_LOGIT, quaternion_lr, opacity_lr)
+    moments = table_offset(splat, moment_rows)[:, None]
+    outputs = target + at[:, None], exp_avg + moments, exp_avg_sq + moments, moment_rows != 0
+    lrs = tl.where(column < SH, opacity_lr, color_lr)
+    lrs = tl.where(column < OPACITY_LOGIT, quaternion_lr, lrs)
     lrs = tl.where(column < QUATERNION, scale_lr, lrs)
     lrs = tl.where(column < LOG_SCALE, (position_lr / inv_norm)[:, None], lrs)
-    d_shape = stack_columns(d_position + d_log_scale + d_quaternion + (d_opacity, zero, zero, zero, zero, zero))
-    _apply(outputs, at[:, None] + column * BLOCK, d_shape, lrs, used[:, None] & (column < SH))
-    term_lrs, by_term = tl.where(column == 0, color_lr, sh_lr), stack_columns(basis)
+    d_rows = d_position + d_log_scale + d_quaternion + (d_opacity,) + scaled(d_color, basis[0]) + (zero, zero)
+    second = _apply(outputs, column, stack_columns(d_rows), lrs, used[:, None] & (column < MOMENT_ROWS))
+    by_term, higher = stack_columns(basis), used[:, None] & (column > 0) & (column < terms)
     for channel in tl.static_range(3):
-        places = at[:, None] + (SH + 3 * column + channel) * BLOCK
-        _apply(outputs, places, by_term * d_color[channel][:, None], term_lrs, used[:, None] & (column < terms))
+        rows = SH + 3 * column + channel
+        if moment_rows == MOMENT_ROWS:
+            size = sh_step_size(d_color[channel], tl.sum(tl.where(column == SH + channel, second, 0.0), 1), sh_lr)
+            places = outputs[0] + rows * BLOCK
+            tl.store(places, tl.load(places, higher, 0.0) - by_term * size[:, None], higher)
+        else:
+            _apply(outputs, rows, by_term * d_color[channel][:, None], sh_lr, higher)
 
 
 def project(table: Tensor, pose: Tensor, lens: Intrinsics, terms: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -233,6 +243,6 @@ def project_backward(
     else:
         d_table = None
         outputs, lrs, area_weight = (table, update.exp_avg, update.exp_avg_sq), update.lrs, update.area_weight
-    settings = count, terms, wants_pose, update is not None, *lens, *lrs, area_weight
+    settings = count, terms, wants_pose, 0 if update is None else update.exp_avg.shape[1], *lens, *lrs, area_weight
     _project_backward(table, pose, right_sides, d_records, d_poses, *outputs, *settings, programs=programs)
     return d_table, d_poses.sum(0) if wants_pose else None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nvs.kernels.backends import backend_for
 from nvs.kernels.cpu.runtime import buffers
-from nvs.kernels.splat_layout import BLOCK, RECORD, ROWS, AdamUpdate, Intrinsics, Projected
+from nvs.kernels.splat_layout import BLOCK, MOMENT_ROWS, RECORD, ROWS, AdamUpdate, Intrinsics, Projected
 
 
 def project_splats(
@@ -26,10 +26,16 @@ def project_splats(
         raise ValueError(f"the table must be contiguous float32 [blocks, {ROWS}, {BLOCK}]")
     if not 0 <= degree <= 3:
         raise ValueError("the degree must be from 0 to 3")
-    if update is not None and not update.exp_avg.shape == update.exp_avg_sq.shape == table.shape:
-        raise ValueError("the moments must be shaped like the table")
+    shapes = table.shape, (len(table), MOMENT_ROWS, BLOCK)
+    if update is not None and not update.exp_avg.shape == update.exp_avg_sq.shape in shapes:
+        raise ValueError(f"the moments must be shaped like the table, or like its first {MOMENT_ROWS} rows")
     records, boxes, depths = _Projection.apply(table, pose[:3].float().contiguous(), lens, (degree + 1) ** 2, update)
     return Projected(records, boxes, depths, lens)
+
+
+def zero_moments(table: Tensor, all_rows: bool = False) -> Tensor:
+    """Return one of the two moments that an `AdamUpdate` of this table starts with."""
+    return table.new_zeros(len(table), ROWS if all_rows else MOMENT_ROWS, BLOCK)
 
 
 def adam_step_splats(

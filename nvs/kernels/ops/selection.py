@@ -7,7 +7,10 @@ from nvs.kernels.splat_layout import BLOCK
 
 
 def select_splats(table: Tensor, picks: Tensor) -> Tensor:
-    """Return a table of the splats numbered `picks`, which are int64, in range, and a whole number of blocks long."""
+    """Return the splats numbered `picks` of a table, or of its moments.
+
+    The picks are int64, in range, and a whole number of blocks long.
+    """
     if len(picks) % BLOCK:
         raise ValueError(f"the number of picks must be a multiple of {BLOCK}")
     return backend_for(table).select_splats(table.detach(), picks.contiguous())

@@ -7,7 +7,7 @@ from nvs.kernels import splat_layout as layout
 from nvs.kernels.ops.exposure import apply_exposure
 from nvs.kernels.ops.l1_ssim import photometric_loss
 from nvs.kernels.ops.normal_consistency import normal_consistency_loss
-from nvs.kernels.ops.projection import project_splats
+from nvs.kernels.ops.projection import project_splats, zero_moments
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.ops.selection import select_splats
 from nvs.kernels.splat_layout import BLOCK, ROWS, AdamUpdate, Intrinsics, LearningRates, NormalConsistency
@@ -34,7 +34,7 @@ def training_step(table: Tensor, pose: Tensor, lens: Intrinsics, photo: Tensor, 
     pose = pose.clone().requires_grad_()
     table = select_splats(table, torch.arange(len(table) * BLOCK, device=table.device).flip(0)).requires_grad_()
     lrs = LearningRates(*[0.01] * len(LearningRates._fields))
-    update = AdamUpdate(torch.zeros_like(table), torch.zeros_like(table), lrs, area_weight=1e-4 / photo[0].numel())
+    update = AdamUpdate(zero_moments(table), zero_moments(table), lrs, area_weight=1e-4 / photo[0].numel())
     densify_stats = table.new_zeros(len(table) * BLOCK, layout.DENSIFY_STATS)
     coeffs = table.new_tensor(_EXPOSURE, requires_grad=True)
     radii = torch.linspace(0, 1, photo[0].numel(), device=table.device).view(photo[0].shape)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nvs.geometry.camera import Camera
-from nvs.kernels.splat_layout import LearningRates, NormalConsistency
+from nvs.kernels.splat_layout import MOMENT_ROWS, ROWS, LearningRates, NormalConsistency
 from nvs.models.base import Model
 from nvs.models.method import Step, TrainingSet
 from nvs.models.settings import Renames, Settings, setting
@@ -13,7 +13,8 @@ from nvs.models.splats.model import MAX_SH_DEGREE
 from nvs.resources import free_memory
 
 MIN_SPLATS = 1000  # fewer would save no memory worth having
-_BYTES_PER_SPLAT, _BYTES_PER_PIXEL = 1800, 200  # at the peak; docs/scaling.md has the sums
+_BYTES_PER_SPLAT, _BYTES_PER_PIXEL = 1400, 200  # at the peak; docs/scaling.md has the sums
+_SH_MOMENT_BYTES = 2 * 4 * (ROWS - MOMENT_ROWS)
 _MEMORY_SHARE = 0.8  # of what is free
 _MIN_OVERDRAW_SHARE = 0.25
 _MIN_STEP_PIXELS = 30_000  # with fewer, a step's fixed costs would outweigh them
@@ -33,6 +34,7 @@ class SplatConfig(Settings):
     opacities_lr: float = setting(0.12, "[0, 1]", "The learning rate of the opacity logits.")
     sh_dc_lr: float = setting(0.012, "[0, 1]", "The learning rate of the base color, SH degree 0.")
     sh_rest_lr: float = setting(1.5e-3, "[0, 1]", "The learning rate of the higher SH degrees.")
+    sh_rest_moments: bool = setting(False, None, "Whether those have Adam moments of their own, which is slower.")
     lr_steps_exponent: float = setting(0.4, "[0, 2]", "Longer runs scale all but sh_dc_lr by (1000/steps)^this.")
     means_lr_decay: float = setting(0.03, "(0, 1]", "The share of means_lr that is left at the end of the run.")
     lr_decay_from: float = setting(0.8, "[0, 1)", "When the other learning rates start to fall.")
@@ -73,7 +75,7 @@ class SplatConfig(Settings):
     }  # fmt: skip
     added_settings: ClassVar[dict[str, float]] = {
         "overdraw_weight": 0.0, "pixels_per_splat": 1e6, "lr_decay": 0.1, "min_detail": 1.0, "short_run_epochs": 0.0,
-        "depth_weight": 0.0, "sky_weight": 0.0, "clearance": 0.0,
+        "depth_weight": 0.0, "sky_weight": 0.0, "clearance": 0.0, "sh_rest_moments": True,
     }  # fmt: skip
     renamed_tensors: ClassVar[Renames] = {"usage": "densify_stats", "growth": "densify_state"}
 
@@ -147,8 +149,8 @@ class SplatConfig(Settings):
         return min(MAX_SH_DEGREE, int(MAX_SH_DEGREE * fraction / self.full_sh_from))
 
 
-def max_splats_in_memory(data: TrainingSet, held: int = 0) -> int:
+def max_splats_in_memory(data: TrainingSet, held: int = 0, sh_rest_moments: bool = False) -> int:
     """Return how many splats the device has room to train. The model and its moments already take `held` bytes."""
     pixels = max(view.camera.width * view.camera.height for view in data.photos.views)
     room = _MEMORY_SHARE * (free_memory(data.device) + held) - data.photos.limit - _BYTES_PER_PIXEL * pixels
-    return max(MIN_SPLATS, int(room / _BYTES_PER_SPLAT))
+    return max(MIN_SPLATS, int(room / (_BYTES_PER_SPLAT + _SH_MOMENT_BYTES * sh_rest_moments)))

@@ -13,7 +13,7 @@ from nvs.kernels.formulas.depth_normal import blended_inv_depth
 from nvs.kernels.ops.exposure import apply_exposure
 from nvs.kernels.ops.l1_ssim import photometric_loss
 from nvs.kernels.ops.normal_consistency import normal_consistency_loss
-from nvs.kernels.ops.projection import adam_step_splats, project_splats
+from nvs.kernels.ops.projection import adam_step_splats, project_splats, zero_moments
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.ops.selection import select_splats
 from nvs.kernels.splat_layout import BLOCK, DENSIFY_STATS, OPACITY_LOGIT, RECORD, AdamUpdate, Intrinsics, Projected
@@ -31,6 +31,7 @@ from nvs.project.photos import Photo
 
 _MIN_STEPS_PER_ROUND = 10
 _NCC_PIXELS = 4096
+_MOMENT_NAMES = "first_moments", "second_moments"  # in a checkpoint
 _KEPT_AFTER_OOM = 0.8  # the share of the splats that stays when memory has run out
 
 
@@ -54,8 +55,8 @@ class SplatTrainer:
         prior: DepthPrior | None = None,
     ) -> None:
         self.config, self.data, self.model, self.prior = config, data, model, prior
-        held = model.table.requires_grad_().nbytes * (1 if state is None else 3)
-        self._memory_cap = config.max_splats or max_splats_in_memory(data, held)  # no part of the state
+        held = model.table.requires_grad_().nbytes + sum(state[name].nbytes for name in _MOMENT_NAMES if state)
+        self._memory_cap = config.max_splats or max_splats_in_memory(data, held, config.sh_rest_moments)
         self._memory_cap_noted = False
         self._opaque_share = data.opaque_share  # This reads photos, which a step must not wait for.
         self._is_new = state is None  # until its first batch
@@ -66,11 +67,11 @@ class SplatTrainer:
             self._reset_optimizer()
         else:
             self.densify_state = DensifyState(*state["densify_state"].tolist())
-            self.moments, self.densify_stats = [state["first_moments"], state["second_moments"]], state["densify_stats"]
+            self.moments, self.densify_stats = [state[name] for name in _MOMENT_NAMES], state["densify_stats"]
 
     def _reset_optimizer(self) -> None:
         table = self.model.table.requires_grad_()
-        self.moments = [torch.zeros_like(table), torch.zeros_like(table)]
+        self.moments = [zero_moments(table, self.config.sh_rest_moments) for _ in _MOMENT_NAMES]
         self.densify_stats = table.new_zeros(len(table) * BLOCK, DENSIFY_STATS)
 
     @cached_property
@@ -104,8 +105,7 @@ class SplatTrainer:
         fixed = self.model.scene_tensors() | ({} if self.prior is None else self.prior.tensors())
         return fixed | {
             "table": self.model.table.detach(),
-            "first_moments": self.moments[0],
-            "second_moments": self.moments[1],
+            **dict(zip(_MOMENT_NAMES, self.moments, strict=True)),
             "densify_stats": self.densify_stats,
             "densify_state": torch.tensor(astuple(self.densify_state), device="cpu"),
         }

@@ -6,6 +6,7 @@ import torch
 
 from nvs.kernels.selftest.compare import relative_errors
 from nvs.kernels.selftest.splats import run_splat_kernels
+from nvs.kernels.splat_layout import MOMENT_ROWS, ROWS
 from tests.kernels import comparisons
 from tests.kernels.gpu import scenarios
 from tests.support.small_project import small_project
@@ -21,9 +22,9 @@ def test_projection(compare, degree):
     compare(comparisons.compare_projection, "cpu", degree, degree)
 
 
-@pytest.mark.parametrize("degree", [0, 2, 3])
-def test_adam(compare, degree):
-    compare(comparisons.compare_adam, "cpu", degree, degree)
+@pytest.mark.parametrize(("degree", "kept"), [(0, MOMENT_ROWS), (2, MOMENT_ROWS), (3, MOMENT_ROWS), (2, ROWS)])
+def test_adam(compare, degree, kept):
+    compare(comparisons.compare_adam, "cpu", degree, degree, kept)
 
 
 def test_the_overdraw_penalty(compare):

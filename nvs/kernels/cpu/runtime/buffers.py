@@ -32,7 +32,20 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if len(_idle) > _MAX_SIZES:
             _idle.popitem(last=False)
         block = blocks.pop() if blocks else np.empty(capacity + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
-    lease = block[start : start + size]  # the tensor's storage holds this until it is freed
+    lease = _aligned(block, size)  # the tensor's storage holds this until it is freed
     weakref.finalize(lease, blocks.append, block).atexit = False
     return torch.from_numpy(lease).view(dtype).view(shape)
+
+
+def lasting(*shape: int) -> torch.Tensor:
+    """Return an uninitialised float32 tensor that is kept for many steps, and so is not worth recycling.
+
+    Unlike torch, NumPy asks Linux for huge pages, which spare a pass over a large table most of its TLB misses.
+    """
+    size = math.prod(shape) * torch.float32.itemsize
+    return torch.from_numpy(_aligned(np.empty(size + _ALIGNMENT, np.uint8), size).view(np.float32).reshape(shape))
+
+
+def _aligned(block: np.ndarray, size: int) -> np.ndarray:
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + size]

@@ -82,6 +82,18 @@ def inline(function: Callable[..., Any]) -> Any:
     return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
+def unrolled(count: int, body: Any) -> Any:
+    """Return a function like `body(index, carried, given)` that runs it for `count` indices, a power of two.
+
+    Each call returns the next one's `carried`. LLVM unrolls only short loops by itself, and only straight code lets it
+    keep a scratch area in registers.
+    """
+    if count == 1:
+        return body
+    half, half_count = unrolled(count // 2, body), count // 2
+    return inline(lambda index, carried, given: half(index + half_count, half(index, carried, given), given))
+
+
 bind = Binder(inline, simd)
 
 

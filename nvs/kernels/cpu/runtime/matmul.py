@@ -8,32 +8,26 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import config, types
-from numba.core import cgutils, codegen
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nvs.kernels.cpu.runtime.jit import inline
 from nvs.kernels.cpu.runtime.memory import Memory, address
-from nvs.kernels.cpu.runtime.simd import FLOATS, INTS, LANES, shuffle, vector
+from nvs.kernels.cpu.runtime.simd import CPU_FEATURES, FLOATS, INTS, LANES, call_llvm, shuffle, vector
 
-_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-_MANY_REGISTERS = "+avx512f" in _FEATURES
+_MANY_REGISTERS = "+avx512f" in CPU_FEATURES
 # Intel's instruction is no faster than two in float32.
-HAS_PAIRS = "+avx512bf16" in _FEATURES and (config.CPU_NAME or binding.get_host_cpu_name()).startswith("znver")
+HAS_PAIRS = "+avx512bf16" in CPU_FEATURES and (config.CPU_NAME or binding.get_host_cpu_name()).startswith("znver")
 
 _ROWS = 8 if _MANY_REGISTERS else 4  # of a tile, whose sums must all stay in registers
 _HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
-
-
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 def _pairing(order: list[int]) -> Any:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if not HAS_PAIRS:
             return arguments[0]  # never reached
-        halves = _call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _HALVES, *reversed(arguments))
+        halves = call_llvm(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _HALVES, *reversed(arguments))
         return builder.bitcast(shuffle(builder, halves, halves, order), FLOATS)
 
     return intrinsic(lambda typing, first, second: (vector(vector, vector), lower))
@@ -49,8 +43,8 @@ def _tile(vectors: int, paired: bool) -> Any:
     def multiply_add(builder: Any, total: Any, a: Any, b: Any) -> Any:
         if paired and HAS_PAIRS:
             a, b = builder.bitcast(a, INTS), builder.bitcast(b, INTS)
-            return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, a, b)
-        return _call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, total)
+            return call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, a, b)
+        return call_llvm(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, total)
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         _, a_at, a_row, a_step, _, b_at, _, c_at, width, depth, adding = arguments

@@ -2,15 +2,34 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nvs.kernels.cpu.runtime.jit import inline
-from nvs.kernels.cpu.runtime.simd import FLOATS, INT, INTS, LANES, Vec, as_vector, integers, shuffle, vector
+from nvs.kernels.cpu.runtime.simd import (
+    BUTTERFLY,
+    CPU_FEATURES,
+    FLOATS,
+    INT,
+    INTS,
+    LANES,
+    Vec,
+    as_vector,
+    call_llvm,
+    integers,
+    mask,
+    shuffle,
+    vector,
+)
 
 Memory = Any
+
+_HALF = LANES // 2
+# For each value of eight flags, this lists the lanes that are set, and then the others.
+_SET_LANES = np.argsort(~np.arange(1 << _HALF)[:, None] >> np.arange(_HALF) & 1, kind="stable").astype(np.int32).ravel()
 
 
 def address(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int) -> tuple[Any, Any]:
@@ -43,6 +62,12 @@ def load(typing: Any, memory: Any, at: Any) -> Any:
 
 
 @intrinsic
+def load_ints(typing: Any, memory: Any, at: Any) -> Any:
+    """Load 16 neighbouring values of int32, as integers."""
+    return integers(memory, types.intp), lambda context, builder, _, given: _load(context, builder, memory, *given)
+
+
+@intrinsic
 def store(typing: Any, memory: Any, at: Any, value: Any) -> Any:
     """Store floats as float32, or as int32 by truncation, and integers as int32."""
 
@@ -53,6 +78,41 @@ def store(typing: Any, memory: Any, at: Any, value: Any) -> Any:
         _store(context, builder, memory, arguments[0], arguments[1], values)
 
     return types.void(memory, types.intp, value), lower
+
+
+def _permute(builder: Any, values: Any, picks: Any) -> Any:
+    if "+avx2" in CPU_FEATURES:
+        return call_llvm(builder, "llvm.x86.avx2.permd", values.type, values, picks)
+    result = values
+    for lane in range(values.type.count):
+        value = builder.extract_element(values, builder.extract_element(picks, INT(lane)))
+        result = builder.insert_element(result, value, INT(lane))
+    return result
+
+
+@intrinsic
+def _compress(typing: Any, memory: Any, at: Any, values: Any, flags: Any, table: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start, place, whole, chosen, set_lanes = arguments
+        if "+avx512f" in CPU_FEATURES:
+            packed = call_llvm(builder, "llvm.x86.avx512.mask.compress.v16i32", INTS, whole, whole, chosen)
+            _store(context, builder, memory, start, place, packed)
+            return builder.ctpop(builder.zext(builder.bitcast(chosen, ir.IntType(LANES)), place.type))
+        for lanes in (list(range(_HALF)), list(range(_HALF, LANES))):
+            half = shuffle(builder, whole, whole, lanes)
+            bits = builder.zext(builder.bitcast(shuffle(builder, chosen, chosen, lanes), ir.IntType(_HALF)), place.type)
+            picks = _load(context, builder, table, set_lanes, builder.mul(bits, bits.type(_HALF)), _HALF)
+            _store(context, builder, memory, start, place, _permute(builder, half, picks))
+            place = builder.add(place, builder.ctpop(bits))
+        return builder.sub(place, arguments[1])
+
+    return types.intp(memory, types.intp, integers, mask, table), lower
+
+
+@inline
+def compress(memory: Memory, at: int, values: Vec, flags: Vec) -> int:
+    """Store the integers whose flags are set side by side, and count them. Up to 16 places are overwritten."""
+    return _compress(memory, at, values, flags, _SET_LANES)
 
 
 @intrinsic
@@ -157,11 +217,11 @@ def transpose(typing: Any, source: Any, source_at: Any, target: Any, target_at: 
         def place(start: Any, row: int) -> Any:
             return builder.add(start, start.type(row * LANES))
 
-        half = LANES // 2
-        zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
         rows = [_load(context, builder, source, arguments[0], place(arguments[1], row)) for row in range(LANES)]
-        for _ in range(4):  # each perfect shuffle rotates the 8 bits of (row, lane) by one
-            rows = [shuffle(builder, rows[row], rows[row + half], picks) for row in range(half) for picks in zips]
+        for distance, picks in zip((1, 2, 4, 8), BUTTERFLY, strict=True):
+            for row in (row for row in range(LANES) if not row & distance):
+                rows[row], rows[row + distance] = [shuffle(builder, rows[row], rows[row + distance], p) for p in picks]
+        rows = [rows[row // 4 * 4 + (0, 2, 1, 3)[row % 4]] for row in range(LANES)]
         for row, values in enumerate(rows):
             _store(context, builder, target, arguments[2], place(arguments[3], row), values)
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from nvs.kernels.formulas.operations import Lanes
 from nvs.kernels.formulas.vectors import Vector
 from nvs.kernels.gpu.runtime.jit import Pointer
-from nvs.kernels.splat_layout import BLOCK, ELLIPSE, ROWS
+from nvs.kernels.splat_layout import BLOCK, ELLIPSE
 
 
 def program_items(count: tl.constexpr) -> Lanes:
@@ -13,9 +13,9 @@ def program_items(count: tl.constexpr) -> Lanes:
     return tl.program_id(0).to(tl.int64) * count + tl.arange(0, count)
 
 
-def table_offset(splat: Lanes) -> Lanes:
-    """Return the offset of each splat's first row. The splats are numbered in int64."""
-    return splat // BLOCK * (ROWS * BLOCK) + splat % BLOCK
+def table_offset(splat: Lanes, rows: Lanes) -> Lanes:
+    """Return the offset of each splat's first row, in a table of so many `rows`. The splats are numbered in int64."""
+    return splat // BLOCK * (rows * BLOCK) + splat % BLOCK
 
 
 def load3(at: Pointer, stride: Lanes, mask: Lanes) -> Vector:
