@@ -43,8 +43,9 @@ def alignment(poses):
 
 
 @pytest.fixture(scope="module")
-def vertices(demo_result, alignment):
-    x, up, back = np.asarray(trimesh.load(demo_result.mesh, force="mesh", process=False).vertices).T
+def mesh_points(demo_result, alignment):
+    """Points spread evenly over the mesh, whose flat parts have few vertices."""
+    x, up, back = trimesh.sample.sample_surface(trimesh.load_mesh(demo_result.mesh, process=False), 10**6, seed=0)[0].T
     return alignment[1](np.column_stack([x, -back, up]))
 
 
@@ -73,25 +74,25 @@ def test_held_out_photos_are_reproduced(demo_result):
     assert np.median([score["ssim"] for score in scores]) > 0.94
 
 
-def test_the_mesh_lies_on_the_subject(vertices):
+def test_the_mesh_lies_on_the_subject(mesh_points):
     """In the scene's units: a pixel covers about 0.005, and the plinth has a radius of 1 and its top at 0.
 
     Its side is seen only at a slant, and is rougher. The floor, at -0.3, is too plain for splats to place.
     """
-    near = vertices[np.linalg.norm(vertices[:, :2], axis=1) < 1.2]
+    near = mesh_points[np.linalg.norm(mesh_points[:, :2], axis=1) < 1.2]
     for lowest, median, nearly_all in ((-0.03, 0.007, 0.035), (-0.25, 0.015, 0.09)):
         distances = still_life().distance(near[near[:, 2] > lowest])
         assert np.median(distances) < median
         assert np.percentile(distances, 95) < nearly_all
 
 
-def test_the_mesh_covers_the_subject(vertices):
+def test_the_mesh_covers_the_subject(mesh_points):
     seen = []
     for camera in photo_cameras(7, (64, 48)):
         rays = camera.directions(camera.pixel_centres()).reshape(-1, 3)
         reach = still_life().surface(camera).depth.reshape(-1) / (rays @ -camera.pose[:3, 2])
         seen.extend(camera.position + rays * reach[:, None])
-    gaps, _ = KDTree(vertices).query([point for point in seen if np.linalg.norm(point[:2]) < 1.01])
+    gaps, _ = KDTree(mesh_points).query([point for point in seen if np.linalg.norm(point[:2]) < 1.01])
     assert np.percentile(gaps, 95) < 0.04
 
 

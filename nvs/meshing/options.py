@@ -9,7 +9,7 @@ from nvs.geometry.box import OrientedBox
 METHODS = ("tsdf", "marching-cubes")
 MIN_RESOLUTION, MAX_RESOLUTION = 32, 1024
 MIN_TEXTURE_SIZE, MAX_TEXTURE_SIZE = 256, 8192
-DEFAULT_TEXTURED_FACES = 400_000
+DEFAULT_TEXTURED_FACES = 200_000
 DEFAULT_UNTEXTURED_FACES = 1_000_000  # Without a texture, the vertices must carry the detail.
 
 _MIN_FACES = 100

@@ -15,8 +15,8 @@ import numpy as np
 from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.meshes.mesh import Mesh
+from nvs.meshing.cleanup.finishing import SurfaceDetail, finish_surface
 from nvs.meshing.cleanup.floaters import in_cavities, in_floaters
-from nvs.meshing.cleanup.quadric_decimation import decimate
 from nvs.meshing.cleanup.topology import keep_vertices, make_manifold
 from nvs.meshing.fusion.depth_maps import DepthMaps, render_depth_maps
 from nvs.meshing.fusion.level_set import apply_level_set, choose_level
@@ -42,7 +42,7 @@ class Reconstruction:
     faces: np.ndarray  # int32 [F, 3]; more than the options allow only if its handles and components need them
     resolution: int  # voxels along the longest side of the region that was meshed
     voxel_size: float
-    median_depth: float  # at which the cameras see it
+    detail: SurfaceDetail | None  # what decimation took, if the mesh is to be textured
     views: Sequence[View]  # those that it was made from
     level: float | None = None  # of the model's scalar field, if that was meshed
 
@@ -61,8 +61,9 @@ def build_mesh(run: Run, model: Model, options: MeshOptions) -> tuple[Mesh, Reco
     surface = _reconstruct(run, model, options)
     views = surface.views
     source = PhotoSource(views, run.corrections) if photos_agree(model) else RenderedSource(views, model)
-    baker = ColorBaker(surface.vertices, surface.faces, surface.median_depth, model, source)
-    return baker.with_texture(options.texture_size) if options.textured else baker.with_vertex_colors(), surface
+    baker = ColorBaker(surface.vertices, surface.faces, model, source)
+    mesh = baker.with_texture(options.texture_size, surface.detail) if options.textured else baker.with_vertex_colors()
+    return mesh, surface
 
 
 def _reconstruct(run: Run, model: Model, options: MeshOptions) -> Reconstruction:
@@ -131,7 +132,6 @@ def _extract_clean_surface(volume: TsdfVolume, depth_maps: DepthMaps, options: M
         floating = in_floaters(vertices, faces, partial(depth_maps.count_consistent, tolerance=_FLOATER_TOLERANCE))
         vertices, faces = keep_vertices(vertices, faces, ~floating)
         depth_maps.check_not_empty(faces)
-    vertices, faces = decimate(vertices, faces, options.faces)
-    return Reconstruction(
-        grid.to_world(vertices), faces, depth_maps.resolution, grid.voxel_size, region.median_depth, depth_maps.views
-    )
+    cameras = [view.camera for view in depth_maps.views]
+    vertices, faces, detail = finish_surface(grid.to_world(vertices), faces, grid.voxel_size, cameras, options)
+    return Reconstruction(vertices, faces, depth_maps.resolution, grid.voxel_size, detail, depth_maps.views)

@@ -174,7 +174,7 @@ def test_trained_splats_are_meshed_by_marching_cubes_from_the_command_line(train
     ]
     with no_default_device():
         result = json.loads(invoke(*options, "--json").stdout)
-    assert len(trimesh.load_mesh(result["output"], process=False).faces) == result["faces"] > 1000
+    assert len(trimesh.load_mesh(result["output"], process=False).faces) == result["faces"] > 200
     lower = f"{result['level'] / 2:g}"
     assert f"and level {lower}." in invoke(*options, "--level", lower).stdout
 

@@ -25,7 +25,11 @@ WRITERS = [
     ("render", {"output": "a.json", "frames": 2}, ["a.json"]),
     ("render", {"output": "a", "frames": 2}, ["a/frame_00000.png", "a/frame_00001.png"]),
     ("render", {"output": "a", "frames": 1, "channel": "raw-depth"}, ["a/cameras.json", "a/frame_00000.npy"]),
-    ("export_mesh", {"output": "a.obj", **SMALL_MESH}, ["a.mtl", "a.obj", "a.obj.preview.png", "a.texture.jpg"]),
+    (
+        "export_mesh",
+        {"output": "a.obj", **SMALL_MESH},
+        ["a.mtl", "a.normal.jpg", "a.obj", "a.obj.preview.png", "a.texture.jpg"],
+    ),
     ("export_points", {"output": "a.ply", "resolution": 32}, ["a.ply"]),
     ("export_splats", {"output": "a.splat"}, ["a.splat"]),
     ("export_splats", {"output": "index.html"}, ["index.html"]),

@@ -116,7 +116,7 @@ def test_what_nvs_drew_is_no_photo_unless_there_is_nothing_else(tmp_path):
     for number in range(3):
         write_png(tmp_path / f"orbit/frame_{number:05}.png", GREY, "nvs render")
     assert len(read(tmp_path)[0].shots) == 3
-    add_pictures(tmp_path, [*PHOTOS, "scan.texture.jpg"])
+    add_pictures(tmp_path, [*PHOTOS, "scan.texture.jpg", "scan.normal.jpg"])
     add_files(tmp_path, {"scan.mtl": ""})
     capture, notes = read(tmp_path)
     assert paths_of(capture, tmp_path) == PHOTOS and "nvs made it" in notes

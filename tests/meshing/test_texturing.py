@@ -1,4 +1,4 @@
-"""These tests cover rasterizing, unwrapping and coloring a mesh."""
+"""These tests cover rasterizing and coloring a mesh."""
 
 from dataclasses import replace
 
@@ -8,23 +8,20 @@ import pytest
 import trimesh
 from PIL import Image
 
-from nvs.errors import NvsError
+from nvs.formats.meshes.gltf import write_glb
+from nvs.meshing.cleanup.finishing import SurfaceDetail
 from nvs.meshing.texturing.baking import ColorBaker
+from nvs.meshing.texturing.mesh_renderer import MeshRenderer
 from nvs.meshing.texturing.rasterizer import rasterize
 from nvs.meshing.texturing.source_images import PhotoSource
-from nvs.meshing.texturing.uv_atlas import texel_points, unwrap
 from nvs.project.corrections import Corrections
 from nvs.synthetic.scene import Solid, SyntheticScene
 from nvs.synthetic.shapes import Sphere
-from tests.meshing.scenes import ALL_ROUND
+from tests.meshing.scenes import ALL_ROUND, views_from
+from tests.meshing.test_uv_atlas import lumpy
 from tests.support.exact_model import ExactModel
 from tests.support.exact_run import exact_run
-
-
-def lumpy(seed):
-    ball = trimesh.creation.icosphere(3)
-    vertices = ball.vertices * np.random.default_rng(seed).uniform(0.9, 1.1, (len(ball.vertices), 1))
-    return trimesh.Trimesh(vertices, ball.faces, process=False), ball.faces.astype(np.int32)
+from tests.viewer.test_mesh_files import parts
 
 
 @pytest.mark.parametrize("distance", [1, 0.24])
@@ -40,28 +37,6 @@ def test_drawing_agrees_with_ray_casting_from_outside_and_inside(distance):
     )
     assert np.percentile(np.abs(fragments.interpolate(mesh.vertices, faces).reshape(-1, 3)[hit] - points), 99) < 1e-4
     assert np.percentile(np.abs(fragments.inv_depth.ravel()[hit] * camera.project(points)[1] - 1), 99) < 1e-4
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_filtering_anywhere_on_a_face_reads_only_texels_of_that_place(seed):
-    mesh, faces = lumpy(seed)
-    atlas = unwrap(mesh.vertices, faces, 0.02, None)
-    texels, _, points = texel_points(atlas, mesh.vertices, faces)
-    image = np.full((atlas.size**2, 3), 1e6, np.float32)
-    image[texels] = points
-    weights = np.random.default_rng(seed).dirichlet([0.3] * 3, (len(faces), 20))  # many near the edges
-    x, y = (weights @ atlas.uvs[atlas.faces] - 0.5).astype(np.float32).transpose(2, 0, 1)
-    read = cv2.remap(image.reshape(atlas.size, -1, 3), x, y, cv2.INTER_LINEAR)
-    errors = np.linalg.norm(read - weights @ mesh.triangles, axis=-1) / atlas.texel_size
-    assert np.median(errors) < 0.2 and errors.max() < 30
-    assert np.percentile(errors, 99.9) < 2**0.5 / 0.2  # the reach of the filter, on the steepest faces of a chart
-    assert 0.012 <= atlas.texel_size < 0.025
-
-
-def test_a_texture_too_small_for_the_charts_is_refused():
-    shards = np.random.default_rng(0).normal(size=(30_000, 3))
-    with pytest.raises(NvsError, match="Raise --texture-size"):
-        unwrap(shards, np.arange(len(shards), dtype=np.int32).reshape(-1, 3), 0.01, 256)
 
 
 BALLS = {(0, 0, -0.2): 0.7, (0, 0, 0.85): 0.3}  # the small one hides part of the large one from above
@@ -85,7 +60,6 @@ def baker(tmp_path):
     return ColorBaker(
         vertices,
         faces,
-        3.0,
         balls([lambda points: 0 * points + [[0], [1], [0]]] * 2),
         PhotoSource(views, Corrections.none()),
     )
@@ -119,10 +93,85 @@ def test_masked_pixels_give_no_colour(baker, tmp_path):
 
 
 def test_each_photos_exposure_is_taken_out(baker):
-    views = baker.source.views
-    brighter = Corrections({}, {view.name: np.log([2, 1, 1.25]) for view in views}, np.zeros(2))
-    usual, found = (
-        replace(baker, source=photos).with_vertex_colors() for photos in (baker.source, PhotoSource(views, brighter))
+    views, usual = baker.source.views, baker.with_vertex_colors()
+    gains = {view.name: np.array([0.6, 1, 0.8]) - 0.1 * (index % 3) for index, view in enumerate(views)}
+    for view in views:
+        darker = np.asarray(Image.open(view.picture_path)) * (*gains[view.name], 1)
+        Image.fromarray(np.rint(darker).astype(np.uint8)).save(view.picture_path)
+    corrections = Corrections({}, {name: np.log(each) for name, each in gains.items()}, np.zeros(2))
+    found = replace(baker, source=PhotoSource(views, corrections)).with_vertex_colors()
+    assert np.abs(found.colors - usual.colors.astype(int)).mean() < 0.5
+
+
+def wallpaper(x, y):
+    """Return the colors [..., 3] of a wall in z = 0, with a period of about eight pixels."""
+    return 0.45 + 0.15 * np.sin(23 * x[..., None] + (0, 1, 2)) * np.cos(19 * y[..., None]) + 0.1 * x[..., None]
+
+
+def photograph_wall(camera):
+    rays = camera.directions(camera.pixel_centres())
+    x, y, _ = np.moveaxis(camera.position - rays * (camera.position[2] / rays[..., 2:]), -1, 0)
+    return wallpaper(x, y)
+
+
+def wall_errors(folder, spoil):
+    """Texture a wall of two faces from nine photos, which `spoil(index, photo)` changes. The first is the nearest.
+
+    Return the difference [H, W, 3] between a rendering of it and the truth.
+    """
+    ring = [(np.cos(angle), np.sin(angle), 3) for angle in np.linspace(0, 2 * np.pi, 8, endpoint=False)]
+    views = views_from(np.array([(0, -0.1, 1.7), *ring]), np.zeros(3))
+    views = [replace(view, picture_path=folder / view.name) for view in views]
+    for index, view in enumerate(views):
+        photo = spoil(index, photograph_wall(view.camera))
+        Image.fromarray(np.rint(255 * photo).astype(np.uint8)).save(view.picture_path)
+    corners = np.array([(-1.0, -1, 0), (1, -1, 0), (1, 1, 0), (-1, 1, 0)])
+    faces, photos = np.array([(0, 1, 2), (0, 2, 3)], np.int32), PhotoSource(views, Corrections.none())
+    mesh = ColorBaker(corners, faces, balls(COLOURS), photos).with_texture(None)
+    camera = views_from(np.array([(0, -0.05, 2.0)]), np.zeros(3))[0].camera
+    return MeshRenderer(mesh).render(camera)[0] - photograph_wall(camera)
+
+
+def test_the_texture_is_as_sharp_as_the_sharp_photos(tmp_path):
+    assert wall_errors(tmp_path, lambda _, photo: photo).std() < 0.008  # The pattern's own is 0.075.
+    shaken = wall_errors(tmp_path, lambda index, photo: photo if index % 2 else cv2.GaussianBlur(photo, (0, 0), 3))
+    assert shaken.std() < 0.015
+
+
+def test_a_passer_by_in_the_best_photo_leaves_no_trace(tmp_path):
+    def spoil(index, photo):
+        if index in (0, 3):
+            photo[25:55, 30:45] = np.random.default_rng(index).uniform(0, 0.2, (30, 15, 3)) + np.array([0.75, 0, 0])
+        return photo
+
+    assert np.abs(wall_errors(tmp_path, spoil)).max() < 0.04
+
+
+def test_photos_that_differ_in_brightness_leave_no_seam(tmp_path):
+    errors = wall_errors(tmp_path, lambda index, photo: photo + (0.08, -0.04, 0.0)[index % 3])
+    assert np.abs(np.diff(cv2.blur(errors, (9, 9))[::8, ::8], axis=1)).max() < 0.015
+
+
+def test_the_normal_map_restores_the_normals_that_decimation_took(baker, tmp_path):
+    """The file is read by trimesh, and decoded as the glTF specification says."""
+
+    def rippled(points):
+        normals = points / np.linalg.norm(points, axis=1, keepdims=True) + 0.3 * np.sin(9 * points[:, [1, 2, 0]])
+        return normals / np.linalg.norm(normals, axis=1, keepdims=True)
+
+    dense, ball = trimesh.creation.icosphere(6), trimesh.creation.icosphere(2)
+    detail = SurfaceDetail(np.array(dense.vertices), rippled(dense.vertices).astype(np.float32), 0.02)
+    baker = replace(baker, vertices=np.array(ball.vertices), faces=ball.faces.astype(np.int32))
+    turn = trimesh.transformations.euler_matrix(1, 2, 3)
+    write_glb(tmp_path / "a.glb", baker.with_texture(512, detail).transformed(turn))
+    read = trimesh.load_scene(tmp_path / "a.glb", process=False).geometry.popitem()[1]
+    attribute, weights = parts((tmp_path / "a.glb").read_bytes())[1], np.array([0.5, 0.3, 0.2])
+    point, normal, tangent, uv = (
+        weights @ attribute(name)[read.faces] for name in ("POSITION", "NORMAL", "TANGENT", "TEXCOORD_0")
     )
-    seen = usual.vertices[:, 2] > 0
-    np.testing.assert_allclose(found.colors[seen], usual.colors[seen] / (2, 1, 1.25), atol=1.5)
+    image = np.asarray(read.visual.material.normalTexture) / 127.5 - 1
+    red, green, blue = image[*(uv * len(image)).astype(int).T[::-1]].T[..., None]
+    found = red * tangent[:, :3] + green * np.cross(normal, tangent[:, :3]) * tangent[:, 3:] + blue * normal
+    truth = rippled(point @ turn[:3, :3]) @ turn[:3, :3].T
+    with_map, without = (np.degrees(np.arccos((trimesh.unitize(each) * truth).sum(1))) for each in (found, normal))
+    assert with_map.mean() < 3 and without.mean() > 15

@@ -33,7 +33,7 @@ def export_mesh(
     ] = None,
     faces: Annotated[
         int | None,
-        Option("--faces", metavar="N", help="The most faces. By default 400,000, or a million without a texture."),
+        Option("--faces", metavar="N", help="The most faces. By default 200,000, or a million without a texture."),
     ] = None,
     watertight: Annotated[bool, Option("--watertight", help="Close the mesh, for printing.")] = False,
     texture: Annotated[

@@ -58,9 +58,9 @@ def is_image(name: str) -> bool:
 
 
 def is_own_output(folder: Path, name: str) -> bool:
-    """nvs signs the PNGs that it draws, and gives a mesh's texture the mesh's name."""
-    if name.endswith(".texture.jpg"):
-        return (folder / f"{name.removesuffix('.texture.jpg')}.mtl").is_file()
+    """nvs signs the PNGs that it draws, and gives a mesh's texture and normal map the mesh's name."""
+    if name.endswith((".texture.jpg", ".normal.jpg")):
+        return (folder / f"{name.rsplit('.', 2)[0]}.mtl").is_file()
     path = folder / name
     return suffix_of(name) == ".png" and path.is_file() and (read_software(path) or "").startswith("nvs ")
 

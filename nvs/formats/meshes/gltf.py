@@ -10,8 +10,10 @@ import numpy as np
 from nvs.formats.files import atomic_write
 from nvs.formats.images.color import srgb_to_linear
 from nvs.formats.meshes.mesh import Mesh, Texture, vertex_normals
+from nvs.formats.meshes.tangents import tangent_frames, uv_owners
 
-_FLOAT, _UINT, _VERTEX_BUFFER, _INDEX_BUFFER, _LINEAR, _CLAMP = 5126, 5125, 34962, 34963, 9729, 33071
+_FLOAT, _UINT, _VERTEX_BUFFER, _INDEX_BUFFER, _LINEAR, _TRILINEAR, _CLAMP = 5126, 5125, 34962, 34963, 9729, 9987, 33071
+_UNLIT, _VARIANTS = "KHR_materials_unlit", "KHR_materials_variants"
 
 
 def write_glb(path: Path, mesh: Mesh) -> None:
@@ -25,17 +27,20 @@ def encode_glb(mesh: Mesh) -> bytes:
     attributes = {"POSITION": mesh.vertices - offset, "NORMAL": vertex_normals(mesh.vertices, mesh.faces)}
     # The colours hold the scene's light already. glTF's default material is a metal, which shows dark.
     pbr: dict[str, Any] = {"baseColorFactor": [1.0] * 4, "metallicFactor": 0, "roughnessFactor": 1}
+    material: dict[str, Any] = {"pbrMetallicRoughness": pbr}
     faces, images, textures = mesh.faces, [], {}
     if isinstance(texture := mesh.colors, Texture):
-        owners = np.zeros(len(texture.uvs), int)  # glTF wants a vertex for each UV coordinate
-        owners[texture.faces] = mesh.faces
+        owners = uv_owners(mesh.faces, texture.faces, len(texture.uvs))  # glTF wants a vertex for each UV coordinate
         attributes = {name: values[owners] for name, values in attributes.items()} | {"TEXCOORD_0": texture.uvs}
-        faces, images, pbr["baseColorTexture"] = texture.faces, [texture.jpeg()], {"index": 0}
+        faces, images, pbr["baseColorTexture"] = texture.faces, texture.jpegs(), {"index": 0}
+        if texture.normal_map is not None:
+            attributes["TANGENT"] = tangent_frames(mesh.vertices, mesh.faces, texture.uvs, texture.faces)[1]
+            material["normalTexture"] = {"index": 1}
+        first_view = len(attributes) + 1
         textures = {
-            "textures": [{"source": 0, "sampler": 0}],
-            "images": [{"bufferView": len(attributes) + 1, "mimeType": "image/jpeg"}],
-            # No mipmaps: they would mix charts that lie side by side in the atlas and far apart on the mesh.
-            "samplers": [{"magFilter": _LINEAR, "minFilter": _LINEAR, "wrapS": _CLAMP, "wrapT": _CLAMP}],
+            "textures": [{"source": index, "sampler": 0} for index in range(len(images))],
+            "images": [{"bufferView": first_view + index, "mimeType": "image/jpeg"} for index in range(len(images))],
+            "samplers": [{"magFilter": _LINEAR, "minFilter": _TRILINEAR, "wrapS": _CLAMP, "wrapT": _CLAMP}],
         }
     else:
         attributes["COLOR_0"] = srgb_to_linear(texture / 255)
@@ -56,9 +61,7 @@ def encode_glb(mesh: Mesh) -> bytes:
         "scene": 0,
         "scenes": [{"nodes": [0]}],
         "nodes": [{"mesh": 0, "translation": offset.tolist()}],
-        "meshes": [{"primitives": [primitive | {"material": 0}]}],
-        "extensionsUsed": ["KHR_materials_unlit"],
-        "materials": [{"pbrMetallicRoughness": pbr, "extensions": {"KHR_materials_unlit": {}}}],
+        **_materials(primitive, material),
         **textures,
         "accessors": accessors,
         "bufferViews": views,
@@ -68,3 +71,18 @@ def encode_glb(mesh: Mesh) -> bytes:
     text, length = text + b" " * (-len(text) % 4), starts[-1] + len(padding)
     header = struct.pack("<4sIII4s", b"glTF", 2, 28 + len(text) + length, len(text), b"JSON")
     return b"".join([header, text, struct.pack("<I4s", length, b"BIN\0"), *parts, padding])
+
+
+def _materials(primitive: dict[str, Any], material: dict[str, Any]) -> dict[str, Any]:
+    """Return the document's mesh and materials. A normal map shows only in light, so it comes with a lit variant."""
+    primitive = primitive | {"material": 0}
+    unlit = material | {"name": "unlit", "extensions": {_UNLIT: {}}}
+    if "normalTexture" not in material:
+        return {"meshes": [{"primitives": [primitive]}], "materials": [unlit], "extensionsUsed": [_UNLIT]}
+    mappings = [{"material": index, "variants": [index]} for index in range(2)]
+    return {
+        "meshes": [{"primitives": [primitive | {"extensions": {_VARIANTS: {"mappings": mappings}}}]}],
+        "materials": [unlit, material | {"name": "lit"}],
+        "extensionsUsed": [_UNLIT, _VARIANTS],
+        "extensions": {_VARIANTS: {"variants": [{"name": "unlit"}, {"name": "lit"}]}},
+    }

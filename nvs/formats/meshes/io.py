@@ -29,16 +29,16 @@ def write_mesh_ply(path: Path, mesh: Mesh, *, as_points: bool = False) -> None:
         write_ply(file, vertices, None if as_points else mesh.faces, mesh.comments)
 
 
-def obj_companions(path: Path) -> tuple[Path, Path]:
-    """Return the paths of the material and the image. OBJ cannot quote a name, so these use only plain characters."""
+def obj_companions(path: Path) -> tuple[Path, ...]:
+    """Return the paths of the material, texture and normal map. OBJ cannot quote names, so these are plain."""
     stem = re.sub(r"^-|[^A-Za-z0-9_.-]", "_", path.stem)
     if stem != path.stem:  # other meshes' names may be simplified to the same stem
         stem += "-" + hashlib.sha256(os.fsencode(path.stem)).hexdigest()[:6]
-    return path.with_name(f"{stem}.mtl"), path.with_name(f"{stem}.texture.jpg")
+    return tuple(path.with_name(stem + ending) for ending in (".mtl", ".texture.jpg", ".normal.jpg"))
 
 
 def write_obj(path: Path, mesh: Mesh) -> None:
-    """A textured mesh gets a material file and an image beside it."""
+    """A textured mesh gets a material file and its images beside it."""
     vertex_line = "v" + f" %.{max(0, 7 - int(np.log10(mesh.extent)))}f" * 3
     # No file takes its place until all are written, so that a full disk cannot pair a mesh with another's texture.
     with ExitStack() as files, files.enter_context(atomic_write(path)).open("wb") as file:
@@ -47,15 +47,21 @@ def write_obj(path: Path, mesh: Mesh) -> None:
             _write_rows(file, vertex_line + " %.4f" * 3, np.hstack([mesh.vertices, texture / 255]))
             _write_rows(file, "f %d %d %d", mesh.faces + 1)
             return
-        material, image = obj_companions(path)
-        files.enter_context(atomic_write(image)).write_bytes(texture.jpeg())
+        material, image, normal_map = obj_companions(path)
+        for target, content in zip((image, normal_map), texture.jpegs(), strict=False):
+            files.enter_context(atomic_write(target)).write_bytes(content)
         definition = f"newmtl scan\nKa 1 1 1\nKd 1 1 1\nKs 0 0 0\nillum 1\nmap_Kd {image.name}\n"
+        if texture.normal_map is not None:  # The PBR extension of MTL names it by the first, and Blender by the second.
+            definition += f"norm {normal_map.name}\nmap_Bump {normal_map.name}\n"
         files.enter_context(atomic_write(material)).write_bytes(definition.encode())
         file.write(f"mtllib {material.name}\n".encode())
         _write_rows(file, vertex_line, mesh.vertices)
         _write_rows(file, "vt %.6f %.6f", texture.uvs * (1, -1) + (0, 1))
+        _write_rows(file, "vn %.4f %.4f %.4f", vertex_normals(mesh.vertices, mesh.faces))
         file.write(b"usemtl scan\ns 1\n")
-        _write_rows(file, "f" + " %d/%d" * 3, np.stack([mesh.faces, texture.faces], 2).reshape(-1, 6) + 1)
+        _write_rows(
+            file, "f" + " %d/%d/%d" * 3, np.stack([mesh.faces, texture.faces, mesh.faces], 2).reshape(-1, 9) + 1
+        )
 
 
 def _write_rows(file: BinaryIO, line: str, rows: np.ndarray) -> None:

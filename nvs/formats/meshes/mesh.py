@@ -16,12 +16,15 @@ class Texture:
     image: np.ndarray  # uint8 sRGB [H, W, 3]
     uvs: np.ndarray  # [T, 2] from 0 to 1, right and down from the image's corner; each belongs to one vertex
     faces: np.ndarray  # int [F, 3] into `uvs`, corner for corner with the mesh's
+    normal_map: np.ndarray | None = None  # uint8 [h, w, 3] with the same `uvs`, in the frames of tangents.py
 
-    def jpeg(self) -> bytes:
-        """Encode the image without chroma subsampling, which would mix the colours of neighbouring charts."""
-        file = io.BytesIO()
-        Image.fromarray(self.image).save(file, "JPEG", quality=92, subsampling=0)
-        return file.getvalue()
+    def jpegs(self) -> list[bytes]:
+        """Encode the image and any normal map, without chroma subsampling, which would blur all but brightness."""
+        encoded = []
+        for image in (self.image,) if self.normal_map is None else (self.image, self.normal_map):
+            Image.fromarray(image).save(file := io.BytesIO(), "JPEG", quality=90, subsampling=0, optimize=True)
+            encoded.append(file.getvalue())
+        return encoded
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,33 +24,53 @@ _MIN_NORMAL_COSINE = 0.3  # between a face's normals before and after a collapse
 _MIN_QUALITY = 0.02  # twice a face's area, over the square of its longest edge
 _DEGENERATE_AREA = 1e-3  # twice the area of a face that float32 might flatten
 _ROUND_SHARE = 0.3  # of the edges, which a round tries to collapse
+_MIN_PROGRESS = 0.003  # of the faces; once the target is met, a round that removes fewer is the last
+# An edge's error is the mean squared distance from the planes of its quadric. The mean is taken over this area at most,
+# in squared tolerances, or else a small feature would vanish into a large flat part.
+_MAX_MEAN_AREA = 12_000.0  # Each face counts twice its area at each of its corners.
+_AREA, _TOLERANCE = 10, 11  # the columns that follow a quadric's xx, xy, xz, yy, yz, zz, x, y, z and 1
 
 
-def decimate(vertices: np.ndarray, faces: np.ndarray, target: int | None) -> Triangles:
-    """Reduce the mesh to `target` faces, if its topology allows. Degenerate faces are removed in any case."""
+def decimate(
+    vertices: np.ndarray,
+    faces: np.ndarray,
+    target: int | None,
+    tolerances: np.ndarray | None = None,
+    *,
+    to_tolerance: bool = False,
+) -> Triangles:
+    """Reduce the mesh to `target` faces, if its topology allows. Degenerate faces are removed in any case.
+
+    Errors are measured in each vertex's own unit, its entry in `tolerances` [V]. With `to_tolerance`, decimation goes
+    on below the target for as long as they stay under 1.
+    """
     vertices, faces = np.array(vertices, np.float64), np.array(faces, np.int32)
     twins, target, initial = find_twins(faces), target or len(faces), len(faces)
-    quadrics = np.zeros((len(vertices), 10))  # xx, xy, xz, yy, yz, zz, x, y, z, 1
+    quadrics = np.zeros((len(vertices), 12))
+    quadrics[:, _TOLERANCE] = 1 if tolerances is None else tolerances
     _init_quadrics(vertices, faces.ravel(), twins, quadrics, jobs=1)
-    share = _ROUND_SHARE
+    share, allowed = _ROUND_SHARE, 1.0 if to_tolerance else -1.0
     with progress.task("Simplifying") as task:
         while True:
             costs, excess = np.empty(len(twins), np.float32), len(faces) - target
             _edge_costs(vertices, faces.ravel(), twins, quadrics, costs, jobs=-(-len(twins) // _JOB_SIZE))
             sample = costs[:: len(costs) // 50_000 * 3 + 1]
+            sample = sample[np.isfinite(sample)]
             # Near the end, only as many of the cheapest edges are tried as are likely to be needed.
             tried = share * min(1, max(0.02, 6 * excess / len(faces))) if share == _ROUND_SHARE else share
-            limit = np.quantile(sample[np.isfinite(sample)], tried) if excess > 0 else -1
+            limits = float(np.quantile(sample, tried)), min(float(np.quantile(sample, share)), allowed)
             moved = np.zeros(len(vertices), np.uint8)
-            _collapse_cheapest(vertices, faces.ravel(), twins, quadrics, costs, float(limit), excess, moved, jobs=1)
+            _collapse_cheapest(vertices, faces.ravel(), twins, quadrics, costs, *limits, excess, moved, jobs=1)
             alive = faces[:, 0] >= 0
             faces, twins = faces[alive], twins.reshape(-1, 3)[alive].ravel()
             new_first_edges = 3 * np.cumsum(alive, dtype=np.int32) - 3
             twins = np.where(twins == BOUNDARY, BOUNDARY, new_first_edges[twins // 3] + twins % 3)
             task.update(min(1, (initial - len(faces)) / max(initial - target, 1)))
-            if len(faces) <= target or (share == 1 and alive.all()):
+            removed = len(alive) - len(faces)
+            settled = not to_tolerance or (limits[1] == allowed and removed < _MIN_PROGRESS * len(faces))
+            if (len(faces) <= target and settled) or (share == 1 and not removed):
                 return keep_vertices(vertices, faces, np.ones(len(vertices), bool))
-            if len(alive) - len(faces) < 0.1 * tried * len(faces):  # Most of the cheapest edges were refused.
+            if removed < 0.1 * tried * len(faces):  # Most of the cheapest edges were refused.
                 share = min(1, 1.5 * share)
 
 
@@ -83,6 +103,7 @@ def _init_quadrics(jobs: Jobs, vertices: Memory, starts: Memory, twins: Memory, 
             normal = cross(along, minus(row(vertices, starts[_prev(edge)]), point))
             area = np.sqrt(dot(normal, normal)) + 1e-12
             _add_plane(quadrics, here, normal, point, 1 / area)
+            quadrics[here, _AREA] += area + 1e-3
             for axis in ((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0)):
                 _add_plane(quadrics, here, axis, point, _POSITION_WEIGHT * (area + 1e-3))
             if twins[edge] == BOUNDARY:
@@ -121,8 +142,12 @@ def _edge_costs(jobs: Jobs, vertices: Memory, starts: Memory, twins: Memory, qua
             normal = cross(along, minus(row(vertices, c), row(vertices, a)))
             if dot(normal, normal) < _DEGENERATE_AREA**2:
                 costs[edge] = -2 if dot(along, along) < 0.5 else 0
+            elif edge > twins[edge]:
+                unit = min(quadrics[a, _TOLERANCE], quadrics[b, _TOLERANCE]) ** 2
+                area = min(quadrics[a, _AREA] + quadrics[b, _AREA], _MAX_MEAN_AREA * unit)
+                costs[edge] = max(_optimal_position(quadrics, a, b)[1], 0) / (area * unit)
             else:
-                costs[edge] = max(_optimal_position(quadrics, a, b)[1], 0) if edge > twins[edge] else np.inf
+                costs[edge] = np.inf
 
 
 @inline
@@ -216,8 +241,9 @@ def _collapse(vertices: Memory, starts: Memory, twins: Memory, quadrics: Memory,
     if twin != BOUNDARY:
         _remove_face(starts, twins, twin)
     put(vertices, a, position)
-    for index in range(10):
+    for index in range(_TOLERANCE):
         quadrics[a, index] += quadrics[b, index]
+    quadrics[a, _TOLERANCE] = min(quadrics[a, _TOLERANCE], quadrics[b, _TOLERANCE])
     return faces
 
 
@@ -230,13 +256,15 @@ def _collapse_cheapest(
     quadrics: Memory,
     costs: Memory,
     limit: float,
+    allowed: float,
     excess: int,
     moved: Memory,
 ) -> None:
+    """Collapse the edges whose cost is `allowed`, and those up to `limit` while there are `excess` faces."""
     for _ in jobs:
         for edge in range(len(starts)):
             a, b = starts[edge], starts[_next(edge)]
-            due = costs[edge] < 0 or (costs[edge] <= limit and excess > 0)
+            due = costs[edge] < 0 or costs[edge] <= allowed or (costs[edge] <= limit and excess > 0)
             if due and a >= 0 and not (moved[a] or moved[b]):
                 removed = _collapse(vertices, starts, twins, quadrics, edge)
                 excess -= removed

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
+import cv2
 import numpy as np
 import torch
 
@@ -51,7 +52,7 @@ class PhotoSource:
             channels[:3] /= exposure_gains(exposure, photo.camera, _CPU).numpy()
         alpha = channels[3] if len(channels) == 4 else np.ones_like(channels[0])
         valid = np.ones(alpha.shape, bool) if photo.mask is None else photo.mask.numpy()
-        return SourceImage(photo.camera, np.stack(list(channels[:3]), -1), alpha, valid)
+        return SourceImage(photo.camera, cv2.merge(list(channels[:3])), alpha, valid)
 
 
 class RenderedSource:
@@ -59,6 +60,7 @@ class RenderedSource:
 
     def __init__(self, views: Sequence[View], model: Model) -> None:
         self.views, self._model = [views[index] for index in evenly_spaced(len(views), _MAX_RENDERED_VIEWS)], model
+        self._rendered: dict[tuple[int, float], SourceImage] = {}  # Texturing reads each image twice.
 
     def prefetch(self, index: int, scale: float) -> None:
         pass
@@ -66,7 +68,9 @@ class RenderedSource:
     def get(self, index: int, scale: float = 1.0) -> SourceImage:
         cameras = [view.camera for view in self.views]
         affordable = (_MAX_RENDERED_PIXELS / sum(camera.width * camera.height for camera in cameras)) ** 0.5
-        return render_source_image(self._model, cameras[index].scaled(min(scale, affordable)))
+        if (key := (index, min(scale, affordable))) not in self._rendered:
+            self._rendered[key] = render_source_image(self._model, cameras[index].scaled(key[1]))
+        return self._rendered[key]
 
 
 def photos_agree(model: Model) -> bool:

@@ -4,6 +4,7 @@ import trimesh
 
 from nvs.formats.meshes.io import MESH_FORMATS
 from nvs.formats.meshes.mesh import Mesh, Texture
+from tests.viewer.test_mesh_files import parts
 
 BALL = trimesh.creation.icosphere(1)
 COLORS = np.random.default_rng(0).integers(0, 256, (len(BALL.vertices), 3), np.uint8)
@@ -42,3 +43,24 @@ def test_another_reader_finds_each_corner_its_color_in_the_texture(tmp_path, nam
     np.testing.assert_allclose(read.triangles, BALL.triangles, atol=1e-5)
     colors = read.visual.to_color().vertex_colors[read.faces.ravel(), :3]
     np.testing.assert_allclose(colors, picture[16 * quarters[:, 1], 16 * quarters[:, 0]], atol=3)
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_a_normal_maps_red_runs_to_the_images_right_and_its_green_to_the_top(tmp_path, mirrored):
+    """So says the glTF specification, whose UVs start at the image's top left."""
+    uvs, faces, flat = np.array([(0.0, 1), (1, 1), (0, 0)]), np.array([(0, 1, 2)]), np.full((8, 8, 3), 128, np.uint8)
+    right, top = np.array([(0, 0.6, 0.8), (1.0, 0, 0)])
+    faces = faces[:, ::-1] if mirrored else faces
+    mesh = Mesh(np.array([0 * top, 2 * right, 3 * top]), faces, Texture(flat, uvs, faces, flat))
+    write_mesh(tmp_path / "a.glb", mesh)
+    document, attribute = parts((tmp_path / "a.glb").read_bytes())
+    tangents = attribute("TANGENT")
+    np.testing.assert_allclose(tangents[:, :3], [right] * 3, atol=1e-5)
+    np.testing.assert_allclose(np.cross(attribute("NORMAL"), tangents[:, :3]) * tangents[:, 3:], [top] * 3, atol=1e-5)
+    assert document["samplers"][0]["minFilter"] == 9987  # LINEAR_MIPMAP_LINEAR
+    assert ["extensions" in material for material in document["materials"]] == [True, False]
+
+    write_mesh(tmp_path / "a.obj", mesh)
+    read = trimesh.load_mesh(tmp_path / "a.obj", process=False)
+    assert (tmp_path / read.visual.material.kwargs["norm"][0]).is_file()
+    np.testing.assert_allclose(read.vertex_normals, attribute("NORMAL"), atol=1e-4)

@@ -1,0 +1,51 @@
+"""This module turns the dense surface that marching cubes gives into the mesh that is exported."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nvs import progress
+from nvs.formats.meshes.mesh import vertex_normals
+from nvs.geometry.camera import Camera
+from nvs.meshing.cleanup.borders import tidy_borders
+from nvs.meshing.cleanup.quadric_decimation import decimate
+from nvs.meshing.cleanup.smoothing import smooth_keeping_edges
+from nvs.meshing.cleanup.topology import find_twins
+from nvs.meshing.footprints import pixel_footprints
+from nvs.meshing.options import MeshOptions
+
+_MAX_ERROR = 0.5  # in pixels
+_MIN_TOLERANCE = 0.1  # in voxels; the dense surface itself is no more exact
+
+
+@dataclass(frozen=True, eq=False)
+class SurfaceDetail:
+    """This is the surface before decimation, from which a normal map is baked."""
+
+    points: np.ndarray  # float64 [N, 3] in the project frame
+    normals: np.ndarray  # float32 [N, 3]
+    spacing: float  # between the points, roughly
+
+
+def finish_surface(
+    vertices: np.ndarray, faces: np.ndarray, voxel_size: float, cameras: Sequence[Camera], options: MeshOptions
+) -> tuple[np.ndarray, np.ndarray, SurfaceDetail | None]:
+    """Smooth a manifold whose edges are about a voxel long, tidy its borders, and decimate it.
+
+    Only a mesh that will be textured is decimated further than `options.faces` asks, and has its detail returned.
+    In any other the vertices carry the colors, so a flat part needs them too.
+    """
+    origin = vertices.min(0)
+    vertices, tolerances, detail = (vertices - origin) / voxel_size, None, None
+    with progress.task("Smoothing"):
+        twins = find_twins(faces)
+        vertices, faces = tidy_borders(smooth_keeping_edges(vertices, faces, twins), faces, twins)
+        points = origin + voxel_size * vertices
+        if options.faces is not None:
+            tolerances = (pixel_footprints(points, faces, cameras) * (_MAX_ERROR / voxel_size)).clip(_MIN_TOLERANCE)
+        if options.textured:
+            detail = SurfaceDetail(points, vertex_normals(vertices, faces).astype(np.float32), voxel_size)
+    to_tolerance = options.textured and tolerances is not None
+    vertices, faces = decimate(vertices, faces, options.faces, tolerances, to_tolerance=to_tolerance)
+    return origin + voxel_size * vertices, faces, detail
