@@ -43,6 +43,7 @@ def process(
     exclude: Sequence[str] | None = None,
     gps: bool = False,
     force: bool = False,
+    device: str = "auto",
 ) -> ProcessResult:
     """Make a project: upright, undistorted pictures with their cameras, and sparse points.
 
@@ -63,6 +64,7 @@ def process(
         gps: Store the project's place on Earth, which the photos' GPS gives. By default only scale and north are kept.
             On a project that exists, this adds the place and changes nothing else.
         force: Replace the pictures and cameras of an existing project. Its runs, renders and exports are kept.
+        device: Where to match features. A GPU is used only by pycolmap's CUDA build, and if it fails the CPU goes on.
 
     Raises:
         NvsError: If the source cannot be used, or the project cannot be written. Where the source is not at fault, and
@@ -80,6 +82,7 @@ def process(
         exclude=exclude,
         gps=gps,
         force=force,
+        device=device,
     )
     root = locate_project(project)
     capture = process_source(Path(source), root, options)

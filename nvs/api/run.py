@@ -74,6 +74,7 @@ def run(
         exclude=exclude,
         gps=gps,
         force=force,
+        device=device,
     )
     if not process_if_needed(Path(source), root, options):
         skipped.append("process")

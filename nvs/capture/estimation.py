@@ -12,7 +12,17 @@ import numpy as np
 
 from nvs import progress
 from nvs.capture.images.undistort import fitted_size, read_layers
-from nvs.capture.sfm.job import DIAGNOSTICS_FILE, JOB_FILE, PANORAMA_GAIN, RESULT, Diagnostics, Job, JobImage, Preset
+from nvs.capture.sfm.job import (
+    DIAGNOSTICS_FILE,
+    GPU_MARKER,
+    JOB_FILE,
+    PANORAMA_GAIN,
+    RESULT,
+    Diagnostics,
+    Job,
+    JobImage,
+    Preset,
+)
 from nvs.capture.shots import MIN_PHOTOS, CameraStats, Capture, Shot, by_reason, some_of
 from nvs.errors import NvsError, RetryableError
 from nvs.formats.cameras.colmap import SparseModel, holds_model, read_model
@@ -27,6 +37,7 @@ MAX_SFM_SIZE = 1600  # pixels
 
 _DEFAULT = Preset(max_size=1280, max_features=3000, peak_threshold=0.004, partners=10)
 _THOROUGH = Preset(max_size=MAX_SFM_SIZE, max_features=8192, peak_threshold=0.002, partners=20, thorough=True)
+_LOG = "worker.log"
 _GOOD_RATIO, _MIN_RATIO = 0.95, 0.5
 _MIN_POINTS = 20  # a camera that sees fewer is poorly constrained
 _FEW_FEATURES, _FEW_MATCHES = 100, 30
@@ -47,13 +58,16 @@ class _Attempt:
         return 2 * sum(each.pure_rotation for each in self.diagnostics.values()) > len(self.diagnostics)
 
 
-def estimate_poses(capture: Capture, scratch: Path) -> None:
-    """Give the capture's shots their intrinsics and poses, and leave out those that are not registered."""
+def estimate_poses(capture: Capture, scratch: Path, gpu: int | None = None) -> None:
+    """Give the capture's shots their intrinsics and poses, and leave out those that are not registered.
+
+    Features are matched on the GPU of that index, if pycolmap is a CUDA build.
+    """
     _require_enough(capture)
     numbers = {shot.name: number for number, shot in enumerate(capture.shots)}
     images = _write_inputs(capture, numbers, scratch, "masks")
     _require_enough(capture)
-    best = _best_attempt(capture, images, numbers, scratch)
+    best = _best_attempt(capture, images, numbers, scratch, gpu)
 
     names = {job_image.name: name for name, job_image in images.items()}
     posed = {names[image.name]: replace(image, name=names[image.name]) for image in best.model.images}
@@ -89,25 +103,27 @@ def _min_registered(count: int) -> float:
     return max(MIN_PHOTOS, _MIN_RATIO * count)
 
 
-def _best_attempt(capture: Capture, inputs: dict[str, JobImage], numbers: dict[str, int], scratch: Path) -> _Attempt:
+def _best_attempt(
+    capture: Capture, inputs: dict[str, JobImage], numbers: dict[str, int], scratch: Path, gpu: int | None
+) -> _Attempt:
     images = list(inputs.values())
-    best = _attempt(scratch / "usual", images, _DEFAULT)
+    best = _attempt(scratch / "usual", images, _DEFAULT, gpu)
 
     def retries() -> Iterator[_Attempt]:
         if best.num_registered < _GOOD_RATIO * len(images):
             progress.note(f"Registered {best.num_registered} of {len(images)} photos. Trying again with more features.")
-            yield _attempt(scratch / "thorough", images, _THOROUGH)
+            yield _attempt(scratch / "thorough", images, _THOROUGH, gpu)
         unknown = [each for each in images if each.focal is None and each.projection != "equirectangular"]
         # With a free lens for each photo, even a pure rotation would seem to show depth.
         if best.num_registered < _min_registered(len(images)) and unknown and not best.only_rotates:
             progress.note("The photos may come from different cameras or zooms. Trying again with a lens for each.")
             alone = {each.name: replace(each, group=-1 - number) for number, each in enumerate(unknown)}
-            yield _attempt(scratch / "separate", [alone.get(each.name, each) for each in images], _THOROUGH)
+            yield _attempt(scratch / "separate", [alone.get(each.name, each) for each in images], _THOROUGH, gpu)
         if best.num_registered < _min_registered(len(images)) and any(shot.object_mask for shot in capture.shots):
             progress.note("The object alone has too little texture. Trying again with its surroundings.")
             whole = Capture(capture.kind, [replace(shot, object_mask=None) for shot in capture.shots])
             _write_inputs(whole, numbers, scratch, "wider-masks")
-            wider = _attempt(scratch / "wider", images, replace(_THOROUGH, surroundings=True), "wider-masks")
+            wider = _attempt(scratch / "wider", images, replace(_THOROUGH, surroundings=True), gpu, "wider-masks")
             if wider.num_registered < _min_registered(len(images)):
                 votes = sum(each.object_moved or each.pure_rotation for each in wider.diagnostics.values())
                 moved = 2 * votes > len(images)
@@ -207,12 +223,11 @@ def _intrinsics_key(shot: Shot) -> tuple:
     return info.upright_size, info.turns, info.mirrored, info.device, shot.projection, folder
 
 
-def _attempt(folder: Path, images: list[JobImage], preset: Preset, masks: str = "masks") -> _Attempt:
+def _attempt(folder: Path, images: list[JobImage], preset: Preset, gpu: int | None, masks: str = "masks") -> _Attempt:
     if not (folder / RESULT).exists():
         if folder.exists():
             progress.note("Going on from the last stage that was finished.")
-        write_json(folder / JOB_FILE, asdict(Job(preset, images, usable_cores(), f"../{masks}")))
-        _run_worker(folder)
+        _run_job(folder, Job(preset, images, usable_cores(), f"../{masks}", gpu=gpu))
     diagnostics = {name: Diagnostics(**each) for name, each in read_json(folder / RESULT / DIAGNOSTICS_FILE).items()}
     if not holds_model(folder / RESULT):
         return _Attempt(SparseModel([], np.empty((0, 3)), np.empty((0, 3), np.uint8), np.empty(0)), diagnostics)
@@ -221,8 +236,21 @@ def _attempt(folder: Path, images: list[JobImage], preset: Preset, masks: str = 
     return _Attempt(replace(model, images=registered), diagnostics)
 
 
+def _run_job(folder: Path, job: Job) -> None:
+    """COLMAP may end the whole process when a GPU fails, so the worker cannot turn to the CPU by itself."""
+    write_json(folder / JOB_FILE, asdict(job))
+    (folder / GPU_MARKER).unlink(missing_ok=True)
+    try:
+        _run_worker(folder)
+    except RetryableError:
+        if not (folder / GPU_MARKER).exists():
+            raise
+        progress.note(f"Matching on the CPU, because pycolmap failed on the GPU: {last_log_line(folder / _LOG)}")
+        _run_job(folder, replace(job, gpu=None))
+
+
 def _run_worker(folder: Path) -> None:
-    (command, environment), log_path = module_command("nvs.capture.sfm"), folder / "worker.log"
+    (command, environment), log_path = module_command("nvs.capture.sfm"), folder / _LOG
     with (
         log_path.open("wb") as log,
         subprocess.Popen(

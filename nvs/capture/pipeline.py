@@ -19,6 +19,7 @@ from nvs.capture.loaders.listing import list_files
 from nvs.capture.loaders.source import read_source
 from nvs.capture.shots import MAX_PHOTOS, MIN_PHOTOS, Capture, Projection, by_reason, some_of
 from nvs.capture.unposed import drop_poses, forget_placeholder_poses
+from nvs.device_names import gpu_index
 from nvs.errors import NvsError
 from nvs.formats.files import real_path, write_json
 from nvs.formats.images.photos import allow_large_images
@@ -47,8 +48,10 @@ class ProcessOptions:
     exclude: Sequence[str] | None = None
     gps: bool = False
     force: bool = False
+    device: str = "auto"
 
     def __post_init__(self) -> None:
+        gpu_index(self.device)
         check_count("--max-size", self.max_size, _MIN_SIZE, _MAX_SIZE)
         if self.lens is not None:
             check_choice("--lens", self.lens, get_args(Projection))
@@ -129,7 +132,7 @@ def _make_project(source: Path, root: Path, options: ProcessOptions) -> Capture:
         else:
             drop_poses(capture, source, options.fov)
         if options.poses and capture.needs_poses:
-            estimate_poses(capture, draft.scratch)
+            estimate_poses(capture, draft.scratch, None if options.device == "cpu" else gpu_index(options.device) or 0)
         assemble(capture, source, draft, options.max_size, up, record, store_gps=options.gps)
     for reason, names in by_reason(capture.left_out).items():
         progress.note(f"Left out {some_of(names, 5)}: {reason}.")

@@ -30,6 +30,7 @@ def process(
     gps: options.StoreGps = False,
     force: options.Force = False,
     project: options.Project = None,
+    device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Estimate or import camera poses, and make a project.

@@ -28,7 +28,7 @@ def main() -> None:
     pycolmap.logging.logtostderr = True  # Otherwise it logs to files in the temporary folder.
     stored = read_json(Path(JOB_FILE))
     images = [JobImage(**each) for each in stored["images"]]
-    job = Job(Preset(**stored["preset"]), images, stored["threads"], stored["masks"])
+    job = Job(Preset(**stored["preset"]), images, stored["threads"], stored["masks"], gpu=stored["gpu"])
 
     def extract(folder: Path) -> None:
         find_features(folder / _DATABASE, job)

@@ -10,6 +10,7 @@ JOB_FILE, IMAGES = "job.json", "../pictures"
 OBJECT_MASKS = "../masks"  # those of the first attempt, which hide all but the object
 RESULT = "result"  # a folder with the diagnostics, and a COLMAP model if one was found
 DIAGNOSTICS_FILE = "diagnostics.json"
+GPU_MARKER = "matching-on-gpu"  # an empty file that exists while the worker uses a GPU
 PANORAMA_GAIN = 2  # a panorama is searched at this many times the size, for twice as many features
 Item = TypeVar("Item")
 
@@ -44,6 +45,7 @@ class Job:
     threads: int
     masks: str = ""
     refine_focal: bool = True
+    gpu: int | None = None  # the index of the one to match on, if pycolmap is a CUDA build
 
 
 @dataclass(frozen=True)

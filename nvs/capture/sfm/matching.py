@@ -1,11 +1,13 @@
 """Feature extraction and matching fill COLMAP's database, in which the job's image i has the id i + 1.
 
 The first attempt takes its SIFT features from OpenCV, which is two to three times as fast as COLMAP's detector. A
-thorough attempt takes COLMAP's, which gives more matches where the texture is faint.
+thorough attempt takes COLMAP's, which gives more matches where the texture is faint. Both run on the CPU, since
+COLMAP's detector for GPUs finds other features.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 
@@ -15,7 +17,7 @@ import pycolmap
 from PIL import Image
 
 from nvs.capture.pairs import choose_pairs
-from nvs.capture.sfm.job import IMAGES, PANORAMA_GAIN, Job, JobImage, batches
+from nvs.capture.sfm.job import GPU_MARKER, IMAGES, PANORAMA_GAIN, Job, JobImage, batches
 from nvs.capture.sift import detect_sift, root_sift
 from nvs.resources import threads_within_memory
 
@@ -57,9 +59,24 @@ def match_pairs(path: Path, job: Job, pairs: Sequence[tuple[int, int]]) -> None:
     for batch in batches("Matching photos", pairs, (40 if job.preset.thorough else 200) * job.threads):
         lines = [f"{job.images[first - 1].name} {job.images[second - 1].name}\n" for first, second in batch]
         listing.write_text("".join(lines), encoding="ascii")
-        pycolmap.match_image_pairs(
-            path, options, pycolmap.ImportedPairingOptions(match_list_path=listing), verification
-        )
+        arguments = path, options, pycolmap.ImportedPairingOptions(match_list_path=listing), verification
+        if job.gpu is not None and pycolmap.has_cuda:
+            options.gpu_index = str(job.gpu)
+            with _using_gpu(path, batch):
+                pycolmap.match_image_pairs(*arguments, device=pycolmap.Device.cuda)
+        else:
+            pycolmap.match_image_pairs(*arguments, device=pycolmap.Device.cpu)
+
+
+@contextmanager
+def _using_gpu(path: Path, pairs: Sequence[tuple[int, int]]) -> Iterator[None]:
+    """Leave the marker behind if the block fails to match the `pairs`. COLMAP may only log such a failure."""
+    Path(GPU_MARKER).touch()
+    yield
+    with pycolmap.Database.open(path) as database:
+        if not any(database.exists_matches(*pair) for pair in pairs):
+            raise RuntimeError("no matches were stored")
+    Path(GPU_MARKER).unlink()
 
 
 def read_descriptors(database: pycolmap.Database, image_id: int) -> np.ndarray:
@@ -158,4 +175,6 @@ def _extract_with_colmap(path: Path, job: Job) -> None:
             options.max_image_size, options.sift.max_num_features = gain * preset.max_size, gain * preset.max_features
             options.sift.first_octave = -1 if doubled else 0
             names = [each.name for each in alike]
-            pycolmap.extract_features(path, IMAGES, names, reader_options=reader, extraction_options=options)
+            pycolmap.extract_features(
+                path, IMAGES, names, reader_options=reader, extraction_options=options, device=pycolmap.Device.cpu
+            )
