@@ -16,19 +16,21 @@ from torch import Tensor
 from nvs import progress
 from nvs.errors import NvsError
 from nvs.evaluation.lpips import Lpips
-from nvs.evaluation.metrics import on_white, psnr, ssim
+from nvs.evaluation.metrics import on_white, psnr, scores_on_device, ssim
 from nvs.geometry.camera import Camera
 from nvs.geometry.se3 import apply_twists, pixel_jacobian
 from nvs.models.base import Model, Viewpoint, WithAppearance
 from nvs.models.exposure import exposure_gains, with_exposure
+from nvs.pipelining import map_ahead
 from nvs.project.corrections import Exposure
 from nvs.project.runs import Run
 from nvs.project.views import View
-from nvs.rendering.channels import color_image, viewpoint_of
+from nvs.rendering.channels import color_image, to_bytes, viewpoint_of
 from nvs.rendering.depth import surface_depth
 
 ModelFor = Callable[[View], Model]  # It returns the model with a view's own exposure and appearance.
 
+_READERS = 2  # threads that decode the next photos
 _LONG_SIDE = 320  # pixels, for fitting a pose; thousands of samples place it to a small part of one
 _MAX_SAMPLES = 12_000
 _BLURS = (4.0, 2.0, 0.8)  # pixels, coarse to fine
@@ -75,16 +77,29 @@ def score_views(
     model_for: ModelFor, views: Sequence[View], lpips: Lpips | None = None, half: str | None = None
 ) -> list[ViewScore]:
     scores = []
-    for view in progress.track("Scoring views", views):
-        photo, image, mask = render_pair(model_for(view), view, half)
+    photos = map_ahead(lambda view: (view.read_picture(), counted_pixels(view, half)), views, _READERS)
+    for view, (photo, mask) in zip(progress.track("Scoring views", views), photos, strict=True):
+        image = to_bytes(model_for(view).render(viewpoint_of(view)).color)
         if mask.any():
-            pair = image, photo, mask
-            scores.append(ViewScore(view.name, psnr(*pair), ssim(*pair), lpips(*pair) if lpips else None))
+            scores.append(ViewScore(view.name, *_score(image, photo, mask, lpips)))
         else:
             progress.note(f"{view.name} is not scored: its mask is all black.")
     if not scores:
         raise NvsError("Every view to be scored has an all-black mask. Masks must be white where the photo counts.")
     return scores
+
+
+def _score(
+    image: Tensor, photo: np.ndarray, mask: np.ndarray, lpips: Lpips | None
+) -> tuple[float, float, float | None]:
+    """Return PSNR, SSIM and LPIPS of a uint8 render [H, W, 3], computed on the device that it is on."""
+    if image.device.type == "cpu":
+        pair = on_white(image.numpy()), on_white(photo), mask
+        return psnr(*pair), ssim(*pair), lpips(*pair) if lpips else None
+    ours, theirs = on_white(image.double()), on_white(torch.from_numpy(photo).to(image.device).double())
+    return *scores_on_device(ours, theirs, mask), lpips(
+        ours.cpu().numpy(), theirs.cpu().numpy(), mask
+    ) if lpips else None
 
 
 def score_fitted_views(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nvs.geometry.camera import Camera
 from nvs.geometry.view_selection import evenly_spaced
+from nvs.project.area_resize import shrink_mask, shrink_pixels
 from nvs.project.views import View
 from nvs.resources import free_memory, usable_cores
 
@@ -41,7 +42,7 @@ class PhotoCache:
     """The cache keeps the photos that fit, at full size and at the last smaller size asked for, and rereads others.
 
     Training visits all views in turn, so evicting the least recently used one would make every visit a miss. What
-    `get` returns never depends on the limit, or on what was asked before.
+    `get` returns never depends on the limit, or on what was asked before, save for rounding on a GPU.
     """
 
     def __init__(self, views: Sequence[View], device: torch.device, limit: int | None = None) -> None:
@@ -144,8 +145,11 @@ def _max_bytes(key: _Key) -> int:
 
 
 def _shrink(photo: Photo, width: int, height: int) -> Photo:
-    mask = None if photo.mask is None else photo.mask.cpu().numpy()
-    return _resized(photo.camera, photo.pose, photo.pixels.cpu().numpy(), mask, width, height)
+    if photo.pixels.device.type != "cpu":
+        kept = None if photo.mask is None else shrink_mask(photo.mask, width, height)
+        return Photo(photo.camera.resized(width, height), photo.pose, shrink_pixels(photo.pixels, width, height), kept)
+    mask = None if photo.mask is None else photo.mask.numpy()
+    return _resized(photo.camera, photo.pose, photo.pixels.numpy(), mask, width, height)
 
 
 def _resized(

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+import torch
 from scipy.ndimage import gaussian_filter
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from nvs.evaluation.metrics import psnr, ssim
+from nvs.evaluation.metrics import psnr, scores_on_device, ssim
 
 
 def pair(seed, shape):
@@ -29,6 +30,13 @@ def test_masked_pixels_count_neither_for_nor_against(score):
     spoiled = np.where(mask[..., None], b, 1.0)
     assert score(a, spoiled, mask) == pytest.approx(score(a, b, mask), abs=1e-12)
     assert score(a, spoiled, mask) == pytest.approx(score(a, b, np.ones_like(mask)), rel=0.05)
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (60, 57)])
+def test_a_gpu_gets_the_same_scores(shape):
+    (a, b), mask = pair(3, shape), np.indices(shape)[1] % 20 < 12
+    found = scores_on_device(torch.from_numpy(a), torch.from_numpy(b), mask)
+    assert found == pytest.approx((psnr(a, b, mask), ssim(a, b, mask)), abs=1e-9)
 
 
 def test_equal_pictures_get_finite_top_scores_however_small():

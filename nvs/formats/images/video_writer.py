@@ -9,6 +9,7 @@ from PIL import Image
 
 from nvs.errors import NvsError
 from nvs.formats.files import atomic_write
+from nvs.pipelining import map_ahead
 
 DEFAULT_GIF_FPS = 25  # a GIF counts time in hundredths of a second, so 30 frames a second would be uneven
 DEFAULT_GIF_SIDE = 640
@@ -22,6 +23,7 @@ _COMMENT = "nvs render"  # it tells a render from footage
 def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int], rate: float) -> tuple[int, int]:
     """Encode uint8 RGB frames [height, width, 3] to an MP4 as they come, and return its (width, height).
 
+    Another thread encodes each frame while the next ones are made, so a frame must not change once it is given.
     H.264 needs even sizes, so an odd one grows by a copy of the last row or column.
     """
     import av
@@ -45,13 +47,17 @@ def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int],
         # `frame.reformat` shares a converter between calls. Its worker threads do not survive a fork, so a forked
         # process would wait for them for ever.
         to_yuv = VideoReformatter()
-        for pixels in frames:
+
+        def encode(pixels: np.ndarray) -> None:
             padded = np.pad(pixels, ((0, height - size[1]), (0, width - size[0]), (0, 0)), mode="edge")
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(padded), format="rgb24")
             frame = to_yuv.reformat(
                 frame, format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
             )
             container.mux(stream.encode(frame))
+
+        for _ in map_ahead(encode, frames):
+            pass
         container.mux(stream.encode())
     return width, height
 
@@ -65,7 +71,7 @@ def write_gif(path: Path, frames: Iterable[np.ndarray], count: int, size: tuple[
     if count * size[0] * size[1] > _MAX_GIF_PIXELS:
         raise NvsError(f"{count} frames of {size[0]}x{size[1]} are too much for a GIF. Lower --size, or write an .mp4.")
     milliseconds = 10 * np.diff(np.rint(100 * np.arange(count + 1) / rate))  # rounding errors do not add up
-    images = map(_quantize, frames)
+    images = map_ahead(_quantize, frames)
     with atomic_write(path) as temporary:
         options = {"duration": milliseconds.tolist(), "loop": 0, "comment": _COMMENT, "optimize": False}
         next(images).save(temporary, "GIF", save_all=True, append_images=images, **options)
