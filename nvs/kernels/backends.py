@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from nvs.kernels.splat_layout import AdamUpdate, Intrinsics, NormalConsistency, Projected, Rgb, Tiles
+from nvs.kernels.splat_layout import AdamUpdate, BinLimits, Intrinsics, NormalConsistency, Projected, Rgb, Tiles
 
 Pair = tuple[Tensor, Tensor]
 Triple = tuple[Tensor, Tensor, Tensor]
@@ -27,7 +27,7 @@ class Backend(Protocol):
         wants_pose: bool,
     ) -> tuple[Tensor | None, Tensor | None]: ...
     def select_splats(self, table: Tensor, picks: Tensor) -> Tensor: ...
-    def bin_splats(self, projected: Projected) -> Tiles: ...
+    def bin_splats(self, projected: Projected, limits: BinLimits | None) -> Tiles: ...
     def rasterize(
         self, projected: Projected, tiles: Tiles, background: Rgb, channels: int
     ) -> tuple[Tensor, tuple[Tensor, ...]]: ...

@@ -12,10 +12,11 @@ from functools import cache, partial
 import torch
 
 from nvs import progress
+from nvs.device_names import gpu_index
 from nvs.errors import NvsError
 from nvs.kernels.selftest.compare import Workload, find_fault, triton_version
 from nvs.kernels.selftest.fields import run_field_kernels
-from nvs.kernels.selftest.splats import run_splat_kernels
+from nvs.kernels.selftest.splats import run_splat_kernels, run_splat_rendering
 from nvs.kernels.selftest.tsdf import run_tsdf_kernel
 
 MODEL_KERNELS = "splats", "fields"  # the groups of kernels, of which a model needs one
@@ -44,12 +45,9 @@ class MachineReport:
 
 def choose_device(name: str, kernels: Iterable[str] = MODEL_KERNELS) -> torch.device:
     """Resolve auto, cpu, cuda or cuda:N. A GPU comes back with the groups of `kernels` compiled and tested."""
-    parts = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", str(name))
-    if parts is None:
-        raise NvsError(f"There is no device called {name!r}. Choose auto, cpu, cuda or cuda:N.")
-    if parts[0] == "cpu" or (name == "auto" and not torch.cuda.is_available() and _nvidia_card() is None):
+    index = gpu_index(name)
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available() and _nvidia_card() is None):
         return _CPU
-    index = None if parts[1] is None else int(parts[1])
     obstacle = _obstacle(index, kernels)
     if obstacle is None:
         _forbid_spilling(_gpu(index))
@@ -58,6 +56,14 @@ def choose_device(name: str, kernels: Iterable[str] = MODEL_KERNELS) -> torch.de
         raise NvsError(f"Cannot use {name}. {obstacle} To go on without it, use --device cpu.")
     progress.note(f"Using the CPU, not the GPU. {obstacle}")
     return _CPU
+
+
+def rendering_device(name: str, kernels: str) -> torch.device:
+    """Choose the device for a command that does not train. Splats then need none of their backward passes.
+
+    Fields do need theirs, for normals and for fitting an appearance.
+    """
+    return choose_device(name, ["splat rendering" if kernels == "splats" else kernels])
 
 
 def tsdf_device(device: torch.device) -> torch.device:
@@ -142,6 +148,7 @@ def _nvidia_card() -> str | None:
 def _fault(group: str, device: torch.device) -> str | None:
     workloads: dict[str, list[Workload]] = {
         "splats": [partial(run_splat_kernels, geometry=geometry) for geometry in (False, True)],
+        "splat rendering": [run_splat_rendering],
         "fields": [partial(run_field_kernels, networks=())],  # nvs.kernels.ops.mlp tests each network that is used
         "depth fusion": [run_tsdf_kernel],
     }

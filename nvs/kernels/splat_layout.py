@@ -113,6 +113,18 @@ class Tiles:
     splats: Tensor  # int32 [pairs or more]
 
 
+@dataclass(frozen=True)
+class BinLimits:
+    """With these, a GPU bins into buffers of a fixed size, and the host need not wait to learn what a view needs.
+
+    If the view needs more, every tile's list is empty, so that no splat gets a gradient. The CPU has no such limits.
+    """
+
+    splats: int  # in view
+    pairs: int
+    needed: Tensor  # int64 [2]: binning writes the view's own two counts here
+
+
 def check_pair_count(pairs: int) -> None:
     if pairs >= 2**31:
         raise NvsError("This view has too many large splats to draw at this size. Choose a smaller picture size.")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.kernels.devices import choose_device
+from nvs.kernels.devices import rendering_device
 from nvs.models.base import Model
 from nvs.models.method import Method
 from nvs.models.registry import make_method
@@ -26,7 +26,7 @@ def load_run(project: str | Path | None, run: str | None, device: str) -> tuple[
     if not opened.finished:
         progress.note(f"The run '{opened.name}' has not finished training; this uses its last checkpoint.")
     kernels = make_method(opened.config.method, opened.config.settings).traits.kernels
-    return opened, load_model(opened, choose_device(device, [kernels]))
+    return opened, load_model(opened, rendering_device(device, kernels))
 
 
 def load_model(run: Run, device: torch.device) -> Model:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from statistics import fmean
 from typing import ClassVar, NoReturn, Protocol, Self
@@ -151,8 +151,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class StepLoss:
-    total: Tensor  # what to minimize
-    squared_error: Tensor  # of color, for the PSNR on display
+    total: Tensor  # what to minimize; it requires no gradient if the trainer has run the backward pass itself
+    squared_error: Tensor  # of color, for the PSNR on display; negative if the step overflowed a buffer and did nothing
     # A step that draws rays from many photos gives their views [R] and squared errors [R], which are 0 where masked.
     rays: tuple[Tensor, Tensor] | None = None
     terms: Mapping[str, Tensor] = field(default_factory=dict)  # the total's detached parts, for the log
@@ -165,6 +165,15 @@ class StepLoss:
         tensors = {name: term for name, term in terms.items() if isinstance(term, Tensor)}
         detached = {name: term.detach() for name, term in tensors.items()}
         return cls(reduce(torch.add, tensors.values()), squared_error, rays, detached)
+
+    def backward(self) -> Self:
+        """Run the backward pass, unless that has been done, and return the loss without autograd's graph."""
+        if not self.total.requires_grad:
+            return self
+        # The factor is 1, or NaN if the loss is not finite. Optimizers drop NaN gradients, so the step is skipped
+        # without a wait. Passing it to `backward` would make torch import sympy, which takes a third of a second.
+        (self.total * torch.rsub(self.total.detach(), 1, alpha=0)).backward()
+        return replace(self, total=self.total.detach())  # the graph holds a step's largest tensors
 
 
 class Trainer(Protocol):
@@ -242,6 +251,13 @@ class Method(Settings):
     def default_seconds(self, data: TrainingSet) -> float:
         """Return the budget for this capture and device when the user gives none."""
         raise NotImplementedError
+
+    def default_gpu_steps(self, data: TrainingSet) -> int | None:
+        """Return the budget that a GPU gets in place of `default_seconds`, if the method has one.
+
+        Cards differ tenfold in speed. With a number of steps all reach the same quality, each in its own time.
+        """
+        return None
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> Trainer:
         """Begin afresh, or from the tensors of a finished model. Kernels are compiled here, outside the budget."""

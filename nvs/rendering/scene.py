@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from nvs.errors import NvsError
-from nvs.kernels.devices import choose_device
+from nvs.kernels.devices import rendering_device
 from nvs.models.base import Model, Viewpoint
 from nvs.models.splats.io import open_splat_file
 from nvs.project.reference_poses import FILE_PREFIX, photo_poses
@@ -33,7 +33,7 @@ class LoadedScene:
 
     @classmethod
     def of_file(cls, file: Path, device: str, up: str | None) -> "LoadedScene":
-        scene = open_splat_file(file, choose_device(device, ["splats"]), up)
+        scene = open_splat_file(file, rendering_device(device, "splats"), up)
         viewpoints, axes = list(map(Viewpoint, scene.cameras)), {FILE_PREFIX + scene.digest: scene.from_file}
         return cls(
             file.stem, scene.model, viewpoints, scene.from_file, axes, None, scene.distance, scene.from_nerfstudio

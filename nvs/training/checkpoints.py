@@ -4,8 +4,10 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 from typing import Self
@@ -52,6 +54,37 @@ class TrainingState:
     def fresh(cls, run: Run, data: TrainingSet, trainer: Trainer, start: Corrections, elapsed: Elapsed) -> Self:
         return cls(trainer, CameraOptimizer(run, data, start), PhotoErrors(data.photos.views, data.device), elapsed)
 
+    def corrections(self) -> Corrections:
+        return self.camera_optimizer.corrections()
+
+    def state_tensors(self) -> dict[str, Tensor]:
+        cameras = {_CAMERAS + name: values for name, values in self.camera_optimizer.state().items()}
+        clock = torch.tensor([self.elapsed.steps, self.elapsed.seconds], dtype=torch.float64, device="cpu")
+        return self.trainer.state() | cameras | {_ELAPSED: clock, _PHOTO_ERRORS: self.photo_errors.sums}
+
+    def model_tensors(self) -> dict[str, Tensor]:
+        return self.trainer.model.tensors()
+
+
+class _Snapshot:
+    """A copy of a `TrainingState` in the host's memory, which can be saved while training goes on."""
+
+    def __init__(self, state: TrainingState) -> None:
+        def copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {name: values.detach().to("cpu", copy=True) for name, values in tensors.items()}
+
+        self.elapsed, self._corrections = replace(state.elapsed), deepcopy(state.corrections())
+        self._state, self._model = copied(state.state_tensors()), copied(state.model_tensors())
+
+    def corrections(self) -> Corrections:
+        return self._corrections
+
+    def state_tensors(self) -> dict[str, Tensor]:
+        return self._state
+
+    def model_tensors(self) -> dict[str, Tensor]:
+        return self._model
+
 
 class RunIsBusy(NvsError):
     """Another process is writing the run."""
@@ -95,7 +128,7 @@ def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> TrainingStat
         return state
 
 
-def save_checkpoint(run: Run, state: TrainingState, folder: Path | None = None) -> None:
+def save_checkpoint(run: Run, state: TrainingState | _Snapshot, folder: Path | None = None) -> None:
     """Save into the run's own folder by default. The state goes before the model, so it is never the older one."""
     folder = folder or run.folder
     try:
@@ -114,19 +147,46 @@ def discard_new_file(error: ReplaceError) -> str:
 
 
 class Checkpointer:
-    """The saves of one training session: the periodic ones, the one after a failure, and the final one."""
+    """The saves of one training session: the periodic ones, the one after a failure, and the final one.
+
+    A GPU goes on training while another thread writes a periodic save. On a CPU the copy would cost scarcer memory.
+    """
 
     def __init__(self, run: Run, state: TrainingState, save_log: Callable[[], None]) -> None:
         self._run, self._state, self._save_log = run, state, save_log
         self.tried_at = self._saved_at = state.elapsed.seconds
         self._failing = False
+        self._writing: tuple[Future[None], float] | None = None  # and the time that it is a checkpoint of
 
     def save_periodic(self) -> bool:
         """Return False if the model has a NaN in it. A save that fails does not stop training, as the next may work."""
-        try:
-            if not is_finite(self._state.trainer.model):
+        self.finish_writing()
+        state = self._state
+        with self._outlasting_failure():
+            if not is_finite(state.trainer.model):
                 return False
-            save_checkpoint(self._run, self._state)
+            if state.trainer.model.device.type == "cpu":
+                save_checkpoint(self._run, state)
+                self._saved_at, self._failing = state.elapsed.seconds, False
+            else:
+                writer = ThreadPoolExecutor(1)
+                self._writing = writer.submit(save_checkpoint, self._run, _Snapshot(state)), state.elapsed.seconds
+                writer.shutdown(wait=False)
+            self._save_log()
+        return True
+
+    def finish_writing(self) -> None:
+        """Wait for the periodic save that is under way, if there is one. It must not overtake a later save."""
+        if self._writing is not None:
+            (write, seconds), self._writing = self._writing, None
+            with self._outlasting_failure():
+                write.result()
+                self._saved_at, self._failing = seconds, False
+
+    @contextmanager
+    def _outlasting_failure(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if not (isinstance(error, SaveFailed) or is_out_of_memory(error)):
                 raise
@@ -134,14 +194,12 @@ class Checkpointer:
                 cause = error if isinstance(error, SaveFailed) else "Memory is too short for a checkpoint."
                 progress.note(f"{cause} Training goes on without this checkpoint. Put that right before it ends.")
             self._failing = True
-        else:
-            self._save_log()
-            self._saved_at, self._failing = self._state.elapsed.seconds, False
-        return True
 
     def save_after_failure(self, is_main: bool) -> None:
         """Save what the run had reached, if possible. If the main rank is gone, the quickest other rank does."""
         run, state = self._run, self._state
+        if self._writing is not None:
+            self._writing[0].exception()  # This waits for it, and reports nothing: the reporter may be what has failed.
         with suppress(RunIsBusy, SaveFailed), nullcontext() if is_main else locked(run, _LOCK_SECONDS):
             if state.elapsed.steps > _saved_steps(run) and is_finite(state.trainer.model):
                 state.camera_optimizer.zero_grad()
@@ -193,7 +251,7 @@ def _save_in_place(run: Run, state: TrainingState, finished: bool) -> str | None
         # The last checkpoint's state is about three models large. It goes first only if that lets the model fit.
         with suppress(OSError, MemoryError), translate_oom():
             held, free = run.state_path.stat().st_size, shutil.disk_usage(run.folder).free
-            needed = _FILE_OVERHEAD + sum(values.nbytes for values in state.trainer.model.tensors().values())
+            needed = _FILE_OVERHEAD + sum(values.nbytes for values in state.model_tensors().values())
             if free < needed <= free + held:
                 run.state_path.unlink()
         _save_without_state(run, state, run.folder, finished)
@@ -233,23 +291,21 @@ def _save_without_state(run: Run, state: TrainingState, folder: Path, finished: 
         (folder / run.state_path.name).unlink()
 
 
-def _save_corrections(path: Path, state: TrainingState) -> None:
-    if corrections := state.camera_optimizer.corrections():
+def _save_corrections(path: Path, state: TrainingState | _Snapshot) -> None:
+    if corrections := state.corrections():
         with _translate_save_errors(path):
             write_corrections(path, corrections)
 
 
-def _save_state(path: Path, state: TrainingState) -> None:
+def _save_state(path: Path, state: TrainingState | _Snapshot) -> None:
     with _translate_save_errors(path):
-        cameras = {_CAMERAS + name: values for name, values in state.camera_optimizer.state().items()}
-        clock = torch.tensor([state.elapsed.steps, state.elapsed.seconds], dtype=torch.float64, device="cpu")
-        _save_tensors(path, state.trainer.state() | cameras | {_ELAPSED: clock, _PHOTO_ERRORS: state.photo_errors.sums})
+        _save_tensors(path, state.state_tensors())
 
 
-def _save_model(path: Path, state: TrainingState, finished: bool) -> None:
+def _save_model(path: Path, state: TrainingState | _Snapshot, finished: bool) -> None:
     header = SavedProgress(finished, state.elapsed.steps, 0.0 if finished else state.elapsed.seconds)
     with _translate_save_errors(path):
-        _save_tensors(path, state.trainer.model.tensors(), header.metadata())
+        _save_tensors(path, state.model_tensors(), header.metadata())
 
 
 def _save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:

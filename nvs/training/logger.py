@@ -64,10 +64,11 @@ class TrainLogger:
             self._logged_fraction = fraction
 
     def _read_pending(self) -> list[dict[str, float]]:
-        """Copy all their numbers from the device in one transfer."""
+        """Copy all their numbers from the device in one transfer. Steps that did nothing are left out."""
         pending, self._pending = self._pending, []
         numbers = iter(torch.stack([value for row in pending for value in row.values()]).tolist() if pending else ())
-        return [{name: next(numbers) for name in row} for row in pending]
+        rows = [{name: next(numbers) for name in row} for row in pending]
+        return [row for row in rows if not row["mse"] < 0]
 
     def _check_finite(self, row: dict[str, float]) -> bool:
         """Return whether a step's numbers are finite, and keep count of the steps whose numbers are not."""

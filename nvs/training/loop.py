@@ -1,8 +1,9 @@
 """The training loop, which serves every method and any number of ranks."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from time import perf_counter
@@ -25,6 +26,7 @@ from nvs.training.logger import TrainLogger
 from nvs.training.photo_errors import PoorFit
 
 CHECKPOINT_SECONDS = 60.0
+_MAX_QUEUED_BATCHES = 8
 
 Callback = Callable[[Model], None]  # called between batches, when the model is whole and no kernel is running
 
@@ -49,13 +51,30 @@ class TrainResult:
     poor_fits: list[PoorFit]  # photos that a finished run fits far worse than the rest, the worst first
 
 
+class _QueueLimit:
+    """This keeps the host only a few batches ahead of a GPU, so that the clock and Ctrl-C follow the work that is done.
+
+    It waits only for an old batch, so the GPU always has the later ones to work on.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._ends: deque[torch.cuda.Event] = deque()
+
+    def add_batch(self) -> None:
+        if self._device.type == "cuda":
+            self._ends.append(torch.cuda.current_stream(self._device).record_event())
+            if len(self._ends) > _MAX_QUEUED_BATCHES:
+                self._ends.popleft().synchronize()
+
+
 def train_run(run: Run, state: TrainingState, comm: Communicator, callback: Callback | None = None) -> TrainResult:
     """Spend what is left of the run's budget, or stop at Ctrl-C. Either way the run is saved."""
     config, budget, trainer, elapsed = run.config, Budget.of(run), state.trainer, state.elapsed
     views, batch_size = len(views_to_train_on(run.project, config.held_out)), config.batch or comm.size
     with deferred_interrupts() as interrupt, progress.task("Training") as task:
         logger = TrainLogger(run.log_path, budget, elapsed, task)
-        checkpointer = Checkpointer(run, state, logger.save)
+        checkpointer, queue = Checkpointer(run, state, logger.save), _QueueLimit(trainer.model.device)
         try:
             comm.barrier()  # the clock starts when all ranks are ready
             stopping = diverged = 0.0
@@ -69,6 +88,7 @@ def train_run(run: Run, state: TrainingState, comm: Communicator, callback: Call
                     continue
                 logger.add(losses)
                 state.photo_errors.add(batch, losses)
+                queue.add_batch()
                 elapsed.steps, elapsed.seconds = elapsed.steps + size, perf_counter() - began
                 checkpoint_due = comm.is_main and elapsed.seconds - checkpointer.tried_at > CHECKPOINT_SECONDS
                 if logger.due or checkpoint_due:
@@ -83,6 +103,8 @@ def train_run(run: Run, state: TrainingState, comm: Communicator, callback: Call
             if isinstance(error, RankLost):
                 raise RankLost(f"{error} The run has a good checkpoint: go on with `nvs train --resume`.") from error
             raise
+        finally:
+            checkpointer.finish_writing()
         if diverged or logger.diverged or not is_finite(trainer.model):
             _stop_diverged(run, state, logger, comm)
         finished, poor_fits = fraction == 1, []
@@ -131,16 +153,9 @@ def take_steps(trainer: Trainer, batch: Batch) -> list[StepLoss]:
     """Train on a batch, and return the losses of this rank's steps."""
     with batch.comm.sharing_oom():
         trainer.prepare(batch)
-        losses = [_backward(trainer.loss(step)) for step in batch.local_steps]
+        losses = [trainer.loss(step).backward() for step in batch.local_steps]
     trainer.apply_gradients(batch)
     return losses
-
-
-def _backward(loss: StepLoss) -> StepLoss:
-    # The factor is 1, or NaN if the loss is not finite. Optimizers drop NaN gradients, so the step is skipped without
-    # waiting for the device. Passing it to `backward` would make torch import sympy, which takes a third of a second.
-    (loss.total * torch.rsub(loss.total.detach(), 1, alpha=0)).backward()
-    return replace(loss, total=loss.total.detach())  # the graph holds a step's largest tensors
 
 
 def _view(seed: int, number: int, views: int) -> int:

@@ -39,13 +39,13 @@ class PhotoErrors:
         self.sums = torch.zeros(2, len(views), device=device)  # [2, views]: weighted squared errors, and the weights
 
     def add(self, batch: Batch, losses: Sequence[StepLoss]) -> None:
-        """`losses` are those of this rank's steps. Errors that are not finite do not count."""
+        """`losses` are those of this rank's steps. Errors that are negative or not finite do not count."""
         if batch.first.fraction < _START_FRACTION:
             return
         weight = math.exp(_RECENCY * batch.first.fraction)
         for step, loss in zip(batch.local_steps, losses, strict=True):
             if loss.rays is None:
-                error = loss.squared_error.nan_to_num(0, 0)
+                error = loss.squared_error.nan_to_num(0, 0).relu_()
                 self.sums[:, step.view].add_(torch.stack([error, error.sign()]), alpha=weight)
             else:
                 views, errors = loss.rays[0], loss.rays[1].nan_to_num(0, 0)

@@ -59,7 +59,7 @@ def start(project: Project, options: TrainOptions, observer: Observer | None = N
             method, budget = fit_size_to_budget(method, options.size, budget, device)
         method = method.updated(values)
         data = stack.enter_context(_training_set(project, held_out, device))
-        budget = budget or Budget(None, method.default_seconds(data))
+        budget = budget or _default_budget(method, data)
         if method.traits.takes_steps:
             progress.note(f"Training for {budget} on {len(data.photos)} photos, {_hardware(device, comm)}.")
         with ThreadPoolExecutor(1) as pool:  # loading the kernels leaves the other cores idle
@@ -130,6 +130,11 @@ def _train(run: Run, state: TrainingState, comm: Communicator, observer: Observe
         result = train_run(run, state, comm, callback)
     remove_outdated_scores(run)
     return result
+
+
+def _default_budget(method: Method, data: TrainingSet) -> Budget:
+    steps = method.default_gpu_steps(data) if data.device.type == "cuda" else None
+    return Budget(steps, method.default_seconds(data) if steps is None else None)
 
 
 def _parent_and_held_out(project: Project, options: TrainOptions) -> tuple[Run | None, list[str]]:

@@ -42,8 +42,8 @@ class _Tally(TorchDispatchMode):
 
     def launch(self, kernel, *arguments, programs):
         self.add("Triton launches", arguments)
-        if kernel is binning._count_pairs:
-            arguments[2].numpy()[:] = _PAIRS_EACH
+        if kernel is binning._count_in_view:
+            arguments[1].numpy()[:] = np.array([[1], [_PAIRS_EACH]]) * _SPLATS // programs
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         result = operation(*arguments, **(options or {}))

@@ -10,7 +10,7 @@ import nvs
 from nvs.kernels.devices import choose_device, describe_machine
 from nvs.project.directory import open_project
 from tests.gpu_check.measuring import Sizes
-from tests.gpu_check.stages import run_stages, stages
+from tests.gpu_check.stages import report, run_stages, stages
 
 
 def main():
@@ -27,13 +27,12 @@ def main():
     except nvs.NvsError as error:
         sys.exit(str(error))
 
-    failed = run_stages({"First use, with any compiling": partial(choose_device, arguments.device)})
-    device, machine = torch.device(arguments.device), describe_machine()
-    print(f"{torch.cuda.get_device_name(device)}, torch {machine.torch_version}, Triton {machine.triton_version}")
-    failed += run_stages(stages(device, root, Sizes()))
-    if failed:
-        sys.exit(f"Failed: {'; '.join(failed)}.")
-    print("All passed.")
+    device = torch.device(arguments.device)
+    device = torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+    first_use = {"First use, with any compiling": partial(choose_device, arguments.device)}
+    outcomes = run_stages(first_use | stages(device, root, Sizes()))
+    print(f"\nTo report on this card, paste this block:\n\n{report(device, outcomes)}")
+    sys.exit(any(each.error for each in outcomes))
 
 
 if __name__ == "__main__":

@@ -5,10 +5,12 @@ import time
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from nvs.models.method import TrainingSet
+from nvs.models.registry import METHODS
 from nvs.project.directory import open_project
 from nvs.project.photos import PhotoCache
 
@@ -22,6 +24,7 @@ class Sizes:
     steps: int = 200  # of the training that the CPU repeats
     picture: tuple = (320, 240)  # that the CPU draws too
     seconds: float = 20.0
+    methods: tuple = tuple(METHODS)
 
 
 def training_set(device, root):
@@ -38,7 +41,9 @@ def host_waits(work):
             work()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    waits = [f"{wait.filename}:{wait.lineno}" for wait in caught if "called a synchronizing" in str(wait.message)]
+    waits = [
+        f"{Path(wait.filename).name}:{wait.lineno}" for wait in caught if "called a synchronizing" in str(wait.message)
+    ]
     print(f"  {len(waits)} in a step: {', '.join(waits)}")
     return waits
 

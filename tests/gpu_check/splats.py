@@ -1,5 +1,6 @@
 """The splat kernels on a real GPU."""
 
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -24,6 +25,8 @@ def compare_with_references(device):
         comparisons.compare_area_gradient(device, seed)
     for count in (48, 400, 9600):
         comparisons.compare_binning(device, count, count)
+    if device.type != "cpu":
+        comparisons.compare_bin_limits(device)
     for scene in ({}, {"width": 64, "height": 32}, {"width": 3, "height": 70}, {"count": 320, "size": 0.3}):
         for geometry in (False, True):
             comparisons.compare_rasterizer(device, 0, geometry, **scene)
@@ -67,8 +70,27 @@ def look_for_races(device, sizes):
 def count_host_waits(device, root):
     data = training_set(device, root)
     step = partial(take_steps, make_method("splat").start(data, 0, None), plan_batch(0, 0, 0.0, len(data.photos)))
-    step()  # brings the photo to the device
-    assert len(host_waits(step)) == 1, "a step should wait once, for the number of pairs"
+    step()  # brings the photo to the device, and counts the pairs
+    assert not host_waits(step), "a step should not wait"
+
+
+def check_graphs(device, root, sizes):
+    """The same steps, between two rounds of densification, with and without graphs."""
+    data, psnrs = training_set(device, root), []
+    for enabled in (False, True):
+        trainer = make_method("splat").updated({"densify_rounds": 0}).start(data, 0, None)
+        graphs = trainer.gpu_steps.graphs
+        graphs.enabled = enabled
+        for first in (sizes.steps, 2 * sizes.steps):  # the first half reads photos and captures graphs
+            began = time.perf_counter()
+            batches = (plan_batch(0, first + number, 0.3, len(data.photos)) for number in range(sizes.steps))
+            errors = torch.stack([take_steps(trainer, batch)[0].squared_error for batch in batches]).cpu()
+        each = 1000 * (time.perf_counter() - began) / sizes.steps
+        psnrs.append(float(-10 * errors[errors > 0].mean().log10()))
+        counts = f"{graphs.replays} replays, {int((errors < 0).sum())} overflows"
+        print(f"  {trainer.summary()['splats']:,} splats, {counts}: {each:.2f} ms a step, {psnrs[-1]:.2f} dB")
+    assert graphs.enabled and graphs.replays, "graphs were given up"
+    assert abs(psnrs[0] - psnrs[1]) < 0.3, "replayed steps train differently"
 
 
 def _stages_of_a_step(table, pose, lens, photo, update, densify_stats):

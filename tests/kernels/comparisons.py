@@ -170,6 +170,22 @@ def compare_binning(device, seed, count=208, width=75, height=70):
     return sum(map(len, expected)) - starts[-1]
 
 
+def compare_bin_limits(device, count=304):
+    """A GPU's lists are the same within any limits that suffice, and empty within those that fall short by one."""
+    table, pose, lens = random_scene(1, count)
+    projected = project_splats(table.to(device), pose.to(device), lens, 0)
+    exact, needed = bin_splats(projected), torch.zeros(2, dtype=torch.int64, device=device)
+    boxed = reference.bin_splats(projected.boxes.cpu(), projected.depths.cpu(), lens.width, lens.height, exact.size)
+    splats, pairs, kept = int((projected.boxes[2] > 0).sum()), sum(map(len, boxed)), int(exact.starts[-1])
+    for spare_splats, spare_pairs in ((0, 0), (300, 700), (-1, 0), (0, -1)):
+        tiles = bin_splats(projected, layout.BinLimits(splats + spare_splats, pairs + spare_pairs, needed.zero_()))
+        assert needed.tolist() == [splats, pairs]
+        if min(spare_splats, spare_pairs) < 0:
+            assert not tiles.starts.any()
+        else:
+            assert torch.equal(tiles.starts, exact.starts) and torch.equal(tiles.splats[:kept], exact.splats[:kept])
+
+
 def compare_rasterizer(device, seed, geometry, **scene):
     table, pose, lens = random_scene(seed, **scene)
     projected = project_splats(table.to(device), pose.to(device), lens, 1)

@@ -13,7 +13,7 @@ from nvs.kernels.cpu.runtime import cache
 from nvs.kernels.ops import mlp
 from nvs.kernels.selftest import compare
 from nvs.kernels.selftest.fields import run_field_kernels
-from nvs.kernels.selftest.splats import run_splat_kernels
+from nvs.kernels.selftest.splats import run_splat_kernels, run_splat_rendering
 from nvs.kernels.selftest.tsdf import run_tsdf_kernel
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -127,6 +127,17 @@ def test_the_comparison_is_repeated_only_when_something_changes(machine):
     assert compares_in_a_new_process()
     machine.triton = "3.10.0+git1"
     assert compares_in_a_new_process()
+
+
+def test_rendering_splats_does_not_test_their_training(machine, monkeypatch):
+    truth = run_splat_rendering(CPU)
+    monkeypatch.setattr(devices, "run_splat_rendering", lambda on: truth if on == CPU else machine.spoil(truth))
+    assert devices.rendering_device("auto", "splats") == GPU
+    assert machine.workloads == []
+    start_anew()
+    machine.card, machine.spoil = "Another", halved
+    with pytest.raises(NvsError, match="image differs by 50"):
+        devices.rendering_device("cuda", "splats")
 
 
 def no_compiler(_):

@@ -11,7 +11,7 @@ from nvs.kernels.cpu.runtime import buffers
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
 from nvs.kernels.cpu.runtime.memory import Memory, compress, load_ints, scratch_ints
 from nvs.kernels.cpu.runtime.simd import LANE_NUMBERS, LANES, any_lane, nonzero
-from nvs.kernels.splat_layout import Projected, Tiles, check_pair_count
+from nvs.kernels.splat_layout import BinLimits, Projected, Tiles, check_pair_count
 
 TILE_SHIFT = 5
 TILE = 1 << TILE_SHIFT
@@ -168,7 +168,7 @@ def _sort(
             splats[np.uint64(pair)] = slot + (owner - slot) * (slot >= count)  # A branch would be unpredictable.
 
 
-def bin_splats(projected: Projected) -> SlottedTiles:
+def bin_splats(projected: Projected, limits: BinLimits | None) -> SlottedTiles:
     boxes, count = projected.boxes, projected.boxes.shape[1]
     columns, rows = -(-projected.lens.width // TILE), -(-projected.lens.height // TILE)
     jobs = max(1, min(4 * torch.get_num_threads(), count // _MIN_SHARE))

@@ -1,4 +1,4 @@
-"""Binning on the GPU sorts the splats by depth, lists their pairs in that order, and sorts those stably by tile.
+"""Binning on the GPU sorts the splats in view by depth, lists their pairs in that order, and sorts those by tile.
 
 That moves a fraction of the bytes of one sort by (tile, depth). Each pair is listed by a thread of its own, so a few
 splats that cover the whole image hold nothing up.
@@ -6,15 +6,17 @@ splats that cover the whole image hold nothing up.
 
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from nvs.kernels.formulas.operations import Lanes
 from nvs.kernels.formulas.rasterize import x_extent
-from nvs.kernels.gpu.runtime.jit import Pointer, ceil_div, kernel
-from nvs.kernels.gpu.runtime.memory import load_ellipse, program_items
-from nvs.kernels.splat_layout import RECORD, Projected, Tiles, check_pair_count
+from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, ceil_div, kernel
+from nvs.kernels.gpu.runtime.memory import load_record, program_items
+from nvs.kernels.splat_layout import RECORD, BinLimits, Projected, Tiles, check_pair_count
 
 TILE = 16
 _ITEMS = 256  # splats or pairs of one program
+_LAST_KEY = 2**31 - 1  # sorts after every depth
 _SLACK = 0.05  # pixels, so that rounding never hides a tile that is touched
 
 
@@ -29,70 +31,125 @@ def _tile_range(boxes: Pointer, count: int, splat: Lanes, mask: Lanes) -> Lanes:
 
 
 @kernel(warps=4)
-def _count_pairs(boxes: Pointer, order: Pointer, counts: Pointer, count: int) -> None:
-    rank = program_items(_ITEMS)
-    valid = rank < count
-    _left, _top, columns, rows = _tile_range(boxes, count, tl.load(order + rank, valid, 0), valid)
-    tl.store(counts + rank, columns * rows, valid)
+def _count_in_view(boxes: Pointer, counts: Pointer, count: int) -> None:
+    """Fill `counts` [2, programs] with the number of each program's splats that are in view, and of their pairs."""
+    splat = program_items(_ITEMS)
+    in_view = tl.load(boxes + 2 * tl.cast(count, tl.int64) + splat, splat < count, 0) > 0
+    _left, _top, columns, rows = _tile_range(boxes, count, splat, in_view)
+    tl.store(counts + tl.program_id(0), tl.sum(in_view.to(tl.int64)))
+    tl.store(counts + tl.num_programs(0) + tl.program_id(0), tl.sum((columns * rows).to(tl.int64)))
+
+
+@kernel(warps=4)
+def _list_in_view(
+    boxes: Pointer, depths: Pointer, totals: Pointer, keys: Pointer, splats: Pointer, count: int, room: int
+) -> None:
+    """This is a stream compaction, in the table's order. `totals` are the running sums of `_count_in_view`."""
+    splat = program_items(_ITEMS)
+    in_view = tl.load(boxes + 2 * tl.cast(count, tl.int64) + splat, splat < count, 0) > 0
+    before = tl.load(totals + tl.program_id(0) - 1, tl.program_id(0) > 0, 0)
+    place = before + tl.cumsum(in_view.to(tl.int32), 0) - 1
+    kept = in_view & (place < room)
+    tl.store(keys + place, tl.load(depths + splat, kept, 0.0).to(tl.int32, bitcast=True), kept)  # sorts as the float
+    tl.store(splats + place, splat.to(tl.int32), kept)
+
+
+@kernel(warps=4)
+def _count_pairs(
+    boxes: Pointer,
+    splats: Pointer,
+    order: Pointer,
+    needed: Unaligned,
+    ranked: Pointer,
+    counts: Pointer,
+    count: int,
+    splat_room: int,
+    pair_room: int,
+) -> None:
+    """Write the splat of each rank in depth, and its number of pairs. If the view has no room, all those are zero."""
+    rank, in_view = program_items(_ITEMS), tl.load(needed)
+    valid = (rank < in_view) & (in_view <= splat_room) & (tl.load(needed + 1) <= pair_room)
+    splat = tl.load(splats + tl.load(order + rank, valid, 0), valid, 0)
+    _left, _top, columns, rows = _tile_range(boxes, count, splat, valid)
+    tl.store(ranked + rank, splat, valid)
+    tl.store(counts + rank, columns * rows, rank < splat_room)
 
 
 @kernel(warps=4)
 def _list_pairs(
     records: Pointer,
     boxes: Pointer,
-    order: Pointer,
+    ranked: Pointer,
     ends: Pointer,
     tiles: Pointer,
     owners: Pointer,
     count: int,
+    splat_room: int,
+    pair_room: int,
     first_stride: int,
-    pairs: int,
     tile_columns: int,
     no_tile: int,
 ) -> None:
-    """The splat of each rank in depth has the pairs up to ends[rank]. One that its ellipse misses gets `no_tile`."""
-    pair = program_items(_ITEMS)
+    """The splat of each rank has the pairs up to ends[rank]. Spare pairs, and those that miss, get `no_tile`."""
+    pair, pairs = program_items(_ITEMS), tl.load(ends + splat_room - 1)
     valid = pair < pairs
     # A binary search finds the number of splats whose pairs all come before this one.
     rank = tl.zeros((_ITEMS,), tl.int32)
-    first_pair = tl.zeros((_ITEMS,), tl.int64)
-    stride = first_stride
+    first_pair = tl.zeros((_ITEMS,), tl.int32)
+    stride = tl.where(tl.program_id(0) < tl.cdiv(pairs.to(tl.int64), _ITEMS), first_stride, 0)
     while stride > 0:
-        end = tl.load(ends + tl.minimum(rank + stride, count) - 1)
+        end = tl.load(ends + tl.minimum(rank + stride, splat_room) - 1)
         rank = tl.where(valid & (end <= pair), rank + stride, rank)
         first_pair = tl.where(end <= pair, end, first_pair)
         stride = stride // 2
 
-    splat = tl.load(order + rank, valid, 0)
+    splat = tl.load(ranked + rank, valid, 0)
     left, top, columns, _rows = _tile_range(boxes, count, splat, valid)
     columns = tl.maximum(columns, 1)
     place = (pair - first_pair).to(tl.int32)
     column, row = left + place % columns, top + place // columns
     x, y = (column * TILE).to(tl.float32), (row * TILE).to(tl.float32)
-    ellipse = load_ellipse(records + splat * RECORD, valid)
+    ellipse = load_record(records + splat.to(tl.int64) * RECORD, valid)[0]
     least, greatest, hit = x_extent(ellipse, y + (0.5 - _SLACK), y + (TILE - 0.5 + _SLACK))
-    hit = hit & (greatest >= x + (0.5 - _SLACK)) & (least <= x + (TILE - 0.5 + _SLACK))
-    tl.store(tiles + pair, tl.where(hit, row * tile_columns + column, no_tile), valid)
-    tl.store(owners + pair, splat.to(tl.int32), valid)
+    hit = hit & valid & (greatest >= x + (0.5 - _SLACK)) & (least <= x + (TILE - 0.5 + _SLACK))
+    tl.store(tiles + pair, tl.where(hit, row * tile_columns + column, no_tile), pair < pair_room)
+    tl.store(owners + pair, splat, pair < pair_room)
 
 
-def bin_splats(projected: Projected) -> Tiles:
-    """Dropped pairs stay at the end of `splats`, past the last tile: to cut them off would cost another wait."""
+def bin_splats(projected: Projected, limits: BinLimits | None) -> Tiles:
+    """Dropped and spare pairs stay at the end of `splats`, past the last tile: to cut them off would cost a wait."""
     boxes, count = projected.boxes, projected.boxes.shape[1]
+    programs = max(1, ceil_div(count, _ITEMS))
+    totals = boxes.new_empty(2, programs, dtype=torch.int64)
+    _count_in_view(boxes, totals, count, programs=programs)
+    totals = totals.cumsum(1)
+    if limits is None:
+        needed = totals[:, -1].contiguous()
+        splat_room, pair_room = needed.tolist()  # the host waits here
+        limits = BinLimits(splat_room, pair_room, needed)
+    else:
+        limits.needed.copy_(totals[:, -1])
+    check_pair_count(limits.pairs)
+
     columns = ceil_div(projected.lens.width, TILE)
     tile_count = columns * ceil_div(projected.lens.height, TILE)
-    order = projected.depths.view(torch.int32).argsort(stable=True)  # positive floats sort as integers
-    ends = torch.empty_like(order)
-    _count_pairs(boxes, order, ends, count, programs=ceil_div(count, _ITEMS))
-    ends = ends.cumsum(0)
-    pairs = int(ends[-1]) if count else 0  # the one time in a step that the host waits for the GPU
-    check_pair_count(pairs)
-
-    tiles, owners = boxes.new_empty(pairs), boxes.new_empty(pairs)
-    sizes = count, 1 << count.bit_length() >> 1, pairs, columns, tile_count
-    _list_pairs(projected.records, boxes, order, ends, tiles, owners, *sizes, programs=ceil_div(pairs, _ITEMS))
+    ranked, ends = _rank_by_depth(projected, totals, limits)
+    tiles, owners = boxes.new_empty(limits.pairs), boxes.new_empty(limits.pairs)
+    sizes = count, limits.splats, limits.pairs, 1 << limits.splats.bit_length() >> 1, columns, tile_count
+    _list_pairs(projected.records, boxes, ranked, ends, tiles, owners, *sizes, programs=ceil_div(limits.pairs, _ITEMS))
     key_type = torch.int16 if tile_count < 2**15 - 1 else torch.int32  # a radix sort takes a pass for each byte
     tiles, places = tiles.to(key_type).sort(stable=True)
     numbers = torch.arange(tile_count + 1, dtype=key_type, device=boxes.device)
     starts = torch.searchsorted(tiles, numbers, out_int32=True)
     return Tiles(TILE, starts, owners.index_select(0, places))
+
+
+def _rank_by_depth(projected: Projected, totals: Tensor, limits: BinLimits) -> tuple[Tensor, Tensor]:
+    """Return the splats in view, nearest first, and the running sum of their pairs. Both are int32 [limits.splats]."""
+    boxes, count, room = projected.boxes, projected.boxes.shape[1], limits.splats
+    keys = boxes.new_full((room,), _LAST_KEY)
+    splats, ranked, counts = (torch.empty_like(keys) for _ in range(3))
+    _list_in_view(boxes, projected.depths, totals, keys, splats, count, room, programs=ceil_div(count, _ITEMS))
+    order, sizes = keys.argsort(stable=True), (count, room, limits.pairs)
+    _count_pairs(boxes, splats, order, limits.needed, ranked, counts, *sizes, programs=ceil_div(room, _ITEMS))
+    return ranked, counts.cumsum(0, dtype=torch.int32)

@@ -6,20 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.exposure import apply_gain, apply_gain_backward, gain
-from nvs.kernels.gpu.runtime.jit import Unaligned, ceil_div, kernel
+from nvs.kernels.gpu.runtime.jit import Floats, Unaligned, ceil_div, kernel
 from nvs.kernels.gpu.runtime.memory import program_items
 from nvs.kernels.splat_layout import Rgb
 
 _PIXELS = 512  # of one program
 
 
-def _inputs(
-    image: Unaligned, coeffs: Unaligned, radii: Unaligned, count: int, red: float, green: float, blue: float
-) -> Any:
+def _inputs(image: Unaligned, coeffs: Unaligned, radii: Unaligned, count: int, background: Floats) -> Any:
     """Return blocks that broadcast to [4, pixels]. The last row is alpha's, and is meaningful only in `places`."""
     at, channel = program_items(_PIXELS)[None, :], tl.arange(0, 4)[:, None]
     places, is_color = channel * count + at, (at < count) & (channel < 3)
-    level = tl.where(channel == 0, red, tl.where(channel == 1, green, blue))
+    level = tl.load(background + channel, channel < 3, 0.0)
     behind = (1.0 - tl.load(image + 3 * count + at, at < count, 0.0)) * level
     radius = tl.load(radii + at, at < count, 0.0)
     factor = gain(tl.load(coeffs + channel, channel < 3, 0.0), tl.load(coeffs + 3), tl.load(coeffs + 4), radius)
@@ -32,12 +30,10 @@ def _exposure(
     coeffs: Unaligned,
     radii: Unaligned,
     count: int,
-    red: float,
-    green: float,
-    blue: float,
+    background: Floats,
     result: Unaligned,
 ) -> None:
-    places, is_color, _level, _radius, color, behind, factor = _inputs(image, coeffs, radii, count, red, green, blue)
+    places, is_color, _level, _radius, color, behind, factor = _inputs(image, coeffs, radii, count, background)
     tl.store(result + places, apply_gain(color, behind, factor), is_color)
 
 
@@ -47,14 +43,12 @@ def _exposure_backward(
     coeffs: Unaligned,
     radii: Unaligned,
     count: int,
-    red: float,
-    green: float,
-    blue: float,
+    background: Floats,
     d_result: Unaligned,
     d_image: Unaligned,
     sums: Unaligned,
 ) -> None:
-    places, is_color, level, radius, color, behind, factor = _inputs(image, coeffs, radii, count, red, green, blue)
+    places, is_color, level, radius, color, behind, factor = _inputs(image, coeffs, radii, count, background)
     d_color, d_behind, d_log = apply_gain_backward(color, behind, factor, tl.load(d_result + places, is_color, 0.0))
     tl.store(d_image + places, d_color, is_color)
     at, channel, own = program_items(_PIXELS), tl.arange(0, 4), sums + 5 * tl.program_id(0)
@@ -66,7 +60,7 @@ def _exposure_backward(
 
 def expose(image: Tensor, coeffs: Tensor, radii: Tensor, background: Rgb) -> Tensor:
     result, count = image.new_empty(3, *radii.shape), radii.numel()
-    _exposure(image, coeffs, radii, count, *background, result, programs=ceil_div(count, _PIXELS))
+    _exposure(image, coeffs, radii, count, background, result, programs=ceil_div(count, _PIXELS))
     return result
 
 
@@ -76,5 +70,5 @@ def expose_backward(
     """Return the image's gradient, and partial sums [parts, 5 or more] of the parameters' gradient."""
     programs = ceil_div(radii.numel(), _PIXELS)
     d_image, sums = image.new_empty(image.shape), image.new_empty(programs, 5)
-    _exposure_backward(image, coeffs, radii, radii.numel(), *background, d_result, d_image, sums, programs=programs)
+    _exposure_backward(image, coeffs, radii, radii.numel(), background, d_result, d_image, sums, programs=programs)
     return d_image, sums

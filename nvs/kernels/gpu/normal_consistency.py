@@ -5,8 +5,8 @@ from torch import Tensor
 
 from nvs.kernels.formulas.depth_normal import inv_depth_backward, normal_error, view_ray
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, ceil_div, kernel
-from nvs.kernels.gpu.runtime.memory import program_items
+from nvs.kernels.gpu.runtime.jit import Floats, Pointer, Unaligned, ceil_div, kernel
+from nvs.kernels.gpu.runtime.memory import load_floats, program_items
 from nvs.kernels.splat_layout import (
     ALPHA_CHANNEL,
     INV_DEPTH_CHANNEL,
@@ -57,14 +57,11 @@ def _pixel_losses(
     sums: Unaligned,
     width: int,
     height: int,
-    fx: float,
-    fy: float,
-    cx: float,
-    cy: float,
+    intrinsics: Floats,
     weight: float,
     median_share: float,
 ) -> None:
-    place, lens = _program_pixels(width, height), (fx, fy, cx, cy)
+    place, lens = _program_pixels(width, height), load_floats(intrinsics, 4)
     normal = (
         _read(image, NORMAL_CHANNEL, place, 0, 0),
         _read(image, NORMAL_CHANNEL + 1, place, 0, 0),
@@ -104,6 +101,6 @@ def normal_consistency_loss(image: Tensor, lens: Intrinsics, config: NormalConsi
     size, programs = (lens.width, lens.height), ceil_div(lens.width * lens.height, _PIXELS)
     memory = image, image.new_empty(3, lens.height, lens.width), image.new_empty(image.shape)
     sums = image.new_empty(programs)
-    _pixel_losses(*memory, sums, *size, *lens[:4], config.weight, config.median_share, programs=programs)
+    _pixel_losses(*memory, sums, *size, lens, config.weight, config.median_share, programs=programs)
     _gather_gradients(*memory, *size, config.median_share, programs=programs)
     return sums.sum(), memory[2]

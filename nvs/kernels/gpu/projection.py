@@ -1,6 +1,7 @@
 """This is splat projection and SH evaluation on the GPU, with one thread for each splat.
 
-Memory bounds both passes, so unseen splats, and SH terms above the degree, are masked out of the loads.
+Memory bounds both passes, so unseen splats, and SH terms above the degree, are masked out of the loads. A program
+with no splat in view skips the rest of its work, and most are wholly in view or out, as neighbours lie together.
 """
 
 import torch
@@ -14,16 +15,13 @@ from nvs.kernels.formulas.projection import area_gradient, is_finite, pixel_box,
 from nvs.kernels.formulas.projection import project as project_lanes
 from nvs.kernels.formulas.projection import project_backward as project_lanes_backward
 from nvs.kernels.formulas.vectors import Vector, dot, plus, scaled
-from nvs.kernels.gpu.runtime.jit import Pointer, ceil_div, kernel
-from nvs.kernels.gpu.runtime.memory import load3, load_ellipse, program_items, stack_columns, table_offset
+from nvs.kernels.gpu.runtime.jit import Floats, Pointer, Unaligned, ceil_div, kernel
+from nvs.kernels.gpu.runtime.memory import load3, load_floats, load_record, program_items, stack_columns, table_offset
 from nvs.kernels.splat_layout import (
     BLOCK,
-    COLOR,
-    INV_DISTANCE,
     LOG_SCALE,
     MAX_SH_TERMS,
     MOMENT_ROWS,
-    NORMAL,
     OPACITY_LOGIT,
     POSITION,
     QUATERNION,
@@ -35,9 +33,14 @@ from nvs.kernels.splat_layout import (
     LearningRates,
 )
 
-_WARPS = 4
-_SPLATS = 128  # of one program
-_NO_LRS = LearningRates(*[0.0] * len(LearningRates._fields))
+_WARPS = 2
+_SPLATS = 64  # of one program
+_INTRINSICS, _LRS = len(Intrinsics._fields), len(LearningRates._fields)
+_NO_LRS = LearningRates(*[0.0] * _LRS)
+
+
+def _any(mask: Lanes) -> Lanes:
+    return tl.max(mask.to(tl.int32)) != 0
 
 
 def _load_pose(matrix: Pointer) -> Lanes:
@@ -78,31 +81,24 @@ def _project(
     depths: Pointer,
     count: int,
     terms: int,
-    fx: float,
-    fy: float,
-    cx: float,
-    cy: float,
-    width: float,
-    height: float,
-    near: float,
-    filter_variance: float,
+    intrinsics: Floats,
 ) -> None:
     splat = program_items(_SPLATS)
     valid = splat < count
     rows = table + table_offset(splat, ROWS)
-    pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near, filter_variance)
+    pose, lens = _load_pose(camera_pose), load_floats(intrinsics, _INTRINSICS)
     splats = _load_splats(rows, valid)
     ellipse, depth, inv_distance, normal = project_lanes(splats, pose, lens)
     box, seen = pixel_box(ellipse, depth, lens)
     seen = seen & valid
-    red, green, blue = _sh_color(rows, sh_basis(view_direction(splats[0], pose)[0]), terms, seen)
-    seen = seen & is_finite(red + green + blue + inv_distance + normal[2])
-
-    color = tl.maximum(red, 0.0), tl.maximum(green, 0.0), tl.maximum(blue, 0.0)
-    zero = tl.zeros_like(depth)
-    fields = stack_columns(ellipse + color + (inv_distance,) + normal + (zero, zero, zero))
-    tl.store(records + splat[:, None] * RECORD + tl.arange(0, RECORD)[None, :], fields, seen[:, None])
-    tl.store(depths + splat, depth, valid)
+    if _any(seen):
+        red, green, blue = _sh_color(rows, sh_basis(view_direction(splats[0], pose)[0]), terms, seen)
+        seen = seen & is_finite(red + green + blue + inv_distance + normal[2])
+        color = tl.maximum(red, 0.0), tl.maximum(green, 0.0), tl.maximum(blue, 0.0)
+        zero = tl.zeros_like(depth)
+        fields = stack_columns(ellipse + color + (inv_distance,) + normal + (zero, zero, zero))
+        tl.store(records + splat[:, None] * RECORD + tl.arange(0, RECORD)[None, :], fields, seen[:, None])
+        tl.store(depths + splat, depth, seen)
     for side in tl.static_range(4):
         tl.store(boxes + tl.cast(count, tl.int64) * side + splat, tl.where(seen, box[side], 0.0).to(tl.int32), valid)
 
@@ -137,39 +133,27 @@ def _project_backward(
     right_sides: Pointer,
     d_records: Pointer,
     d_poses: Pointer,
-    target: Pointer,
-    exp_avg: Pointer,
-    exp_avg_sq: Pointer,
+    target: Unaligned,
+    exp_avg: Unaligned,
+    exp_avg_sq: Unaligned,
     count: int,
     terms: int,
     wants_pose: int,
     moment_rows: int,
-    fx: float,
-    fy: float,
-    cx: float,
-    cy: float,
-    width: float,
-    height: float,
-    near: float,
-    filter_variance: float,
-    position_lr: float,
-    scale_lr: float,
-    quaternion_lr: float,
-    opacity_lr: float,
-    color_lr: float,
-    sh_lr: float,
-    area_weight: float,
+    intrinsics: Floats,
+    learning_rates: Floats,
+    overdraw_weight: Floats,
 ) -> None:
     """`target` is the table itself if there are `moment_rows`, and otherwise its gradient, which starts as zeros."""
     splat = program_items(_SPLATS)
     seen = tl.load(right_sides + splat, splat < count, 0) > 0
-    d_record = d_records + splat * RECORD
-    d_ellipse, d_clamped = load_ellipse(d_record, seen), load3(d_record + COLOR, 1, seen)
-    d_inv_distance, d_normal = tl.load(d_record + INV_DISTANCE, seen, 0.0), load3(d_record + NORMAL, 1, seen)
+    d_ellipse, d_clamped, d_inv_distance, d_normal = load_record(d_records + splat * RECORD, seen)
     used = _size(d_ellipse) + _size(d_clamped) + tl.abs(d_inv_distance) + _size(d_normal) > 0.0
+    if not _any(used):
+        return
 
     at = table_offset(splat, ROWS)
-    pose, lens = _load_pose(camera_pose), (fx, fy, cx, cy, width, height, near, filter_variance)
+    pose, lens = _load_pose(camera_pose), load_floats(intrinsics, _INTRINSICS)
     splats = _load_splats(table + at, used)
     direction, inv_norm = view_direction(splats[0], pose)
     basis, d_basis = sh_basis(direction), sh_basis_gradients(direction)
@@ -185,6 +169,7 @@ def _project_backward(
     d_splats, d_pose = project_lanes_backward(splats, pose, lens, (d_ellipse, d_inv_distance, d_normal), d_direction)
     d_position, d_log_scale, d_quaternion, d_opacity = d_splats
     by_position, by_scale = area_gradient(splats, pose, lens)
+    area_weight = tl.load(overdraw_weight)
     d_position = plus(d_position, scaled(by_position, area_weight))
     d_log_scale = plus(d_log_scale, scaled(by_scale, area_weight))
     size = _size(d_position) + _size(d_log_scale) + _size(d_quaternion) + tl.abs(d_opacity) + _size(d_color)
@@ -199,6 +184,7 @@ def _project_backward(
     tl.debug_barrier()  # from here a thread may write what another has read
     moments = table_offset(splat, moment_rows)[:, None]
     outputs = target + at[:, None], exp_avg + moments, exp_avg_sq + moments, moment_rows != 0
+    position_lr, scale_lr, quaternion_lr, opacity_lr, color_lr, sh_lr = load_floats(learning_rates, _LRS)
     lrs = tl.where(column < SH, opacity_lr, color_lr)
     lrs = tl.where(column < OPACITY_LOGIT, quaternion_lr, lrs)
     lrs = tl.where(column < QUATERNION, scale_lr, lrs)
@@ -220,7 +206,7 @@ def project(table: Tensor, pose: Tensor, lens: Intrinsics, terms: int) -> tuple[
     count = len(table) * BLOCK
     records, depths = table.new_empty(count, RECORD), table.new_empty(count)
     boxes = table.new_empty(4, count, dtype=torch.int32)
-    _project(table, pose, records, boxes, depths, count, terms, *lens, programs=ceil_div(count, _SPLATS))
+    _project(table, pose, records, boxes, depths, count, terms, lens, programs=ceil_div(count, _SPLATS))
     return records, boxes, depths
 
 
@@ -236,13 +222,13 @@ def project_backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     count = len(table) * BLOCK
     programs = ceil_div(count, _SPLATS)
-    d_poses = table.new_empty(programs, 3, 4)
+    d_poses = (table.new_zeros if wants_pose else table.new_empty)(programs, 3, 4)
     if update is None:
         d_table = torch.zeros_like(table)
         outputs, lrs, area_weight = (d_table, d_table, d_table), _NO_LRS, 0.0
     else:
         d_table = None
         outputs, lrs, area_weight = (table, update.exp_avg, update.exp_avg_sq), update.lrs, update.area_weight
-    settings = count, terms, wants_pose, 0 if update is None else update.exp_avg.shape[1], *lens, *lrs, area_weight
+    settings = count, terms, wants_pose, 0 if update is None else update.exp_avg.shape[1], lens, lrs, area_weight
     _project_backward(table, pose, right_sides, d_records, d_poses, *outputs, *settings, programs=programs)
     return d_table, d_poses.sum(0) if wants_pose else None

@@ -16,8 +16,9 @@ from nvs.kernels.formulas.operations import LN_2, Lanes
 from nvs.kernels.formulas.rasterize import alpha_blend, at_median
 from nvs.kernels.formulas.vectors import Vector, dot, mix, plus, scaled
 from nvs.kernels.gpu.binning import TILE
-from nvs.kernels.gpu.runtime.jit import Pointer, ceil_div, kernel
-from nvs.kernels.gpu.runtime.memory import load3, load_ellipse, program_items
+from nvs.kernels.gpu.runtime.jit import Floats, Pointer, ceil_div, kernel
+from nvs.kernels.gpu.runtime.memory import load3, load_floats, load_record, program_items
+from nvs.kernels.gpu.runtime.warp import LANES, sum_each
 from nvs.kernels.splat_layout import (
     ABS_GRAD,
     ABS_GRAD_FIELD,
@@ -27,7 +28,6 @@ from nvs.kernels.splat_layout import (
     DENSIFY_STATS,
     ELLIPSE,
     INV_DEPTH_CHANNEL,
-    INV_DISTANCE,
     MEDIAN_CHANNEL,
     MIN_TRANSMITTANCE,
     NORMAL,
@@ -43,49 +43,49 @@ from nvs.kernels.splat_layout import (
 
 _WARPS = 1
 _PATCHES = 2  # A tile has this many, stacked. More keep a large GPU busy on small images; fewer do less work.
-_PIXELS = TILE * TILE // _PATCHES
+_LANE_PIXELS = TILE * TILE // _PATCHES // LANES  # They lie in one column. Blocks of pixels are [_LANE_PIXELS, LANES].
 _SPLATS = 256  # A program has no fewer splats than threads, so only one thread reads what it then overwrites.
 
 
 def _program_pixels(width: int, height: int) -> Lanes:
-    """Return the centres (x, y) of this program's pixels, their offsets, and whether they are inside the image."""
-    tile, columns = tl.program_id(0) // _PATCHES, tl.cdiv(width, TILE)
-    x = tile % columns * TILE + tl.arange(0, _PIXELS) % TILE
-    y = tile // columns * TILE + tl.program_id(0) % _PATCHES * (TILE // _PATCHES) + tl.arange(0, _PIXELS) // TILE
-    return (x.to(tl.float32) + 0.5, y.to(tl.float32) + 0.5), y * width + x, (x < width) & (y < height)
+    """Return the centres (x [LANES], y) of this program's pixels, their offsets, and whether they are in the image."""
+    tile, columns, lane = tl.program_id(0) // _PATCHES, tl.cdiv(width, TILE), tl.arange(0, LANES)
+    x = tile % columns * TILE + lane % TILE
+    top = tile // columns * TILE + tl.program_id(0) % _PATCHES * (TILE // _PATCHES)
+    y = top + tl.arange(0, _LANE_PIXELS)[:, None] * (LANES // TILE) + lane[None, :] // TILE
+    centers = x.to(tl.float32) + 0.5, y.to(tl.float32) + 0.5
+    return centers, y * width + x[None, :], (x[None, :] < width) & (y < height)
+
+
+def _view_rays(centers: Lanes, intrinsics: Floats) -> Vector:
+    return view_ray(centers[0][None, :], centers[1], load_floats(intrinsics, 4))
 
 
 def _program_splats(starts: Pointer, splats: Pointer) -> Lanes:
-    """Return where the tile's list begins, its length, and its first two splats."""
+    """Return where the tile's list begins, its length, and its first two splats. Past its end the last one repeats."""
     tile = tl.program_id(0) // _PATCHES
-    first = tl.load(starts + tile)
-    queue, waiting = splats + first, tl.load(starts + tile + 1) - first
-    return queue, waiting, tl.load(queue, waiting > 0, 0), tl.load(queue + 1, waiting > 1, 0)
+    start = tl.load(starts + tile)
+    queue, waiting = splats + start, tl.load(starts + tile + 1) - start
+    first = tl.load(queue, waiting > 0, 0)
+    return queue, waiting, first, tl.load(queue + 1, waiting > 1, first)
 
 
-def _load_record(records: Pointer, splat: Lanes, mask: Lanes) -> Lanes:
-    """Return (ellipse, colour, inverse distance, normal). The compiler drops the loads of those that are not used."""
-    record = records + splat.to(tl.int64) * RECORD
-    return (
-        load_ellipse(record, mask),
-        load3(record + COLOR, 1, mask),
-        tl.load(record + INV_DISTANCE, mask, 0.0),
-        load3(record + NORMAL, 1, mask),
-    )
+def _record_of(records: Pointer, splat: Lanes) -> Pointer:
+    return records + splat.to(tl.int64) * RECORD
 
 
-def _any_active(transmittance: Lanes) -> Lanes:
+def _greatest(values: Lanes) -> Lanes:
     """Positive floats compare as integers, of which a warp finds the greatest in one instruction."""
-    return tl.max(transmittance.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True) > MIN_TRANSMITTANCE
+    return tl.max(tl.max(values.to(tl.int32, bitcast=True), 0), 0).to(tl.float32, bitcast=True)
 
 
 def _splat_alpha(ellipse: Lanes, centers: Lanes, transmittance: Lanes) -> Lanes:
-    """Return one splat's alpha at each pixel, and (dx, dy, u, v, u**2 + v**2)."""
+    """Return one splat's alpha at each pixel, and (dx [LANES], dy, u, u**2 + v**2)."""
     x, y, a, b, c, log_opacity = ellipse
     dx, dy = centers[0] - x, centers[1] - y
-    u, v = a * dx + b * dy, c * dy
-    alpha, _weight, _contributes, squared_radius = alpha_blend(u, v, log_opacity, transmittance)
-    return alpha, (dx, dy, u, v, squared_radius)
+    u = (a * dx)[None, :] + b * dy
+    alpha, _weight, _contributes, squared_radius = alpha_blend(u, c * dy, log_opacity, transmittance)
+    return alpha, (dx, dy, u, squared_radius)
 
 
 @kernel(warps=_WARPS)
@@ -96,13 +96,8 @@ def _rasterize(
     image: Pointer,
     width: int,
     height: int,
-    fx: float,
-    fy: float,
-    cx: float,
-    cy: float,
-    red: float,
-    green: float,
-    blue: float,
+    intrinsics: Floats,
+    background: Floats,
     geometry: tl.constexpr,
 ) -> None:
     centers, offsets, inside = _program_pixels(width, height)
@@ -110,13 +105,13 @@ def _rasterize(
     zero = tl.zeros_like(transmittance)
     color, normal = (zero, zero, zero), (zero, zero, zero)
     inv_depth, median = zero, zero
-    ray = view_ray(centers[0], centers[1], (fx, fy, cx, cy))
+    ray = _view_rays(centers, intrinsics)
     queue, waiting, first, following = _program_splats(starts, splats)
-    record = _load_record(records, first, waiting > 0)
-    while (waiting > 0) & _any_active(transmittance):
+    record = load_record(_record_of(records, first), waiting > 0)
+    while (waiting > 0) & (_greatest(transmittance) > MIN_TRANSMITTANCE):
         ellipse, splat_color, inv_distance, splat_normal = record
-        record = _load_record(records, following, waiting > 1)
-        following = tl.load(queue + 2, waiting > 2, 0)
+        record = load_record(_record_of(records, following), None)
+        following = tl.load(queue + 2, waiting > 2, following)
         queue, waiting = queue + 1, waiting - 1
 
         weight = _splat_alpha(ellipse, centers, transmittance)[0] * transmittance
@@ -129,7 +124,7 @@ def _rasterize(
         transmittance -= weight
 
     pixels, stride = image + offsets, tl.cast(width, tl.int64) * height
-    color = plus(color, (transmittance * red, transmittance * green, transmittance * blue))
+    color = plus(color, scaled(load_floats(background, 3), transmittance))
     for channel in tl.static_range(3):
         tl.store(pixels + stride * channel, color[channel], inside)
     tl.store(pixels + stride * ALPHA_CHANNEL, 1.0 - transmittance, inside)
@@ -144,37 +139,36 @@ def rasterize(projected: Projected, tiles: Tiles, background: Rgb, channels: int
     """Return the image, and an empty trace, because the backward pass needs only the image."""
     lens = projected.lens
     image = projected.records.new_empty(channels, lens.height, lens.width)
-    settings = lens.width, lens.height, *lens[:4], *background, channels == ALL_CHANNELS
+    settings = lens.width, lens.height, lens, background, channels == ALL_CHANNELS
     programs = (len(tiles.starts) - 1) * _PATCHES
     _rasterize(projected.records, tiles.starts, tiles.splats, image, *settings, programs=programs)
     return image, ()
 
 
-def _weighted_sums(d_pixels: Vector, weight: Lanes) -> Vector:
-    return tl.sum(d_pixels[0] * weight), tl.sum(d_pixels[1] * weight), tl.sum(d_pixels[2] * weight)
+def _lane_sums(d_pixels: Vector, weight: Lanes) -> Vector:
+    return tl.sum(d_pixels[0] * weight, 0), tl.sum(d_pixels[1] * weight, 0), tl.sum(d_pixels[2] * weight, 0)
 
 
 def _ellipse_gradient(ellipse: Lanes, offsets: Lanes, grad: Lanes) -> Lanes:
-    """`grad` is the gradient by ln alpha = ln 2 (log_opacity - u**2 - v**2)."""
+    """Return each lane's share, without `_field_factors`. `grad` is by ln alpha = ln 2 (log_opacity - u**2 - v**2)."""
     _x, _y, a, b, c, _log_opacity = ellipse
-    dx, dy, u, v, _squares = offsets
-    grad_u, grad_v = grad * u, grad * v
-    by_u, by_v = tl.sum(grad_u) * (2 * LN_2), tl.sum(grad_v) * (2 * LN_2)
+    dx, dy, u, _squared_radius = offsets
+    grad_u, grad_dy = grad * u, grad * dy
+    by_u, by_v = tl.sum(grad_u, 0), tl.sum(grad_dy, 0) * c
     return (
         by_u * a,
         by_u * b + by_v * c,
-        tl.sum(grad_u * dx) * (-2 * LN_2),
-        tl.sum(grad_u * dy) * (-2 * LN_2),
-        tl.sum(grad_v * dy) * (-2 * LN_2),
-        tl.sum(grad) * LN_2,
+        by_u * dx,
+        tl.sum(grad_u * dy, 0),
+        tl.sum(grad_dy * dy, 0) * c,
+        tl.sum(grad, 0),
     )
 
 
-def _with_fields(record: Lanes, first: tl.constexpr, values: Lanes) -> Lanes:
-    """Return `record` [RECORD], with scalars put in from the field `first` on."""
-    for index in tl.static_range(len(values)):
-        record = tl.where(tl.arange(0, RECORD) == first + index, values[index], record)
-    return record
+def _field_factors(field: Lanes) -> Lanes:
+    """Return the constant factors of the gradient's fields, which are cheapest to apply after the sums."""
+    factor = tl.where(field < ELLIPSE + 2, 2 * LN_2, -2 * LN_2)
+    return tl.where(field < ELLIPSE + 5, factor, tl.where(field < COLOR, LN_2, 1.0))
 
 
 @kernel(warps=_WARPS)
@@ -187,10 +181,7 @@ def _rasterize_backward(
     d_records: Pointer,
     width: int,
     height: int,
-    fx: float,
-    fy: float,
-    cx: float,
-    cy: float,
+    intrinsics: Floats,
     geometry: tl.constexpr,
 ) -> None:
     centers, places, inside = _program_pixels(width, height)
@@ -201,49 +192,62 @@ def _rasterize_backward(
     behind = d_alpha * (tl.load(pixels + stride * ALPHA_CHANNEL, inside, 0.0) - 1.0)
     behind += dot(d_pixel_color, load3(pixels, stride, inside))
     if geometry:
-        ray = view_ray(centers[0], centers[1], (fx, fy, cx, cy))
+        ray = _view_rays(centers, intrinsics)
         d_pixel_inv_depth = tl.load(d_pixels + stride * INV_DEPTH_CHANNEL, inside, 0.0)
         d_pixel_normal = load3(d_pixels + stride * NORMAL_CHANNEL, stride, inside)
         d_pixel_median = tl.load(d_pixels + stride * MEDIAN_CHANNEL, inside, 0.0)
         behind += d_pixel_inv_depth * tl.load(pixels + stride * INV_DEPTH_CHANNEL, inside, 0.0)
         behind += dot(d_pixel_normal, load3(pixels + stride * NORMAL_CHANNEL, stride, inside))
 
+    # Lane i adds the i-th sum to the record. The two statistics follow the fields that have a gradient.
+    lane, with_gradient = tl.arange(0, LANES), NORMAL + 3 if geometry else COLOR + 3
+    field = tl.where(lane < with_gradient, lane, lane - with_gradient + ABS_GRAD_FIELD)
+    factors = _field_factors(field)
+
     transmittance = tl.where(inside, 1.0, 0.0)
     queue, waiting, splat, following = _program_splats(starts, splats)
-    record = _load_record(records, splat, waiting > 0)
-    while (waiting > 0) & _any_active(transmittance):
+    record = load_record(_record_of(records, splat), waiting > 0)
+    while (waiting > 0) & (_greatest(transmittance) > MIN_TRANSMITTANCE):
         ellipse, color, inv_distance, normal = record
-        d_record = d_records + splat.to(tl.int64) * RECORD + tl.arange(0, RECORD)
-        record = _load_record(records, following, waiting > 1)
-        splat, following = following, tl.load(queue + 2, waiting > 2, 0)
+        d_record = _record_of(d_records, splat)
+        record = load_record(_record_of(records, following), None)
+        splat, following = following, tl.load(queue + 2, waiting > 2, following)
         queue, waiting = queue + 1, waiting - 1
 
         alpha, offsets = _splat_alpha(ellipse, centers, transmittance)
-        weight = alpha * transmittance
-        d_weight = dot(d_pixel_color, color)
-        share = _with_fields(tl.zeros((RECORD,), tl.float32), COLOR, _weighted_sums(d_pixel_color, weight))
-        if geometry:
-            facing = dot(ray, normal)
-            d_weight += d_pixel_inv_depth * inv_distance * facing + dot(d_pixel_normal, normal)
-            d_median = at_median(d_pixel_median, transmittance, weight)
-            d_inv_depth = d_pixel_inv_depth * weight + d_median
-            share = _with_fields(share, INV_DISTANCE, (tl.sum(d_inv_depth * facing),))
-            d_normal = mix(d_pixel_normal, weight, ray, d_inv_depth * inv_distance)
-            share = _with_fields(share, NORMAL, _weighted_sums(d_normal, 1.0))
-        transmittance -= weight
-        behind -= d_weight * weight
-        root = tl.rsqrt(1.0 - alpha)  # squared, this is a reciprocal in fewer instructions than a division
-        grad = d_weight * weight - behind * alpha * (root * root)
-        share = _with_fields(share, ELLIPSE, _ellipse_gradient(ellipse, offsets, grad))
-        share = _with_fields(share, ABS_GRAD_FIELD, (tl.sum(tl.abs(grad) * offsets[4]), tl.sum(weight)))
-        tl.atomic_add(d_record, share, share != 0.0, sem="relaxed")
+        if _greatest(alpha) > 0.0:
+            weight = alpha * transmittance
+            d_weight = dot(d_pixel_color, color)
+            shares: Lanes = _lane_sums(d_pixel_color, weight)
+            if geometry:
+                facing = dot(ray, normal)
+                d_weight += d_pixel_inv_depth * inv_distance * facing + dot(d_pixel_normal, normal)
+                d_inv_depth = d_pixel_inv_depth * weight + at_median(d_pixel_median, transmittance, weight)
+                d_normal = mix(d_pixel_normal, weight, ray, d_inv_depth * inv_distance)
+                shares += (tl.sum(d_inv_depth * facing, 0),)
+                shares += _lane_sums(d_normal, 1.0)
+            transmittance -= weight
+            behind -= d_weight * weight
+            root = tl.rsqrt(1.0 - alpha)  # squared, this is a reciprocal in fewer instructions than a division
+            grad = d_weight * weight - behind * alpha * (root * root)
+            statistics = tl.sum(tl.abs(grad) * offsets[3], 0), tl.sum(weight, 0)
+            total = sum_each(_ellipse_gradient(ellipse, offsets, grad) + shares + statistics) * factors
+            tl.atomic_add(d_record + field, total, lane < with_gradient + 2, sem="relaxed")
 
 
 @kernel(warps=4)
-def _move_densify_stats(d_records: Pointer, stats: Pointer, count: int, wanted: int) -> None:
+def _clear_gradients(d_records: Pointer, right_sides: Pointer, count: int) -> None:
+    splat = program_items(_SPLATS)[:, None]
+    in_view = tl.load(right_sides + splat, splat < count, 0) > 0
+    tl.store(d_records + splat * RECORD + tl.arange(0, RECORD)[None, :], 0.0, in_view)
+
+
+@kernel(warps=4)
+def _move_densify_stats(d_records: Pointer, right_sides: Pointer, stats: Pointer, count: int, wanted: int) -> None:
     splat = program_items(_SPLATS)
     d_record = d_records + splat * RECORD
-    weight_sum = tl.load(d_record + WEIGHT_SUM_FIELD, splat < count, 0.0)
+    in_view = tl.load(right_sides + splat, splat < count, 0) > 0
+    weight_sum = tl.load(d_record + WEIGHT_SUM_FIELD, in_view, 0.0)
     visible = weight_sum > 0.0
     abs_grad = tl.load(d_record + ABS_GRAD_FIELD, visible, 0.0)
     tl.store(d_record + ABS_GRAD_FIELD, 0.0, visible)
@@ -259,10 +263,11 @@ def rasterize_backward(
     projected: Projected, tiles: Tiles, trace: tuple[Tensor, ...], image: Tensor, d_image: Tensor, stats: Tensor | None
 ) -> Tensor:
     records, count, lens = projected.records, len(projected.records), projected.lens
-    d_records = torch.zeros_like(records)
-    settings = lens.width, lens.height, *lens[:4], len(image) == ALL_CHANNELS
+    d_records, right_sides = torch.empty_like(records), projected.boxes[2]
+    _clear_gradients(d_records, right_sides, count, programs=ceil_div(count, _SPLATS))
+    settings = lens.width, lens.height, lens, len(image) == ALL_CHANNELS
     programs = (len(tiles.starts) - 1) * _PATCHES
     _rasterize_backward(records, tiles.starts, tiles.splats, image, d_image, d_records, *settings, programs=programs)
     totals = d_records if stats is None else stats
-    _move_densify_stats(d_records, totals, count, stats is not None, programs=ceil_div(count, _SPLATS))
+    _move_densify_stats(d_records, right_sides, totals, count, stats is not None, programs=ceil_div(count, _SPLATS))
     return d_records

@@ -19,7 +19,7 @@ def apply_exposure(image: Tensor, coeffs: Tensor, squared_radii: Tensor, backgro
     if image.shape != (4, *squared_radii.shape) or coeffs.shape != (5,):
         raise ValueError("exposure takes four channels of the size of the radii, and five numbers")
     parts = [part.float().contiguous() for part in (image, coeffs, squared_radii)]
-    return _Exposure.apply(*parts, tuple(map(float, background)))
+    return _Exposure.apply(*parts, background)
 
 
 class _Exposure(torch.autograd.Function):

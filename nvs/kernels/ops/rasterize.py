@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from nvs.kernels.backends import backend_for
-from nvs.kernels.splat_layout import ALL_CHANNELS, DENSIFY_STATS, RGBA_CHANNELS, Projected, Rgb, Tiles
+from nvs.kernels.splat_layout import ALL_CHANNELS, DENSIFY_STATS, RGBA_CHANNELS, BinLimits, Projected, Rgb, Tiles
 
 
-def bin_splats(projected: Projected) -> Tiles:
+def bin_splats(projected: Projected, limits: BinLimits | None = None) -> Tiles:
     """Pair each splat with the tiles that its box overlaps.
 
     The back end chooses the tiles' size, and may drop the pairs in which the splat reaches no pixel.
     """
-    return backend_for(projected.records).bin_splats(projected)
+    return backend_for(projected.records).bin_splats(projected, limits)
 
 
 def rasterize(

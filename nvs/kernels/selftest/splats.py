@@ -1,5 +1,7 @@
 """This workload sends a small fixed scene through every splat kernel."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -20,13 +22,26 @@ _EXPOSURE = (0.1, -0.2, 0.05, -0.3, 0.1)
 
 def run_splat_kernels(device: torch.device, *, geometry: bool = False) -> dict[str, Tensor]:
     """Return the results of one training step, on the CPU."""
+    table, pose, photo = _scene(device)
+    return training_step(table, pose, _LENS, photo, geometry)
+
+
+def run_splat_rendering(device: torch.device) -> dict[str, Tensor]:
+    """Return the images with and without geometry, on the CPU."""
+    table, pose, _ = _scene(device)
+    projected = project_splats(table, pose, _LENS, 3)
+    draw = partial(rasterize, projected, bin_splats(projected), _BACKGROUND)
+    return {"image": draw().cpu(), "image with geometry": draw(geometry=True).cpu()}
+
+
+def _scene(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     generator = torch.Generator().manual_seed(0)
     table = torch.randn(_BLOCKS, ROWS, BLOCK, generator=generator, device="cpu") * 0.5
     table[:, layout.LOG_SCALE : layout.QUATERNION] -= 2
     photo = torch.randint(256, (4, _LENS.height, _LENS.width), generator=generator, dtype=torch.uint8, device="cpu")
     pose = torch.eye(4, device="cpu")
     pose[2, 3] = 3
-    return training_step(table.to(device), pose.to(device), _LENS, photo.to(device), geometry)
+    return table.to(device), pose.to(device), photo.to(device)
 
 
 def training_step(table: Tensor, pose: Tensor, lens: Intrinsics, photo: Tensor, geometry: bool) -> dict[str, Tensor]:

@@ -18,6 +18,9 @@ from nvs.models.splats.model import SplatModel
 from nvs.models.splats.trainer import SplatTrainer
 
 _INITIAL_CAP_STEPS = 500  # training starts with no more splats than so short a run would end with
+_GPU_STEPS_SCALE = 3  # over the square root of the capture's detail
+_MIN_GPU_STEPS, _MAX_GPU_STEPS = 7000, 30_000  # the two lengths of training in Kerbl et al.
+_MIN_GPU_EPOCHS = 20
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class Splat(SplatConfig, Method):
     def default_seconds(self, data: TrainingSet) -> float:
         seconds = 40 + 0.035 * math.sqrt(data.useful_detail(self.min_detail))
         return default_budget_seconds(data, 2 * seconds if self.ncc_weight else seconds)
+
+    def default_gpu_steps(self, data: TrainingSet) -> int:
+        """The cap on splats follows from the detail and the steps, so it is the same on every card too."""
+        steps = _GPU_STEPS_SCALE * math.sqrt(data.useful_detail(self.min_detail))
+        return int(round(max(min(steps, _MAX_GPU_STEPS), _MIN_GPU_STEPS, _MIN_GPU_EPOCHS * len(data.photos)), -2))
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatTrainer:
         run_splat_kernels(data.device, geometry=True)

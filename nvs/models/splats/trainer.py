@@ -1,7 +1,8 @@
 """`SplatTrainer` fits 3D Gaussians to one photo a step, by L1 and SSIM, and runs the rounds of densification."""
 
-from dataclasses import astuple, dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from nvs import progress
 from nvs.distributed import Communicator
 from nvs.kernels import splat_layout as layout
+from nvs.kernels.device_values import upload
 from nvs.kernels.formulas.depth_normal import blended_inv_depth
 from nvs.kernels.ops.exposure import apply_exposure
 from nvs.kernels.ops.l1_ssim import photometric_loss
@@ -16,7 +18,17 @@ from nvs.kernels.ops.normal_consistency import normal_consistency_loss
 from nvs.kernels.ops.projection import adam_step_splats, project_splats, zero_moments
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.ops.selection import select_splats
-from nvs.kernels.splat_layout import BLOCK, DENSIFY_STATS, OPACITY_LOGIT, RECORD, AdamUpdate, Intrinsics, Projected
+from nvs.kernels.splat_layout import (
+    BLOCK,
+    DENSIFY_STATS,
+    OPACITY_LOGIT,
+    RECORD,
+    AdamUpdate,
+    BinLimits,
+    Intrinsics,
+    NormalConsistency,
+    Projected,
+)
 from nvs.models.exposure import squared_radii
 from nvs.models.method import Batch, Step, StepLoss, TrainingSet
 from nvs.models.multiview_ncc import MultiviewNcc, sample_pixels
@@ -24,6 +36,7 @@ from nvs.models.splats.clearance import clear_spheres
 from nvs.models.splats.config import MIN_SPLATS, SplatConfig, max_splats_in_memory
 from nvs.models.splats.densify import densify, plan_densify, prune_to
 from nvs.models.splats.depth_prior import DepthPrior
+from nvs.models.splats.gpu_steps import GpuSteps, StepInputs
 from nvs.models.splats.grad_exchange import pack_grads, packed_densify_stats, packed_indices
 from nvs.models.splats.model import PADDING_LOGIT, SplatModel
 from nvs.models.splats.pixel_grid import PixelGrid
@@ -33,6 +46,8 @@ _MIN_STEPS_PER_ROUND = 10
 _NCC_PIXELS = 4096
 _MOMENT_NAMES = "first_moments", "second_moments"  # in a checkpoint
 _KEPT_AFTER_OOM = 0.8  # the share of the splats that stays when memory has run out
+
+_GeometryLosses = Callable[[StepInputs, Tensor], tuple[Tensor, dict[str, Tensor]]]
 
 
 @dataclass
@@ -61,6 +76,7 @@ class SplatTrainer:
         self._opaque_share = data.opaque_share  # This reads photos, which a step must not wait for.
         self._is_new = state is None  # until its first batch
         self._grads: list[Tensor] | None = None  # packed, of this rank's steps; None if Adam is fused
+        self.gpu_steps = GpuSteps(data.photos) if data.device.type == "cuda" else None
         if state is None:
             count = int((model.table[:, OPACITY_LOGIT] != PADDING_LOGIT).sum())
             self.densify_state = DensifyState(count, count, warm_start=warm_start)
@@ -125,47 +141,75 @@ class SplatTrainer:
                 self.data.photos.prefetch(view, self._image_scale(batch.first))
 
     def loss(self, step: Step) -> StepLoss:
-        config, photo = self.config, self.data.photos.get(step.view, self._image_scale(step))
-        # Only true emptiness and solidity match every random background. A fixed one leaves walls half transparent.
-        background = (step.rng.random(), step.rng.random(), step.rng.random())
+        photo = self.data.photos.get(step.view, self._image_scale(step))
         grid, intrinsics = self._sampling(step)
-        pixels, mask = grid.select(photo.pixels), None if photo.mask is None else grid.select(photo.mask)
-        projected, stats = self._project(step, photo, intrinsics)
-        geometry = config.geometry_loss(step, self._coarse_to_fine(step))
-        image = rasterize(projected, bin_splats(projected), background, geometry=bool(geometry), densify_stats=stats)
-        terms = {}
-        if geometry is not None:
-            if config.ncc_weight:
-                terms["multiview_ncc"] = config.ncc_weight * self._ncc_loss(step, photo, grid, image)
-            if self.prior is not None:
-                pose = photo.pose if step.poses is None else step.poses[step.view].detach()
-                image, prior_terms = self.prior.losses(step, image, pose, intrinsics, config, self.model.sky)
-                terms |= prior_terms
-            image, terms["normal_consistency"] = normal_consistency_loss(image, projected.lens, geometry)
-        if step.exposure is not None:
-            radii = grid.select(squared_radii(photo.camera, image.device))
-            image = apply_exposure(image, step.exposure.photo_params(step.view), radii, background)
-        photometric, squared_error = photometric_loss(image, pixels, mask, background, config.ssim_weight)
+        inputs = StepInputs(
+            table=self.model.table,
+            pose=photo.pose if step.poses is None else step.poses[step.view],
+            intrinsics=intrinsics,
+            degree=self.config.sh_degree(self._coarse_to_fine(step)),
+            update=self._adam_update(step, intrinsics),
+            # Only true emptiness and solidity match every random background. A fixed one leaves walls half transparent.
+            background=(step.rng.random(), step.rng.random(), step.rng.random()),
+            pixels=grid.select(photo.pixels),
+            mask=None if photo.mask is None else grid.select(photo.mask),
+            exposure=None if step.exposure is None else step.exposure.photo_params(step.view),
+            squared_radii=None if step.exposure is None else grid.select(squared_radii(photo.camera, self.data.device)),
+        )
+        geometry = self.config.geometry_loss(step, self._coarse_to_fine(step))
+        geometry_losses = geometry and partial(self._geometry_losses, step, photo, grid, geometry)
+        compute = partial(self._loss, geometry_losses)
+        if self.gpu_steps is None or self._grads is not None:
+            return compute(inputs, None)
+        stage = self.densify_state.rounds, self.densify_state.count, self._image_scale(step)
+        self.gpu_steps.prepare(stage, partial(self._project_view, step))
+        state = None if geometry else [self.model.table, *self.moments, self.densify_stats]
+        return self.gpu_steps.loss(step.view, inputs, compute, state)
+
+    def _loss(self, geometry_losses: _GeometryLosses | None, inputs: StepInputs, limits: BinLimits | None) -> StepLoss:
+        """A GPU replays this, if there are no `geometry_losses`. So whatever varies must come through the `inputs`."""
+        (projected, stats), background, mask = self._project(inputs), inputs.background, inputs.mask
+        tiles = bin_splats(projected, limits)
+        image = rasterize(projected, tiles, background, geometry=bool(geometry_losses), densify_stats=stats)
+        image, terms = (image, {}) if geometry_losses is None else geometry_losses(inputs, image)
+        if inputs.exposure is not None and inputs.squared_radii is not None:
+            image = apply_exposure(image, inputs.exposure, inputs.squared_radii, background)
+        photometric, squared_error = photometric_loss(image, inputs.pixels, mask, background, self.config.ssim_weight)
         if mask is not None:  # masked pixels must not count as perfect ones
             squared_error = squared_error * mask.numel() / mask.count_nonzero().clamp(min=1)
         return StepLoss.from_terms({"photometric": photometric} | terms, squared_error)
 
-    def _project(self, step: Step, photo: Photo, intrinsics: Intrinsics) -> tuple[Projected, Tensor | None]:
+    def _geometry_losses(
+        self, step: Step, photo: Photo, grid: PixelGrid, geometry: NormalConsistency, inputs: StepInputs, image: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the RGBA channels of an `image` with depth and normals, and the loss terms on those."""
+        config, lens, terms = self.config, inputs.intrinsics, {}
+        if config.ncc_weight:
+            terms["multiview_ncc"] = config.ncc_weight * self._ncc_loss(step, photo, grid, image)
+        if self.prior is not None:
+            image, prior_terms = self.prior.losses(step, image, inputs.pose.detach(), lens, config, self.model.sky)
+            terms |= prior_terms
+        image, terms["normal_consistency"] = normal_consistency_loss(image, lens, geometry)
+        return image, terms
+
+    def _project(self, inputs: StepInputs) -> tuple[Projected, Tensor | None]:
         """Project the splats, and return the densification statistics that the rasterizer is to add to.
 
         With a batch of one, Adam is fused into the backward pass. Otherwise the screen-space gradients are kept for the
         all-gather.
         """
-        table, grads = self.model.table, self._grads
-        pose = photo.pose if step.poses is None else step.poses[step.view]
-        degree = self.config.sh_degree(self._coarse_to_fine(step))
-        if grads is None:
-            projected = project_splats(table, pose, intrinsics, degree, self._adam_update(step, intrinsics))
-            return projected, self.densify_stats if self._densifying else None
+        project = partial(project_splats, inputs.table, inputs.pose, inputs.intrinsics, inputs.degree)
+        if (grads := self._grads) is None:
+            return project(inputs.update), self.densify_stats if self._densifying else None
         with torch.no_grad():
-            projected, stats = project_splats(table, pose, intrinsics, degree), torch.zeros_like(self.densify_stats)
+            projected, stats = project(), torch.zeros_like(self.densify_stats)
         projected.records.requires_grad_().register_hook(lambda d_records: grads.append(pack_grads(d_records, stats)))
         return projected, stats
+
+    def _project_view(self, step: Step, view: int) -> Projected:
+        """Project the splats as that step would for another view."""
+        pose = upload(self.data.photos.views[view].camera.pose.ravel().tolist(), self.data.device).view(4, 4)
+        return project_splats(self.model.table.detach(), pose, self._sampling(replace(step, view=view))[1], 0)
 
     def _ncc_loss(self, step: Step, photo: Photo, grid: PixelGrid, image: Tensor) -> Tensor:
         x, y = sample_pixels(step, image, _NCC_PIXELS)
@@ -206,6 +250,8 @@ class SplatTrainer:
         target = self._target_count(step, (due / config.densify_rounds) ** config.densify_exponent, comm)
         views = len(self.data.photos)
         whole_epoch = (step.number + 1) // views > -(-(state.last_step + 1) // views)
+        if self.gpu_steps is not None:
+            self.gpu_steps.graphs.clear()  # for the sake of memory
         comm.broadcast(self.model.table)
         with comm.sharing_oom():
             if self.model.sky is not None:
@@ -237,6 +283,8 @@ class SplatTrainer:
 
     def recover_from_oom(self, comm: Communicator) -> str:
         """The moments go first: that leaves room to work in, and Adam has them back within a few steps."""
+        if self.gpu_steps is not None and self.gpu_steps.graphs.disable():
+            return "Going on without CUDA graphs."
         if self.densify_state.count <= MIN_SPLATS:
             raise MemoryError
         self.data.photos.release()

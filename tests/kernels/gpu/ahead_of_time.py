@@ -74,7 +74,7 @@ def compile_launches(target, work):
     def only_compile(function, *arguments, grid, warmup, **options):
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
         compiled[kernel.hash] = kernel
-        if kernel.name in ("_count_pairs", "_count_samples"):  # the host reads these
+        if kernel.name in ("_count_in_view", "_count_samples"):  # the host reads these
             arguments[function.arg_names.index("counts")].fill_(1)
 
     triton.runtime.driver.set_active(driver)

@@ -4,13 +4,15 @@ Inside `mock_cuda()`, `--device cuda` takes every branch that it would take on a
 wrong device raises an error. Each launch, and each place where the host would wait for the card, is logged.
 
 A kernel's entry point runs twice. The GPU's host code runs first, with its launches logged and not run, and with
-zeros for whatever it reads back. The CPU's kernel then gives the results.
+zeros for whatever it reads back. The CPU's kernel then gives the results. In the interpreter's worker, the GPU's
+kernels can run instead. Only then can a step with kernels be captured as a graph.
 """
 
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -54,6 +56,7 @@ class Log:
 class _ThreadState(threading.local):
     log = None
     suspended = False  # Tensors are plain CPU tensors again.
+    tape = None  # the work of the graph that is being captured
     making_on_gpu = False  # where the results of an operation without tensor arguments go
 
 
@@ -94,11 +97,13 @@ def _tensors(values):
 
 
 def _log_launch(name):
-    if _state.log is not None:
+    if _state.log is not None and _state.tape is None:
         _state.log.launches.append(name)
 
 
 def _log_wait():
+    if _state.tape is not None:
+        raise RuntimeError("the host cannot wait for a stream that is being captured")
     frame = sys._getframe()
     while frame.f_back and not Path(frame.f_code.co_filename).is_relative_to(_PACKAGE):
         frame = frame.f_back
@@ -206,6 +211,8 @@ class _CudaRules(TorchDispatchMode):
             _log_wait()
         if not (operation.is_view or name in _NO_LAUNCH or "empty" in name):
             _log_launch(f"aten.{name}")
+            if _state.tape is not None:
+                return _captured(operation, arguments, options)
         result = operation(*arguments, **options)
         for tensor in _tensors(result):
             _placed(tensor)
@@ -214,11 +221,52 @@ class _CudaRules(TorchDispatchMode):
         return result
 
 
-def _launch(kernel, *arguments, programs):
-    values = [convert(value) for convert, value in zip(kernel._conversions, arguments, strict=True)]
+def _captured(operation, arguments, options):
+    """Put an operation on the tape. It changes nothing yet, and each replay writes its results to the same memory."""
+    if operation._schema.is_mutable:
+        _state.tape.append(partial(operation, *arguments, **options))
+        return options.get("out", arguments[0])
+    result = operation(*arguments, **options)
+
+    def run_again():
+        for old, new in zip(_tensors(result), _tensors(operation(*arguments, **options)), strict=True):
+            old.data.copy_(new)
+
+    _state.tape.append(run_again)
+    for tensor in _tensors(result):
+        _placed(tensor)
+    return result
+
+
+class _Graph:
+    """As in a real one, the numbers and addresses of every launch are those of the capture."""
+
+    def capture_begin(self, pool, capture_error_mode):
+        self._tape = _state.tape = []
+
+    def capture_end(self):
+        _state.tape = None
+
+    def pool(self):
+        return id(self)
+
+    def replay(self):
+        _log_launch("graph")
+        with suspended(), torch.no_grad():
+            for work in self._tape:
+                work()
+
+
+def _launch(kernel, arguments, programs, interpreted):
+    values = kernel.convert(arguments)
     if not all(map(_on_gpu, _tensors(values))):
         raise WrongDeviceError(f"{kernel._function.__name__} was given a CPU tensor")
     _log_launch(kernel._function.__name__)
+    if interpreted and programs and _state.tape is not None:
+        _state.tape.append(partial(kernel.compiled[programs,], *values))
+    elif interpreted and programs:
+        with suspended():
+            kernel.compiled[programs,](*values)
 
 
 def _copied_to_gpu(result):
@@ -236,6 +284,8 @@ class _BothBackends:
 
     def __getattr__(self, name):
         def run(*arguments):
+            if _state.tape is not None:
+                raise RuntimeError("the mock cannot capture the CPU's kernels")
             getattr(self._gpu, name)(*arguments)
             with suspended():
                 return _copied_to_gpu(getattr(self._cpu, name)(*arguments))
@@ -249,11 +299,13 @@ def _run_thread(thread, run=threading.Thread.run):
 
 
 @contextmanager
-def mock_cuda():
+def mock_cuda(interpreted=False):
     """Yields the `Log`. The self-tests are left out, since they would compare the CPU's kernels with themselves."""
     from nvs.kernels.gpu.runtime.jit import Kernel
 
-    loaded = {"cpu": backends._load("cpu"), "gpu": _BothBackends(backends._load("cpu"), backends._load("gpu"))}
+    cpu, gpu = backends._load("cpu"), backends._load("gpu")
+    loaded = {"cpu": cpu, "gpu": gpu if interpreted else _BothBackends(cpu, gpu)}
+    stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=lambda: None))
     card = SimpleNamespace(name="a mock GPU", multi_processor_count=128, total_memory=24 << 30)
     replaced = {
         Tensor: {
@@ -279,10 +331,16 @@ def mock_cuda():
             "get_per_process_memory_fraction": lambda *_: 1.0,
             "memory_reserved": lambda *_: 0,
             "memory_allocated": lambda *_: 0,
+            "empty_cache": lambda: None,
             "synchronize": lambda *_: _log_wait(),
+            "current_stream": lambda *_: stream,
+            "Stream": lambda *_: stream,
+            "stream": nullcontext,
+            "CUDAGraph": _Graph,
+            "is_current_stream_capturing": lambda: _state.tape is not None,
         },
         threading.Thread: {"run": _run_thread},
-        Kernel: {"__call__": _launch},
+        Kernel: {"__call__": lambda kernel, *arguments, programs: _launch(kernel, arguments, programs, interpreted)},
         backends: {"_load": loaded.get},
         devices: {"_fault": lambda *_: None, "_forbid_spilling": lambda _: None},
         mlp: {"network_fault": lambda *_: None},

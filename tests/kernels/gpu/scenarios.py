@@ -3,19 +3,22 @@
 from contextlib import nullcontext
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from nvs.kernels.selftest.splats import run_splat_kernels
 from nvs.kernels.splat_layout import LOG_SCALE, OPACITY_LOGIT
 from nvs.models.base import Viewpoint
-from nvs.models.method import TrainingSet
+from nvs.models.method import Batch, TrainingSet
 from nvs.models.registry import make_method
 from nvs.project.directory import open_project
 from nvs.project.photos import PhotoCache
-from nvs.training.loop import plan_batch, take_steps
+from nvs.training.camera_opt.exposure import ExposureOptimizer
+from nvs.training.loop import plan_batch, plan_step, take_steps
 from tests.kernels import comparisons
 from tests.kernels.gpu.interpreter import gpu_kernels
-from tests.kernels.gpu.watchers import HostWaits, no_default_device
+from tests.kernels.gpu.mock_cuda import CPU, CUDA, mock_cuda
+from tests.kernels.gpu.watchers import no_default_device
 
 
 def workload(geometry):
@@ -25,24 +28,24 @@ def workload(geometry):
         }
 
 
-def training_set(root):
+def training_set(root, device=CPU):
     project = open_project(root)
-    return TrainingSet(PhotoCache(project.views, torch.device("cpu")), *project.read_points(), project.has_alpha)
+    return TrainingSet(PhotoCache(project.views, device), *project.read_points(), project.has_alpha)
 
 
-def _small_learner(root):
-    data = training_set(root)
+def _small_trainer(root, device=CPU, **settings):
+    data = training_set(root, device)
     trainer = make_method("splat", {"max_splats": 32}).start(data, 0, None)
-    trainer.config, trainer._memory_cap = replace(trainer.config, max_splats=64), 64  # so that it has room to grow
+    trainer.config, trainer._memory_cap = replace(trainer.config, max_splats=64, **settings), 64  # room to grow
     # A round splat's rotation has only rounding error for a gradient, and Adam would follow that at full speed.
     shapes = trainer.model.table.detach()[:, LOG_SCALE:OPACITY_LOGIT]
-    shapes += 0.3 * comparisons.noise(*shapes.shape)
+    shapes += 0.3 * comparisons.noise(*shapes.shape).to(device)
     return trainer, data.photos.views
 
 
 def short_training(root, on_gpu):
     """Steps from all over the schedule. Returns their losses, the counts of splats, and the last model's picture."""
-    trainer, views = _small_learner(root)
+    trainer, views = _small_trainer(root)
     losses, counts = [], [trainer.summary()["splats"]]
     with gpu_kernels() if on_gpu else nullcontext(), no_default_device():
         for number, fraction, size in [(0, 0.0, 1), (50, 0.3, 2), (100, 0.6, 1), (101, 0.9, 1)]:
@@ -52,10 +55,38 @@ def short_training(root, on_gpu):
     return losses, counts, picture.numpy()
 
 
-def waits_in_a_step(root):
-    trainer, views = _small_learner(root)
-    batch = plan_batch(0, 0, 0.0, len(views))
-    trainer.loss(batch.first)  # so that the photo is in the cache
-    with gpu_kernels(), HostWaits() as waits:
-        take_steps(trainer, batch)
-    return waits.seen
+def replayed_training(root, on_gpu):
+    """Steps that fit poses and exposures too. On the mock, the kernels are interpreted, and the last steps replayed."""
+    device = CUDA if on_gpu else CPU
+    with mock_cuda(interpreted=True) if on_gpu else nullcontext():
+        trainer, views = _small_trainer(root, device, densify_rounds=0, geometry_loss_every=0)
+        poses = torch.tensor(np.array([view.camera.pose for view in views]), dtype=torch.float32, device=device)
+        exposure = ExposureOptimizer(
+            trainer.data, np.linspace(-0.2, 0.2, 3 * len(views)).reshape(-1, 3), np.zeros(2), 1
+        )
+        fitted = {"poses": poses.requires_grad_(), "exposure": exposure}
+        exposure.tensor.requires_grad_()
+        losses = []
+        for number in range(7):  # The learning rates fall steeply, so stale ones would show.
+            step = replace(plan_step(0, 80 + number, 0.8 + 0.03 * number, len(views)), **fitted)
+            losses.append(take_steps(trainer, Batch([step]))[0].total)
+        results = {"losses": torch.stack(losses), "table": trainer.model.table, "moments": trainer.moments[0]}
+        results |= {"pose gradient": poses.grad, "exposure gradient": exposure.tensor.grad}
+        replays = trainer.gpu_steps.graphs.replays if on_gpu else 0
+        return replays, {name: values.detach().cpu().numpy() for name, values in results.items()}
+
+
+def overflowing_step(root):
+    """Hidden splats appear all at once. Returns each step's squared error, and whether it changed the model."""
+    with mock_cuda(interpreted=True):
+        trainer, views = _small_trainer(root, CUDA, densify_rounds=0, geometry_loss_every=0)
+        table, outcomes = trainer.model.table.detach(), []
+        opacities = table[:, OPACITY_LOGIT].clone()
+        table[:, OPACITY_LOGIT] = -20
+        for number in range(3):
+            before = table.clone()
+            (loss,) = take_steps(trainer, plan_batch(0, 90 + number, 0.9, len(views)))
+            outcomes.append((loss.squared_error.item(), not torch.equal(table, before)))
+            if not number:
+                table[:, OPACITY_LOGIT] = opacities
+        return outcomes

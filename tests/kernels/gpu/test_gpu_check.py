@@ -4,28 +4,39 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 from tests.gpu_check.measuring import Sizes
-from tests.gpu_check.stages import run_stages, stages
+from tests.gpu_check.stages import report, run_stages, stages
 
 CPU = torch.device("cpu")
-TINY = Sizes(scenes=((160, 40, 24),), rays=50, repeats=2, steps=10, picture=(32, 24), seconds=0.5)
+TINY = Sizes(
+    scenes=((160, 40, 24),), rays=50, repeats=2, steps=10, picture=(32, 24), seconds=0.5, methods=("splat", "warp")
+)
 
 
 def test_its_stages_run_on_the_cpu(trained_project, capsys):
     before = sorted(trained_project.rglob("*"))
     chosen = stages(CPU, trained_project, TINY)
-    del chosen["Splats: host waits"], chosen["Fields: host waits"]  # torch counts these only on a GPU
-    assert run_stages(chosen) == []
+    del chosen["Splats: host waits"], chosen["Fields: host waits"], chosen["Splats: CUDA graphs"]  # these need a GPU
+    assert [each for each in run_stages(chosen) if each.error] == []
     assert "dB" in capsys.readouterr().out
     assert sorted(trained_project.rglob("*")) == before
 
 
-def test_a_failure_is_reported_and_the_rest_still_run(capsys):
-    assert run_stages({"First": lambda: 1 / 0, "Second": lambda: print("ran")}) == ["First"]
-    assert "ran" in capsys.readouterr().out
+def test_a_failure_is_reported_and_the_rest_still_run(monkeypatch):
+    card = SimpleNamespace(name="Card", major=8, minor=9, gcnArchName="gfx1100", total_memory=8 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    block = report(CPU, run_stages({"First": lambda: 1 / 0, "Second": lambda: print("  3 ms")})).splitlines()
+    assert block[0] == block[-1] == "```" and "Card" in block[1] and block[3] == "1 of 2 stages passed"
+    assert block[5:-1] == [
+        "FAIL First (0 s)",
+        "  ZeroDivisionError in <lambda>: division by zero",
+        "pass Second (0 s)",
+        "  3 ms",
+    ]
 
 
 def test_on_a_bare_machine_without_a_gpu_it_says_so():

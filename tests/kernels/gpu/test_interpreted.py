@@ -36,6 +36,10 @@ def test_binning_drops_only_pairs_that_miss(compare, count):
     assert compare(comparisons.compare_binning, "cpu", count, count) > 0
 
 
+def test_binning_within_limits(compare):
+    compare(comparisons.compare_bin_limits, "cpu")
+
+
 @pytest.mark.parametrize(
     ("geometry", "scene"),
     [
@@ -49,7 +53,7 @@ def test_rasterizer(compare, geometry, scene):
 
 
 @pytest.mark.parametrize(
-    ("width", "height", "alpha", "masked"), [(1, 1, False, True), (32, 16, False, False), (37, 20, True, True)]
+    ("width", "height", "alpha", "masked"), [(1, 1, False, True), (22, 16, False, False), (27, 53, True, True)]
 )
 def test_loss(compare, width, height, alpha, masked):
     compare(comparisons.compare_loss, "cpu", width, width, height, alpha, masked)
@@ -95,5 +99,14 @@ def test_training_with_densification_agrees_with_the_cpu(interpreter_worker, pro
     np.testing.assert_allclose(picture, cpu_picture, atol=5e-3)
 
 
-def test_a_step_waits_for_the_gpu_once(interpreter_worker, project):
-    assert interpreter_worker(scenarios.waits_in_a_step, project) == ["_local_scalar_dense"]  # the number of pairs
+def test_replayed_steps_agree_with_the_cpu(interpreter_worker, project):
+    replays, results = interpreter_worker(scenarios.replayed_training, project, on_gpu=True)
+    assert replays == 3
+    for name, expected in scenarios.replayed_training(project, on_gpu=False)[1].items():
+        assert np.abs(results[name] - expected).sum() < 1e-3 * np.abs(expected).sum(), name
+
+
+def test_a_step_that_overflows_its_buffers_does_nothing_and_the_next_has_room(interpreter_worker, project):
+    _, overflowing, (error, changed) = interpreter_worker(scenarios.overflowing_step, project)
+    assert overflowing == (-1, False)
+    assert error > 0 and changed

@@ -1,15 +1,25 @@
 """Every method and export with `--device cuda`, on a mock that enforces CUDA's rules for devices."""
 
+import errno
 import shutil
+import threading
+import time
 
 import pytest
 import torch
 
 import nvs
-from nvs.models.registry import METHODS
+from nvs.models.registry import METHODS, make_method
+from nvs.project.directory import open_project
+from nvs.project.runs import open_run
+from nvs.training import checkpoints, loop
+from nvs.training.loop import plan_batch, take_steps
+from tests.cli.running import interrupt_training_at
 from tests.kernels.gpu.mock_cuda import CUDA, WrongDeviceError, mock_cuda
+from tests.kernels.gpu.scenarios import training_set
 from tests.support.geometry_losses import geometry_losses
 from tests.support.method_projects import method_projects
+from tests.support.notes import collected_notes
 from tests.support.tiny import make_tiny
 
 pytest.importorskip("triton", reason="Triton has no build for this system")
@@ -83,3 +93,49 @@ def test_corrections_and_exports(projects, tmp_path, monkeypatch, method, steps)
         if method == "splat":
             splats = nvs.export_splats(project=options["project"]).output
             assert nvs.render(splats, frames=1, size=(16, 12), output=tmp_path / "file", device="cuda").frames == 1
+
+
+def test_between_densifications_splat_steps_never_wait_and_launch_the_same(projects):
+    with mock_cuda() as log:
+        data = training_set(projects[0], CUDA)
+        trainer, launches = make_method("splat").updated({"densify_rounds": 0}).start(data, 0, None), set()
+        trainer.gpu_steps.graphs.disable()
+        for number in range(24):  # The first step counts pairs. Each photo is shrunk at its first use.
+            log.clear()
+            take_steps(trainer, plan_batch(0, 40 + number, 0.4, len(data.photos)))
+            assert not (number and log.waits)
+            if number >= len(data.photos):
+                launches.add(tuple(log.launches))
+    assert len(launches) == 2  # with and without geometry
+
+
+def test_a_gpu_gets_its_default_budget_in_steps(projects, tmp_path, monkeypatch):
+    interrupt_training_at(monkeypatch, 0)
+    project = shutil.copytree(projects[0], tmp_path / "project")
+    with mock_cuda():
+        on_gpu = nvs.train(project=project, device="cuda").run
+    runs = [open_run(open_project(project), name) for name in (on_gpu, nvs.train(project=project, device="cpu").run)]
+    assert [(run.config.steps, run.config.seconds is None) for run in runs] == [(7000, True), (None, False)]
+
+
+def test_checkpoints_are_written_beside_training_and_never_overtake_the_last_save(projects, tmp_path, monkeypatch):
+    saves, save_file = [], checkpoints.save_file
+
+    def saving(tensors, path, metadata):
+        is_main = threading.current_thread() is threading.main_thread()
+        time.sleep(0 if is_main else 0.1)
+        if "spent" in tensors:
+            saves.append((int(tensors["spent"][0]), is_main))
+            if len(saves) == 1:
+                raise OSError(errno.ENOSPC, "No space left")
+        save_file(tensors, path, metadata)
+
+    monkeypatch.setattr(checkpoints, "save_file", saving)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    project = shutil.copytree(projects[0], tmp_path / "project")
+    with mock_cuda(), collected_notes() as notes:
+        result = nvs.train(project=project, steps=3, device="cuda")
+    assert saves == [(1, False), (2, False), (3, False)]
+    assert sum("without this checkpoint" in note for note in notes) == 1
+    run = open_run(open_project(project), result.run)
+    assert run.finished and not run.state_path.exists()

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvs.kernels.device_values import on_device
 from nvs.kernels.formulas.binding import Binder
 from nvs.kernels.gpu.runtime.cache import CheckedCache
 
@@ -24,15 +25,19 @@ Pointer = Any  # to a tensor's elements, or a block of such pointers
 # Here Triton is not told whether the pointer lies on a multiple of 16 bytes. So it gives neighbouring elements
 # to neighbouring threads, instead of four to each, and a slice of a tensor needs no variant of its own.
 Unaligned = Annotated[Pointer, "unaligned"]
+# The caller gives a float or a tuple of floats, and the kernel gets a pointer to them; see nvs.kernels.device_values.
+Floats = Annotated[Pointer, "floats"]
 
 # Triton looks up the names in annotations, and accepts only its own things there.
-_ANNOTATIONS = dict.fromkeys(("Any", "Axes", "Lanes", "Pointer", "Quaternion", "Unaligned", "Vector"), tl.tensor)
+_ANNOTATIONS = dict.fromkeys(
+    ("Any", "Axes", "Floats", "Lanes", "Pointer", "Quaternion", "Unaligned", "Vector"), tl.tensor
+)
 
 
 def _jit(function: FunctionType) -> Any:
     # Left alone, Triton compiles again whenever an integer becomes 1 or a multiple of 16.
     integers = [name for name, kind in function.__annotations__.items() if kind is int]
-    unaligned = [name for name, kind in function.__annotations__.items() if kind is Unaligned]
+    unaligned = [name for name, kind in function.__annotations__.items() if kind in (Unaligned, Floats)]
     return triton.jit(function, do_not_specialize=integers, do_not_specialize_on_alignment=unaligned)
 
 
@@ -86,10 +91,7 @@ class Kernel:
     def __init__(self, function: Callable[..., None], warps: int) -> None:
         self._function = function
         self._warps = warps
-        kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
-        # Triton rejects numpy's scalars, and its interpreter would take a whole number given for a float as an integer.
-        conversions = {Pointer: _memory, Unaligned: _memory, int: int, float: float, tl.constexpr: _setting}
-        self._conversions = [conversions[kind] for kind in kinds]
+        self._kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
 
     @cached_property
     def compiled(self) -> Any:
@@ -99,9 +101,16 @@ class Kernel:
             _compile_under_settings(function)
         return function
 
+    def convert(self, arguments: tuple[Any, ...]) -> list[Any]:
+        """Return the arguments as Triton takes them."""
+        return [
+            on_device(value, arguments[0].device) if kind is Floats else _CONVERSIONS[kind](value)
+            for kind, value in zip(self._kinds, arguments, strict=True)
+        ]
+
     def __call__(self, *arguments: Any, programs: int) -> None:
         if programs:
-            values = [convert(value) for convert, value in zip(self._conversions, arguments, strict=True)]
+            values = self.convert(arguments)
             with torch.cuda.device_of(values[0]):  # Triton launches on the current device, wherever the memory is
                 # Fusing multiplications and additions is the default only up to Triton 3.9.
                 self.compiled[programs,](*values, num_warps=self._warps, enable_fp_fusion=True)
@@ -120,6 +129,12 @@ def _memory(tensor: Tensor) -> Tensor:
 
 def _setting(value: Any) -> bool | tuple[int, ...]:
     return tuple(map(int, value)) if isinstance(value, tuple | list) else bool(value)
+
+
+# Triton rejects numpy's scalars, and its interpreter would take a whole number given for a float as an integer.
+_CONVERSIONS: dict[Any, Callable[[Any], Any]] = {
+    Pointer: _memory, Unaligned: _memory, int: int, float: float, tl.constexpr: _setting,
+}  # fmt: skip
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -5,7 +5,7 @@ import triton.language as tl
 from nvs.kernels.formulas.operations import Lanes
 from nvs.kernels.formulas.vectors import Vector
 from nvs.kernels.gpu.runtime.jit import Pointer
-from nvs.kernels.splat_layout import BLOCK, ELLIPSE
+from nvs.kernels.splat_layout import BLOCK, COLOR, ELLIPSE, INV_DISTANCE, NORMAL
 
 
 def program_items(count: tl.constexpr) -> Lanes:
@@ -22,10 +22,34 @@ def load3(at: Pointer, stride: Lanes, mask: Lanes) -> Vector:
     return tl.load(at, mask, 0.0), tl.load(at + stride, mask, 0.0), tl.load(at + 2 * stride, mask, 0.0)
 
 
-def load_ellipse(record: Pointer, mask: Lanes) -> Lanes:
-    x, y, a = load3(record + ELLIPSE, 1, mask)
-    b, c, log_opacity = load3(record + (ELLIPSE + 3), 1, mask)
-    return x, y, a, b, c, log_opacity
+def load_floats(at: Pointer, count: tl.constexpr) -> Lanes:
+    values: Lanes = ()
+    for index in tl.static_range(count):
+        values += (tl.load(at + index),)
+    return values
+
+
+def load_record(record: Pointer, mask: Lanes) -> Lanes:
+    """Return (ellipse, colour, inverse distance, normal). The compiler drops the loads of those that are not used.
+
+    Each load takes two fields as one integer, which halves the transactions. `mask` may be None.
+    """
+    pairs = record.to(tl.pointer_type(tl.int64))
+    fields: Lanes = ()
+    for index in tl.static_range((NORMAL + 4) // 2):
+        bits = tl.load(pairs + index) if mask is None else tl.load(pairs + index, mask, 0)
+        low, high = bits.to(tl.int32), (bits >> 32).to(tl.int32)
+        fields += low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True)
+    return (
+        _three(fields, ELLIPSE) + _three(fields, ELLIPSE + 3),
+        _three(fields, COLOR),
+        fields[INV_DISTANCE],
+        _three(fields, NORMAL),
+    )
+
+
+def _three(fields: Lanes, first: tl.constexpr) -> Vector:
+    return fields[first], fields[first + 1], fields[first + 2]
 
 
 def stack_columns(columns: Lanes) -> Lanes:

@@ -1,0 +1,165 @@
+"""On a GPU, the host queues a splat step and goes on without waiting for any of its results.
+
+Binning would have to wait for a view's number of pairs, so its buffers are sized from the counts of earlier steps. The
+launches of a step are then the same each time, and a step without geometry losses is replayed as a CUDA graph.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nvs.kernels.device_values import backed_by, pinned
+from nvs.kernels.graphs import StepGraphs
+from nvs.kernels.ops.rasterize import bin_splats
+from nvs.kernels.splat_layout import BLOCK, AdamUpdate, BinLimits, Intrinsics, Projected, Rgb
+from nvs.models.method import StepLoss
+from nvs.project.photos import PhotoCache
+
+# The buffers have this much room for the largest view, and they grow when it comes within the second factor of that.
+_ROOM, _MIN_ROOM = 1.3, 1.1
+# A smaller view takes one of these shares of the room, if that leaves it the margin. Each share needs its own graphs.
+_SHARES, _SHARE_MARGIN = (0.25, 0.5), 1.5
+_LARGEST_VIEWS = 4  # They are counted anew when the splats have changed, along with a sample of the others.
+
+
+@dataclass(frozen=True)
+class StepInputs:
+    """This is all that the photometric loss of a step reads, and that can change between densification rounds."""
+
+    table: Tensor
+    pose: Tensor  # [4, 4]
+    intrinsics: Intrinsics
+    degree: int
+    update: AdamUpdate
+    background: Rgb
+    pixels: Tensor  # uint8 [3 or 4, H, W]
+    mask: Tensor | None  # bool [H, W]
+    exposure: Tensor | None  # [5]
+    squared_radii: Tensor | None  # [H, W]; given with the exposure
+
+
+LossFunction = Callable[[StepInputs, BinLimits], StepLoss]
+
+
+class ViewCounts:
+    """This keeps each view's last number of splats in view and of pairs, and sets the limits of binning by them.
+
+    The GPU copies the counts to pinned memory when it gets that far. Until then the host reads the earlier ones.
+    """
+
+    def __init__(self, views: int, device: torch.device) -> None:
+        self._counts = torch.zeros(views, 2, dtype=torch.int64, device="cpu", pin_memory=True)
+        self._needed = torch.zeros(2, dtype=torch.int64, device=device)
+        self._room = np.ones(2, np.int64)
+
+    def count_anew(self, sample: Sequence[int], project: Callable[[int], Projected]) -> None:
+        """Forget all counts, and take those of the `sample` of views and of the largest. This waits for the GPU."""
+        largest = self._counts[:, 1].argsort()[-_LARGEST_VIEWS:].tolist()
+        views, counts = sorted({*sample, *largest}), []
+        for view in views:
+            counts.append(torch.empty_like(self._needed))
+            bin_splats(project(view), BinLimits(0, 0, counts[-1]))
+        found = torch.stack(counts).cpu()  # After this wait, no copy of an earlier count is still to come.
+        self._counts.zero_()[views] = found
+        self._room[:] = 0
+
+    def make_room(self) -> bool:
+        """Enlarge the limits if a view has come near them, and return whether that was so."""
+        most = self._counts.numpy().max(0)
+        if (most * _MIN_ROOM < self._room).all():
+            return False
+        self._room = np.maximum(self._room, (most * _ROOM).astype(np.int64) + BLOCK)
+        return True
+
+    def limits(self, view: int, splats: int) -> BinLimits:
+        own = self._counts.numpy()[view] * _SHARE_MARGIN
+        share = next((share for share in _SHARES if own.all() and (own <= self._room * share).all()), 1)
+        in_view, pairs = (int(room * share) for room in self._room)
+        return BinLimits(min(in_view, splats), pairs, self._needed)
+
+    def record(self, view: int) -> None:
+        self._counts[view].copy_(self._needed, non_blocking=True)
+
+
+class GpuSteps:
+    def __init__(self, photos: PhotoCache) -> None:
+        self.graphs = StepGraphs(photos.device)
+        self._counts = ViewCounts(len(photos), photos.device)
+        self._sample = photos.sample[::3]
+        self._stage: Hashable = None
+        self._terms: list[str] = []  # the names of a replayed step's loss terms
+
+    def prepare(self, stage: Hashable, project: Callable[[int], Projected]) -> None:
+        """`stage` changes when the splats are replaced or the images change size. `project` takes a view's index."""
+        if stage != self._stage:
+            self._counts.count_anew(self._sample, project)
+            self._stage = stage
+        if self._counts.make_room():
+            self.graphs.clear()
+
+    def loss(self, view: int, inputs: StepInputs, compute: LossFunction, state: Sequence[Tensor] | None) -> StepLoss:
+        """Queue a step, in which `compute` gives the loss, with Adam fused into its backward pass.
+
+        If `state` is given, the step reads nothing that varies but its `inputs`, and changes only those tensors. It is
+        then taken whole, backward pass and all, so that it can be replayed.
+        """
+        limits = self._counts.limits(view, len(inputs.table) * BLOCK)
+        within_limits = partial(_loss_within_limits, compute, limits)
+        if state is None or not self.graphs.enabled:
+            loss = within_limits(inputs)
+        else:
+            loss = self._replayable_step(inputs, within_limits, (limits.splats, limits.pairs), state)
+        self._counts.record(view)
+        return loss
+
+    def _replayable_step(
+        self, inputs: StepInputs, compute: Callable[[StepInputs], StepLoss], sizes: Hashable, state: Sequence[Tensor]
+    ) -> StepLoss:
+        tensors = {name: each for name, each in vars(inputs).items() if isinstance(each, Tensor) and name != "table"}
+        fitted = [name for name, each in tensors.items() if each.requires_grad]  # the pose and the exposure, if at all
+        groups = inputs.intrinsics, inputs.background, inputs.update.lrs, (inputs.update.area_weight,)
+
+        def step(numbers: Tensor, *given: Tensor) -> Tensor:
+            lens, background, lrs, area_weight = numbers.split([len(group) for group in groups])
+            update = replace(
+                inputs.update,
+                lrs=backed_by(inputs.update.lrs, lrs),
+                area_weight=backed_by(inputs.update.area_weight, area_weight),
+            )
+            # All leaves are new, so that no node of autograd's belongs to a stream that is not being captured.
+            leaves = {
+                name: each.detach().requires_grad_(name in fitted) for name, each in zip(tensors, given, strict=True)
+            }
+            resident = replace(
+                inputs,
+                table=inputs.table.detach().requires_grad_(),
+                intrinsics=backed_by(inputs.intrinsics, lens),
+                background=backed_by(inputs.background, background),
+                update=update,
+                **leaves,  # type: ignore[arg-type]
+            )
+            with torch.autograd.set_multithreading_enabled(False):
+                loss = compute(resident).backward()
+            self._terms = list(loss.terms)
+            figures = torch.stack([loss.total, loss.squared_error, *loss.terms.values()])
+            return torch.cat([figures, *(leaves[name].grad.flatten() for name in fitted)])  # type: ignore[union-attr]
+
+        numbers = pinned([number for group in groups for number in group], inputs.table.device)
+        key = sizes, inputs.degree, *tensors, *fitted
+        result = self.graphs.run(key, step, [numbers, *(each.detach() for each in tensors.values())], state)
+        count = 2 + len(self._terms)
+        if fitted:
+            torch.cat([tensors[name].flatten() for name in fitted]).dot(result[count:]).backward()
+        total, squared_error, *terms = result[:count].unbind()
+        return StepLoss(total, squared_error, terms=dict(zip(self._terms, terms, strict=True)))
+
+
+def _loss_within_limits(compute: LossFunction, limits: BinLimits, inputs: StepInputs) -> StepLoss:
+    """A view that overflows the limits draws no splats, so its step changes nothing, and is marked as such."""
+    loss = compute(inputs, limits)
+    overflowed = (limits.needed[0] > limits.splats) | (limits.needed[1] > limits.pairs)
+    return replace(loss, squared_error=loss.squared_error.masked_fill(overflowed, -1))

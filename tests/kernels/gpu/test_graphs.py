@@ -1,0 +1,65 @@
+"""A CUDA graph is used only where it does what a plain step does. The mock freezes a step as a real capture would."""
+
+import pytest
+import torch
+
+from nvs.kernels.device_values import pinned, upload
+from nvs.kernels.graphs import StepGraphs
+from tests.kernels.gpu.mock_cuda import CUDA, mock_cuda
+from tests.support.notes import collected_notes
+
+pytest.importorskip("triton", reason="Triton has no build for this system")
+
+STEPS = 10
+
+
+def take_steps(read_factor):
+    """Each step adds its number times a factor, which is that number too. Returns the graphs, and the notes."""
+    with mock_cuda(), collected_notes() as notes:
+        graphs, total = StepGraphs(CUDA), torch.zeros(1, device=CUDA)
+        results = []
+        for number in range(STEPS):
+
+            def step(given, number=number):
+                return total.add_(given * read_factor(given, number)) * 2
+
+            results.append(graphs.run("step", step, [pinned([number], CUDA)], [total]))
+        sums = [sum(number**2 for number in range(count + 1)) for count in range(STEPS)]
+        assert torch.cat(results).tolist() == [2 * each for each in sums]
+    return graphs, notes
+
+
+def test_a_sound_step_is_replayed():
+    graphs, notes = take_steps(lambda given, _: given)
+    assert (graphs.replays, notes) == (STEPS - 4, [])
+
+
+@pytest.mark.parametrize(
+    ("read_factor", "cause"),
+    [
+        (lambda _, number: number, "did not match"),
+        (lambda given, _: given.item(), "cannot wait"),
+        (lambda _, number: upload([number], CUDA), "from the host"),
+    ],
+)
+def test_any_other_step_is_taken_plainly(read_factor, cause):
+    graphs, (note,) = take_steps(read_factor)
+    assert (graphs.replays, graphs.enabled) == (0, False)
+    assert cause in note
+
+
+def test_a_check_that_runs_out_of_memory_costs_nothing_but_the_graph(monkeypatch):
+    def no_room(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("nvs.kernels.graphs._distance", no_room)
+    graphs, notes = take_steps(lambda given, _: given)
+    assert (graphs.replays, notes) == (0, [])
+
+
+def test_a_step_that_changes_nothing_does_not_vouch_for_a_graph():
+    with mock_cuda():
+        graphs, total = StepGraphs(CUDA), torch.zeros(1, device=CUDA)
+        for _ in range(STEPS):
+            graphs.run("step", lambda given: total.add_(given) + 1, [pinned([0], CUDA)], [total])
+    assert (graphs.replays, graphs.enabled) == (0, True)
