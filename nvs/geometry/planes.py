@@ -10,11 +10,13 @@ _SCORED_POINTS = 8000
 _NEIGHBORHOODS = 16, 64, 256, 1024  # A hypothesis goes through a point and two of this many nearest to it.
 _REFITS = 5
 _MIN_NORMAL_COSINE = 0.7
-_MAX_FAILURES = 6
+_MAX_FAILURES = 10
 # Of the points within _WIDE_BAND tolerances of a plane, nearly all are within one. Where a plane only touches a curved
 # surface, that share is about a half for a cylinder and a quarter for a sphere.
 _WIDE_BAND, _MIN_SHARPNESS = 4.0, 0.65
-_MIN_WIDTH = 6.0  # the inliers' spread across their longest direction, in tolerances
+# These are in tolerances: the inliers' spread across their longest direction, and the one from which a surface is so
+# slightly curved, as a road is, that it counts as a plane in any case.
+_MIN_WIDTH, _AMPLE_WIDTH = 5.0, 20.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,5 +111,5 @@ class _Cloud:
     def is_flat(self, plane: Plane) -> bool:
         width = np.median(np.abs((self.points[plane.inliers] - plane.point) @ plane.axes[1]))
         nearby = np.count_nonzero(self.residuals(plane.point, plane.normal) < _WIDE_BAND)
-        wide = width > _MIN_WIDTH * np.median(self.tolerances[plane.inliers])
-        return bool(wide and len(plane.inliers) > _MIN_SHARPNESS * nearby)
+        width /= np.median(self.tolerances[plane.inliers])
+        return bool(width > (_MIN_WIDTH if len(plane.inliers) > _MIN_SHARPNESS * nearby else _AMPLE_WIDTH))

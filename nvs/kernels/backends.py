@@ -74,6 +74,9 @@ class Backend(Protocol):
         self, values: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, lr: float, decay: float
     ) -> None: ...
 
+    def patch_ncc(
+        self, images: Tensor, indices: Tensor, sources: Tensor, pixels: Tensor, planes: Tensor, spacing: float
+    ) -> Tensor: ...
     def integrate_tsdf(
         self,
         totals: Tensor,
@@ -82,6 +85,7 @@ class Backend(Protocol):
         projection: Tensor,
         depth: Tensor,
         confidence: Tensor,
+        cosines: Tensor,
         truncation: float,
     ) -> None: ...
 

@@ -16,8 +16,8 @@ from nvs.device_names import gpu_index
 from nvs.errors import NvsError
 from nvs.kernels.selftest.compare import Workload, find_fault, triton_version
 from nvs.kernels.selftest.fields import run_field_kernels
+from nvs.kernels.selftest.meshing import run_meshing_kernels
 from nvs.kernels.selftest.splats import run_splat_kernels, run_splat_rendering
-from nvs.kernels.selftest.tsdf import run_tsdf_kernel
 
 MODEL_KERNELS = "splats", "fields"  # the groups of kernels, of which a model needs one
 
@@ -66,10 +66,10 @@ def rendering_device(name: str, kernels: str) -> torch.device:
     return choose_device(name, ["splat rendering" if kernels == "splats" else kernels])
 
 
-def tsdf_device(device: torch.device) -> torch.device:
-    """Return where to run TSDF fusion: on `device`, unless that is a GPU on which the kernel fails."""
-    if device.type == "cuda" and (fault := _fault("depth fusion", device)):
-        progress.note(f"Fusing depth on the CPU. {fault}")
+def meshing_device(device: torch.device) -> torch.device:
+    """Return where to run stereo and TSDF fusion: on `device`, unless that is a GPU on which their kernels fail."""
+    if device.type == "cuda" and (fault := _fault("meshing", device)):
+        progress.note(f"Meshing on the CPU. {fault}")
         return _CPU
     return device
 
@@ -150,7 +150,7 @@ def _fault(group: str, device: torch.device) -> str | None:
         "splats": [partial(run_splat_kernels, geometry=geometry) for geometry in (False, True)],
         "splat rendering": [run_splat_rendering],
         "fields": [partial(run_field_kernels, networks=())],  # nvs.kernels.ops.mlp tests each network that is used
-        "depth fusion": [run_tsdf_kernel],
+        "meshing": [run_meshing_kernels],
     }
     return find_fault(group, device, *workloads[group])
 

@@ -7,7 +7,7 @@ from nvs.errors import NvsError
 from nvs.geometry.box import OrientedBox
 
 METHODS = ("tsdf", "marching-cubes")
-MIN_RESOLUTION, MAX_RESOLUTION = 32, 1024
+MIN_RESOLUTION, MAX_RESOLUTION = 32, 4096
 MIN_TEXTURE_SIZE, MAX_TEXTURE_SIZE = 256, 8192
 DEFAULT_TEXTURED_FACES = 200_000
 DEFAULT_UNTEXTURED_FACES = 1_000_000  # Without a texture, the vertices must carry the detail.

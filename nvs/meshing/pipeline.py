@@ -1,6 +1,7 @@
 """This is the meshing pipeline, from a trained run to a colored mesh.
 
-1. Render depth maps from the training cameras, and fuse them into a truncated signed distance field (TSDF).
+1. Render depth maps from the training cameras, correct them by multi-view stereo, and fuse them into a truncated signed
+   distance field (TSDF).
 2. For the method marching-cubes, replace the TSDF near the surface by a level set of the model's density or SDF.
 3. Extract the surface by marching cubes, clean it up, and decimate it.
 4. Bake the photos' colors into the vertices or into a texture.
@@ -18,15 +19,17 @@ from nvs.formats.meshes.mesh import Mesh
 from nvs.meshing.cleanup.finishing import SurfaceDetail, finish_surface
 from nvs.meshing.cleanup.floaters import in_cavities, in_floaters
 from nvs.meshing.cleanup.topology import keep_vertices, make_manifold
-from nvs.meshing.fusion.depth_maps import DepthMaps, render_depth_maps
+from nvs.meshing.fusion.depth_maps import DepthMaps
 from nvs.meshing.fusion.level_set import apply_level_set, choose_level
 from nvs.meshing.fusion.marching_cubes import extract_surface
+from nvs.meshing.fusion.render import DepthSource
 from nvs.meshing.fusion.tsdf import TsdfVolume, VolumeTooLarge, fuse_tsdf
 from nvs.meshing.fusion.watertight import extract_watertight_surface
 from nvs.meshing.options import MIN_RESOLUTION, MeshOptions
+from nvs.meshing.refinement import refine
 from nvs.meshing.texturing.baking import ColorBaker
 from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource, photos_agree
-from nvs.models.base import Model
+from nvs.models.base import Model, ScalarField
 from nvs.project.runs import Run
 from nvs.project.views import View
 
@@ -53,12 +56,19 @@ def choose_method(model: Model, options: MeshOptions) -> str:
     method = options.method or ("tsdf" if field is None or field.level is None else "marching-cubes")
     if options.level is not None and method != "marching-cubes":
         raise NvsError(f"--level means nothing to --method {method}. Leave it out, or add --method marching-cubes.")
+    if method == "marching-cubes" and field is None:
+        raise NvsError("This run's model has no density or distance for marching cubes to follow. Use --method tsdf.")
+    if options.level is not None and field is not None and field.level is None and options.level <= 0:
+        raise NvsError(
+            f"--level is a density, so it must be above 0, not {options.level:g}. Leave it out to have one chosen."
+        )
     return method
 
 
 def build_mesh(run: Run, model: Model, options: MeshOptions) -> tuple[Mesh, Reconstruction]:
     """Run the whole pipeline. The mesh is in the project frame."""
-    surface = _reconstruct(run, model, options)
+    points = run.project.read_points()[0] if model.time_range is None else None  # Stereo needs photos of one moment.
+    surface = reconstruct(model, run.training_views, options, has_alpha=run.project.has_alpha, points=points)
     views = surface.views
     source = PhotoSource(views, run.corrections) if photos_agree(model) else RenderedSource(views, model)
     baker = ColorBaker(surface.vertices, surface.faces, model, source)
@@ -66,16 +76,24 @@ def build_mesh(run: Run, model: Model, options: MeshOptions) -> tuple[Mesh, Reco
     return mesh, surface
 
 
-def _reconstruct(run: Run, model: Model, options: MeshOptions) -> Reconstruction:
+def reconstruct(
+    model: Model,
+    views: Sequence[View],
+    options: MeshOptions,
+    *,
+    has_alpha: bool = False,
+    points: np.ndarray | None = None,
+) -> Reconstruction:
     """Lower the resolution until the volume fits in memory and the surface fits in the faces allowed.
 
-    Decimation keeps every handle and component, and only coarser voxels can close or drop some of those.
+    Decimation keeps every handle and component, and only coarser voxels can close or drop some of those. The last two
+    arguments are those of `DepthSource`.
     """
-    method = mesh_by_tsdf if choose_method(model, options) == "tsdf" else mesh_by_marching_cubes
-    resolution_is_given = options.resolution is not None
+    field = model.scalar_field() if choose_method(model, options) == "marching-cubes" else None
+    source, resolution_is_given = DepthSource(model, views, options, has_alpha, points), options.resolution is not None
     while True:
         try:
-            surface = method(model, run.training_views, options, has_alpha=run.project.has_alpha)
+            surface = _mesh(source.depth_maps(options), field, options)
         except VolumeTooLarge as error:
             if resolution_is_given or error.max_resolution < MIN_RESOLUTION:
                 raise
@@ -90,48 +108,36 @@ def _reconstruct(run: Run, model: Model, options: MeshOptions) -> Reconstruction
         progress.note(f"That is too intricate for {options.faces:,} faces. Trying resolution {options.resolution}.")
 
 
-def mesh_by_tsdf(
-    model: Model, views: Sequence[View], options: MeshOptions, *, has_alpha: bool = False
-) -> Reconstruction:
-    """Mesh any model by TSDF fusion of its median depth."""
-    depth_maps = render_depth_maps(model, views, options, has_alpha)
-    return _extract_clean_surface(fuse_tsdf(depth_maps), depth_maps, options)
-
-
-def mesh_by_marching_cubes(
-    model: Model, views: Sequence[View], options: MeshOptions, *, has_alpha: bool = False
-) -> Reconstruction:
-    """Mesh a level set of the model's density or SDF, within a narrow band about the fused surface."""
-    if (field := model.scalar_field()) is None:
-        raise NvsError("This run's model has no density or distance for marching cubes to follow. Use --method tsdf.")
-    if options.level is not None and field.level is None and options.level <= 0:
-        raise NvsError(
-            f"--level is a density, so it must be above 0, not {options.level:g}. Leave it out to have one chosen."
-        )
-    depth_maps = render_depth_maps(model, views, options, has_alpha)
+def _mesh(depth_maps: DepthMaps, field: ScalarField | None, options: MeshOptions) -> Reconstruction:
+    """Mesh the fused depth, or a level set of the model's `field` within a narrow band about that."""
     volume = fuse_tsdf(depth_maps)
+    if field is None:
+        return _extract_clean_surface(volume, depth_maps, options, refined=True)
     with progress.task("Comparing levels with depth"):
         level = choose_level(field, depth_maps, volume.truncation, options.level)
     apply_level_set(volume, field, level, depth_maps)
-    return replace(_extract_clean_surface(volume, depth_maps, options), level=level.value)
+    return replace(_extract_clean_surface(volume, depth_maps, options, refined=False), level=level.value)
 
 
-def _extract_clean_surface(volume: TsdfVolume, depth_maps: DepthMaps, options: MeshOptions) -> Reconstruction:
+def _extract_clean_surface(
+    volume: TsdfVolume, depth_maps: DepthMaps, options: MeshOptions, refined: bool
+) -> Reconstruction:
     """Run marching cubes, trim the result to what the cameras saw, make it manifold, and decimate it."""
     grid, region = depth_maps.grid, depth_maps.region
-    volume.distances[:] -= min(depth_maps.depth_bias / volume.truncation, 0.5)
     vertices, faces = extract_watertight_surface(volume, depth_maps) if options.watertight else extract_surface(volume)
     with progress.task("Cleaning the surface"):
         keep = ~in_cavities(vertices, faces, np.array([depth_map.camera.position for depth_map in depth_maps.maps]))
         if not options.watertight:
             keep &= region.contains(grid.to_world(vertices))
-            keep &= depth_maps.count_consistent(vertices, 2 * volume.truncation) >= depth_maps.min_views
+            keep &= depth_maps.support(vertices, 2 * volume.truncation) > depth_maps.min_support
         vertices, faces = keep_vertices(vertices, faces, keep)
         depth_maps.check_not_empty(faces)
         vertices, faces = make_manifold(vertices, faces, np.inf if options.watertight else _MAX_HOLE_EDGES)
-        floating = in_floaters(vertices, faces, partial(depth_maps.count_consistent, tolerance=_FLOATER_TOLERANCE))
+        floating = in_floaters(vertices, faces, partial(depth_maps.support, tolerance=_FLOATER_TOLERANCE))
         vertices, faces = keep_vertices(vertices, faces, ~floating)
         depth_maps.check_not_empty(faces)
+    if depth_maps.matcher is not None and refined:
+        vertices = refine(vertices, faces, depth_maps, depth_maps.matcher)
     cameras = [view.camera for view in depth_maps.views]
     vertices, faces, detail = finish_surface(grid.to_world(vertices), faces, grid.voxel_size, cameras, options)
     return Reconstruction(vertices, faces, depth_maps.resolution, grid.voxel_size, detail, depth_maps.views)

@@ -146,7 +146,7 @@ def test_the_projects_points_are_not_written_over(run, tmp_path):
         ({"method": "marching-cubes", "level": float("nan")}, "finite number"),
         ({"method": "marching-cubes", "level": "high"}, "finite number"),
         ({"frame": "world"}, "upright, source"),
-        ({"resolution": 4096}, "from 32 to 1024"),
+        ({"resolution": 8192}, "from 32 to 4096"),
         ({"faces": 3}, "--faces"),
         ({"texture_size": 100_000}, "from 256 to 8192"),
         ({"texture_size": 512, "output": "a.ply"}, "needs a texture"),

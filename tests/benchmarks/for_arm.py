@@ -11,13 +11,13 @@ from llvmlite import binding
 
 from nvs.kernels.cpu.runtime.jit import Kernel
 from nvs.kernels.selftest.fields import run_field_kernels
+from nvs.kernels.selftest.meshing import run_meshing_kernels
 from nvs.kernels.selftest.splats import run_splat_kernels
-from nvs.kernels.selftest.tsdf import run_tsdf_kernel
 
 if __name__ == "__main__":
     run_splat_kernels(torch.device("cpu"), geometry=True)
     run_field_kernels(torch.device("cpu"))
-    run_tsdf_kernel(torch.device("cpu"))
+    run_meshing_kernels(torch.device("cpu"))
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple("arm64-apple-macos").create_target_machine(cpu="apple-m1")

@@ -36,6 +36,7 @@ def compare_with_references(device):
         comparisons.compare_consistency(device, width, width, height)
         comparisons.compare_exposure(device, width, width, height)
     comparisons.compare_fusion(device, 0, 100)
+    comparisons.compare_patch_scores(device, 0, 1001)
     comparisons.compare_selection(device, 0)
     comparisons.compare_broken_splats(device)
     comparisons.compare_nothing_in_view(device)

@@ -9,6 +9,7 @@ from nvs.kernels import splat_layout as layout
 from nvs.kernels.ops.exposure import apply_exposure
 from nvs.kernels.ops.l1_ssim import photometric_loss
 from nvs.kernels.ops.normal_consistency import normal_consistency_loss
+from nvs.kernels.ops.patch_ncc import pack_mipmaps, patch_ncc
 from nvs.kernels.ops.projection import project_splats, zero_moments
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.ops.selection import select_splats
@@ -276,6 +277,25 @@ def compare_consistency(device, seed, width, height):
         assert_close(ours.grad[channel], theirs.grad[channel], 1e-3)
 
 
+def compare_patch_scores(device, seed, count):
+    """Some patches leave a source, face away from it, lie behind the camera, or have too little disparity."""
+    shared = torch.nn.functional.interpolate(noise(1, 1, 8, 12, seed=seed), (32, 48), mode="bicubic")[0, 0]
+    images = (128 + 30 * shared + 6 * noise(4, 32, 48, seed=1)).clamp(0, 255).round()
+    transfers = torch.eye(3, 4) + noise(3, 3, 4, seed=2) * torch.tensor(
+        [[0.1, 0.1, 1, 3], [0.1, 0.1, 1, 3], [1e-3, 1e-3, 0.1, 0.05]]
+    )
+    sources = torch.cat([transfers.transpose(1, 2).flatten(1), torch.tensor([48, 32, 1.5]).expand(3, 3)], 1)
+    pixels = noise(2, count, seed=3).sigmoid() * torch.tensor([[48], [32]])
+    planes = noise(2, 3, count, seed=4) * torch.tensor([[0.5], [0.15], [0.15]]) + torch.tensor([[1], [0], [0]])
+    packed, order = torch.stack([pack_mipmaps(image, 32, 48) for image in images]), torch.tensor([2, 0, 3, 1])
+    spacing = 2 + 3 * (seed % 2)
+    ours = patch_ncc(*(part.to(device) for part in (packed, order, sources, pixels, planes)), spacing).cpu()
+    for scores, plane in zip(ours, planes.double(), strict=True):
+        truth, unclear = reference.patch_scores(images[order], transfers.double(), 1.5, pixels.double(), plane, spacing)
+        assert (truth > 0.3).any() and (truth == 0).any()
+        assert_close(scores[~unclear], truth[~unclear], 2e-3)
+
+
 def compare_fusion(device, seed, blocks):
     """Blocks lie all round the camera. Those that are not chosen keep their totals."""
     _, pose, _ = random_scene(seed)
@@ -286,9 +306,10 @@ def compare_fusion(device, seed, blocks):
     depth = torch.nn.functional.pad(depth, (1,) * 4, value=-1e9)
     confidence, before = (255 * noise(22, 29, seed=3).sigmoid()).byte(), noise(blocks, 2, 512, seed=4)
     chosen, totals = torch.arange(1, blocks), before.clone().to(device)
-    integrate_tsdf(totals, *(part.to(device) for part in (corners, chosen, projection, depth, confidence)), 3.5)
+    maps = depth, confidence, confidence.flip(1).clamp(min=50)
+    integrate_tsdf(totals, *(part.to(device) for part in (corners, chosen, projection, *maps)), 3.5)
     points = (corners[1:, None].double() + torch.cartesian_prod(*[torch.arange(8)] * 3)).view(-1, 3)
-    *added, unclear = reference.fuse_depth(points, projection.double(), depth, confidence, 3.5)
+    *added, unclear = reference.fuse_depth(points, projection.double(), *maps, 3.5)
     assert 0.1 < (added[1] > 0).double().mean() < 0.9 and torch.equal(totals[0].cpu(), before[0])
     for row, truth in enumerate(added):
         assert_close((totals.cpu() - before)[1:, row].flatten()[~unclear], truth[~unclear], 1e-3)

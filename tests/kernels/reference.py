@@ -153,7 +153,49 @@ def consistency_loss(image, lens, config):
     return config.weight * disagreement / alpha.numel()
 
 
-def fuse_depth(points, projection, depth, confidence, truncation):
+def patch_scores(images, transfers, least_disparity, pixels, planes, spacing):
+    """Scores [N] of planes [3, N] in images[0], and which are too near a threshold to compare."""
+    size = torch.tensor(images[0].shape[::-1])
+    offsets = spacing * (torch.cartesian_prod(torch.arange(5), torch.arange(5)).T - 2.0).double()[..., None]
+
+    def warp(transfer, shift, depth_factor=1):
+        inv_depth = (planes[0] + planes[1] * shift[0] + planes[2] * shift[1]) * depth_factor
+        x, y, z = torch.tensordot(
+            transfer, torch.stack([*(pixels[i] + shift[i] for i in (0, 1)), inv_depth * 0 + 1, inv_depth]), 1
+        )
+        return torch.stack([x / z, y / z], -1)
+
+    def sample(image, places, levels):
+        mipmaps = [functional.avg_pool2d(image[None, None].double(), 2**level).round() for level in range(5)]
+        values = [
+            functional.grid_sample(each, 2 * places[None] / size - 1, "bilinear", "border", False) for each in mipmaps
+        ]
+        return torch.cat(values)[:, 0].gather(0, levels.floor().clamp(0, 4).long().expand(1, *places.shape[:2]))[0]
+
+    own = sample(images[0], (pixels[:, None] + offsets).permute(1, 2, 0), torch.tensor(math.log2(spacing) - 0.5))
+    weights = (-(own - own[12]).abs() / 20).exp()
+    weights /= weights.sum(0)
+
+    def normalized(values):
+        centered = values - (weights * values).sum(0)
+        return centered / ((weights * centered**2).sum(0) + 0.5).sqrt()
+
+    scores, unclear = [torch.zeros_like(pixels[0])] * 2, torch.zeros_like(pixels[0], dtype=torch.bool)
+    for image, transfer in zip(images[1:], transfers, strict=True):
+        center = warp(transfer, (0, 0))
+        area = torch.stack([warp(transfer, step) - center for step in ((1e-6, 0), (0, 1e-6))], -1).det() * 1e12
+        disparity = (warp(transfer, (0, 0), 1 + 1e-6) - center).norm(dim=1) * 1e6
+        levels = (area.abs() * spacing**2).log2() / 2 - 0.5
+        usable = ((center > 0) & (center < size)).all(1) & (area > 0) & (disparity > least_disparity) & (planes[0] > 0)
+        scores.append(
+            (weights * normalized(own) * normalized(sample(image, warp(transfer, offsets), levels))).sum(0) * usable
+        )
+        unclear |= ((levels - levels.round()).abs() < 1e-3) | ((disparity - least_disparity).abs() < 1e-3)
+    best, second = torch.stack(scores).topk(2, dim=0).values
+    return 0.6 * best + 0.4 * second, unclear
+
+
+def fuse_depth(points, projection, depth, confidence, cosines, truncation):
     """For points [N, 3]: weight x distance, the weight, and which of them are too near a threshold to compare."""
     x, y, z = projection[:, :3] @ points.T + projection[:, 3:]
     size = torch.tensor(depth.shape[::-1])
@@ -164,6 +206,7 @@ def fuse_depth(points, projection, depth, confidence, truncation):
         return functional.grid_sample(picture[None, None].double(), places, mode, "border", False).flatten()
 
     square = torch.stack([sample(depth, "nearest", (dx, dy)) for dx in (-0.5, 0.5) for dy in (-0.5, 0.5)])
+    truncation = truncation * 255 / sample(cosines, "nearest")
     smooth = square.amax(0) - square.amin(0) < 2 * truncation
     distance = (torch.where(smooth, sample(depth, "bilinear"), sample(depth, "nearest")) - z) / truncation
     weight = (2 * distance + 2).clamp(0, 1) * sample(confidence, "nearest") * (z > 0)

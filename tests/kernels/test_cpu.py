@@ -84,6 +84,11 @@ def test_a_tolerance_leaves_out_little_and_the_gradient_is_of_what_was_drawn():
     comparisons.assert_close((records.grad * records)[seen, colors].sum(0), (image[:3] * weights).sum((1, 2)), 1e-5)
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_patch_scores(seed):
+    comparisons.compare_patch_scores("cpu", seed, 301)
+
+
 def test_selection():
     comparisons.compare_selection("cpu", 0)
 

@@ -13,8 +13,8 @@ from nvs.kernels.cpu.runtime import cache
 from nvs.kernels.ops import mlp
 from nvs.kernels.selftest import compare
 from nvs.kernels.selftest.fields import run_field_kernels
+from nvs.kernels.selftest.meshing import run_meshing_kernels
 from nvs.kernels.selftest.splats import run_splat_kernels, run_splat_rendering
-from nvs.kernels.selftest.tsdf import run_tsdf_kernel
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -47,7 +47,7 @@ def machine(monkeypatch, tmp_path):
     truth = {geometry: run_splat_kernels(CPU, geometry=geometry) for geometry in (False, True)}
     state = SimpleNamespace(card="Card", triton="3.6.0", spoil=dict, spoil_fields=dict, spoil_fusion=dict, workloads=[])
     state.fraction = 1.0
-    field_truth, fusion_truth = run_field_kernels(CPU, ()), run_tsdf_kernel(CPU)
+    field_truth, fusion_truth = run_field_kernels(CPU, ()), run_meshing_kernels(CPU)
 
     def field_workload(device, networks):
         state.workloads.append(f"fields on {device}")
@@ -75,7 +75,7 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, name, function)
     monkeypatch.setattr(devices, "run_splat_kernels", workload)
     monkeypatch.setattr(devices, "run_field_kernels", field_workload)
-    monkeypatch.setattr(devices, "run_tsdf_kernel", fusion_workload)
+    monkeypatch.setattr(devices, "run_meshing_kernels", fusion_workload)
     for module in (devices, compare):
         monkeypatch.setattr(module, "triton_version", lambda: state.triton)
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
@@ -175,7 +175,7 @@ def halved(results):
 
 @pytest.mark.parametrize("fault", [halved, no_compiler])
 @pytest.mark.parametrize(
-    ("spoilt", "failing"), [("spoil", "splats"), ("spoil_fields", "fields"), ("spoil_fusion", "depth fusion")]
+    ("spoilt", "failing"), [("spoil", "splats"), ("spoil_fields", "fields"), ("spoil_fusion", "meshing")]
 )
 def test_a_failure_takes_the_gpu_only_from_what_failed(machine, spoilt, failing, fault):
     setattr(machine, spoilt, fault)
@@ -183,7 +183,7 @@ def test_a_failure_takes_the_gpu_only_from_what_failed(machine, spoilt, failing,
         start_anew()
         with progress.reporting_to(notes := Notes()):
             chosen = {group: devices.choose_device("auto", [group]) for group in ("splats", "fields")}
-            chosen["depth fusion"] = devices.tsdf_device(GPU)
+            chosen["meshing"] = devices.meshing_device(GPU)
         assert chosen == dict.fromkeys(chosen, GPU) | {failing: CPU}
         (note,) = notes.texts
         assert f"for {failing}" in note

@@ -7,13 +7,17 @@ from nvs import progress
 from nvs.errors import NvsError
 from nvs.meshing.cleanup.floaters import in_cavities
 from nvs.meshing.options import MeshOptions
-from nvs.meshing.pipeline import mesh_by_marching_cubes
+from nvs.meshing.pipeline import reconstruct
 from nvs.synthetic.shapes import Cuboid
 from tests.meshing.scenes import ALL_ROUND, BALL, as_trimesh, plain, views_from
 from tests.support.exact_model import ExactVolume, soft_edge
 
 VIEWS = ALL_ROUND[:12]  # an icosahedron's corners
 SCENE = plain(BALL).scene
+
+
+def mesh_by_marching_cubes(model, views, options):
+    return reconstruct(model, views, replace(options, method="marching-cubes"))
 
 
 def ball(profile, fixed_level=None, **options):

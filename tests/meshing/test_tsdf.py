@@ -12,7 +12,7 @@ from nvs.errors import NvsError
 from nvs.geometry.box import OrientedBox
 from nvs.geometry.camera import Camera
 from nvs.meshing.options import MeshOptions
-from nvs.meshing.pipeline import mesh_by_tsdf
+from nvs.meshing.pipeline import reconstruct
 from nvs.models.base import Geometry, Model, Rendering
 from nvs.project.views import View
 from nvs.synthetic.shapes import Cuboid, Sphere
@@ -23,7 +23,7 @@ from tests.support.exact_run import exact_views
 
 
 def test_a_ball_comes_out_closed_outward_and_true_to_size():
-    built = mesh_by_tsdf(plain(BALL), ALL_ROUND, MeshOptions(90))
+    built = reconstruct(plain(BALL), ALL_ROUND, MeshOptions(90))
     surface = as_trimesh(built)
     assert surface.is_watertight and surface.is_winding_consistent and surface.euler_number == 2
     assert surface.volume == pytest.approx(4 / 3 * np.pi, rel=0.03)
@@ -33,7 +33,7 @@ def test_a_ball_comes_out_closed_outward_and_true_to_size():
 def test_the_still_life_is_accurate_and_complete():
     model = ExactModel(still_life())
     views = exact_views(model, Path(), 16, (160, 120))
-    built = mesh_by_tsdf(model, views, MeshOptions(160))
+    built = reconstruct(model, views, MeshOptions(160))
     errors = model.scene.distance(built.vertices) / built.voxel_size
     assert np.median(errors) < 0.15 and np.percentile(errors, 99) < 1.5
 
@@ -46,7 +46,7 @@ def test_the_still_life_is_accurate_and_complete():
 
 def test_a_wall_seen_from_one_side_has_no_back():
     positions = np.array([(x, -3, z) for x in np.linspace(-4, 4, 9) for z in (0, 0.4)])
-    built = mesh_by_tsdf(
+    built = reconstruct(
         plain(Cuboid((0, 1, 0), (9, 1, 3))), views_from(positions, np.add(positions, (0, 1, 0))), MeshOptions(100)
     )
     surface = as_trimesh(built)
@@ -69,29 +69,29 @@ class Flawed(Model):
 
 
 def test_views_that_disagree_by_many_voxels_still_give_one_surface():
-    surface = as_trimesh(mesh_by_tsdf(Flawed(plain(BALL), error=0.025), ALL_ROUND, MeshOptions(100)))
+    surface = as_trimesh(reconstruct(Flawed(plain(BALL), error=0.025), ALL_ROUND, MeshOptions(100)))
     assert surface.area == pytest.approx(4 * np.pi, rel=0.1)
     assert np.abs(np.linalg.norm(surface.vertices, axis=1) - 1).max() < 0.1
 
 
 def test_a_translucent_surface_is_empty_space_only_if_the_capture_has_alpha():
     model = Flawed(plain(BALL), opacity=0.4)  # solid only from above
-    assert as_trimesh(mesh_by_tsdf(model, ALL_ROUND, MeshOptions(32))).volume == pytest.approx(4 / 3 * np.pi, rel=0.1)
+    assert as_trimesh(reconstruct(model, ALL_ROUND, MeshOptions(32))).volume == pytest.approx(4 / 3 * np.pi, rel=0.1)
     with pytest.raises(NvsError, match="nothing to mesh"):
-        mesh_by_tsdf(model, ALL_ROUND, MeshOptions(32), has_alpha=True)
+        reconstruct(model, ALL_ROUND, MeshOptions(32), has_alpha=True)
 
 
 def test_a_room_seen_from_along_its_walls_keeps_its_walls():
     bearings = np.linspace(0, 2 * np.pi, 20, endpoint=False)
     views = views_from(1.5 * np.column_stack([np.cos(bearings), np.sin(bearings), 0 * bearings]), np.zeros(3))
-    surface = as_trimesh(mesh_by_tsdf(plain(Cuboid((0, 0, 0), (2, 2, 1), hollow=True)), views, MeshOptions(48)))
+    surface = as_trimesh(reconstruct(plain(Cuboid((0, 0, 0), (2, 2, 1), hollow=True)), views, MeshOptions(48)))
     np.testing.assert_allclose(surface.extents, (4, 4, 2), atol=0.15)
     assert np.mean((surface.face_normals * surface.triangles_center).sum(1) < 0) > 0.99
 
 
 def test_specks_go_but_separate_objects_stay():
     model = plain(Sphere((0, 0, 0), (0.8,) * 3), Sphere((1.2, 0, 0), (0.2,) * 3), Sphere((0, 1.05, 0), (0.05,) * 3))
-    assert as_trimesh(mesh_by_tsdf(model, ALL_ROUND, MeshOptions(80))).body_count == 2
+    assert as_trimesh(reconstruct(model, ALL_ROUND, MeshOptions(80))).body_count == 2
 
 
 def test_a_floater_before_one_camera_changes_neither_the_bounds_nor_the_mesh():
@@ -103,8 +103,8 @@ def test_a_floater_before_one_camera_changes_neither_the_bounds_nor_the_mesh():
             haunted = np.allclose(viewpoint.camera.pose, ALL_ROUND[0].camera.pose)
             return (floater if haunted else clean).render(viewpoint, geometry=geometry)
 
-    built = mesh_by_tsdf(Haunted(), ALL_ROUND, MeshOptions(40))
-    assert built.voxel_size == pytest.approx(mesh_by_tsdf(clean, ALL_ROUND, MeshOptions(40)).voxel_size, rel=0.02)
+    built = reconstruct(Haunted(), ALL_ROUND, MeshOptions(40))
+    assert built.voxel_size == pytest.approx(reconstruct(clean, ALL_ROUND, MeshOptions(40)).voxel_size, rel=0.02)
     assert np.linalg.norm(built.vertices, axis=1).max() < 1.05
 
 
@@ -112,7 +112,7 @@ def test_a_floater_before_one_camera_changes_neither_the_bounds_nor_the_mesh():
 def test_scale_and_place_do_not_matter(scale, shift):
     scene = plain(BALL).scene
     usual, moved = (
-        mesh_by_tsdf(model, exact_views(model, Path(), 8), MeshOptions())
+        reconstruct(model, exact_views(model, Path(), 8), MeshOptions())
         for model in (ExactModel(scene), ExactModel(scene, scale, shift))
     )
     assert len(moved.faces) == pytest.approx(len(usual.faces), rel=0.01)
@@ -121,10 +121,10 @@ def test_scale_and_place_do_not_matter(scale, shift):
 
 def test_nothing_to_mesh_is_an_error_that_says_why(tmp_path):
     with pytest.raises(NvsError, match="not opaque anywhere"):
-        mesh_by_tsdf(plain(), ALL_ROUND[:3], MeshOptions())
+        reconstruct(plain(), ALL_ROUND[:3], MeshOptions())
     Image.new("L", (80, 80)).save(tmp_path / "black.png")
     with pytest.raises(NvsError, match="outside the masks"):
-        mesh_by_tsdf(
+        reconstruct(
             plain(BALL), [replace(view, mask_path=tmp_path / "black.png") for view in ALL_ROUND[:3]], MeshOptions()
         )
 
@@ -132,14 +132,14 @@ def test_nothing_to_mesh_is_an_error_that_says_why(tmp_path):
 def test_too_much_surface_is_refused_with_a_resolution_that_fits(monkeypatch):
     monkeypatch.setattr("nvs.meshing.fusion.tsdf.free_host_memory", lambda: 8e6)
     with pytest.raises(NvsError, match="Try --resolution") as refusal:
-        mesh_by_tsdf(plain(BALL), ALL_ROUND[:12], MeshOptions(100))
+        reconstruct(plain(BALL), ALL_ROUND[:12], MeshOptions(100))
     fits = int(str(refusal.value).split()[-1].rstrip("."))
-    assert mesh_by_tsdf(plain(BALL), ALL_ROUND[:12], MeshOptions(fits)).resolution == fits
+    assert reconstruct(plain(BALL), ALL_ROUND[:12], MeshOptions(fits)).resolution == fits
 
 
 def test_a_subject_in_the_open_keeps_its_ground_but_not_the_horizon():
     model = plain(Sphere((0, 0, 0.3), (0.4,) * 3), Cuboid((0, 0, -1), (500, 500, 1)), texel=10)
-    reach = np.linalg.norm(mesh_by_tsdf(model, exact_views(model, Path()), MeshOptions(64)).vertices, axis=1).max()
+    reach = np.linalg.norm(reconstruct(model, exact_views(model, Path()), MeshOptions(64)).vertices, axis=1).max()
     assert 1.5 < reach < 3
 
 
@@ -159,32 +159,32 @@ def flight(side):
 
 
 def test_the_ground_under_a_long_flight_is_whole_and_so_is_a_small_crop_of_it():
-    surface = as_trimesh(mesh_by_tsdf(Ground(), flight(24), MeshOptions(100)))
+    surface = as_trimesh(reconstruct(Ground(), flight(24), MeshOptions(100)))
     assert surface.euler_number == 1 and surface.area > (23 * 0.3) ** 2 and np.abs(surface.vertices[:, 2]).max() < 0.01
-    part = mesh_by_tsdf(Ground(), flight(24), MeshOptions(40, OrientedBox(np.array([3.0, 4, 0]), np.full(3, 0.5))))
+    part = reconstruct(Ground(), flight(24), MeshOptions(40, OrientedBox(np.array([3.0, 4, 0]), np.full(3, 0.5))))
     assert as_trimesh(part).area == pytest.approx(0.25, rel=0.1) and len(part.views) < 100
 
 
 def test_watertight_ground_is_as_thick_as_its_bounds():
     crop = OrientedBox.between(np.array([0, 0, -0.3]), np.ones(3))
-    slab = as_trimesh(mesh_by_tsdf(Ground(), flight(5), MeshOptions(40, crop, watertight=True)))
+    slab = as_trimesh(reconstruct(Ground(), flight(5), MeshOptions(40, crop, watertight=True)))
     assert slab.is_volume and slab.volume == pytest.approx(0.3, rel=0.05)
 
 
 def test_a_crop_keeps_its_part_at_the_full_resolution():
-    built = mesh_by_tsdf(
+    built = reconstruct(
         plain(BALL), ALL_ROUND, MeshOptions(48, OrientedBox.between(np.array([0, 0, 0.5]), np.full(3, 9.0)))
     )
     assert (built.vertices >= (0, 0, 0.5)).all() and built.voxel_size < 1.1 / 48
     assert as_trimesh(built).area == pytest.approx(np.pi / 4, rel=0.12)
     with pytest.raises(NvsError, match="within the bounds"):
-        mesh_by_tsdf(plain(BALL), ALL_ROUND, MeshOptions(48, OrientedBox.between(np.full(3, 2.0), np.full(3, 3.0))))
+        reconstruct(plain(BALL), ALL_ROUND, MeshOptions(48, OrientedBox.between(np.full(3, 2.0), np.full(3, 3.0))))
 
 
 def test_watertight_closes_what_no_camera_saw():
     above = [view for view in ALL_ROUND if view.camera.position[2] > 1.5]
     model = plain(Cuboid((0, 0, 0), (0.8, 0.6, 0.4)))
-    assert not as_trimesh(mesh_by_tsdf(model, above, MeshOptions(48))).is_watertight
-    surface = as_trimesh(mesh_by_tsdf(model, above, MeshOptions(48, faces=600, watertight=True)))
+    assert not as_trimesh(reconstruct(model, above, MeshOptions(48))).is_watertight
+    surface = as_trimesh(reconstruct(model, above, MeshOptions(48, faces=600, watertight=True)))
     assert surface.is_volume and surface.euler_number == 2 and len(surface.faces) <= 600
     assert surface.volume == pytest.approx(8 * 0.8 * 0.6 * 0.4, rel=0.2)

@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image
 
 from nvs.formats.names import natural_order
+from nvs.formats.ply import write_points
 from nvs.project.directory import Project
 from nvs.project.runs import RunConfig, create_run
 from nvs.project.views import View
@@ -23,6 +24,7 @@ def exact_run(model, root, views, held_out=(), source_to_project=None):
         picture[..., :3] /= np.maximum(picture[..., 3:], 1e-6)
         view.picture_path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.rint(255 * picture).astype(np.uint8)).save(view.picture_path, "PNG")
+    write_points(root / "points.ply", np.zeros((0, 3)), np.zeros((0, 3), np.uint8))
     views = sorted(views, key=lambda view: natural_order(view.name))
     project = Project(root, views, np.eye(4) if source_to_project is None else source_to_project, True, {})
     digests = project.cameras_digest, project.source_digest

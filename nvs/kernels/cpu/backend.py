@@ -10,6 +10,7 @@ from nvs.kernels.cpu.l1_ssim import photometric_loss
 from nvs.kernels.cpu.marching import march
 from nvs.kernels.cpu.mlp import mlp, mlp_backward
 from nvs.kernels.cpu.normal_consistency import normal_consistency_loss
+from nvs.kernels.cpu.patch_ncc import patch_ncc
 from nvs.kernels.cpu.projection import project, project_backward
 from nvs.kernels.cpu.proposal import interlevel, resample
 from nvs.kernels.cpu.rasterize import rasterize

@@ -30,6 +30,7 @@ def _integrate(
     projection: Memory,
     depth: Memory,
     confidence: Memory,
+    cosines: Memory,
     width: int,
     truncation: float,
 ) -> None:
@@ -49,9 +50,10 @@ def _integrate(
                     gather(depth, at + width),
                     gather(depth, at + width + 1),
                 )
-                distance, weight = _truncated_sdf(square, fractions, projected[2], full(truncation))
+                nearest = at + truncated(floor(fractions[1] + 0.5) * columns + floor(fractions[0] + 0.5))
+                along_ray = full(255 * truncation) / gather(cosines, nearest)
+                distance, weight = _truncated_sdf(square, fractions, projected[2], along_ray)
                 if any_lane(weight > 0.0):
-                    nearest = at + truncated(floor(fractions[1] + 0.5) * columns + floor(fractions[0] + 0.5))
                     weight *= gather(confidence, nearest)
                     accumulate(totals, 2 * BLOCK_VOXELS * block + voxel, weight * distance)
                     accumulate(totals, 2 * BLOCK_VOXELS * block + BLOCK_VOXELS + voxel, weight)
@@ -64,8 +66,8 @@ def integrate_tsdf(
     projection: Tensor,
     depth: Tensor,
     confidence: Tensor,
+    cosines: Tensor,
     truncation: float,
 ) -> None:
-    _integrate(
-        totals, corners, chosen, projection, depth, confidence, depth.shape[1], truncation, jobs=-(-len(chosen) // _JOB)
-    )
+    maps = depth, confidence, cosines
+    _integrate(totals, corners, chosen, projection, *maps, depth.shape[1], truncation, jobs=-(-len(chosen) // _JOB))

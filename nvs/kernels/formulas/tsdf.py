@@ -24,7 +24,8 @@ def pixel_square(projected: Vector, width: Lanes, height: Lanes) -> Lanes:
 def truncated_sdf(depths: Lanes, fractions: Lanes, depth: Lanes, truncation: Lanes) -> tuple[Lanes, Lanes]:
     """Return how far in front of the surface a voxel is, in truncations, and a weight for that from 0 to 1.
 
-    `depths` are the four pixels', by rows. Across an edge, the nearest pixel's stands for them.
+    `depths` are the four pixels', by rows. Across an edge, the nearest pixel's stands for them. `truncation` is along
+    the ray, so it is longer where the surface is seen at a slant.
     """
     a, b, c, d = depths
     across, down = fractions

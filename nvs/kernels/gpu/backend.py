@@ -10,6 +10,7 @@ from nvs.kernels.gpu.l1_ssim import photometric_loss
 from nvs.kernels.gpu.marching import march
 from nvs.kernels.gpu.mlp import mlp, mlp_backward
 from nvs.kernels.gpu.normal_consistency import normal_consistency_loss
+from nvs.kernels.gpu.patch_ncc import patch_ncc
 from nvs.kernels.gpu.projection import project, project_backward
 from nvs.kernels.gpu.proposal import interlevel, resample
 from nvs.kernels.gpu.rasterize import rasterize, rasterize_backward

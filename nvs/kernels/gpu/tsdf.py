@@ -21,6 +21,7 @@ def _integrate(
     projection: Unaligned,
     depth: Unaligned,
     confidence: Unaligned,
+    cosines: Unaligned,
     width: int,
     height: int,
     truncation: float,
@@ -35,9 +36,10 @@ def _integrate(
     first, fractions = pixel_square(projected, tl.cast(width, tl.float32), tl.cast(height, tl.float32))
     at = first[1].to(tl.int32) * width + first[0].to(tl.int32)
     square = tl.load(depth + at), tl.load(depth + at + 1), tl.load(depth + at + width), tl.load(depth + at + width + 1)
-    distance, weight = truncated_sdf(square, fractions, projected[2], truncation)
-    valid = weight > 0.0
     nearest = at + tl.where(fractions[1] < 0.5, 0, width) + tl.where(fractions[0] < 0.5, 0, 1)
+    along_ray = 255 * truncation / tl.load(cosines + nearest).to(tl.float32)
+    distance, weight = truncated_sdf(square, fractions, projected[2], along_ray)
+    valid = weight > 0.0
     weight *= tl.load(confidence + nearest, valid, 0).to(tl.float32)
     sums = totals + block * (2 * BLOCK_VOXELS) + voxel
     tl.store(sums, tl.load(sums, valid, 0.0) + weight * distance, valid)
@@ -51,7 +53,9 @@ def integrate_tsdf(
     projection: Tensor,
     depth: Tensor,
     confidence: Tensor,
+    cosines: Tensor,
     truncation: float,
 ) -> None:
     height, width = depth.shape
-    _integrate(totals, corners, chosen, projection, depth, confidence, width, height, truncation, programs=len(chosen))
+    maps = depth, confidence, cosines
+    _integrate(totals, corners, chosen, projection, *maps, width, height, truncation, programs=len(chosen))

@@ -14,6 +14,7 @@ def integrate_tsdf(
     projection: Tensor,
     depth: Tensor,
     confidence: Tensor,
+    cosines: Tensor,
     truncation: float,
 ) -> None:
     """Add to the `chosen` blocks' totals. `chosen` is int64 [N], without repeats.
@@ -23,11 +24,15 @@ def integrate_tsdf(
     projection  float32 [3, 4], from there to (x depth, y depth, depth).
     depth       float32 [H, W]. Its outermost pixels must be so far below zero that they hide everything.
     confidence  uint8 [H, W], a factor on the weights.
+    cosines     uint8 [H, W] from 1 to 255, a factor that turns distance along the ray into distance from the surface.
     """
     if totals.shape != (len(corners), 2, BLOCK_VOXELS) or totals.dtype != torch.float32 or not totals.is_contiguous():
         raise ValueError(f"the totals must be contiguous float32 [blocks, 2, {BLOCK_VOXELS}]")
-    if confidence.shape != depth.shape or confidence.dtype != torch.uint8 or min(depth.shape) < 2:
-        raise ValueError("the confidence must be uint8, of the depth's size")
+    if (
+        any(each.shape != depth.shape or each.dtype != torch.uint8 for each in (confidence, cosines))
+        or min(depth.shape) < 2
+    ):
+        raise ValueError("the confidence and the cosines must be uint8, of the depth's size")
     corners, projection, depth = (part.float().contiguous() for part in (corners, projection, depth))
-    inputs = corners, chosen.long().contiguous(), projection, depth, confidence.contiguous(), float(truncation)
-    backend_for(totals).integrate_tsdf(totals, *inputs)
+    inputs = corners, chosen.long().contiguous(), projection, depth, confidence.contiguous(), cosines.contiguous()
+    backend_for(totals).integrate_tsdf(totals, *inputs, float(truncation))

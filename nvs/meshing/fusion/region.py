@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from nvs.errors import NvsError
 from nvs.geometry.box import OrientedBox
@@ -11,6 +12,9 @@ from nvs.geometry.camera import Camera, Window
 from nvs.geometry.focus import find_focus
 from nvs.geometry.paths import farthest_point_sample
 from nvs.geometry.view_selection import median_view_count
+from nvs.meshing.options import MAX_RESOLUTION
+from nvs.meshing.stereo.measurement import with_slopes
+from nvs.meshing.stereo.views import inverse
 from nvs.models.base import Model
 from nvs.project.views import View
 from nvs.rendering.channels import viewpoint_of
@@ -21,6 +25,7 @@ NOTHING_IN_BOUNDS = (
     "`nvs view`; --no-crop ignores that box."
 )
 
+_MAX_VOXELS = 1025**3  # of the box about the region, for which there are dense tables of blocks
 _MIN_SELECTED_VIEWS = 120
 _VIEWS_PER_POINT = 12  # To reach this at a typical point, a flight or a walk needs more views than an object does.
 _COVERAGE_SAMPLES = 500
@@ -31,7 +36,7 @@ _DEPTH_TOLERANCE = 0.04  # relative
 _MARGIN, _MAX_MARGIN = 0.08, 0.5  # of the longest side, for thin parts that the coarse maps miss
 _MIN_CONSISTENT_VIEWS = 3
 _ROOM_SHARE = 0.88  # If this share of a subject's surroundings is seen well, they are a room, and belong to the scene.
-_FORESHORTENING = 1.5  # a surface's area, over what it shows to a typical camera
+_MAX_FORESHORTENING = 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +55,11 @@ class Region:
     @property
     def longest_side(self) -> float:
         return float((self.high - self.low).max())
+
+    @property
+    def max_resolution(self) -> int:
+        """A street or a wall can have more voxels along its length than a cube, since it has few across it."""
+        return min(MAX_RESOLUTION, int(self.longest_side * (_MAX_VOXELS / np.prod(self.high - self.low)) ** (1 / 3)))
 
     def signed_distance(self, points: np.ndarray) -> np.ndarray:
         """Return roughly how far [N] the points [N, 3] are outside the region. It is negative inside."""
@@ -94,20 +104,23 @@ def crop_window(crop: OrientedBox | None, camera: Camera) -> Window | None:
     return left, top, right, bottom
 
 
-def find_region(coarse_maps: Sequence[CoarseDepthMap], crop: OrientedBox | None, solid_base: bool) -> Region:
+def find_region(
+    coarse_maps: Sequence[CoarseDepthMap], known: Sequence[np.ndarray], crop: OrientedBox | None, solid_base: bool
+) -> Region:
     """Bound what several cameras saw well, or else all that they saw within `crop`.
 
-    Some map must show a surface. With `solid_base`, the region reaches further beyond the surface if `crop` does.
+    Some map must show a surface. Only the pixels that are `known` (bool [H, W]) can be seen well. With `solid_base`,
+    the region reaches further beyond the surface if `crop` does.
     """
-    points, depths, areas = _sample_surfaces(coarse_maps, crop)
+    points, depths, areas, trusted = _sample_surfaces(coarse_maps, known, crop)
     if not len(points):
         raise NvsError(NOTHING_IN_BOUNDS)
     consistent, seen_through = _count_views(points, coarse_maps)
     solid = seen_through <= 2 * consistent  # Otherwise it is a floater, which far more cameras see through.
-    well_seen = solid & (consistent >= min(_MIN_CONSISTENT_VIEWS, len(coarse_maps) // 4))
+    well_seen = trusted & solid & (consistent >= min(_MIN_CONSISTENT_VIEWS, len(coarse_maps) // 4))
     center, radius, far = points.mean(0), np.inf, np.inf
     if crop is None:
-        far = _FAR_FACTOR * float(np.median(depths))
+        far = _FAR_FACTOR * float(np.median(depths[trusted if trusted.any() else ~trusted]))
         if (sphere := _sphere_about_subject(coarse_maps, points, well_seen & (depths < far))) is not None:
             (center, radius), far = sphere, np.inf
     near = (np.linalg.norm(points - center, axis=1) < radius) & (depths < far)
@@ -120,9 +133,7 @@ def find_region(coarse_maps: Sequence[CoarseDepthMap], crop: OrientedBox | None,
     low, high = np.maximum(low - margin, center - radius), np.minimum(high + margin, center + radius)
     if crop is not None:
         low, high = np.maximum(low, crop.corners().min(0)), np.minimum(high, crop.corners().max(0))
-    return Region(
-        low, high, center, radius, crop, far, median_depth, _FORESHORTENING * (areas / consistent.clip(1))[kept].sum()
-    )
+    return Region(low, high, center, radius, crop, far, median_depth, (areas / consistent.clip(1))[kept].sum())
 
 
 def _sphere_about_subject(
@@ -141,17 +152,19 @@ def _sphere_about_subject(
 
 
 def _sample_surfaces(
-    coarse_maps: Sequence[CoarseDepthMap], crop: OrientedBox | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return points [N, 3], the depths [N] at which they were seen, and the area [N] that each covers in its map."""
+    coarse_maps: Sequence[CoarseDepthMap], known: Sequence[np.ndarray], crop: OrientedBox | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Return points [N, 3], and for each [N] its depth in its map, its area there, and whether it is known."""
     rows = []
-    for coarse in coarse_maps:
+    for coarse, trusted in zip(coarse_maps, known, strict=True):
         camera, (points, depths) = coarse.camera, coarse.surface()
-        seen = np.column_stack([points, depths, depths**2 / (camera.fx * camera.fy)])
+        hit, planes = coarse.depth > 0, with_slopes(inverse(torch.from_numpy(coarse.depth))).numpy()
+        foreshortening = np.hypot(1, np.hypot(*planes[1:, hit]) * camera.fx * depths).clip(max=_MAX_FORESHORTENING)
+        seen = np.column_stack([points, depths, foreshortening * depths**2 / (camera.fx * camera.fy), trusted[hit]])
         rows.append(seen if crop is None else seen[crop.contains(points)])
     total = sum(map(len, rows))
     chosen = np.concatenate(rows)[np.random.default_rng(0).permutation(total)[:_NUM_SAMPLES]]
-    return chosen[:, :3], chosen[:, 3], chosen[:, 4] * max(1, total / _NUM_SAMPLES)
+    return chosen[:, :3], chosen[:, 3], chosen[:, 4] * max(1, total / _NUM_SAMPLES), chosen[:, 5] > 0
 
 
 def _count_views(points: np.ndarray, coarse_maps: Sequence[CoarseDepthMap]) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ from scipy.ndimage import maximum_filter
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.kernels.devices import tsdf_device
+from nvs.kernels.devices import meshing_device
 from nvs.kernels.formulas.tsdf import BLOCK_SIDE, BLOCK_VOXELS
 from nvs.kernels.ops.tsdf import integrate_tsdf
 from nvs.meshing.fusion.depth_maps import DepthMap, DepthMaps
@@ -41,6 +41,8 @@ class VolumeTooLarge(NvsError):
 
 
 def fuse_tsdf(depth_maps: DepthMaps) -> TsdfVolume:
+    if depth_maps.resolution > depth_maps.region.max_resolution:
+        raise VolumeTooLarge(depth_maps.region.max_resolution)
     blocks, device = _allocate_blocks(depth_maps), depth_maps.maps[0].depth.device
     max_blocks = min(free_memory(device) / _DEVICE_BYTES_PER_BLOCK, free_host_memory() / _HOST_BYTES_PER_BLOCK)
     if len(blocks) > max_blocks:
@@ -54,12 +56,12 @@ def integrate(maps: Sequence[DepthMap], blocks: np.ndarray, truncation: float, s
     corners = maps[0].on_device(blocks * BLOCK_SIDE).contiguous()
     scaling = maps[0].on_device(np.array([stride] * 3 + [1]))
     centers = (corners.T + (BLOCK_SIDE - 1) / 2) * stride
-    device = tsdf_device(corners.device)
+    device = meshing_device(corners.device)
     sums = corners.new_zeros((len(blocks), 2, BLOCK_VOXELS), device=device)
     for each in progress.track("Fusing depth", maps):
         visible = each.in_frustum(centers, stride * BLOCK_SIDE * 3**0.5 / 2).nonzero()[:, 0]
-        projection, depth, weight = (part.to(device) for part in (each.projection() * scaling, each.depth, each.weight))
-        integrate_tsdf(sums, corners.to(device), visible.to(device), projection, depth, weight, truncation)
+        inputs = corners, visible, each.projection() * scaling, each.depth, each.weight, each.cosine
+        integrate_tsdf(sums, *(part.to(device) for part in inputs), truncation)
     return TsdfVolume(blocks, (sums[:, 0] / sums[:, 1]).view(-1, *[BLOCK_SIDE] * 3).cpu().numpy(), truncation)
 
 

@@ -35,8 +35,8 @@ from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.ops.selection import select_splats
 from nvs.kernels.selftest.compare import RandomInputs
 from nvs.kernels.selftest.fields import NETWORKS, run_field_kernels
+from nvs.kernels.selftest.meshing import run_meshing_kernels
 from nvs.kernels.selftest.splats import run_splat_kernels
-from nvs.kernels.selftest.tsdf import run_tsdf_kernel
 from nvs.kernels.splat_layout import BLOCK, ROWS, Intrinsics
 
 TARGETS = {
@@ -89,7 +89,7 @@ def compile_launches(target, work):
 def workloads():
     for geometry in (False, True):
         run_splat_kernels(_CPU, geometry=geometry)
-    run_tsdf_kernel(_CPU)
+    run_meshing_kernels(_CPU)
     run_field_kernels(_CPU, (*NETWORKS, *_FLOAT32_NETWORKS))
 
 

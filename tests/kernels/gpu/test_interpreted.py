@@ -71,6 +71,10 @@ def test_fusion(compare):
     compare(comparisons.compare_fusion, "cpu", 9, 9)
 
 
+def test_patch_scores(compare):
+    compare(comparisons.compare_patch_scores, "cpu", 1, 101)
+
+
 def test_selection(compare):
     compare(comparisons.compare_selection, "cpu", 0)
 

@@ -1,0 +1,84 @@
+"""Photometric refinement (Vu et al. 2012) moves each vertex along its normal to where the photos match best.
+
+Depth maps are matched one at a time, with noisy normals. The fused surface has good normals, and adds up all the views
+that see a point. Vertices are [V, 3] in grid space, and faces are int [F, 3].
+"""
+
+import numpy as np
+import torch
+from scipy.sparse import coo_array, csr_array
+from torch import Tensor
+
+from nvs import progress
+from nvs.formats.meshes.mesh import vertex_normals
+from nvs.meshing.fusion.depth_maps import DepthMaps
+from nvs.meshing.stereo.patch_match import Matcher, tangent_planes
+
+_PASSES = 2
+_MAX_VIEWS = 40  # in a pass
+_NORMAL_SMOOTHING = 6  # iterations
+_FLAT = 0.9998  # A mean of unit normals that is this long is on a plane, which stereo has fitted as a whole.
+_SPACING = 1.5  # pixels between a patch's samples
+_STEP = 2.0  # in the footprints of an image's pixels
+_MIN_COSINE = 0.35
+_MIN_SCORE = 0.5
+_VISIBLE = 3.0  # voxels from the depth that a view shows
+_SMOOTHNESS, _INERTIA = 0.3, 0.1  # relative to the curvature of the score, summed over the views
+_ITERATIONS = 4
+
+
+def refine(vertices: np.ndarray, faces: np.ndarray, depth_maps: DepthMaps, matcher: Matcher) -> np.ndarray:
+    mean_of_neighbors, stride = _umbrella(faces, len(vertices)), -(-len(depth_maps.maps) // _MAX_VIEWS)
+    for number in progress.track("Refining against the photos", range(_PASSES)):
+        normals = vertex_normals(vertices, faces).astype(np.float32)
+        for _ in range(_NORMAL_SMOOTHING):
+            normals = mean_of_neighbors @ normals
+        lengths = np.linalg.norm(normals, axis=1)
+        curved = np.flatnonzero(lengths < _FLAT)
+        normals = normals[curved] / lengths[curved, None].clip(1e-6)
+        planar = [matcher.on_device(np.ascontiguousarray(each.T)) for each in (vertices[curved], normals)]
+        sums = planar[0].new_zeros(2, len(curved))
+        for index in range(number % stride, len(depth_maps.maps), stride):
+            _add_view(sums, *planar, depth_maps, matcher, index)
+        targets, weights = sums.cpu().numpy()
+
+        # These are Jacobi iterations on the data term, the umbrella operator, and a term that keeps plain parts still.
+        start, rows, vertices = vertices[curved], mean_of_neighbors[curved], vertices.copy()
+        smoothness = _SMOOTHNESS * weights / (weights + _INERTIA)
+        for _ in range(_ITERATIONS):
+            smooth = np.einsum("vk,vk->v", rows @ vertices - start, normals)
+            vertices[curved] = (
+                start + normals * ((targets + smoothness * smooth) / (weights + smoothness + _INERTIA))[:, None]
+            )
+    return vertices
+
+
+def _umbrella(faces: np.ndarray, count: int) -> csr_array:
+    """Return the matrix [V, V] that averages each vertex's neighbors. On a border it takes all but one of them."""
+    starts, ends = faces.ravel(), np.roll(faces, 1, axis=1).ravel()
+    weights = (1 / np.bincount(starts, minlength=count).clip(1)).astype(np.float32)
+    return coo_array((weights[starts], (starts, ends)), shape=(count, count)).tocsr()
+
+
+def _add_view(
+    sums: Tensor, points: Tensor, normals: Tensor, depth_maps: DepthMaps, matcher: Matcher, index: int
+) -> None:
+    """Add to `sums` [2, N] the weighted offset that one view asks of `points` [3, N], and its weight.
+
+    Both come from a parabola through the scores of the tangent plane and of two that are a step before and behind it.
+    """
+    depth_map, camera = depth_maps.maps[index], matcher.cameras[index]
+    seen = depth_map.support(points.to(depth_map.depth.device), _VISIBLE).nonzero()[:, 0].to(points.device)
+    to_camera = matcher.on_device(depth_map.camera.position)[:, None] - points[:, seen]
+    heights = (to_camera * normals[:, seen]).sum(0)
+    facing = (heights.square() > _MIN_COSINE**2 * to_camera.square().sum(0)) & (heights > 0)
+    seen, heights = seen[facing], heights[facing]
+    x, y, depths = matcher.on_device(-camera.projection()[:, :3]) @ to_camera[:, facing]
+    pixels, steps = torch.stack([x, y]) / depths, depths * (_STEP / camera.fx)
+    plane = tangent_planes(camera, pixels, 1 / (depths * depth_maps.grid.voxel_size), normals[:, seen])
+    planes = torch.stack([plane * (heights / (heights - side * steps)) for side in (-1, 0, 1)])
+    scores = matcher.scores(index, pixels, planes, _SPACING)
+    slope = (scores[2] - scores[0]) / 2
+    curvature = torch.maximum(2 * scores[1] - scores[0] - scores[2], slope.abs())  # This keeps to one step.
+    trust = (scores.amax(0) - _MIN_SCORE).clamp_(min=0) / (1 - _MIN_SCORE) * (scores.amin(0) > 0)
+    sums.index_add_(1, seen, torch.stack([slope * steps, curvature]) * trust)

@@ -1,0 +1,59 @@
+"""This is multi-view stereo from start to end: measure depth, find the planes, and complete each view's map."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nvs import progress
+from nvs.geometry.camera import Window
+from nvs.kernels.devices import meshing_device
+from nvs.meshing.stereo.completion import MEASURED, PLANAR, CompletedDepth, complete
+from nvs.meshing.stereo.measurement import count_views, measure, with_slopes
+from nvs.meshing.stereo.patch_match import Matcher
+from nvs.meshing.stereo.planar import find_planar_regions
+from nvs.meshing.stereo.views import load_view
+from nvs.models.base import Model
+from nvs.project.views import View
+
+_MIN_PHOTO_SIDE = 256  # In smaller photos a patch spans whole objects, and the model is the better judge.
+_MIN_MEASURED_SHARE = 0.02  # of the pixels at which the model shows a surface
+
+
+@dataclass(frozen=True, eq=False)
+class Stereo:
+    matcher: Matcher
+    maps: Sequence[CompletedDepth]
+
+
+def stereo_depth(
+    model: Model, views: Sequence[View], windows: Sequence[Window], has_alpha: bool, sparse_points: np.ndarray
+) -> Stereo | None:
+    """Return the depth of a window of each view. It is None if the photos give stereo nothing to measure."""
+    if np.median([max(view.camera.width, view.camera.height) for view in views]) < _MIN_PHOTO_SIDE:
+        return None
+    pairs = progress.track("Reading the photos", list(zip(views, windows, strict=True)))
+    loaded = [load_view(model, view, window, len(views), faint=not has_alpha) for view, window in pairs]
+    matcher = Matcher(loaded, meshing_device(model.device))
+    measurements = measure(matcher, sparse_points)
+    shown = sum(np.count_nonzero(view.valid & (view.prior > 0)) for view in loaded)
+    if sum(np.count_nonzero(each.inv_depth) for each in measurements) <= _MIN_MEASURED_SHARE * shown:
+        progress.note("The photos are too plain or too close together for stereo, so the model's depth is not checked.")
+        return None
+    with progress.task("Finding planes"):
+        regions = find_planar_regions(loaded, measurements)
+    indices = progress.track("Bridging plain surfaces", range(len(views)))
+    maps = [complete(matcher, index, measurements[index], regions, has_alpha) for index in indices]
+    return Stereo(matcher, _without_unconfirmed(matcher, maps, has_alpha))
+
+
+def _without_unconfirmed(matcher: Matcher, maps: Sequence[CompletedDepth], has_alpha: bool) -> list[CompletedDepth]:
+    """Drop interpolated depth that more views see through than agree with. Only a plane may have neither."""
+    planes, results = [with_slopes(matcher.on_device(each.inv_depth)) for each in maps], []
+    for view, depth, neighbors in zip(matcher.views, maps, matcher.neighbors, strict=True):
+        doubtful = (depth.confidence < MEASURED) & ~(depth.is_prior & has_alpha)
+        others = [(matcher.views[other].camera, planes[other]) for other in neighbors]
+        agreeing, beyond = count_views(view.camera, matcher.on_device(depth.inv_depth * doubtful), others).cpu().numpy()
+        keep = ~doubtful | (agreeing >= beyond + (depth.confidence < PLANAR))
+        results.append(CompletedDepth(depth.inv_depth * keep, depth.confidence * keep, depth.is_prior & keep))
+    return results
