@@ -20,7 +20,7 @@ StepFunction = Callable[..., Tensor]
 _PLAIN_STEPS = 3  # before a capture: they load the kernels, and a kind of step that is rarer would not repay one
 _MAX_GRAPHS = 16
 # This is a share of the summed size of a step's changes. Atomic additions come in another order each time, and Adam
-# magnifies that where a gradient is nearly zero. A stale input changes nearly everything.
+# magnifies that where a gradient is nearly zero. A stale photo or batch changes nearly everything.
 _TOLERANCE = 0.02
 
 
@@ -49,12 +49,21 @@ class StepGraphs:
         self._uses: Counter[Hashable] = Counter()
         self._stream: torch.cuda.Stream | None = None
 
-    def run(self, key: Hashable, step: StepFunction, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Tensor:
+    def run(
+        self,
+        key: Hashable,
+        step: StepFunction,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor],
+        noisy: Sequence[Tensor] = (),
+    ) -> Tensor:
         """Return `step(*inputs)`, which must not wait for the device, draw random numbers or change the host's state.
 
         key     Everything else that the step depends on, other than the shapes of the inputs.
         inputs  All tensors that differ between steps. They need no gradients, and may be in pinned host memory.
         state   All tensors that the step changes in place. Call `clear` when any tensor that it uses is replaced.
+        noisy   Those that are left out of `state` because rounding can decide how they change, so that two correct
+                steps may differ. The check restores them, but does not compare them.
         """
         key = key, *((values.shape, values.dtype) for values in (*inputs, *state)), *map(Tensor.data_ptr, state)
         graph = self._graphs.get(key)
@@ -63,7 +72,7 @@ class StepGraphs:
             return graph.replay(inputs)
         inputs = [values.to(self._device, non_blocking=True) for values in inputs]
         if graph is not None:
-            return self._check(graph, step, inputs, state)
+            return self._check(graph, step, inputs, state, noisy)
         result = step(*inputs)
         if self.enabled and len(self._graphs) < _MAX_GRAPHS:
             self._uses[key] += 1
@@ -100,11 +109,17 @@ class StepGraphs:
                 graph.capture_end()
         return _Graph(graph, fixed, result)
 
-    def _check(self, graph: _Graph, step: StepFunction, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Tensor:
+    def _check(
+        self,
+        graph: _Graph,
+        step: StepFunction,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor],
+        noisy: Sequence[Tensor],
+    ) -> Tensor:
         """Replay the graph, undo that, and take the same step plainly. Only the plain step counts."""
-        state = [values.detach() for values in state]
         try:
-            replayed, changes = _replay_and_undo(graph, inputs, state)
+            replayed, changes = _replay_and_undo(graph, inputs, state, noisy)
         except Exception as error:
             self._give_up(error)
             return step(*inputs)
@@ -125,19 +140,21 @@ class StepGraphs:
             progress.note(f"Going on without CUDA graphs, which only save time: {cause}.")
 
 
+@torch.no_grad()
 def _replay_and_undo(
-    graph: _Graph, inputs: Sequence[Tensor], state: Sequence[Tensor]
+    graph: _Graph, inputs: Sequence[Tensor], state: Sequence[Tensor], noisy: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[float]]:
     """Return the replay's result followed by the state that it left, and the size of its change to each tensor."""
-    before = [values.clone() for values in state]
+    before = [values.clone() for values in (*state, *noisy)]
     try:
         replayed = [graph.replay(inputs), *(values.clone() for values in state)]
         return replayed, list(map(_distance, state, before))
     finally:
-        for values, saved in zip(state, before, strict=True):
+        for values, saved in zip((*state, *noisy), before, strict=True):
             values.copy_(saved)
 
 
+@torch.no_grad()
 def _distance(first: Tensor, second: Tensor) -> float:
     """Return the summed absolute difference, which is infinite if only one of the two has a NaN somewhere."""
     if (first.isnan() != second.isnan()).any():

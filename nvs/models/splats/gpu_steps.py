@@ -15,7 +15,7 @@ from torch import Tensor
 from nvs.kernels.device_values import backed_by, pinned
 from nvs.kernels.graphs import StepGraphs
 from nvs.kernels.ops.rasterize import bin_splats
-from nvs.kernels.splat_layout import BLOCK, AdamUpdate, BinLimits, Intrinsics, Projected, Rgb
+from nvs.kernels.splat_layout import BLOCK, OPACITY_LOGIT, QUATERNION, AdamUpdate, BinLimits, Intrinsics, Projected, Rgb
 from nvs.models.method import StepLoss
 from nvs.project.photos import PhotoCache
 
@@ -101,23 +101,23 @@ class GpuSteps:
         if self._counts.make_room():
             self.graphs.clear()
 
-    def loss(self, view: int, inputs: StepInputs, compute: LossFunction, state: Sequence[Tensor] | None) -> StepLoss:
+    def loss(self, view: int, inputs: StepInputs, compute: LossFunction, stats: Tensor, replayable: bool) -> StepLoss:
         """Queue a step, in which `compute` gives the loss, with Adam fused into its backward pass.
 
-        If `state` is given, the step reads nothing that varies but its `inputs`, and changes only those tensors. It is
-        then taken whole, backward pass and all, so that it can be replayed.
+        A `replayable` step reads nothing that varies but its `inputs`, and changes only the table, its moments and the
+        densification `stats`. It is taken whole, with its backward pass.
         """
         limits = self._counts.limits(view, len(inputs.table) * BLOCK)
         within_limits = partial(_loss_within_limits, compute, limits)
-        if state is None or not self.graphs.enabled:
+        if not (replayable and self.graphs.enabled):
             loss = within_limits(inputs)
         else:
-            loss = self._replayable_step(inputs, within_limits, (limits.splats, limits.pairs), state)
+            loss = self._replayable_step(inputs, within_limits, (limits.splats, limits.pairs), stats)
         self._counts.record(view)
         return loss
 
     def _replayable_step(
-        self, inputs: StepInputs, compute: Callable[[StepInputs], StepLoss], sizes: Hashable, state: Sequence[Tensor]
+        self, inputs: StepInputs, compute: Callable[[StepInputs], StepLoss], sizes: Hashable, stats: Tensor
     ) -> StepLoss:
         tensors = {name: each for name, each in vars(inputs).items() if isinstance(each, Tensor) and name != "table"}
         fitted = [name for name, each in tensors.items() if each.requires_grad]  # the pose and the exposure, if at all
@@ -150,7 +150,12 @@ class GpuSteps:
 
         numbers = pinned([number for group in groups for number in group], inputs.table.device)
         key = sizes, inputs.degree, *tensors, *fitted
-        result = self.graphs.run(key, step, [numbers, *(each.detach() for each in tensors.values())], state)
+        # A round splat's rotation has only rounding error for a gradient, and Adam follows that at full speed.
+        shapes, rotations, colors = inputs.table.detach().tensor_split([QUATERNION, OPACITY_LOGIT], 1)
+        state = shapes, colors, inputs.update.exp_avg, inputs.update.exp_avg_sq, stats
+        result = self.graphs.run(
+            key, step, [numbers, *(each.detach() for each in tensors.values())], state, [rotations]
+        )
         count = 2 + len(self._terms)
         if fitted:
             torch.cat([tensors[name].flatten() for name in fitted]).dot(result[count:]).backward()

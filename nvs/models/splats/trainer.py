@@ -163,8 +163,7 @@ class SplatTrainer:
             return compute(inputs, None)
         stage = self.densify_state.rounds, self.densify_state.count, self._image_scale(step)
         self.gpu_steps.prepare(stage, partial(self._project_view, step))
-        state = None if geometry else [self.model.table, *self.moments, self.densify_stats]
-        return self.gpu_steps.loss(step.view, inputs, compute, state)
+        return self.gpu_steps.loss(step.view, inputs, compute, self.densify_stats, replayable=geometry is None)
 
     def _loss(self, geometry_losses: _GeometryLosses | None, inputs: StepInputs, limits: BinLimits | None) -> StepLoss:
         """A GPU replays this, if there are no `geometry_losses`. So whatever varies must come through the `inputs`."""

@@ -57,6 +57,19 @@ def test_a_check_that_runs_out_of_memory_costs_nothing_but_the_graph(monkeypatch
     assert (graphs.replays, notes) == (0, [])
 
 
+def test_noisy_state_is_restored_but_not_compared():
+    with mock_cuda():
+        graphs, total, noisy = StepGraphs(CUDA), torch.zeros(1, device=CUDA), torch.zeros(1, device=CUDA)
+        for number in range(4):
+
+            def step(given, number=number):
+                noisy.add_(number)
+                return total.add_(given) + 1
+
+            graphs.run("step", step, [pinned([1], CUDA)], [total], [noisy])
+        assert graphs.enabled and (total.item(), noisy.item()) == (4, 6)
+
+
 def test_a_step_that_changes_nothing_does_not_vouch_for_a_graph():
     with mock_cuda():
         graphs, total = StepGraphs(CUDA), torch.zeros(1, device=CUDA)

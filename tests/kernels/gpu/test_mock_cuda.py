@@ -9,10 +9,16 @@ import pytest
 import torch
 
 import nvs
+from nvs import progress
+from nvs.distributed import SINGLE_PROCESS
+from nvs.models.method import StepLoss
 from nvs.models.registry import METHODS, make_method
+from nvs.models.splats.gpu_steps import ViewCounts
 from nvs.project.directory import open_project
 from nvs.project.runs import open_run
 from nvs.training import checkpoints, loop
+from nvs.training.budget import Budget, Elapsed
+from nvs.training.logger import TrainLogger
 from nvs.training.loop import plan_batch, take_steps
 from tests.cli.running import interrupt_training_at
 from tests.kernels.gpu.mock_cuda import CUDA, WrongDeviceError, mock_cuda
@@ -139,3 +145,36 @@ def test_checkpoints_are_written_beside_training_and_never_overtake_the_last_sav
     assert sum("without this checkpoint" in note for note in notes) == 1
     run = open_run(open_project(project), result.run)
     assert run.finished and not run.state_path.exists()
+
+
+def test_graphs_give_way_before_splats_do_when_memory_runs_out(projects):
+    with mock_cuda():
+        trainer = make_method("splat").updated({"max_splats": 2000}).start(training_set(projects[0], CUDA), 0, None)
+        for _ in range(3):
+            trainer.gpu_steps.graphs.run("step", torch.neg, [torch.ones(1, device=CUDA)], [])
+        counts = [trainer.summary()["splats"]]
+        for _ in range(2):
+            trainer.recover_from_oom(SINGLE_PROCESS)
+            counts.append(trainer.summary()["splats"])
+    assert counts[0] == counts[1] > counts[2]
+
+
+def test_a_step_that_overflowed_is_not_logged(tmp_path):
+    with progress.task("Training") as task:
+        logger = TrainLogger(tmp_path / "log.jsonl", Budget(2, None), Elapsed(2), task)
+        logger.add([StepLoss(torch.tensor(0.5), torch.tensor(error)) for error in (-1.0, 0.01)])
+        logger.report({})
+    assert logger.psnr == pytest.approx(20) and not logger.skipped_in_a_row
+
+
+def test_small_views_get_small_buffers_and_all_have_a_margin():
+    with mock_cuda():
+        counts, needs = ViewCounts(4, CUDA), [(1000, 9000), (300, 2000), (100, 700)]
+        for view, needed in enumerate(needs):
+            counts.limits(view, 5000).needed.copy_(torch.tensor(needed))
+            counts.record(view)
+        assert counts.make_room() and not counts.make_room()
+        limits = [counts.limits(view, 5000) for view in range(4)]
+    for limit, (splats, pairs) in zip(limits, [*needs, needs[0]], strict=True):  # The last has never been counted.
+        assert limit.splats > 1.2 * splats and limit.pairs > 1.2 * pairs
+    assert limits[0].pairs > limits[1].pairs > limits[2].pairs
