@@ -7,8 +7,9 @@ from scipy.spatial import KDTree
 
 from nvs.geometry.view_selection import evenly_spaced
 from nvs.models.init.dense_points import fuse_depth_maps, sweep_depth_maps, visible_depth
-from nvs.models.init.gaps import ScenePlanes, fill_gaps
+from nvs.models.init.gaps import fill_gaps
 from nvs.models.init.points import initial_points
+from nvs.models.init.scene_planes import ScenePlanes
 from nvs.models.init.sky import Sky, find_sky
 from nvs.models.method import TrainingSet
 from nvs.models.plane_sweep import SmallPhoto, small_photo
@@ -49,7 +50,7 @@ def survey_scene(data: TrainingSet, wanted: int, rng: np.random.Generator) -> Su
     if guessed:
         return Survey(points, colors, np.empty((0, 3)), anchors, sky)
     planes = ScenePlanes({view: camera for view, (camera, _) in photos.items()}, sparse, points[sparse_count:], rng)
-    kept = np.append(np.ones(sparse_count, bool), planes.plausible)
+    kept = np.append(np.ones(sparse_count, bool), ~planes.mismatches)
     gaps, flat = fill_gaps(photos, points[kept], planes, sky, rng)
     points, colors = np.vstack([gaps.positions, points[kept]]), np.vstack([gaps.colors, colors[kept]])
     anchors = np.vstack([rng.permutation(anchors)[:_MAX_ANCHORS], np.column_stack([flat.positions, flat.depths])])

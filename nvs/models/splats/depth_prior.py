@@ -26,11 +26,11 @@ from nvs.models.splats.sky_dome import SkyDome
 _PREFIX = "prior."
 _SAMPLES = 4096  # points, and pixels of the sky's labels, in a step
 _LABEL_SIDE = 160
-_MIN_WEIGHT = 100
+_MIN_WEIGHT = 100  # points; a photo that shows fewer has a smaller loss
 # The median's gradient only moves a splat. The mean's also changes opacities, which closes holes but costs PSNR.
 _MEDIAN_SHARE = 0.9
-_SMOOTH = 0.002  # the relative error of depth below which the loss is quadratic
-_OCCLUDED = 0.03  # a surface this much nearer than a point probably hides it
+# From these relative errors of depth, in front of a point and behind it, the loss grows only as the logarithm.
+_FRONT_SCALE, _BEHIND_SCALE = 0.03, 0.2
 _SKY_SCALE = 0.25
 _DEPTH_CHANNELS = layout.ALPHA_CHANNEL, layout.INV_DEPTH_CHANNEL, layout.MEDIAN_CHANNEL
 
