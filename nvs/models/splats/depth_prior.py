@@ -86,13 +86,11 @@ class DepthPrior:
         x, y = right / depth * lens.fx + lens.cx, up / depth * -lens.fy + lens.cy
         seen = (depth > lens.near) & (x >= 0) & (x < lens.width) & (y >= 0) & (y < lens.height)
         image, (alpha, total, median) = _Sample.apply(image, torch.where(seen, y.long() * lens.width + x.long(), 0))
-        errors = (
-            blended_inv_depth((alpha, total, median), _MEDIAN_SHARE) * depth - 1
-        )  # positive if the surface is nearer
-        costs = (errors.square() + _SMOOTH**2).sqrt() - _SMOOTH
-        costs = torch.where(errors > 0, _OCCLUDED * (costs / _OCCLUDED).log1p(), costs)
+        errors = blended_inv_depth((alpha, total, median), _MEDIAN_SHARE) * depth - 1
+        scales = _BEHIND_SCALE + (_FRONT_SCALE - _BEHIND_SCALE) * (errors > 0)
         weights = seen * (points[3] / depth).clamp(max=1).square()  # as the share of the image that a point stands for
-        return image, (costs * weights * (alpha.detach() > 0.5)).sum() / weights.sum().clamp(min=_MIN_WEIGHT)
+        factors = weights * scales * (alpha > 0.5) / weights.sum().clamp(min=_MIN_WEIGHT)
+        return image, (errors.abs() / scales).log1p() @ factors
 
     def _sky_loss(self, step: Step, image: Tensor, labels: Tensor, radius: float) -> tuple[Tensor, Tensor]:
         """Nothing may lie in front of the sky, and the dome must not stand in for anything else."""
