@@ -65,13 +65,8 @@ def test_the_scene_stands_upright(alignment):
 
 
 def test_held_out_photos_are_reproduced(demo_result):
-    """The median view counts. In about half of all runs, splats of the distant backdrop float among the cameras and
-    veil one view, which takes the mean anywhere from 27 to 31 dB.
-    """
-    scores = json.loads(demo_result.comparison.with_name("metrics.json").read_text())["per_view"]
-    assert demo_result.psnr == pytest.approx(np.mean([score["psnr"] for score in scores]))
-    assert np.median([score["psnr"] for score in scores]) > 29.5
-    assert np.median([score["ssim"] for score in scores]) > 0.94
+    assert demo_result.psnr > 29.5
+    assert demo_result.ssim > 0.94
 
 
 def test_the_mesh_lies_on_the_subject(mesh_points):

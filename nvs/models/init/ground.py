@@ -8,9 +8,10 @@ import numpy as np
 
 from nvs.geometry.planes import Plane
 
+MIN_LEVEL = np.cos(np.radians(10))  # the Z of a level plane's normal
+
 _HYPOTHESES, _SCORED_POINTS, _REFITS = 300, 1000, 3
 _LOW_SHARE = 0.2  # A hypothesis goes through three of this share of the points, the lowest.
-_MIN_LEVEL = np.cos(np.radians(10))
 _BELOW_COST = 3.0  # A point under the plane counts against it as much as so many on it count for it.
 _MIN_SUPPORT, _MIN_POINTS = 0.03, 12  # the share of the sample that lies on the plane, and the distinct points
 _MIN_PEAK = 1.3  # the points on the plane over those in as thick a layer above it; a mere cut through walls has 1
@@ -30,7 +31,7 @@ def find_ground(
     offsets, tolerances = points[drawn] - position, tolerances[drawn]
     a, b, c = rng.choice(offsets[offsets[:, 2].argsort()[: int(_LOW_SHARE * _SCORED_POINTS)]], (3, _HYPOTHESES))
     normals = _towards_origin(np.cross(b - a, c - a), a)
-    level = normals[:, 2] > _MIN_LEVEL
+    level = normals[:, 2] > MIN_LEVEL
     if not level.any():
         return None
     heights = (normals[level] @ offsets.T - (a * normals)[level].sum(1, keepdims=True)) / tolerances

@@ -16,6 +16,7 @@ from nvs.models.method import TrainingSet
 from nvs.models.plane_sweep import project_to_pixels, small_photo
 from nvs.project.photos import PhotoCache
 
+MIN_POINTS = 4  # A splat's size comes from its three neighbours.
 _MIN_SPARSE_POINTS = 200
 _SURFACE_POINTS = 3000  # enough guesses to tell where the scene is
 _DEPTHS, _NEIGHBOURS = 96, 4
@@ -28,7 +29,7 @@ def initial_points(data: TrainingSet, guesses: int, rng: np.random.Generator) ->
     if len(points) < _MIN_SPARSE_POINTS:
         guessed, guessed_colors = _guess_points(data.photos, guesses, rng)
         points, colors = np.concatenate([points, guessed]), np.concatenate([colors, guessed_colors])
-    if len(points) < 4:
+    if len(points) < MIN_POINTS:
         raise NvsError("The training photos show nothing solid. Check that their alpha and masks keep the subject.")
     return points, colors
 

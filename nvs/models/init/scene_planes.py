@@ -8,17 +8,16 @@ from scipy.spatial import ConvexHull, KDTree
 from nvs.geometry.camera import Camera
 from nvs.geometry.planes import Plane, find_planes
 from nvs.models.init.dense_points import visible_depth
-from nvs.models.init.ground import find_ground
+from nvs.models.init.ground import MIN_LEVEL, find_ground
 
 _MAX_POINTS = 4000  # of the sparse points and of the dense ones, that are looked at
 _MAX_PLANES, _MIN_PLANE_SHARE, _MIN_PLANE_POINTS = 10, 0.015, 20
 _TOLERANCE = 0.005  # of the distance from which a sparse point is seen, within which it lies on a plane
 _SPARSE_MARGIN, _DENSE_MARGIN = 0.015, 0.04  # of its distance, by which a point must lie behind a plane to count
-_NEIGHBOURS, _MAX_BEHIND = 8, 3  # points around a pixel, and how many of them may lie behind a plane that it shows
+_NEIGHBOURS, _MAX_DISSENT = 8, 3  # points around a pixel, and how many may contradict a plane that it shows
 _MAX_MISMATCHES = 0.08  # of the dense points
 _MIN_CLEAR_SHARE = 0.9  # of the pixels that face a plane; if so many show nothing behind it, it bounds the scene
-# A plane extends so far from its points, over the scene's depth: the ground, another that bounds it, and any other.
-_GROUND_REACH, _BOUNDING_REACH, _REACH = 2.0, 1.0, 0.2
+_GROUND_REACH, _REACH = 2.0, 1.0  # how far the ground and any other such plane extend, over the scene's depth
 _MIN_COSINE = 0.05  # between a ray and a plane's normal
 
 
@@ -45,8 +44,8 @@ class ScenePlanes:
         """Return the depth [N] at which each of the `pixels` [N, 2] first meets a plane, and its normal [N, 3] or 0.
 
         A plane ends where the photo shows points behind it. Points in front of it do not count against it, since it may
-        go on behind them. One that bounds the scene, as a floor or a wall does, reaches well beyond its own points. Any
-        other, such as a table top, only spans them.
+        go on behind them. One that bounds the scene, as a floor or a wall does, reaches well beyond its own points. A
+        table top only spans them. Other planes are not used: they may be the frame of a bicycle.
         """
         camera, nearest, normals = self._cameras[view], np.full(len(pixels), np.inf), np.zeros((len(pixels), 3))
         rays, ground = camera.directions(pixels), self._nearest_ground(camera.position)
@@ -55,16 +54,18 @@ class ScenePlanes:
             height = plane.signed_distance(camera.position)
             cosines = -np.sign(height) * rays @ plane.normal
             depths, faces = np.abs(height) / cosines.clip(_MIN_COSINE), cosines > _MIN_COSINE
-            clear = faces.copy()
-            for points, margin in (sparse, _SPARSE_MARGIN), (dense, _DENSE_MARGIN):
-                slack = margin * np.linalg.norm(points - camera.position, axis=-1)
-                clear &= (np.sign(height) * plane.signed_distance(points) < -slack).sum(1) <= _MAX_BEHIND
-            bounds_scene = plane is ground or clear.sum() > _MIN_CLEAR_SHARE * faces.sum()
-            chosen = np.flatnonzero(clear & (depths < nearest))
-            hits = camera.position + rays[chosen] * depths[chosen, None]
-            reach = _GROUND_REACH if plane is ground else _BOUNDING_REACH if bounds_scene else _REACH
-            reached = KDTree(self._sparse[plane.inliers]).query(hits)[0] < reach * self._depths[view]
-            chosen = chosen[reached & (bounds_scene or self._within_outline(plane, hits))]
+            offsets = [_offsets(plane, camera.position, points) for points in (sparse, dense)]
+            behind = np.maximum((offsets[0] < -_SPARSE_MARGIN).sum(1), (offsets[1] < -_DENSE_MARGIN).sum(1))
+            clear, hits = faces & (behind <= _MAX_DISSENT), camera.position + rays * depths[:, None]
+            if plane is ground or clear.sum() > _MIN_CLEAR_SHARE * faces.sum():
+                reach = self._depths[view] * (_GROUND_REACH if plane is ground else _REACH)
+                clear[clear] = KDTree(self._sparse[plane.inliers]).query(hits[clear])[0] < reach
+            elif abs(plane.normal[2]) > MIN_LEVEL:
+                clear &= (np.abs(offsets[0]) < _SPARSE_MARGIN).sum(1) >= _NEIGHBOURS - _MAX_DISSENT
+                clear &= self._within_outline(plane, hits)
+            else:
+                continue
+            chosen = clear & (depths < nearest)
             nearest[chosen], normals[chosen] = depths[chosen], plane.normal
         return nearest, normals
 
@@ -93,6 +94,12 @@ class ScenePlanes:
         """Tell which `points` [N, 3] of a plane lie in the convex hull of its inliers."""
         edges = ConvexHull(self._sparse[plane.inliers] @ plane.axes[:2].T, qhull_options="QJ").equations
         return (points @ plane.axes[:2].T @ edges[:, :2].T + edges[:, 2] < 0).all(1)
+
+
+def _offsets(plane: Plane, position: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Return how far `points` [..., 3] lie before the plane, over their distance from a camera at `position` [3]."""
+    side = np.sign(plane.signed_distance(position))
+    return side * plane.signed_distance(points) / np.linalg.norm(points - position, axis=-1)
 
 
 def _points_around(camera: Camera, points: np.ndarray, pixels: np.ndarray) -> np.ndarray:

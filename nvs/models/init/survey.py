@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 from nvs.geometry.view_selection import evenly_spaced
 from nvs.models.init.dense_points import fuse_depth_maps, sweep_depth_maps, visible_depth
 from nvs.models.init.gaps import fill_gaps
-from nvs.models.init.points import initial_points
+from nvs.models.init.points import MIN_POINTS, initial_points
 from nvs.models.init.scene_planes import ScenePlanes
 from nvs.models.init.sky import Sky, find_sky
 from nvs.models.method import TrainingSet
@@ -40,10 +40,8 @@ def survey_scene(data: TrainingSet, wanted: int, rng: np.random.Generator) -> Su
         far = {view: each.far for view, each in maps.items()}
 
     sky = _find_sky(data, photos, points, far)
-    if sky is not None:
-        kept = ~sky.contains(points)
-        if kept.mean() > 0.5:
-            points, colors, sparse_count = points[kept], colors[kept], int(kept[:sparse_count].sum())
+    if sky is not None and (kept := ~sky.contains(points)).sum() >= MIN_POINTS:
+        points, colors, sparse_count = points[kept], colors[kept], int(kept[:sparse_count].sum())
     sparse = points[:sparse_count]
     distances = KDTree([view.camera.position for view in data.photos.views]).query(sparse)[0]
     anchors = np.column_stack([sparse, distances])
@@ -68,6 +66,5 @@ def _find_sky(
     views = sorted({*photos, *evenly_spaced(len(data.photos), _MAX_SKY_PHOTOS)})
     if sky is None or len(views) == len(photos):
         return sky
-    return find_sky(
-        {view: photos.get(view) or small_photo(data.photos, view) for view in views}, data.points, depth, far
-    )
+    more = {view: photos.get(view) or small_photo(data.photos, view) for view in views}
+    return find_sky(more, data.points, depth, far)

@@ -60,7 +60,7 @@ class SplatConfig(Settings):
     normal_weight: float = setting(0.1, "[0, 100]", "The weight of the depth-normal consistency loss.")
     ncc_weight: float = setting(0.0, "[0, 100]", "The weight of the multi-view NCC loss.")
     depth_weight: float = setting(3.0, "[0, 100]", "The weight of the loss that ties depth to points and planes.")
-    sky_weight: float = setting(0.05, "[0, 100]", "The weight of the loss that keeps the scene and the sky apart.")
+    sky_weight: float = setting(0.2, "[0, 100]", "The weight of the loss that keeps the scene and the sky apart.")
     median_depth_ratio: float = setting(0.6, "[0, 1]", "The share of median depth in those losses. The rest is mean.")
 
     renamed_settings: ClassVar[Renames] = {

@@ -1,9 +1,10 @@
 """These losses tie the rendered depth to what was known before training: the sparse points, the planes and the sky.
 
-The depth loss is that of DS-NeRF (Deng et al. 2022) without its tracks, so it must allow for points that a photo does
-not show. Both losses read a few thousand pixels of a step that renders depth anyway.
+The depth loss is sparse depth supervision as in DS-NeRF (Deng et al. 2022), but without tracks, so it must allow for
+points that a photo does not show. Both losses read a few thousand pixels of a step that renders depth anyway.
 """
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -31,7 +32,9 @@ _MIN_WEIGHT = 100  # points; a photo that shows fewer has a smaller loss
 _MEDIAN_SHARE = 0.9
 # From these relative errors of depth, in front of a point and behind it, the loss grows only as the logarithm.
 _FRONT_SCALE, _BEHIND_SCALE = 0.03, 0.2
-_SKY_SCALE = 0.25
+# These are inverse depths, over that of the dome. On the sky the loss grows as the logarithm from the first, so that it
+# tells on floaters at any distance. Solid pixels are pulled up to the second.
+_SKY_SCALE, _MIN_SOLID = 16.0, 4.0
 _DEPTH_CHANNELS = layout.ALPHA_CHANNEL, layout.INV_DEPTH_CHANNEL, layout.MEDIAN_CHANNEL
 
 
@@ -73,52 +76,52 @@ class DepthPrior:
             image, loss = self._depth_loss(step, image, pose, lens)
             terms["depth"] = config.depth_weight * loss
         if config.sky_weight and sky is not None and step.view in views:
-            image, loss = self._sky_loss(step, image, self.sky_labels[views.index(step.view)], sky.distance / 4)
+            image, loss = self._sky_loss(step, image, self.sky_labels[views.index(step.view)], sky.distance)
             terms["sky"] = config.sky_weight * loss
         return image, terms
 
     def _depth_loss(self, step: Step, image: Tensor, pose: Tensor, lens: Intrinsics) -> tuple[Tensor, Tensor]:
-        """A surface behind a point is wrong from any side. One in front may just hide it, so that cost levels off."""
+        """A surface behind a point is wrong from any side. One in front may only hide it, and so costs far less."""
         first = int(step.rng.integers(max(self.points.shape[1] - _SAMPLES, 0) + 1))
         points = self.points[:, first : first + _SAMPLES]
         right, up, back = pose[:3, :3].T @ (points[:3] - pose[:3, 3:])
         depth = (-back).clamp(min=lens.near)
         x, y = right / depth * lens.fx + lens.cx, up / depth * -lens.fy + lens.cy
         seen = (depth > lens.near) & (x >= 0) & (x < lens.width) & (y >= 0) & (y < lens.height)
-        image, (alpha, total, median) = _Sample.apply(image, torch.where(seen, y.long() * lens.width + x.long(), 0))
+        pixels = torch.where(seen, y.long() * lens.width + x.long(), 0)
+        image, (alpha, total, median) = _Sample.apply(image, pixels, _DEPTH_CHANNELS)
         errors = blended_inv_depth((alpha, total, median), _MEDIAN_SHARE) * depth - 1
         scales = _BEHIND_SCALE + (_FRONT_SCALE - _BEHIND_SCALE) * (errors > 0)
         weights = seen * (points[3] / depth).clamp(max=1).square()  # as the share of the image that a point stands for
         factors = weights * scales * (alpha > 0.5) / weights.sum().clamp(min=_MIN_WEIGHT)
         return image, (errors.abs() / scales).log1p() @ factors
 
-    def _sky_loss(self, step: Step, image: Tensor, labels: Tensor, radius: float) -> tuple[Tensor, Tensor]:
+    def _sky_loss(self, step: Step, image: Tensor, labels: Tensor, distance: float) -> tuple[Tensor, Tensor]:
         """Nothing may lie in front of the sky, and the dome must not stand in for anything else."""
         _, height, width = image.shape
-        stride = max(1, round((height * width / _SAMPLES) ** 0.5))
-        rows, columns = (
-            torch.arange(int(step.rng.integers(min(stride, side))), side, stride, device=image.device)
-            for side in (height, width)
-        )
-        labels = labels[
-            (2 * rows[:, None] + 1) * _LABEL_SIDE // (2 * height), (2 * columns + 1) * _LABEL_SIDE // (2 * width)
-        ].flatten()
-        image, (_, total, _) = _Sample.apply(image, (rows[:, None] * width + columns).flatten())
-        inv_depth = (total * (radius * _SKY_SCALE)).clamp(min=0)
-        return image, (inv_depth.log1p() * (labels == SKY) + (_SKY_SCALE - inv_depth).relu() * (labels == SOLID)).mean()
+        stride = max(1, min(round(math.sqrt(height * width / _SAMPLES)), height, width))
+        top, left = step.rng.integers(stride, size=2).tolist()
+        rows = torch.arange(top, height, stride, device=image.device)[:, None]
+        columns = torch.arange(left, width, stride, device=image.device)
+        labels = labels[(2 * rows + 1) * _LABEL_SIDE // (2 * height), (2 * columns + 1) * _LABEL_SIDE // (2 * width)]
+        image, (total,) = _Sample.apply(image, rows * width + columns, (layout.INV_DEPTH_CHANNEL,))
+        inv_depth = (total * (distance / _SKY_SCALE)).clamp(min=0)
+        costs = inv_depth.log1p() * (labels == SKY) + (_MIN_SOLID / _SKY_SCALE - inv_depth).relu() * (labels == SOLID)
+        return image, costs.mean()
 
 
 class _Sample(torch.autograd.Function):
-    """Return the image itself, and its three depth channels [3, N] at flat pixel indices [N].
+    """Return the image itself, and the values [C, ...] of some channels at flat pixel indices [...].
 
     The samples' gradient is added into that of the image, in place. Plain indexing would fill and add a second image.
     """
 
     @staticmethod
-    def forward(ctx: Any, image: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.indices = torch.cat([pixels + channel * image[0].numel() for channel in _DEPTH_CHANNELS])
-        return image.view_as(image), image.take(ctx.indices).view(3, -1)
+    def forward(ctx: Any, image: Tensor, pixels: Tensor, channels: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        ctx.indices = torch.stack([pixels + channel * image[0].numel() for channel in channels])
+        return image.view_as(image), image.take(ctx.indices)
 
     @staticmethod
-    def backward(ctx: Any, d_image: Tensor, d_samples: Tensor) -> tuple[Tensor, None]:
-        return d_image.view(-1).index_add_(0, ctx.indices, d_samples.flatten()).view_as(d_image), None
+    def backward(ctx: Any, d_image: Tensor, d_samples: Tensor) -> tuple[Tensor, None, None]:
+        d_image.view(-1).index_add_(0, ctx.indices.flatten(), d_samples.flatten())
+        return d_image, None, None

@@ -41,11 +41,7 @@ def initial_splats(data: TrainingSet, survey: Survey, max_splats: int, rng: np.r
     scales = np.clip(_SCALE * gaps, 1e-4 * typical, _MAX_SCALE * np.maximum(distances, 0.1 * typical))
     splats = _splats(points, colors, scales, _OPACITY_LOGIT)
     normals = np.pad(survey.normals, ((0, len(survey.points) - gap_count), (0, 0)))[chosen]
-    flat = normals.any(1)
-    widths = np.clip(_SCALE * gaps, scales, _MAX_DISC_SCALE * distances)[flat]
-    splats["log_scales"][flat] = np.log(widths[:, None] * (1, 1, _DISC_THICKNESS))
-    x, y, z = normals[flat].T * np.copysign(1, normals[flat, 2])
-    splats["quaternions"][flat] = np.column_stack([1 + z, -y, x, 0 * z]) / np.sqrt(2 + 2 * z)[:, None]  # turns Z to it
+    _flatten(splats, normals, np.clip(_SCALE * gaps, scales, _MAX_DISC_SCALE * distances))
     parts.append(splats)
     table = pack({name: torch.from_numpy(np.concatenate([part[name] for part in parts])) for name in parts[0]})
     return SplatModel(table.to(data.device), _NEAR * typical, background_color(data, colors), dome)
@@ -62,6 +58,17 @@ def _splats(points: np.ndarray, colors: np.ndarray, scales: np.ndarray, opacity_
         "opacity_logits": np.full(len(points), opacity_logit),
         "harmonics": sh,
     }
+
+
+def _flatten(splats: dict[str, np.ndarray], normals: np.ndarray, widths: np.ndarray) -> None:
+    """Turn the `splats` whose `normals` [N, 3] are not 0 into discs of those `widths` [N].
+
+    Seen at a grazing angle, as a road is, a ball would stand far out of its plane.
+    """
+    flat = normals.any(1)
+    x, y, z = normals[flat].T * np.copysign(1, normals[flat, 2])
+    splats["log_scales"][flat] = np.log(widths[flat, None] * (1, 1, _DISC_THICKNESS))
+    splats["quaternions"][flat] = np.column_stack([1 + z, -y, x, 0 * z]) / np.sqrt(2 + 2 * z)[:, None]  # from Z
 
 
 def _morton_order(points: np.ndarray) -> np.ndarray:

@@ -9,7 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from nvs.kernels.splat_layout import LOG_SCALE, POSITION, QUATERNION, WEIGHT_SUM
-from nvs.models.init.sky import HORIZON, EnvironmentMap
+from nvs.models.init.environment_map import EnvironmentMap, direction_cells
+from nvs.models.init.sky import HORIZON
 
 _RIG_MARGIN, _SCENE_MARGIN = 5.0, 3.0  # The sky begins at least so many times as far out as the cameras and the points.
 _RIG_DISTANCE, _MIN_DISTANCE = 100.0, 8.0  # The dome lies so many times as far out as the cameras, and as that.
@@ -50,9 +51,10 @@ class SkyDome(NamedTuple):
         heights, azimuths = 1 - (2 * np.arange(count) + 1) / count, np.arange(count) * np.pi * (3 - np.sqrt(5))
         radii = np.sqrt(1 - heights**2)
         directions = np.column_stack([radii * np.cos(azimuths), radii * np.sin(azimuths), heights])
-        directions = directions[(heights > HORIZON) | np.isfinite(environment.at(directions)[:, 0])]
-        scales = np.full(len(directions), _SCALE * self.distance * np.sqrt(4 * np.pi / count))
-        return np.array(self[:3]) + self.distance * directions, environment.extended().at(directions), scales
+        cells = direction_cells(directions)
+        kept = (heights > HORIZON) | np.isfinite(environment.colors[cells, 0])
+        scales = np.full(kept.sum(), _SCALE * self.distance * np.sqrt(4 * np.pi / count))
+        return np.array(self[:3]) + self.distance * directions[kept], environment.extended().colors[cells[kept]], scales
 
     def maintain(self, table: Tensor, densify_stats: Tensor) -> None:
         """Before a round of densification, move back the splats that have drifted out, and save the unseen ones.
