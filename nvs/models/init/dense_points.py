@@ -55,8 +55,12 @@ class DepthMap:
 
 
 def dense_points(photos: PhotoCache, points: np.ndarray, point_colors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return positions [N, 3] that several photos agree on, and colors [N, 3] from 0 to 1, guided by sparse ones."""
-    return fuse_depth_maps(list(sweep_depth_maps(photos, points).values()), points, point_colors)
+    """Return positions [N, 3] that several photos agree on, and colors [N, 3] from 0 to 1, guided by sparse ones.
+
+    A field finds these again when it resumes, so stored runs depend on them. Its depth loss ignores outliers.
+    """
+    maps = sweep_depth_maps(photos, points, strict=False)
+    return fuse_depth_maps(list(maps.values()), points, point_colors, strict=False)
 
 
 def visible_depth(camera: Camera, points: np.ndarray) -> float:
@@ -70,23 +74,30 @@ def visible_depth(camera: Camera, points: np.ndarray) -> float:
     return 1 / float(np.median(nearest[nearest > 0])) if inside.any() else float(typical_depths([camera], points)[0])
 
 
-def sweep_depth_maps(photos: PhotoCache, points: np.ndarray) -> dict[int, DepthMap]:
-    """Return small depth maps of some of the photos, by view. The sparse `points` [N, 3] bound the search."""
+def sweep_depth_maps(photos: PhotoCache, points: np.ndarray, *, strict: bool = True) -> dict[int, DepthMap]:
+    """Return small depth maps of some of the photos, by view. The sparse `points` [N, 3] bound the search.
+
+    A `strict` search goes on to infinity, and takes only unique matches.
+    """
     cameras, points = [view.camera for view in photos.views], points[:: len(points) // _MAX_POINTS + 1]
-    depths = np.ones(len(cameras))  # Only those of the sample are read.
-    depths[photos.sample] = [visible_depth(cameras[view], points) for view in photos.sample]
+    depths = typical_depths(cameras, points)
+    if strict:
+        depths[photos.sample] = [visible_depth(cameras[view], points) for view in photos.sample]
     partners = StereoPartners(cameras, depths)
     groups = [[view, *partners.of(view, _PARTNERS)] for view in photos.sample]
     images = {view: small_photo(photos, view) for view in sorted({*np.concatenate(groups)})}
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        found = pool.map(lambda group: _sweep([images[view] for view in group], points), groups)
+        found = pool.map(lambda group: _sweep([images[view] for view in group], points, strict), groups)
         return {view: each for view, each in zip(photos.sample, found, strict=True) if each is not None}
 
 
 def fuse_depth_maps(
-    maps: list[DepthMap], points: np.ndarray, point_colors: np.ndarray
+    maps: list[DepthMap], points: np.ndarray, point_colors: np.ndarray, *, strict: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions [N, 3] that more `maps` agree on than see through, and colors like the sparse points'."""
+    """Return the positions [N, 3] that several `maps` agree on, and their colors [N, 3], exposed like the `points`.
+
+    If `strict`, a position is dropped when more maps see through it than agree on it.
+    """
     stride = len(points) // _MAX_POINTS + 1
     points, point_colors = points[::stride], point_colors[::stride]
     # Colors that kept their photos' exposures would be mistaken for the scene's own.
@@ -103,20 +114,24 @@ def fuse_depth_maps(
         # Each photo that shows a place gives its share of the points there.
         view_counts = totals[:, 3]
         kept = (view_counts >= 2) & (np.random.default_rng(number).random(len(candidates)) * view_counts < 2)
-        kept[kept] = np.sum([other.sees_through(candidates[kept].T) for other in maps], 0) <= view_counts[kept]
+        if strict:
+            kept[kept] = np.sum([other.sees_through(candidates[kept].T) for other in maps], 0) <= view_counts[kept]
         positions.append(candidates[kept])
         colors.append(totals[kept, :3] / view_counts[kept, None])
     return np.concatenate(positions), np.concatenate(colors)
 
 
-def _sweep(group: list[SmallPhoto], points: np.ndarray) -> DepthMap | None:
+def _sweep(group: list[SmallPhoto], points: np.ndarray, strict: bool) -> DepthMap | None:
     """Match the first photo against the others."""
     camera, image = group[0]
     if len(group) < 2 or (bounds := inv_depth_range(camera, points)) is None:
         return None
     (farthest, nearest), image = bounds, image[1::2, 1::2].copy()
-    spacing = (nearest - farthest) / (_PLANES - 1)
-    inv_depth = plane_sweep(group, spacing * np.arange(-1, nearest / spacing + 1), 2, unique=True)  # through infinity
+    planes = np.linspace(farthest, nearest, _PLANES)
+    spacing = planes[1] - planes[0]
+    if strict:
+        planes = spacing * np.arange(-1, nearest / spacing + 1)
+    inv_depth = plane_sweep(group, planes, stride=2, unique=strict)
     far = ndimage.binary_opening(inv_depth < min(farthest / 2, spacing / 2), _FAR_WINDOW)
     rows, columns = (np.arange(side) // 2 for side in (camera.height, camera.width))
     far = np.pad(far, (0, 1))[rows[:, None], columns]
