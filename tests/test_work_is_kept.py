@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nvs
+from nvs.kernels.field_layout import COLOR
+from nvs.models.fields.pixel_pool import PixelPool
 from nvs.models.fields.trainer import FieldTrainer
 from nvs.models.splats.trainer import SplatTrainer
 from nvs.project.directory import open_project
@@ -125,14 +127,37 @@ def same(one, other):
     return all(torch.equal(values, other[name]) for name, values in one.items())
 
 
-@pytest.mark.parametrize(("method", "trainer"), [("splat", SplatTrainer), ("field", FieldTrainer)])
-def test_a_step_without_a_number_is_skipped(trained_project, monkeypatch, method, trainer):
+@pytest.mark.parametrize(
+    ("method", "settings", "trainer"),
+    [("splat", None, SplatTrainer), ("field", {"deferred_shading": False}, FieldTrainer)],
+)
+def test_a_step_without_a_number_is_skipped(trained_project, monkeypatch, method, settings, trainer):
     seen = spoil(monkeypatch, trainer, lambda number: number == 3)
     result = nvs.train(
-        project=trained_project, method=method, steps=6, refine_poses=True, appearance=True, device="cpu"
+        project=trained_project,
+        method=method,
+        settings=settings,
+        steps=6,
+        refine_poses=True,
+        appearance=True,
+        device="cpu",
     )
     assert [same(*pair) for pair in pairwise(seen)] == [False, False, False, True, False]
     assert result.finished and np.isfinite(result.training_psnr) and nvs.eval(project=trained_project).psnr > 5
+
+
+def test_a_ray_without_a_number_never_reaches_a_fused_fields_model(trained_project, monkeypatch):
+    rows = PixelPool.rows
+    monkeypatch.setattr(
+        PixelPool,
+        "rows",
+        lambda *given: rows(*given).clone().index_put_((torch.tensor(7), torch.tensor(COLOR)), torch.tensor(torch.nan)),
+    )
+    result = nvs.train(
+        project=trained_project, method="field", steps=6, refine_poses=True, appearance=True, device="cpu"
+    )
+    assert result.training_psnr is None and all(values.isfinite().all() for values in load_file(result.model).values())
+    assert nvs.eval(project=trained_project).psnr > 5
 
 
 def test_many_such_steps_stop_the_run_with_the_last_good_model(trained_project, monkeypatch):

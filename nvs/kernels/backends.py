@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from nvs.kernels.field_layout import FieldSamples, HashField, Marching, PickedSamples, SampleGradients
 from nvs.kernels.splat_layout import AdamUpdate, BinLimits, Intrinsics, NormalConsistency, Projected, Rgb, Tiles
 
 Pair = tuple[Tensor, Tensor]
@@ -58,8 +59,14 @@ class Backend(Protocol):
     ) -> Tensor: ...
     def mlp(self, inputs: Tensor, weights: Tensor, widths: tuple[int, ...], outputs: int, mixed: bool) -> Tensor: ...
     def mlp_backward(
-        self, inputs: Tensor, weights: Tensor, widths: tuple[int, ...], d_outputs: Tensor, mixed: bool
-    ) -> Pair: ...
+        self,
+        inputs: Tensor,
+        weights: Tensor,
+        widths: tuple[int, ...],
+        d_outputs: Tensor,
+        mixed: bool,
+        d_weights: Tensor,
+    ) -> Tensor: ...
     def march(self, clearance: Tensor, origins: Tensor, strides: Tensor, steps: Tensor, limit: int) -> Triple: ...
     def ray_weights(self, alphas: Tensor, starts: Tensor) -> Pair: ...
     def ray_weights_backward(
@@ -68,11 +75,50 @@ class Backend(Protocol):
     def ray_sums(self, weights: Tensor, values: Tensor, starts: Tensor) -> Tensor: ...
     def ray_sums_backward(self, weights: Tensor, values: Tensor, starts: Tensor, d_sums: Tensor) -> Pair: ...
     def distortion_grads(self, weights: Tensor, middles: Tensor, widths: Tensor, starts: Tensor) -> Tensor: ...
-    def resample(self, edges: Tensor, weights: Tensor, count: int, jitter: Tensor, padding: float) -> Tensor: ...
+    def resample(self, edges: Tensor, weights: Tensor, count: int, jitter: Tensor, padding: Tensor) -> Tensor: ...
     def interlevel(self, edges: Tensor, weights: Tensor, edges_hat: Tensor, weights_hat: Tensor) -> Pair: ...
     def sparse_adam_step(
         self, values: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, lr: float, decay: float
     ) -> None: ...
+    def sparse_rmsprop_step(self, table: Tensor, grad: Tensor, exp_avg_sq: Tensor, lr: float, decay: float) -> None: ...
+
+    def cast_rays(self, pixels: Tensor, poses: Tensor, box: Tensor, schedule: Tensor) -> Pair: ...
+    def evaluate_bins(self, field: HashField, rays: Tensor, edges: Tensor) -> FieldSamples: ...
+    def march_field(
+        self, field: HashField, rays: Tensor, jitter: Tensor, marching: Marching
+    ) -> tuple[FieldSamples, int]: ...
+    def composite_features(self, samples: FieldSamples, weights: Tensor, rays: Tensor) -> Pair: ...
+    def color_loss(
+        self,
+        logits: Tensor,
+        alphas: Tensor,
+        pixels: Tensor,
+        noise: Tensor,
+        exposures: Tensor,
+        schedule: Tensor,
+        eps: float,
+    ) -> Triple: ...
+    def composite_features_backward(
+        self,
+        samples: FieldSamples,
+        weights: Tensor,
+        shaded: tuple[Tensor, Tensor, Tensor, Tensor],
+        pixels: Tensor,
+        schedule: Tensor,
+        settings: tuple[float, float, float],
+        d_distortions: Tensor,
+        stats: Tensor,
+    ) -> Triple: ...
+    def pick_samples(
+        self,
+        rays: Tensor,
+        samples: FieldSamples,
+        grads: SampleGradients,
+        half_way: float,
+        count: int,
+        offset: Tensor,
+        scale: float,
+    ) -> PickedSamples: ...
 
     def patch_ncc(
         self, images: Tensor, indices: Tensor, sources: Tensor, pixels: Tensor, planes: Tensor, spacing: float

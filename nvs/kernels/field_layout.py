@@ -6,6 +6,7 @@ Samples are packed: those of ray r are numbers starts[r] to starts[r + 1], neare
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +26,82 @@ MAX_LAYERS = 4
 
 MIN_RAY_TRANSMITTANCE = 1e-12  # Less counts as zero, so hidden samples get no gradient and no slow denormals arise.
 MAX_MARCHING_STEPS = 2**24  # float32 can count no further, so a longer ray would be an endless loop
+NO_LIMIT = 2**31 - 1  # on the samples of a marched ray
+MAX_BINS = 1024  # of a ray's histogram that is resampled
 _HASHING = (-1640531535, 805459861, 0x1FFFF)  # two large odd strides, and the high bits that are folded into the low
+
+# Training pixels are float32 [rays, PIXEL], with these columns. `PixelBatch` in the fields' pixel pool explains them.
+PIXEL = 11
+VIEW, COORDS, PIXEL_ANGLE, SQUARED_RADIUS, MASK, COLOR, ALPHA, SPARSE_DEPTH = 0, 1, 3, 4, 5, 6, 9, 10
+
+RAY = 7  # Rays are float32 [RAY, rays]: the origin in the scene box, the unit direction and the pixel's angle.
+
+# The numbers that change from step to step are one float32 tensor, so that no launch has to change with them.
+SCHEDULE = 4
+BLUR = 0  # the factor on footprints
+RANDOMNESS = 1  # of the background: 0 is grey, and 1 is any colour
+DEPTH_WEIGHT = 2
+PADDING = 3  # of the proposals
+
+# Deferred shading composites SHADING_FEATURES outputs of the density network, of which the first is replaced by 1. The
+# colour network's inputs are those, divided by the ray's alpha, and then as many spherical harmonics.
+SHADING_FEATURES = 16
+
+# A step's results for each ray are float32 [RAY_STATS, rays], with these rows.
+RAY_STATS = 10
+COLOR_LOSS, DISTORTION_LOSS, DEPTH_LOSS = 0, 1, 2  # weighted, and divided by the number of rays
+SQUARED_ERROR, COUNTED = 3, 4  # the mean over the channels, and the mask, which is never quite 0
+D_VIGNETTING, D_LOG_GAINS = 5, 7  # gradients by the two coefficients, and by the three gains of the ray's photo
+
+
+class HashField(NamedTuple):
+    """This density field is a hash grid and an MLP, whose first output plus `shift` is the density's logarithm."""
+
+    table: Tensor
+    levels: Tensor
+    weights: Tensor
+    widths: tuple[int, ...]
+    mixed: bool
+    outputs: int  # 1 or SHADING_FEATURES
+    shift: float
+    # With 0, space is the cube from -1 to 1, and samples are measured in distance. Otherwise space is contracted, and
+    # samples are measured by s = distance / (distance + half_way).
+    half_way: float
+
+
+class FieldSamples(NamedTuple):
+    """These are packed samples, with what a `HashField` gave for them."""
+
+    starts: Tensor
+    middles: Tensor  # [N] of the intervals, in the measure of `HashField.half_way`
+    widths: Tensor  # [N]
+    alphas: Tensor  # [N]
+    slopes: Tensor  # [N]: the alphas' derivatives by the first output
+    outputs: Tensor  # [N, outputs]
+
+
+class Marching(NamedTuple):
+    clearance: Tensor  # as `clearance_grid` makes it
+    near: float
+    step: float
+    min_weight: float  # Samples with no more weight than this are transparent.
+
+
+class SampleGradients(NamedTuple):
+    """The gradient by a sample's outputs is its weight times its ray's `d_features`, except in the first column."""
+
+    d_alphas: Tensor  # [N]
+    weights: Tensor  # [N]
+    d_features: Tensor  # [rays, outputs]
+    feature_norms: Tensor  # [N] of those products
+
+
+class PickedSamples(NamedTuple):
+    rays: Tensor  # int64 [K]
+    distances: Tensor  # [K]
+    points: Tensor  # [3, K] in the unit cube
+    footprints: Tensor  # [K]
+    d_outputs: Tensor  # [K, outputs], divided by each sample's chance of being picked
 
 
 def even_starts(rays: int, samples: int, device: torch.device) -> Tensor:

@@ -102,6 +102,8 @@ def significant_coefficients(channels: np.ndarray) -> int:
 class ExposureModel(Protocol):
     """Each training photo's exposure, white balance and vignetting, as differentiable tensors."""
 
+    tensor: Tensor  # the log gains [3, views], and then the two coefficients of the vignetting
+
     def gains(self, views: Tensor, squared_radii: Tensor) -> Tensor:
         """Return the factors [3, ...] on the scene's color, for pixels of the training views `views` [...].
 

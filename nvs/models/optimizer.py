@@ -1,4 +1,4 @@
-"""Fields and multiplane images are trained by this Adam (Kingma and Ba 2015), which skips untouched entries."""
+"""Fields and multiplane images are trained by Adam (Kingma and Ba 2015) or RMSProp, which skip untouched entries."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nvs.distributed import Communicator
 from nvs.kernels.ops.adam import sparse_adam_step
+from nvs.kernels.ops.rmsprop import sparse_rmsprop_step
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class ParamGroup:
     lr: float
     weight_decay: float = 0.0
     sparse: bool = False  # whether they are large tables [rows, C], of which ranks exchange only the touched rows
+    rmsprop: bool = False  # whether they are hash tables that take RMSProp's step, not Adam's
 
 
 class Optimizer:
@@ -26,7 +28,7 @@ class Optimizer:
             raise ValueError("every parameter must be in exactly one group")
         self._module, self._parameters = module, dict[str, Tensor]()
         self._groups = {name: group for group in groups for name in group.names}
-        self.moments: dict[str, Tensor] = {}  # [2, ...]: Adam's first and second
+        self.moments: dict[str, Tensor] = {}  # [2, ...]: Adam's first and second; or [entries], for RMSProp
         self.adopt()
 
     def adopt(self) -> None:
@@ -34,26 +36,32 @@ class Optimizer:
         for name, values in self._module.named_parameters():
             if self._parameters.get(name) is not values:
                 values.grad = torch.zeros_like(values)
-                self.moments[name], self._parameters[name] = values.new_zeros(2, *values.shape), values
+                shape = (len(values),) if self._groups[name].rmsprop else (2, *values.shape)
+                self.moments[name], self._parameters[name] = values.new_zeros(shape), values
 
     def all_reduce_grads(self, comm: Communicator, steps: int) -> None:
         """Make the gradients the mean over a batch of `steps`, on all ranks."""
-        dense = [_grad(values) for name, values in self._parameters.items() if not self._groups[name].sparse]
-        sparse = [_grad(values) for name, values in self._parameters.items() if self._groups[name].sparse]
+        dense = [grad_of(values) for name, values in self._parameters.items() if not self._groups[name].sparse]
+        sparse = [grad_of(values) for name, values in self._parameters.items() if self._groups[name].sparse]
         comm.all_reduce(dense, sparse)
         for grad in dense + sparse if steps > 1 else ():
             grad.div_(steps)
 
     def step(self, lr_scale: float) -> None:
         for name, values in self._parameters.items():
-            group, (first, second) = self._groups[name], self.moments[name]
-            sparse_adam_step(values, _grad(values), first, second, group.lr * lr_scale, group.weight_decay)
+            group, moments = self._groups[name], self.moments[name]
+            if group.rmsprop:
+                sparse_rmsprop_step(values, grad_of(values), moments, group.lr * lr_scale, group.weight_decay)
+            else:
+                sparse_adam_step(
+                    values, grad_of(values), moments[0], moments[1], group.lr * lr_scale, group.weight_decay
+                )
 
     def zero_grad(self) -> None:
         for values in self._parameters.values():
-            _grad(values).zero_()
+            grad_of(values).zero_()
 
 
-def _grad(values: Tensor) -> Tensor:
+def grad_of(values: Tensor) -> Tensor:
     assert values.grad is not None
     return values.grad

@@ -10,6 +10,7 @@ import torch
 from llvmlite import binding
 
 from nvs.kernels.cpu.runtime.jit import Kernel
+from nvs.kernels.selftest.field_step import run_fused_step_kernels
 from nvs.kernels.selftest.fields import run_field_kernels
 from nvs.kernels.selftest.meshing import run_meshing_kernels
 from nvs.kernels.selftest.splats import run_splat_kernels
@@ -17,6 +18,7 @@ from nvs.kernels.selftest.splats import run_splat_kernels
 if __name__ == "__main__":
     run_splat_kernels(torch.device("cpu"), geometry=True)
     run_field_kernels(torch.device("cpu"))
+    run_fused_step_kernels(torch.device("cpu"))
     run_meshing_kernels(torch.device("cpu"))
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

@@ -41,6 +41,10 @@ _STAGES = {  # by a kernel's module and name, or by its module alone
     "proposal": "marching or resampling",
     "compositing": "compositing",
     "adam": "Adam",
+    "rmsprop": "RMSProp",
+    "hash_field": "forward pass of the density fields",
+    "deferred_shading": "compositing",
+    "gradient_sampling": "picking samples for the backward pass",
 }
 
 

@@ -17,6 +17,7 @@ from nvs.models.registry import make_method
 from nvs.training.loop import plan_batch, take_steps
 from tests.gpu_check.measuring import host_waits, stage_times, training_set
 from tests.kernels import field_comparisons as comparisons
+from tests.kernels import fused_step_comparisons as fused
 
 _SAMPLES = 32  # of a ray, when timing
 
@@ -40,7 +41,17 @@ def compare_with_references(device):
         comparisons.compare_histograms(device, 0, rays, bins, count)
     for count in (70, 70_001):
         comparisons.compare_sparse_adam(device, count)
+        comparisons.compare_sparse_rmsprop(device, count)
     comparisons.compare_no_samples(device)
+    fused.compare_rays(device, 4100)
+    for sizes in ((1, 1, 1, 0), (180, 24, 1, 1.5), (3, 301, 16, 0.7)):
+        fused.compare_bins(device, *sizes)
+    fused.compare_marched_field(device, 300, 3.5, 0.02)
+    for sizes in ((2, 1, 0), (19, 40, 0.8)):
+        fused.compare_shading(device, *sizes)
+    for sizes in ((1, 1, 16, 3), (20, 30, 1, 130), (20, 30, 16, 130)):
+        fused.compare_picks(device, *sizes)
+    fused.compare_empty_space(device)
 
 
 def look_for_races(device, sizes):
@@ -64,7 +75,7 @@ def count_host_waits(device, root):
     trainer = make_method("field").start(data, 0, None)
     step = partial(take_steps, trainer, plan_batch(0, 0, 0.0, len(data.photos)))
     step()
-    most = 4 if trainer.model.box.bounded else 0
+    most = 1 if trainer.model.box.bounded else 0
     assert len(host_waits(step)) <= most, f"a step of this capture should wait at most {most} times"
 
 

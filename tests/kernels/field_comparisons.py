@@ -2,13 +2,14 @@
 
 import torch
 
-from nvs.kernels.field_layout import FEATURES, grid_levels, image_level, weight_count
+from nvs.kernels.field_layout import FEATURES, NO_LIMIT, grid_levels, image_level, weight_count
 from nvs.kernels.ops.adam import sparse_adam_step
 from nvs.kernels.ops.compositing import distortion_loss, ray_sums, ray_weights
 from nvs.kernels.ops.hash_grid import hash_encode
-from nvs.kernels.ops.marching import NO_LIMIT, clearance_grid, march
+from nvs.kernels.ops.marching import clearance_grid, march
 from nvs.kernels.ops.mlp import mlp
 from nvs.kernels.ops.proposal import interlevel_loss, resample
+from nvs.kernels.ops.rmsprop import sparse_rmsprop_step
 from tests.kernels import field_reference as reference
 from tests.kernels.comparisons import assert_close, leaf, noise
 
@@ -173,6 +174,20 @@ def compare_sparse_adam(device, count):
     moves = gradient.isfinite() & (gradient != 0)
     for actual, new, old in ((ours[0], new_values, values), (ours[2], new_first, first), (ours[3], new_second, second)):
         assert_close(actual, torch.where(moves, new, old))
+    assert not ours[1].any()
+
+
+def compare_sparse_rmsprop(device, entries):
+    table, moments = noise(entries, FEATURES, seed=1), uniform(entries, seed=2) ** 4
+    gradient = noise(entries, FEATURES, seed=3) * (uniform(entries, 1, seed=4) < 0.5)
+    gradient[3, 1], gradient[-1, 2] = float("nan"), float("inf")
+    ours = [part.clone().to(device) for part in (table, gradient, moments)]
+    sparse_rmsprop_step(*ours, 0.1, 0.5)
+    size = gradient.double().square().mean(1, keepdim=True).sqrt()
+    new_moments, moves = 0.99 * moments[:, None] + 0.01 * size**2, size.isfinite() & (size > 0)
+    new_table = table * 0.95 - 0.1 * gradient / size * (size / new_moments.sqrt()).clamp(max=3)
+    assert_close(ours[0], torch.where(moves, new_table, table))
+    assert_close(ours[2], torch.where(moves[:, 0], new_moments[:, 0], moments))
     assert not ours[1].any()
 
 

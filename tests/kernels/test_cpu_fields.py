@@ -62,5 +62,10 @@ def test_sparse_adam(count):
     comparisons.compare_sparse_adam("cpu", count)
 
 
+@pytest.mark.parametrize("entries", [21, 17_001])
+def test_sparse_rmsprop(entries):
+    comparisons.compare_sparse_rmsprop("cpu", entries)
+
+
 def test_no_samples():
     comparisons.compare_no_samples("cpu")

@@ -17,6 +17,7 @@ import torch
 from torch import distributed
 
 import nvs
+from nvs.models.method import StepLoss
 from nvs.training import loop
 
 
@@ -34,14 +35,14 @@ def reports(folder):
 
 
 def _train(short_at=None, **options):
-    trainers, sent, backward, take = [], [], loop._backward, loop.take_steps
+    trainers, sent, backward, take = [], [], StepLoss.backward, loop.take_steps
 
     def take_steps(trainer, batch):
         nonlocal short_at
         trainers[:] = [trainer]
         if batch.comm.rank == 1 and batch.first.number == short_at:
             short_at = None
-            with mock.patch.object(loop, "_backward", lambda loss: (backward(loss), _run_out())):
+            with mock.patch.object(StepLoss, "backward", lambda loss: (backward(loss), _run_out())):
                 return take(trainer, batch)
         return take(trainer, batch)
 

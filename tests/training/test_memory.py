@@ -9,7 +9,7 @@ import torch
 
 import nvs
 from nvs.errors import is_out_of_memory
-from nvs.models.fields.trainer import FieldTrainer
+from nvs.models.fields.fused_trainer import FusedTrainer
 from nvs.models.splats import config
 from nvs.models.splats import trainer as splat_trainer
 from nvs.training import loop
@@ -48,14 +48,14 @@ def test_running_out_anywhere_lowers_the_cap_and_training_goes_on(trained_projec
 
 
 def test_a_field_takes_fewer_rays_and_gives_up_when_that_does_not_help(trained_project, monkeypatch):
-    loss, most = FieldTrainer.loss, 600
+    loss, most = FusedTrainer.loss, 600
 
     def cramped(self, step):
         if self.num_rays > most:
             raise torch.OutOfMemoryError
         return loss(self, step)
 
-    monkeypatch.setattr(FieldTrainer, "loss", cramped)
+    monkeypatch.setattr(FusedTrainer, "loss", cramped)
     result = train(trained_project, method="field", steps=5)
     assert result.finished and 256 < result.counts["rays a step"] <= most
     most = 0

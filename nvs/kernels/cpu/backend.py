@@ -4,7 +4,10 @@
 from nvs.kernels.cpu.adam import sparse_adam_step
 from nvs.kernels.cpu.binning import bin_splats
 from nvs.kernels.cpu.compositing import distortion_grads, ray_sums, ray_sums_backward, ray_weights, ray_weights_backward
+from nvs.kernels.cpu.deferred_shading import color_loss, composite_features, composite_features_backward
 from nvs.kernels.cpu.exposure import expose, expose_backward
+from nvs.kernels.cpu.gradient_sampling import pick_samples
+from nvs.kernels.cpu.hash_field import evaluate_bins, march_field
 from nvs.kernels.cpu.hash_grid import add_table_gradient, hash_encode, point_gradient
 from nvs.kernels.cpu.l1_ssim import photometric_loss
 from nvs.kernels.cpu.marching import march
@@ -15,5 +18,7 @@ from nvs.kernels.cpu.projection import project, project_backward
 from nvs.kernels.cpu.proposal import interlevel, resample
 from nvs.kernels.cpu.rasterize import rasterize
 from nvs.kernels.cpu.rasterize_backward import rasterize_backward
+from nvs.kernels.cpu.rays import cast_rays
+from nvs.kernels.cpu.rmsprop import sparse_rmsprop_step
 from nvs.kernels.cpu.selection import select_splats
 from nvs.kernels.cpu.tsdf import integrate_tsdf

@@ -1,35 +1,46 @@
-"""This is proposal sampling on the CPU. Both sets of edges rise, so one walk along a ray replaces all searching."""
+"""This is proposal sampling on the CPU."""
 
 import numpy as np
 from torch import Tensor
 
+from nvs.kernels.cpu.rays import numbers_from
 from nvs.kernels.cpu.runtime import buffers
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel
-from nvs.kernels.cpu.runtime.memory import Memory
+from nvs.kernels.cpu.runtime.memory import Memory, gather, load, scratch, store
+from nvs.kernels.cpu.runtime.simd import LANES, full, maximum, minimum, truncated, where
+from nvs.kernels.field_layout import MAX_BINS
 
 _JOB = 256  # rays
+_SUM_FLOATS = (MAX_BINS + 1) * LANES
 
 
 @Kernel
 def _resample(
-    jobs: Jobs, edges: Memory, weights: Memory, bins: int, jitter: Memory, padding: float, count: int, drawn: Memory
+    jobs: Jobs, edges: Memory, weights: Memory, bins: int, jitter: Memory, padding: Memory, count: int, drawn: Memory
 ) -> None:
-    extra = padding / bins
+    """Each lane has a ray. An edge's bin is found by counting the running sums below it, which takes no branch."""
+    sums, lanes, rays = scratch(_SUM_FLOATS), scratch(LANES), len(jitter)
     for job in jobs:
-        for ray in range(job * _JOB, min(job * _JOB + _JOB, len(jitter))):
-            own, total = weights[ray * bins : (ray + 1) * bins], padding
-            for weight in own:
-                total += weight
-            place, below, share = 0, 0.0, total / (count + 1)  # `below` is the weight of the bins before `place`
+        for first in range(job * _JOB, min(job * _JOB + _JOB, rays), LANES):
+            ray, total = numbers_from(first, rays), full(0)
+            for place in range(bins):
+                store(sums, place * LANES, total)
+                total += gather(weights, ray * bins + place) + padding[0] / np.float32(bins)
+            store(sums, bins * LANES, total)
+            share, shift = total / (count + 1), gather(jitter, ray)
             for edge in range(count + 1):
-                quantile = (edge + np.float64(jitter[ray])) * share
-                while place < bins - 1 and below + (own[place] + extra) < quantile:
-                    below += own[place] + extra
-                    place += 1
-                low, high = edges[ray * (bins + 1) + place], edges[ray * (bins + 1) + place + 1]
-                drawn[ray * (count + 1) + edge] = low + (high - low) * min(
-                    (quantile - below) / (own[place] + extra), 1.0
+                quantile, found = (shift + edge) * share, full(0)
+                for place in range(1, bins):
+                    found += where(load(sums, place * LANES) < quantile, 1.0, 0.0)
+                at = truncated(found) * LANES + numbers_from(0, LANES)
+                below, above = gather(sums, at), gather(sums, at + LANES)
+                at = ray * (bins + 1) + truncated(found)
+                low, high = gather(edges, at), gather(edges, at + 1)
+                store(
+                    lanes, 0, minimum(low + (high - low) * ((quantile - below) / maximum(above - below, 1e-30)), high)
                 )
+                for lane in range(min(LANES, rays - first)):
+                    drawn[np.uint64((first + lane) * (count + 1) + edge)] = lanes[lane]
 
 
 @Kernel
@@ -44,7 +55,7 @@ def _interlevel(
     losses: Memory,
     grads: Memory,
 ) -> None:
-    """`edges_hat` and `weights_hat` are the proposal's, as in the paper."""
+    """`edges_hat` and `weights_hat` are the proposal's, as in the paper. Both sets of edges rise, so one walk does."""
     for job in jobs:
         for ray in range(job * _JOB, min(job * _JOB + _JOB, len(losses))):
             ray_edges, ray_edges_hat = edges[ray * (count + 1) :], edges_hat[ray * (bins + 1) :]
@@ -67,7 +78,7 @@ def _interlevel(
             losses[ray] = loss
 
 
-def resample(edges: Tensor, weights: Tensor, count: int, jitter: Tensor, padding: float) -> Tensor:
+def resample(edges: Tensor, weights: Tensor, count: int, jitter: Tensor, padding: Tensor) -> Tensor:
     drawn = buffers.empty(len(edges), count + 1)
     _resample(edges, weights, weights.shape[1], jitter, padding, count, drawn, jobs=-(-len(edges) // _JOB))
     return drawn

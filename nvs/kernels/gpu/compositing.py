@@ -12,7 +12,7 @@ _CHUNK = 32  # samples
 _WARPS = 1
 
 
-def _program_ray(starts: Pointer) -> Lanes:
+def program_ray(starts: Pointer) -> Lanes:
     """Return the number of this program's ray, its first sample and its number of samples."""
     ray = tl.program_id(0).to(tl.int64)
     first = tl.load(starts + ray)
@@ -29,7 +29,7 @@ def _last(values: Lanes) -> Lanes:
 
 @kernel(warps=_WARPS)
 def _weights(alphas: Unaligned, starts: Unaligned, weights: Unaligned, transmittances: Unaligned) -> None:
-    _ray, first, length = _program_ray(starts)
+    _ray, first, length = program_ray(starts)
     done, carried = 0, 1.0
     while done < length:
         sample, valid = first + _chunk(done), _chunk(done) < length
@@ -50,7 +50,7 @@ def _weights_backward(
     alphas: Unaligned, transmittances: Unaligned, starts: Unaligned, d_weights: Unaligned, d_alphas: Unaligned
 ) -> None:
     """This scans from the far end of each ray, which needs no division by 1 - alpha."""
-    _ray, first, length = _program_ray(starts)
+    _ray, first, length = program_ray(starts)
     done, carried = 0, 0.0
     while done < length:
         sample, valid = first + length - 1 - _chunk(done), _chunk(done) < length
@@ -66,7 +66,7 @@ def _weights_backward(
 
 @kernel(warps=_WARPS)
 def _sums(weights: Unaligned, values: Unaligned, starts: Unaligned, sums: Unaligned, channels: int) -> None:
-    ray, first, length = _program_ray(starts)
+    ray, first, length = program_ray(starts)
     channel = 0
     while channel <= channels:
         done, total = 0, 0.0
@@ -89,7 +89,7 @@ def _sums_backward(
     d_values: Unaligned,
     channels: int,
 ) -> None:
-    ray, first, length = _program_ray(starts)
+    ray, first, length = program_ray(starts)
     ray_grads = d_sums + ray * (channels + 1)
     done, of_weights = 0, tl.load(ray_grads + channels)
     while done < length:
@@ -108,7 +108,7 @@ def _sums_backward(
 @kernel(warps=_WARPS)
 def _distortion(weights: Unaligned, middles: Unaligned, widths: Unaligned, starts: Unaligned, grads: Unaligned) -> None:
     """`mass` and `moment` are those of the samples so far, less those of the rest."""
-    _ray, first, length = _program_ray(starts)
+    _ray, first, length = program_ray(starts)
     origin = tl.load(middles + first, length > 0, 0.0)  # measuring from here loses less to rounding
     done, mass, moment = 0, 0.0, 0.0
     while done < length:

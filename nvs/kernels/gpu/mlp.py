@@ -151,9 +151,8 @@ def mlp(inputs: Tensor, weights: Tensor, widths: tuple[int, ...], outputs: int, 
 
 
 def mlp_backward(
-    inputs: Tensor, weights: Tensor, widths: tuple[int, ...], d_outputs: Tensor, mixed: bool
-) -> tuple[Tensor, Tensor]:
-    gradients = torch.empty_like(inputs), torch.zeros_like(weights)
-    settings = *d_outputs.shape, *_settings(widths, mixed)
-    _mlp_backward(inputs, weights, d_outputs, *gradients, *settings, programs=_programs(inputs, 2))
-    return gradients
+    inputs: Tensor, weights: Tensor, widths: tuple[int, ...], d_outputs: Tensor, mixed: bool, d_weights: Tensor
+) -> Tensor:
+    d_inputs, settings = torch.empty_like(inputs), (*d_outputs.shape, *_settings(widths, mixed))
+    _mlp_backward(inputs, weights, d_outputs, d_inputs, d_weights, *settings, programs=_programs(inputs, 2))
+    return d_inputs

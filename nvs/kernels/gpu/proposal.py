@@ -19,34 +19,30 @@ _RAYS, _OWN, _OTHERS = 8, 32, 8  # a block of pairs of intervals
 @kernel(warps=8)
 def _resample(
     edges: Unaligned,
-    running_sums: Unaligned,
+    weights: Unaligned,
     jitter: Unaligned,
+    padding: Unaligned,
     drawn: Unaligned,
     rays: int,
     bins: int,
-    first_stride: int,
     count: int,
-    padding: float,
 ) -> None:
-    """Each of a ray's `count` new edges has a thread."""
+    """Each of a ray's `count` new edges has a thread, which walks through the bins."""
     item = program_items(_EDGES)
     valid = item // count < rays
     ray = tl.where(valid, item // count, 0)
-    sums = running_sums + ray * bins
-    above, extra = tl.load(sums + bins - 1) + padding, padding / bins
-    quantile = ((item % count).to(tl.float32) + tl.load(jitter + ray)) * (above / count)
-    # A binary search finds the bin, and the cumulative weights `below` and `above` at its ends.
-    place, below = tl.zeros((_EDGES,), tl.int32), tl.zeros((_EDGES,), tl.float32)
-    stride = first_stride
-    while stride > 0:
-        further = place + stride
-        weight = tl.load(sums + further - 1, further < bins, 0.0) + further * extra
-        passed = (further < bins) & (weight < quantile)
-        place, below = tl.where(passed, further, place), tl.where(passed, weight, below)
-        above = tl.where((further < bins) & (weight >= quantile), weight, above)
-        stride = stride // 2
+    own, extra, zero = weights + ray * bins, tl.load(padding) / bins, tl.zeros((_EDGES,), tl.float32)
+    done, total = 0, zero
+    while done < bins:
+        done, total = done + 1, total + (tl.load(own + done) + extra)
+    quantile = ((item % count).to(tl.float32) + tl.load(jitter + ray)) * (total / count)
+    done, place, below = 0, tl.zeros((_EDGES,), tl.int32), zero  # `below` is the weight of the bins before `place`
+    while done < bins - 1:
+        further = below + (tl.load(own + done) + extra)
+        passed = (place == done) & (further < quantile)
+        done, place, below = done + 1, place + passed.to(tl.int32), tl.where(passed, further, below)
     low, high = tl.load(edges + ray * (bins + 1) + place), tl.load(edges + ray * (bins + 1) + place + 1)
-    fraction = (quantile - below) / tl.maximum(above - below, 1e-30)
+    fraction = (quantile - below) / (tl.load(own + place) + extra)
     tl.store(drawn + item, tl.minimum(low + (high - low) * fraction, high), valid)
 
 
@@ -106,10 +102,9 @@ def _proposal_grads(
         done += _OWN
 
 
-def resample(edges: Tensor, weights: Tensor, count: int, jitter: Tensor, padding: float) -> Tensor:
-    rays, bins = weights.shape
-    drawn, settings = edges.new_empty(rays, count + 1), (rays, bins, 1 << bins.bit_length() >> 1, count + 1, padding)
-    _resample(edges, weights.cumsum(1), jitter, drawn, *settings, programs=ceil_div(drawn.numel(), _EDGES))
+def resample(edges: Tensor, weights: Tensor, count: int, jitter: Tensor, padding: Tensor) -> Tensor:
+    drawn, sizes = edges.new_empty(len(edges), count + 1), (*weights.shape, count + 1)
+    _resample(edges, weights, jitter, padding, drawn, *sizes, programs=ceil_div(drawn.numel(), _EDGES))
     return drawn
 
 

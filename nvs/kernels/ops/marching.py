@@ -2,11 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool3d
 
 from nvs.kernels.backends import backend_for
+from nvs.kernels.field_layout import NO_LIMIT
 
-NO_LIMIT = 2**31 - 1
 _BLOCK = 4  # cells
 
 
@@ -17,17 +16,19 @@ def clearance_grid(occupied: Tensor) -> Tensor:
     """
     blocks = len(occupied) // _BLOCK
     cells = occupied.view(blocks, _BLOCK, blocks, _BLOCK, blocks, _BLOCK)
-    near = cells.any(1).any(2).any(3)[None].float()
-    clear = torch.ones_like(near)
-    for _ in range(3):
-        near = max_pool3d(near, 3, 1, 1)
-        clear += _BLOCK * (1 - near)
-    by_blocks = (clear.to(torch.uint8).view(blocks, 1, blocks, 1, blocks, 1) * ~cells).view(occupied.shape)
-    by_cells = (~occupied).to(torch.uint8)  # Near a surface, where rays spend most steps, blocks are too coarse.
-    for _ in range(_BLOCK):
+    far = _BLOCK * _empty_layers(cells.any(1).any(2).any(3), 8) + 1
+    by_blocks = (far.view(blocks, 1, blocks, 1, blocks, 1) * ~cells).view(occupied.shape)
+    # Near a surface, where rays spend most steps, blocks are too coarse.
+    return torch.maximum(by_blocks, _empty_layers(occupied, _BLOCK) + ~occupied)
+
+
+def _empty_layers(occupied: Tensor, limit: int) -> Tensor:
+    """Count, as uint8, how many dilations up to `limit` leave each cell empty."""
+    layers = torch.zeros_like(occupied, dtype=torch.uint8)
+    for _ in range(limit):
         occupied = _dilate(occupied)
-        by_cells += ~occupied
-    return torch.maximum(by_blocks, by_cells)
+        layers += ~occupied
+    return layers
 
 
 def _dilate(cells: Tensor) -> Tensor:

@@ -26,9 +26,13 @@ def mlp(inputs: Tensor, weights: Tensor, widths: tuple[int, ...], outputs: int, 
         raise ValueError(f"an MLP has up to {MAX_LAYERS} layers, as wide as multiples of {WIDTH_UNIT} to {MAX_WIDTH}")
     if inputs.shape[1:] != widths[:1] or weights.shape != (weight_count(widths),) or not 0 < outputs <= widths[-1]:
         raise ValueError("the inputs, weights and outputs must fit the widths")
-    if inputs.device.type != "cpu" and network_fault(inputs.device, widths, mixed):
+    if not has_kernel(inputs.device, widths, mixed):
         return _unfused(inputs, weights, widths, outputs)
     return _fused(inputs, weights, widths, outputs, mixed=mixed)
+
+
+def has_kernel(device: torch.device, widths: tuple[int, ...], mixed: bool) -> bool:
+    return device.type == "cpu" or not network_fault(device, widths, mixed)
 
 
 @cache
@@ -89,8 +93,8 @@ class _Mlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weights), (widths, mixed) = ctx.saved_tensors, ctx.settings
-        backend = backend_for(inputs)
-        d_inputs, d_weights = backend.mlp_backward(inputs, weights, widths, d_outputs.contiguous(), mixed)
+        backend, d_weights = backend_for(inputs), torch.zeros_like(weights)
+        d_inputs = backend.mlp_backward(inputs, weights, widths, d_outputs.contiguous(), mixed, d_weights)
         return d_inputs, d_weights, None, None, None
 
 

@@ -7,19 +7,23 @@ import torch
 from torch import Tensor
 
 from nvs.kernels.backends import backend_for
+from nvs.kernels.field_layout import MAX_BINS
 
 
-def resample(edges: Tensor, weights: Tensor, count: int, jitter: Tensor, padding: float) -> Tensor:
+def resample(edges: Tensor, weights: Tensor, count: int, jitter: Tensor, padding: float | Tensor) -> Tensor:
     """Return the edges [rays, count + 1] of intervals with equal shares of the weight. They have no gradient.
 
     Edge k is the quantile (k + jitter) / (count + 1), for `jitter` [rays] from 0 to 1. First `padding`, which must be
-    above 0, is spread evenly over each ray's bins, so that no part of a ray is ruled out.
+    above 0, is spread evenly over each ray's bins, so that no part of a ray is ruled out. It may be a tensor [1].
     """
     _check(edges, weights)
-    if jitter.shape != edges.shape[:1] or not padding > 0:
-        raise ValueError("resampling needs one jitter for each ray, and some padding")
-    backend = backend_for(edges)
-    return backend.resample(_plain(edges), _plain(weights), count, _plain(jitter), float(padding))
+    if jitter.shape != edges.shape[:1] or weights.shape[1] > MAX_BINS:
+        raise ValueError(f"resampling needs one jitter for each ray, and takes up to {MAX_BINS} bins")
+    if not isinstance(padding, Tensor):
+        if not padding > 0:
+            raise ValueError("resampling needs some padding")
+        padding = torch.full((1,), float(padding), device=edges.device)
+    return backend_for(edges).resample(_plain(edges), _plain(weights), count, _plain(jitter), padding)
 
 
 def interlevel_loss(edges: Tensor, weights: Tensor, proposal_edges: Tensor, proposal_weights: Tensor) -> Tensor:

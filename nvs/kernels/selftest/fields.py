@@ -1,4 +1,4 @@
-"""This workload sends small fixed inputs through every field kernel."""
+"""This workload sends small fixed inputs through the kernels that all fields share."""
 
 from collections.abc import Iterable
 
@@ -12,6 +12,7 @@ from nvs.kernels.ops.hash_grid import hash_encode
 from nvs.kernels.ops.marching import clearance_grid, march
 from nvs.kernels.ops.mlp import mlp, run_mlp
 from nvs.kernels.ops.proposal import interlevel_loss, resample
+from nvs.kernels.ops.rmsprop import sparse_rmsprop_step
 from nvs.kernels.selftest.compare import RandomInputs, both_passes
 
 Network = tuple[tuple[int, ...], bool]  # an MLP's widths, and whether it is `mixed`. A GPU compiles each apart.
@@ -33,7 +34,7 @@ def run_field_kernels(
         results |= _hash_grid(rng, samples) | _compositing(rng, starts, samples) | _histograms(rng, rays)
         for network in networks:
             results |= run_mlp(mlp, rng, samples, *network)
-    results |= _adam(rng, samples)
+    results |= _adam(rng, samples) | _rmsprop(rng, samples)
     return {name: values.detach().cpu() for name, values in results.items()}
 
 
@@ -81,3 +82,9 @@ def _adam(rng: RandomInputs, count: int) -> dict[str, Tensor]:
     first, second = first.clone(), second.clone()
     sparse_adam_step(values, gradient, first, second, 1.0, 0.1)
     return {"sparse Adam step": torch.stack([values, gradient, first, second])}
+
+
+def _rmsprop(rng: RandomInputs, entries: int) -> dict[str, Tensor]:
+    table, gradient, moments = rng.uniform(entries, FEATURES), rng.signs(entries, FEATURES), rng.uniform(entries)
+    sparse_rmsprop_step(table, gradient, moments, 1.0, 0.1)
+    return {"sparse RMSProp step": torch.cat([table, gradient, moments[:, None]], 1)}

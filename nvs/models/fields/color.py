@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from nvs.geometry.sh import sh_basis
+from nvs.kernels.formulas.volume_rendering import FAINT_ALPHA
+from nvs.kernels.ops.compositing import ray_sums
 from nvs.kernels.ops.mlp import concat_inputs
 from nvs.models.fields.encodings.positional import SH_WIDTH, sh_encoding
 from nvs.models.fields.encodings.sample_encoders import Encoding, SampleEncoder
@@ -30,6 +32,24 @@ class ViewDependentColor(nn.Module):
     def forward(self, features: Tensor, rays: Rays, samples: RaySamples) -> Tensor:
         directions = samples.repeat_rows(self.direction_encoding(rays.directions.detach()))
         return self.head(concat_inputs(features, directions)).sigmoid()
+
+
+class DeferredColor(nn.Module):
+    """Deferred shading composites the features, and runs the network once for each ray (Hedman et al. 2021).
+
+    It is no ColorField, since no sample has a colour of its own.
+    """
+
+    def __init__(self, features: int, hidden: tuple[int, ...], generator: torch.Generator) -> None:
+        super().__init__()
+        self.head = make_mlp(features + SH_WIDTH, hidden, 3, generator)
+
+    def forward(self, features: Tensor, weights: Tensor, rays: Rays, starts: Tensor) -> Tensor:
+        """Return premultiplied RGBA [4, R]. The first feature is the density's, and a constant takes its place."""
+        sums = ray_sums(weights, features[:, 1:], starts).roll(1, 1)
+        alpha = sums[:, :1]
+        color = self.head(torch.cat([sums / (alpha + FAINT_ALPHA), sh_encoding(rays.directions)], 1)).sigmoid()
+        return torch.cat([color * alpha, alpha], 1).T
 
 
 @dataclass(frozen=True)

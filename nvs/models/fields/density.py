@@ -7,11 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nvs.kernels.formulas.volume_rendering import MAX_LOG_DENSITY, MAX_OPTICAL_DEPTH
 from nvs.models.fields.encodings.sample_encoders import Encoded, Encoding, SampleEncoder
 from nvs.models.rays import Rays, RaySamples
-
-_MAX_LOG_DENSITY = 13.0  # opaque within a hundredth of the finest cell
-_MAX_OPTICAL_DEPTH = 10.0  # of one sample
 
 
 class DensityActivation:
@@ -21,7 +19,7 @@ class DensityActivation:
 
     def alphas(self, features: Tensor, lengths: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
         """Return the alphas [N] of samples with those `lengths` [N], and the features to pass on to the colour."""
-        return 1 - (self.density(features) * -lengths).clamp(min=-_MAX_OPTICAL_DEPTH).exp(), features
+        return 1 - (self.density(features) * -lengths).clamp(min=-MAX_OPTICAL_DEPTH).exp(), features
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class TruncExp(DensityActivation):
     shift: float  # the logarithm of the initial density
 
     def density(self, features: Tensor) -> Tensor:
-        return (features[:, 0] + self.shift).clamp_(-2 * _MAX_LOG_DENSITY, _MAX_LOG_DENSITY).exp_()
+        return (features[:, 0] + self.shift).clamp_(-2 * MAX_LOG_DENSITY, MAX_LOG_DENSITY).exp_()
 
     def alphas(self, features: Tensor, lengths: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
         return _TruncExpAlphas.apply(features, lengths, self)
@@ -68,7 +66,7 @@ class _TruncExpAlphas(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, lengths: Tensor, activation: TruncExp) -> tuple[Tensor, Tensor]:
-        optical_depth = activation.density(features).mul_(lengths).clamp_(max=_MAX_OPTICAL_DEPTH)
+        optical_depth = activation.density(features).mul_(lengths).clamp_(max=MAX_OPTICAL_DEPTH)
         transmittance = optical_depth.neg().exp_()
         ctx.save_for_backward(optical_depth, transmittance)
         return 1 - transmittance, features.view_as(features)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nvs.kernels.formulas.depth_normal import MIN_FACING_COSINE
+from nvs.kernels.formulas.volume_rendering import charbonnier, depth_closeness, robust_depth_loss
 from nvs.kernels.ops.compositing import distortion_loss, ray_sums
 from nvs.models.fields.pixel_pool import PixelBatch
 from nvs.models.method import Step
@@ -27,8 +28,6 @@ ColorLoss = Callable[[Tensor, Tensor, PixelBatch], Tensor]
 # An interlevel loss takes the field's edges [R, S + 1] and weights [R, S], then a proposal's, and sums over the rays.
 InterlevelLoss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-_DEPTH_TOLERANCE = 0.05  # of a sparse point's distance
-_DEPTH_OUTLIER_SHARE = 0.05  # bounds what a wrong point can cost
 _SURFACE_PIXELS = 512
 _OFFSET = 3.0  # in pixels, between the three rays whose depths give a normal
 
@@ -40,8 +39,7 @@ class Charbonnier:
     eps: float
 
     def __call__(self, rendered: Tensor, target: Tensor, pixels: PixelBatch) -> Tensor:
-        squared = (rendered - target).square() * pixels.mask
-        return 2 * self.eps * ((squared + self.eps**2).sqrt().mean() - self.eps)
+        return charbonnier((rendered - target).square() * pixels.mask, self.eps)[0].mean()
 
 
 def mean_distortion_loss(weights: Tensor, samples: RaySamples, starts: Tensor, weight: float) -> Tensor:
@@ -91,11 +89,9 @@ def blurred_weights(edges: Tensor, weights: Tensor, radius: float, new_edges: Te
 
 def depth_loss(weights: Tensor, samples: RaySamples, starts: Tensor, sparse_depth: Tensor, mask: Tensor) -> Tensor:
     """Return a robust negative log likelihood that the rays end at their `sparse_depth` [R], where that is above 0."""
-    target = samples.broadcast(sparse_depth)
-    errors = (samples.distances - target) / (_DEPTH_TOLERANCE * target + samples.lengths)
-    likelihood = ray_sums(weights, (-errors.square().clamp(max=20)).exp().view(-1, 1), starts)[:, 0]
-    robust = (likelihood + _DEPTH_OUTLIER_SHARE) / (1 + _DEPTH_OUTLIER_SHARE)
-    return (-robust.log() * (sparse_depth > 0) * mask).mean()
+    closeness = depth_closeness(samples.distances, samples.lengths, samples.broadcast(sparse_depth))
+    loss, _ = robust_depth_loss(ray_sums(weights, closeness.view(-1, 1), starts)[:, 0])
+    return (loss * (sparse_depth > 0) * mask).mean()
 
 
 def surface_losses(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nvs.kernels.ops.compositing import ray_sums, ray_weights
 from nvs.models.base import Geometry, Model, Rendering, ScalarField, Viewpoint
-from nvs.models.fields.color import ColorField
+from nvs.models.fields.color import ColorField, DeferredColor
 from nvs.models.fields.config import FieldConfig
 from nvs.models.fields.constants import TETRAHEDRON
 from nvs.models.fields.density import GeometryField
@@ -26,7 +26,7 @@ _NORMAL_RADIUS = 3.0  # pixels: the fine levels' own gradients are too rough to 
 
 class FieldParts(NamedTuple):
     density: GeometryField
-    color: ColorField
+    color: ColorField | DeferredColor
     sampler: Sampler
     color_loss: ColorLoss | None = None  # by default, Charbonnier's
     # This is told the budget fraction before each batch. Whatever it changes in renders must be kept in a tensor.
@@ -43,11 +43,13 @@ class Trace:
 
 
 def volume_render(
-    density: GeometryField, color: ColorField, rays: Rays, samples: RaySamples, starts: Tensor
+    density: GeometryField, color: ColorField | DeferredColor, rays: Rays, samples: RaySamples, starts: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the rays' premultiplied RGBA [4, R], and the samples' alphas [N] and weights [N]."""
     alphas, features = density.alphas(rays, samples)
     weights = ray_weights(alphas, starts)
+    if isinstance(color, DeferredColor):
+        return color(features, weights, rays, starts), alphas, weights
     return ray_sums(weights, color(features, rays, samples), starts).T, alphas, weights
 
 

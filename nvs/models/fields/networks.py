@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nvs.kernels.field_layout import MAX_LAYERS, MAX_WIDTH, WIDTH_UNIT, weight_count, weight_matrices
-from nvs.kernels.ops.mlp import mlp
+from nvs.kernels.ops.mlp import has_kernel, mlp
 
 
 class FusedMlp(nn.Module):
@@ -24,6 +24,10 @@ class FusedMlp(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         return mlp(inputs, self.weights, self.widths, self.outputs, mixed=self.mixed)
 
+    @property
+    def has_kernel(self) -> bool:
+        return has_kernel(self.weights.device, self.widths, self.mixed)
+
     def warm_up(self) -> None:
         """Run both passes once, since a GPU compiles them anew for each shape of network."""
         inputs, weights = self.weights.new_zeros(1, self.widths[0]), self.weights.detach().requires_grad_()
@@ -35,24 +39,42 @@ class FusedMlp(nn.Module):
 
 
 class Mlp(nn.Module):
-    """This MLP has any size, and biases. A skip connection gives the inputs again to the layer numbered `skip`."""
+    """This MLP has any size, and biases. A skip connection gives the inputs again to the layer numbered `skip`.
+
+    With `mixed` precision, a GPU that has bfloat16 multiplies in it and sums in float32. Only the network is affected:
+    turning on TF32 for all of torch would also round the angles of positional encodings.
+    """
 
     def __init__(
-        self, inputs: int, hidden: Sequence[int], outputs: int, generator: torch.Generator, skip: int | None = None
+        self,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        generator: torch.Generator,
+        skip: int | None = None,
+        mixed: bool = True,
     ) -> None:
         super().__init__()
-        self.skip, self.matrices, self.biases = skip, nn.ParameterList(), nn.ParameterList()
+        self.skip, self.mixed, self.matrices, self.biases = skip, mixed, nn.ParameterList(), nn.ParameterList()
         for layer, (before, after) in enumerate(zip((inputs, *hidden), (*hidden, outputs), strict=True)):
             matrix = torch.empty(before + inputs * (layer == skip), after, device="cpu")
             self.matrices.append(nn.init.xavier_uniform_(matrix, generator=generator))
             self.biases.append(matrix.new_zeros(after))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        values = inputs
+        given = inputs.dtype
+        dtype = torch.bfloat16 if self.mixed and _has_bfloat16(inputs.device) else given
+        values = inputs = inputs.to(dtype)
         for layer, (matrix, bias) in enumerate(zip(self.matrices, self.biases, strict=True)):
             values = values.relu_() if layer else values
-            values = torch.addmm(bias, torch.cat([values, inputs], 1) if layer == self.skip else values, matrix)
-        return values
+            values = torch.cat([values, inputs], 1) if layer == self.skip else values
+            values = torch.addmm(bias.to(dtype), values, matrix.to(dtype))
+        return values.to(given)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """NVIDIA's cards have it from sm_80 on, and so do all of AMD's that ROCm supports, whose numbers are higher."""
+    return device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
 
 
 class FeatureSum(nn.Module):
@@ -67,4 +89,4 @@ def make_mlp(
     widths = inputs, *hidden, outputs + -outputs % WIDTH_UNIT
     if len(hidden) < MAX_LAYERS and all(width <= MAX_WIDTH and width % WIDTH_UNIT == 0 for width in widths):
         return FusedMlp(widths, outputs, generator, mixed)
-    return Mlp(inputs, hidden, outputs, generator)
+    return Mlp(inputs, hidden, outputs, generator, mixed=mixed)

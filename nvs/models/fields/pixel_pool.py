@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nvs.geometry.camera import Camera
+from nvs.kernels.field_layout import PIXEL
 from nvs.models.method import TrainingSet
 from nvs.models.rays import image_plane_coords, pixel_angle
 from nvs.project.photos import Photo
@@ -34,8 +35,8 @@ class PixelBatch:
     alpha: Tensor  # [R]
     sparse_depth: Tensor  # [R]: the distance along the ray to the sparse point that the pixel shows, or 0
 
-    def select(self, indices: Tensor) -> "PixelBatch":
-        return PixelBatch(*(getattr(self, each.name).index_select(-1, indices) for each in fields(self)))
+    def select(self, part: slice | Tensor) -> "PixelBatch":
+        return PixelBatch(*(getattr(self, each.name)[..., part] for each in fields(self)))
 
 
 class PixelPool:
@@ -80,21 +81,24 @@ class PixelPool:
         self._used += self.batch_size
         self._pools = {slot: pool for slot, pool in self._pools.items() if slot in local_slots}
 
-    def pixels(self, slot: int) -> PixelBatch:
+    def rows(self, slot: int) -> Tensor:
+        """Return the step's pixels as kernels take them: [R, PIXEL], with the columns in the order of `PixelBatch`."""
         if slot not in self._pools:
             self._pools[slot] = self._draw(slot)
-        rows = self._pools[slot][self._used - self.batch_size : self._used].T.contiguous()
+        return self._pools[slot][self._used - self.batch_size : self._used]
+
+    def pixels(self, slot: int) -> PixelBatch:
+        rows = self.rows(slot).T.contiguous()
         return PixelBatch(rows[0].long(), rows[1:3], rows[3], rows[4], rows[5], rows[6:9], rows[9], rows[10])
 
     def _draw(self, slot: int) -> Tensor:
-        """Return float32 [pixels, 11], with the columns in the order of `PixelBatch`."""
         photos, device, per_photo = self._data.photos, self._data.device, self._size // self._num_photos
         random = np.random.default_rng([self._seed, 2, self._epoch, slot])
         generator = torch.Generator(device).manual_seed(int(random.integers(2**62)))
         counts = {side: int(share * per_photo) for side, share in self._shares.items()}
         points = random.permutation(self._data.points)[: 0 if self._epoch else _MAX_POINTS]
         order = torch.randperm(per_photo, generator=generator, device=device)
-        pool = torch.empty(per_photo, self._num_photos, 11, device=device)
+        pool = torch.empty(per_photo, self._num_photos, PIXEL, device=device)
         chosen = random.permutation(len(photos))[: self._num_photos].tolist()
         for column, (index, photo) in enumerate(zip(chosen, photos.iterate(chosen), strict=True)):
             with_depth = _sparse_depth_pixels(photo, points, int(_SPARSE_DEPTH_SHARE * per_photo), random)
@@ -103,7 +107,7 @@ class PixelPool:
             others = [_random_squares(photo, weights, side, count, generator) for side, count in counts.items()]
             pool[:, column, 0] = index
             pool[:, column, 1:] = torch.cat([with_depth, *others], 1).T.contiguous().index_select(0, order.roll(column))
-        return pool.view(-1, 11)
+        return pool.view(-1, PIXEL)
 
 
 def _sampling_weights(photo: Photo) -> Tensor:

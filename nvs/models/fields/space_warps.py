@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nvs.kernels.formulas.rays import contraction_scale
 from nvs.models.fields.constants import constant
 from nvs.models.fields.scene_box import SceneBox
 
@@ -80,5 +81,5 @@ def scale_at_center(warp: SpaceWarp) -> float:
 
 
 def _contract(points: Tensor, inv_norm: Tensor) -> tuple[Tensor, Tensor]:
-    scale = inv_norm * (0.5 - 0.25 * inv_norm)
+    scale = contraction_scale(inv_norm)
     return (points * scale).add_(0.5), scale.detach()

@@ -34,6 +34,7 @@ from nvs.kernels.ops.proposal import interlevel_loss, resample
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.ops.selection import select_splats
 from nvs.kernels.selftest.compare import RandomInputs
+from nvs.kernels.selftest.field_step import run_fused_step_kernels
 from nvs.kernels.selftest.fields import NETWORKS, run_field_kernels
 from nvs.kernels.selftest.meshing import run_meshing_kernels
 from nvs.kernels.selftest.splats import run_splat_kernels
@@ -91,6 +92,7 @@ def workloads():
         run_splat_kernels(_CPU, geometry=geometry)
     run_meshing_kernels(_CPU)
     run_field_kernels(_CPU, (*NETWORKS, *_FLOAT32_NETWORKS))
+    run_fused_step_kernels(_CPU)
 
 
 def other_work():

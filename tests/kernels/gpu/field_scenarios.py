@@ -8,29 +8,32 @@ import numpy as np
 import torch
 
 from nvs.kernels.ops import mlp as networks
-from nvs.kernels.ops.mlp import mlp
 from nvs.kernels.selftest import compare
-from nvs.kernels.selftest.fields import run_field_kernels
 from nvs.models.base import Viewpoint
-from nvs.models.fields import networks as heads
 from nvs.models.fields.methods import base
+from nvs.models.fields.networks import FusedMlp
 from nvs.models.fields.samplers import occupancy_grid
 from nvs.models.fields.visual_hull import VisualHull, visual_hull
 from nvs.models.method import Batch
 from nvs.models.registry import make_method
+from nvs.training.camera_opt.exposure import ExposureOptimizer
 from nvs.training.loop import plan_batch, plan_step, take_steps
+from nvs.training.photo_errors import PhotoErrors
 from tests.kernels.gpu.interpreter import gpu_kernels
+from tests.kernels.gpu.mock_cuda import CPU, CUDA, mock_cuda
 from tests.kernels.gpu.scenarios import training_set
 from tests.kernels.gpu.watchers import HostWaits, no_default_device
 
 _TINY = {"levels": 4, "table_size": 1 << 10, "min_res": 4, "color_widths": (16,), "warmup_steps": 1}
 _TINY |= {"proposal_samples": (8, 6), "proposal_table_size": 1 << 8, "num_samples": 5}
+# The draws for the backward pass follow the number of samples evaluated, so with marching every device evaluates all.
+_TINY |= {"min_weight": 0.0, "backward_share": 4.0}
 _RAYS = 16
 
 
-def workload():
+def workload(run):
     with gpu_kernels():
-        return {name: values.numpy() for name, values in run_field_kernels(torch.device("cpu")).items()}
+        return {name: values.numpy() for name, values in run(torch.device("cpu")).items()}
 
 
 def fault_of_a_network(widths, spoil_backward):
@@ -38,8 +41,10 @@ def fault_of_a_network(widths, spoil_backward):
     from nvs.kernels.gpu import backend as kernels
 
     def backward(*arguments, right=kernels.mlp_backward):
-        d_inputs, d_weights = right(*arguments)
-        return d_inputs, d_weights.roll(1) if spoil_backward else d_weights
+        d_inputs, d_weights = right(*arguments), arguments[-1]
+        if spoil_backward:
+            d_weights.copy_(d_weights.roll(1))
+        return d_inputs
 
     def workload(function, rng, *arguments, real=networks.run_mlp):
         with gpu_kernels() if rng.device.type == "cuda" else nullcontext():
@@ -66,20 +71,27 @@ def small_hull():
 
 
 @contextmanager
-def _tiny_field(root):
+def _tiny_field(root, device=CPU, **settings):
     """Yields a trainer and its views. It samples as on a GPU, but in float32, so that devices can agree closely."""
     with (
         small_hull(),
         mock.patch.dict(occupancy_grid._PROBE_ROUNDS, cpu=(4, *occupancy_grid._PROBE_ROUNDS["cuda"][1:])),
-        mock.patch.object(heads, "mlp", lambda *arguments, mixed: mlp(*arguments, mixed=False)),
     ):
-        data = training_set(root)
-        yield make_method("field", _TINY).start(data, 0, None), data.photos.views
+        data = training_set(root, device)
+        trainer = make_method("field").updated(_TINY | settings).start(data, 0, None)
+        for module in trainer.model.modules():
+            if isinstance(module, FusedMlp):
+                module.mixed = False
+        yield trainer, data.photos.views
 
 
-def short_training(root, on_gpu):
+def short_training(root, is_fused, on_gpu):
     """Steps that also move the cameras, one of which refreshes an occupancy grid."""
-    with _tiny_field(root) as (trainer, views), gpu_kernels() if on_gpu else nullcontext(), no_default_device():
+    with (
+        _tiny_field(root, deferred_shading=is_fused) as (trainer, views),
+        gpu_kernels() if on_gpu else nullcontext(),
+        no_default_device(),
+    ):
         poses = torch.from_numpy(np.array([view.camera.pose for view in views], np.float32)).requires_grad_()
         losses = []
         for number in (0, occupancy_grid._UPDATE_PERIOD - 1, 100):
@@ -92,7 +104,40 @@ def short_training(root, on_gpu):
 
 
 def waits_in_a_step(root):
-    with _tiny_field(root) as (trainer, views), gpu_kernels(), HostWaits() as waits:
+    with _tiny_field(root, deferred_shading=False) as (trainer, views), gpu_kernels(), HostWaits() as waits:
         trainer.num_rays = _RAYS
         take_steps(trainer, plan_batch(0, 0, 0.0, len(views)))
     return waits.seen
+
+
+def work_of_fused_steps(root):
+    """The waits and launches of default steps, with exposure compensation and the record of each photo's error."""
+    with small_hull(), mock_cuda() as log:
+        data, work = training_set(root, CUDA), []
+        trainer, views = make_method("field").updated({"table_size": 1 << 10}).start(data, 0, None), len(data.photos)
+        trainer.graphs.disable()
+        errors = PhotoErrors(data.photos.views, CUDA)
+        exposure = ExposureOptimizer(data, np.zeros((views, 3)), np.zeros(2), 1.0)
+        exposure.tensor.requires_grad_().grad = torch.zeros_like(exposure.tensor)
+        for number in range(3):
+            log.clear()
+            trainer.num_rays = _RAYS
+            batch = Batch([replace(plan_step(0, number, 0.6, views), exposure=exposure)])
+            errors.add(batch, take_steps(trainer, batch))
+            work.append((log.waits.copy(), log.launches.copy()))
+    return work[1:]  # The first step uploads constants.
+
+
+def steps_with_graphs(root, enabled):
+    """The number of replays in six steps, of which three come before the capture and one checks it; and the model."""
+    with (
+        mock_cuda(interpreted=True),
+        _tiny_field(root, CUDA, proposal_samples=(6,), backward_share=0.5) as (trainer, views),
+    ):
+        trainer.graphs.enabled = enabled
+        for number in range(6):
+            trainer.num_rays = 4
+            take_steps(trainer, plan_batch(0, number, number / 10, len(views)))
+        return trainer.graphs.replays, torch.cat(
+            [each.detach().flatten() for each in trainer.model.parameters()]
+        ).cpu().numpy()

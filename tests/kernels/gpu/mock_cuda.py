@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves
 import nvs
 from nvs.kernels import backends, devices
 from nvs.kernels.ops import mlp
+from nvs.kernels.selftest import field_step
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 
@@ -275,7 +276,9 @@ def _copied_to_gpu(result):
         return _placed(result.clone())
     if is_dataclass(result):
         return replace(result, **{each.name: _copied_to_gpu(getattr(result, each.name)) for each in fields(result)})
-    return tuple(map(_copied_to_gpu, result)) if type(result) is tuple else result
+    if isinstance(result, tuple):
+        return getattr(result, "_make", tuple)(map(_copied_to_gpu, result))
+    return result
 
 
 class _BothBackends:
@@ -306,7 +309,7 @@ def mock_cuda(interpreted=False):
     cpu, gpu = backends._load("cpu"), backends._load("gpu")
     loaded = {"cpu": cpu, "gpu": gpu if interpreted else _BothBackends(cpu, gpu)}
     stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=lambda: None))
-    card = SimpleNamespace(name="a mock GPU", multi_processor_count=128, total_memory=24 << 30)
+    card = SimpleNamespace(name="a mock GPU", major=8, multi_processor_count=128, total_memory=24 << 30)
     replaced = {
         Tensor: {
             "device": property(lambda tensor: CUDA if _on_gpu(tensor) else CPU),
@@ -344,6 +347,7 @@ def mock_cuda(interpreted=False):
         backends: {"_load": loaded.get},
         devices: {"_fault": lambda *_: None, "_forbid_spilling": lambda _: None},
         mlp: {"network_fault": lambda *_: None},
+        field_step: {"fused_step_fault": lambda _: None},
     }
     with ExitStack() as stack:
         for owner, members in replaced.items():

@@ -6,8 +6,10 @@ import torch
 
 from nvs.kernels.ops.mlp import mlp
 from nvs.kernels.selftest.compare import relative_errors
+from nvs.kernels.selftest.field_step import run_fused_step_kernels
 from nvs.kernels.selftest.fields import run_field_kernels
 from tests.kernels import field_comparisons as comparisons
+from tests.kernels import fused_step_comparisons as fused
 from tests.kernels.gpu import field_scenarios as scenarios
 from tests.support.small_project import small_project
 
@@ -68,14 +70,40 @@ def test_sparse_adam(compare, count):
     compare(comparisons.compare_sparse_adam, "cpu", count)
 
 
+def test_sparse_rmsprop(compare):
+    compare(comparisons.compare_sparse_rmsprop, "cpu", 300)
+
+
 def test_no_samples(compare):
     compare(comparisons.compare_no_samples, "cpu")
 
 
-def test_the_first_use_check_passes_with_room_to_spare(interpreter_worker):
-    results = {name: torch.from_numpy(values) for name, values in interpreter_worker(scenarios.workload).items()}
-    found = relative_errors(results, run_field_kernels(torch.device("cpu")))
-    assert all(difference < 1e-5 for difference in found.values()), found
+@pytest.mark.parametrize(
+    ("comparison", "sizes"),
+    [
+        (fused.compare_rays, (260,)),
+        (fused.compare_bins, (1, 1, 1, 0)),
+        (fused.compare_bins, (16, 16, 1, 1.5)),
+        (fused.compare_bins, (9, 31, 16, 0.7)),
+        (fused.compare_marched_field, (24, 3.5, 0.02)),
+        (fused.compare_shading, (2, 1, 0)),
+        (fused.compare_shading, (9, 35, 0.8)),
+        (fused.compare_picks, (1, 1, 16, 3)),
+        (fused.compare_picks, (20, 30, 1, 130)),
+        (fused.compare_picks, (20, 30, 16, 130)),
+        (fused.compare_empty_space, ()),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_the_fused_step(compare, comparison, sizes):
+    compare(comparison, "cpu", *sizes)
+
+
+@pytest.mark.parametrize(("run", "limit"), [(run_field_kernels, 1e-5), (run_fused_step_kernels, 1e-4)])
+def test_the_first_use_check_passes_with_room_to_spare(interpreter_worker, run, limit):
+    results = {name: torch.from_numpy(values) for name, values in interpreter_worker(scenarios.workload, run).items()}
+    found = relative_errors(results, run(torch.device("cpu")))
+    assert all(difference < limit for difference in found.values()), found
     assert any(found.values())  # or the CPU's kernels ran both times
 
 
@@ -85,10 +113,11 @@ def test_the_self_test_of_a_network_passes_its_kernel_and_catches_a_wrong_gradie
     assert "the gradient of the mixed MLP 48-64-16 by its weights differs" in fault
 
 
+@pytest.mark.parametrize("is_fused", [True, False])
 @pytest.mark.parametrize("sampler", ["OccupancySampler", "ProposalSampler"])
-def test_training_agrees_with_the_cpu(interpreter_worker, projects, sampler):
-    used, losses, results = interpreter_worker(scenarios.short_training, projects[sampler], on_gpu=True)
-    _, cpu_losses, cpu_results = scenarios.short_training(projects[sampler], on_gpu=False)
+def test_training_agrees_with_the_cpu(interpreter_worker, projects, sampler, is_fused):
+    used, losses, results = interpreter_worker(scenarios.short_training, projects[sampler], is_fused, on_gpu=True)
+    _, cpu_losses, cpu_results = scenarios.short_training(projects[sampler], is_fused, on_gpu=False)
     assert used == sampler
     np.testing.assert_allclose(losses, cpu_losses, rtol=1e-3)
     for name, truth in cpu_results.items():
@@ -96,7 +125,23 @@ def test_training_agrees_with_the_cpu(interpreter_worker, projects, sampler):
 
 
 @pytest.mark.parametrize(("sampler", "most"), [("OccupancySampler", 4), ("ProposalSampler", 0)])
-def test_a_step_seldom_waits_for_the_gpu(interpreter_worker, projects, sampler, most):
+def test_a_step_by_autograd_seldom_waits_for_the_gpu(interpreter_worker, projects, sampler, most):
     # For the samples of each of two rounds of probing, the rays that go on between them, and the samples that are kept.
     waits = interpreter_worker(scenarios.waits_in_a_step, projects[sampler])
     assert len(waits) <= most, waits
+
+
+@pytest.mark.parametrize(("sampler", "most"), [("OccupancySampler", 1), ("ProposalSampler", 0)])
+def test_a_fused_step_has_at_most_one_wait_and_60_operations(projects, sampler, most):
+    for waits, launches in scenarios.work_of_fused_steps(projects[sampler]):
+        assert len(waits) <= most, waits
+        assert "_color_loss" in launches and len(launches) <= 60, launches
+
+
+def test_steps_with_proposals_are_replayed_as_graphs_to_the_same_model(interpreter_worker, projects):
+    (replays, replayed), (none, plain) = (
+        interpreter_worker(scenarios.steps_with_graphs, projects["ProposalSampler"], enabled)
+        for enabled in (True, False)
+    )
+    assert (replays, none) == (2, 0)
+    np.testing.assert_array_equal(replayed, plain)

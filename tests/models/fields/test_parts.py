@@ -21,9 +21,11 @@ from nvs.models.fields.losses import blurred_weights
 from nvs.models.fields.methods.mip_nerf import max_blur
 from nvs.models.fields.methods.mip_nerf_360 import icosahedral_axes
 from nvs.models.fields.methods.nerf import Nerf
+from nvs.models.fields.networks import Mlp
 from nvs.models.fields.samplers.base import DisparitySpacing, UniformSpacing
 from nvs.models.fields.scene_box import SceneBox, SceneInfo
 from nvs.models.rays import Rays, RaySamples
+from tests.kernels.gpu.mock_cuda import CUDA, mock_cuda
 
 RAY = Rays(*torch.tensor([[[0.1], [0.2], [-1]], [[0.48], [-0.6], [0.64]]], dtype=torch.float64), torch.tensor([0.2]))
 
@@ -222,3 +224,18 @@ def test_harmonic_colour_is_a_sum_of_scipys_harmonics(generator):
     features = 0.1 * torch.randn(1, 27, generator=generator, dtype=torch.float64)
     truth = 0.5 + features.view(3, 9).numpy() @ basis
     np.testing.assert_allclose(ShColor(1)(features, RAY, between(1, 2))[0], truth)
+
+
+@pytest.mark.parametrize("mixed", [True, False])
+def test_a_deep_mlp_multiplies_in_bfloat16_only_on_a_gpu(mixed):
+    pytest.importorskip("triton", reason="Triton has no build for this system")
+    generator = torch.Generator().manual_seed(0)
+    network, inputs = Mlp(9, [80] * 4, 3, generator, skip=2, mixed=mixed), torch.randn(50, 9, generator=generator)
+    exact = network(inputs).detach()
+    with mock_cuda():
+        outputs = network.to(CUDA)(inputs.to(CUDA))
+        outputs.sum().backward()
+        error = float((outputs.detach().cpu() - exact).abs().sum() / exact.abs().sum())
+    assert 1e-4 < error < 0.02 if mixed else error == 0
+    assert outputs.dtype == network.matrices[0].grad.dtype == torch.float32
+    assert not torch.backends.cuda.matmul.allow_tf32

@@ -5,17 +5,19 @@ distortion loss from mip-NeRF 360 (Barron et al. 2022). Its base classes serve a
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar, cast
 
 import torch
 from torch import nn
 
 from nvs.models.base import Model
-from nvs.models.fields.color import ViewDependentColor
+from nvs.models.fields.color import DeferredColor, ViewDependentColor
 from nvs.models.fields.density import DensityField, TruncExp
 from nvs.models.fields.encodings.hash_grid import TABLE_SIZES, HashEncoding
 from nvs.models.fields.encodings.sample_encoders import PointEncoder, SampleEncoder
+from nvs.models.fields.fused_model import FusedModel
+from nvs.models.fields.fused_trainer import FusedTrainer
 from nvs.models.fields.losses import InterlevelLoss
 from nvs.models.fields.methods.base import BLUR_SETTINGS, FieldMethod
 from nvs.models.fields.model import FieldModel, FieldParts
@@ -25,6 +27,7 @@ from nvs.models.fields.samplers.occupancy_grid import MarchingConfig, OccupancyS
 from nvs.models.fields.samplers.proposal import ProposalConfig, ProposalSampler
 from nvs.models.fields.scene_box import SceneBox, SceneInfo
 from nvs.models.fields.space_warps import default_warp, scale_at_center
+from nvs.models.method import TrainingSet
 from nvs.models.optimizer import ParamGroup
 from nvs.models.settings import setting
 
@@ -113,11 +116,54 @@ class HashGridMethod(GridMethod):
 
 
 @dataclass(frozen=True)
-class Field(HashGridMethod):
-    name = "field"
-    purpose = "a neural field that is quick to train; for a continuous density"
+class DampedHashGridMethod(HashGridMethod):
     unused_in_marching = PROPOSAL_SETTINGS
 
     def compose(self, scene: SceneInfo, generator: torch.Generator) -> FieldParts:
         encoder = PointEncoder(default_warp(scene.box))
         return self.hash_field(scene.box, encoder, *self.default_sampler(scene, generator), generator)
+
+
+@dataclass(frozen=True)
+class Field(DampedHashGridMethod):
+    name = "field"
+    purpose = "a neural field that is quick to train; for a continuous density"
+    model_class = FusedModel
+    trainer_class = FusedTrainer
+    added_settings: ClassVar[dict[str, float]] = {"deferred_shading": False, "rmsprop": False}
+
+    deferred_shading: bool = setting(
+        True, None, "Whether colour is computed for each ray, not each sample.", fixed=True
+    )
+    backward_share: float = setting(0.3, "(0, 100]", "Draws for the backward pass, over the number of samples.")
+    rmsprop: bool = setting(True, None, "Whether the grids are trained by RMSProp, not by Adam.")
+    lr: float = 0.05
+    mlp_lr: float = 0.004
+    lr_decay_from: float = 0.6
+    depth_weight: float = 0.06
+    min_res: int = 32
+    cells_per_pixel: float = 1.1
+    proposal_samples: tuple[int, ...] = (32, 16)
+    proposal_period: int = 2
+    step_in_pixels: float = 2.0
+    min_weight: float = 7e-3
+
+    def default_gpu_steps(self, data: TrainingSet) -> int:
+        """A GPU's steps have about 30,000 rays, so this draws each useful pixel about four times."""
+        return int(round(min(max(data.useful_pixels() / 8000, 5000), 30_000), -2))
+
+    def param_groups(self, model: nn.Module) -> list[ParamGroup]:
+        tables, networks = super().param_groups(model)
+        return [replace(tables, rmsprop=self.rmsprop), networks]
+
+    def ignored_settings(self, model: Model) -> dict[str, str]:
+        reason = "all samples are trained on, unless shading is deferred and the networks have sizes that can be fused"
+        return super().ignored_settings(model) | (
+            {} if cast(FusedModel, model).is_fused else {"backward_share": reason}
+        )
+
+    def compose(self, scene: SceneInfo, generator: torch.Generator) -> FieldParts:
+        parts = super().compose(scene, generator)
+        if not self.deferred_shading:
+            return parts
+        return parts._replace(color=DeferredColor(self.num_features, self.color_widths, generator))

@@ -18,7 +18,7 @@ from nvs.models.base import Viewpoint
 from nvs.models.fields.config import log_lerp
 from nvs.models.fields.encodings.hash_grid import TABLE_SIZES, HashEncoding
 from nvs.models.fields.encodings.positional import SH_WIDTH, sh_encoding
-from nvs.models.fields.methods.field import Field
+from nvs.models.fields.methods.field import DampedHashGridMethod
 from nvs.models.fields.model import FieldModel, FieldParts
 from nvs.models.fields.networks import FusedMlp, make_mlp
 from nvs.models.fields.pixel_pool import PixelBatch
@@ -125,7 +125,7 @@ class TransientLoss(nn.Module):
 
 
 @dataclass(frozen=True)
-class NerfW(Field):
+class NerfW(DampedHashGridMethod):
     name = "nerf-w"
     purpose = "for photos in changing light, with things in the way (Martin-Brualla et al. 2021)"
     traits = Traits(has_own_appearance=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nvs.kernels.field_layout import even_starts
+from nvs.models.fields.constants import constant
 from nvs.models.fields.density import GeometryField
 from nvs.models.fields.scene_box import SceneBox
 from nvs.models.method import Batch
@@ -86,8 +87,10 @@ def default_spacing(box: SceneBox, max_edge: float = 0.999) -> Spacing:
 def uniform_edges(spacing: Spacing, count: int, jitter: Tensor) -> Tensor:
     """Return [R, count + 1] edges, each ray's shifted by its `jitter` [R] of an interval."""
     first, last = spacing.limits
-    steps = torch.arange(count + 1, device=jitter.device) + jitter[:, None]
-    return (steps * ((last - first) / (count + 1))).add_(first)
+    width = (last - first) / (count + 1)
+    return torch.add(
+        constant(tuple(first + edge * width for edge in range(count + 1)), jitter), jitter[:, None], alpha=width
+    )
 
 
 def packed_starts(edges: Tensor) -> Tensor:

@@ -1,12 +1,15 @@
 """This sampler marches rays through an occupancy grid and ends them early, as in Instant-NGP (Müller et al. 2022)."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from nvs.kernels.device_values import upload
+from nvs.kernels.field_layout import NO_LIMIT
 from nvs.kernels.ops.compositing import ray_sums, ray_weights
-from nvs.kernels.ops.marching import NO_LIMIT, clearance_grid, march
+from nvs.kernels.ops.marching import clearance_grid, march
 from nvs.models.fields.density import GeometryField
 from nvs.models.fields.losses import mean_distortion_loss
 from nvs.models.fields.samplers.base import Sampler, SamplerOutput
@@ -21,6 +24,7 @@ SIDE = 128  # cells along each side of the grid
 _PROBE_ROUNDS = {"cpu": (6, 8, 16, 48), "cuda": (48,)}
 _PROBE_COST = 0.25  # of a sample that is trained on
 _UPDATE_PERIOD = 16  # batches
+_SETTLED_AFTER, _SETTLED_PERIOD = 256, 64  # batches: by then most empty space has been found
 _DECAY = 0.7  # of a cell's alpha, from one update to the next
 _CHUNK = 1 << 18  # cells
 
@@ -42,7 +46,7 @@ class OccupancySampler(Sampler):
 
     def __init__(self, config: MarchingConfig, box: SceneBox, hull: Tensor) -> None:
         super().__init__()
-        self.config, self.near = config, box.near
+        self.config, self.near, self.distortion_weight = config, box.near, config.marching_distortion_weight
         self.step = min(max(config.step_in_pixels * box.footprint, 2 * config.min_step), 2 / SIDE)
         self.register_buffer("hull", hull)
         self.register_buffer("alphas", torch.zeros(int(hull.sum()), device=hull.device))
@@ -57,8 +61,7 @@ class OccupancySampler(Sampler):
         starts = torch.searchsorted(owners, torch.arange(len(rays) + 1, device=owners.device), out_int32=True)
 
         def losses(weights: Tensor) -> dict[str, Tensor]:
-            weight = self.config.marching_distortion_weight
-            return {"distortion": mean_distortion_loss(weights, samples, starts, weight)}
+            return {"distortion": mean_distortion_loss(weights, samples, starts, self.distortion_weight)}
 
         return SamplerOutput(samples, starts, len(kept) + int(_PROBE_COST * len(weights)), losses)
 
@@ -98,15 +101,20 @@ class OccupancySampler(Sampler):
         x, y, z = ((points + 1) * (SIDE / 2)).clamp(0, SIDE - 1).long()
         return (self.clearance[z, y, x] == 0) & (points.abs().amax(0) < 1)
 
+    @cached_property
+    def _hull_cells(self) -> Tensor:
+        """These are (z, y, x) [3, M]. Finding them makes a GPU's host wait, so it is done once."""
+        return self.hull.nonzero().T.contiguous()
+
     @torch.no_grad()
     def prepare(self, batch: Batch, density: GeometryField) -> None:
         """Update the occupancy grid now and then, from one random point in every cell of the hull."""
-        if (batch.number + 1) % _UPDATE_PERIOD:
+        if (batch.number + 1) % (_UPDATE_PERIOD if batch.number < _SETTLED_AFTER else _SETTLED_PERIOD):
             return
-        cells = self.hull.nonzero().T.flip(0)
-        shift = torch.from_numpy(batch.first.rng.random((3, 1), "float32")).to(cells.device)
-        points = (cells + shift) * (2 / SIDE) - 1
+        z, y, x = cells = self._hull_cells
+        shift = upload(batch.first.rng.random(3, "float32").tolist(), cells.device)
+        points = (cells.flip(0) + shift[:, None]) * (2 / SIDE) - 1
         densities = [density(chunk, torch.full_like(chunk[0], self.step)) for chunk in points.split(_CHUNK, 1)]
         self.alphas = torch.maximum(self.alphas * _DECAY, 1 - (torch.cat(densities) * -self.step).exp())
         occupied = self.alphas >= self.alphas.mean().clamp(max=self.config.occupancy_threshold) * 0.999
-        self.clearance = clearance_grid(self.hull.masked_scatter(self.hull, occupied))
+        self.clearance = clearance_grid(torch.zeros_like(self.hull).index_put_((z, y, x), occupied))

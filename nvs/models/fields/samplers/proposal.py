@@ -40,19 +40,21 @@ class ProposalSampler(Sampler):
         super().__init__()
         self.config, self.spacing, self.proposal = config, spacing, proposal
         self.interlevel, self.distortion_weight = interlevel or interlevel_loss, config.distortion_weight
-        self._padding, self._trains_proposal = config.proposal_padding[1], False
+        self.padding = config.proposal_padding[1]
+        # This is None unless the batch trains the proposal. A fused step then trains this round alone, and others all.
+        self.trained_round: int | None = None
 
     def forward(self, rays: Rays, density: GeometryField, jitter: Tensor) -> SamplerOutput:
         config, proposals = self.config, []
         rays = rays.detach()  # Proposals do not move cameras.
         edges = uniform_edges(self.spacing, config.proposal_samples[0], jitter)
         for count in (*config.proposal_samples[1:], config.num_samples):
-            with torch.set_grad_enabled(self._trains_proposal and torch.is_grad_enabled()):
+            with torch.set_grad_enabled(self.trained_round is not None and torch.is_grad_enabled()):
                 alphas, _ = self.proposal.alphas(rays, RaySamples.between(self.spacing(rays, edges)))
             weights = ray_weights(alphas, packed_starts(edges)).view(len(edges), -1)
             if weights.requires_grad:
                 proposals.append((edges, weights))
-            edges = resample(edges, weights, count, jitter, self._padding)
+            edges = resample(edges, weights, count, jitter, self.padding)
         starts = packed_starts(edges)
 
         def losses(weights: Tensor) -> dict[str, Tensor]:
@@ -62,10 +64,13 @@ class ProposalSampler(Sampler):
                 terms["proposal"] = proposal_loss(self.interlevel, edges, weights, proposals)
             return terms
 
-        cost = len(rays) * (config.num_samples + _PROPOSAL_COST * sum(config.proposal_samples))
-        return SamplerOutput(RaySamples.between(self.spacing(rays, edges)), starts, int(cost), losses)
+        return SamplerOutput(RaySamples.between(self.spacing(rays, edges)), starts, self.cost(len(rays)), losses)
+
+    def cost(self, rays: int) -> int:
+        return int(rays * (self.config.num_samples + _PROPOSAL_COST * sum(self.config.proposal_samples)))
 
     def prepare(self, batch: Batch, density: GeometryField) -> None:
-        self._padding = log_lerp(*self.config.proposal_padding, batch.first.fraction)
+        self.padding = log_lerp(*self.config.proposal_padding, batch.first.fraction)
         period = min(self.config.proposal_period, 1 + batch.number // _PERIOD_RAMP_STEPS)
-        self._trains_proposal = batch.number % period == 0
+        updates, rest = divmod(batch.number, period)
+        self.trained_round = None if rest else updates % len(self.config.proposal_samples)
