@@ -9,7 +9,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -34,6 +33,7 @@ from nvs.project.runs import Run
 from nvs.project.views import View
 
 _MAX_HOLE_EDGES = 24  # Holes up to this size are filled even if the mesh need not be watertight.
+_MIN_CONFIDENCE = 0.3
 _FLOATER_TOLERANCE = 1.5  # in voxels: how near a depth map must come to a small component to support it
 
 
@@ -129,11 +129,12 @@ def _extract_clean_surface(
         keep = ~in_cavities(vertices, faces, np.array([depth_map.camera.position for depth_map in depth_maps.maps]))
         if not options.watertight:
             keep &= region.contains(grid.to_world(vertices))
-            keep &= depth_maps.support(vertices, 2 * volume.truncation) > depth_maps.min_support
+            support, _, doubt = depth_maps.votes(vertices, volume.truncation)
+            keep &= (support > depth_maps.min_support) & (support > _MIN_CONFIDENCE * (support + doubt))
         vertices, faces = keep_vertices(vertices, faces, keep)
         depth_maps.check_not_empty(faces)
         vertices, faces = make_manifold(vertices, faces, np.inf if options.watertight else _MAX_HOLE_EDGES)
-        floating = in_floaters(vertices, faces, partial(depth_maps.support, tolerance=_FLOATER_TOLERANCE))
+        floating = in_floaters(vertices, faces, lambda points: depth_maps.votes(points, _FLOATER_TOLERANCE)[0])
         vertices, faces = keep_vertices(vertices, faces, ~floating)
         depth_maps.check_not_empty(faces)
     if depth_maps.matcher is not None and refined:

@@ -17,25 +17,27 @@ from nvs.meshing.stereo.patch_match import Matcher, tangent_planes
 _PASSES = 2
 _MAX_VIEWS = 40  # in a pass
 _NORMAL_SMOOTHING = 6  # iterations
-_FLAT = 0.9998  # A mean of unit normals that is this long is on a plane, which stereo has fitted as a whole.
+_MAX_PLANAR_SHARE = 0.5
 _SPACING = 1.5  # pixels between a patch's samples
 _STEP = 2.0  # in the footprints of an image's pixels
 _MIN_COSINE = 0.35
 _MIN_SCORE = 0.5
 _VISIBLE = 3.0  # voxels from the depth that a view shows
-_SMOOTHNESS, _INERTIA = 0.3, 0.1  # relative to the curvature of the score, summed over the views
+_SMOOTHNESS, _INERTIA = 1.0, 0.3  # relative to the curvature of the score, summed over the views
 _ITERATIONS = 4
 
 
 def refine(vertices: np.ndarray, faces: np.ndarray, depth_maps: DepthMaps, matcher: Matcher) -> np.ndarray:
-    mean_of_neighbors, stride = _umbrella(faces, len(vertices)), -(-len(depth_maps.maps) // _MAX_VIEWS)
+    """Planes, which stereo has fitted as a whole, stay as they are."""
+    support, planar_support, _ = depth_maps.votes(vertices, _VISIBLE)
+    curved = np.flatnonzero(planar_support < _MAX_PLANAR_SHARE * support)
+    mean_of_neighbors, stride = _umbrella(faces, len(vertices))[curved], -(-len(depth_maps.maps) // _MAX_VIEWS)
+    vertices = vertices.copy()
     for number in progress.track("Refining against the photos", range(_PASSES)):
         normals = vertex_normals(vertices, faces).astype(np.float32)
         for _ in range(_NORMAL_SMOOTHING):
-            normals = mean_of_neighbors @ normals
-        lengths = np.linalg.norm(normals, axis=1)
-        curved = np.flatnonzero(lengths < _FLAT)
-        normals = normals[curved] / lengths[curved, None].clip(1e-6)
+            normals[curved] = mean_of_neighbors @ normals
+        normals = normals[curved] / np.linalg.norm(normals[curved], axis=1, keepdims=True).clip(1e-6)
         planar = [matcher.on_device(np.ascontiguousarray(each.T)) for each in (vertices[curved], normals)]
         sums = planar[0].new_zeros(2, len(curved))
         for index in range(number % stride, len(depth_maps.maps), stride):
@@ -43,12 +45,11 @@ def refine(vertices: np.ndarray, faces: np.ndarray, depth_maps: DepthMaps, match
         targets, weights = sums.cpu().numpy()
 
         # These are Jacobi iterations on the data term, the umbrella operator, and a term that keeps plain parts still.
-        start, rows, vertices = vertices[curved], mean_of_neighbors[curved], vertices.copy()
-        smoothness = _SMOOTHNESS * weights / (weights + _INERTIA)
+        start = vertices[curved]
         for _ in range(_ITERATIONS):
-            smooth = np.einsum("vk,vk->v", rows @ vertices - start, normals)
+            smooth = np.einsum("vk,vk->v", mean_of_neighbors @ vertices - start, normals)
             vertices[curved] = (
-                start + normals * ((targets + smoothness * smooth) / (weights + smoothness + _INERTIA))[:, None]
+                start + normals * ((targets + _SMOOTHNESS * smooth) / (weights + _SMOOTHNESS + _INERTIA))[:, None]
             )
     return vertices
 
@@ -68,7 +69,11 @@ def _add_view(
     Both come from a parabola through the scores of the tangent plane and of two that are a step before and behind it.
     """
     depth_map, camera = depth_maps.maps[index], matcher.cameras[index]
-    seen = depth_map.support(points.to(depth_map.depth.device), _VISIBLE).nonzero()[:, 0].to(points.device)
+    seen = (
+        (depth_map.signed_distance(points.to(depth_map.depth.device)).abs_() < _VISIBLE)
+        .nonzero()[:, 0]
+        .to(points.device)
+    )
     to_camera = matcher.on_device(depth_map.camera.position)[:, None] - points[:, seen]
     heights = (to_camera * normals[:, seen]).sum(0)
     facing = (heights.square() > _MIN_COSINE**2 * to_camera.square().sum(0)) & (heights > 0)

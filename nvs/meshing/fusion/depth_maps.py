@@ -18,6 +18,8 @@ from nvs.project.views import View
 
 EMPTY = 1e9  # the depth of a ray that meets nothing
 UNKNOWN = -1e9  # the depth of a pixel that is masked, unmeasured or on the border, which hides every point
+_CHUNK = 2**17
+_DOUBT_IF_UNKNOWN = 50  # of 255: the view might have measured a true surface there
 TRAIN_LONGER = "Train for longer with `nvs train --time`"
 
 
@@ -42,6 +44,7 @@ class DepthMap:
     weight: Tensor  # uint8 [H, W]: how much each pixel counts in fusion
     cosine: Tensor  # uint8 [H, W]: how squarely the surface faces the camera
     confidence: Tensor  # uint8 [H, W]: how directly the photos measure the depth
+    is_planar: Tensor  # bool [H, W]: whether the depth is that of a plane that was fitted as a whole
 
     def on_device(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, dtype=torch.float32, device=self.depth.device)
@@ -65,10 +68,15 @@ class DepthMap:
         """Return how far points [3, N] are in front of the surface that their pixels show, as [N]."""
         return self._locate(points)[1]
 
-    def support(self, points: Tensor, tolerance: float) -> Tensor:
-        """Return the confidence, as uint8 [N], for those points [3, N] that are on the surface, and 0 for others."""
+    def votes(self, points: Tensor, tolerance: float) -> Tensor:
+        """Return uint8 [3, N] for points [3, N]: the confidence of those on the surface, and of those on a plane, and
+        the doubt about the others, which is full where the view sees through them. 255 stands for 1.
+        """
         pixels, distances = self._locate(points)
-        return self.confidence.view(-1).index_select(0, pixels).mul_(distances.abs_() < tolerance)
+        confidence, is_planar = (each.view(-1).index_select(0, pixels) for each in (self.confidence, self.is_planar))
+        support = confidence * (distances.abs() < tolerance)
+        doubt = (confidence * (distances >= tolerance)).masked_fill_(confidence == 0, _DOUBT_IF_UNKNOWN)
+        return torch.stack([support, support * is_planar, doubt])
 
     def in_frustum(self, centers: Tensor, radius: float) -> Tensor:
         """Return whether spheres about the centers [3, N] reach into the view frustum, as bool [N]."""
@@ -104,23 +112,21 @@ class DepthMaps:
 
     @property
     def min_support(self) -> float:
-        return self.min_views - 0.1
+        return self.min_views - (0.1 if self.matcher is None else 0.55)
 
     def surface_points(self, depth_map: DepthMap, stride: int) -> np.ndarray:
         """Return the points [N, 3] of every `stride`th row and column of one map that lie within the region."""
         points = depth_map.unproject(self.region.far / self.grid.voxel_size, stride).cpu().numpy().T
         return points[self.region.contains(self.grid.to_world(points))]
 
-    def support(self, points: np.ndarray, tolerance: float) -> np.ndarray:
-        """Add up, for each of the points [N, 3], the confidence of the maps with a surface within `tolerance` voxels.
-
-        The result [N] counts 1 for each map that measures the point, and less for one that interpolates it.
-        """
+    def votes(self, points: np.ndarray, tolerance: float) -> np.ndarray:
+        """Add up the maps' votes [3, N] on the points [N, 3], within `tolerance` voxels. A full vote counts 1."""
         planar = self.maps[0].on_device(np.ascontiguousarray(points.T))
-        total = torch.zeros_like(planar[0], dtype=torch.int32)
-        for depth_map in self.maps:
-            total += depth_map.support(planar, tolerance)
-        return total.cpu().numpy() / 255
+        total = torch.zeros_like(planar, dtype=torch.int32)
+        for start in range(0, len(points), _CHUNK):  # A chunk stays in the cache.
+            for depth_map in self.maps:
+                total[:, start : start + _CHUNK] += depth_map.votes(planar[:, start : start + _CHUNK], tolerance)
+        return total.cpu().numpy() / np.float32(255)
 
     def check_not_empty(self, found: np.ndarray) -> None:
         if not len(found) and self.region.crop is not None:

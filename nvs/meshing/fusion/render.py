@@ -87,8 +87,9 @@ class DepthSource:
         camera = camera.scaled(max(least, _map_scale(camera, len(self._views), self._region, grid.voxel_size)))
         inv_depth, rendering = render_inv_depth(self._model, view, camera, self._faint)
         weight, confidence = _opacity_weight(rendering, inv_depth, camera), torch.ones_like(inv_depth)
+        is_planar = torch.zeros_like(inv_depth, dtype=torch.bool)
         if self._stereo is not None:
-            measured, confidence, is_prior = _resized(self._stereo.maps[index], camera, inv_depth.device)
+            measured, confidence, is_prior, is_planar = _resized(self._stereo.maps[index], camera, inv_depth.device)
             own = is_prior | ((inv_depth == 0) & (confidence == 0))  # Where the model is empty, it still carves space.
             inv_depth, weight = torch.where(own, inv_depth, measured), torch.where(own, weight, 1)
             confidence = torch.where(own & (inv_depth == 0), 1, confidence)
@@ -107,7 +108,9 @@ class DepthSource:
         padded = Camera(camera.width + 2, camera.height + 2, camera.fx, camera.fy, camera.cx + 1, camera.cy + 1, pose)
         border, shares = (1, 1, 1, 1), (weight, _broad_cosines(cosine), confidence)
         as_bytes = (functional.pad(share.mul_(255).byte(), border, value=1) for share in shares)
-        return DepthMap(padded, functional.pad(depth, border, value=UNKNOWN), *as_bytes)
+        return DepthMap(
+            padded, functional.pad(depth, border, value=UNKNOWN), *as_bytes, functional.pad(is_planar, border)
+        )
 
 
 def _default_resolution(region: Region, footprint: float, faces: int | None) -> int:
@@ -130,18 +133,21 @@ def _corrected(coarse: CoarseDepthMap, stereo: CompletedDepth) -> tuple[CoarseDe
     return replace(coarse, depth=np.divide(1, inv_depth, out=coarse.depth.copy(), where=inv_depth > 0)), inv_depth > 0
 
 
-def _resized(stereo: CompletedDepth, camera: Camera, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Return stereo's three maps at the camera's size. Inverse depth is interpolated, except across edges."""
+def _resized(stereo: CompletedDepth, camera: Camera, device: torch.device) -> list[Tensor]:
+    """Return stereo's four maps at the camera's size. Inverse depth is interpolated, except across edges."""
     size, square = (camera.width, camera.height), np.ones((3, 3), np.uint8)
     spread = cv2.morphologyEx(stereo.inv_depth, cv2.MORPH_GRADIENT, square)
     smooth = spread < stereo.inv_depth * (2 * _MAX_SMOOTH_STEP * camera.width / (camera.fx * spread.shape[1]))
-    maps = stereo.inv_depth, stereo.confidence, stereo.is_prior.view(np.uint8), smooth.view(np.uint8)
-    nearest, confidence, is_prior, smooth = (
+    maps = [
+        stereo.inv_depth,
+        stereo.confidence,
+        *(each.view(np.uint8) for each in (stereo.is_prior, stereo.is_planar, smooth)),
+    ]
+    nearest, confidence, *flags, smooth = (
         cv2.resize(each, size, interpolation=cv2.INTER_NEAREST_EXACT) for each in maps
     )
     inv_depth = np.where(smooth, cv2.resize(stereo.inv_depth, size), nearest)
-    first, second, third = (torch.from_numpy(each).to(device) for each in (inv_depth, confidence, is_prior > 0))
-    return first, second, third
+    return [torch.from_numpy(each).to(device) for each in (inv_depth, confidence, *(flag > 0 for flag in flags))]
 
 
 def _unmasked(mask: np.ndarray, window: Window, like: Tensor) -> Tensor:
@@ -151,10 +157,12 @@ def _unmasked(mask: np.ndarray, window: Window, like: Tensor) -> Tensor:
 
 
 def _opacity_weight(rendering: Rendering, inv_depth: Tensor, camera: Camera) -> Tensor:
-    """Return weights [H, W] from 0 to 1, which are low where the model is faint or hazy."""
+    """Return weights [H, W] from 0 to 1, which are low where the model is faint or hazy. The sky is opaque, yet empty."""
     assert rendering.geometry is not None
     haze = (rendering.geometry.mean_depth * inv_depth - 1) * (camera.fx / _HAZE_FOOTPRINTS)
-    return torch.where(inv_depth > 0, rendering.alpha.square() / (1 + haze.abs_()), 1 - rendering.alpha).nan_to_num_(0)
+    return torch.where(
+        inv_depth > 0, rendering.alpha.square() / (1 + haze.abs_()), (2 * rendering.alpha - 1).abs_()
+    ).nan_to_num_(0)
 
 
 def _cosines(inv_depth: Tensor, camera: Camera) -> tuple[Tensor, Tensor]:

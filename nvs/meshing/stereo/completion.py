@@ -21,7 +21,7 @@ from scipy.sparse.linalg import splu
 
 from nvs.meshing.stereo.measurement import TOLERANCE, Measurement, with_slopes
 from nvs.meshing.stereo.patch_match import Matcher, tangent_planes
-from nvs.meshing.stereo.planar import PlanarRegion
+from nvs.meshing.stereo.planar import SPANNED, PlanarRegion
 from nvs.meshing.stereo.views import IMAGE_SCALE, StereoView
 
 MEASURED, PLANAR, BRIDGED = 1.0, 0.5, 0.2  # confidences
@@ -33,9 +33,13 @@ _MIN_CONDUCTANCE = 1e-3
 _WALK_LENGTH = 0.3  # of the image's mean side; a walk that goes further gives up
 _IN_FRONT = 0.05  # relative: from here the model claims that something hides a plane
 _FAR_BEHIND = 0.25  # and from here, that the plane has an opening
+_ADJOINING_TOLERANCE = 0.08  # relative: a plane goes on past its measurements only where the model is this near it
 _MAX_SAG = 0.02  # relative: how far the model may lie behind the measurements around it
 _MIN_ENCLOSURE = 0.8
 _MAX_SCATTER = 0.02  # relative: of measurements about the plane that bridges the gap between them
+_DETAIL = 0.05  # relative
+_LEAD_SIGMA = 4.0  # in pixels
+_PLANE_LEAD, _STEREO_LEAD = 0.01, -0.01  # in score: what the model needs against a plane, and against other depth
 _RIDGE = 1e-6
 _PLANE_MARGIN = 0.15  # of a score
 
@@ -45,6 +49,7 @@ class CompletedDepth:
     inv_depth: np.ndarray  # float32 [H, W]; 0 where it is unknown
     confidence: np.ndarray  # float32 [H, W]: MEASURED, PLANAR, BRIDGED or 0
     is_prior: np.ndarray  # bool [H, W]: where the inverse depth is the model's own
+    is_planar: np.ndarray  # bool [H, W]: where it is a plane's
 
 
 def complete(
@@ -73,16 +78,42 @@ def complete(
     on_plane, trust, reach, local, scatter = (cv2.resize(each, prior.shape[::-1]) for each in halved)
     smooth, local = (scatter < local * _MAX_SCATTER) & (reach > _MIN_ENCLOSURE), local * unit
 
-    gap = view.valid & ~measured
+    gap = view.valid & ~measured & (prior > 0)
     takes_plane = gap & (planar > 0) & (on_plane > np.where(opening, 0.9, 0.5))
-    takes_prior = gap & ~takes_plane & (prior > 0) & (has_alpha | ((trust > 0.5) & (prior > local * (1 - _MAX_SAG))))
-    takes_local = gap & ~takes_plane & ~takes_prior & smooth & (prior > 0)
+    takes_prior = gap & ~takes_plane & (has_alpha | ((trust > 0.5) & (prior > local * (1 - _MAX_SAG))))
+    takes_local = gap & ~takes_plane & ~takes_prior & smooth
     cases = [measured, takes_plane, takes_prior, takes_local]
-    return CompletedDepth(
-        np.select(cases, [inv_depth, planar, prior, local]).astype(np.float32),
-        np.select(cases, [MEASURED, PLANAR, BRIDGED, BRIDGED]).astype(np.float32),
-        takes_prior | (measurement.confirms_prior & (inv_depth == prior)),
-    )
+    completed = np.select(cases, [inv_depth, planar, prior, local]).astype(np.float32)
+    is_planar = takes_plane | (flat & (inv_depth == own_plane))
+    is_prior = (completed > 0) & ((completed == prior) | _prior_is_finer(matcher, index, completed, is_planar))
+    confidence = np.select(cases, [MEASURED, PLANAR, BRIDGED, BRIDGED]).astype(np.float32)
+    return CompletedDepth(np.where(is_prior, prior, completed), confidence, is_prior, is_planar & ~is_prior)
+
+
+def _prior_is_finer(matcher: Matcher, index: int, inv_depth: np.ndarray, is_planar: np.ndarray) -> np.ndarray:
+    """Tell where [H, W] the model has true detail that is too small for stereo, such as studs on a plane.
+
+    The smallest patches are compared at both depths. They are noisy, so their lead is averaged over a neighborhood.
+    """
+    prior = matcher.views[index].prior
+    chosen = (inv_depth > 0) & (np.abs(prior - inv_depth) < inv_depth * _DETAIL)
+    rows, columns = np.nonzero(chosen)
+    planes = _image_planes(matcher, inv_depth, rows, columns)
+    hypotheses = torch.stack([planes, planes * matcher.on_device(prior[chosen] / inv_depth[chosen])])
+    ours, models = matcher.scores(index, _image_pixels(matcher, rows, columns), hypotheses, 1).cpu().numpy()
+    lead = np.zeros_like(prior)
+    lead[chosen] = models - ours
+    return chosen & (cv2.GaussianBlur(lead, (0, 0), _LEAD_SIGMA) > np.where(is_planar, _PLANE_LEAD, _STEREO_LEAD))
+
+
+def _image_pixels(matcher: Matcher, rows: np.ndarray, columns: np.ndarray) -> torch.Tensor:
+    return matcher.on_device(np.stack([columns, rows]) + 0.5) * IMAGE_SCALE
+
+
+def _image_planes(matcher: Matcher, inv_depth: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> torch.Tensor:
+    """Return the tangent planes [3, N] of some pixels of a map, with their derivatives by the image's pixels."""
+    planes = with_slopes(matcher.on_device(inv_depth))[:, rows, columns]
+    return planes / planes.new_tensor([[1], [IMAGE_SCALE], [IMAGE_SCALE]])
 
 
 def _snap_to_planes(view: StereoView, inv_depth: np.ndarray, regions: Sequence[PlanarRegion]) -> tuple[np.ndarray, ...]:
@@ -92,12 +123,14 @@ def _snap_to_planes(view: StereoView, inv_depth: np.ndarray, regions: Sequence[P
     """
     first, own, residuals = np.zeros_like(inv_depth), np.zeros_like(inv_depth), np.full_like(inv_depth, np.inf)
     for region in regions:
-        if (planar := region.inv_depth(view.camera)) is not None:
+        if (rendered := region.render(view.camera)) is not None:
+            planar, covered = rendered
             height = float(region.plane.signed_distance(view.camera.position))
             residual = np.abs(inv_depth - planar) * np.float32(height * view.camera.fx)  # in footprints
             better = (residual < residuals.clip(max=_NEAR * region.tolerance)) & (planar > 0) & (inv_depth > 0)
             own, residuals = np.where(better, planar, own), np.where(better, residual, residuals)
-            first = np.maximum(first, planar)
+            plausible = (covered == SPANNED) | (np.abs(view.prior - planar) < planar * _ADJOINING_TOLERANCE)
+            first = np.maximum(first, planar * plausible)
     return own + (inv_depth - own) * (2 * residuals / _SNAP - 1).clip(0, 1), own, first
 
 
@@ -110,11 +143,9 @@ def _plane_matches_as_well(
     """
     chosen = chosen & (measurement.inv_depth < planar * (1 + _IN_FRONT))
     rows, columns = np.nonzero(chosen)
-    pixels = matcher.on_device(np.stack([columns, rows]) + 0.5) * IMAGE_SCALE
+    pixels = _image_pixels(matcher, rows, columns)
     own = matcher.on_device(measurement.inv_depth[chosen]), matcher.on_device(measurement.normal[:, chosen])
-    plane = with_slopes(matcher.on_device(planar))[:, rows, columns] / pixels.new_tensor(
-        [[1], [IMAGE_SCALE], [IMAGE_SCALE]]
-    )
+    plane = _image_planes(matcher, planar, rows, columns)
     hypotheses = torch.stack([tangent_planes(matcher.cameras[index], pixels, *own), plane])
     fine, coarse = (matcher.scores(index, pixels, hypotheses, IMAGE_SCALE * stride) for stride in (1, 2))
     own_score, plane_score = (fine + coarse) / 2

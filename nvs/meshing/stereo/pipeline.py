@@ -55,5 +55,9 @@ def _without_unconfirmed(matcher: Matcher, maps: Sequence[CompletedDepth], has_a
         others = [(matcher.views[other].camera, planes[other]) for other in neighbors]
         agreeing, beyond = count_views(view.camera, matcher.on_device(depth.inv_depth * doubtful), others).cpu().numpy()
         keep = ~doubtful | (agreeing >= beyond + (depth.confidence < PLANAR))
-        results.append(CompletedDepth(depth.inv_depth * keep, depth.confidence * keep, depth.is_prior & keep))
+        results.append(
+            CompletedDepth(
+                depth.inv_depth * keep, depth.confidence * keep, depth.is_prior & keep, depth.is_planar & keep
+            )
+        )
     return results

@@ -17,20 +17,24 @@ from nvs.geometry.planes import Plane, find_planes
 from nvs.meshing.stereo.measurement import Measurement
 from nvs.meshing.stereo.views import StereoView
 
-# Planes are sought with each of these tolerances in turn, since faint or distant ones are measured less exactly. They
-# are in the footprints of a map's pixels, along the plane's normal.
-_TOLERANCES = 1.0, 3.0
+SPANNED, ADJOINING = 2, 1  # how a cell is covered: between measurements, or in the rectangle about those
+
+# Each round of RANSAC has a tolerance, in the footprints of a map's pixels, and says whether the model's depth stands in
+# where nothing is measured. Faint or distant planes are measured less exactly, and plain ones only at their edges.
+_ROUNDS = (1.0, False), (3.0, False), (3.0, True)
+_PRIOR_SLACK = 2.0  # a factor on the tolerance of the model's depth
 _NOISE_BAND = 6.0  # in footprints: what is this near a plane that has been found is no part of another
 _SAMPLES = 300_000
-_FITTED_SAMPLES = 60_000
+_FITTED_SAMPLES = 70_000
 _MIN_SHARE, _MIN_POINTS = 0.004, 100
 _CELLS = 96  # along each side of a plane's grid
 _MARGIN = 0.05  # of its points' extent
 _SEEN_THROUGH = 4.0  # in tolerances: how far behind a plane a point must be to show that the plane is not there
 _MIN_SHARE_THROUGH = 0.2  # of the rays that reach a cell; reflections and false matches are fewer
 _MIN_COSINE = 0.5
+_MAX_UPRIGHT = 0.5  # the normal's vertical part
 _MIN_LEAD = 0.25  # in support
-_MIN_RELIEF = 0.5  # in footprints
+_MIN_RELIEF, _RELIEF_SIGMA = 0.5, 1.5  # in footprints, and in cells
 _RIVAL_COSINE, _RIVAL_GAP = 0.97, 0.08  # The gap is relative to the typical depth.
 
 
@@ -40,13 +44,13 @@ class PlanarRegion:
     tolerance: float
     to_cells: np.ndarray  # [2, 3] from an offset from the plane's point to a (column, row) of `covered`
     corner: np.ndarray  # [2] the (column, row) of that point
-    covered: np.ndarray  # uint8 [_CELLS, _CELLS]: 1 where the plane is part of the scene
+    covered: np.ndarray  # uint8 [_CELLS, _CELLS]: SPANNED, ADJOINING or 0
     support: np.ndarray  # [_CELLS, _CELLS]: the share of the pixels thereabouts that measure it
     relief: np.ndarray  # float32 [_CELLS, _CELLS]: the surface's height above the plane
 
     @property
     def area(self) -> float:
-        return float(self.covered.sum() / np.prod(np.linalg.norm(self.to_cells, axis=1)))
+        return float(np.count_nonzero(self.covered == SPANNED) / np.prod(np.linalg.norm(self.to_cells, axis=1)))
 
     def at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows and columns [...] of the cells that lie straight above or below `points` [..., 3]."""
@@ -57,8 +61,8 @@ class PlanarRegion:
         cells = np.moveaxis(np.indices((_CELLS, _CELLS))[::-1], 0, -1) + 0.5
         return self.plane.point + (cells - self.corner) @ np.linalg.pinv(self.to_cells).T
 
-    def inv_depth(self, camera: Camera) -> np.ndarray | None:
-        """Return the region's inverse depth [H, W], or 0 where it is not. It is None if the camera is behind it."""
+    def render(self, camera: Camera) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the region's inverse depth [H, W] or 0, and how it covers each pixel. It is None if it covers none."""
         height = float(self.plane.signed_distance(camera.position))
         if height <= 0:
             return None
@@ -72,7 +76,8 @@ class PlanarRegion:
             return None
         across, down = linear[0] * np.arange(camera.width), linear[1] * np.arange(camera.height) + linear[2]
         relief = cv2.warpPerspective(self.relief, homography, size, flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
-        return (np.float32(across) + np.float32(down)[:, None]).clip(0) * covered / (1 - relief / height).clip(0.5)
+        flat = (np.float32(across) + np.float32(down)[:, None]).clip(0) * (covered > 0)
+        return flat / (1 - relief / height).clip(0.5), covered
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,41 +86,44 @@ class _Rays:
 
     origins: np.ndarray  # [N, 3]
     directions: np.ndarray  # [N, 3] for a depth of 1
-    inv_depths: np.ndarray  # [N]; 0 where nothing is measured
-    normals: np.ndarray  # [N, 3]
     focals: np.ndarray  # [N]
+    inv_depths: np.ndarray  # [N]: measured, or else the model's; 0 where there is neither
+    measured: np.ndarray  # bool [N]
+    normals: np.ndarray  # [N, 3], likewise
+    prior_normals: np.ndarray  # [N, 3]
 
     @classmethod
     def sample(cls, views: Sequence[StereoView], measurements: Sequence[Measurement]) -> "_Rays":
-        rng, rows = np.random.default_rng(0), []
+        rng, parts = np.random.default_rng(0), []
         share = _SAMPLES / max(1, sum(np.count_nonzero(view.valid) for view in views))
-        for view, measured in zip(views, measurements, strict=True):
+        for view, found in zip(views, measurements, strict=True):
             y, x = np.nonzero(view.valid & (rng.random(view.valid.shape, np.float32) < share))
-            directions = view.camera.directions(np.column_stack([x, y]) + 0.5)
-            camera = np.tile([*view.camera.position, view.camera.fx], (len(x), 1))
-            rows.append(np.column_stack([camera, directions, measured.normal[:, y, x].T, measured.inv_depth[y, x]]))
-        table = np.concatenate(rows)
-        table = table[rng.permutation(len(table))]
-        return cls(*(np.ascontiguousarray(table[:, part]) for part in np.s_[:3, 4:7, 10, 7:10, 3]))
+            camera, measured = view.camera, found.inv_depth[y, x] > 0
+            rays = np.tile(camera.position, (len(x), 1)), camera.directions(np.column_stack([x, y]) + 0.5)
+            inv_depths = np.where(measured, found.inv_depth[y, x], view.prior[y, x])
+            normals = (each[:, y, x].T.astype(float) for each in (found.normal, view.prior_normal))
+            parts.append((*rays, np.full(len(x), camera.fx), inv_depths, measured, *normals))
+        columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
+        order = rng.permutation(len(columns[0]))
+        return cls(*(column[order] for column in columns))
 
 
 def find_planar_regions(views: Sequence[StereoView], measurements: Sequence[Measurement]) -> list[PlanarRegion]:
     rays = _Rays.sample(views, measurements)
     chosen = np.flatnonzero(rays.inv_depths)[:_FITTED_SAMPLES]
-    points = rays.origins[chosen] + rays.directions[chosen] / rays.inv_depths[chosen, None]
-    normals, footprints = rays.normals[chosen], 1 / (rays.focals * rays.inv_depths)[chosen]
-    least, regions = max(_MIN_POINTS, int(_MIN_SHARE * len(points))), []
-    for tolerance in _TOLERANCES:
-        planes = find_planes(points, tolerance * footprints, least, normals)
-        regions += [_bound(plane, tolerance, points, rays) for plane in planes]
-        left = np.ones(len(points), bool)
-        for region in regions:
-            left &= (np.abs(region.plane.signed_distance(points)) > _NOISE_BAND * footprints) | (
+    depths, measured, normals = 1 / rays.inv_depths[chosen], rays.measured[chosen], rays.normals[chosen]
+    points, footprints = rays.origins[chosen] + rays.directions[chosen] * depths[:, None], depths / rays.focals[chosen]
+    slack = footprints * np.where(measured, 1, _PRIOR_SLACK)
+    least, regions, left = max(_MIN_POINTS, int(_MIN_SHARE * measured.sum())), [], np.ones(len(points), bool)
+    for tolerance, with_prior in _ROUNDS:
+        used = left & (measured | with_prior)
+        for plane in find_planes(points[used], tolerance * slack[used], least, normals[used]):
+            regions.append(region := _bound(plane, tolerance, points[used], rays))
+            left &= (np.abs(plane.signed_distance(points)) > _NOISE_BAND * slack) | (
                 region.covered[region.at(points)] == 0
             )
-        points, normals, footprints = points[left], normals[left], footprints[left]
-    gap = _RIVAL_GAP * float(np.median(1 / rays.inv_depths[chosen]))
-    return [_without_rivals(region, regions, gap) for region in regions]
+    gap = _RIVAL_GAP * float(np.median(depths[measured]))
+    return [_without_rivals(region, regions, gap) for region in regions if region.covered.any()]
 
 
 def _without_rivals(region: PlanarRegion, regions: Sequence[PlanarRegion], gap: float) -> PlanarRegion:
@@ -128,15 +136,22 @@ def _without_rivals(region: PlanarRegion, regions: Sequence[PlanarRegion], gap: 
         if other is not region and other.plane.normal @ region.plane.normal > _RIVAL_COSINE:
             cells = other.at(centers)
             lead = other.support[cells] - region.support + np.copysign(_MIN_LEAD, other.area - region.area)
-            covered[(lead > 0) & (other.covered[cells] > 0) & (np.abs(other.plane.signed_distance(centers)) < gap)] = 0
+            lead[other.covered[cells] > covered] = 1
+            covered[
+                (lead > 0) & (other.covered[cells] >= covered) & (np.abs(other.plane.signed_distance(centers)) < gap)
+            ] = 0
     return replace(region, covered=covered)
 
 
 def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays) -> PlanarRegion:
     """Let each cell of a grid on the plane follow the nearest cell in which it is measured, or seen through."""
-    low, high = np.percentile((points[plane.inliers] - plane.point) @ plane.axes[:2].T, [0.2, 99.8], axis=0)
+    axes = plane.axes[:2]
+    if abs(plane.normal[2]) < _MAX_UPRIGHT:  # The edges of a wall are level and plumb.
+        level = np.cross((0, 0, 1), plane.normal) / np.linalg.norm(plane.normal[:2])
+        axes = np.stack([level, np.cross(plane.normal, level)])
+    low, high = np.percentile((points[plane.inliers] - plane.point) @ axes.T, [0.2, 99.8], axis=0)
     cell = (high - low) * (1 + 2 * _MARGIN) / _CELLS
-    to_cells, corner = plane.axes[:2] / cell[:, None], (_MARGIN * (high - low) - low) / cell
+    to_cells, corner = axes / cell[:, None], (_MARGIN * (high - low) - low) / cell
 
     heights, descents = plane.signed_distance(rays.origins), -rays.directions @ plane.normal
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -145,9 +160,9 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays) -> P
         ]
     crossings += corner
     reach = (heights > 0) & (descents > 0) & ((crossings >= 0) & (crossings < _CELLS)).all(1)
-    cells, inv_depths = crossings[reach].astype(int) @ (1, _CELLS), rays.inv_depths[reach]
+    cells, inv_depths = crossings[reach].astype(int) @ (1, _CELLS), (rays.inv_depths * rays.measured)[reach]
     above = (heights[reach] * inv_depths - descents[reach]) * rays.focals[reach] / tolerance  # in tolerances
-    facing = rays.normals[reach] @ plane.normal > _MIN_COSINE
+    facing = np.maximum(rays.normals @ plane.normal, rays.prior_normals @ plane.normal)[reach] > _MIN_COSINE
     kinds = (
         (inv_depths > 0) & (np.abs(above) < 1) & facing,
         (inv_depths > 0) & (above < -_SEEN_THROUGH),
@@ -160,12 +175,16 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays) -> P
     covered = cv2.medianBlur(solid[*nearest].view(np.uint8), 3)
     hull = np.zeros_like(covered)
     if (corners := cv2.findNonZero(covered & solid)) is not None:
-        cv2.fillConvexPoly(hull, cv2.convexHull(corners), 1)
-    covered &= cv2.dilate(hull, np.ones((3, 3), np.uint8))
+        left, top, width, height = cv2.boundingRect(corners)
+        hull[top : top + height, left : left + width] = ADJOINING
+        cv2.fillConvexPoly(hull, cv2.convexHull(corners), SPANNED)
+    covered *= cv2.dilate(hull, np.ones((3, 3), np.uint8))
     support = gaussian_filter(on, 1.5) / gaussian_filter(unhidden, 1.5).clip(1e-6)
     near = (inv_depths > 0) & (np.abs(above) * tolerance < _NOISE_BAND) & facing
     footprints = 1 / (inv_depths[near] * rays.focals[reach][near])
     relief = _relief(cells[near], above[near] * tolerance * footprints, footprints)
+    # The steps between the parts of a wall are sharp, which the measurements show better than a smooth relief does.
+    relief *= abs(plane.normal[2]) >= _MAX_UPRIGHT
     return PlanarRegion(plane, tolerance, to_cells, corner, covered, support, relief)
 
 
@@ -176,7 +195,7 @@ def _relief(cells: np.ndarray, heights: np.ndarray, footprints: np.ndarray) -> n
         np.bincount(cells, weights * each, _CELLS**2).reshape(_CELLS, _CELLS)
         for each in (1, heights, heights**2, footprints)
     )
-    count, *totals = (gaussian_filter(each, 1) + 0.1 * gaussian_filter(each, 4) for each in sums)
+    count, *totals = (gaussian_filter(each, _RELIEF_SIGMA) for each in sums)
     mean, square, footprint = (total / count.clip(1e-30) for total in totals)
     noise = np.maximum(np.sqrt((square - mean**2).clip(0)), _MIN_RELIEF * footprint).clip(1e-30)
     return (mean * (np.abs(mean) / noise - 1).clip(0, 1) * count / (count + 0.1)).astype(np.float32)

@@ -20,6 +20,7 @@ IMAGE_SCALE = 2  # The images that are matched have this many pixels to one of t
 
 _MAX_TOTAL_PIXELS = 4e6  # of all maps together
 _MIN_MAP_PIXELS, _MAX_MAP_PIXELS = 30_000, 400_000
+_MIN_COUNTED_SHARE = 0.4  # Pixels that are not valid take little time, but they do take memory.
 _SAMPLE_STRIDE, _MAX_SAMPLES = 8, 200
 # A source is worth most between these triangulation angles: less gives poor depth, and more gives poor matches.
 _FULL_PARALLAX, _WIDE_PARALLAX = np.radians(8), np.radians(35)
@@ -38,15 +39,15 @@ class StereoView:
 def load_view(model: Model, view: View, window: Window, view_count: int, faint: bool) -> StereoView:
     """Take a `window` of the photo, at its share of the pixels that stereo can afford."""
     camera, (left, top, right, bottom) = view.camera.cut(window), window
-    affordable = np.clip(_MAX_TOTAL_PIXELS / view_count, _MIN_MAP_PIXELS, _MAX_MAP_PIXELS)
-    scale = min(1 / IMAGE_SCALE, (affordable / (camera.width * camera.height)) ** 0.5) / COARSEST_STRIDE
-    width, height = (COARSEST_STRIDE * max(1, round(side * scale)) for side in (camera.width, camera.height))
-    camera = camera.resized(width, height)
-
     picture, mask = view.read_picture()[top:bottom, left:right], view.read_mask()
     valid = np.ones(picture.shape[:2], bool) if mask is None else mask[top:bottom, left:right]
     if picture.shape[2] == 4:
         valid, picture = valid & (picture[..., 3] > 127), cv2.cvtColor(picture, cv2.COLOR_RGBA2mRGBA)[..., :3]
+    affordable = np.clip(_MAX_TOTAL_PIXELS / view_count, _MIN_MAP_PIXELS, _MAX_MAP_PIXELS)
+    counted = max(np.count_nonzero(valid), _MIN_COUNTED_SHARE * valid.size)
+    scale = min(1 / IMAGE_SCALE, (affordable / counted) ** 0.5) / COARSEST_STRIDE
+    width, height = (COARSEST_STRIDE * max(1, round(side * scale)) for side in (camera.width, camera.height))
+    camera = camera.resized(width, height)
     image = cv2.resize(picture, (IMAGE_SCALE * width, IMAGE_SCALE * height), interpolation=cv2.INTER_AREA)
     color = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
     valid = cv2.resize(valid.view(np.uint8), (width, height), interpolation=cv2.INTER_NEAREST_EXACT) > 0
