@@ -12,12 +12,13 @@ from torch import Tensor
 from nvs import progress
 from nvs.formats.meshes.mesh import vertex_normals
 from nvs.meshing.fusion.depth_maps import DepthMaps
-from nvs.meshing.stereo.patch_match import Matcher, tangent_planes
+from nvs.meshing.stereo.matcher import Matcher, tangent_planes
 
 _PASSES = 2
 _MAX_VIEWS = 40  # in a pass
 _NORMAL_SMOOTHING = 6  # iterations
 _MAX_PLANAR_SHARE = 0.5
+_SMOOTH_LENGTHS = 0.93, 0.98
 _SPACING = 1.5  # pixels between a patch's samples
 _STEP = 2.0  # in the footprints of an image's pixels
 _MIN_COSINE = 0.35
@@ -37,20 +38,22 @@ def refine(vertices: np.ndarray, faces: np.ndarray, depth_maps: DepthMaps, match
         normals = vertex_normals(vertices, faces).astype(np.float32)
         for _ in range(_NORMAL_SMOOTHING):
             normals[curved] = mean_of_neighbors @ normals
-        normals = normals[curved] / np.linalg.norm(normals[curved], axis=1, keepdims=True).clip(1e-6)
+        lengths = np.linalg.norm(normals[curved], axis=1)
+        normals = normals[curved] / lengths[:, None].clip(1e-6)
+        # The mean of the normals is short on thin parts and at edges, which no tangent plane describes.
+        mobility = np.interp(lengths, _SMOOTH_LENGTHS, (0, 1))
         planar = [matcher.on_device(np.ascontiguousarray(each.T)) for each in (vertices[curved], normals)]
         sums = planar[0].new_zeros(2, len(curved))
         for index in range(number % stride, len(depth_maps.maps), stride):
             _add_view(sums, *planar, depth_maps, matcher, index)
         targets, weights = sums.cpu().numpy()
+        shares = mobility / (weights + _SMOOTHNESS + _INERTIA)
 
         # These are Jacobi iterations on the data term, the umbrella operator, and a term that keeps plain parts still.
         start = vertices[curved]
         for _ in range(_ITERATIONS):
             smooth = np.einsum("vk,vk->v", mean_of_neighbors @ vertices - start, normals)
-            vertices[curved] = (
-                start + normals * ((targets + _SMOOTHNESS * smooth) / (weights + _SMOOTHNESS + _INERTIA))[:, None]
-            )
+            vertices[curved] = start + normals * (shares * (targets + _SMOOTHNESS * smooth))[:, None]
     return vertices
 
 

@@ -9,29 +9,34 @@ import numpy as np
 
 from nvs.meshing.cleanup.topology import find_components
 
-_LARGE_SHARE = 0.01  # of the largest component's faces
+_MAJOR_SHARE, _LARGE_SHARE = 0.2, 0.01  # of the largest component's faces
 _LARGE_FACES = 5000  # A component with more is an object in its own right, however large the rest are.
 _MIN_FACES = 200  # as many as a sphere of five voxels across has
 _MAX_BOUNDARY_RATIO = 2.0  # boundary vertices over the square root of the faces; a flat patch has three or more
-_MIN_SUPPORT = 0.5  # relative to the large components
+_MIN_SUPPORT = 0.5  # relative to the major components
+_AMPLE_SUPPORT = 3.0  # This is enough for a large one, however many views the major ones have.
 _NUM_SAMPLES = 20_000
 
 
 def in_floaters(vertices: np.ndarray, faces: np.ndarray, support: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Mark the vertices of floaters, as bool [V]. `support` counts the depth maps consistent with points [N, 3].
+    """Mark the vertices of floaters, as bool [V]. `support` adds up the depth maps' votes for points [N, 3].
 
-    A small component is kept if it is nearly closed, and has at least half the support that the large ones have.
+    A lesser component must have about half the support that is typical of the surface, and if it is small, be nearly
+    closed too. Reflections and moving water give sheets that only a pair of views agrees on.
     """
     count, labels = find_components(faces, len(vertices))
     sizes = np.bincount(labels[faces[:, 0]], minlength=count)
+    major = sizes > _MAJOR_SHARE * sizes.max(initial=0)
     large = sizes > min(_LARGE_SHARE * sizes.max(initial=0), _LARGE_FACES)
     boundaries = np.bincount(labels, _on_boundary(faces, len(vertices)), count)
-    doubtful = (~large & (sizes >= _MIN_FACES) & (boundaries <= _MAX_BOUNDARY_RATIO * np.sqrt(sizes)))[labels]
+    closed = (sizes >= _MIN_FACES) & (boundaries <= _MAX_BOUNDARY_RATIO * np.sqrt(sizes))
+    doubtful = (~major & (large | closed))[labels]
     if not doubtful.any():
-        return ~large[labels]
-    typical = support(vertices[large[labels]][:: len(vertices) // _NUM_SAMPLES + 1]).mean()
-    excess = np.bincount(labels[doubtful], support(vertices[doubtful]) - _MIN_SUPPORT * typical, count)
-    return ~(large | (excess > 0))[labels]
+        return ~major[labels]
+    typical = np.median(support(vertices[major[labels]][:: len(vertices) // _NUM_SAMPLES + 1]))
+    needed = np.where(large, min(_MIN_SUPPORT * typical, _AMPLE_SUPPORT), _MIN_SUPPORT * typical)
+    excess = np.bincount(labels[doubtful], support(vertices[doubtful]) - needed[labels[doubtful]], count)
+    return ~(major | (excess > 0))[labels]
 
 
 def in_cavities(vertices: np.ndarray, faces: np.ndarray, cameras: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from torch import Tensor
 from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
 from nvs.meshing.fusion.region import NOTHING_IN_BOUNDS, Region
-from nvs.meshing.stereo.patch_match import Matcher
+from nvs.meshing.stereo.matcher import Matcher
 from nvs.project.views import View
 
 EMPTY = 1e9  # the depth of a ray that meets nothing

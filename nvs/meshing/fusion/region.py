@@ -13,7 +13,7 @@ from nvs.geometry.focus import find_focus
 from nvs.geometry.paths import farthest_point_sample
 from nvs.geometry.view_selection import median_view_count
 from nvs.meshing.options import MAX_RESOLUTION
-from nvs.meshing.stereo.measurement import with_slopes
+from nvs.meshing.stereo.matcher import with_slopes
 from nvs.meshing.stereo.views import inverse
 from nvs.models.base import Model
 from nvs.project.views import View
@@ -109,7 +109,7 @@ def find_region(
 ) -> Region:
     """Bound what several cameras saw well, or else all that they saw within `crop`.
 
-    Some map must show a surface. Only the pixels that are `known` (bool [H, W]) can be seen well. With `solid_base`,
+    Some map must show a surface. The pixels that are `known` (bool [H, W]) decide the bounds. With `solid_base`,
     the region reaches further beyond the surface if `crop` does.
     """
     points, depths, areas, trusted = _sample_surfaces(coarse_maps, known, crop)
@@ -117,14 +117,14 @@ def find_region(
         raise NvsError(NOTHING_IN_BOUNDS)
     consistent, seen_through = _count_views(points, coarse_maps)
     solid = seen_through <= 2 * consistent  # Otherwise it is a floater, which far more cameras see through.
-    well_seen = trusted & solid & (consistent >= min(_MIN_CONSISTENT_VIEWS, len(coarse_maps) // 4))
+    well_seen = solid & (consistent >= min(_MIN_CONSISTENT_VIEWS, len(coarse_maps) // 4))
     center, radius, far = points.mean(0), np.inf, np.inf
     if crop is None:
         far = _FAR_FACTOR * float(np.median(depths[trusted if trusted.any() else ~trusted]))
         if (sphere := _sphere_about_subject(coarse_maps, points, well_seen & (depths < far))) is not None:
             (center, radius), far = sphere, np.inf
     near = (np.linalg.norm(points - center, axis=1) < radius) & (depths < far)
-    kept = next(choice for choice in (near & well_seen, near & solid, near) if choice.any())
+    kept = next(choice for choice in (near & well_seen & trusted, near & solid, near) if choice.any())
     low, high = np.percentile(points[kept], [0.05, 99.95], axis=0)
     median_depth = float(np.median(depths[kept]))
     margin = max(

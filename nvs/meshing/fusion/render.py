@@ -157,7 +157,7 @@ def _unmasked(mask: np.ndarray, window: Window, like: Tensor) -> Tensor:
 
 
 def _opacity_weight(rendering: Rendering, inv_depth: Tensor, camera: Camera) -> Tensor:
-    """Return weights [H, W] from 0 to 1, which are low where the model is faint or hazy. The sky is opaque, yet empty."""
+    """Return weights [H, W] from 0 to 1, low where the model is faint or hazy. The sky is opaque, yet empty."""
     assert rendering.geometry is not None
     haze = (rendering.geometry.mean_depth * inv_depth - 1) * (camera.fx / _HAZE_FOOTPRINTS)
     return torch.where(

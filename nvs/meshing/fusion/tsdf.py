@@ -20,7 +20,6 @@ from nvs.meshing.fusion.depth_maps import DepthMap, DepthMaps
 from nvs.meshing.options import MIN_RESOLUTION
 from nvs.resources import free_host_memory, free_memory
 
-_PCT = 90
 _MIN_TRUNCATION = 4.0  # in voxels; less leaves holes in surfaces that are seen at a slant
 _TRUNCATION_PER_DISAGREEMENT = 3.2
 # At the peak, a block needs its sums and means on the device, and its faces on the host while they are decimated.
@@ -86,4 +85,4 @@ def _choose_truncation(depth_maps: DepthMaps) -> float:
     distances = torch.cat([depth_map.signed_distance(planar) for depth_map in maps])
     # Only views that see past a point count. One that stops short of it may just be occluded.
     past = distances[(distances > 0) & (distances < 0.08 * median_depth)].cpu().numpy()
-    return max(_MIN_TRUNCATION, _TRUNCATION_PER_DISAGREEMENT * float(np.percentile(past, _PCT)) if len(past) else 0)
+    return max(_MIN_TRUNCATION, _TRUNCATION_PER_DISAGREEMENT * float(np.percentile(past, 75)) if len(past) else 0)

@@ -15,19 +15,17 @@ from itertools import combinations_with_replacement
 
 import cv2
 import numpy as np
-import torch
 from scipy.sparse import coo_array, diags_array
 from scipy.sparse.linalg import splu
 
-from nvs.meshing.stereo.measurement import TOLERANCE, Measurement, with_slopes
-from nvs.meshing.stereo.patch_match import Matcher, tangent_planes
-from nvs.meshing.stereo.planar import SPANNED, PlanarRegion
+from nvs.meshing.stereo.matcher import FINEST_SPACING, Matcher, tangent_planes
+from nvs.meshing.stereo.measurement import TOLERANCE, Measurement
+from nvs.meshing.stereo.planar import NEAR, SPANNED, PlanarRegion
 from nvs.meshing.stereo.views import IMAGE_SCALE, StereoView
 
 MEASURED, PLANAR, BRIDGED = 1.0, 0.5, 0.2  # confidences
 
 _SNAP = 2.0  # in footprints: measurements are drawn to a plane fully up to half of this, and not at all beyond it
-_NEAR = 2.0  # in a plane's tolerances
 _COLOR_SIGMA = 12.0  # of 255
 _MIN_CONDUCTANCE = 1e-3
 _WALK_LENGTH = 0.3  # of the image's mean side; a walk that goes further gives up
@@ -39,7 +37,8 @@ _MIN_ENCLOSURE = 0.8
 _MAX_SCATTER = 0.02  # relative: of measurements about the plane that bridges the gap between them
 _DETAIL = 0.05  # relative
 _LEAD_SIGMA = 4.0  # in pixels
-_PLANE_LEAD, _STEREO_LEAD = 0.01, -0.01  # in score: what the model needs against a plane, and against other depth
+_PLANE_LEAD, _STEREO_LEAD = 0.01, -0.04  # in score: what the model needs against a plane, and against other depth
+_BOUNDED_LEAD = -0.12  # and where silhouettes bound it
 _RIDGE = 1e-6
 _PLANE_MARGIN = 0.15  # of a score
 
@@ -52,86 +51,99 @@ class CompletedDepth:
     is_planar: np.ndarray  # bool [H, W]: where it is a plane's
 
 
-def complete(
-    matcher: Matcher, index: int, measurement: Measurement, regions: Sequence[PlanarRegion], has_alpha: bool
-) -> CompletedDepth:
-    """With alpha, the silhouettes bound the model and all that is opaque is surface, so nothing stays unknown."""
+def complete(matcher: Matcher, index: int, measurement: Measurement, regions: Sequence[PlanarRegion]) -> CompletedDepth:
     view = matcher.views[index]
     prior, measured = view.prior, measurement.inv_depth > 0
-    inv_depth, own_plane, planar = _snap_to_planes(view, measurement.inv_depth, regions)
-    target = np.where(own_plane > 0, own_plane, planar)
-    equal = _plane_matches_as_well(matcher, index, measurement, target, measured & (inv_depth != target))
-    inv_depth, own_plane = np.where(equal, target, inv_depth), np.where(equal, target, own_plane)
-    flat = own_plane > 0
+    inv_depth, near_plane, on_exact_plane, planar = _flatten(matcher, index, measurement, regions)
 
-    agrees = measurement.confirms_prior | (np.abs(prior - inv_depth) < inv_depth * (2 * TOLERANCE / view.camera.fx))
+    agrees = np.abs(prior - inv_depth) < inv_depth * (2 * TOLERANCE / view.camera.fx)
     opening = prior < planar * (1 - _FAR_BEHIND)
     exposed = (prior < planar * (1 + _IN_FRONT)) & ~opening
-    unit = max(float(inv_depth.max()), 1e-30)
-    x, y = np.moveaxis(view.camera.pixel_centres() / view.camera.width - 0.5, -1, 0)[:, ::2, ::2]
-    terms = np.ones_like(x), x, y, inv_depth[::2, ::2] / unit
-    products = [one * other for one, other in combinations_with_replacement(terms, 2)]
-    at_seeds = np.stack([flat[::2, ::2], agrees[::2, ::2], *products], -1)
-    at_exits = np.pad(exposed[::2, ::2, None], ((0, 0), (0, 0), (0, at_seeds.shape[2] - 1)))
-    walk = np.moveaxis(_random_walk(view.color[::2, ::2], measured[::2, ::2], at_seeds, at_exits), -1, 0)
-    halved = np.float32([*walk[:3], *_local_planes(walk[2:], x, y)])
-    on_plane, trust, reach, local, scatter = (cv2.resize(each, prior.shape[::-1]) for each in halved)
-    smooth, local = (scatter < local * _MAX_SCATTER) & (reach > _MIN_ENCLOSURE), local * unit
+    on_plane, trust, local, enclosed = _walk_to_measurements(view, inv_depth, near_plane, agrees, exposed)
 
     gap = view.valid & ~measured & (prior > 0)
     takes_plane = gap & (planar > 0) & (on_plane > np.where(opening, 0.9, 0.5))
-    takes_prior = gap & ~takes_plane & (has_alpha | ((trust > 0.5) & (prior > local * (1 - _MAX_SAG))))
-    takes_local = gap & ~takes_plane & ~takes_prior & smooth
-    cases = [measured, takes_plane, takes_prior, takes_local]
+    takes_prior = gap & (trust > 0.5) & (prior > local * (1 - _MAX_SAG))
+    cases = [measured, takes_plane, takes_prior, gap & enclosed]
     completed = np.select(cases, [inv_depth, planar, prior, local]).astype(np.float32)
-    is_planar = takes_plane | (flat & (inv_depth == own_plane))
-    is_prior = (completed > 0) & ((completed == prior) | _prior_is_finer(matcher, index, completed, is_planar))
     confidence = np.select(cases, [MEASURED, PLANAR, BRIDGED, BRIDGED]).astype(np.float32)
+    is_planar = takes_plane | on_exact_plane
+    is_prior = _prior_is_finer(matcher, index, completed, np.where(is_planar, _PLANE_LEAD, _STEREO_LEAD))
     return CompletedDepth(np.where(is_prior, prior, completed), confidence, is_prior, is_planar & ~is_prior)
 
 
-def _prior_is_finer(matcher: Matcher, index: int, inv_depth: np.ndarray, is_planar: np.ndarray) -> np.ndarray:
+def complete_from_prior(matcher: Matcher, index: int, measurement: Measurement) -> CompletedDepth:
+    """This is for photos with alpha. Their silhouettes bound the model, so only a clearly better match overrules it."""
+    view, measured = matcher.views[index], measurement.inv_depth > 0
+    completed = np.where(measured, measurement.inv_depth, view.prior * view.valid)
+    is_prior = _prior_is_finer(matcher, index, completed, _BOUNDED_LEAD) | (~measured & (view.prior > 0))
+    confidence = np.select([measured, is_prior], [MEASURED, PLANAR]).astype(np.float32)
+    return CompletedDepth(np.where(is_prior, view.prior, completed), confidence, is_prior, np.zeros_like(is_prior))
+
+
+def _walk_to_measurements(
+    view: StereoView, inv_depth: np.ndarray, near_plane: np.ndarray, agrees: np.ndarray, exposed: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Let walks from every pixel run until they reach a measured `inv_depth` [H, W], or give up. Return four maps.
+
+    The first is the chance of ending `near_plane`, or of giving up where the model leaves a plane `exposed`. The second
+    is that of ending where the model `agrees`. The third is the inverse depth of a plane through the ends, and the last
+    tells whether they enclose the pixel and lie on that plane. These are smooth, and so are found at half the size.
+    """
+    unit, half = max(float(inv_depth.max()), 1e-30), np.s_[::2, ::2]
+    x, y = np.moveaxis(view.camera.pixel_centres()[half] / view.camera.width - 0.5, -1, 0)
+    terms = np.ones_like(x), x, y, inv_depth[half] / unit
+    products = [one * other for one, other in combinations_with_replacement(terms, 2)]
+    at_seeds = np.stack([near_plane[half], agrees[half], *products], -1)
+    at_exits = np.pad(exposed[half][..., None], ((0, 0), (0, 0), (0, at_seeds.shape[2] - 1)))
+    walk = np.moveaxis(_random_walk(view.color[half], inv_depth[half] > 0, at_seeds, at_exits), -1, 0)
+    halved = np.array([*walk[:3], *_local_planes(walk[2:], x, y)], np.float32)
+    on_plane, trust, reach, local, scatter = (cv2.resize(each, inv_depth.shape[::-1]) for each in halved)
+    return on_plane, trust, local * unit, (scatter < local * _MAX_SCATTER) & (reach > _MIN_ENCLOSURE)
+
+
+def _prior_is_finer(matcher: Matcher, index: int, inv_depth: np.ndarray, needed: np.ndarray | float) -> np.ndarray:
     """Tell where [H, W] the model has true detail that is too small for stereo, such as studs on a plane.
 
-    The smallest patches are compared at both depths. They are noisy, so their lead is averaged over a neighborhood.
+    The smallest patches are compared at both depths. They are noisy, so the model's lead is averaged over a
+    neighborhood, and it must be what is `needed`.
     """
     prior = matcher.views[index].prior
     chosen = (inv_depth > 0) & (np.abs(prior - inv_depth) < inv_depth * _DETAIL)
-    rows, columns = np.nonzero(chosen)
-    planes = _image_planes(matcher, inv_depth, rows, columns)
-    hypotheses = torch.stack([planes, planes * matcher.on_device(prior[chosen] / inv_depth[chosen])])
-    ours, models = matcher.scores(index, _image_pixels(matcher, rows, columns), hypotheses, 1).cpu().numpy()
+    planes = matcher.planes_of(inv_depth, chosen)
+    hypotheses = [planes, planes * matcher.on_device(prior[chosen] / inv_depth[chosen])]
+    ours, models = matcher.map_scores(index, chosen, hypotheses, FINEST_SPACING)
     lead = np.zeros_like(prior)
     lead[chosen] = models - ours
-    return chosen & (cv2.GaussianBlur(lead, (0, 0), _LEAD_SIGMA) > np.where(is_planar, _PLANE_LEAD, _STEREO_LEAD))
+    return chosen & ((prior == inv_depth) | (cv2.GaussianBlur(lead, (0, 0), _LEAD_SIGMA) > needed))
 
 
-def _image_pixels(matcher: Matcher, rows: np.ndarray, columns: np.ndarray) -> torch.Tensor:
-    return matcher.on_device(np.stack([columns, rows]) + 0.5) * IMAGE_SCALE
+def _flatten(
+    matcher: Matcher, index: int, measurement: Measurement, regions: Sequence[PlanarRegion]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Move measurements onto the exact planes that they are near, or that match as well.
 
-
-def _image_planes(matcher: Matcher, inv_depth: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> torch.Tensor:
-    """Return the tangent planes [3, N] of some pixels of a map, with their derivatives by the image's pixels."""
-    planes = with_slopes(matcher.on_device(inv_depth))[:, rows, columns]
-    return planes / planes.new_tensor([[1], [IMAGE_SCALE], [IMAGE_SCALE]])
-
-
-def _snap_to_planes(view: StereoView, inv_depth: np.ndarray, regions: Sequence[PlanarRegion]) -> tuple[np.ndarray, ...]:
-    """Return the flattened `inv_depth` [H, W], that of the plane that each pixel is near, and that of the first plane.
-
-    The last two are 0 where there is none.
+    Return four maps [H, W]: the new inverse depth, where it is near a plane, where it is on one, and the inverse depth
+    of the first plane that each ray meets, or 0.
     """
-    first, own, residuals = np.zeros_like(inv_depth), np.zeros_like(inv_depth), np.full_like(inv_depth, np.inf)
+    view, inv_depth = matcher.views[index], measurement.inv_depth
+    first, first_exact, own = np.zeros((3, *inv_depth.shape), np.float32)
+    residuals, near = np.full_like(inv_depth, np.inf), np.zeros(inv_depth.shape, bool)
     for region in regions:
-        if (rendered := region.render(view.camera)) is not None:
-            planar, covered = rendered
-            height = float(region.plane.signed_distance(view.camera.position))
-            residual = np.abs(inv_depth - planar) * np.float32(height * view.camera.fx)  # in footprints
-            better = (residual < residuals.clip(max=_NEAR * region.tolerance)) & (planar > 0) & (inv_depth > 0)
+        if (rendered := region.render(view.camera)) is None:
+            continue
+        planar, covered = rendered
+        residual = region.residuals(view.camera, planar, inv_depth)
+        close = residual < NEAR * region.tolerance
+        plausible = (covered == SPANNED) | (np.abs(view.prior - planar) < planar * _ADJOINING_TOLERANCE)
+        first, near = np.maximum(first, planar * plausible), near | close
+        if region.is_exact:
+            better, first_exact = close & (residual < residuals), np.maximum(first_exact, planar * plausible)
             own, residuals = np.where(better, planar, own), np.where(better, residual, residuals)
-            plausible = (covered == SPANNED) | (np.abs(view.prior - planar) < planar * _ADJOINING_TOLERANCE)
-            first = np.maximum(first, planar * plausible)
-    return own + (inv_depth - own) * (2 * residuals / _SNAP - 1).clip(0, 1), own, first
+    inv_depth = own + (inv_depth - own) * (2 * residuals / _SNAP - 1).clip(0, 1)
+    target = np.where(near, own, first_exact)
+    equal = _plane_matches_as_well(matcher, index, measurement, target, (inv_depth > 0) & (inv_depth != target))
+    return np.where(equal, target, inv_depth), near | equal, equal | (residuals <= _SNAP / 2), first
 
 
 def _plane_matches_as_well(
@@ -142,14 +154,14 @@ def _plane_matches_as_well(
     Faint texture and reflections give measurements that stray further from a plane than those of bold texture do.
     """
     chosen = chosen & (measurement.inv_depth < planar * (1 + _IN_FRONT))
-    rows, columns = np.nonzero(chosen)
-    pixels = _image_pixels(matcher, rows, columns)
     own = matcher.on_device(measurement.inv_depth[chosen]), matcher.on_device(measurement.normal[:, chosen])
-    plane = _image_planes(matcher, planar, rows, columns)
-    hypotheses = torch.stack([tangent_planes(matcher.cameras[index], pixels, *own), plane])
-    fine, coarse = (matcher.scores(index, pixels, hypotheses, IMAGE_SCALE * stride) for stride in (1, 2))
+    hypotheses = [
+        tangent_planes(matcher.cameras[index], matcher.pixels_of(chosen), *own),
+        matcher.planes_of(planar, chosen),
+    ]
+    fine, coarse = (matcher.map_scores(index, chosen, hypotheses, IMAGE_SCALE * stride) for stride in (1, 2))
     own_score, plane_score = (fine + coarse) / 2
-    chosen[rows, columns] = (plane_score > own_score - _PLANE_MARGIN).cpu().numpy()
+    chosen[np.nonzero(chosen)] = plane_score > own_score - _PLANE_MARGIN
     return chosen
 
 

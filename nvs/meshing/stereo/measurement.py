@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from nvs import progress
 from nvs.geometry.camera import Camera
-from nvs.meshing.stereo.patch_match import Match, Matcher, plane_normals
+from nvs.meshing.stereo.matcher import Matcher, plane_normals, with_slopes
+from nvs.meshing.stereo.patch_match import Match, patch_match
 from nvs.meshing.stereo.views import COARSEST_STRIDE, unproject
 
 TOLERANCE = 2.0  # in the footprints of a map's pixels, on a surface that faces the camera
@@ -28,7 +29,6 @@ _EDGE_RADIUS, _EDGE_JUMP = 2, 25.0  # in pixels, and in their footprints
 class Measurement:
     inv_depth: np.ndarray  # float32 [H, W]; 0 where nothing is measured
     normal: np.ndarray  # float16 [3, H, W] in the project frame
-    confirms_prior: np.ndarray  # bool [H, W]: where the inverse depth is the model's own
 
 
 def measure(matcher: Matcher, sparse_points: np.ndarray) -> list[Measurement]:
@@ -36,7 +36,8 @@ def measure(matcher: Matcher, sparse_points: np.ndarray) -> list[Measurement]:
     views, indices = matcher.views, range(len(matcher.views))
     seeds = np.column_stack([sparse_points, np.tile((0, 0, 1), (len(sparse_points), 1))])
     matches = [
-        matcher.match(index, [seeds], COARSEST_STRIDE) for index in progress.track("Choosing views to match", indices)
+        patch_match(matcher, index, [seeds], COARSEST_STRIDE)
+        for index in progress.track("Choosing views to match", indices)
     ]
     clouds = []
     for match, planes in zip(matches, _confirmed(matcher, matches), strict=True):
@@ -46,7 +47,7 @@ def measure(matcher: Matcher, sparse_points: np.ndarray) -> list[Measurement]:
         if len(cloud) >= _MIN_POINTS:
             matcher.choose_neighbors(index, cloud[:, :3])
     matches = [
-        matcher.match(index, [seeds, clouds[index], *(clouds[other] for other in matcher.neighbors[index][:3])])
+        patch_match(matcher, index, [seeds, clouds[index], *(clouds[other] for other in matcher.neighbors[index][:3])])
         for index in progress.track("Matching the photos", indices)
     ]
     confirmed = _confirmed(matcher, matches)
@@ -73,7 +74,7 @@ def _against_prior(
     as_good = (found == 0) | (match.prior_score > match.score - _PRIOR_MARGIN) | _near_edge(view.camera, prior)
     confirms = as_good & _well_supported(count(prior, confirmed)) & (matcher.on_device(view.valid) > 0)
     normal = torch.where(found > 0, plane_normals(view.camera, planes), matcher.on_device(view.prior_normal))
-    return Measurement(*(each.cpu().numpy() for each in (torch.where(confirms, prior, found), normal.half(), confirms)))
+    return Measurement(*(each.cpu().numpy() for each in (torch.where(confirms, prior, found), normal.half())))
 
 
 def _confirmed(matcher: Matcher, matches: Sequence[Match]) -> list[Tensor]:
@@ -97,15 +98,6 @@ def _near_edge(camera: Camera, inv_depth: Tensor) -> Tensor:
         torch.stack([inv_depth, -inv_depth]), 2 * _EDGE_RADIUS + 1, 1, _EDGE_RADIUS
     )
     return nearest + farthest > nearest * (_EDGE_JUMP / camera.fx)
-
-
-def with_slopes(inv_depth: Tensor) -> Tensor:
-    """Return planes [3, H, W] by finite differences, each from the smoother side, so that edges leave no trace."""
-    padded = functional.pad(inv_depth[None], (1, 1, 1, 1), value=-np.inf)[0]
-    sides = (padded[1:-1, :-2], padded[1:-1, 2:]), (padded[:-2, 1:-1], padded[2:, 1:-1])
-    steps = [(inv_depth - before, after - inv_depth) for before, after in sides]
-    slopes = (torch.where(one.abs() < other.abs(), one, other).nan_to_num_(0, 0, 0) for one, other in steps)
-    return torch.stack([inv_depth, *slopes])
 
 
 def count_views(camera: Camera, inv_depth: Tensor, others: Sequence[tuple[Camera, Tensor]]) -> Tensor:

@@ -14,13 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from nvs.geometry.camera import Camera
-from nvs.kernels.ops.patch_ncc import MIPMAP_ALIGNMENT, pack_mipmaps, patch_ncc
-from nvs.meshing.stereo.views import COARSEST_STRIDE, IMAGE_SCALE, StereoView, choose_sources, prior_points
+from nvs.meshing.stereo.matcher import Matcher, tangent_planes
+from nvs.meshing.stereo.views import COARSEST_STRIDE, IMAGE_SCALE
 from nvs.models.plane_sweep import project_to_pixels
 
-_SOURCES, _NEIGHBORS = 4, 8  # views that each is matched against, and that its depth is compared with
-_MIN_PARALLAX = np.radians(1.5)
-_MAX_SLOPE = 10.0  # the tangent of the angle between a plane and the image
 _RANDOM_STARTS = 4
 _START_RANGE = 3.0  # Random starts lie within this factor of the model's depth.
 _MARGIN = 0.02  # A plane must score this much more to replace another, so that noise does not move plain surfaces.
@@ -42,78 +39,31 @@ class Match:
     prior_score: Tensor  # [H, W]: that of the model's own plane
 
 
-class Matcher:
-    """This holds all the views' images on a device, and scores planes in any of the views."""
-
-    def __init__(self, views: Sequence[StereoView], device: torch.device) -> None:
-        self.views, self.device = views, device
-        sides = np.max([view.grey.shape for view in views], axis=0)
-        height, width = (-(-sides // MIPMAP_ALIGNMENT) * MIPMAP_ALIGNMENT).tolist()
-        self._images = torch.empty(len(views), 2 * height, width, dtype=torch.int32, device=device)
-        for image, view in zip(self._images, views, strict=True):
-            image.copy_(pack_mipmaps(self.on_device(view.grey), height, width))
-        self.cameras = [view.camera.resized(*view.grey.shape[::-1]) for view in views]  # of the images
-        self.neighbors = [choose_sources(views, i, prior_points(view), _NEIGHBORS) for i, view in enumerate(views)]
-
-    def choose_neighbors(self, index: int, points: np.ndarray) -> None:
-        """Choose a view's sources again, for `points` [N, 3] that it is now known to show."""
-        self.neighbors[index] = choose_sources(self.views, index, points, _NEIGHBORS) or self.neighbors[index]
-
-    def on_device(self, values: np.ndarray) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.float32, device=self.device)
-
-    def scores(self, index: int, pixels: Tensor, planes: Tensor, spacing: float) -> Tensor:
-        """Return the scores [K, N] of `planes` [K, 3, N] at `pixels` [2, N] of an image. See `patch_ncc`."""
-        sources = self.neighbors[index][:_SOURCES]
-        if not sources:
-            return planes.new_zeros(len(planes), pixels.shape[1])
-        rows = [
-            [*self.cameras[index].transfer(other).T.ravel(), other.width, other.height, other.fx * _MIN_PARALLAX]
-            for other in (self.cameras[source] for source in sources)
-        ]
-        indices = torch.tensor([index, *sources], device=self.device)
-        return patch_ncc(self._images, indices, self.on_device(np.array(rows)), pixels, planes, spacing)
-
-    def match(self, index: int, seeds: Sequence[np.ndarray], finest: int = 1) -> Match:
-        """Run down to the stride `finest`. Each of the `seeds` [N, 6] is a cloud of points with normals to try."""
-        view, generator = self.views[index], torch.Generator(self.device).manual_seed(index)
-        prior, normals, valid = (self.on_device(each) for each in (view.prior, view.prior_normal, view.valid))
-        coarser = None
-        for stride, iterations in _SCHEDULE.items():
-            level = _Level(self, index, stride, functional.max_pool2d(valid[None], stride)[0] > 0, generator)
-            middles = np.s_[..., stride // 2 :: stride, stride // 2 :: stride]
-            level.start(tangent_planes(self.cameras[index], level.pixels, prior[middles], normals[middles]))
-            prior_score = level.score
-            if coarser is None:
-                level.try_planes([*map(level.seeded_planes, seeds), *level.random_planes()])
-            else:
-                inherited, inherited_score = coarser.upsampled(level.pixels)
-                level.try_planes([inherited], bonus=_MARGIN + 0.1 * inherited_score)
-            for distance, change in iterations:
-                level.try_planes([*level.neighbors_planes(distance), *level.changed_planes(change)])
-            if coarser is not None:
-                unmoved = (level.planes[0] - inherited[0]).abs() < _SAME_DEPTH * inherited[0]
-                level.score = torch.maximum(level.score, _COARSE_DISCOUNT * inherited_score * unmoved)
-            if stride == finest:
-                break
-            coarser = level
-        level.planes[1:] *= IMAGE_SCALE * finest
-        return Match(view.camera.scaled(1 / finest), level.planes, level.score, prior_score)
-
-
-def tangent_planes(camera: Camera, pixels: Tensor, inv_depth: Tensor, normals: Tensor) -> Tensor:
-    """Return the planes [3, ...] that have an `inv_depth` [...] at `pixels` [2, ...], and world `normals` [3, ...]."""
-    a, b, c = torch.tensordot(pixels.new_tensor(np.linalg.inv(camera.projection()[:, :3]).T), normals, 1)
-    slopes = (torch.stack([a, b]) / (a * pixels[0] + b * pixels[1] + c)).nan_to_num_(0)
-    return torch.cat([inv_depth[None], slopes.clamp_(-_MAX_SLOPE / camera.fx, _MAX_SLOPE / camera.fx) * inv_depth])
-
-
-def plane_normals(camera: Camera, planes: Tensor) -> Tensor:
-    """Return the unit world normals [3, H, W], facing the camera, of `planes` [3, H, W] with positive inverse depth."""
-    x, y = planes.new_tensor(np.moveaxis(camera.pixel_centres(), -1, 0))
-    coefficients = torch.stack([planes[1], planes[2], planes[0] - planes[1] * x - planes[2] * y]) / planes[0]
-    normals = torch.tensordot(planes.new_tensor(-camera.projection()[:, :3].T), coefficients, 1)
-    return normals * normals.square().sum(0).rsqrt()
+def patch_match(matcher: Matcher, index: int, seeds: Sequence[np.ndarray], finest: int = 1) -> Match:
+    """Run down to the stride `finest`. Each of the `seeds` [N, 6] is a cloud of points with normals to try."""
+    view, generator = matcher.views[index], torch.Generator(matcher.device).manual_seed(index)
+    prior, normals, valid = (matcher.on_device(each) for each in (view.prior, view.prior_normal, view.valid))
+    coarser = None
+    for stride, iterations in _SCHEDULE.items():
+        level = _Level(matcher, index, stride, functional.max_pool2d(valid[None], stride)[0] > 0, generator)
+        middles = np.s_[..., stride // 2 :: stride, stride // 2 :: stride]
+        level.start(tangent_planes(matcher.cameras[index], level.pixels, prior[middles], normals[middles]))
+        prior_score = level.score
+        if coarser is None:
+            level.try_planes([*map(level.seeded_planes, seeds), *level.random_planes()])
+        else:
+            inherited, inherited_score = coarser.upsampled(level.pixels)
+            level.try_planes([inherited], bonus=_MARGIN + 0.1 * inherited_score)
+        for distance, change in iterations:
+            level.try_planes([*level.neighbors_planes(distance), *level.changed_planes(change)])
+        if coarser is not None:
+            unmoved = (level.planes[0] - inherited[0]).abs() < _SAME_DEPTH * inherited[0]
+            level.score = torch.maximum(level.score, _COARSE_DISCOUNT * inherited_score * unmoved)
+        if stride == finest:
+            break
+        coarser = level
+    level.planes[1:] *= IMAGE_SCALE * finest
+    return Match(view.camera.scaled(1 / finest), level.planes, level.score, prior_score)
 
 
 def _moved(planes: Tensor, offsets: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ import numpy as np
 from nvs import progress
 from nvs.geometry.camera import Window
 from nvs.kernels.devices import meshing_device
-from nvs.meshing.stereo.completion import MEASURED, PLANAR, CompletedDepth, complete
-from nvs.meshing.stereo.measurement import count_views, measure, with_slopes
-from nvs.meshing.stereo.patch_match import Matcher
+from nvs.meshing.stereo.completion import MEASURED, PLANAR, CompletedDepth, complete, complete_from_prior
+from nvs.meshing.stereo.matcher import Matcher, with_slopes
+from nvs.meshing.stereo.measurement import count_views, measure
 from nvs.meshing.stereo.planar import find_planar_regions
 from nvs.meshing.stereo.views import load_view
 from nvs.models.base import Model
@@ -40,18 +40,21 @@ def stereo_depth(
     if sum(np.count_nonzero(each.inv_depth) for each in measurements) <= _MIN_MEASURED_SHARE * shown:
         progress.note("The photos are too plain or too close together for stereo, so the model's depth is not checked.")
         return None
+    if has_alpha:
+        return Stereo(matcher, [complete_from_prior(matcher, *pair) for pair in enumerate(measurements)])
     with progress.task("Finding planes"):
-        regions = find_planar_regions(loaded, measurements)
+        regions = find_planar_regions(matcher, measurements)
     indices = progress.track("Bridging plain surfaces", range(len(views)))
-    maps = [complete(matcher, index, measurements[index], regions, has_alpha) for index in indices]
-    return Stereo(matcher, _without_unconfirmed(matcher, maps, has_alpha))
+    return Stereo(
+        matcher, _without_unconfirmed(matcher, [complete(matcher, i, measurements[i], regions) for i in indices])
+    )
 
 
-def _without_unconfirmed(matcher: Matcher, maps: Sequence[CompletedDepth], has_alpha: bool) -> list[CompletedDepth]:
+def _without_unconfirmed(matcher: Matcher, maps: Sequence[CompletedDepth]) -> list[CompletedDepth]:
     """Drop interpolated depth that more views see through than agree with. Only a plane may have neither."""
     planes, results = [with_slopes(matcher.on_device(each.inv_depth)) for each in maps], []
     for view, depth, neighbors in zip(matcher.views, maps, matcher.neighbors, strict=True):
-        doubtful = (depth.confidence < MEASURED) & ~(depth.is_prior & has_alpha)
+        doubtful = depth.confidence < MEASURED
         others = [(matcher.views[other].camera, planes[other]) for other in neighbors]
         agreeing, beyond = count_views(view.camera, matcher.on_device(depth.inv_depth * doubtful), others).cpu().numpy()
         keep = ~doubtful | (agreeing >= beyond + (depth.confidence < PLANAR))

@@ -10,17 +10,20 @@ from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
-from scipy.ndimage import distance_transform_edt, gaussian_filter
+from scipy.ndimage import binary_erosion, distance_transform_edt, gaussian_filter, label
 
 from nvs.geometry.camera import Camera
 from nvs.geometry.planes import Plane, find_planes
+from nvs.geometry.view_selection import evenly_spaced
+from nvs.meshing.stereo.matcher import FINEST_SPACING, Matcher
 from nvs.meshing.stereo.measurement import Measurement
 from nvs.meshing.stereo.views import StereoView
 
+NEAR = 2.0  # in a plane's tolerances
 SPANNED, ADJOINING = 2, 1  # how a cell is covered: between measurements, or in the rectangle about those
 
-# Each round of RANSAC has a tolerance, in the footprints of a map's pixels, and says whether the model's depth stands in
-# where nothing is measured. Faint or distant planes are measured less exactly, and plain ones only at their edges.
+# Each round of RANSAC has a tolerance, in the footprints of a map's pixels, and says whether the model's depth stands
+# in where nothing is measured. Faint or distant planes are measured less exactly, and plain ones only at their edges.
 _ROUNDS = (1.0, False), (3.0, False), (3.0, True)
 _PRIOR_SLACK = 2.0  # a factor on the tolerance of the model's depth
 _NOISE_BAND = 6.0  # in footprints: what is this near a plane that has been found is no part of another
@@ -33,6 +36,10 @@ _SEEN_THROUGH = 4.0  # in tolerances: how far behind a plane a point must be to 
 _MIN_SHARE_THROUGH = 0.2  # of the rays that reach a cell; reflections and false matches are fewer
 _MIN_COSINE = 0.5
 _MAX_UPRIGHT = 0.5  # the normal's vertical part
+_TESTED_VIEWS, _MAX_PRIOR_LEAD = 12, 0.013  # The lead is in score.
+_TESTED_BAND, _CROWDED_BAND, _MIN_CROWDED_SHARE = 3.0, 0.5, 0.33  # The bands are in tolerances.
+_MAX_HOLE_CELLS = 0.02 * _CELLS**2
+_MIN_CURVED_SHARE = 0.1
 _MIN_LEAD = 0.25  # in support
 _MIN_RELIEF, _RELIEF_SIGMA = 0.5, 1.5  # in footprints, and in cells
 _RIVAL_COSINE, _RIVAL_GAP = 0.97, 0.08  # The gap is relative to the typical depth.
@@ -47,6 +54,7 @@ class PlanarRegion:
     covered: np.ndarray  # uint8 [_CELLS, _CELLS]: SPANNED, ADJOINING or 0
     support: np.ndarray  # [_CELLS, _CELLS]: the share of the pixels thereabouts that measure it
     relief: np.ndarray  # float32 [_CELLS, _CELLS]: the surface's height above the plane
+    is_exact: bool = True  # If not, it only bridges gaps, since what is measured on it has true detail.
 
     @property
     def area(self) -> float:
@@ -60,6 +68,11 @@ class PlanarRegion:
     def cell_centers(self) -> np.ndarray:
         cells = np.moveaxis(np.indices((_CELLS, _CELLS))[::-1], 0, -1) + 0.5
         return self.plane.point + (cells - self.corner) @ np.linalg.pinv(self.to_cells).T
+
+    def residuals(self, camera: Camera, planar: np.ndarray, inv_depth: np.ndarray) -> np.ndarray:
+        """Return how many footprints [H, W] an inverse depth map is from the region's own. Both must have a value."""
+        scale = np.float32(self.plane.signed_distance(camera.position) * camera.fx)
+        return np.where((planar > 0) & (inv_depth > 0), np.abs(inv_depth - planar) * scale, np.inf)
 
     def render(self, camera: Camera) -> tuple[np.ndarray, np.ndarray] | None:
         """Return the region's inverse depth [H, W] or 0, and how it covers each pixel. It is None if it covers none."""
@@ -108,8 +121,8 @@ class _Rays:
         return cls(*(column[order] for column in columns))
 
 
-def find_planar_regions(views: Sequence[StereoView], measurements: Sequence[Measurement]) -> list[PlanarRegion]:
-    rays = _Rays.sample(views, measurements)
+def find_planar_regions(matcher: Matcher, measurements: Sequence[Measurement]) -> list[PlanarRegion]:
+    rays = _Rays.sample(matcher.views, measurements)
     chosen = np.flatnonzero(rays.inv_depths)[:_FITTED_SAMPLES]
     depths, measured, normals = 1 / rays.inv_depths[chosen], rays.measured[chosen], rays.normals[chosen]
     points, footprints = rays.origins[chosen] + rays.directions[chosen] * depths[:, None], depths / rays.focals[chosen]
@@ -123,7 +136,29 @@ def find_planar_regions(views: Sequence[StereoView], measurements: Sequence[Meas
                 region.covered[region.at(points)] == 0
             )
     gap = _RIVAL_GAP * float(np.median(depths[measured]))
-    return [_without_rivals(region, regions, gap) for region in regions if region.covered.any()]
+    regions = [_without_rivals(region, regions, gap) for region in regions]
+    return [replace(each, is_exact=_is_exact(each, matcher, measurements)) for each in regions if each.covered.any()]
+
+
+def _is_exact(region: PlanarRegion, matcher: Matcher, measurements: Sequence[Measurement]) -> bool:
+    """Return whether the plane is the whole truth, and not a mean through fur, studs or a curved surface.
+
+    The smallest patches must match about as well on it as on the model's surface. Unless they match clearly better,
+    the measurements must crowd on it too.
+    """
+    leads, offsets = [np.zeros(1)], [np.full(1, np.inf)]
+    for index in evenly_spaced(len(measurements), _TESTED_VIEWS):
+        view = matcher.views[index]
+        if (rendered := region.render(view.camera)) is not None:
+            residuals = region.residuals(view.camera, rendered[0], measurements[index].inv_depth) / region.tolerance
+            chosen = residuals < _TESTED_BAND
+            chosen[::2] = False
+            hypotheses = [matcher.planes_of(each, chosen) for each in (rendered[0], view.prior)]
+            plane_scores, prior_scores = matcher.map_scores(index, chosen, hypotheses, FINEST_SPACING)
+            leads.append(prior_scores - plane_scores)
+            offsets.append(residuals[chosen])
+    crowded = np.mean(np.concatenate(offsets) < _CROWDED_BAND) > _MIN_CROWDED_SHARE
+    return bool(np.concatenate(leads).mean() < (_MAX_PRIOR_LEAD if crowded else -2 * _MAX_PRIOR_LEAD))
 
 
 def _without_rivals(region: PlanarRegion, regions: Sequence[PlanarRegion], gap: float) -> PlanarRegion:
@@ -137,9 +172,8 @@ def _without_rivals(region: PlanarRegion, regions: Sequence[PlanarRegion], gap: 
             cells = other.at(centers)
             lead = other.support[cells] - region.support + np.copysign(_MIN_LEAD, other.area - region.area)
             lead[other.covered[cells] > covered] = 1
-            covered[
-                (lead > 0) & (other.covered[cells] >= covered) & (np.abs(other.plane.signed_distance(centers)) < gap)
-            ] = 0
+            lost = (lead > 0) & (other.covered[cells] >= covered) & (np.abs(other.plane.signed_distance(centers)) < gap)
+            covered[binary_erosion(lost, border_value=1)] = 0  # The two grids differ, and must leave no slit.
     return replace(region, covered=covered)
 
 
@@ -173,6 +207,9 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays) -> P
     solid = on > through
     nearest = distance_transform_edt(on + through == 0, cell[::-1], return_distances=False, return_indices=True)
     covered = cv2.medianBlur(solid[*nearest].view(np.uint8), 3)
+    # A small opening may be false matches. If it is true, its measurements will match better than the plane does.
+    openings = label(covered == 0)[0]
+    covered |= (np.bincount(openings.ravel()) < _MAX_HOLE_CELLS)[openings]
     hull = np.zeros_like(covered)
     if (corners := cv2.findNonZero(covered & solid)) is not None:
         left, top, width, height = cv2.boundingRect(corners)
@@ -198,4 +235,7 @@ def _relief(cells: np.ndarray, heights: np.ndarray, footprints: np.ndarray) -> n
     count, *totals = (gaussian_filter(each, _RELIEF_SIGMA) for each in sums)
     mean, square, footprint = (total / count.clip(1e-30) for total in totals)
     noise = np.maximum(np.sqrt((square - mean**2).clip(0)), _MIN_RELIEF * footprint).clip(1e-30)
-    return (mean * (np.abs(mean) / noise - 1).clip(0, 1) * count / (count + 0.1)).astype(np.float32)
+    significance = (np.abs(mean) / noise - 1).clip(0, 1)
+    if (significance * count).sum() > _MIN_CURVED_SHARE * count.sum():  # Flattening the rest would make terraces.
+        significance = 1
+    return (mean * significance * count / (count + 0.1)).astype(np.float32)
