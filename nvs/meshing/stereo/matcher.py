@@ -1,0 +1,91 @@
+"""`Matcher` scores hypotheses of the surface in any view, by the photo-consistency of patches with its sources.
+
+A hypothesis is a tangent plane [3, ...]: the inverse depth at a pixel, and its derivatives by x and by y.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nvs.geometry.camera import Camera
+from nvs.kernels.ops.patch_ncc import MIPMAP_ALIGNMENT, pack_mipmaps, patch_ncc
+from nvs.meshing.stereo.views import IMAGE_SCALE, StereoView, choose_sources, prior_points
+
+FINEST_SPACING = 1  # between the samples of a patch, in the image's pixels
+
+_SOURCES, _NEIGHBORS = 4, 8  # views that each is matched against, and that its depth is compared with
+_MIN_PARALLAX = np.radians(1.5)
+_MAX_SLOPE = 10.0  # the tangent of the angle between a plane and the image
+
+
+class Matcher:
+    """This holds all the views' images on a device, and scores planes in any of the views."""
+
+    def __init__(self, views: Sequence[StereoView], device: torch.device) -> None:
+        self.views, self.device = views, device
+        sides = np.max([view.grey.shape for view in views], axis=0)
+        height, width = (-(-sides // MIPMAP_ALIGNMENT) * MIPMAP_ALIGNMENT).tolist()
+        self._images = torch.empty(len(views), 2 * height, width, dtype=torch.int32, device=device)
+        for image, view in zip(self._images, views, strict=True):
+            image.copy_(pack_mipmaps(self.on_device(view.grey), height, width))
+        self.cameras = [view.camera.resized(*view.grey.shape[::-1]) for view in views]  # of the images
+        self.neighbors = [choose_sources(views, i, prior_points(view), _NEIGHBORS) for i, view in enumerate(views)]
+
+    def choose_neighbors(self, index: int, points: np.ndarray) -> None:
+        """Choose a view's sources again, for `points` [N, 3] that it is now known to show."""
+        self.neighbors[index] = choose_sources(self.views, index, points, _NEIGHBORS) or self.neighbors[index]
+
+    def on_device(self, values: np.ndarray) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.float32, device=self.device)
+
+    def scores(self, index: int, pixels: Tensor, planes: Tensor, spacing: float) -> Tensor:
+        """Return the scores [K, N] of `planes` [K, 3, N] at `pixels` [2, N] of an image. See `patch_ncc`."""
+        sources = self.neighbors[index][:_SOURCES]
+        if not sources:
+            return planes.new_zeros(len(planes), pixels.shape[1])
+        rows = [
+            [*self.cameras[index].transfer(other).T.ravel(), other.width, other.height, other.fx * _MIN_PARALLAX]
+            for other in (self.cameras[source] for source in sources)
+        ]
+        indices = torch.tensor([index, *sources], device=self.device)
+        return patch_ncc(self._images, indices, self.on_device(np.array(rows)), pixels, planes, spacing)
+
+    def pixels_of(self, chosen: np.ndarray) -> Tensor:
+        """Return where [2, N] the `chosen` pixels (bool [H, W]) of a map lie in its image."""
+        return self.on_device(np.stack(np.nonzero(chosen)[::-1]) + 0.5) * IMAGE_SCALE
+
+    def planes_of(self, inv_depth: np.ndarray, chosen: np.ndarray) -> Tensor:
+        """Return the tangent planes [3, N] of a map's `chosen` pixels, with derivatives by the image's pixels."""
+        planes = with_slopes(self.on_device(inv_depth))[:, *np.nonzero(chosen)]
+        return planes / planes.new_tensor([[1], [IMAGE_SCALE], [IMAGE_SCALE]])
+
+    def map_scores(self, index: int, chosen: np.ndarray, hypotheses: list[Tensor], spacing: float) -> np.ndarray:
+        """Return the scores [K, N] of K `hypotheses` [3, N] at a map's `chosen` pixels."""
+        return self.scores(index, self.pixels_of(chosen), torch.stack(hypotheses), spacing).cpu().numpy()
+
+
+def tangent_planes(camera: Camera, pixels: Tensor, inv_depth: Tensor, normals: Tensor) -> Tensor:
+    """Return the planes [3, ...] that have an `inv_depth` [...] at `pixels` [2, ...], and world `normals` [3, ...]."""
+    a, b, c = torch.tensordot(pixels.new_tensor(np.linalg.inv(camera.projection()[:, :3]).T), normals, 1)
+    slopes = (torch.stack([a, b]) / (a * pixels[0] + b * pixels[1] + c)).nan_to_num_(0)
+    return torch.cat([inv_depth[None], slopes.clamp_(-_MAX_SLOPE / camera.fx, _MAX_SLOPE / camera.fx) * inv_depth])
+
+
+def plane_normals(camera: Camera, planes: Tensor) -> Tensor:
+    """Return the unit world normals [3, H, W], facing the camera, of `planes` [3, H, W] with positive inverse depth."""
+    x, y = planes.new_tensor(np.moveaxis(camera.pixel_centres(), -1, 0))
+    coefficients = torch.stack([planes[1], planes[2], planes[0] - planes[1] * x - planes[2] * y]) / planes[0]
+    normals = torch.tensordot(planes.new_tensor(-camera.projection()[:, :3].T), coefficients, 1)
+    return normals * normals.square().sum(0).rsqrt()
+
+
+def with_slopes(inv_depth: Tensor) -> Tensor:
+    """Return planes [3, H, W] by finite differences, each from the smoother side, so that edges leave no trace."""
+    padded = functional.pad(inv_depth[None], (1, 1, 1, 1), value=-np.inf)[0]
+    sides = (padded[1:-1, :-2], padded[1:-1, 2:]), (padded[:-2, 1:-1], padded[2:, 1:-1])
+    steps = [(inv_depth - before, after - inv_depth) for before, after in sides]
+    slopes = (torch.where(one.abs() < other.abs(), one, other).nan_to_num_(0, 0, 0) for one, other in steps)
+    return torch.stack([inv_depth, *slopes])

@@ -1,0 +1,159 @@
+"""A model with wrong depth is meshed with exact photos, and the result is compared with the true scene."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from nvs import progress
+from nvs.geometry.camera import Camera
+from nvs.geometry.paths import look_at
+from nvs.meshing.options import MeshOptions
+from nvs.meshing.pipeline import reconstruct
+from nvs.meshing.stereo.matcher import plane_normals, tangent_planes, with_slopes
+from nvs.meshing.stereo.measurement import count_views
+from nvs.meshing.texturing.rasterizer import rasterize
+from nvs.project.views import View
+from nvs.synthetic.capture import SyntheticCapture
+from nvs.synthetic.hard_scenes import street
+from nvs.synthetic.materials import stone
+from nvs.synthetic.scene import Solid, SyntheticScene
+from nvs.synthetic.shapes import Cuboid, Sphere
+from tests.meshing.scenes import as_trimesh
+from tests.support.exact_model import ExactModel
+
+NO_POINTS = np.zeros((0, 3))
+BALL = Sphere((-0.5, 0, 0.35), (0.35,) * 3)
+FOOTPRINT = 3 / 300  # of a pixel on the ground
+
+
+def on_the_paper(points):
+    return np.abs(points[..., :2] - (0.5, 0)).max(-1) < 0.4
+
+
+def ground(points):
+    """Stone, with a plain sheet of paper on it."""
+    return np.where(on_the_paper(points.T), 0.8, stone(0x908070, 4, 0.25)(points))
+
+
+@cache
+def yard():
+    solids = [Solid(Cuboid((0, 0, -0.1), (4, 4, 0.1)), ground, 0.01), Solid(BALL, stone(0x5070A0, 6, 0.3), 0.01)]
+    positions = [(x, y - 1.2, 2.6) for x in (-0.8, -0.25, 0.3, 0.85) for y in (0, 0.5)]
+    cameras = [Camera(272, 208, 300, 300, 130, 108, look_at(np.array(each), np.zeros(3))) for each in positions]
+    return SyntheticCapture(SyntheticScene(solids), cameras, noise=1 / 255, stops=0.3)
+
+
+def points_of(capture, camera):
+    depth = capture.scene.surface(camera).depth
+    return camera.position + camera.directions(camera.pixel_centres()) * depth[..., None]
+
+
+class Misled(ExactModel):
+    """`wrong` gives the depth [H, W] from the camera and the true depth."""
+
+    def __init__(self, scene, wrong, **placement):
+        super().__init__(scene, **placement)
+        self.wrong = wrong
+
+    def render(self, viewpoint, *, geometry=False):
+        exact = super().render(viewpoint, geometry=True)
+        depth = torch.from_numpy(self.wrong(viewpoint.camera, exact.geometry.depth.numpy())).float()
+        return replace(exact, geometry=replace(exact.geometry, depth=depth, mean_depth=depth))
+
+
+def mesh(folder, capture, model, edit=lambda index, photo: photo, resolution=160):
+    views = [View(f"{i}.png", model.placed(each), folder / f"{i}.png") for i, each in enumerate(capture.cameras)]
+    for index, view in enumerate(views):
+        Image.fromarray(edit(index, capture.photo(index))).save(view.picture_path, compress_level=0)
+    built = reconstruct(model, views, MeshOptions(resolution), points=NO_POINTS)
+    return replace(built, vertices=(built.vertices - model.shift) / model.scale)
+
+
+def hits(built, camera):
+    """Return the points [H, W, 3] of the mesh that a camera sees, or NaN."""
+    inv_depth = rasterize(built.vertices, built.faces, camera).inv_depth
+    rays = camera.directions(camera.pixel_centres())
+    return camera.position + rays / np.where(inv_depth > 0, inv_depth, np.nan)[..., None]
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, (0, 0, 0)), (300, (4e5, 5e6, 0))])
+def test_ground_that_the_model_has_sunk_comes_out_flat_with_its_plain_part(tmp_path, scale, shift):
+    def bowl(camera, depth):
+        points = (camera.position + camera.directions(camera.pixel_centres()) * depth[..., None] - shift) / scale
+        return depth * (1 + 0.1 * (points[..., 2] < 1e-3) * np.exp(-((points[..., 0] - 0.5) ** 2 + points[..., 1] ** 2)))
+
+    built, camera = mesh(tmp_path, yard(), Misled(yard().scene, bowl, scale=scale, shift=shift)), yard().cameras[3]
+    truth, found = points_of(yard(), camera), hits(built, camera)
+    assert np.abs(found[on_the_paper(truth), 2]).max() < 0.5 * FOOTPRINT  # The model is 25 footprints off there.
+    assert np.percentile(yard().scene.distance(built.vertices), 95) < FOOTPRINT
+    assert np.mean(np.linalg.norm(found - truth, axis=-1)[truth[..., 2] > 0.35] < 3 * FOOTPRINT) > 0.9  # the ball
+
+
+def test_refinement_finds_a_surface_that_is_too_near_the_model_for_stereo_to_overrule(tmp_path, monkeypatch):
+    swollen = replace(yard().scene.solids[1], shape=Sphere(BALL.centre, (0.35 + FOOTPRINT,) * 3))
+    model = ExactModel(SyntheticScene([yard().scene.solids[0], swollen]))
+
+    def error():
+        vertices = mesh(tmp_path, yard(), model, resolution=256).vertices
+        return np.median(np.abs(BALL.signed_distance(vertices[vertices[:, 2] > 0.55].T))) / FOOTPRINT
+
+    refined = error()
+    monkeypatch.setattr("nvs.meshing.pipeline.refine", lambda vertices, *_: vertices)
+    assert refined < 0.3 and refined < 0.6 * error()
+
+
+def test_moving_water_is_left_out_and_its_shore_is_kept(tmp_path):
+    def ripple(index, photo):
+        waves = np.random.default_rng(index).integers(60, 140, (52, 68, 1), np.uint8).repeat(4, 0).repeat(4, 1)
+        return np.where(points_of(yard(), yard().cameras[index])[..., :1] > 0.05, waves, photo)
+
+    def sunken(camera, depth):
+        return depth * (1 + 0.5 * (points_of(yard(), camera)[..., 0] - 0.05).clip(0))
+
+    built, camera = mesh(tmp_path, yard(), Misled(yard().scene, sunken), ripple), yard().cameras[3]
+    truth, covered = points_of(yard(), camera), ~np.isnan(hits(built, camera)[..., 0])
+    assert np.mean(built.vertices[:, 2] < -0.1) < 0.002 and covered[truth[..., 0] > 0.4].mean() < 0.05
+    assert covered[np.abs(truth[..., :2] - (-0.5, 0)).max(-1) < 0.5].mean() > 0.95
+    assert 0 < built.confidence.min() < 0.6 < np.median(built.confidence) < 1
+
+
+def test_a_road_is_found_under_forward_motion_and_a_wall_of_sky_is_not(tmp_path):
+    capture = street(24, (256, 192))
+    capture = replace(capture, cameras=capture.cameras[:10])
+
+    def ruined(camera, depth):
+        return np.where(depth == 0, 25, depth * np.where(points_of(capture, camera)[..., 2] < 0.01, 1.6, 1))
+
+    built, camera = mesh(tmp_path, capture, Misled(capture.scene, ruined), resolution=256), capture.cameras[5]
+    depth, found = capture.scene.surface(camera).depth, hits(built, camera)
+    road = (np.abs(points_of(capture, camera)[..., 0]) < 2.5) & (depth > 0) & (depth < 10)
+    assert np.mean(np.abs(found[road, 2]) < 0.08) > 0.9 and np.isfinite(found[depth == 0, 0]).mean() < 0.02
+
+
+def test_photos_that_give_stereo_nothing_leave_the_model_as_it_is_with_a_note(tmp_path, monkeypatch):
+    notes = []
+    monkeypatch.setattr(progress, "note", notes.append)
+    built = mesh(tmp_path, yard(), ExactModel(yard().scene), lambda _, photo: photo * 0, resolution=64)
+    assert as_trimesh(built).area > 4 and any("too plain" in note for note in notes)
+
+
+def test_tangent_planes_and_normals_agree_with_the_exact_surface():
+    camera = yard().cameras[0]
+    surface = yard().scene.surface(camera)
+    inv_depth, normals = torch.from_numpy(1 / surface.depth), torch.from_numpy(surface.normal).permute(2, 0, 1)
+    pixels = torch.from_numpy(camera.pixel_centres()).float().permute(2, 0, 1)
+    torch.testing.assert_close(plane_normals(camera, tangent_planes(camera, pixels, inv_depth, normals))[2].median(), torch.tensor(1.0))
+    assert ((plane_normals(camera, with_slopes(inv_depth)) * normals).sum(0) > 0.995).float().mean() > 0.98
+
+
+def test_views_agree_with_true_depth_and_see_through_what_is_too_near():
+    first, second = yard().cameras[1:3]
+    own, other = (torch.from_numpy(1 / yard().scene.surface(camera).depth) for camera in (first, second))
+    inner = (torch.from_numpy(np.abs(points_of(yard(), first) - (0.6, 0, 0)).max(-1)) < 0.35).nonzero(as_tuple=True)
+    for factor, expected in ((1, [1, 0]), (1.05, [0, 1]), (0.95, [0, 0]), (0, [0, 0])):
+        counts = count_views(first, own * factor, [(second, with_slopes(other))])
+        assert counts[:, *inner].float().mean(1).tolist() == expected
