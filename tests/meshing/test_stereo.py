@@ -84,7 +84,9 @@ def hits(built, camera):
 def test_ground_that_the_model_has_sunk_comes_out_flat_with_its_plain_part(tmp_path, scale, shift):
     def bowl(camera, depth):
         points = (camera.position + camera.directions(camera.pixel_centres()) * depth[..., None] - shift) / scale
-        return depth * (1 + 0.1 * (points[..., 2] < 1e-3) * np.exp(-((points[..., 0] - 0.5) ** 2 + points[..., 1] ** 2)))
+        return depth * (
+            1 + 0.1 * (points[..., 2] < 1e-3) * np.exp(-((points[..., 0] - 0.5) ** 2 + points[..., 1] ** 2))
+        )
 
     built, camera = mesh(tmp_path, yard(), Misled(yard().scene, bowl, scale=scale, shift=shift)), yard().cameras[3]
     truth, found = points_of(yard(), camera), hits(built, camera)
@@ -146,7 +148,9 @@ def test_tangent_planes_and_normals_agree_with_the_exact_surface():
     surface = yard().scene.surface(camera)
     inv_depth, normals = torch.from_numpy(1 / surface.depth), torch.from_numpy(surface.normal).permute(2, 0, 1)
     pixels = torch.from_numpy(camera.pixel_centres()).float().permute(2, 0, 1)
-    torch.testing.assert_close(plane_normals(camera, tangent_planes(camera, pixels, inv_depth, normals))[2].median(), torch.tensor(1.0))
+    torch.testing.assert_close(
+        plane_normals(camera, tangent_planes(camera, pixels, inv_depth, normals))[2].median(), torch.tensor(1.0)
+    )
     assert ((plane_normals(camera, with_slopes(inv_depth)) * normals).sum(0) > 0.995).float().mean() > 0.98
 
 

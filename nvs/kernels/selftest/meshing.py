@@ -15,11 +15,15 @@ def run_meshing_kernels(device: torch.device) -> dict[str, Tensor]:
 
 def _scores(device: torch.device, generator: torch.Generator) -> Tensor:
     image = pack_mipmaps(255 * torch.rand(30, 40, generator=generator, device="cpu"), 32, 48)
-    sources = torch.tensor([[1, 0, 0, 0, 1, 0, 0, 0, 1, *shift, 0, 40, 30, 0.1] for shift in ((0.7, 0), (0, -0.9))])
+    sources = torch.tensor(
+        [[1, 0, 0, 0, 1, 0, 0, 0, 1, *shift, 0, 40, 30, 0.1] for shift in ((0.7, 0), (0, -0.9))], device="cpu"
+    )
     pixels = 5 + 20 * torch.rand(2, 37, generator=generator, device="cpu")
     planes = 0.5 + torch.rand(2, 3, 37, generator=generator, device="cpu")
     planes[:, 1:] *= 0.1
-    return patch_ncc(*(each.to(device) for each in (image[None], torch.zeros(3), sources, pixels, planes)), 2)
+    return patch_ncc(
+        *(each.to(device) for each in (image[None], torch.zeros(3, device="cpu"), sources, pixels, planes)), 2
+    )
 
 
 def _fused(device: torch.device, generator: torch.Generator) -> Tensor:
