@@ -7,7 +7,7 @@ ENDS ?= oldest newest
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint bounds bench gpu-check
+.PHONY: install demo test lint bounds bench gpu-compile gpu-check
 
 install: $(INSTALLED)
 
@@ -39,6 +39,9 @@ bench: $(INSTALLED)
 	$(BIN)/python -m tests.benchmarks $(if $(DATA),--data "$(DATA)") $(if $(BASELINE),--baseline "$(BASELINE)") \
 		$(if $(DEVICE),--device $(DEVICE)) $(if $(OPENSPLAT),--opensplat "$(OPENSPLAT)") \
 		$(if $(PROJECTS),--projects "$(PROJECTS)") $(if $(RUN),--run "$(RUN)") $(if $(FRESH),--fresh) $(ROWS)
+
+gpu-compile: $(INSTALLED)
+	ALL_GPU_TARGETS=1 $(BIN)/python -m pytest -s tests/kernels/gpu/test_compiled.py
 
 # GPU machines are often bare and offline, so this installs nothing.
 gpu-check:

@@ -40,16 +40,11 @@ from nvs.kernels.selftest.meshing import run_meshing_kernels
 from nvs.kernels.selftest.splats import run_splat_kernels
 from nvs.kernels.splat_layout import BLOCK, ROWS, Intrinsics
 
-TARGETS = {
-    "sm_86": GPUTarget("cuda", 86, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-SHARED_BYTES = {
-    "sm_86": 99 << 10,
-    "sm_90": 227 << 10,
-    "gfx942": 64 << 10,
-}  # a kernel that wants more cannot be launched
+TARGETS = {f"sm_{number}": GPUTarget("cuda", number, 32) for number in (75, 86, 89, 90, 120)}
+TARGETS |= {"gfx942": GPUTarget("hip", "gfx942", 64), "gfx1100": GPUTarget("hip", "gfx1100", 32)}
+# A kernel that wants more cannot be launched.
+SHARED_BYTES = dict.fromkeys(TARGETS, 99 << 10) | dict.fromkeys(("sm_75", "gfx942", "gfx1100"), 64 << 10)
+SHARED_BYTES["sm_90"] = 227 << 10
 _CPU = torch.device("cpu")
 _FLOAT32_NETWORKS = (((32, 64, 16), False),)
 
@@ -204,7 +199,7 @@ def describe(kernel):
     if "amdgcn" in kernel.asm:
         code = kernel.asm["amdgcn"]
         registers, spilled = (_figure(rf"\.{key}:\s+", code) for key in ("vgpr_count", "private_segment_fixed_size"))
-        types = frozenset(re.findall(r"v_mfma_f32_\d+x\d+x\d+_?(bf16|f32)", code))
+        types = frozenset(re.findall(r"v_(?:mfma|wmma)_f32_\d+x\d+x\d+_?(bf16|f32)", code))
         return Variant(kernel.name, registers, spilled, "_f64" in code, kernel.metadata.shared, types)
     densify_stats = _read_binary(kernel, triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage")
     code, registers, spilled = kernel.asm["ptx"], _figure("REG:", densify_stats), _figure("STACK:", densify_stats)

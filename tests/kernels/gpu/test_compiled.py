@@ -1,5 +1,6 @@
 """The GPU kernels as real cards would get them. `pytest -s` shows their registers and spills."""
 
+import os
 import re
 from pathlib import Path
 
@@ -9,17 +10,19 @@ import nvs.kernels.gpu
 
 ahead_of_time = pytest.importorskip("tests.kernels.gpu.ahead_of_time", reason="Triton has no build for this system")
 
+# These three differ the most. `make gpu-compile` takes all.
+TARGETS = list(ahead_of_time.TARGETS) if os.environ.get("ALL_GPU_TARGETS") else ["sm_75", "sm_90", "gfx942"]
+# The factors' types on tensor cores, where they are not bf16 and tf32. An empty one stands for plain float32.
+MATRIX_TYPES = {"sm_75": [[]], "gfx942": [["bf16"], ["f32"]], "gfx1100": [["bf16"], []]}
 SPILLS = {"_mlp_backward": 512}  # bytes: it holds all the weights twice over, and their gradient
 
 
 @pytest.fixture(scope="module")
 def variants(compiler_workers):
-    return {
-        target: compiler_workers.submit(ahead_of_time.variants_of_self_test, target) for target in ahead_of_time.TARGETS
-    }
+    return {target: compiler_workers.submit(ahead_of_time.variants_of_self_test, target) for target in TARGETS}
 
 
-@pytest.mark.parametrize("target", ahead_of_time.TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_in_float32_and_fits_the_registers(variants, target):
     compiled = variants[target].result()
     for variant in compiled:
@@ -31,10 +34,10 @@ def test_every_kernel_compiles_in_float32_and_fits_the_registers(variants, targe
     assert not [variant for variant in compiled if variant.spilled_bytes > SPILLS.get(variant.name, 0)]
 
 
-@pytest.mark.parametrize("target", ahead_of_time.TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_the_mlp_runs_on_tensor_cores(variants, target):
     types = {variant.matrix_types for variant in variants[target].result() if variant.name.startswith("_mlp")}
-    assert types == {frozenset(["bf16"]), frozenset(["f32" if target == "gfx942" else "tf32"])}
+    assert types == set(map(frozenset, MATRIX_TYPES.get(target, [["bf16"], ["tf32"]])))
 
 
 @pytest.mark.usefixtures("variants")
