@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from tests.gpu_check.measuring import Sizes
 from tests.gpu_check.stages import report, run_stages, stages
+from tests.kernels.gpu.mock_cuda import CPU, CUDA, mock_cuda
 
-CPU = torch.device("cpu")
 TINY = Sizes(
     scenes=((160, 40, 24),), rays=50, repeats=2, steps=10, picture=(32, 24), seconds=0.5, methods=("splat", "warp")
 )
@@ -24,6 +25,13 @@ def test_its_stages_run_on_the_cpu(trained_project, capsys):
     assert [each for each in run_stages(chosen) if each.error] == []
     assert "dB" in capsys.readouterr().out
     assert sorted(trained_project.rglob("*")) == before
+
+
+def test_its_check_of_graphs_fails_where_they_are_given_up(trained_project, capsys):
+    pytest.importorskip("triton", reason="Triton has no build for this system")
+    with mock_cuda(), pytest.raises(AssertionError, match="given up"):  # the mock cannot capture the CPU's kernels
+        stages(CUDA, trained_project, TINY)["Splats: CUDA graphs"]()
+    assert capsys.readouterr().out.count("0 replays, 0 overflows") == 2
 
 
 def test_a_failure_is_reported_and_the_rest_still_run(monkeypatch):
