@@ -4,6 +4,7 @@ A program is a single warp with one patch of a tile. It needs no barrier or shar
 own pixels are opaque. It takes its tile's splats one at a time, as scalars, which needs about half the instructions of
 blocks [splats, pixels]. Records are loaded one splat ahead, and the list two, to hide the latency.
 
+In the backward pass each lane first sums its own pixels, and the warp then sums all fields of the gradient together.
 Each patch adds its share of a splat's gradient atomically, so the last bits of the sum differ from run to run.
 """
 

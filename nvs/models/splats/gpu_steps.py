@@ -7,6 +7,8 @@ launches of a step are then the same each time, and a step without geometry loss
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -40,6 +42,22 @@ class StepInputs:
     mask: Tensor | None  # bool [H, W]
     exposure: Tensor | None  # [5]
     squared_radii: Tensor | None  # [H, W]; given with the exposure
+
+    def numbers(self) -> list[tuple[float, ...]]:
+        """Return the groups of floats that vary. A replayed step must read these from the device."""
+        return [self.intrinsics, self.background, self.update.lrs, (self.update.area_weight,)]
+
+    def on_device(self, numbers: Tensor, tensors: dict[str, Any]) -> Self:
+        """Return a copy with these `tensors`, whose kernels read its `numbers` from that flat tensor."""
+        lens, background, lrs, weight = numbers.split([len(group) for group in self.numbers()])
+        update = self.update
+        return replace(
+            self,
+            intrinsics=backed_by(self.intrinsics, lens),
+            background=backed_by(self.background, background),
+            update=replace(update, lrs=backed_by(update.lrs, lrs), area_weight=backed_by(update.area_weight, weight)),
+            **tensors,
+        )
 
 
 LossFunction = Callable[[StepInputs, BinLimits], StepLoss]
@@ -121,41 +139,23 @@ class GpuSteps:
     ) -> StepLoss:
         tensors = {name: each for name, each in vars(inputs).items() if isinstance(each, Tensor) and name != "table"}
         fitted = [name for name, each in tensors.items() if each.requires_grad]  # the pose and the exposure, if at all
-        groups = inputs.intrinsics, inputs.background, inputs.update.lrs, (inputs.update.area_weight,)
 
         def step(numbers: Tensor, *given: Tensor) -> Tensor:
-            lens, background, lrs, area_weight = numbers.split([len(group) for group in groups])
-            update = replace(
-                inputs.update,
-                lrs=backed_by(inputs.update.lrs, lrs),
-                area_weight=backed_by(inputs.update.area_weight, area_weight),
-            )
             # All leaves are new, so that no node of autograd's belongs to a stream that is not being captured.
-            leaves = {
-                name: each.detach().requires_grad_(name in fitted) for name, each in zip(tensors, given, strict=True)
-            }
-            resident = replace(
-                inputs,
-                table=inputs.table.detach().requires_grad_(),
-                intrinsics=backed_by(inputs.intrinsics, lens),
-                background=backed_by(inputs.background, background),
-                update=update,
-                **leaves,  # type: ignore[arg-type]
-            )
+            leaves = dict(zip(["table", *tensors], map(Tensor.detach, [inputs.table, *given]), strict=True))
+            for name in ("table", *fitted):
+                leaves[name].requires_grad_()
             with torch.autograd.set_multithreading_enabled(False):
-                loss = compute(resident).backward()
+                loss = compute(inputs.on_device(numbers, leaves)).backward()
             self._terms = list(loss.terms)
             figures = torch.stack([loss.total, loss.squared_error, *loss.terms.values()])
             return torch.cat([figures, *(leaves[name].grad.flatten() for name in fitted)])  # type: ignore[union-attr]
 
-        numbers = pinned([number for group in groups for number in group], inputs.table.device)
-        key = sizes, inputs.degree, *tensors, *fitted
+        given = pinned(list(chain(*inputs.numbers())), inputs.table.device), *map(Tensor.detach, tensors.values())
         # A round splat's rotation has only rounding error for a gradient, and Adam follows that at full speed.
         shapes, rotations, colors = inputs.table.detach().tensor_split([QUATERNION, OPACITY_LOGIT], 1)
         state = shapes, colors, inputs.update.exp_avg, inputs.update.exp_avg_sq, stats
-        result = self.graphs.run(
-            key, step, [numbers, *(each.detach() for each in tensors.values())], state, [rotations]
-        )
+        result = self.graphs.run((sizes, inputs.degree, *tensors, *fitted), step, given, state, noisy=[rotations])
         count = 2 + len(self._terms)
         if fitted:
             torch.cat([tensors[name].flatten() for name in fitted]).dot(result[count:]).backward()
