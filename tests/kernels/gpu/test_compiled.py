@@ -14,7 +14,13 @@ ahead_of_time = pytest.importorskip("tests.kernels.gpu.ahead_of_time", reason="T
 TARGETS = list(ahead_of_time.TARGETS) if os.environ.get("ALL_GPU_TARGETS") else ["sm_75", "sm_90", "gfx942"]
 # The factors' types on tensor cores, where they are not bf16 and tf32. An empty one stands for plain float32.
 MATRIX_TYPES = {"sm_75": [[]], "gfx942": [["bf16"], ["f32"]], "gfx1100": [["bf16"], []]}
-SPILLS = {"_mlp_backward": 512}  # bytes: it holds all the weights twice over, and their gradient
+# These are bytes. The MLP's backward pass holds all the weights twice over, and their gradient. Products that are not
+# on tensor cores hold whole rows of their factors as well.
+SPILLS = {target: {"_mlp_backward": 512} for target in ahead_of_time.TARGETS} | {
+    "sm_75": {"_mlp": 2048, "_mlp_backward": 6144},
+    "sm_120": {"_mlp": 32, "_mlp_backward": 512},
+    "gfx1100": {"_mlp": 256, "_mlp_backward": 2048},
+}
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +37,7 @@ def test_every_kernel_compiles_in_float32_and_fits_the_registers(variants, targe
     sources = "".join(path.read_text() for path in Path(nvs.kernels.gpu.__file__).parent.glob("*.py"))
     assert {variant.name for variant in compiled} == set(re.findall(r"@kernel\(.*\)\ndef (\w+)", sources))
     assert not [variant for variant in compiled if variant.uses_float64]
-    assert not [variant for variant in compiled if variant.spilled_bytes > SPILLS.get(variant.name, 0)]
+    assert not [variant for variant in compiled if variant.spilled_bytes > SPILLS[target].get(variant.name, 0)]
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -58,7 +64,7 @@ def test_no_kernel_uses_the_instructions_that_ptxas_miscompiles_for_hopper(varia
     for variant, code in passes:
         assert "HMMA" in code
         assert "GMMA" not in code
-        assert variant.spilled_bytes <= SPILLS.get(variant.name, 0)
+        assert variant.spilled_bytes <= SPILLS["sm_90"].get(variant.name, 0)
 
 
 def test_other_triton_programs_are_compiled_as_before(compiler_workers):
