@@ -49,7 +49,7 @@ MAX_OPACITY = 0.999  # All opacities are scaled by this, so that 1 - alpha can b
 MIN_TRANSMITTANCE = 1e-3  # A pixel takes no more splats once its transmittance is this low.
 PIXEL_VARIANCE = 0.1  # The anti-aliasing filter has this variance, in square pixels. A box filter has 1/12.
 MIN_THICKNESS = 0.2  # This share of the filter's variance bounds the depths of a splat that is seen edge on.
-LARGE_AREA = 0.003  # The overdraw penalty is linear in a splat's area up to about this share of the image.
+LARGE_AREA = 0.02  # The overdraw penalty is linear in a splat's area up to about this share of the image.
 SLOPE_MARGIN = 0.15  # The projection's Jacobian is exact this far outside the image, as a share of its size.
 
 Rgb = tuple[float, float, float]

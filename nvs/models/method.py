@@ -1,7 +1,7 @@
 """`Method` and `Trainer` are all that the training loop knows of a method. The other classes pass between them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from statistics import fmean
@@ -47,13 +47,13 @@ class TrainingSet:
 
     def useful_detail(self, min_per_pixel: float, steps: float = math.inf) -> float:
         """Return the same in significant Laplacian coefficients, which plain walls and blur have few of."""
-        detail = max(self._sampled[1], min_per_pixel * self._opaque_pixels)
+        detail = max(self._detail, min_per_pixel * self._opaque_pixels)
         return detail * self._useful_photos(steps)
 
-    @property
+    @cached_property
     def opaque_share(self) -> float:
         """The share of a photo's pixels that are neither transparent nor masked."""
-        return max(self._sampled[0], 0.01)
+        return max(fmean(int(opaque.sum()) / opaque.numel() for _, opaque in self._few_photos()), 0.01)
 
     def _useful_photos(self, steps: float) -> float:
         return min(self._distinct_photos, max(_FEW_PHOTOS, steps / _MIN_VISITS))
@@ -63,16 +63,16 @@ class TrainingSet:
         return fmean(view.camera.width * view.camera.height for view in self.photos.views) * self.opaque_share
 
     @cached_property
-    def _sampled(self) -> tuple[float, float]:
-        """The mean share of opaque pixels in a few photos, and their mean count of significant coefficients."""
-        shares, counts = [], []
+    def _detail(self) -> float:
+        """The mean count of significant coefficients in a photo."""
+        return fmean(significant_coefficients((color * opaque).cpu().numpy()) for color, opaque in self._few_photos())
+
+    def _few_photos(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield their colors [3, H, W], and which pixels [H, W] count."""
         for photo in self.photos.iterate(self.photos.sample[::3]):
             pixels = photo.pixels
             opaque = pixels[3] > 0 if len(pixels) == 4 else torch.ones_like(pixels[0], dtype=torch.bool)
-            opaque = opaque if photo.mask is None else opaque & photo.mask
-            shares.append(int(opaque.sum()) / opaque.numel())
-            counts.append(significant_coefficients((pixels[:3] * opaque).cpu().numpy()))
-        return fmean(shares), fmean(counts)
+            yield pixels[:3], opaque if photo.mask is None else opaque & photo.mask
 
     @cached_property
     def _distinct_photos(self) -> float:

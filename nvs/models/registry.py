@@ -29,13 +29,14 @@ _ALL: tuple[type[Method], ...] = Splat, Field, *_PUBLISHED, *_SPECIAL_CASES, War
 METHODS: dict[str, type[Method]] = {method.name: method for method in _ALL}
 
 
-def make_method(name: str, settings: dict[str, Any] | None = None) -> Method:
+def make_method(name: str, settings: dict[str, Any] | None = None, *, for_new_run: bool = False) -> Method:
     """`settings` are those of a run's config.json, which may have the names of an earlier version."""
     if name not in METHODS:
         raise NvsError(f"There is no method called '{name}'. Choose from: {', '.join(METHODS)}.")
     new_names = renames(METHODS[name], "renamed_settings")
     migrated = {new: value for old, value in (settings or {}).items() if (new := new_names.get(old, old)) is not None}
+    added = METHODS[name].added_settings | ({} if for_new_run else METHODS[name].earlier_schedule)
     try:
-        return dataclass_from_json(METHODS[name], METHODS[name].added_settings | migrated if settings else {})
+        return dataclass_from_json(METHODS[name], added | migrated if settings else {})
     except (TypeError, ValueError) as error:
         raise NvsError(f"These are not settings of the method '{name}': {error}.") from error

@@ -50,8 +50,10 @@ class Settings:
     # These map the names in runs that nvs 0.1.0 stored to today's. An old name must never get a new meaning.
     renamed_settings: ClassVar[Renames] = {}  # None stands for a setting that is gone
     renamed_tensors: ClassVar[Renames] = {}  # whole dot-separated parts, anywhere in a tensor's name
-    # A stored run that lacks these settings gets these values, with which it resumes on the schedule that it began.
+    # A stored run that lacks these settings gets these values, which keep the meaning of its model and other settings.
     added_settings: ClassVar[dict[str, float]] = {}
+    # With these too it resumes on the schedule that it began. A new run `--from` it gets today's defaults instead.
+    earlier_schedule: ClassVar[dict[str, float]] = {}
 
     def __post_init__(self) -> None:
         """Raise ValueError for a value out of its range. Subclasses add the rules that hold between settings."""

@@ -21,6 +21,9 @@ def viewpoint_of(view: View) -> Viewpoint:
 
 def to_bytes(image: Tensor) -> Tensor:
     """Convert an image [C, H, W], where 1 is white, to uint8 [H, W, C]."""
+    if image.device.type == "cpu":  # OpenCV scales and rounds in one pass. `fmax` takes NaN to 0.
+        planes = [cv2.convertScaleAbs(np.minimum(np.fmax(plane, 0), 1), alpha=255) for plane in image.numpy()]
+        return torch.from_numpy(cv2.merge(planes).reshape(*image.shape[1:], -1))
     return torch.stack(image.nan_to_num(0).clamp_(0, 1).mul_(255).round_().to(torch.uint8).unbind(), -1)
 
 

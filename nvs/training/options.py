@@ -86,7 +86,7 @@ def choose_method(project: Project, options: TrainOptions, parent: Run | None) -
     if parent is None:
         method = make_method(options.method or suited[0])
     else:
-        method = make_method(parent.config.method, parent.config.settings)
+        method = make_method(parent.config.method, parent.config.settings, for_new_run=True)
     if method.name not in suited:
         raise NvsError(
             f"The project has no poses, and {method.name} cannot find them. "

@@ -105,6 +105,14 @@ def test_a_new_run_inherits_every_stored_setting(projects, tmp_path, name):
     assert not {key: value for key, value in expected["changed_settings"].items() if lost.keys() & leaves(value)}
 
 
+def test_a_new_run_from_old_splats_has_todays_schedule(projects, tmp_path):
+    project = copy_project(projects / "scene", tmp_path, "splat")
+    child = nvs.train(project=project, from_run="splat", steps=0, device="cpu")
+    settings = json.loads(child.model.with_name("config.json").read_text())["settings"]
+    assert settings["overdraw_weight"] > 0 and settings["pixels_per_splat"] < 10 and not settings["sh_rest_moments"]
+    assert settings["min_detail"] == 1  # It gives the stored cap_scale its meaning.
+
+
 def test_the_crop_box_and_the_saved_path_still_apply(projects, tmp_path):
     common = {"project": copy_project(projects / "scene", tmp_path, "splat"), "run": "splat"}
     cropped = nvs.export_splats(output=tmp_path / "cropped.ply", **common)

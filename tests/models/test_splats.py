@@ -10,7 +10,8 @@ from nvs.kernels.ops.projection import project_splats
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.splat_layout import ABS_GRAD, DENSIFY_STATS, WEIGHT_SUM
 from nvs.models.base import Viewpoint
-from nvs.models.method import significant_coefficients
+from nvs.models.method import Step, significant_coefficients
+from nvs.models.splats.config import SplatConfig
 from nvs.models.splats.densify import densify, plan_densify
 from nvs.models.splats.model import SplatModel, pack, unpack
 from nvs.models.splats.pixel_grid import PixelGrid
@@ -85,6 +86,14 @@ def test_successive_pixel_grids_cover_the_photo_evenly(stride):
     for index in range(1000, 1000 + 8 * stride**2):
         PixelGrid.nth(stride, index).select(visits).add_(1)
     assert visits.min() >= 5 and visits.max() <= 11
+
+
+def test_a_run_ends_on_more_pixels_and_on_whole_splats():
+    config, camera = SplatConfig(), CAMERA.scaled(25)
+    middle, end = (Step(int(1000 * fraction), fraction, 0, np.random.default_rng(0)) for fraction in (0.6, 0.95))
+    assert config.pixel_stride(camera, 1, 200_000, middle) > config.pixel_stride(camera, 1, 200_000, end)
+    assert config.raster_tolerance(middle, 100) > config.raster_tolerance(middle, 10) > 0
+    assert config.raster_tolerance(end, 100) == 0
 
 
 def test_detail_counts_edges_and_neither_size_nor_mild_noise():

@@ -45,8 +45,8 @@ SIDE = TILE // PATCH
 PATCHES = SIDE * SIDE
 CHUNK = 4096  # pairs that are listed at a time
 LIST_LENGTH = CHUNK + LANES
-RECORDS_FLOATS = RECORD * LANES
 
+_RECORDS_FLOATS = RECORD * LANES
 _ROW_BITS = (1 << SIDE) - 1
 _MIN_REACH = 3.0  # Whatever the tolerance, a faint splat is drawn until its alpha has halved this often.
 _SLACK = 0.01  # pixels, so that rounding never hides a patch that is touched
@@ -59,7 +59,7 @@ def find_patches(
     records: Memory, splats: Memory, tile: int, first: int, end: int, corner: Vec, tolerance: float, masks: Memory
 ) -> None:
     """Set the masks of the pairs from `first` to `end`, 16 at a time. `corner` is the tile's left and top."""
-    fields = scratch(RECORDS_FLOATS)
+    fields = scratch(_RECORDS_FLOATS)
     for group in range(first, end, LANES):
         for lane in range(LANES):
             store(fields, lane * RECORD, load(records, splats[np.uint64(group + lane)] * RECORD))
@@ -67,6 +67,7 @@ def find_patches(
         transpose(fields, 0, fields, 0)
         (x, y, a), (b, c, log_opacity) = load3(fields, ELLIPSE * LANES), load3(fields, (ELLIPSE + 3) * LANES)
         log_cutoff = maximum(minimum(log2(full(tolerance)), log_opacity - _MIN_REACH), LOG_MIN_ALPHA)
+        # The ellipse at the cutoff is that of a fainter splat at the usual one.
         ellipse = x - corner[0], y - corner[1], a, b, c, log_opacity - (log_cutoff - LOG_MIN_ALPHA)
         one = truncated(where(load(LANE_NUMBERS, 0) < end - group, 1.0, 0.0))
         store(masks, _place(masks, tile, group, 0), _four_rows(ellipse, 0, one))
@@ -75,7 +76,8 @@ def find_patches(
 
 @inline
 def _place(masks: Memory, tile: int, pair: int, row: int) -> int:
-    return np.uint64((row >> 2) * (len(masks) // 2) + tile * LANES + pair)
+    """Return the index of the pair's mask that has this row. Each holds four rows."""
+    return np.uint64((row >> 2) * (len(masks) // 2) + tile * LANES + pair)  # type: ignore[return-value]
 
 
 @inline

@@ -118,6 +118,7 @@ def _write_channel(state: Memory, layer: int, region: Region, image: Memory, cha
 
 @inline
 def _field(records: Memory, places: Places, field: int) -> Vec:
+    """Return one field of four records, each in a vector of its own, joined."""
     a, b, c, d = places
     return joined(
         broadcast(records, a + field),
@@ -152,7 +153,8 @@ def _attenuate(alpha: Vec, transmittance: Vec) -> Vec:
 
 @inline
 def _blend_one(item: int, carried: Vec, given: Memory) -> Vec:
-    transmittance, color, alpha, inv_depth, normal, median = carried
+    """Add one of four splats to a patch's sums."""
+    transmittance, (color, alpha, inv_depth, normal, median) = carried
     records, places, alphas, ray, geometry = given
     at = places[item]
     weight, behind = _attenuate(alphas[item], transmittance)
@@ -163,7 +165,7 @@ def _blend_one(item: int, carried: Vec, given: Memory) -> Vec:
         normal = plus(normal, scaled(own_normal, weight))
         median += at_median(own_inv_depth, transmittance, weight)
     color = plus(color, scaled(broadcast3(records, at + COLOR), weight))
-    return behind, color, alpha + weight, inv_depth, normal, median
+    return behind, (color, alpha + weight, inv_depth, normal, median)
 
 
 _blend_four = unrolled(4, _blend_one)
@@ -181,24 +183,28 @@ def _four_places(splat_of: Memory, pairs: Memory, item: int) -> Places:
 def _blend(state: Memory, here: int, pixels: Vec, splats: Memory, count: int, opaque: Vec, geometry: bool) -> int:
     """Blend the `count` listed splats into a patch. Return how many that took, which is fewer if it became opaque."""
     zero, (records, splat_of, pairs), (x, y, ray) = full(0), splats, pixels
-    carried = load(state, _TRANSMITTANCE_LAYER * LAYER + here), (zero, zero, zero), zero, zero, (zero, zero, zero), zero
+    sums = (zero, zero, zero), zero, zero, (zero, zero, zero), zero
+    carried = load(state, _TRANSMITTANCE_LAYER * LAYER + here), sums
     places = _four_places(splat_of, pairs, 0)
     alphas = parts(_four_alphas(records, places, x, y))
-    for item in range(4, count, 4):
+    for item in range(4, count, 4):  # The next four alphas are computed while the last four are blended.
         next_places = _four_places(splat_of, pairs, item)
         next_alphas = parts(_four_alphas(records, next_places, x, y))
         carried = _blend_four(0, carried, (records, places, alphas, ray, geometry))
         places, alphas = next_places, next_alphas
-        if not any_lane(carried[0] > opaque):
+        # A finished pixel's transmittance must not fall to denormal numbers, which some CPUs handle very slowly.
+        transmittance, sums = carried
+        carried = where(transmittance > layout.MIN_TRANSMITTANCE, transmittance, 0.0), sums
+        if not any_lane(transmittance > opaque):
             count = item
             break
     else:
         carried = _blend_four(0, carried, (records, places, _first_few(alphas, (count - 1) % 4 + 1), ray, geometry))
-    transmittance, color, alpha, inv_depth, normal, median = carried
+    transmittance, (color, alpha, inv_depth, normal, median) = carried
     store(state, _TRANSMITTANCE_LAYER * LAYER + here, transmittance)
-    sums = (*color, alpha, inv_depth, *normal, median)
+    channels = color[0], color[1], color[2], alpha, inv_depth, normal[0], normal[1], normal[2], median
     for channel in range(layout.ALL_CHANNELS if geometry else layout.RGBA_CHANNELS):
-        accumulate(state, channel * LAYER + here, sums[channel])
+        accumulate(state, channel * LAYER + here, channels[channel])
     return count
 
 
@@ -250,7 +256,7 @@ def _forward(
                             blended = _blend(state, here, pixels, listed, count, opaque, True)
                         goes_on = any_lane(load(state, _TRANSMITTANCE_LAYER * LAYER + here) > opaque)
                         active ^= int(not goes_on) << patch
-                    for item in range(blended, count):
+                    for item in range(blended, count):  # The backward pass must skip these too.
                         drop_patch(masks, tile, pairs[item], patch)
             first = last
         ends[tile] = first
@@ -260,7 +266,7 @@ def _forward(
 
 
 def rasterize(projected: Projected, tiles: Tiles, background: Rgb, channels: int) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Return the image, and for the backward pass the patches that each pair overlaps and where each tile ended."""
+    """Return the image, and for the backward pass the masks of what was blended, and where each tile ended."""
     width, height, tile_count = projected.lens.width, projected.lens.height, len(tiles.starts) - 1
     image = buffers.empty(channels, height, width)
     masks = buffers.empty(2, len(tiles.splats) + LANES * tile_count, dtype=torch.int32)

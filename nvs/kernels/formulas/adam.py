@@ -22,7 +22,7 @@ def sh_step_size(d_color: Lanes, dc_exp_avg_sq: Lanes, lr: Lanes) -> Lanes:
 
     This spares them moments of their own, which would be most of the optimizer's memory and time. The SH basis is
     orthonormal, so over all directions every term's gradient has the same mean square, and the new second moment of the
-    constant term serves them all. It is RMSProp with a shared second moment, as in Adam-mini (Zhang et al. 2024).
+    constant term serves them all. It is RMSProp with a shared second moment.
     The factor of 2 lets the same learning rate suit this and plain Adam.
     """
     return 2.0 * lr * d_color / (sqrt(dc_exp_avg_sq) + EPSILON)

@@ -16,7 +16,9 @@ MIN_SPLATS = 1000  # fewer would save no memory worth having
 _BYTES_PER_SPLAT, _BYTES_PER_PIXEL = 1400, 200  # at the peak; docs/scaling.md has the sums
 _SH_MOMENT_BYTES = 2 * 4 * (ROWS - MOMENT_ROWS)
 _MEMORY_SHARE = 0.8  # of what is free
-_MIN_OVERDRAW_SHARE = 0.25
+_MIN_OVERDRAW_SHARE, _MIN_CAP_SHARE = 0.25, 0.65  # what the longest runs keep of each
+_FINAL_PIXELS = 3  # times as many pixels in a step, once the learning rates fall
+_EXACT_FROM = 0.9  # The end of a run draws whole splats, as every later render does.
 _MIN_STEP_PIXELS = 30_000  # with fewer, a step's fixed costs would outweigh them
 _SHORT_RUN = 1000  # steps; the learning rates suit this, so they are far larger than the paper's for 30,000
 
@@ -27,6 +29,7 @@ class SplatConfig(Settings):
 
     ssim_weight: float = setting(0.2, "[0, 1]", "The share of D-SSIM in the photometric loss. The rest is L1.")
     overdraw_weight: float = setting(7e-5, "[0, 1]", "The loss for each splat on a pixel; long runs have less.")
+    tail_cutoff: float = setting(0.04, "[0, 0.5]", "Steps may skip splats' tails below this alpha; less in long runs.")
 
     means_lr: float = setting(0.35, "[0, 10]", "Positions' learning rate, times camera distance / sqrt(splats).")
     scales_lr: float = setting(0.07, "[0, 1]", "The learning rate of the log scales.")
@@ -42,10 +45,10 @@ class SplatConfig(Settings):
 
     quarter_resolution_until: float = setting(0.06, "[0, 1]", "Until when photos are at a quarter size.", fixed=True)
     half_resolution_until: float = setting(0.45, "[0, 1]", "Until when photos are at half size or less.", fixed=True)
-    pixels_per_splat: float = setting(1.0, "[0.01, 1e6]", "A step's pixels, over the splats; it sets their stride.")
+    pixels_per_splat: float = setting(0.5, "[0.01, 1e6]", "A step's pixels, over the splats; it sets their stride.")
     full_sh_from: float = setting(0.2, "[1e-6, 1]", "When the SH degree has risen from 0 to 3.", fixed=True)
 
-    cap_scale: float = setting(1.0, "[0.01, 100]", "The cap on splats, over sqrt(the capture's detail x steps).")
+    cap_scale: float = setting(1.2, "[0.01, 100]", "The cap on splats, over sqrt(the capture's detail x steps).")
     min_detail: float = setting(0.03, "[0.001, 10]", "The least detail that a pixel counts for, as in dark photos.")
     max_splats: int | None = setting(None, "[16, 1e8]", "The cap on splats, in place of cap_scale and free memory.")
     densify_until: float = setting(0.7, "[1e-6, 1]", "When the last round of densification comes.")
@@ -73,14 +76,15 @@ class SplatConfig(Settings):
         "smoothing_from": "geometry_loss_from", "smoothing_every": "geometry_loss_every",
         "median_share": "median_depth_ratio", "stereo_weight": "ncc_weight",
     }  # fmt: skip
-    added_settings: ClassVar[dict[str, float]] = {
-        "overdraw_weight": 0.0, "pixels_per_splat": 1e6, "lr_decay": 0.1, "min_detail": 1.0, "short_run_epochs": 0.0,
-        "depth_weight": 0.0, "sky_weight": 0.0, "clearance": 0.0, "sh_rest_moments": True,
+    added_settings: ClassVar[dict[str, float]] = {"min_detail": 1.0}  # The stored `cap_scale` counted all pixels.
+    earlier_schedule: ClassVar[dict[str, float]] = {
+        "overdraw_weight": 0.0, "pixels_per_splat": 1e6, "lr_decay": 0.1, "short_run_epochs": 0.0,
+        "depth_weight": 0.0, "sky_weight": 0.0, "clearance": 0.0, "sh_rest_moments": True, "tail_cutoff": 0.0,
     }  # fmt: skip
     renamed_tensors: ClassVar[Renames] = {"usage": "densify_stats", "growth": "densify_state"}
 
     def ignored_settings(self, model: Model) -> dict[str, str]:
-        ignored = {"cap_scale": "max_splats is set"} if self.max_splats else {}
+        ignored = dict.fromkeys(["cap_scale", "min_detail"], "max_splats is set") if self.max_splats else {}
         if not self.densify_rounds:
             ignored |= dict.fromkeys(["densify_until", "densify_exponent", "opacity_decay"], "densify_rounds is 0")
         if not self.geometry_loss_every:
@@ -115,33 +119,50 @@ class SplatConfig(Settings):
         )
 
     def overdraw_penalty(self, step: Step, views: int) -> float:
-        return self.overdraw_weight * max(self._underfitting(step, views), _MIN_OVERDRAW_SHARE)
+        return self.overdraw_weight * max(self._underfitting(step.expected_steps, views), _MIN_OVERDRAW_SHARE)
+
+    def raster_tolerance(self, step: Step, views: int) -> float:
+        return (
+            self.tail_cutoff * math.sqrt(self._underfitting(step.expected_steps, views)) * (step.fraction < _EXACT_FROM)
+        )
 
     def opacity_factor(self, step: Step, views: int) -> float:
-        return self.opacity_decay ** (1 - self._underfitting(step, views))
+        return self.opacity_decay ** (1 - self._underfitting(step.expected_steps, views))
 
-    def _underfitting(self, step: Step, views: int) -> float:
+    def _underfitting(self, steps: float, views: int) -> float:
         """Return 1 for a run of few epochs, and less for a longer one.
 
         A short run is limited by time, and gains from opaque splats, which are quick to draw. A long one is limited by
         its photos, and fainter, overlapping splats generalize better to the views between them.
         """
-        return min(1.0, self.short_run_epochs * views / step.expected_steps)
+        return min(1.0, self.short_run_epochs * views / steps)
 
     def cap(self, data: TrainingSet, steps: float) -> int:
-        """More splats repay their cost only when there is both detail to show and time to fit them."""
-        return self.max_splats or max(
-            1, int(self.cap_scale * math.sqrt(data.useful_detail(self.min_detail, steps) * steps))
-        )
+        """More splats repay their cost only when there is both detail to show and time to fit them.
+
+        A run of many epochs gets fewer, because it would spend the rest on what only one photo shows.
+        """
+        if self.max_splats:
+            return self.max_splats
+        underfitting = self._underfitting(steps, len(data.photos)) if self.short_run_epochs else 1.0
+        scale = self.cap_scale * max(underfitting**0.25, _MIN_CAP_SHARE)
+        return max(1, int(scale * math.sqrt(data.useful_detail(self.min_detail, steps) * steps)))
 
     def image_scale(self, fraction: float) -> float:
         if fraction < self.quarter_resolution_until:
             return 0.25
         return 0.5 if fraction < self.half_resolution_until else 1.0
 
-    def pixel_stride(self, camera: Camera, opaque_share: float, splats: int) -> int:
-        """Return the stride at which a step spends about as long on its pixels as on its splats."""
-        wanted = max(self.pixels_per_splat * splats, _MIN_STEP_PIXELS)
+    def is_ending(self, step: Step) -> bool:
+        return step.fraction >= self.lr_decay_from
+
+    def pixel_stride(self, camera: Camera, opaque_share: float, splats: int, step: Step) -> int:
+        """Return the stride at which a step spends about as long on its pixels as on its splats.
+
+        The end of a run takes more pixels, which lowers the gradients' noise and shows SSIM the finest structure.
+        """
+        per_splat = self.pixels_per_splat * (_FINAL_PIXELS if self.is_ending(step) else 1)
+        wanted = max(per_splat * splats, _MIN_STEP_PIXELS)
         stride = round(math.sqrt(camera.width * camera.height * opaque_share / wanted))
         return max(1, min(stride, camera.width, camera.height))
 

@@ -30,12 +30,12 @@ class Splat(SplatConfig, Method):
     traits: ClassVar[Traits] = Traits(kernels="splats")
 
     def default_seconds(self, data: TrainingSet) -> float:
-        seconds = 40 + 0.035 * math.sqrt(data.useful_detail(self.min_detail))
+        seconds = 40 + 0.035 * math.sqrt(data.useful_detail(SplatConfig.min_detail))
         return default_budget_seconds(data, 2 * seconds if self.ncc_weight else seconds)
 
     def default_gpu_steps(self, data: TrainingSet) -> int:
         """The cap on splats follows from the detail and the steps, so it is the same on every card too."""
-        steps = _GPU_STEPS_SCALE * math.sqrt(data.useful_detail(self.min_detail))
+        steps = _GPU_STEPS_SCALE * math.sqrt(data.useful_detail(SplatConfig.min_detail))
         return int(round(max(min(steps, _MAX_GPU_STEPS), _MIN_GPU_STEPS, _MIN_GPU_EPOCHS * len(data.photos)), -2))
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatTrainer:

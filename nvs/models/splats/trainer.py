@@ -104,7 +104,7 @@ class SplatTrainer:
     def _sampling(self, step: Step) -> tuple[PixelGrid, Intrinsics]:
         """Return the pixels that a step trains on, and the camera that renders them. Every rank can work them out."""
         camera = self.data.photos.views[step.view].camera.scaled(self._image_scale(step))
-        stride = self.config.pixel_stride(camera, self._opaque_share, self.densify_state.count)
+        stride = self.config.pixel_stride(camera, self._opaque_share, self.densify_state.count, step)
         grid = PixelGrid.nth(stride, step.number // len(self.data.photos) + step.view)
         return grid, grid.intrinsics(self.model.intrinsics(camera))
 
@@ -158,17 +158,27 @@ class SplatTrainer:
         )
         geometry = self.config.geometry_loss(step, self._coarse_to_fine(step))
         geometry_losses = geometry and partial(self._geometry_losses, step, photo, grid, geometry)
-        compute = partial(self._loss, geometry_losses)
+        compute = partial(self._loss, geometry_losses, self.config.raster_tolerance(step, len(self.data.photos)))
         if self.gpu_steps is None or self._grads is not None:
             return compute(inputs, None)
-        stage = self.densify_state.rounds, self.densify_state.count, self._image_scale(step)
+        stage = (
+            self.densify_state.rounds,
+            self.densify_state.count,
+            self._image_scale(step),
+            self.config.is_ending(step),
+        )
         self.gpu_steps.prepare(stage, partial(self._project_view, step))
         return self.gpu_steps.loss(step.view, inputs, compute, self.densify_stats, replayable=geometry is None)
 
-    def _loss(self, geometry_losses: _GeometryLosses | None, inputs: StepInputs, limits: BinLimits | None) -> StepLoss:
-        """A GPU replays this, if there are no `geometry_losses`. So whatever varies must come through the `inputs`."""
+    def _loss(
+        self, geometry_losses: _GeometryLosses | None, tolerance: float, inputs: StepInputs, limits: BinLimits | None
+    ) -> StepLoss:
+        """A GPU replays this, if there are no `geometry_losses`. So whatever varies must come through the `inputs`.
+
+        The `tolerance` need not, because only the CPU's rasterizer makes use of it.
+        """
         (projected, stats), background, mask = self._project(inputs), inputs.background, inputs.mask
-        tiles = bin_splats(projected, limits)
+        projected, tiles = replace(projected, tolerance=tolerance), bin_splats(projected, limits)
         image = rasterize(projected, tiles, background, geometry=bool(geometry_losses), densify_stats=stats)
         image, terms = (image, {}) if geometry_losses is None else geometry_losses(inputs, image)
         if inputs.exposure is not None and inputs.squared_radii is not None:
