@@ -129,7 +129,10 @@ def _evaluate_bins(
 def _march_round(
     clearance: Memory, side: int, step: float, rays: Memory, first_ray: int, state: Lanes, active: int, found: Lanes
 ) -> int:
-    """Take the next few samples of the `active` rays. List their rays and steps in `found`, and return their count."""
+    """Take the next few samples of the `active` rays. List their rays and steps in `found`, and return their count.
+
+    `state` has the active rays' numbers within the job; and by number, their first distances, next steps and ends.
+    """
     (numbers, firsts, steps, ends), (owners, found_steps) = state, found
     wanted, count = min(max(_MIN_TAKEN, _BATCH // active), _MAX_TAKEN), 0
     lane_steps = scratch(LANES)
@@ -207,12 +210,8 @@ def _march_field(
                     # Every sample is written, and the next one overwrites it unless it counts.
                     owner, place = owners[start + at], np.uint64(job * (capacity + 1) + min(kept, capacity))
                     weight, record = transmittances[owner] * batch[_ALPHA + at], records[place * np.uint64(_RECORD) :]
-                    record[0], record[1], record[2], record[3] = (
-                        owner,
-                        batch[_MIDDLE + at],
-                        batch[_ALPHA + at],
-                        batch[_SLOPE + at],
-                    )
+                    record[0], record[1] = owner, batch[_MIDDLE + at]
+                    record[2], record[3] = batch[_ALPHA + at], batch[_SLOPE + at]
                     store(outputs, place * np.uint64(LANES), load(results, at * LANES))
                     transmittances[owner] -= weight
                     counts[np.uint64(first_ray + owner)] += weight > least

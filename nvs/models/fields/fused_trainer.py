@@ -33,7 +33,7 @@ from nvs.models.rays import generate_rays
 if TYPE_CHECKING:
     from nvs.models.fields.methods.field import Field
 
-_PROPOSAL_DRAWS = 0.3  # of the field's: the proposal is smooth, so a noisy gradient does for it
+_PROPOSAL_DRAWS = 0.3  # of the field's: the proposal is smooth, so a noisier gradient is enough
 _LOSSES = 4  # A step's results begin with its proposal, colour, distortion and depth losses.
 
 

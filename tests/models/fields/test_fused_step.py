@@ -91,3 +91,14 @@ def test_without_memory_a_fixed_number_of_rays_takes_several_passes_to_the_same_
     assert_alike(gradients, whole_gradients, 1e-4)
     with pytest.raises(MemoryError):
         trainer.recover_from_oom(None)
+
+
+def test_its_steps_do_not_depend_on_the_number_of_threads(data):
+    models, before = [], torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            models.append(partly_trained(data, num_rays=2100, backward_share=0.3).model.tensors())
+    finally:
+        torch.set_num_threads(before)
+    assert all(torch.equal(values, models[1][name]) for name, values in models[0].items())

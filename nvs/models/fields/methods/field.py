@@ -117,6 +117,8 @@ class HashGridMethod(GridMethod):
 
 @dataclass(frozen=True)
 class DampedHashGridMethod(HashGridMethod):
+    """This damps the field's own grid by the pixels' footprints, with either sampler."""
+
     unused_in_marching = PROPOSAL_SETTINGS
 
     def compose(self, scene: SceneInfo, generator: torch.Generator) -> FieldParts:
@@ -136,7 +138,7 @@ class Field(DampedHashGridMethod):
         True, None, "Whether colour is computed for each ray, not each sample.", fixed=True
     )
     backward_share: float = setting(0.3, "(0, 100]", "Draws for the backward pass, over the number of samples.")
-    rmsprop: bool = setting(True, None, "Whether the grids are trained by RMSProp, not by Adam.")
+    rmsprop: bool = setting(True, None, "Whether the hash tables are trained by RMSProp, not by Adam.")
     lr: float = 0.05
     mlp_lr: float = 0.004
     lr_decay_from: float = 0.6
@@ -154,7 +156,9 @@ class Field(DampedHashGridMethod):
 
     def param_groups(self, model: nn.Module) -> list[ParamGroup]:
         tables, networks = super().param_groups(model)
-        return [replace(tables, rmsprop=self.rmsprop), networks]
+        hashed = [f"{path}.table" for path, module in model.named_modules() if isinstance(module, HashEncoding)]
+        others = [name for name in tables.names if name not in hashed]  # A subclass may have some.
+        return [replace(tables, names=hashed, rmsprop=self.rmsprop), replace(tables, names=others), networks]
 
     def ignored_settings(self, model: Model) -> dict[str, str]:
         reason = "all samples are trained on, unless shading is deferred and the networks have sizes that can be fused"
