@@ -18,6 +18,7 @@ from nvs.formats.meshes.mesh import Mesh
 from nvs.meshing.cleanup.finishing import SurfaceDetail, finish_surface
 from nvs.meshing.cleanup.floaters import in_cavities, in_floaters
 from nvs.meshing.cleanup.topology import keep_vertices, make_manifold
+from nvs.meshing.contours import fit_contours
 from nvs.meshing.fusion.depth_maps import DepthMaps
 from nvs.meshing.fusion.level_set import apply_level_set, choose_level
 from nvs.meshing.fusion.marching_cubes import extract_surface
@@ -71,6 +72,8 @@ def build_mesh(run: Run, model: Model, options: MeshOptions) -> tuple[Mesh, Reco
     surface = reconstruct(model, run.training_views, options, has_alpha=run.project.has_alpha, points=points)
     views = surface.views
     source = PhotoSource(views, run.corrections) if photos_agree(model) else RenderedSource(views, model)
+    if isinstance(source, PhotoSource) and surface.level is None and options.faces is not None:
+        surface = replace(surface, vertices=fit_contours(surface.vertices, surface.faces, source, options.crop))
     baker = ColorBaker(surface.vertices, surface.faces, model, source)
     mesh = baker.with_texture(options.texture_size, surface.detail) if options.textured else baker.with_vertex_colors()
     return mesh, surface

@@ -59,7 +59,8 @@ def preview_mesh(mesh: Mesh, run: Run, model: Model, crop: OrientedBox | None = 
             wanted = wanted & inside
             counted &= inside | (depth == 0) | (depth * fragments.inv_depth > 1)  # The rest is hidden in the photo.
         if counted.any():
-            scores.append(-10 * np.log10(max(np.mean((color[counted] - photo[counted]) ** 2), 1e-10)))
+            drawn = _on_white(color, np.maximum(alpha, source.alpha))  # What the mesh lacks counts as coverage instead.
+            scores.append(-10 * np.log10(max(np.mean((drawn[counted] - photo[counted]) ** 2), 1e-10)))
         covered, solid = covered + source.alpha[on_mesh & wanted].sum(), solid + source.alpha[wanted].sum()
         if index in shown:
             shape = clay(fragments.interpolate(normals, mesh.faces), source.camera)[..., None].repeat(3, -1)

@@ -53,7 +53,7 @@ def test_noise_goes_and_creases_stay():
 def test_a_plane_stays_exactly_flat_and_takes_few_faces():
     tilted = sheet().apply_transform(turn := trimesh.transformations.euler_matrix(0.3, 0.2, 0.1))
     flat = finish(tilted, TEXTURED)
-    assert len(flat.faces) < 100 and flat.area == pytest.approx(160**2, rel=0.02)
+    assert len(flat.faces) < 150 and flat.area == pytest.approx(160**2, rel=0.02)
     np.testing.assert_allclose(flat.face_normals @ turn[:3, 2], 1, atol=1e-9)
     assert len(finish(tilted, MeshOptions(faces=10**6)).faces) > 0.99 * len(tilted.faces)  # for vertex colors
 
@@ -86,13 +86,13 @@ def test_a_staircase_with_a_fringe_becomes_a_smooth_outline():
     assert np.linalg.norm(tidy.vertices, axis=1).max() < 52 and (tidy.face_normals[:, 2] > 0.999).all()
 
 
-@pytest.mark.parametrize("footprint", [0.4, 1.6])
+@pytest.mark.parametrize("footprint", [0.8, 2.4])
 def test_decimation_stops_at_an_error_of_a_fraction_of_a_pixel(footprint):
     ball, positions = trimesh.creation.icosphere(5, 20), np.array([view.camera.position for view in ALL_ROUND])
     cameras = [view.camera for view in views_from(positions / 3.5 * (20 + 90 * footprint), np.zeros(3))]
     simple = finish(ball, TEXTURED, cameras)
     errors = (np.linalg.norm(trimesh.sample.sample_surface(simple, 5000, seed=0)[0], axis=1) - 20) / footprint
-    assert 0.1 < np.sqrt(np.mean(errors**2)) < 0.5 and np.abs(errors).max() < 1.5 and simple.is_volume
+    assert 0.08 < np.sqrt(np.mean(errors**2)) < 0.25 and np.abs(errors).max() < 1 and simple.is_volume
 
 
 @pytest.mark.parametrize("options", [TEXTURED, MeshOptions(faces=1500)])

@@ -15,8 +15,8 @@ from nvs.meshing.cleanup.topology import find_twins
 from nvs.meshing.footprints import pixel_footprints
 from nvs.meshing.options import MeshOptions
 
-_MAX_ERROR = 0.5  # in pixels
-_MIN_TOLERANCE = 0.1  # in voxels; the dense surface itself is no more exact
+# These are in pixels. Voxels that are larger than a fine one give a less exact surface, and add a share of the excess.
+_MAX_ERROR, _FINE_VOXEL, _EXCESS_SHARE = 0.25, 1.25, 0.35
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,8 @@ def finish_surface(
         vertices, faces = tidy_borders(smooth_keeping_edges(vertices, faces, twins), faces, twins)
         points = origin + voxel_size * vertices
         if options.faces is not None:
-            tolerances = (pixel_footprints(points, faces, cameras) * (_MAX_ERROR / voxel_size)).clip(_MIN_TOLERANCE)
+            footprints = pixel_footprints(points, faces, cameras) / voxel_size
+            tolerances = footprints * (_MAX_ERROR + _EXCESS_SHARE * max(0, 1 / np.median(footprints) - _FINE_VOXEL))
         if options.textured:
             detail = SurfaceDetail(points, vertex_normals(vertices, faces).astype(np.float32), voxel_size)
     to_tolerance = options.textured and tolerances is not None

@@ -13,7 +13,7 @@ from nvs.kernels.cpu.runtime.memory import Memory
 from nvs.kernels.cpu.runtime.vec3 import cross, dot, minus, plus, put, row, scaled
 from nvs.meshing.cleanup.topology import BOUNDARY
 
-_NORMAL_STEPS, _VERTEX_STEPS = 8, 8
+_NORMAL_STEPS, _VERTEX_STEPS = 5, 6
 _NORMAL_SIGMA = 0.35  # the distance between two unit normals, which is about their angle in radians
 _MAX_SHIFT = 0.5  # Larger features than this are not the noise of marching cubes.
 _JOB_SIZE = 1 << 15  # faces

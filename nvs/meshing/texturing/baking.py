@@ -16,7 +16,7 @@ from nvs.formats.meshes.mesh import Mesh, Texture, face_area_vectors, vertex_nor
 from nvs.meshing.cleanup.finishing import SurfaceDetail
 from nvs.meshing.footprints import grid_keys, pixel_footprints
 from nvs.meshing.texturing.blending import PhotoBlender
-from nvs.meshing.texturing.consensus import find_consensus
+from nvs.meshing.texturing.consensus import Observations
 from nvs.meshing.texturing.normal_map import bake_normal_map
 from nvs.meshing.texturing.rasterizer import rasterize
 from nvs.meshing.texturing.sampling import Patches, ProjectedImage
@@ -28,7 +28,7 @@ from nvs.resources import usable_cores
 _MAX_PIXELS_PER_POINT = 1.5  # along a side; larger photos are shrunk, since their detail would only alias
 _MIN_PATCH_PIXELS, _MAX_PATCHES = 3, 100_000  # for vertex colors; a texture's patches are the cells of its atlas
 # Bilinear filtering blurs once as the photos are read, and again as the texture is. An unsharp mask makes up for that.
-_UNSHARP_AMOUNT, _UNSHARP_SIGMA = 0.6, 0.9  # The latter is in pixels or texels, whichever are larger.
+_UNSHARP_AMOUNT, _UNSHARP_SIGMA = 0.4, 0.9  # The latter is in pixels or texels, whichever are larger.
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,16 +89,16 @@ class ColorBaker:
         normals = (normals / np.linalg.norm(normals, axis=1, keepdims=True).clip(1e-30)).astype(np.float32)
         patches = Patches(self.vertices[0], points, starts, points[_middles(starts)], normals, self._footprint)
         scale = min(1, _MAX_PIXELS_PER_POINT * density)
-        blender = PhotoBlender(self.vertices, self.faces, patches, self.source, scale, scale * patch_side / density)
-        observations = blender.observe()
-        colors, known = observations.consensus.copy(), observations.seen.copy()
+        blender = PhotoBlender(self.vertices, self.faces, patches, self.source, scale, patch_side / density)
+        choice = blender.choose(blender.observe())
+        colors, known = choice.consensus.copy(), choice.observations.seen.copy()
         if (unknown := ~known).any():
             colors[unknown], known[unknown] = self._from_model(patches.only_centers(unknown))
         if known.any() and not known.all():
             tree = KDTree(patches.centers[known], balanced_tree=False)
             nearest = tree.query(patches.centers[~known], [1, 2, 3], eps=2, workers=usable_cores())[1]
             colors[~known] = colors[known].take(nearest, axis=0, mode="clip").mean(1)
-        return blender.blend(observations, colors)
+        return blender.blend(choice, colors)
 
     def _from_model(self, patches: Patches) -> tuple[np.ndarray, np.ndarray]:
         """Return the patches' colors [P, 3] in renderings from all round, and whether any showed them, as bool [P]."""
@@ -108,8 +108,8 @@ class ColorBaker:
             views.append(
                 ProjectedImage.of(render_source_image(self.model, camera, inv_depth), inv_depth, patches).observe()
             )
-        observations = find_consensus(views, len(patches))
-        return observations.consensus, observations.seen
+        observations = Observations(views, len(patches))
+        return observations.median_colors(), observations.seen
 
 
 def _middles(starts: np.ndarray) -> np.ndarray:

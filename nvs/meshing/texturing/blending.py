@@ -1,14 +1,15 @@
 """This module colors points of a mesh from the photos that see them best.
 
-The points come in patches of a few pixels across, and views are chosen for each patch. That takes the place of the
+The points come in patches of a few pixels across, and photos are chosen for each patch. That takes the place of the
 choice for each face in Waechter et al. 2014, since one face of a decimated wall can be larger than a photo.
 
-1. Each photo gives each patch that it sees a mean color and a quality, from its resolution and its sharpness there.
-2. A robust mean over the photos gives the patch's consensus color. Photos that are far from it, because of a passer-by
-   or a highlight, are rejected there.
-3. The few best photos give the points their colors. Their weights fall to zero at the quality of the next best
-   (Buehler et al. 2001), so the choice changes without a step. Each photo is first levelled: its low frequencies are
-   replaced by the consensus. That leaves no seam where the choice does change, as in two-band blending (Baumberg 2002).
+1. Each photo gives each patch that it sees a mean color, and a quality from its resolution and its sharpness there.
+2. A photo is rejected where a whole neighborhood of patches is far from the median of the photos, as at a passer-by or
+   a highlight. The mean of the others is the consensus color.
+3. The few best photos give the points their colors. Where the photos do not line up, because the mesh or a pose is
+   wrong, blending would show double edges, and so the best one alone does.
+4. Each photo is first levelled: its low frequencies are replaced by the consensus. That leaves no seam where the choice
+   changes, as in two-band blending (Baumberg 2002).
 """
 
 from dataclasses import dataclass
@@ -18,19 +19,48 @@ import numpy as np
 
 from nvs import progress
 from nvs.geometry.camera import Camera
-from nvs.meshing.texturing.consensus import Observations, find_consensus
+from nvs.meshing.texturing.consensus import Observations
 from nvs.meshing.texturing.rasterizer import rasterize
 from nvs.meshing.texturing.sampling import Patches, ProjectedImage
 from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource, SourceImage
 
-_SHARPNESS_CELL, _SHARPNESS_SIGMA = 8, 1.5  # in pixels, and in those cells
+_SHARPNESS_CELL, _SHARPNESS_SIGMA = 8, 4.0  # in pixels, and in those cells
 _SHARPNESS_FLOOR = 0.01  # of the Laplacian; among photos of a plain surface, their noise does not decide
 _FEATHER = 0.04  # of an image's shorter side; its weight falls to nothing over that margin
-_LEVELLING_SIGMA = 1.5  # in patches
-_MIN_INLIER_WEIGHT = 0.25  # A patch with less is an outlier.
-_MAX_OUTLIER_SHARE = 0.15  # A photo is not trusted where more of the patches nearby are outliers.
-_MIN_TRUST = 1e-3
+_NEIGHBORHOOD_SIGMA = 2.5  # in patches
+# A neighborhood's color is an outlier beyond this many times the typical deviation, plus that distance in RGB.
+_CUTOFF, _MIN_CUTOFF = 3.0, 0.06
+_MIN_INLIER_WEIGHT = 1e-3
+_MISALIGNMENT = 0.05  # The weights are squared where the photos' details differ by this distance in RGB.
 _PRIOR_WEIGHT = 1e-5  # of a patch's fallback color in each of its points, which the best photos may not all see
+
+
+@dataclass(frozen=True, eq=False)
+class ViewChoice:
+    observations: Observations
+    consensus: np.ndarray  # float32 [P, 3]; 0 for a patch that no photo sees
+    inlier: np.ndarray  # float32 [M], from 0 to 1
+    weights: np.ndarray  # float32 [M]; those of a patch sum to 1
+
+
+class _Neighborhoods:
+    """This smooths values of the patches that a photo sees over its image, by normalized convolution."""
+
+    def __init__(self, patches: Patches, ids: np.ndarray, camera: Camera, patch_pixels: float) -> None:
+        coarse = camera.scaled(1 / max(patch_pixels, 2))
+        x, y = patches.pixels(coarse, ids).T
+        self._cells, self._shape = y * coarse.width + x, (coarse.height, coarse.width)
+
+    def image(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return the weighted means [h, w, C] of the `values` [m, C], with a pixel for about each patch."""
+        size = self._shape[0] * self._shape[1]
+        sums = np.stack([np.bincount(self._cells, each, size) for each in (*(weights * values.T), weights)], -1)
+        blurred = cv2.GaussianBlur(sums.astype(np.float32).reshape(*self._shape, -1), (0, 0), _NEIGHBORHOOD_SIGMA)
+        return blurred[..., :-1] / (blurred[..., -1:] + np.float32(1e-7))
+
+    def means(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return those means at the patches, as [m, C]."""
+        return self.image(values, weights).reshape(-1, values.shape[1]).take(self._cells, axis=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +70,9 @@ class PhotoBlender:
     patches: Patches
     source: PhotoSource | RenderedSource
     scale: float  # at which the photos are read
-    patch_pixels: float  # a patch's typical side in them, at that scale
+    patch_pixels: float  # a patch's typical side in the photos at their full size
 
     def observe(self) -> Observations:
-        """Return the robust mean color of each patch, and the weight of each photo in it."""
         seen = []
         for index in progress.track("Choosing the best photos", range(len(self.source.views))):
             image = self._read(index)
@@ -51,18 +80,34 @@ class PhotoBlender:
             pixels = self.patches.pixels(image.camera, found.ids)
             resolution = found.resolution * _feather(image.camera, pixels)
             seen.append(found._replace(resolution=resolution, sharpness=_sharpness(image, pixels)))
-        return find_consensus(seen, len(self.patches))
+        return Observations(seen, len(self.patches))
 
-    def blend(self, observations: Observations, fallback: np.ndarray) -> np.ndarray:
+    def choose(self, seen: Observations) -> ViewChoice:
+        """Split each observation's difference from the median into that of its neighborhood and its own detail."""
+        median, (offset, detail) = seen.median_colors(), np.empty((2, len(seen.ids)), np.float32)
+        for index, rows in enumerate(seen.of_view):
+            around, residuals = self._neighborhoods(seen, index), seen.colors[rows] - median[seen.ids[rows]]
+            smooth = around.means(residuals, seen.resolution[rows])
+            offset[rows] = _lengths(smooth)
+            detail[rows] = around.means(_lengths(residuals - smooth)[:, None], seen.resolution[rows])[:, 0]
+        cutoff = _CUTOFF * seen.mean(offset, 1 / (offset + 0.01)) + _MIN_CUTOFF
+        inlier = (1 - (offset / cutoff) ** 2).clip(0) ** 2 + np.float32(_MIN_INLIER_WEIGHT)
+        quality = seen.resolution * seen.sharpness * inlier
+        weights = seen.best_views(quality, 1 + (seen.mean(detail, quality) / _MISALIGNMENT) ** 2)
+        return ViewChoice(seen, seen.mean_colors(inlier), inlier, weights)
+
+    def blend(self, choice: ViewChoice, fallback: np.ndarray) -> np.ndarray:
         """Return the points' colors as uint8 [N, 3]. Those that no chosen photo sees take their patch's `fallback`."""
         sums = self.patches.repeat(np.float32(_PRIOR_WEIGHT) * np.pad(fallback, ((0, 0), (0, 1)), constant_values=1))
-        for index in progress.track("Colouring from the photos", range(len(self.source.views))):
-            ids, colors, inlier, weights = observations.of_view(index)
+        seen = choice.observations
+        for index, rows in enumerate(progress.track("Colouring from the photos", seen.of_view)):
+            ids, weights = seen.ids[rows], choice.weights[rows]
             if (chosen := weights > 0).any():
-                image = self._read(index)
-                offsets, trust = self._level(image.camera, ids, observations.consensus[ids] - colors, inlier)
-                levelled = SourceImage(image.camera, image.color + offsets, image.alpha * trust, image.valid)
-                self._project(levelled).accumulate(ids[chosen], weights[chosen], sums)
+                image, residuals = self._read(index), choice.consensus[ids] - seen.colors[rows]
+                offsets = self._neighborhoods(seen, index).image(residuals, choice.inlier[rows] * seen.resolution[rows])
+                levelled = image.color + cv2.resize(offsets, (image.camera.width, image.camera.height))
+                projected = self._project(SourceImage(image.camera, levelled, image.alpha, image.valid))
+                projected.accumulate(ids[chosen], weights[chosen], sums)
         colors = sums[:, :3]
         colors *= 255 / sums[:, 3:]
         return np.rint(colors, out=colors).clip(0, 255, out=colors).astype(np.uint8)
@@ -74,24 +119,13 @@ class PhotoBlender:
     def _project(self, image: SourceImage) -> ProjectedImage:
         return ProjectedImage.of(image, rasterize(self.vertices, self.faces, image.camera).inv_depth, self.patches)
 
-    def _level(
-        self, camera: Camera, ids: np.ndarray, residuals: np.ndarray, inlier: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return what to add to a photo [H, W, 3] to level it, and how far to trust each pixel [H, W].
+    def _neighborhoods(self, seen: Observations, index: int) -> _Neighborhoods:
+        camera = self.source.views[index].camera
+        return _Neighborhoods(self.patches, seen.ids[seen.of_view[index]], camera, self.patch_pixels)
 
-        The `residuals` [M, 3] and `inlier` weights [M] of its patches are smoothed by normalized convolution.
-        """
-        coarse = camera.scaled(1 / max(self.patch_pixels, 2))
-        x, y = self.patches.pixels(coarse, ids).T
-        cells, shape = y * coarse.width + x, (coarse.height, coarse.width)
-        fields = [inlier, *(inlier * residuals.T), inlier < _MIN_INLIER_WEIGHT]
-        sums = [np.bincount(cells, each, np.prod(shape)).astype(np.float32).reshape(shape) for each in fields]
-        inliers, *channels, outliers = (cv2.GaussianBlur(each, (0, 0), _LEVELLING_SIGMA) for each in sums)
-        inliers = inliers + np.float32(1e-4)
-        # A passer-by also reaches into the patches around those in which they were noticed.
-        trust = (1 - outliers / (_MAX_OUTLIER_SHARE * (inliers + outliers))).clip(_MIN_TRUST)
-        size = camera.width, camera.height
-        return cv2.resize(cv2.merge(channels) / inliers[..., None], size), cv2.resize(trust, size)
+
+def _lengths(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
 
 
 def _sharpness(image: SourceImage, pixels: np.ndarray) -> np.ndarray:

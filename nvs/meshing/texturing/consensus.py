@@ -1,7 +1,10 @@
-"""This module finds the color that the photos agree on for each patch of a surface, and the photos that see it best."""
+"""This module finds the color that the photos agree on for each patch of a surface, and weighs the photos there.
+
+An observation is one photo's view of one patch. Observations are listed photo by photo.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -14,103 +17,99 @@ from nvs.meshing.texturing.sampling import SeenPatches
 
 _BEST_VIEWS = 4
 _NUM_RANKED = _BEST_VIEWS + 1
-_MEDIAN_STEPS, _BIWEIGHT_STEPS = 5, 3
-_CUTOFF, _MIN_CUTOFF = 4.0, 0.1  # A color is an outlier beyond this many mean deviations, plus that distance in RGB.
-_MIN_INLIER_WEIGHT = 1e-3
+_MEDIAN_STEPS = 6
+_MIN_DISTANCE = 0.02  # in RGB; colors that are nearer than this to the median count as in a mean
 _JOB_SIZE = 1 << 11  # patches
 
 
-@dataclass(frozen=True, eq=False)
 class Observations:
-    """An observation is one photo's view of one patch. They are listed photo by photo."""
+    """This holds the fields of `SeenPatches` for all M observations of P patches."""
 
-    consensus: np.ndarray  # float32 [P, 3]; 0 for a patch that no photo sees
-    seen: np.ndarray  # bool [P]
-    view_starts: np.ndarray  # [views + 1]
-    patch_ids: np.ndarray  # int32 [M]
-    colors: np.ndarray  # float32 [M, 3]
-    inlier: np.ndarray  # float32 [M], from 0 to 1
-    weights: np.ndarray  # float32 [M]; those of a patch sum to 1, and all but the best few are 0
+    def __init__(self, views: Sequence[SeenPatches], patch_count: int) -> None:
+        self.ids, self.colors, self.resolution, self.sharpness = map(np.concatenate, zip(*views, strict=True))
+        starts = np.cumsum([0, *(len(view.ids) for view in views)], dtype=np.int32)
+        self.of_view = [slice(*pair) for pair in pairwise(starts)]
+        numbers = np.arange(len(self.ids), dtype=np.int32)
+        by_patch = csr_array((numbers, self.ids, starts), shape=(len(views), patch_count)).tocsc()
+        self._by_patch = by_patch.indptr.astype(np.int64), by_patch.data
+        self.seen = np.diff(by_patch.indptr) > 0  # bool [P]
+        self._jobs = -(-patch_count // _JOB_SIZE)
 
-    def of_view(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        rows = slice(*self.view_starts[index : index + 2])
-        return self.patch_ids[rows], self.colors[rows], self.inlier[rows], self.weights[rows]
+    def median_colors(self) -> np.ndarray:
+        """Return each patch's geometric median [P, 3], by Weiszfeld's iteration, or 0 where no photo sees it.
 
+        A photo's vote grows only slowly with its resolution, so that the best one can be outvoted.
+        """
+        return self._average(np.sqrt(self.resolution), _MEDIAN_STEPS)
 
-def find_consensus(views: Sequence[SeenPatches], patch_count: int) -> Observations:
-    """A view's vote in the consensus grows slowly with its resolution, so that the best one can be outvoted."""
-    ids, colors, resolution, sharpness = map(np.concatenate, zip(*views, strict=True))
-    votes, quality = np.sqrt(resolution), resolution * sharpness
-    starts = np.cumsum([0, *(len(view.ids) for view in views)], dtype=np.int32)
-    by_patch = csr_array((np.arange(len(ids), dtype=np.int32), ids, starts), shape=(len(views), patch_count)).tocsc()
-    consensus, (inlier, weights) = np.zeros((patch_count, 3), np.float32), np.ones((2, len(ids)), np.float32)
-    jobs, firsts = -(-patch_count // _JOB_SIZE), by_patch.indptr.astype(np.int64)
-    _weigh_views(firsts, by_patch.data, colors, votes, quality, consensus, inlier, weights, jobs=jobs)
-    return Observations(consensus, np.diff(firsts) > 0, starts, ids, colors, inlier, weights)
+    def mean_colors(self, inlier: np.ndarray) -> np.ndarray:
+        """Return each patch's mean [P, 3], in which photos count by their resolution and `inlier` weights [M]."""
+        return self._average(self.resolution**2 * inlier, 0)
+
+    def mean(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return, for each observation, the weighted mean [M] of the `values` [M] of its patch."""
+        sums, totals = np.bincount(self.ids, weights * values), np.bincount(self.ids, weights)
+        return (sums / totals.clip(1e-30)).astype(np.float32)[self.ids]
+
+    def best_views(self, quality: np.ndarray, powers: np.ndarray) -> np.ndarray:
+        """Return weights [M] that sum to 1 for each patch, and are 0 for all but its few views of best `quality`.
+
+        They fall to 0 at the quality of the next best (Buehler et al. 2001), so that the choice changes without a
+        step. The higher the `powers` [M], which are the same for all of a patch, the more the very best one gets.
+        """
+        weights = np.empty_like(quality)
+        _weigh_views(*self._by_patch, quality, powers, weights, jobs=self._jobs)
+        return weights
+
+    def _average(self, votes: np.ndarray, steps: int) -> np.ndarray:
+        result = np.empty((len(self.seen), 3), np.float32)
+        _average_colors(*self._by_patch, self.colors, votes, steps, result, jobs=self._jobs)
+        return result
 
 
 @inline
-def _distance(colors: Memory, index: int, color: Vector) -> float:
-    offset = minus(row(colors, index), color)
-    return np.sqrt(dot(offset, offset))
-
-
-@inline
-def _mean(rows: Memory, colors: Memory, votes: Memory, weights: Memory) -> Vector:
-    total, weight = (0.0, 0.0, 0.0), 1e-300
+def _reweighted_mean(rows: Memory, colors: Memory, votes: Memory, center: Vector, robust: bool) -> Vector:
+    total, total_weight = (0.0, 0.0, 0.0), 1e-300
     for index in rows:
-        total = plus(total, scaled(row(colors, index), np.float64(votes[index] * weights[index])))
-        weight += votes[index] * weights[index]
-    return scaled(total, 1 / weight)
+        offset, weight = minus(row(colors, index), center), np.float64(votes[index])
+        if robust:
+            weight /= max(np.sqrt(dot(offset, offset)), _MIN_DISTANCE)
+        total, total_weight = plus(total, scaled(row(colors, index), weight)), total_weight + weight
+    return scaled(total, 1 / total_weight)
 
 
-@inline
-def _robust_mean(rows: Memory, colors: Memory, votes: Memory, inlier: Memory) -> Vector:
-    """Start from the geometric median, by Weiszfeld's iteration, and refine it with Tukey's biweight."""
-    color = _mean(rows, colors, votes, inlier)
-    for _ in range(_MEDIAN_STEPS):
-        for index in rows:
-            inlier[index] = 1 / (_distance(colors, index, color) + 0.01)
-        color = _mean(rows, colors, votes, inlier)
-    for _ in range(_BIWEIGHT_STEPS):
-        deviation, weight = 0.0, 1e-300
-        for index in rows:
-            deviation += votes[index] * inlier[index] * _distance(colors, index, color)
-            weight += votes[index] * inlier[index]
-        cutoff = _CUTOFF * deviation / weight + _MIN_CUTOFF
-        for index in rows:
-            inlier[index] = max(1 - (_distance(colors, index, color) / cutoff) ** 2, 0.0) ** 2 + _MIN_INLIER_WEIGHT
-        color = _mean(rows, colors, votes, inlier)
-    return color
+@Kernel
+def _average_colors(
+    jobs: Jobs, firsts: Memory, observations: Memory, colors: Memory, votes: Memory, steps: int, result: Memory
+) -> None:
+    """`observations` lists those of each patch in turn, from its entry in `firsts` on."""
+    for job in jobs:
+        for patch in range(job * _JOB_SIZE, min(job * _JOB_SIZE + _JOB_SIZE, len(result))):
+            rows, color = observations[firsts[patch] : firsts[patch + 1]], (0.0, 0.0, 0.0)
+            for step in range(steps + 1):
+                color = _reweighted_mean(rows, colors, votes, color, step > 0)
+            put(result, patch, color)
 
 
 @Kernel
 def _weigh_views(
-    jobs: Jobs,
-    firsts: Memory,
-    observations: Memory,
-    colors: Memory,
-    votes: Memory,
-    quality: Memory,
-    consensus: Memory,
-    inlier: Memory,
-    weights: Memory,
+    jobs: Jobs, firsts: Memory, observations: Memory, quality: Memory, powers: Memory, weights: Memory
 ) -> None:
-    """`observations` lists those of each patch in turn, from its entry in `firsts` on."""
     best = scratch(_NUM_RANKED)
     for job in jobs:
-        for patch in range(job * _JOB_SIZE, min(job * _JOB_SIZE + _JOB_SIZE, len(consensus))):
+        for patch in range(job * _JOB_SIZE, min(job * _JOB_SIZE + _JOB_SIZE, len(firsts) - 1)):
             rows = observations[firsts[patch] : firsts[patch + 1]]
-            put(consensus, patch, _robust_mean(rows, colors, votes, inlier))
             for rank in range(_NUM_RANKED):
                 best[rank] = 0
             for index in rows:
-                weights[index] = value = np.float32(quality[index] * inlier[index])
+                value = quality[index]
                 for rank in range(_NUM_RANKED):
                     best[rank], value = max(best[rank], value), min(best[rank], value)
             floor, total = min(best[_BEST_VIEWS], 0.99 * best[0]), 1e-300
             for index in rows:
-                weights[index] = max(weights[index] - floor, 0)
+                share = (quality[index] - floor) / (best[0] - floor)
+                # A little is left to each of the best, for the points of the patch that the very best does not see.
+                weights[index] = share ** powers[index] + 0.01 * share if share > 0 else 0.0
                 total += weights[index]
             for index in rows:
                 weights[index] /= total

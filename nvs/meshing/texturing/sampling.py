@@ -19,7 +19,9 @@ _NUM_PROBES = 5  # points that stand for a patch
 # A point is visible if it lies this many pixel footprints from the z-buffer at most, plus a bias for its slope.
 _DEPTH_TOLERANCE, _MAX_SLOPE_BIAS = 1.0, 6.0
 _SILHOUETTE_STEP = 12.0  # Neighboring pixels whose depths are this many footprints apart make a silhouette.
-_SILHOUETTE_WEIGHT = 0.1  # It is low because the photo's silhouette is never quite the mesh's.
+# A photo's silhouette is never quite the mesh's. So a pixel counts less, the more of the square about it lies on one.
+_SILHOUETTE_MARGIN = 9
+_SILHOUETTE_WEIGHTS = 1 / (1 + np.linspace(0, 60, 256, dtype=np.float32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +79,9 @@ class ProjectedImage:
     def of(image: SourceImage, inv_depth: np.ndarray, patches: Patches) -> "ProjectedImage":
         camera = patches.relative(image.camera)
         steps = cv2.morphologyEx(inv_depth, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
-        weights = image.alpha * image.valid
-        weights[steps * (camera.fx / (2 * _SILHOUETTE_STEP)) > inv_depth] *= _SILHOUETTE_WEIGHT
+        on_silhouette = cv2.compare(steps * np.float32(camera.fx / (2 * _SILHOUETTE_STEP)), inv_depth, cv2.CMP_GT)
+        weights = cv2.LUT(cv2.blur(on_silhouette, (_SILHOUETTE_MARGIN,) * 2), _SILHOUETTE_WEIGHTS)
+        weights *= image.alpha * image.valid
         view = np.vstack([camera.projection(), [*camera.position, 1 / camera.fx]]).astype(np.float32)
         return ProjectedImage(patches, view, (image.color, weights, inv_depth))
 
