@@ -42,9 +42,9 @@ def export_points(
     time: float | None = None,
     force: bool = False,
 ) -> ExportPointsResult:
-    """Write evenly spaced points of a run's surface, with colours and normals; by default exports/RUN-points.ply.
+    """Write evenly spaced points of a run's surface, with colours, normals and confidences, to a .ply file.
 
-    The arguments are those of `export_mesh`.
+    By default that is exports/RUN-points.ply. The arguments are those of `export_mesh`.
     """
     check_choice("--frame", frame, FRAMES)
     check_bounds(bounds)
@@ -60,5 +60,5 @@ def export_points(
     mesh, surface = build_mesh(opened, freeze_time(model, time), options)
     mesh = to_file_frame(mesh, opened.project, frame, np.eye(4), gps)
     with staged(outputs) as folder:
-        write_mesh_ply(folder / output.name, mesh, as_points=True)
+        write_mesh_ply(folder / output.name, mesh, surface.confidence)
     return ExportPointsResult(opened.name, frame, output, len(mesh.vertices), surface.resolution, surface.voxel_size)

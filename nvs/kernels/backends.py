@@ -133,6 +133,7 @@ class Backend(Protocol):
         confidence: Tensor,
         cosines: Tensor,
         truncation: float,
+        growth: float,
     ) -> None: ...
 
 

@@ -16,7 +16,7 @@ from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.meshes.mesh import Mesh
 from nvs.meshing.cleanup.finishing import SurfaceDetail, finish_surface
-from nvs.meshing.cleanup.floaters import in_cavities, in_floaters
+from nvs.meshing.cleanup.floaters import in_cavities, in_floaters, with_small_gaps
 from nvs.meshing.cleanup.topology import keep_vertices, make_manifold
 from nvs.meshing.contours import fit_contours
 from nvs.meshing.fusion.depth_maps import DepthMaps
@@ -34,7 +34,7 @@ from nvs.project.runs import Run
 from nvs.project.views import View
 
 _MAX_HOLE_EDGES = 24  # Holes up to this size are filled even if the mesh need not be watertight.
-_MIN_CONFIDENCE = 0.3
+_MIN_CONFIDENCE = 0.29  # One view is enough if it has a plane there, and two if they only bridge a gap.
 _FLOATER_TOLERANCE = 1.5  # in voxels: how near a depth map must come to a small component to support it
 
 
@@ -44,8 +44,9 @@ class Reconstruction:
 
     vertices: np.ndarray  # float64 [V, 3] in the project frame
     faces: np.ndarray  # int32 [F, 3]; more than the options allow only if its handles and components need them
+    confidence: np.ndarray  # float32 [V] from 0 to 1: how well the views bear out each vertex
     resolution: int  # voxels along the longest side of the region that was meshed
-    voxel_size: float
+    voxel_size: float  # of the smallest
     detail: SurfaceDetail | None  # what decimation took, if the mesh is to be textured
     views: Sequence[View]  # those that it was made from
     level: float | None = None  # of the model's scalar field, if that was meshed
@@ -94,9 +95,11 @@ def reconstruct(
     """
     field = model.scalar_field() if choose_method(model, options) == "marching-cubes" else None
     source, resolution_is_given = DepthSource(model, views, options, has_alpha, points), options.resolution is not None
+    # Point clouds are evenly spaced, and the level set and the filling of unseen space need equal voxels.
+    may_contract = field is None and options.faces is not None and not options.watertight
     while True:
         try:
-            surface = _mesh(source.depth_maps(options), field, options)
+            surface = _mesh(source.depth_maps(options, may_contract), field, options)
         except VolumeTooLarge as error:
             if resolution_is_given or error.max_resolution < MIN_RESOLUTION:
                 raise
@@ -128,12 +131,12 @@ def _extract_clean_surface(
     """Run marching cubes, trim the result to what the cameras saw, make it manifold, and decimate it."""
     grid, region = depth_maps.grid, depth_maps.region
     vertices, faces = extract_watertight_surface(volume, depth_maps) if options.watertight else extract_surface(volume)
+    vertices = grid.from_voxels(vertices)
     with progress.task("Cleaning the surface"):
         keep = ~in_cavities(vertices, faces, np.array([depth_map.camera.position for depth_map in depth_maps.maps]))
         if not options.watertight:
             keep &= region.contains(grid.to_world(vertices))
-            support, _, doubt = depth_maps.votes(vertices, volume.truncation)
-            keep &= (support > depth_maps.min_support) & (support > _MIN_CONFIDENCE * (support + doubt))
+            keep &= with_small_gaps(faces, depth_maps.confidence(vertices, volume.truncation) > _MIN_CONFIDENCE)
         vertices, faces = keep_vertices(vertices, faces, keep)
         depth_maps.check_not_empty(faces)
         vertices, faces = make_manifold(vertices, faces, np.inf if options.watertight else _MAX_HOLE_EDGES)
@@ -144,4 +147,5 @@ def _extract_clean_surface(
         vertices = refine(vertices, faces, depth_maps, depth_maps.matcher)
     cameras = [view.camera for view in depth_maps.views]
     vertices, faces, detail = finish_surface(grid.to_world(vertices), faces, grid.voxel_size, cameras, options)
-    return Reconstruction(vertices, faces, depth_maps.resolution, grid.voxel_size, detail, depth_maps.views)
+    confidence = depth_maps.confidence(grid.to_grid(vertices), volume.truncation)
+    return Reconstruction(vertices, faces, confidence, grid.resolution, grid.voxel_size, detail, depth_maps.views)

@@ -63,6 +63,7 @@ def test_points_lie_on_the_surface_and_face_out_of_it(run, monkeypatch):
     assert len(cloud.vertices) == result.points > 4000 and cloud.colors[:, :3].std() > 30
     assert np.percentile(MODEL.scene.distance(cloud.vertices), 90) < 0.5 * result.voxel_size
     assert np.mean(np.min([solid.shape.signed_distance(outside.T) for solid in MODEL.scene.solids], 0) > 0) > 0.95
+    assert 0.7 < np.median(rows["confidence"]) < 1
     with pytest.raises(NvsError, match=r"in \.ply"):
         export_points(output="cloud.las")
 

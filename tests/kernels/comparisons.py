@@ -307,9 +307,12 @@ def compare_fusion(device, seed, blocks):
     confidence, before = (255 * noise(22, 29, seed=3).sigmoid()).byte(), noise(blocks, 2, 512, seed=4)
     chosen, totals = torch.arange(1, blocks), before.clone().to(device)
     maps = depth, confidence, confidence.flip(1).clamp(min=50)
-    integrate_tsdf(totals, *(part.to(device) for part in (corners, chosen, projection, *maps)), 3.5)
+    integrate_tsdf(totals, *(part.to(device) for part in (corners, chosen, projection, *maps)), 3.5, 2e-4)
     points = (corners[1:, None].double() + torch.cartesian_prod(*[torch.arange(8)] * 3)).view(-1, 3)
-    *added, unclear = reference.fuse_depth(points, projection.double(), *maps, 3.5)
+    radii = points.norm(dim=1)
+    expanded, lengths = torch.func.jvp(lambda radius: radius + 2e-4 * radius**3, (radii,), (torch.ones_like(radii),))
+    points *= (expanded / radii)[:, None]
+    *added, unclear = reference.fuse_depth(points, projection.double(), *maps, 3.5 * lengths)
     assert 0.1 < (added[1] > 0).double().mean() < 0.9 and torch.equal(totals[0].cpu(), before[0])
     for row, truth in enumerate(added):
         assert_close((totals.cpu() - before)[1:, row].flatten()[~unclear], truth[~unclear], 1e-3)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import trimesh
 
+from nvs.meshing.cleanup.floaters import in_floaters, with_small_gaps
 from nvs.meshing.cleanup.quadric_decimation import decimate
 from nvs.meshing.cleanup.topology import make_manifold
 
@@ -43,3 +44,21 @@ def test_decimation_keeps_an_open_surfaces_outline():
     sheet = box.submesh([box.face_normals[:, 2] > 0.5], append=True)
     simple = assert_sound(*decimate(sheet.vertices, sheet.faces, 40))
     assert simple.area == pytest.approx(1200, rel=0.01) and (simple.face_normals[:, 2] > 0.999).all()
+
+
+def test_a_doubtful_patch_stays_only_if_it_is_small_and_surrounded():
+    sheet = trimesh.creation.box((64, 64, 2)).subdivide(iterations=7)
+    sheet = sheet.submesh([sheet.face_normals[:, 2] > 0.5], append=True)
+    x, y, _ = sheet.vertices.T
+    small, large, rim = np.hypot(x, y) < 0.9, np.hypot(x - 15, y) < 6, (y == 32) & (np.abs(x) < 7.1)
+    assert np.array_equal(with_small_gaps(sheet.faces, ~(small | large)), ~large)
+    assert not with_small_gaps(sheet.faces, ~rim)[rim].any()
+
+
+@pytest.mark.parametrize(("views", "stays"), [(2, False), (4, True)])
+def test_a_large_loose_sheet_needs_more_than_a_pair_of_views(views, stays):
+    ball = trimesh.creation.icosphere(5)
+    cap = ball.submesh([ball.triangles_center[:, 2] > 0.8], append=True).apply_translation((0, 0, 5))
+    both = trimesh.util.concatenate([ball, cap])
+    floating = in_floaters(both.vertices, both.faces, lambda points: np.where(points[:, 2] > 2, views, 30.0))
+    assert np.array_equal(floating, (both.vertices[:, 2] > 2) & (not stays))

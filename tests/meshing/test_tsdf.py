@@ -143,6 +143,16 @@ def test_a_subject_in_the_open_keeps_its_ground_but_not_the_horizon():
     assert 1.5 < reach < 3
 
 
+def test_a_subject_gets_smaller_voxels_than_its_ground_and_both_are_true():
+    model = plain(Sphere((0, 0, 0.3), (0.4,) * 3), Cuboid((0, 0, -1), (500, 500, 1)), texel=10)
+    views = exact_views(model, Path(), 12, (200, 150))
+    built = reconstruct(model, views, MeshOptions(faces=1000))
+    even = reconstruct(model, views, MeshOptions(built.resolution, faces=1000))
+    assert built.voxel_size < 0.75 * even.voxel_size
+    assert as_trimesh(built).area == pytest.approx(as_trimesh(even).area, rel=0.1)
+    assert np.percentile(model.scene.distance(built.vertices), 90) < 0.5 * built.voxel_size
+
+
 class Ground(Model):
     """The plane z = 0, for cameras that look straight down."""
 

@@ -19,14 +19,16 @@ from nvs.formats.ply import NORMAL, RGB, XYZ, write_ply
 _CHUNK_ROWS = 1 << 16  # this many lines are formatted at a time
 
 
-def write_mesh_ply(path: Path, mesh: Mesh, *, as_points: bool = False) -> None:
-    """Write a mesh that has vertex colours. With `as_points`, the vertex normals are written and the faces are not."""
+def write_mesh_ply(path: Path, mesh: Mesh, confidence: np.ndarray | None = None) -> None:
+    """Write a mesh that has vertex colours. With a `confidence` [V], write only points, with that and normals."""
     vertices: dict[tuple[str, ...], np.ndarray] = {XYZ: mesh.vertices.astype("<f4" if mesh.fits_float32 else "<f8")}
-    if as_points:
+    if confidence is not None:
         vertices[NORMAL] = vertex_normals(mesh.vertices, mesh.faces).astype("<f4")
     vertices[RGB] = np.asarray(mesh.colors, np.uint8)
+    if confidence is not None:
+        vertices["confidence",] = confidence.astype("<f4")[:, None]
     with atomic_write(path) as temporary, temporary.open("wb") as file:
-        write_ply(file, vertices, None if as_points else mesh.faces, mesh.comments)
+        write_ply(file, vertices, mesh.faces if confidence is None else None, mesh.comments)
 
 
 def obj_companions(path: Path) -> tuple[Path, ...]:

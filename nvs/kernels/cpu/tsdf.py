@@ -13,6 +13,7 @@ _JOB = 32  # blocks
 _WITHIN = np.indices((BLOCK_SIDE,) * 3, np.float32).ravel()
 
 _pixel_square, _truncated_sdf = bind(tsdf.pixel_square), bind(tsdf.truncated_sdf)
+_uncontracted = bind(tsdf.uncontracted)
 
 
 @inline
@@ -33,6 +34,7 @@ def _integrate(
     cosines: Memory,
     width: int,
     truncation: float,
+    growth: float,
 ) -> None:
     columns, rows = full(width), full(len(depth) // width)
     for job in jobs:
@@ -41,6 +43,7 @@ def _integrate(
                 x = load(_WITHIN, voxel) + broadcast(corners, 3 * block)
                 y = load(_WITHIN, BLOCK_VOXELS + voxel) + broadcast(corners, 3 * block + 1)
                 z = load(_WITHIN, 2 * BLOCK_VOXELS + voxel) + broadcast(corners, 3 * block + 2)
+                (x, y, z), length = _uncontracted((x, y, z), full(growth))
                 projected = _row(projection, 0, x, y, z), _row(projection, 4, x, y, z), _row(projection, 8, x, y, z)
                 (column, row), fractions = _pixel_square(projected, columns, rows)
                 at = truncated(row) * width + truncated(column)
@@ -51,7 +54,7 @@ def _integrate(
                     gather(depth, at + width + 1),
                 )
                 nearest = at + truncated(floor(fractions[1] + 0.5) * columns + floor(fractions[0] + 0.5))
-                along_ray = full(255 * truncation) / gather(cosines, nearest)
+                along_ray = length * (255 * truncation) / gather(cosines, nearest)
                 distance, weight = _truncated_sdf(square, fractions, projected[2], along_ray)
                 if any_lane(weight > 0.0):
                     weight *= gather(confidence, nearest)
@@ -68,6 +71,9 @@ def integrate_tsdf(
     confidence: Tensor,
     cosines: Tensor,
     truncation: float,
+    growth: float,
 ) -> None:
     maps = depth, confidence, cosines
-    _integrate(totals, corners, chosen, projection, *maps, depth.shape[1], truncation, jobs=-(-len(chosen) // _JOB))
+    _integrate(
+        totals, corners, chosen, projection, *maps, depth.shape[1], truncation, growth, jobs=-(-len(chosen) // _JOB)
+    )

@@ -4,10 +4,16 @@ Voxel (i, j, k) of a block is its element (i BLOCK_SIDE + j) BLOCK_SIDE + k.
 """
 
 from nvs.kernels.formulas.operations import Lanes, floor, maximum, minimum, where
-from nvs.kernels.formulas.vectors import Vector, clamp
+from nvs.kernels.formulas.vectors import Vector, clamp, dot, scaled
 
 BLOCK_SIDE = 8
 BLOCK_VOXELS = BLOCK_SIDE**3
+
+
+def uncontracted(voxel: Vector, growth: Lanes) -> tuple[Vector, Lanes]:
+    """Return where a voxel of a grid that is contracted about the origin lies, and its length away from there."""
+    square = dot(voxel, voxel) * growth
+    return scaled(voxel, square + 1.0), square * 3.0 + 1.0
 
 
 def pixel_square(projected: Vector, width: Lanes, height: Lanes) -> Lanes:

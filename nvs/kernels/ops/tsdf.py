@@ -16,6 +16,7 @@ def integrate_tsdf(
     confidence: Tensor,
     cosines: Tensor,
     truncation: float,
+    growth: float,
 ) -> None:
     """Add to the `chosen` blocks' totals. `chosen` is int64 [N], without repeats.
 
@@ -25,6 +26,7 @@ def integrate_tsdf(
     depth       float32 [H, W]. Its outermost pixels must be so far below zero that they hide everything.
     confidence  uint8 [H, W], a factor on the weights.
     cosines     uint8 [H, W] from 1 to 255, a factor that turns distance along the ray into distance from the surface.
+    growth      A voxel at v stands for the point v (1 + growth |v|^2), and its truncation grows with its length.
     """
     if totals.shape != (len(corners), 2, BLOCK_VOXELS) or totals.dtype != torch.float32 or not totals.is_contiguous():
         raise ValueError(f"the totals must be contiguous float32 [blocks, 2, {BLOCK_VOXELS}]")
@@ -35,4 +37,4 @@ def integrate_tsdf(
         raise ValueError("the confidence and the cosines must be uint8, of the depth's size")
     corners, projection, depth = (part.float().contiguous() for part in (corners, projection, depth))
     inputs = corners, chosen.long().contiguous(), projection, depth, confidence.contiguous(), cosines.contiguous()
-    backend_for(totals).integrate_tsdf(totals, *inputs, float(truncation))
+    backend_for(totals).integrate_tsdf(totals, *inputs, float(truncation), float(growth))

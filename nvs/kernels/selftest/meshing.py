@@ -35,5 +35,5 @@ def _fused(device: torch.device, generator: torch.Generator) -> Tensor:
     projection = torch.tensor([[21.3, 0, 9.1, 0], [0, 20.7, 8.3, 0], [0, 0, 1, 0]], device=device)
     totals = corners.new_zeros(3, 2, BLOCK_VOXELS)
     maps = (each.to(device) for each in (depth, confidence, confidence.flip(0).clamp(min=64)))
-    integrate_tsdf(totals, corners, torch.arange(3, device=device), projection, *maps, 4)
+    integrate_tsdf(totals, corners, torch.arange(3, device=device), projection, *maps, 4, 1e-4)
     return totals

@@ -1,4 +1,4 @@
-"""This module finds the connected components of a mesh that are artifacts: floaters and sealed cavities.
+"""This module finds the connected components of a mesh that are artifacts: floaters, doubtful parts and cavities.
 
 Vertices are [V, 3], and faces are int [F, 3].
 """
@@ -15,6 +15,7 @@ _MIN_FACES = 200  # as many as a sphere of five voxels across has
 _MAX_BOUNDARY_RATIO = 2.0  # boundary vertices over the square root of the faces; a flat patch has three or more
 _MIN_SUPPORT = 0.5  # relative to the major components
 _AMPLE_SUPPORT = 3.0  # This is enough for a large one, however many views the major ones have.
+_MAX_GAP_SHARE, _MAX_GAP_BOUNDARY = 0.002, 24  # of the vertices, and how many of a gap's may be on a border
 _NUM_SAMPLES = 20_000
 
 
@@ -37,6 +38,14 @@ def in_floaters(vertices: np.ndarray, faces: np.ndarray, support: Callable[[np.n
     needed = np.where(large, min(_MIN_SUPPORT * typical, _AMPLE_SUPPORT), _MIN_SUPPORT * typical)
     excess = np.bincount(labels[doubtful], support(vertices[doubtful]) - needed[labels[doubtful]], count)
     return ~(major | (excess > 0))[labels]
+
+
+def with_small_gaps(faces: np.ndarray, trusted: np.ndarray) -> np.ndarray:
+    """Add to the `trusted` vertices (bool [V]) the small patches of others that they surround, which would be holes."""
+    count, labels = find_components(faces[~trusted[faces].all(1)], len(trusted))
+    exposed = np.bincount(labels, ~trusted & _on_boundary(faces, len(trusted)), count) > _MAX_GAP_BOUNDARY
+    held = np.bincount(labels, trusted, count) > 0
+    return trusted | (held & ~exposed & (np.bincount(labels, minlength=count) < _MAX_GAP_SHARE * len(trusted)))[labels]
 
 
 def in_cavities(vertices: np.ndarray, faces: np.ndarray, cameras: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""These are the depth maps that TSDF fusion takes, and the voxel grid that they are fused into.
+"""These are the depth maps that TSDF fusion takes, and their votes on a surface.
 
 The maps are in grid space, and the points that they are queried at are planar: [3, N].
 """
@@ -12,27 +12,17 @@ from torch import Tensor
 
 from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
+from nvs.meshing.fusion.grid import VoxelGrid
 from nvs.meshing.fusion.region import NOTHING_IN_BOUNDS, Region
 from nvs.meshing.stereo.matcher import Matcher
 from nvs.project.views import View
 
 EMPTY = 1e9  # the depth of a ray that meets nothing
 UNKNOWN = -1e9  # the depth of a pixel that is masked, unmeasured or on the border, which hides every point
-_CHUNK = 2**17
+_PRIOR_DOUBT = 0.5  # in votes
+_CHUNK = 2**17  # points, which stay in the cache
 _DOUBT_IF_UNKNOWN = 50  # of 255: the view might have measured a true surface there
 TRAIN_LONGER = "Train for longer with `nvs train --time`"
-
-
-@dataclass(frozen=True, eq=False)
-class VoxelGrid:
-    origin: np.ndarray  # [3] where voxel (0, 0, 0) lies in the project frame
-    voxel_size: float
-
-    def to_grid(self, points: np.ndarray) -> np.ndarray:
-        return (points - self.origin) / self.voxel_size
-
-    def to_world(self, points: np.ndarray) -> np.ndarray:
-        return points * self.voxel_size + self.origin
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +58,7 @@ class DepthMap:
         """Return how far points [3, N] are in front of the surface that their pixels show, as [N]."""
         return self._locate(points)[1]
 
-    def votes(self, points: Tensor, tolerance: float) -> Tensor:
+    def votes(self, points: Tensor, tolerance: Tensor) -> Tensor:
         """Return uint8 [3, N] for points [3, N]: the confidence of those on the surface, and of those on a plane, and
         the doubt about the others, which is full where the view sees through them. 255 stands for 1.
         """
@@ -78,12 +68,12 @@ class DepthMap:
         doubt = (confidence * (distances >= tolerance)).masked_fill_(confidence == 0, _DOUBT_IF_UNKNOWN)
         return torch.stack([support, support * is_planar, doubt])
 
-    def in_frustum(self, centers: Tensor, radius: float) -> Tensor:
-        """Return whether spheres about the centers [3, N] reach into the view frustum, as bool [N]."""
+    def in_frustum(self, centers: Tensor, radii: Tensor) -> Tensor:
+        """Return whether spheres with centers [3, N] and radii [N] reach into the view frustum, as bool [N]."""
         x, y, depth = self.camera.projection()
         sides = np.stack([x, y, self.camera.width * depth - x, self.camera.height * depth - y])
         planes = self.on_device(sides / np.linalg.norm(sides[:, :3], axis=1, keepdims=True))
-        return torch.addmm(planes[:, 3:], planes[:, :3], centers).amin(0) > -radius
+        return torch.addmm(planes[:, 3:], planes[:, :3], centers).amin(0) > -radii
 
     def unproject(self, far: float, stride: int) -> Tensor:
         """Return the surface points [3, N] of every `stride`th row and column, where the depth is below `far`."""
@@ -102,17 +92,12 @@ class DepthMaps:
     maps: Sequence[DepthMap]
     region: Region
     grid: VoxelGrid
-    resolution: int  # voxels along the region's longest side
     matcher: Matcher | None  # of the photos, if stereo has checked the maps
 
     @property
     def min_views(self) -> int:
         """A surface that only one or two of many views show is a floater, or too poorly constrained to keep."""
         return min(1 + len(self.maps) // 8, 3 if self.matcher is None else 1)
-
-    @property
-    def min_support(self) -> float:
-        return self.min_views - (0.1 if self.matcher is None else 0.55)
 
     def surface_points(self, depth_map: DepthMap, stride: int) -> np.ndarray:
         """Return the points [N, 3] of every `stride`th row and column of one map that lie within the region."""
@@ -123,10 +108,16 @@ class DepthMaps:
         """Add up the maps' votes [3, N] on the points [N, 3], within `tolerance` voxels. A full vote counts 1."""
         planar = self.maps[0].on_device(np.ascontiguousarray(points.T))
         total = torch.zeros_like(planar, dtype=torch.int32)
-        for start in range(0, len(points), _CHUNK):  # A chunk stays in the cache.
+        tolerances = self.maps[0].on_device(tolerance * self.grid.voxel_lengths(points))
+        for part in zip(total.split(_CHUNK, 1), planar.split(_CHUNK, 1), tolerances.split(_CHUNK), strict=True):
             for depth_map in self.maps:
-                total[:, start : start + _CHUNK] += depth_map.votes(planar[:, start : start + _CHUNK], tolerance)
+                part[0].add_(depth_map.votes(*part[1:]))
         return total.cpu().numpy() / np.float32(255)
+
+    def confidence(self, points: np.ndarray, tolerance: float) -> np.ndarray:
+        """Return the share [N] of the votes that are for a surface at the points [N, 3]. Few votes give a low one."""
+        support, _, doubt = self.votes(points, tolerance)
+        return support / (support + doubt + _PRIOR_DOUBT) * (support > self.min_views - 1)
 
     def check_not_empty(self, found: np.ndarray) -> None:
         if not len(found) and self.region.crop is not None:

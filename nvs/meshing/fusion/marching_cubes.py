@@ -1,6 +1,6 @@
 """Marching cubes (Lorensen and Cline 1987) extracts the zero level of a TSDF as triangles.
 
-scikit-image does so for one dense tile at a time, and the tiles are then welded. Vertices are [V, 3] in grid space, and
+scikit-image does so for one dense tile at a time, and the tiles are then welded. Vertices are [V, 3] in voxels, and
 faces are int [F, 3].
 """
 

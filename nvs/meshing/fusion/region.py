@@ -36,6 +36,7 @@ _DEPTH_TOLERANCE = 0.04  # relative
 _MARGIN, _MAX_MARGIN = 0.08, 0.5  # of the longest side, for thin parts that the coarse maps miss
 _MIN_CONSISTENT_VIEWS = 3
 _ROOM_SHARE = 0.88  # If this share of a subject's surroundings is seen well, they are a room, and belong to the scene.
+_MIN_SUBJECT_SHARE, _MAX_OUTSIDE_SHARE = 0.05, 0.6  # of the pixels: near the focus, and beyond the cameras
 _MAX_FORESHORTENING = 4.0
 
 
@@ -50,7 +51,9 @@ class Region:
     crop: OrientedBox | None
     far: float
     median_depth: float  # of its surfaces
-    area: float  # of its surfaces, roughly
+    points: np.ndarray  # [N, 3] samples of those
+    areas: np.ndarray  # [N] that each stands for, roughly
+    subject: tuple[np.ndarray, float] | None  # the point that the cameras turn towards, if any, and their distance
 
     @property
     def longest_side(self) -> float:
@@ -118,11 +121,19 @@ def find_region(
     consistent, seen_through = _count_views(points, coarse_maps)
     solid = seen_through <= 2 * consistent  # Otherwise it is a floater, which far more cameras see through.
     well_seen = solid & (consistent >= min(_MIN_CONSISTENT_VIEWS, len(coarse_maps) // 4))
-    center, radius, far = points.mean(0), np.inf, np.inf
+    center, radius, far, subject = points.mean(0), np.inf, np.inf, None
     if crop is None:
         far = _FAR_FACTOR * float(np.median(depths[trusted if trusted.any() else ~trusted]))
-        if (sphere := _sphere_about_subject(coarse_maps, points, well_seen & (depths < far))) is not None:
-            (center, radius), far = sphere, np.inf
+        poses = np.array([coarse.camera.pose for coarse in coarse_maps])
+        if (focus := find_focus(poses)) is not None:
+            distances, radii = (np.linalg.norm(each - focus.point, axis=1) for each in (poses[:, :3, 3], points))
+            # Cameras along the walls of a room also meet, but in thin air.
+            if np.mean(radii < np.median(distances) / 2) > _MIN_SUBJECT_SHARE:
+                subject = focus.point, float(np.median(distances))
+            outside = radii >= (reach := float(np.percentile(distances, 90)))
+            in_a_room = (well_seen & (depths < far))[outside].sum() > _ROOM_SHARE * outside.sum()
+            if outside.mean() <= _MAX_OUTSIDE_SHARE and not in_a_room:
+                center, radius, far = focus.point, reach, np.inf
     near = (np.linalg.norm(points - center, axis=1) < radius) & (depths < far)
     kept = next(choice for choice in (near & well_seen & trusted, near & solid, near) if choice.any())
     low, high = np.percentile(points[kept], [0.05, 99.95], axis=0)
@@ -133,22 +144,8 @@ def find_region(
     low, high = np.maximum(low - margin, center - radius), np.minimum(high + margin, center + radius)
     if crop is not None:
         low, high = np.maximum(low, crop.corners().min(0)), np.minimum(high, crop.corners().max(0))
-    return Region(low, high, center, radius, crop, far, median_depth, (areas / consistent.clip(1))[kept].sum())
-
-
-def _sphere_about_subject(
-    coarse_maps: Sequence[CoarseDepthMap], points: np.ndarray, well_seen: np.ndarray
-) -> tuple[np.ndarray, float] | None:
-    """If the cameras turn towards a subject in the open, return its center and their distance from it."""
-    poses = np.array([coarse.camera.pose for coarse in coarse_maps])
-    if (subject := find_focus(poses)) is None:
-        return None
-    radius = float(np.percentile(np.linalg.norm(poses[:, :3, 3] - subject.point, axis=1), 90))
-    outside = np.linalg.norm(points - subject.point, axis=1) >= radius
-    # Cameras along the walls of a room also meet, but in thin air.
-    if outside.mean() > 0.6 or well_seen[outside].sum() > _ROOM_SHARE * outside.sum():
-        return None
-    return subject.point, radius
+    areas = (areas / consistent.clip(1))[kept]
+    return Region(low, high, center, radius, crop, far, median_depth, points[kept], areas, subject)
 
 
 def _sample_surfaces(

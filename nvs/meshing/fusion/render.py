@@ -1,4 +1,4 @@
-"""This module renders the depth maps for fusion, has stereo correct them, and chooses the voxel grid to suit them."""
+"""This module renders the depth maps for fusion, and has stereo correct them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,9 +13,10 @@ from nvs import progress
 from nvs.errors import NvsError
 from nvs.geometry.camera import Camera, Window
 from nvs.geometry.view_selection import evenly_spaced
-from nvs.meshing.fusion.depth_maps import EMPTY, TRAIN_LONGER, UNKNOWN, DepthMap, DepthMaps, VoxelGrid
+from nvs.meshing.fusion.depth_maps import EMPTY, TRAIN_LONGER, UNKNOWN, DepthMap, DepthMaps
+from nvs.meshing.fusion.grid import PIXELS_PER_VOXEL, VoxelGrid, choose_grid
 from nvs.meshing.fusion.region import NOTHING_IN_BOUNDS, Region, crop_window, find_region, select_views
-from nvs.meshing.options import MIN_RESOLUTION, MeshOptions
+from nvs.meshing.options import MeshOptions
 from nvs.meshing.stereo.completion import CompletedDepth
 from nvs.meshing.stereo.pipeline import stereo_depth
 from nvs.meshing.stereo.views import inverse, render_inv_depth
@@ -24,13 +25,10 @@ from nvs.project.views import View
 from nvs.rendering.channels import viewpoint_of
 from nvs.rendering.depth import CoarseDepthMap, render_coarse_depth
 
-_PIXELS_PER_VOXEL = 1.25
-_MAX_SURFACE_CELLS = 8e5  # the default limit on the surface's area in voxel faces, each of two or three triangles
-_CELLS_PER_FACE = 20  # Finer voxels would only add small handles, on which decimation must spend faces.
 _MIN_COARSE_VIEWS = 60
 # This limits all maps together, for that many cells. A field takes microseconds to render each pixel, and among many
 # views, four times as many hardly change the mesh.
-_MAX_TOTAL_PIXELS = 24e6
+_TOTAL_PIXELS, _PIXELS_PER_CELL = 24e6, 24  # of all maps; a surface of very many voxel faces gets more
 _MAX_MAP_PIXELS = 2e6
 _MIN_WEIGHT = 0.02  # A surface that no view shows well is still fused from the views that there are.
 _SILHOUETTE_WEIGHT = 0.3  # of an empty pixel next to a solid one
@@ -71,20 +69,17 @@ class DepthSource:
             )
         self._region = find_region(coarse_maps, known, crop, options.watertight)
 
-    def depth_maps(self, options: MeshOptions) -> DepthMaps:
+    def depth_maps(self, options: MeshOptions, may_contract: bool) -> DepthMaps:
         """Lay a grid on the region, and render depth at a matching size."""
         views, region = self._views, self._region
-        footprint = region.median_depth / float(np.median([view.camera.fx for view in views]))
-        resolution = options.resolution or _default_resolution(region, footprint, options.faces)
-        voxel_size = region.longest_side / resolution
-        grid = VoxelGrid(region.low - 1.5 * voxel_size, voxel_size)  # A closed surface needs voxels outside it.
+        grid = choose_grid(region, float(np.median([view.camera.fx for view in views])), options, may_contract)
         maps = [self._depth_map(index, grid) for index in progress.track("Rendering depth", range(len(views)))]
-        return DepthMaps(views, maps, region, grid, resolution, None if self._stereo is None else self._stereo.matcher)
+        return DepthMaps(views, maps, region, grid, None if self._stereo is None else self._stereo.matcher)
 
     def _depth_map(self, index: int, grid: VoxelGrid) -> DepthMap:
         view, camera = self._views[index], self._cameras[index]
         least = 0 if self._stereo is None else self._stereo.maps[index].inv_depth.shape[1] / camera.width
-        camera = camera.scaled(max(least, _map_scale(camera, len(self._views), self._region, grid.voxel_size)))
+        camera = camera.scaled(max(least, _map_scale(camera, len(self._views), self._region, grid)))
         inv_depth, rendering = render_inv_depth(self._model, view, camera, self._faint)
         weight, confidence = _opacity_weight(rendering, inv_depth, camera), torch.ones_like(inv_depth)
         is_planar = torch.zeros_like(inv_depth, dtype=torch.bool)
@@ -113,16 +108,12 @@ class DepthSource:
         )
 
 
-def _default_resolution(region: Region, footprint: float, faces: int | None) -> int:
-    cells = min(_MAX_SURFACE_CELLS, _CELLS_PER_FACE * (faces or np.inf))
-    voxel_size = max(_PIXELS_PER_VOXEL * footprint, (region.area / cells) ** 0.5)
-    return int(np.clip(region.longest_side / voxel_size, MIN_RESOLUTION, region.max_resolution))
-
-
-def _map_scale(camera: Camera, view_count: int, region: Region, voxel_size: float) -> float:
+def _map_scale(camera: Camera, view_count: int, region: Region, grid: VoxelGrid) -> float:
     """Return a depth map's size relative to its photo. More pixels than the voxels can use would only cost time."""
-    useful = _PIXELS_PER_VOXEL * region.median_depth / (voxel_size * camera.fx)
-    total_pixels = _MAX_TOTAL_PIXELS * float(np.clip(region.area / voxel_size**2 / _MAX_SURFACE_CELLS, 1, 3))
+    depth = region.subject[1] if region.subject and grid.growth else region.median_depth
+    useful = PIXELS_PER_VOXEL * depth / (grid.voxel_size * camera.fx)
+    cells = 0 if grid.growth else region.areas.sum() / grid.voxel_size**2
+    total_pixels = np.clip(_PIXELS_PER_CELL * cells, _TOTAL_PIXELS, 3 * _TOTAL_PIXELS)
     affordable = min(total_pixels / view_count, _MAX_MAP_PIXELS) / (camera.width * camera.height)
     return min(useful, affordable**0.5)
 

@@ -4,7 +4,6 @@ The volume is sparse: only the blocks of voxels near the surface are allocated. 
 `integrate_tsdf`.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +15,7 @@ from nvs.errors import NvsError
 from nvs.kernels.devices import meshing_device
 from nvs.kernels.formulas.tsdf import BLOCK_SIDE, BLOCK_VOXELS
 from nvs.kernels.ops.tsdf import integrate_tsdf
-from nvs.meshing.fusion.depth_maps import DepthMap, DepthMaps
+from nvs.meshing.fusion.depth_maps import DepthMaps
 from nvs.meshing.options import MIN_RESOLUTION
 from nvs.resources import free_host_memory, free_memory
 
@@ -41,36 +40,41 @@ class VolumeTooLarge(NvsError):
 
 
 def fuse_tsdf(depth_maps: DepthMaps) -> TsdfVolume:
-    if depth_maps.resolution > depth_maps.region.max_resolution:
+    if depth_maps.grid.resolution > depth_maps.region.max_resolution:
         raise VolumeTooLarge(depth_maps.region.max_resolution)
     blocks, device = _allocate_blocks(depth_maps), depth_maps.maps[0].depth.device
     max_blocks = min(free_memory(device) / _DEVICE_BYTES_PER_BLOCK, free_host_memory() / _HOST_BYTES_PER_BLOCK)
     if len(blocks) > max_blocks:
-        raise VolumeTooLarge(int(0.9 * depth_maps.resolution * (max_blocks / len(blocks)) ** 0.5))
+        raise VolumeTooLarge(int(0.9 * depth_maps.grid.resolution * (max_blocks / len(blocks)) ** 0.5))
     depth_maps.check_not_empty(blocks)
-    return integrate(depth_maps.maps, blocks, _choose_truncation(depth_maps))
+    return integrate(depth_maps, blocks, _choose_truncation(depth_maps))
 
 
-def integrate(maps: Sequence[DepthMap], blocks: np.ndarray, truncation: float, stride: int = 1) -> TsdfVolume:
+def integrate(depth_maps: DepthMaps, blocks: np.ndarray, truncation: float, stride: int = 1) -> TsdfVolume:
     """Take each voxel's weighted mean distance over the maps that see it. Its voxels are `stride` of the grid's."""
-    corners = maps[0].on_device(blocks * BLOCK_SIDE).contiguous()
-    scaling = maps[0].on_device(np.array([stride] * 3 + [1]))
-    centers = (corners.T + (BLOCK_SIDE - 1) / 2) * stride
-    device = meshing_device(corners.device)
-    sums = corners.new_zeros((len(blocks), 2, BLOCK_VOXELS), device=device)
-    for each in progress.track("Fusing depth", maps):
-        visible = each.in_frustum(centers, stride * BLOCK_SIDE * 3**0.5 / 2).nonzero()[:, 0]
-        inputs = corners, visible, each.projection() * scaling, each.depth, each.weight, each.cosine
-        integrate_tsdf(sums, *(part.to(device) for part in inputs), truncation)
+    grid, on_device = depth_maps.grid, depth_maps.maps[0].on_device
+    to_grid = np.diag([stride] * 3 + [1.0])
+    to_grid[:3, 3] = grid.center
+    middles = grid.from_voxels((blocks * BLOCK_SIDE + (BLOCK_SIDE - 1) / 2) * stride)
+    centers, radii = on_device(middles.T), on_device(stride * BLOCK_SIDE * 3**0.5 / 2 * grid.voxel_lengths(middles))
+    device = meshing_device(centers.device)
+    corners = on_device(blocks * BLOCK_SIDE - grid.center / stride).contiguous().to(device)
+    sums = corners.new_zeros((len(blocks), 2, BLOCK_VOXELS))
+    for each in progress.track("Fusing depth", depth_maps.maps):
+        visible, projection = each.in_frustum(centers, radii).nonzero()[:, 0], each.camera.projection() @ to_grid
+        inputs = visible, on_device(projection), each.depth, each.weight, each.cosine
+        integrate_tsdf(sums, corners, *(part.to(device) for part in inputs), truncation, grid.growth * stride**2)
     return TsdfVolume(blocks, (sums[:, 0] / sums[:, 1]).view(-1, *[BLOCK_SIDE] * 3).cpu().numpy(), truncation)
 
 
 def _allocate_blocks(depth_maps: DepthMaps) -> np.ndarray:
     """Return the blocks [B, 3] within half a block of where at least `min_views` of the maps show a surface."""
-    shape = np.ceil((depth_maps.grid.to_grid(depth_maps.region.high) + 2) / BLOCK_SIDE).astype(int)
+    shape = np.ceil((depth_maps.grid.shape + 1) / BLOCK_SIDE).astype(int)
     votes, min_views = np.zeros(2 * shape, np.uint8), depth_maps.min_views  # Each half block has a count.
     for depth_map in depth_maps.maps:
-        cells = (depth_maps.surface_points(depth_map, stride=2) // (BLOCK_SIDE // 2)).astype(int)
+        cells = (depth_maps.grid.to_voxels(depth_maps.surface_points(depth_map, stride=2)) // (BLOCK_SIDE // 2)).astype(
+            int
+        )
         flat = np.ravel_multi_index(tuple(cells.T), votes.shape, mode="clip")
         votes.reshape(-1)[flat] = np.minimum(votes.reshape(-1)[flat], min_views) + 1  # A repeated index counts once.
     near = maximum_filter(votes >= min_views, 3)
@@ -82,7 +86,7 @@ def _choose_truncation(depth_maps: DepthMaps) -> float:
     maps, median_depth = depth_maps.maps, depth_maps.region.median_depth / depth_maps.grid.voxel_size
     points = np.concatenate([depth_maps.surface_points(depth_map, stride=32) for depth_map in maps])
     planar = maps[0].on_device(np.ascontiguousarray(points.T))
-    distances = torch.cat([depth_map.signed_distance(planar) for depth_map in maps])
+    distances = torch.stack([depth_map.signed_distance(planar) for depth_map in maps]).cpu().numpy()
     # Only views that see past a point count. One that stops short of it may just be occluded.
-    past = distances[(distances > 0) & (distances < 0.08 * median_depth)].cpu().numpy()
+    past = (distances / depth_maps.grid.voxel_lengths(points))[(distances > 0) & (distances < 0.08 * median_depth)]
     return max(_MIN_TRUNCATION, _TRUNCATION_PER_DISAGREEMENT * float(np.percentile(past, 75)) if len(past) else 0)

@@ -27,7 +27,7 @@ _CORNERS = np.array(list(product((0, TILE_SIDE), repeat=3)))
 
 
 def extract_watertight_surface(volume: TsdfVolume, depth_maps: DepthMaps) -> Triangles:
-    tiles = np.ceil((depth_maps.grid.to_grid(depth_maps.region.high) + 2) / TILE_SIDE).astype(int)
+    tiles = np.ceil((depth_maps.grid.shape + 1) / TILE_SIDE).astype(int)
     stride = BLOCK_SIDE // 2 if np.prod(tiles * TILE_SIDE / (BLOCK_SIDE // 2)) <= _MAX_CELLS else BLOCK_SIDE
     guess = _solve_laplace(
         torch.from_numpy(_known_occupancy(volume, depth_maps, tiles * TILE_SIDE // stride, stride))[None, None]
@@ -39,7 +39,7 @@ def extract_watertight_surface(volume: TsdfVolume, depth_maps: DepthMaps) -> Tri
 def _known_occupancy(volume: TsdfVolume, depth_maps: DepthMaps, cells: np.ndarray, stride: int) -> np.ndarray:
     """Return float32 [cells + 1] at every `stride`th voxel: -1 for solid, 1 for empty, and NaN where unknown."""
     blocks = cells // BLOCK_SIDE + 1
-    coarse = integrate(depth_maps.maps, np.argwhere(np.ones(blocks)), volume.truncation, stride).distances
+    coarse = integrate(depth_maps, np.argwhere(np.ones(blocks)), volume.truncation, stride).distances
     dense = coarse.reshape(*blocks, *coarse.shape[1:]).transpose(0, 3, 1, 4, 2, 5).reshape(blocks * BLOCK_SIDE)
     known = np.where(dense > 0.5, 1, np.nan).astype(np.float32)
     shell = np.zeros(known.shape, bool)
