@@ -42,10 +42,10 @@ def refine(vertices: np.ndarray, faces: np.ndarray, depth_maps: DepthMaps, match
         normals = normals[curved] / lengths[:, None].clip(1e-6)
         # The mean of the normals is short on thin parts and at edges, which no tangent plane describes.
         mobility = np.interp(lengths, _SMOOTH_LENGTHS, (0, 1))
-        planar = [matcher.on_device(np.ascontiguousarray(each.T)) for each in (vertices[curved], normals)]
-        sums = planar[0].new_zeros(2, len(curved))
+        surface = matcher.on_device(np.stack([vertices[curved].T, normals.T])).contiguous()
+        sums = surface.new_zeros(2, len(curved))
         for index in range(number % stride, len(depth_maps.maps), stride):
-            _add_view(sums, *planar, depth_maps, matcher, index)
+            _add_view(sums, surface[0], surface[1], depth_maps, matcher, index)
         targets, weights = sums.cpu().numpy()
         shares = mobility / (weights + _SMOOTHNESS + _INERTIA)
 

@@ -21,9 +21,8 @@ def _scores(device: torch.device, generator: torch.Generator) -> Tensor:
     pixels = 5 + 20 * torch.rand(2, 37, generator=generator, device="cpu")
     planes = 0.5 + torch.rand(2, 3, 37, generator=generator, device="cpu")
     planes[:, 1:] *= 0.1
-    return patch_ncc(
-        *(each.to(device) for each in (image[None], torch.zeros(3, device="cpu"), sources, pixels, planes)), 2
-    )
+    indices = torch.zeros(3, device=device)
+    return patch_ncc(image[None].to(device), indices, sources.to(device), pixels.to(device), planes.to(device), 2)
 
 
 def _fused(device: torch.device, generator: torch.Generator) -> Tensor:
@@ -34,6 +33,6 @@ def _fused(device: torch.device, generator: torch.Generator) -> Tensor:
     corners = torch.tensor([[-8.0, -4, 16], [0, -4, 16], [4, 0, 24]], device=device)
     projection = torch.tensor([[21.3, 0, 9.1, 0], [0, 20.7, 8.3, 0], [0, 0, 1, 0]], device=device)
     totals = corners.new_zeros(3, 2, BLOCK_VOXELS)
-    maps = (each.to(device) for each in (depth, confidence, confidence.flip(0).clamp(min=64)))
-    integrate_tsdf(totals, corners, torch.arange(3, device=device), projection, *maps, 4, 1e-4)
+    depth, confidence, cosines = (each.to(device) for each in (depth, confidence, confidence.flip(0).clamp(min=64)))
+    integrate_tsdf(totals, corners, torch.arange(3, device=device), projection, depth, confidence, cosines, 4, 1e-4)
     return totals

@@ -102,10 +102,9 @@ class DepthSource:
         pose[:3, 3] = grid.to_grid(camera.position)
         padded = Camera(camera.width + 2, camera.height + 2, camera.fx, camera.fy, camera.cx + 1, camera.cy + 1, pose)
         border, shares = (1, 1, 1, 1), (weight, _broad_cosines(cosine), confidence)
-        as_bytes = (functional.pad(share.mul_(255).byte(), border, value=1) for share in shares)
-        return DepthMap(
-            padded, functional.pad(depth, border, value=UNKNOWN), *as_bytes, functional.pad(is_planar, border)
-        )
+        weight, cosine, confidence = (functional.pad(share.mul_(255).byte(), border, value=1) for share in shares)
+        depth, is_planar = functional.pad(depth, border, value=UNKNOWN), functional.pad(is_planar, border)
+        return DepthMap(padded, depth, weight, cosine, confidence, is_planar)
 
 
 def _map_scale(camera: Camera, view_count: int, region: Region, grid: VoxelGrid) -> float:
@@ -144,7 +143,12 @@ def _resized(stereo: CompletedDepth, camera: Camera, device: torch.device) -> li
 def _unmasked(mask: np.ndarray, window: Window, like: Tensor) -> Tensor:
     """Return a window of the mask at the size of another image. Training never looked at what is masked."""
     left, top, right, bottom = window
-    return functional.adaptive_avg_pool2d(like.new_tensor(mask[None, top:bottom, left:right]), like.shape)[0] >= 0.5
+    return (
+        functional.adaptive_avg_pool2d(like.new_tensor(mask[None, top:bottom, left:right]), (len(like), like.shape[1]))[
+            0
+        ]
+        >= 0.5
+    )
 
 
 def _opacity_weight(rendering: Rendering, inv_depth: Tensor, camera: Camera) -> Tensor:

@@ -61,9 +61,14 @@ def integrate(depth_maps: DepthMaps, blocks: np.ndarray, truncation: float, stri
     corners = on_device(blocks * BLOCK_SIDE - grid.center / stride).contiguous().to(device)
     sums = corners.new_zeros((len(blocks), 2, BLOCK_VOXELS))
     for each in progress.track("Fusing depth", depth_maps.maps):
-        visible, projection = each.in_frustum(centers, radii).nonzero()[:, 0], each.camera.projection() @ to_grid
-        inputs = visible, on_device(projection), each.depth, each.weight, each.cosine
-        integrate_tsdf(sums, corners, *(part.to(device) for part in inputs), truncation, grid.growth * stride**2)
+        visible, projection = (
+            each.in_frustum(centers, radii).nonzero()[:, 0],
+            on_device(each.camera.projection() @ to_grid),
+        )
+        visible, projection, depth, weight, cosine = (
+            part.to(device) for part in (visible, projection, each.depth, each.weight, each.cosine)
+        )
+        integrate_tsdf(sums, corners, visible, projection, depth, weight, cosine, truncation, grid.growth * stride**2)
     return TsdfVolume(blocks, (sums[:, 0] / sums[:, 1]).view(-1, *[BLOCK_SIDE] * 3).cpu().numpy(), truncation)
 
 

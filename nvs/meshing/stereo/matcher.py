@@ -59,7 +59,8 @@ class Matcher:
 
     def planes_of(self, inv_depth: np.ndarray, chosen: np.ndarray) -> Tensor:
         """Return the tangent planes [3, N] of a map's `chosen` pixels, with derivatives by the image's pixels."""
-        planes = with_slopes(self.on_device(inv_depth))[:, *np.nonzero(chosen)]
+        rows, columns = np.nonzero(chosen)
+        planes = with_slopes(self.on_device(inv_depth))[:, rows, columns]
         return planes / planes.new_tensor([[1], [IMAGE_SCALE], [IMAGE_SCALE]])
 
     def map_scores(self, index: int, chosen: np.ndarray, hypotheses: list[Tensor], spacing: float) -> np.ndarray:

@@ -89,7 +89,7 @@ class PlanarRegion:
             return None
         across, down = linear[0] * np.arange(camera.width), linear[1] * np.arange(camera.height) + linear[2]
         relief = cv2.warpPerspective(self.relief, homography, size, flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
-        flat = (np.float32(across) + np.float32(down)[:, None]).clip(0) * (covered > 0)
+        flat = np.add(across, down[:, None], dtype=np.float32).clip(0) * (covered > 0)
         return flat / (1 - relief / height).clip(0.5), covered
 
 
