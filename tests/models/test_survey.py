@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
 from nvs.models.init.ground import find_ground
 from nvs.models.init.sky import SKY, SOLID
@@ -101,7 +102,9 @@ def test_points_in_the_sky_are_dropped():
         data, points=np.vstack([data.points, strays]), point_colors=np.pad(data.point_colors, ((0, 3), (0, 0)))
     )
     survey = survey_scene(data, 100, np.random.default_rng(0))
-    assert survey.anchors[:, 2].max() < 11 and len(survey.points) > 0.98 * len(data.points)
+    assert cdist(strays, np.vstack([survey.anchors[:, :3], survey.points])).min() > 1
+    assert len(survey.points) > 0.98 * len(data.points)
+    assert not survey.sky.contains(survey.anchors[:, :3]).any()
 
 
 def test_a_road_without_points_is_filled_on_its_plane_and_the_sky_is_not_filled():

@@ -51,7 +51,10 @@ def survey_scene(data: TrainingSet, wanted: int, rng: np.random.Generator) -> Su
     kept = np.append(np.ones(sparse_count, bool), ~planes.mismatches)
     gaps, flat = fill_gaps(photos, points[kept], planes, sky, rng)
     points, colors = np.vstack([gaps.positions, points[kept]]), np.vstack([gaps.colors, colors[kept]])
-    anchors = np.vstack([rng.permutation(anchors)[:_MAX_ANCHORS], np.column_stack([flat.positions, flat.depths])])
+    on_planes = np.column_stack([flat.positions, flat.depths])
+    if sky is not None:  # Behind a nearer house, a facade's plane goes on above its roof.
+        on_planes = on_planes[~sky.contains(flat.positions)]
+    anchors = np.vstack([rng.permutation(anchors)[:_MAX_ANCHORS], on_planes])
     return Survey(points, colors, gaps.normals, anchors, sky)
 
 
