@@ -70,8 +70,10 @@ def export_mesh(
     `method` is tsdf, which fuses rendered depth, or marching-cubes, which follows one `level` of the model's density;
     by default the level that agrees best with rendered depth. The default method is tsdf, except for a signed distance
     field such as neus, whose zero level is meshed by marching cubes.
-    `faces` is the most that it may have. `watertight` closes it, for printing.
-    `texture` bakes the photos into a square of `texture_size` texels. Without it, and in a .ply, vertices hold colours.
+    `faces` is the most that it may have; with a texture it gets only those that it needs.
+    `watertight` closes it, for printing.
+    `texture` bakes the photos into a square of `texture_size` texels, and adds a normal map. Without it, and in a
+    .ply, vertices hold colours.
     `bounds` is a box to keep, (x0, y0, z0, x1, y1, z1), in the project frame or with `frame` source in the source's.
     Without it, `crop` says whether to use the box that the viewer saved.
     `frame` is upright, for the axes customary in the format, or source, for a posed input's own coordinates.

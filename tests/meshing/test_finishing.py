@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import trimesh
 
+from nvs.meshing.cleanup.borders import tidy_borders
 from nvs.meshing.cleanup.finishing import finish_surface
+from nvs.meshing.cleanup.topology import find_twins
 from nvs.meshing.footprints import pixel_footprints
 from nvs.meshing.options import MeshOptions
 from tests.meshing.scenes import ALL_ROUND, views_from
@@ -72,11 +74,16 @@ def test_the_end_of_a_cut_tube_and_the_back_of_a_small_sheet_stay_open():
     ring = trimesh.creation.torus(20, 2, 128, 12)
     tube, scrap = ring.submesh([ring.triangles_center[:, 0] > 0], append=True), sheet(side=8)
     parts = trimesh.util.concatenate([sheet(), tube.apply_translation((0, 0, 9)), scrap.apply_translation((0, 0, 20))])
-    assert sorted(part.euler_number for part in finish(parts, DENSE).split(only_watertight=False, repair=False)) == [
-        0,
-        1,
-        1,
-    ]
+    faces = parts.faces.astype(np.int32)
+    tidy = assert_sound(*tidy_borders(np.array(parts.vertices), faces, find_twins(faces)))
+    assert sorted(part.euler_number for part in tidy.split(only_watertight=False, repair=False)) == [0, 1, 1]
+
+
+def test_a_scrap_on_a_thread_goes_with_the_thread():
+    def keep(x, y):
+        return (x < 40) | (np.abs(y) < 1) | (np.maximum(np.abs(x - 70), np.abs(y)) < 5)
+
+    assert finish(sheet(keep), DENSE).bounds[1, 0] < 42
 
 
 def test_a_staircase_with_a_fringe_becomes_a_smooth_outline():

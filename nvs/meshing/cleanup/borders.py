@@ -12,21 +12,21 @@ from nvs.kernels.cpu.runtime.vec3 import cross, dot, minus, row
 from nvs.meshing.cleanup.adjacency import neighbor_means
 from nvs.meshing.cleanup.topology import BOUNDARY, Triangles, find_twins, keep_vertices, make_manifold
 
-_MAX_HOLE_EDGES = 200
+_MAX_HOLE_EDGES = 300
 _MAX_HOLE_SHARE = 0.002  # of the mesh's faces, which the hole would take
-_MIN_HOLE_COSINE = 0.3  # between a patch's normal and the mean normal of the faces around it
+_MIN_HOLE_COSINE = 0.2  # between the normals of a patch and of the faces around it, on average
 _FRINGE_RINGS = 3  # Strips of surface that are less than twice this many edges wide are trimmed.
 _SMOOTHING_STEPS = 12
 
 
 def tidy_borders(vertices: np.ndarray, faces: np.ndarray, twins: np.ndarray) -> Triangles:
-    """A closed mesh is returned as it is."""
+    """Holes are filled first, so that trimming does not widen them, and again once ragged ones have a short rim."""
     if not (twins == BOUNDARY).any():
         return vertices, faces
-    border = _border_edges(faces, twins)
-    patches, filled = _fill_holes(vertices, faces, border, np.flatnonzero(twins == BOUNDARY) // 3)
-    vertices, faces = _trim_fringe(vertices, np.concatenate([faces, *patches]), border[~filled])
-    return _smooth_borders(vertices, faces), faces
+    vertices, faces = _trim_fringe(vertices, *_fill_holes(vertices, faces, twins))
+    twins = find_twins(faces)
+    vertices = _smooth_borders(vertices, faces, _border_edges(faces, twins))
+    return vertices, _fill_holes(vertices, faces, twins)[0]
 
 
 def _border_edges(faces: np.ndarray, twins: np.ndarray) -> np.ndarray:
@@ -49,18 +49,14 @@ def _loops(border: np.ndarray) -> list[list[int]]:
     return loops
 
 
-def _fill_holes(
-    vertices: np.ndarray, faces: np.ndarray, border: np.ndarray, border_faces: np.ndarray
-) -> tuple[list[np.ndarray], np.ndarray]:
-    """Return a patch of faces for each small hole, and which of the `border` edges [B] they close.
+def _fill_holes(vertices: np.ndarray, faces: np.ndarray, twins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the faces with a patch for each small hole, and the border edges [B, 2] that are left.
 
     A loop is a hole if its patch would face the same way as the surface around it. That leaves open the outline of a
     small sheet, and the end of a tube that the crop box has cut.
     """
-    on_border = np.zeros(len(vertices), bool)
-    on_border[border] = True
-    near = faces[on_border[faces].sum(1) > 1]
-    joined = neighbor_means(near, len(vertices))
+    border, border_faces = _border_edges(faces, twins), np.flatnonzero(twins == BOUNDARY) // 3
+    joined = neighbor_means(faces[_touching(_near(border, faces, len(vertices), 0), faces)], len(vertices))
     around, patches, filled = face_area_vectors(vertices, faces[border_faces]), [], np.zeros(len(border), bool)
     for loop in (each for each in _loops(border) if len(each) <= _MAX_HOLE_EDGES):
         corners = border[loop[::-1], 0]
@@ -73,7 +69,7 @@ def _fill_holes(
             if patch is not None:
                 patches.append(corners[patch])
                 filled[loop] = True
-    return patches, filled
+    return np.concatenate([faces, *patches]), border[~filled]
 
 
 def _triangulate(points: np.ndarray, normal: np.ndarray, joined: np.ndarray) -> np.ndarray | None:
@@ -118,11 +114,16 @@ def _least_areas(jobs: Jobs, points: Memory, normal: Memory, joined: Memory, cos
                         costs[first, last], apexes[first, last] = cost, apex
 
 
+def _touching(marked: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    """Return which faces [F] have one of the `marked` vertices, bool [V]."""
+    return marked[faces[:, 0]] | marked[faces[:, 1]] | marked[faces[:, 2]]
+
+
 def _grow(marked: np.ndarray, faces: np.ndarray, rings: int) -> np.ndarray:
     """Dilate a set of vertices, bool [V], by that many rings of neighbors."""
     marked = marked.copy()
     for _ in range(rings):
-        marked[faces[marked[faces[:, 0]] | marked[faces[:, 1]] | marked[faces[:, 2]]]] = True
+        marked[faces[_touching(marked, faces)]] = True
     return marked
 
 
@@ -141,11 +142,10 @@ def _trim_fringe(vertices: np.ndarray, faces: np.ndarray, border: np.ndarray) ->
     return make_manifold(*keep_vertices(vertices, faces, _grow(core, faces, _FRINGE_RINGS)), max_hole_edges=0)
 
 
-def _smooth_borders(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
+def _smooth_borders(vertices: np.ndarray, faces: np.ndarray, border: np.ndarray) -> np.ndarray:
     """Smooth each border as a curve. The vertices next to it give way, so that their faces do not fold over."""
-    border = _border_edges(faces, find_twins(faces))
     band = _near(border, faces, len(vertices), _FRINGE_RINGS)
-    means = neighbor_means(faces[band[faces].any(1)], len(vertices))[band]
+    means = neighbor_means(faces[_touching(band, faces)], len(vertices))[band]
     previous = np.empty(len(vertices), np.int32)
     previous[border[:, 1]] = border[:, 0]
     here, after = border.T
