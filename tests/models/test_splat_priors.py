@@ -99,7 +99,7 @@ def test_a_run_with_a_sky_resumes_exactly_and_its_steps_never_wait_for_the_devic
     assert waits.seen == plain.seen
 
 
-def test_the_depth_loss_pulls_a_surface_towards_the_points_and_hardly_moves_one_that_hides_them():
+def test_the_depth_loss_pulls_a_surface_towards_the_points_and_never_moves_one_that_hides_them():
     points = np.random.default_rng(0).uniform((-0.5, -0.5, -3), (0.5, 0.5, -3), (500, 3))
     anchors = torch.from_numpy(np.column_stack([points, np.full(500, 3)]).T).float()
     prior, method = DepthPrior(anchors, torch.empty(0), torch.empty(0), torch.empty(0, 4)), make_method("splat")
@@ -118,7 +118,7 @@ def test_the_depth_loss_pulls_a_surface_towards_the_points_and_hardly_moves_one_
         return found
 
     assert loss(splats([[0, 0, -3]], [9, 9, 0.001], 0.99)) < 1e-3
-    assert slope(3.3) > 0 > slope(2.95) and abs(slope(1.5)) < min(slope(3.3), -slope(2.95)) / 5
+    assert slope(3.3) > 0 > slope(2.95) and slope(2.0) == 0
 
 
 def test_a_pixel_has_the_depth_of_what_covers_most_of_it_and_none_from_the_dome():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
+from nvs.geometry.paths import look_at
 from nvs.models.init.ground import find_ground
 from nvs.models.init.sky import SKY, SOLID
 from nvs.models.init.survey import survey_scene
@@ -135,3 +136,16 @@ def test_the_ground_follows_a_slope_and_neither_a_lone_wall_nor_a_cloud_of_point
     assert ground.signed_distance(camera) == pytest.approx(1.6, abs=0.02)
     assert find_ground(camera, 10, points[x > 0], np.full(np.sum(x > 0), 0.05), random) is None
     assert find_ground(camera, 10, random.normal(0, 3, (1000, 3)), np.full(1000, 0.05), random) is None
+
+
+def test_a_plain_cupboard_door_is_not_painted_on_the_floor_behind_it():
+    floor = Solid(Cuboid((0, 3, -0.1), (9, 9, 0.1)), materials.terrazzo, 0.1)
+    cupboard = Solid(Cuboid((0, 4.5, 0.6), (5, 0.5, 0.6)), materials.plain(0x9E2B33), 0.1)
+    cameras = [STREET.cameras[0].at(look_at(np.array([x, 0, 1.8]), np.array([x, 4, 0.5]))) for x in (-1, -0.3, 0.3, 1)]
+    capture = SyntheticCapture(SyntheticScene([floor, cupboard]), cameras)
+    survey = survey_of(
+        capture, lambda points: (points[:, 1] < 3.99) | (np.abs(points[:, 2] - 1.15) < 0.06) & (points[:, 1] < 6)
+    )
+    added = survey.points[: len(survey.normals)]
+    red = survey.colors[: len(added), 0] > 2 * survey.colors[: len(added), 1]
+    assert red.sum() > 20 and np.median(added[red, 2]) > 0.3

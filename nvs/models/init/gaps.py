@@ -15,6 +15,7 @@ from nvs.models.plane_sweep import SmallPhoto
 
 _MAX_POINTS = 12_000  # of the given points, that are looked at
 _GAP = 0.05  # of the long side: a pixel this far from every point is in a gap
+_MAX_OCCLUDER_DEPTH, _MIN_OCCLUDER_HEIGHT = 0.9, 0.03  # over the plane's depth; off it, over the occluder's own depth
 _PIXELS, _NEIGHBOURS = 600, 8  # pixels tried in each photo, and the points that give each its depth
 
 
@@ -42,7 +43,8 @@ def fill_gaps(
     points = points[:: len(points) // _MAX_POINTS + 1]
     added, on_planes = np.empty((2, 0, 10))
     for view, (camera, image) in photos.items():
-        known, depths = camera.project(points[camera.sees(points)])
+        seen = points[camera.sees(points)]
+        known, depths = camera.project(seen)
         if len(known) < _NEIGHBOURS:
             continue
         pixels = rng.random((_PIXELS, 2)) * (camera.width, camera.height)
@@ -51,7 +53,12 @@ def fill_gaps(
         pixels, colors, gap = pixels[solid], image[rows, columns, :3][solid], _GAP * max(image.shape)
         distances, nearest = KDTree(known).query(pixels, _NEIGHBOURS)
         depth, normals = planes.first_hits(view, pixels)
-        depth = np.where(normals.any(1), depth, np.quantile(depths[nearest], 0.75, axis=1))[:, None]
+        nearby = np.quantile(depths[nearest], 0.75, axis=1)
+        # Where the points around a pixel stand well before its plane, it shows something plain like a cupboard door.
+        hits = camera.position + camera.directions(pixels) * np.where(normals.any(1), depth, 0)[:, None]
+        heights = np.median(np.abs(np.einsum("nkj,nj->nk", seen[nearest] - hits[:, None], normals)), axis=1)
+        normals[(nearby < _MAX_OCCLUDER_DEPTH * depth) & (heights > _MIN_OCCLUDER_HEIGHT * nearby)] = 0
+        depth = np.where(normals.any(1), depth, nearby)[:, None]
         samples = np.hstack([camera.position + camera.directions(pixels) * depth, colors, normals, depth])
         wanted = distances[:, 1] > gap
         if len(earlier := added[camera.sees(added[:, :3]), :3]):

@@ -15,6 +15,8 @@ _LOW_SHARE = 0.2  # A hypothesis goes through three of this share of the points,
 _BELOW_COST = 3.0  # A point under the plane counts against it as much as so many on it count for it.
 _MIN_SUPPORT, _MIN_POINTS = 0.03, 12  # the share of the sample that lies on the plane, and the distinct points
 _MIN_PEAK = 1.3  # the points on the plane over those in as thick a layer above it; a mere cut through walls has 1
+# A plane is a table top if this share of all points lies under it by this share of their distance from the camera.
+_MAX_LOWER_SHARE, _LOWER_LEVEL = 0.02, 0.08
 _MIN_WIDTH = 6.0  # the inliers' deviation across their longest direction, in tolerances
 
 
@@ -48,7 +50,9 @@ def find_ground(
     wide = spreads[1] / np.sqrt(on.sum()) > _MIN_WIDTH * np.median(tolerances[on])
     if not wide or on.mean() < max(_MIN_SUPPORT, _MIN_PEAK * above, _BELOW_COST * below):
         return None
-    return Plane(position + centroid, axes, np.unique(drawn[on]))
+    ground = Plane(position + centroid, axes, np.unique(drawn[on]))
+    lower = ground.signed_distance(points) < -_LOWER_LEVEL * np.linalg.norm(points - position, axis=1)
+    return ground if lower.mean() < _MAX_LOWER_SHARE else None
 
 
 def _towards_origin(normals: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -32,6 +32,7 @@ _MIN_WEIGHT = 100  # points; a photo that shows fewer has a smaller loss
 _MEDIAN_SHARE = 0.9
 # From these relative errors of depth, in front of a point and behind it, the loss grows only as the logarithm.
 _FRONT_SCALE, _BEHIND_SCALE = 0.03, 0.2
+_HIDDEN = 0.15  # A surface so much nearer hides the point. If it is plain, even a weak pull would move it all the way.
 # These are inverse depths, over that of the dome. On the sky the loss grows as the logarithm from the first, so that it
 # tells on floaters at any distance. Solid pixels are pulled up to the second.
 _SKY_SCALE, _MIN_SOLID = 16.0, 4.0
@@ -93,7 +94,7 @@ class DepthPrior:
         errors = blended_inv_depth((alpha, total, median), _MEDIAN_SHARE) * depth - 1
         scales = _BEHIND_SCALE + (_FRONT_SCALE - _BEHIND_SCALE) * (errors > 0)
         weights = seen * (points[3] / depth).clamp(max=1).square()  # as the share of the image that a point stands for
-        factors = weights * scales * (alpha > 0.5) / weights.sum().clamp(min=_MIN_WEIGHT)
+        factors = weights * scales * ((alpha > 0.5) & (errors < _HIDDEN)) / weights.sum().clamp(min=_MIN_WEIGHT)
         return image, (errors.abs() / scales).log1p() @ factors
 
     def _sky_loss(self, step: Step, image: Tensor, labels: Tensor, distance: float) -> tuple[Tensor, Tensor]:
