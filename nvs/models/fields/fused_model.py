@@ -74,15 +74,15 @@ class FusedModel(FieldModel):
     def color_network(self) -> ColorNetwork:
         return ColorNetwork(self.color_head.weights.detach(), self.color_head.widths, self.color_head.mixed)
 
-    def sample(self, rays: Tensor, jitter: Tensor, padding: float | Tensor) -> FusedSampling:
+    def sample(self, rays: Tensor, jitter: Tensor, padding: float | Tensor, *, training: bool) -> FusedSampling:
         """Place the samples of `rays` [RAY, R] as the sampler would, and evaluate the density field there."""
         sampler, field = self.sampler, self.hash_field(self.density)
         if isinstance(sampler, OccupancySampler):
             marching = Marching(sampler.clearance, sampler.near, sampler.step, sampler.config.min_weight)
             return FusedSampling(*march_field(field, rays, jitter, marching))
-        proposal, counts, rounds = self.hash_field(sampler.proposal), sampler.config.proposal_samples, []
-        edges = uniform_edges(sampler.spacing, counts[0], jitter)
-        for count in (*counts[1:], sampler.config.num_samples):
+        proposal, (first, *others), rounds = self.hash_field(sampler.proposal), sampler.counts(training=training), []
+        edges = uniform_edges(sampler.spacing, first, jitter)
+        for count in others:
             samples = evaluate_bins(proposal, rays, edges)
             rounds.append(ProposalRound(edges, samples, backend_for(rays).ray_weights(samples.alphas, samples.starts)))
             edges = resample(edges, rounds[-1].blended[0].view(len(edges), -1), count, jitter, padding)
@@ -92,7 +92,7 @@ class FusedModel(FieldModel):
         if torch.is_grad_enabled() or not self.is_fused:
             return super().trace(rays, jitter)
         packed = torch.cat([rays.origins, rays.directions, rays.pixel_angles[None]])
-        sampling = self.sample(packed, jitter, self.padding)
+        sampling = self.sample(packed, jitter, self.padding, training=False)
         samples, shading = sampling.samples, shade(sampling.samples, packed, self.color_network)
         intervals = RaySamples(*interval(samples.middles, samples.widths, constant((self.half_way,), jitter)))
         color, output = (

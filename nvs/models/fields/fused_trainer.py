@@ -99,7 +99,7 @@ class FusedTrainer(FieldTrainer):
         model, box, network = self.model, self.model.box, self.model.color_network
         backgrounds, jitter, offset, proposal_offset = noise.split([3 * len(pixels), len(pixels), 1, 1])
         rays, views = ops.cast_rays(pixels, poses, constant((box.x, box.y, box.z, box.radius), noise), schedule)
-        sampling = model.sample(rays, jitter, schedule[layout.PADDING :])
+        sampling = model.sample(rays, jitter, schedule[layout.PADDING :], training=True)
         samples, shading = sampling.samples, ops.shade(sampling.samples, rays, network)
         settings = self.config.charbonnier_eps, model.sampler.distortion_weight, box.radius
         truth = ops.Supervision(pixels, backgrounds, exposures.detach(), schedule, *settings)

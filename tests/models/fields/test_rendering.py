@@ -132,3 +132,9 @@ def test_alphas_have_the_gradient_of_their_formula():
     (slopes,) = torch.autograd.grad(density.alphas(rays, samples)[0].sum(), logs)
     (truth,) = torch.autograd.grad((1 - torch.exp(-(logs + 0.3).exp() * samples.lengths.flatten() / 2)).sum(), logs)
     torch.testing.assert_close(slopes, truth)
+
+
+def test_a_render_may_take_more_proposal_samples_than_training():
+    sampler = model_of(1, "proposal").sampler
+    sampler.render_scale = 5
+    assert (sampler.counts(training=True), sampler.counts(training=False)) == ([256, 128, 256], [1024, 640, 256])

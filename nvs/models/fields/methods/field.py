@@ -170,4 +170,7 @@ class Field(DampedHashGridMethod):
         parts = super().compose(scene, generator)
         if not self.deferred_shading:
             return parts
+        if isinstance(parts.sampler, ProposalSampler):
+            # Jitter lets training do with few proposal samples, but in a picture they leave stripes on thin things.
+            parts.sampler.render_scale = 2
         return parts._replace(color=DeferredColor(self.num_features, self.color_widths, generator))

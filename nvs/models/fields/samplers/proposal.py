@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nvs.kernels.field_layout import MAX_BINS
 from nvs.kernels.ops.compositing import ray_weights
 from nvs.kernels.ops.proposal import interlevel_loss, resample
 from nvs.models.fields.config import log_lerp
@@ -41,14 +42,15 @@ class ProposalSampler(Sampler):
         self.config, self.spacing, self.proposal = config, spacing, proposal
         self.interlevel, self.distortion_weight = interlevel or interlevel_loss, config.distortion_weight
         self.padding = config.proposal_padding[1]
+        self.render_scale = 1  # A method may set this factor on the proposal's samples outside training.
         # This is None unless the batch trains the proposal. A fused step then trains this round alone, and others all.
         self.trained_round: int | None = None
 
     def forward(self, rays: Rays, density: GeometryField, jitter: Tensor) -> SamplerOutput:
-        config, proposals = self.config, []
+        (first, *others), proposals = self.counts(training=torch.is_grad_enabled()), []
         rays = rays.detach()  # Proposals do not move cameras.
-        edges = uniform_edges(self.spacing, config.proposal_samples[0], jitter)
-        for count in (*config.proposal_samples[1:], config.num_samples):
+        edges = uniform_edges(self.spacing, first, jitter)
+        for count in others:
             with torch.set_grad_enabled(self.trained_round is not None and torch.is_grad_enabled()):
                 alphas, _ = self.proposal.alphas(rays, RaySamples.between(self.spacing(rays, edges)))
             weights = ray_weights(alphas, packed_starts(edges)).view(len(edges), -1)
@@ -65,6 +67,11 @@ class ProposalSampler(Sampler):
             return terms
 
         return SamplerOutput(RaySamples.between(self.spacing(rays, edges)), starts, self.cost(len(rays)), losses)
+
+    def counts(self, *, training: bool) -> list[int]:
+        """Return a ray's number of samples in each round, and last in the field."""
+        scale = 1 if training else self.render_scale
+        return [*(min(scale * count, MAX_BINS) for count in self.config.proposal_samples), self.config.num_samples]
 
     def cost(self, rays: int) -> int:
         return int(rays * (self.config.num_samples + _PROPOSAL_COST * sum(self.config.proposal_samples)))
