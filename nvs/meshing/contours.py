@@ -31,12 +31,15 @@ _JITTER_STEPS = np.array([0.7549, 0.5698])  # of a sequence that covers a square
 _MIN_BATCH = 10  # photos in a step, where there are as many
 _VISITS, _MAX_FACES_FOR_VISITS = 2, 400_000  # to each photo; a larger mesh gets one
 _EDGE_PIXELS = 6.0  # Photos are shrunk until a typical edge is no longer, since the vertices carry the colors.
-_MAX_SHIFT = 3.0  # in those pixels
+_MIN_SCALE = 0.4  # Long edges may be those of flat parts, which are exact, and coarser photos would disturb them.
+_MAX_SHIFT = 3.0  # in pixels of the shrunk photos
 _CONTOUR_STEP = 4.0  # Neighboring pixels whose depths are this many footprints apart lie across a contour.
 _REACH = 3  # pixels beyond a silhouette; if the photo is still opaque there, it shows something that the mesh lacks
+_OPAQUE = 0.9
 _COLOR_WEIGHT = 3.0  # of a squared difference in RGB, against one in alpha
 _CONTOUR_COLOR_WEIGHT = 0.1  # of a pixel at a contour, in a vertex's color
 _COLOR_MEMORY = 0.6  # in each step
+_COLOR_SPREAD = 0.02  # This much of its neighbors' colors stands in for a vertex that no pixel has shown.
 _STEP_SIZE, _DAMPING = 2.0, 0.8  # One image axis sees about half of a shift, so the step is doubled.
 _SMOOTHING = 0.1  # In each step, a vertex's shift goes this share of the way to the mean about it.
 _MIN_NORMAL_COSINE = 0.1  # between a face's normals before and after
@@ -48,7 +51,7 @@ def fit_contours(vertices: np.ndarray, faces: np.ndarray, photos: PhotoSource, c
     count, means = len(photos.views), neighbor_means(faces, len(vertices))
     footprints = pixel_footprints(vertices, faces, [view.camera for view in photos.views])
     edges = np.linalg.norm(vertices[faces[:, 0]] - vertices[faces[:, 1]], axis=1) / footprints[faces[:, 0]]
-    scale = min(1.0, _EDGE_PIXELS / float(np.median(edges)))
+    scale = float(np.clip(_EDGE_PIXELS / np.median(edges), _MIN_SCALE, 1))
     visits = _VISITS if len(faces) <= _MAX_FACES_FOR_VISITS else 1
     batch = max(-(-visits * count // _STEPS), min(_MIN_BATCH, count))
     order = np.resize(np.random.default_rng(0).permutation(count), (_STEPS, batch)).tolist()
@@ -56,7 +59,7 @@ def fit_contours(vertices: np.ndarray, faces: np.ndarray, photos: PhotoSource, c
     shifts, colors = np.zeros_like(vertices), np.zeros((len(vertices), 4))  # a weighted sum of colors, and the weight
     history: list[np.ndarray] = []
     for step, indices in enumerate(progress.track("Fitting the outlines to the photos", order)):
-        known = colors + 0.02 * (means @ colors)
+        known = colors + _COLOR_SPREAD * (means @ colors)
         known[:, :3] /= np.where(known[:, 3:] > 0, known[:, 3:], np.nan)
         colors *= _COLOR_MEMORY
         moved, pulls = vertices + shifts, np.zeros_like(colors)  # a weighted sum of shifts, and the weight
@@ -105,10 +108,8 @@ def _compare(
     camera = photo.camera
     fragments = rasterize(vertices, faces, replace(camera, cx=camera.cx - jitter[0], cy=camera.cy - jitter[1]))
     axes = np.array([camera.pose[:3, 0] / camera.fx, -camera.pose[:3, 1] / camera.fy])
-    raster, maps = (
-        (fragments.face_ids, fragments.inv_depth, fragments.barycentric),
-        (photo.color, photo.alpha, photo.valid),
-    )
+    raster = fragments.face_ids, fragments.inv_depth, fragments.barycentric
+    maps = photo.color, photo.alpha, photo.valid
     _compare_pixels(*raster, faces, *maps, jitter, axes, _CONTOUR_STEP / camera.fx, known, colors, pulls, jobs=1)
 
 
@@ -167,7 +168,7 @@ def _compare_pixels(
                     color_weight = _CONTOUR_COLOR_WEIGHT
                     if face_ids[v, u] < 0:
                         excess = alpha[y, x] + alpha[v, u] - 1.0
-                        weight = 1.0 if excess < 0.9 or alpha[y + _REACH * dy, x + _REACH * dx] < 0.5 else 0.0
+                        weight = 1.0 if excess < _OPAQUE or alpha[y + _REACH * dy, x + _REACH * dx] < 0.5 else 0.0
                     else:
                         front = _color(known, faces[face], weights)
                         back = _color(known, faces[face_ids[v, u]], _corner_weights(barycentric, v, u))
