@@ -39,7 +39,8 @@ def find_planes(
     """Return planes that each hold at least `min_points` of the `points` [N, 3], roughly the largest first.
 
     A point is on a plane if it is within its tolerance [N] of it, and its unit normal [N, 3], if given, roughly agrees.
-    The planes' normals then point the same way. No point is on two planes.
+    The planes' normals then point the same way. No point is on two planes. A very wide plane is not tested for
+    flatness, so one may pass through separate objects: check it against the photos.
     """
     rng, left = np.random.default_rng(0), np.arange(len(points))
     planes: list[Plane] = []

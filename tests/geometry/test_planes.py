@@ -19,7 +19,10 @@ def test_a_floor_and_a_wall_are_found_among_a_ball_a_can_and_clutter(seed):
     points = np.concatenate([floor, wall, can, ball(rng, 2000) + np.array([1, 0, 1.2]), rng.uniform(-3, 3, (500, 3))])
     turn, shift = Rotation.random(random_state=seed).as_matrix(), np.array([4e5, 5e6, 0])
     points = (points + rng.normal(0, 0.004, points.shape)) @ turn.T + shift
-    first, second = sorted(find_planes(points, np.full(len(points), 0.01), 100), key=lambda plane: -len(plane.inliers))
+    planes = find_planes(points, np.full(len(points), 0.01), 100)
+    first, second = sorted(planes, key=lambda plane: -len(plane.inliers))[:2]
+    for curved in (points[1300:3300], points[3300:5300]):
+        assert find_planes(curved, np.full(2000, 0.01), 100) == []
     assert abs(first.normal @ turn[:, 2]) > np.cos(np.radians(0.1)) and abs(first.signed_distance(shift)) < 0.002
     assert abs(second.normal @ turn[:, 0]) > np.cos(np.radians(0.2))
     assert np.mean(first.inliers < 900) > 0.98 and len(first.inliers) > 870

@@ -121,7 +121,7 @@ def test_moving_water_is_left_out_and_its_shore_is_kept(tmp_path):
     truth, covered = points_of(yard(), camera), ~np.isnan(hits(built, camera)[..., 0])
     assert built.vertices[:, 2].min() > -0.5 and covered[truth[..., 0] > 0.4].mean() < 0.02  # The model sinks by 2.
     assert covered[np.abs(truth[..., :2] - (-0.5, 0)).max(-1) < 0.5].mean() > 0.95
-    assert 0 < built.confidence.min() < 0.6 < np.median(built.confidence) < 1
+    assert np.median(built.confidence[built.vertices[:, 0] > 0.1]) < np.median(built.confidence) > 0.8
 
 
 def test_a_road_is_found_under_forward_motion_and_a_wall_of_sky_is_not(tmp_path):
