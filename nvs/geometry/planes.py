@@ -10,10 +10,11 @@ _SCORED_POINTS = 8000
 _NEIGHBORHOODS = 16, 64, 256, 1024  # A hypothesis goes through a point and two of this many nearest to it.
 _REFITS = 5
 _MIN_NORMAL_COSINE = 0.7
+_UPRIGHT_PRIOR = 0.05  # This much of the inliers' spread is added vertically, so that only a tall plane can lean.
 _MAX_FAILURES = 10
 # Of the points within _WIDE_BAND tolerances of a plane, nearly all are within one. Where a plane only touches a curved
 # surface, that share is about a half for a cylinder and a quarter for a sphere.
-_WIDE_BAND, _MIN_SHARPNESS = 4.0, 0.65
+_WIDE_BAND, _MIN_SHARPNESS, _MIN_AMPLE_SHARPNESS = 4.0, 0.65, 0.5
 # These are in tolerances: the inliers' spread across their longest direction, and the one from which a surface is so
 # slightly curved, as a road is, that it counts as a plane in any case.
 _MIN_WIDTH, _AMPLE_WIDTH = 5.0, 20.0
@@ -47,7 +48,7 @@ def find_planes(
     failures = 0
     while len(planes) < most and failures < _MAX_FAILURES and len(left) >= max(min_points, 3):
         cloud = _Cloud(points[left], tolerances[left], None if normals is None else normals[left])
-        plane = cloud.refit(*cloud.subset(rng.permutation(len(left))[:_SCORED_POINTS]).best_hypothesis(rng))
+        plane = cloud.fit(rng)
         if len(plane.inliers) < max(min_points, 3):
             break
         if cloud.is_flat(plane):
@@ -60,16 +61,38 @@ def find_planes(
     return planes
 
 
+def find_upright_planes(
+    points: np.ndarray, tolerances: np.ndarray, min_points: int, to_cameras: np.ndarray, most: int = 16
+) -> list[Plane]:
+    """Return vertical planes through the `points` [N, 3], facing the way that those were seen from, `to_cameras` [N, 3].
+
+    Of a plain cupboard only the edges have points, and their normals mean nothing. So these planes are not tested for
+    flatness, and one level edge is enough for one. Z is up.
+    """
+    rng, left = np.random.default_rng(0), np.arange(len(points))
+    planes: list[Plane] = []
+    while len(planes) < most and len(left) >= max(min_points, 3):
+        cloud = _Cloud(points[left], tolerances[left], None, upright=True)
+        plane = cloud.fit(rng)
+        if len(inliers := left[plane.inliers]) < max(min_points, 3):
+            break
+        sign = np.copysign(1, np.median(to_cameras[inliers] @ plane.normal))
+        planes.append(Plane(plane.point, plane.axes * sign, inliers))
+        left = left[cloud.residuals(plane.point, plane.normal) >= 2]
+    return planes
+
+
 @dataclass(frozen=True, eq=False)
 class _Cloud:
     points: np.ndarray
     tolerances: np.ndarray
     normals: np.ndarray | None
+    upright: bool = False
 
-    def subset(self, chosen: np.ndarray) -> "_Cloud":
-        return _Cloud(
-            self.points[chosen], self.tolerances[chosen], None if self.normals is None else self.normals[chosen]
-        )
+    def fit(self, rng: np.random.Generator) -> Plane:
+        few = rng.permutation(len(self.points))[:_SCORED_POINTS]
+        normals = None if self.normals is None else self.normals[few]
+        return self.refit(*_Cloud(self.points[few], self.tolerances[few], normals, self.upright).best_hypothesis(rng))
 
     def residuals(self, point: np.ndarray, normal: np.ndarray) -> np.ndarray:
         """Return the distances [..., N] from planes [..., 3] in tolerances. They are infinite where normals differ."""
@@ -86,9 +109,9 @@ class _Cloud:
         nearest = KDTree(self.points).query(self.points[seeds], min(count, _NEIGHBORHOODS[-1]))[1]
         ranks = rng.integers(1, rng.choice(_NEIGHBORHOODS, (_HYPOTHESES, 1)).clip(max=count), (_HYPOTHESES, 2))
         spans = self.points[np.take_along_axis(nearest, ranks, 1)] - self.points[seeds, None]
-        normals = np.cross(spans[:, 0], spans[:, 1])
+        normals = np.cross(spans[:, 0], (0, 0, 1) if self.upright else spans[:, 1])
         lengths = np.linalg.norm(normals, axis=1, keepdims=True)
-        normals = np.divide(normals, lengths, out=np.tile([0.0, 0, 1], (_HYPOTHESES, 1)), where=lengths > 0)
+        normals = np.divide(normals, lengths, out=np.tile([1.0, 0, 0], (_HYPOTHESES, 1)), where=lengths > 0)
         if self.normals is not None:
             normals *= np.copysign(1, (normals * self.normals[seeds]).sum(1, keepdims=True))
         best = (1 - self.residuals(self.points[seeds], normals).clip(max=1) ** 2).sum(1).argmax()
@@ -105,7 +128,9 @@ class _Cloud:
             weights = ((1 - residuals[near] ** 2) / self.tolerances[near]) ** 2
             point = weights @ self.points[near] / weights.sum()
             centered = self.points[near] - point
-            axes = np.linalg.eigh(centered.T * weights @ centered)[1].T[::-1].copy()
+            scatter = centered.T * weights @ centered
+            scatter[2, 2] += self.upright * _UPRIGHT_PRIOR * scatter.trace()
+            axes = np.linalg.eigh(scatter)[1].T[::-1].copy()
             axes[2] = normal = axes[2] * np.copysign(1, axes[2] @ normal)
         return Plane(point, axes, np.flatnonzero(self.residuals(point, normal) < 1))
 
@@ -113,4 +138,7 @@ class _Cloud:
         width = np.median(np.abs((self.points[plane.inliers] - plane.point) @ plane.axes[1]))
         nearby = np.count_nonzero(self.residuals(plane.point, plane.normal) < _WIDE_BAND)
         width /= np.median(self.tolerances[plane.inliers])
-        return bool(width > (_MIN_WIDTH if len(plane.inliers) > _MIN_SHARPNESS * nearby else _AMPLE_WIDTH))
+        sharpness = len(plane.inliers) / nearby
+        # Without normals, a slice through clutter is wide too.
+        ample = width > _AMPLE_WIDTH and (self.normals is not None or sharpness > _MIN_AMPLE_SHARPNESS)
+        return bool(ample or (width > _MIN_WIDTH and sharpness > _MIN_SHARPNESS))

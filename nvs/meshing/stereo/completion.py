@@ -59,10 +59,16 @@ def complete(matcher: Matcher, index: int, measurement: Measurement, regions: Se
     agrees = np.abs(prior - inv_depth) < inv_depth * (2 * TOLERANCE / view.camera.fx)
     opening = prior < planar * (1 - _FAR_BEHIND)
     exposed = (prior < planar * (1 + _IN_FRONT)) & ~opening
-    on_plane, trust, local, enclosed = _walk_to_measurements(view, inv_depth, near_plane, agrees, exposed)
+    behind = inv_depth < planar * (1 - _IN_FRONT)
+    votes: list[tuple[np.ndarray, np.ndarray | bool]] = [
+        (near_plane & ~behind, exposed),
+        (behind, True),
+        (agrees, False),
+    ]
+    on_plane, past_plane, trust, local, enclosed = _walk_to_measurements(view, inv_depth, votes)
 
     gap = view.valid & ~measured & (prior > 0)
-    takes_plane = gap & (planar > 0) & (on_plane > np.where(opening, 0.9, 0.5))
+    takes_plane = gap & (planar > 0) & (on_plane > np.where(opening, np.maximum(3 * past_plane, 0.3), 0.5))
     takes_prior = gap & (trust > 0.5) & (prior > local * (1 - _MAX_SAG))
     cases = [measured, takes_plane, takes_prior, gap & enclosed]
     completed = np.select(cases, [inv_depth, planar, prior, local]).astype(np.float32)
@@ -82,24 +88,26 @@ def complete_from_prior(matcher: Matcher, index: int, measurement: Measurement) 
 
 
 def _walk_to_measurements(
-    view: StereoView, inv_depth: np.ndarray, near_plane: np.ndarray, agrees: np.ndarray, exposed: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Let walks from every pixel run until they reach a measured `inv_depth` [H, W], or give up. Return four maps.
+    view: StereoView, inv_depth: np.ndarray, votes: Sequence[tuple[np.ndarray, np.ndarray | bool]]
+) -> list[np.ndarray]:
+    """Let walks from every pixel run until they reach a measured `inv_depth` [H, W], or give up.
 
-    The first is the chance of ending `near_plane`, or of giving up where the model leaves a plane `exposed`. The second
-    is that of ending where the model `agrees`. The third is the inverse depth of a plane through the ends, and the last
-    tells whether they enclose the pixel and lie on that plane. These are smooth, and so are found at half the size.
+    Each of the `votes` is a pair of maps: what a walk counts if it reaches a measurement there, and if it gives up
+    there. Return the mean of each, then the inverse depth of a plane through the walks' ends, and whether those enclose
+    the pixel and lie on that plane. These maps are smooth, and so are found at half the size.
     """
     unit, half = max(float(inv_depth.max()), 1e-30), np.s_[::2, ::2]
     x, y = np.moveaxis(view.camera.pixel_centres()[half] / view.camera.width - 0.5, -1, 0)
     terms = np.ones_like(x), x, y, inv_depth[half] / unit
     products = [one * other for one, other in combinations_with_replacement(terms, 2)]
-    at_seeds = np.stack([near_plane[half], agrees[half], *products], -1)
-    at_exits = np.pad(exposed[half][..., None], ((0, 0), (0, 0), (0, at_seeds.shape[2] - 1)))
+    at_seeds = np.stack([*(vote[half] for vote, _ in votes), *products], -1)
+    at_exits = np.zeros_like(at_seeds)
+    for channel, (_, vote) in enumerate(votes):
+        at_exits[..., channel] = np.broadcast_to(vote, inv_depth.shape)[half]
     walk = np.moveaxis(_random_walk(view.color[half], inv_depth[half] > 0, at_seeds, at_exits), -1, 0)
-    halved = np.array([*walk[:3], *_local_planes(walk[2:], x, y)], np.float32)
-    on_plane, trust, reach, local, scatter = (cv2.resize(each, inv_depth.shape[::-1]) for each in halved)
-    return on_plane, trust, local * unit, (scatter < local * _MAX_SCATTER) & (reach > _MIN_ENCLOSURE)
+    halved = np.array([*walk[: len(votes) + 1], *_local_planes(walk[len(votes) :], x, y)], np.float32)
+    *means, reach, local, scatter = (cv2.resize(each, inv_depth.shape[::-1]) for each in halved)
+    return [*means, local * unit, (scatter < local * _MAX_SCATTER) & (reach > _MIN_ENCLOSURE)]
 
 
 def _prior_is_finer(matcher: Matcher, index: int, inv_depth: np.ndarray, needed: np.ndarray | float) -> np.ndarray:

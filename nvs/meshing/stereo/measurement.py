@@ -21,7 +21,6 @@ _MIN_SCORE = 0.45
 _WINDOW, _MIN_MEAN_COUNT = 7, 0.8
 _MIN_SETTLED, _OVERRULING_MEAN_COUNT = 3, 1.6
 _MIN_POINTS = 30  # from which a view's sources are chosen again
-_PRIOR_MARGIN = 0.1
 _EDGE_RADIUS, _EDGE_JUMP = 2, 25.0  # in pixels, and in their footprints
 
 
@@ -52,12 +51,10 @@ def measure(matcher: Matcher, sparse_points: np.ndarray) -> list[Measurement]:
     ]
     confirmed = _confirmed(matcher, matches)
     priors = [with_slopes(matcher.on_device(view.prior)) for view in views]
-    return [_against_prior(matcher, index, match, confirmed, priors) for index, match in enumerate(matches)]
+    return [_against_prior(matcher, index, confirmed, priors) for index in indices]
 
 
-def _against_prior(
-    matcher: Matcher, index: int, match: Match, confirmed: Sequence[Tensor], priors: Sequence[Tensor]
-) -> Measurement:
+def _against_prior(matcher: Matcher, index: int, confirmed: Sequence[Tensor], priors: Sequence[Tensor]) -> Measurement:
     """Choose between a view's confirmed matches and the model's depth. Both come as planes [3, H, W] of each view."""
     view, planes, prior = matcher.views[index], confirmed[index], priors[index][0]
 
@@ -70,9 +67,9 @@ def _against_prior(
     settled = count(prior * (differs & (planes[0] > 0)), priors) >= _MIN_SETTLED
     doubtful = settled & ~_well_supported(count(planes[0], confirmed), _OVERRULING_MEAN_COUNT)
     # Patches are too coarse for thin parts, and lend an edge's depth to what lies beside it.
-    found = planes[0] * ~(doubtful | (settled & _near_edge(view.camera, prior)))
-    as_good = (found == 0) | (match.prior_score > match.score - _PRIOR_MARGIN) | _near_edge(view.camera, prior)
-    confirms = as_good & _well_supported(count(prior, confirmed)) & (matcher.on_device(view.valid) > 0)
+    at_edge = _near_edge(view.camera, prior)
+    found = planes[0] * ~(doubtful | (settled & at_edge))
+    confirms = ((found == 0) | at_edge) & _well_supported(count(prior, confirmed)) & (matcher.on_device(view.valid) > 0)
     normal = torch.where(found > 0, plane_normals(view.camera, planes), matcher.on_device(view.prior_normal))
     return Measurement(*(each.cpu().numpy() for each in (torch.where(confirms, prior, found), normal.half())))
 

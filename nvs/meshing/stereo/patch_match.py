@@ -36,7 +36,6 @@ class Match:
     camera: Camera  # of these maps, and of the planes' derivatives
     planes: Tensor  # [3, H, W]
     score: Tensor  # [H, W] from 0 to 1
-    prior_score: Tensor  # [H, W]: that of the model's own plane
 
 
 def patch_match(matcher: Matcher, index: int, seeds: Sequence[np.ndarray], finest: int = 1) -> Match:
@@ -48,7 +47,6 @@ def patch_match(matcher: Matcher, index: int, seeds: Sequence[np.ndarray], fines
         level = _Level(matcher, index, stride, functional.max_pool2d(valid[None], stride)[0] > 0, generator)
         middles = np.s_[..., stride // 2 :: stride, stride // 2 :: stride]
         level.start(tangent_planes(matcher.cameras[index], level.pixels, prior[middles], normals[middles]))
-        prior_score = level.score
         if coarser is None:
             level.try_planes([*map(level.seeded_planes, seeds), *level.random_planes()])
         else:
@@ -63,7 +61,7 @@ def patch_match(matcher: Matcher, index: int, seeds: Sequence[np.ndarray], fines
             break
         coarser = level
     level.planes[1:] *= IMAGE_SCALE * finest
-    return Match(view.camera.scaled(1 / finest), level.planes, level.score, prior_score)
+    return Match(view.camera.scaled(1 / finest), level.planes, level.score)
 
 
 def _moved(planes: Tensor, offsets: Tensor) -> Tensor:

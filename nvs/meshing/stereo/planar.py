@@ -13,7 +13,7 @@ import numpy as np
 from scipy.ndimage import binary_erosion, distance_transform_edt, gaussian_filter, label
 
 from nvs.geometry.camera import Camera
-from nvs.geometry.planes import Plane, find_planes
+from nvs.geometry.planes import Plane, find_planes, find_upright_planes
 from nvs.geometry.view_selection import evenly_spaced
 from nvs.meshing.stereo.matcher import FINEST_SPACING, Matcher
 from nvs.meshing.stereo.measurement import Measurement
@@ -25,6 +25,7 @@ SPANNED, ADJOINING = 2, 1  # how a cell is covered: between measurements, or in 
 # Each round of RANSAC has a tolerance, in the footprints of a map's pixels, and says whether the model's depth stands
 # in where nothing is measured. Faint or distant planes are measured less exactly, and plain ones only at their edges.
 _ROUNDS = (1.0, False), (3.0, False), (3.0, True)
+_EDGE_TOLERANCE = 2.0  # of a last round, for upright planes
 _PRIOR_SLACK = 2.0  # a factor on the tolerance of the model's depth
 _NOISE_BAND = 6.0  # in footprints: what is this near a plane that has been found is no part of another
 _SAMPLES = 300_000
@@ -135,6 +136,11 @@ def find_planar_regions(matcher: Matcher, measurements: Sequence[Measurement]) -
             left &= (np.abs(plane.signed_distance(points)) > _NOISE_BAND * slack) | (
                 region.covered[region.at(points)] == 0
             )
+    used = left & measured
+    for plane in find_upright_planes(
+        points[used], _EDGE_TOLERANCE * slack[used], least, -rays.directions[chosen[used]]
+    ):
+        regions.append(_bound(plane, _EDGE_TOLERANCE, points[used], rays, by_edges=True))
     gap = _RIVAL_GAP * float(np.median(depths[measured]))
     regions = [_without_rivals(region, regions, gap) for region in regions]
     return [replace(each, is_exact=_is_exact(each, matcher, measurements)) for each in regions if each.covered.any()]
@@ -177,13 +183,19 @@ def _without_rivals(region: PlanarRegion, regions: Sequence[PlanarRegion], gap: 
     return replace(region, covered=covered)
 
 
-def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays) -> PlanarRegion:
-    """Let each cell of a grid on the plane follow the nearest cell in which it is measured, or seen through."""
+def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays, by_edges: bool = False) -> PlanarRegion:
+    """Let each cell of a grid on the plane follow the nearest cell in which it is measured, or seen through.
+
+    With `by_edges` the measurements' normals do not count, and the grid reaches down to the ground.
+    """
     axes = plane.axes[:2]
     if abs(plane.normal[2]) < _MAX_UPRIGHT:  # The edges of a wall are level and plumb.
         level = np.cross((0, 0, 1), plane.normal) / np.linalg.norm(plane.normal[:2])
         axes = np.stack([level, np.cross(plane.normal, level)])
     low, high = np.percentile((points[plane.inliers] - plane.point) @ axes.T, [0.2, 99.8], axis=0)
+    if by_edges:
+        heights = rays.origins[rays.measured, 2] + rays.directions[rays.measured, 2] / rays.inv_depths[rays.measured]
+        low[1] = min(low[1], np.percentile(heights, 1) - plane.point[2])
     cell = (high - low) * (1 + 2 * _MARGIN) / _CELLS
     to_cells, corner = axes / cell[:, None], (_MARGIN * (high - low) - low) / cell
 
@@ -197,6 +209,7 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays) -> P
     cells, inv_depths = crossings[reach].astype(int) @ (1, _CELLS), (rays.inv_depths * rays.measured)[reach]
     above = (heights[reach] * inv_depths - descents[reach]) * rays.focals[reach] / tolerance  # in tolerances
     facing = np.maximum(rays.normals @ plane.normal, rays.prior_normals @ plane.normal)[reach] > _MIN_COSINE
+    facing |= by_edges
     kinds = (
         (inv_depths > 0) & (np.abs(above) < 1) & facing,
         (inv_depths > 0) & (above < -_SEEN_THROUGH),
