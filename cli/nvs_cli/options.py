@@ -108,6 +108,9 @@ Bounds = Annotated[
         help="Keep only this box: two corners in the project frame, or in the source's with --frame source.",
     ),
 ]
+Stereo = Annotated[
+    bool, Option("--stereo/--no-stereo", help="Check the model's depth against the photos, or take it as it is.")
+]
 Crop = Annotated[bool, Option("--crop/--no-crop", help="Use the box that `nvs view` saved, if there is one.")]
 Resolution = Annotated[
     int | None,

@@ -55,6 +55,7 @@ def export_mesh(
     level: float | None = None,
     faces: int | None = None,
     watertight: bool = False,
+    stereo: bool = True,
     texture: bool = True,
     texture_size: int | None = None,
     bounds: Sequence[float] | None = None,
@@ -72,6 +73,7 @@ def export_mesh(
     field such as neus, whose zero level is meshed by marching cubes.
     `faces` is the most that it may have; with a texture it gets only those that it needs.
     `watertight` closes it, for printing.
+    `stereo` checks the model's depth against the photos, flattens planes, and leaves out what the photos do not show.
     `texture` bakes the photos into a square of `texture_size` texels, and adds a normal map. Without it, and in a
     .ply, vertices hold colours.
     `bounds` is a box to keep, (x0, y0, z0, x1, y1, z1), in the project frame or with `frame` source in the source's.
@@ -87,7 +89,7 @@ def export_mesh(
     textured = texture and file_format.holds_texture
     if faces is None:
         faces = DEFAULT_TEXTURED_FACES if textured else DEFAULT_UNTEXTURED_FACES
-    options = MeshOptions(resolution, None, faces, watertight, method, level, textured, texture_size)
+    options = MeshOptions(resolution, None, faces, watertight, method, level, textured, texture_size, stereo)
     opened, model = load_run(project, run, device)
     check_gps(opened.project, gps)
     model = freeze_time(model, time)

@@ -35,6 +35,7 @@ def export_points(
     device: str = "auto",
     output: str | Path | None = None,
     resolution: int | None = None,
+    stereo: bool = True,
     bounds: Sequence[float] | None = None,
     crop: bool = True,
     frame: str = "upright",
@@ -48,7 +49,7 @@ def export_points(
     """
     check_choice("--frame", frame, FRAMES)
     check_bounds(bounds)
-    options = MeshOptions(resolution)
+    options = MeshOptions(resolution, stereo=stereo)
     if output is not None and Path(output).suffix.lower() != ".ply":
         raise NvsError(f"Points are written as PLY, so end the name {output} in .ply.")
     opened, model = load_run(project, run, device)

@@ -13,8 +13,8 @@ _MIN_NORMAL_COSINE = 0.7
 _UPRIGHT_PRIOR = 0.05  # This much of the inliers' spread is added vertically, so that only a tall plane can lean.
 _MAX_FAILURES = 10
 # Of the points within _WIDE_BAND tolerances of a plane, nearly all are within one. Where a plane only touches a curved
-# surface, that share is about a half for a cylinder and a quarter for a sphere.
-_WIDE_BAND, _MIN_SHARPNESS, _MIN_AMPLE_SHARPNESS = 4.0, 0.65, 0.5
+# surface, that share is at most two thirds for a cylinder, and less for a sphere.
+_WIDE_BAND, _MIN_SHARPNESS, _MIN_AMPLE_SHARPNESS = 4.0, 0.72, 0.5
 # These are in tolerances: the inliers' spread across their longest direction, and the one from which a surface is so
 # slightly curved, as a road is, that it counts as a plane in any case.
 _MIN_WIDTH, _AMPLE_WIDTH = 5.0, 20.0
@@ -64,7 +64,7 @@ def find_planes(
 def find_upright_planes(
     points: np.ndarray, tolerances: np.ndarray, min_points: int, to_cameras: np.ndarray, most: int = 16
 ) -> list[Plane]:
-    """Return vertical planes through the `points` [N, 3], facing the way that those were seen from, `to_cameras` [N, 3].
+    """Return vertical planes through the `points` [N, 3], facing along their directions `to_cameras` [N, 3].
 
     Of a plain cupboard only the edges have points, and their normals mean nothing. So these planes are not tested for
     flatness, and one level edge is enough for one. Z is up.

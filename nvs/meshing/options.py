@@ -28,6 +28,7 @@ class MeshOptions:
     level: float | None = None
     textured: bool = False
     texture_size: int | None = None
+    stereo: bool = True
 
     def __post_init__(self) -> None:
         if self.resolution is not None:

@@ -69,7 +69,8 @@ def choose_method(model: Model, options: MeshOptions) -> str:
 
 def build_mesh(run: Run, model: Model, options: MeshOptions) -> tuple[Mesh, Reconstruction]:
     """Run the whole pipeline. The mesh is in the project frame."""
-    points = run.project.read_points()[0] if model.time_range is None else None  # Stereo needs photos of one moment.
+    with_stereo = options.stereo and model.time_range is None  # It needs photos of one moment.
+    points = run.project.read_points()[0] if with_stereo else None
     surface = reconstruct(model, run.training_views, options, has_alpha=run.project.has_alpha, points=points)
     views = surface.views
     source = PhotoSource(views, run.corrections) if photos_agree(model) else RenderedSource(views, model)

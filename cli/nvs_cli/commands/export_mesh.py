@@ -43,6 +43,7 @@ def export_mesh(
         int | None,
         Option("--texture-size", metavar="PX", help="The texture's side. By default it follows the photos."),
     ] = None,
+    stereo: options.Stereo = True,
     bounds: options.Bounds = None,
     crop: options.Crop = True,
     frame: options.Frame = "upright",

@@ -12,6 +12,7 @@ from nvs_cli.suggestions import suggestion
 def export_points(
     output: Annotated[Path | None, options.output("By default exports/RUN-points.ply.")] = None,
     resolution: options.Resolution = None,
+    stereo: options.Stereo = True,
     bounds: options.Bounds = None,
     crop: options.Crop = True,
     frame: options.Frame = "upright",

@@ -17,8 +17,7 @@ from nvs.meshing.fusion.depth_maps import EMPTY, TRAIN_LONGER, UNKNOWN, DepthMap
 from nvs.meshing.fusion.grid import PIXELS_PER_VOXEL, VoxelGrid, choose_grid
 from nvs.meshing.fusion.region import NOTHING_IN_BOUNDS, Region, crop_window, find_region, select_views
 from nvs.meshing.options import MeshOptions
-from nvs.meshing.stereo.completion import CompletedDepth
-from nvs.meshing.stereo.pipeline import stereo_depth
+from nvs.meshing.stereo.pipeline import Stereo, stereo_depth
 from nvs.meshing.stereo.views import inverse, render_inv_depth
 from nvs.models.base import Model, Rendering
 from nvs.project.views import View
@@ -26,9 +25,9 @@ from nvs.rendering.channels import viewpoint_of
 from nvs.rendering.depth import CoarseDepthMap, render_coarse_depth
 
 _MIN_COARSE_VIEWS = 60
-# This limits all maps together, for that many cells. A field takes microseconds to render each pixel, and among many
-# views, four times as many hardly change the mesh.
-_TOTAL_PIXELS, _PIXELS_PER_CELL = 24e6, 24  # of all maps; a surface of very many voxel faces gets more
+# All maps together have this many pixels, or more for a surface of very many voxel faces. A field takes microseconds to
+# render each, and among many views, four times as many hardly change the mesh.
+_TOTAL_PIXELS, _PIXELS_PER_CELL = 24e6, 24
 _MAX_MAP_PIXELS = 2e6
 _MIN_WEIGHT = 0.02  # A surface that no view shows well is still fused from the views that there are.
 _SILHOUETTE_WEIGHT = 0.3  # of an empty pixel next to a solid one
@@ -44,7 +43,7 @@ class DepthSource:
     def __init__(
         self, model: Model, views: Sequence[View], options: MeshOptions, has_alpha: bool, points: np.ndarray | None
     ) -> None:
-        """`has_alpha` and the sparse `points` [N, 3] are the project's. Without those, the model's depth is trusted."""
+        """`has_alpha` and the sparse `points` [N, 3] are the project's. Stereo runs only if it is given those."""
         self._model, self._faint, crop = model, not has_alpha, options.crop
         with progress.task("Finding the scene's bounds"):
             windows = {view.name: window for view in views if (window := crop_window(crop, view.camera)) is not None}
@@ -64,9 +63,8 @@ class DepthSource:
         known = [coarse.depth > 0 for coarse in coarse_maps]
         if self._stereo is not None:
             pairs = zip(coarse_maps, evenly_spaced(len(views), count), strict=True)
-            coarse_maps, known = map(
-                list, zip(*(_corrected(each, self._stereo.maps[i]) for each, i in pairs), strict=True)
-            )
+            corrected = [_corrected(coarse, self._stereo, index) for coarse, index in pairs]
+            coarse_maps, known = [each[0] for each in corrected], [each[1] for each in corrected]
         self._region = find_region(coarse_maps, known, crop, options.watertight)
 
     def depth_maps(self, options: MeshOptions, may_contract: bool) -> DepthMaps:
@@ -78,18 +76,16 @@ class DepthSource:
 
     def _depth_map(self, index: int, grid: VoxelGrid) -> DepthMap:
         view, camera = self._views[index], self._cameras[index]
-        least = 0 if self._stereo is None else self._stereo.maps[index].inv_depth.shape[1] / camera.width
+        least = 0 if self._stereo is None else self._stereo.matcher.views[index].camera.fx / camera.fx
         camera = camera.scaled(max(least, _map_scale(camera, len(self._views), self._region, grid)))
         inv_depth, rendering = render_inv_depth(self._model, view, camera, self._faint)
         weight, confidence = _opacity_weight(rendering, inv_depth, camera), torch.ones_like(inv_depth)
         is_planar = torch.zeros_like(inv_depth, dtype=torch.bool)
         if self._stereo is not None:
-            measured, confidence, is_prior, is_planar = _resized(self._stereo.maps[index], camera, inv_depth.device)
+            measured, confidence, is_prior, is_planar = _resampled(self._stereo, index, camera, inv_depth.device)
             own = is_prior | ((inv_depth == 0) & (confidence == 0))  # Where the model is empty, it still carves space.
             inv_depth, weight = torch.where(own, inv_depth, measured), torch.where(own, weight, 1)
             confidence = torch.where(own & (inv_depth == 0), 1, confidence)
-        if (mask := view.read_mask()) is not None:
-            confidence = confidence * _unmasked(mask, self._windows[index], inv_depth)
         cosine, at_silhouette = _cosines(inv_depth, camera)
         weight = torch.where(at_silhouette, _SILHOUETTE_WEIGHT, weight * cosine * confidence).clamp_(_MIN_WEIGHT, 1)
         # The error of a depth grows with the depth, so near views count for more.
@@ -97,6 +93,9 @@ class DepthSource:
         weight = weight.mul_(relative.square_()).clamp_(1.5 / 255, 1)
         depth = torch.where(inv_depth > 0, inverse(inv_depth * grid.voxel_size), EMPTY).clamp_(max=EMPTY)
         depth = torch.where(confidence > 0, depth, UNKNOWN)
+        if (mask := view.read_mask()) is not None:  # Like the border, a masked pixel casts no doubt on any surface.
+            masked = ~_unmasked(mask, self._windows[index], depth)
+            depth, confidence = depth.masked_fill_(masked, UNKNOWN), confidence.masked_fill_(masked, 1)
 
         pose = camera.pose.copy()
         pose[:3, 3] = grid.to_grid(camera.position)
@@ -117,27 +116,31 @@ def _map_scale(camera: Camera, view_count: int, region: Region, grid: VoxelGrid)
     return min(useful, affordable**0.5)
 
 
-def _corrected(coarse: CoarseDepthMap, stereo: CompletedDepth) -> tuple[CoarseDepthMap, np.ndarray]:
-    """Return the map with stereo's depth wherever that is known, and where that is, as bool [H, W]."""
-    inv_depth = cv2.resize(stereo.inv_depth, coarse.depth.shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+def _corrected(coarse: CoarseDepthMap, stereo: Stereo, index: int) -> tuple[CoarseDepthMap, np.ndarray]:
+    """Return a view's map with stereo's depth wherever that is known, and where that is, as bool [H, W]."""
+    inv_depth = _resampled(stereo, index, coarse.camera, torch.device("cpu"))[0].numpy()
     return replace(coarse, depth=np.divide(1, inv_depth, out=coarse.depth.copy(), where=inv_depth > 0)), inv_depth > 0
 
 
-def _resized(stereo: CompletedDepth, camera: Camera, device: torch.device) -> list[Tensor]:
-    """Return stereo's four maps at the camera's size. Inverse depth is interpolated, except across edges."""
-    size, square = (camera.width, camera.height), np.ones((3, 3), np.uint8)
-    spread = cv2.morphologyEx(stereo.inv_depth, cv2.MORPH_GRADIENT, square)
-    smooth = spread < stereo.inv_depth * (2 * _MAX_SMOOTH_STEP * camera.width / (camera.fx * spread.shape[1]))
-    maps = [
-        stereo.inv_depth,
-        stereo.confidence,
-        *(each.view(np.uint8) for each in (stereo.is_prior, stereo.is_planar, smooth)),
-    ]
-    nearest, confidence, *flags, smooth = (
-        cv2.resize(each, size, interpolation=cv2.INTER_NEAREST_EXACT) for each in maps
+def _resampled(stereo: Stereo, index: int, camera: Camera, device: torch.device) -> list[Tensor]:
+    """Return a view's four maps for a camera of part of it. Inverse depth is interpolated, except across edges."""
+    found, own = stereo.maps[index], stereo.matcher.views[index].camera
+    across, down = own.fx / camera.fx, own.fy / camera.fy
+    to_own = np.array(
+        [[across, 0, own.cx - (camera.cx - 0.5) * across - 0.5], [0, down, own.cy - (camera.cy - 0.5) * down - 0.5]]
     )
-    inv_depth = np.where(smooth, cv2.resize(stereo.inv_depth, size), nearest)
-    return [torch.from_numpy(each).to(device) for each in (inv_depth, confidence, *(flag > 0 for flag in flags))]
+
+    def warped(image: np.ndarray, interpolation: int = cv2.INTER_NEAREST) -> np.ndarray:
+        size, flags = (camera.width, camera.height), interpolation | cv2.WARP_INVERSE_MAP
+        return cv2.warpAffine(image, to_own, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
+    spread = cv2.morphologyEx(found.inv_depth, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+    smooth = spread < found.inv_depth * (2 * _MAX_SMOOTH_STEP / own.fx)
+    smooth, is_prior, is_planar = (
+        warped(each.view(np.uint8)) > 0 for each in (smooth, found.is_prior, found.is_planar)
+    )
+    inv_depth = np.where(smooth, warped(found.inv_depth, cv2.INTER_LINEAR), warped(found.inv_depth))
+    return [torch.from_numpy(each).to(device) for each in (inv_depth, warped(found.confidence), is_prior, is_planar)]
 
 
 def _unmasked(mask: np.ndarray, window: Window, like: Tensor) -> Tensor:

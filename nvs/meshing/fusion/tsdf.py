@@ -94,4 +94,6 @@ def _choose_truncation(depth_maps: DepthMaps) -> float:
     distances = torch.stack([depth_map.signed_distance(planar) for depth_map in maps]).cpu().numpy()
     # Only views that see past a point count. One that stops short of it may just be occluded.
     past = (distances / depth_maps.grid.voxel_lengths(points))[(distances > 0) & (distances < 0.08 * median_depth)]
-    return max(_MIN_TRUNCATION, _TRUNCATION_PER_DISAGREEMENT * float(np.percentile(past, 75)) if len(past) else 0)
+    # The wider errors that stereo leaves are outliers, which the votes remove.
+    disagreement = np.percentile(past, 90 if depth_maps.matcher is None else 75) if len(past) else 0
+    return max(_MIN_TRUNCATION, _TRUNCATION_PER_DISAGREEMENT * float(disagreement))

@@ -23,7 +23,8 @@ from nvs.meshing.stereo.measurement import TOLERANCE, Measurement
 from nvs.meshing.stereo.planar import NEAR, SPANNED, PlanarRegion
 from nvs.meshing.stereo.views import IMAGE_SCALE, StereoView
 
-MEASURED, PLANAR, BRIDGED = 1.0, 0.5, 0.2  # confidences
+# These are confidences. A plane, or the silhouettes, constrain depth that is not measured.
+MEASURED, CONSTRAINED, BRIDGED = 1.0, 0.5, 0.2
 
 _SNAP = 2.0  # in footprints: measurements are drawn to a plane fully up to half of this, and not at all beyond it
 _COLOR_SIGMA = 12.0  # of 255
@@ -36,9 +37,10 @@ _MAX_SAG = 0.02  # relative: how far the model may lie behind the measurements a
 _MIN_ENCLOSURE = 0.8
 _MAX_SCATTER = 0.02  # relative: of measurements about the plane that bridges the gap between them
 _DETAIL = 0.05  # relative
-_LEAD_SIGMA = 4.0  # in pixels
-_PLANE_LEAD, _STEREO_LEAD = 0.01, -0.04  # in score: what the model needs against a plane, and against other depth
-_BOUNDED_LEAD = -0.12  # and where silhouettes bound it
+_MIN_TELLING_SCORE = 0.6  # Lower ones come by chance on plain surfaces.
+_AVERAGING_SIGMA = 4.0  # in pixels
+# The model's score must exceed that of a plane, or of other depth, by this much for its own depth to be kept.
+_OVER_PLANE, _OVER_STEREO, _OVER_STEREO_WITH_ALPHA = 0.01, -0.04, -0.12
 _RIDGE = 1e-6
 _PLANE_MARGIN = 0.15  # of a score
 
@@ -46,7 +48,7 @@ _PLANE_MARGIN = 0.15  # of a score
 @dataclass(frozen=True, eq=False)
 class CompletedDepth:
     inv_depth: np.ndarray  # float32 [H, W]; 0 where it is unknown
-    confidence: np.ndarray  # float32 [H, W]: MEASURED, PLANAR, BRIDGED or 0
+    confidence: np.ndarray  # float32 [H, W]: MEASURED, CONSTRAINED, BRIDGED or 0
     is_prior: np.ndarray  # bool [H, W]: where the inverse depth is the model's own
     is_planar: np.ndarray  # bool [H, W]: where it is a plane's
 
@@ -54,7 +56,7 @@ class CompletedDepth:
 def complete(matcher: Matcher, index: int, measurement: Measurement, regions: Sequence[PlanarRegion]) -> CompletedDepth:
     view = matcher.views[index]
     prior, measured = view.prior, measurement.inv_depth > 0
-    inv_depth, near_plane, on_exact_plane, planar = _flatten(matcher, index, measurement, regions)
+    inv_depth, near_plane, snapped, planar = _flatten(matcher, index, measurement, regions)
 
     agrees = np.abs(prior - inv_depth) < inv_depth * (2 * TOLERANCE / view.camera.fx)
     opening = prior < planar * (1 - _FAR_BEHIND)
@@ -72,9 +74,9 @@ def complete(matcher: Matcher, index: int, measurement: Measurement, regions: Se
     takes_prior = gap & (trust > 0.5) & (prior > local * (1 - _MAX_SAG))
     cases = [measured, takes_plane, takes_prior, gap & enclosed]
     completed = np.select(cases, [inv_depth, planar, prior, local]).astype(np.float32)
-    confidence = np.select(cases, [MEASURED, PLANAR, BRIDGED, BRIDGED]).astype(np.float32)
-    is_planar = takes_plane | on_exact_plane
-    is_prior = _prior_is_finer(matcher, index, completed, np.where(is_planar, _PLANE_LEAD, _STEREO_LEAD))
+    confidence = np.select(cases, [MEASURED, CONSTRAINED, BRIDGED, BRIDGED]).astype(np.float32)
+    is_planar = takes_plane | snapped
+    is_prior = _prior_is_finer(matcher, index, completed, np.where(is_planar, _OVER_PLANE, _OVER_STEREO))
     return CompletedDepth(np.where(is_prior, prior, completed), confidence, is_prior, is_planar & ~is_prior)
 
 
@@ -82,8 +84,8 @@ def complete_from_prior(matcher: Matcher, index: int, measurement: Measurement) 
     """This is for photos with alpha. Their silhouettes bound the model, so only a clearly better match overrules it."""
     view, measured = matcher.views[index], measurement.inv_depth > 0
     completed = np.where(measured, measurement.inv_depth, view.prior * view.valid)
-    is_prior = _prior_is_finer(matcher, index, completed, _BOUNDED_LEAD) | (~measured & (view.prior > 0))
-    confidence = np.select([measured, is_prior], [MEASURED, PLANAR]).astype(np.float32)
+    is_prior = _prior_is_finer(matcher, index, completed, _OVER_STEREO_WITH_ALPHA) | (~measured & (view.prior > 0))
+    confidence = np.select([measured, is_prior], [MEASURED, CONSTRAINED]).astype(np.float32)
     return CompletedDepth(np.where(is_prior, view.prior, completed), confidence, is_prior, np.zeros_like(is_prior))
 
 
@@ -113,29 +115,29 @@ def _walk_to_measurements(
 def _prior_is_finer(matcher: Matcher, index: int, inv_depth: np.ndarray, needed: np.ndarray | float) -> np.ndarray:
     """Tell where [H, W] the model has true detail that is too small for stereo, such as studs on a plane.
 
-    The smallest patches are compared at both depths. They are noisy, so the model's lead is averaged over a
-    neighborhood, and it must be what is `needed`.
+    The smallest patches are compared at both depths. They are noisy, so the model's score less the other is
+    averaged over a neighborhood, and must exceed what is `needed`.
     """
     prior = matcher.views[index].prior
     chosen = (inv_depth > 0) & (np.abs(prior - inv_depth) < inv_depth * _DETAIL)
     planes = matcher.planes_of(inv_depth, chosen)
     hypotheses = [planes, planes * matcher.on_device(prior[chosen] / inv_depth[chosen])]
     ours, models = matcher.map_scores(index, chosen, hypotheses, FINEST_SPACING)
-    lead = np.zeros_like(prior)
-    lead[chosen] = models - ours
-    return chosen & ((prior == inv_depth) | (cv2.GaussianBlur(lead, (0, 0), _LEAD_SIGMA) > needed))
+    margin = np.zeros_like(prior)
+    margin[chosen] = (models - ours) * (np.maximum(models, ours) > _MIN_TELLING_SCORE)
+    return chosen & ((prior == inv_depth) | (cv2.GaussianBlur(margin, (0, 0), _AVERAGING_SIGMA) > needed))
 
 
 def _flatten(
     matcher: Matcher, index: int, measurement: Measurement, regions: Sequence[PlanarRegion]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Move measurements onto the exact planes that they are near, or that match as well.
+    """Move measurements onto the planes that take them, if they are near or match as well there.
 
     Return four maps [H, W]: the new inverse depth, where it is near a plane, where it is on one, and the inverse depth
     of the first plane that each ray meets, or 0.
     """
     view, inv_depth = matcher.views[index], measurement.inv_depth
-    first, first_exact, own = np.zeros((3, *inv_depth.shape), np.float32)
+    first, first_snapping, own = np.zeros((3, *inv_depth.shape), np.float32)
     residuals, near = np.full_like(inv_depth, np.inf), np.zeros(inv_depth.shape, bool)
     for region in regions:
         if (rendered := region.render(view.camera)) is None:
@@ -144,12 +146,14 @@ def _flatten(
         residual = region.residuals(view.camera, planar, inv_depth)
         close = residual < NEAR * region.tolerance
         plausible = (covered == SPANNED) | (np.abs(view.prior - planar) < planar * _ADJOINING_TOLERANCE)
+        if region.by_edges:
+            plausible &= np.abs(view.prior - planar) < np.minimum(np.abs(view.prior - first), planar * _FAR_BEHIND)
         first, near = np.maximum(first, planar * plausible), near | close
-        if region.is_exact:
-            better, first_exact = close & (residual < residuals), np.maximum(first_exact, planar * plausible)
+        if region.snaps:
+            better, first_snapping = close & (residual < residuals), np.maximum(first_snapping, planar * plausible)
             own, residuals = np.where(better, planar, own), np.where(better, residual, residuals)
     inv_depth = own + (inv_depth - own) * (2 * residuals / _SNAP - 1).clip(0, 1)
-    target = np.where(near, own, first_exact)
+    target = np.where(near, own, first_snapping)
     equal = _plane_matches_as_well(matcher, index, measurement, target, (inv_depth > 0) & (inv_depth != target))
     return np.where(equal, target, inv_depth), near | equal, equal | (residuals <= _SNAP / 2), first
 

@@ -7,16 +7,19 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn import functional
 
 from nvs.geometry.camera import Camera
+from nvs.geometry.view_selection import pose_embedding
 from nvs.kernels.ops.patch_ncc import MIPMAP_ALIGNMENT, pack_mipmaps, patch_ncc
 from nvs.meshing.stereo.views import IMAGE_SCALE, StereoView, choose_sources, prior_points
 
 FINEST_SPACING = 1  # between the samples of a patch, in the image's pixels
 
 _SOURCES, _NEIGHBORS = 4, 8  # views that each is matched against, and that its depth is compared with
+_CANDIDATES = 100  # the nearest poses, from which those are chosen
 _MIN_PARALLAX = np.radians(1.5)
 _MAX_SLOPE = 10.0  # the tangent of the angle between a plane and the image
 
@@ -32,11 +35,27 @@ class Matcher:
         for image, view in zip(self._images, views, strict=True):
             image.copy_(pack_mipmaps(self.on_device(view.grey), height, width))
         self.cameras = [view.camera.resized(*view.grey.shape[::-1]) for view in views]  # of the images
-        self.neighbors = [choose_sources(views, i, prior_points(view), _NEIGHBORS) for i, view in enumerate(views)]
+        depths = [1 / np.median(view.prior[view.prior > 0]) for view in views if view.prior.any()]
+        self.depth = float(np.median(depths)) if depths else 1.0  # of the model, typically
+        self._poses = KDTree(pose_embedding(np.array([camera.pose for camera in self.cameras]), self.depth))
+        self.neighbors: list[list[int]] = [[] for _ in views]
+        for index, view in enumerate(views):
+            self.choose_neighbors(index, prior_points(view))
 
     def choose_neighbors(self, index: int, points: np.ndarray) -> None:
-        """Choose a view's sources again, for `points` [N, 3] that it is now known to show."""
-        self.neighbors[index] = choose_sources(self.views, index, points, _NEIGHBORS) or self.neighbors[index]
+        """Choose a view's neighbors for `points` [N, 3] that it shows. The first few are its sources."""
+        nearest = self._poses.query(self._poses.data[index], range(1, min(len(self.views), _CANDIDATES) + 1))[1]
+        candidates = [index, *nearest[nearest != index].tolist()]
+        chosen = choose_sources([self.views[each] for each in candidates], points, _NEIGHBORS)
+        self.neighbors[index] = [candidates[each] for each in chosen] or self.neighbors[index]
+
+    def typical_parallax(self) -> float:
+        """Return the median over the views of the longest baseline to a source, relative to the depth."""
+        baselines = [
+            np.linalg.norm([self.cameras[other].position - camera.position for other in others] or [[0]], axis=1).max()
+            for camera, others in zip(self.cameras, self.neighbors, strict=True)
+        ]
+        return float(np.median(baselines)) / self.depth
 
     def on_device(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, dtype=torch.float32, device=self.device)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,9 +20,10 @@ TOLERANCE = 2.0  # in the footprints of a map's pixels, on a surface that faces 
 _MAX_SLOPE = 3.0
 _MIN_SCORE = 0.45
 _WINDOW, _MIN_MEAN_COUNT = 7, 0.8
-_MIN_SETTLED, _OVERRULING_MEAN_COUNT = 3, 1.6
+_MIN_CONSISTENT, _OVERRULING_MEAN_COUNT = 3, 1.6
 _MIN_POINTS = 30  # from which a view's sources are chosen again
-_EDGE_RADIUS, _EDGE_JUMP = 2, 25.0  # in pixels, and in their footprints
+_EDGE_JUMP = 25.0  # in footprints, across a fine patch
+_FINE_RADIUS, _COARSE_RADIUS = 2, 7  # of the patches, in a map's pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +66,11 @@ def _against_prior(matcher: Matcher, index: int, confirmed: Sequence[Tensor], pr
 
     # The best of many tries often matches well by chance, so a model that agrees with itself takes more to overrule.
     differs = (planes[0] - prior).abs() > prior * (2 * TOLERANCE / view.camera.fx)
-    settled = count(prior * (differs & (planes[0] > 0)), priors) >= _MIN_SETTLED
-    doubtful = settled & ~_well_supported(count(planes[0], confirmed), _OVERRULING_MEAN_COUNT)
+    consistent = count(prior * (differs & (planes[0] > 0)), priors) >= _MIN_CONSISTENT
+    doubtful = consistent & ~_well_supported(count(planes[0], confirmed), _OVERRULING_MEAN_COUNT)
     # Patches are too coarse for thin parts, and lend an edge's depth to what lies beside it.
-    at_edge = _near_edge(view.camera, prior)
-    found = planes[0] * ~(doubtful | (settled & at_edge))
+    found = planes[0] * ~(doubtful | (consistent & _near_edge(view.camera, prior, _COARSE_RADIUS)))
+    at_edge = _near_edge(view.camera, prior, _FINE_RADIUS)
     confirms = ((found == 0) | at_edge) & _well_supported(count(prior, confirmed)) & (matcher.on_device(view.valid) > 0)
     normal = torch.where(found > 0, plane_normals(view.camera, planes), matcher.on_device(view.prior_normal))
     return Measurement(*(each.cpu().numpy() for each in (torch.where(confirms, prior, found), normal.half())))
@@ -90,11 +92,12 @@ def _well_supported(counts: Tensor, least: float = _MIN_MEAN_COUNT) -> Tensor:
     return (counts > 0) & (nearby[0] > least)
 
 
-def _near_edge(camera: Camera, inv_depth: Tensor) -> Tensor:
-    nearest, farthest = functional.max_pool2d(
-        torch.stack([inv_depth, -inv_depth]), 2 * _EDGE_RADIUS + 1, 1, _EDGE_RADIUS
-    )
-    return nearest + farthest > nearest * (_EDGE_JUMP / camera.fx)
+def _near_edge(camera: Camera, inv_depth: Tensor, radius: int) -> Tensor:
+    values = inv_depth.cpu().numpy()
+    jumps = cv2.morphologyEx(values, cv2.MORPH_GRADIENT, np.ones((2 * _FINE_RADIUS + 1,) * 2, np.uint8))
+    edges = (jumps > (values + jumps / 2) * (_EDGE_JUMP / camera.fx)).view(np.uint8)
+    grown = cv2.dilate(edges, np.ones((2 * (radius - _FINE_RADIUS) + 1,) * 2, np.uint8))
+    return torch.from_numpy(grown > 0).to(inv_depth.device)
 
 
 def count_views(camera: Camera, inv_depth: Tensor, others: Sequence[tuple[Camera, Tensor]]) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from nvs import progress
 from nvs.geometry.camera import Window
 from nvs.kernels.devices import meshing_device
-from nvs.meshing.stereo.completion import MEASURED, PLANAR, CompletedDepth, complete, complete_from_prior
+from nvs.meshing.stereo.completion import CONSTRAINED, MEASURED, CompletedDepth, complete, complete_from_prior
 from nvs.meshing.stereo.matcher import Matcher, with_slopes
 from nvs.meshing.stereo.measurement import count_views, measure
 from nvs.meshing.stereo.planar import find_planar_regions
@@ -17,6 +17,8 @@ from nvs.models.base import Model
 from nvs.project.views import View
 
 _MIN_PHOTO_SIDE = 256  # In smaller photos a patch spans whole objects, and the model is the better judge.
+_MIN_TYPICAL_PARALLAX = 0.06
+_NOTABLE_LOSS = 0.4
 _MIN_MEASURED_SHARE = 0.02  # of the pixels at which the model shows a surface
 
 
@@ -35,19 +37,25 @@ def stereo_depth(
     pairs = progress.track("Reading the photos", list(zip(views, windows, strict=True)))
     loaded = [load_view(model, view, window, len(views), faint=not has_alpha) for view, window in pairs]
     matcher = Matcher(loaded, meshing_device(model.device))
+    if matcher.typical_parallax() < _MIN_TYPICAL_PARALLAX:
+        progress.note("The photos are too close together for stereo, so the model's depth is not checked.")
+        return None
     measurements = measure(matcher, sparse_points)
     shown = sum(np.count_nonzero(view.valid & (view.prior > 0)) for view in loaded)
     if sum(np.count_nonzero(each.inv_depth) for each in measurements) <= _MIN_MEASURED_SHARE * shown:
-        progress.note("The photos are too plain or too close together for stereo, so the model's depth is not checked.")
+        progress.note("The photos are too plain for stereo, so the model's depth is not checked.")
         return None
-    if has_alpha:
+    if 2 * sum(view.has_alpha for view in loaded) > len(loaded):
         return Stereo(matcher, [complete_from_prior(matcher, *pair) for pair in enumerate(measurements)])
     with progress.task("Finding planes"):
         regions = find_planar_regions(matcher, measurements)
     indices = progress.track("Bridging plain surfaces", range(len(views)))
-    return Stereo(
-        matcher, _without_unconfirmed(matcher, [complete(matcher, i, measurements[i], regions) for i in indices])
-    )
+    maps = _without_unconfirmed(matcher, [complete(matcher, index, measurements[index], regions) for index in indices])
+    if (lost := 1 - sum(np.count_nonzero(each.inv_depth) for each in maps) / shown) > _NOTABLE_LOSS:
+        progress.note(
+            f"The photos do not bear out {lost:.0%} of the model's depth, so that is left out. --no-stereo keeps it."
+        )
+    return Stereo(matcher, maps)
 
 
 def _without_unconfirmed(matcher: Matcher, maps: Sequence[CompletedDepth]) -> list[CompletedDepth]:
@@ -57,7 +65,7 @@ def _without_unconfirmed(matcher: Matcher, maps: Sequence[CompletedDepth]) -> li
         doubtful = depth.confidence < MEASURED
         others = [(matcher.views[other].camera, planes[other]) for other in neighbors]
         agreeing, beyond = count_views(view.camera, matcher.on_device(depth.inv_depth * doubtful), others).cpu().numpy()
-        keep = ~doubtful | (agreeing >= beyond + (depth.confidence < PLANAR))
+        keep = ~doubtful | (agreeing >= beyond + (depth.confidence < CONSTRAINED))
         results.append(
             CompletedDepth(
                 depth.inv_depth * keep, depth.confidence * keep, depth.is_prior & keep, depth.is_planar & keep

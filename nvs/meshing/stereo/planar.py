@@ -37,13 +37,14 @@ _SEEN_THROUGH = 4.0  # in tolerances: how far behind a plane a point must be to 
 _MIN_SHARE_THROUGH = 0.2  # of the rays that reach a cell; reflections and false matches are fewer
 _MIN_COSINE = 0.5
 _MAX_UPRIGHT = 0.5  # the normal's vertical part
-_TESTED_VIEWS, _MAX_PRIOR_LEAD = 12, 0.013  # The lead is in score.
-_TESTED_BAND, _CROWDED_BAND, _MIN_CROWDED_SHARE = 3.0, 0.5, 0.33  # The bands are in tolerances.
+_TESTED_VIEWS, _MAX_PRIOR_MARGIN = 12, 0.013  # The margin is a difference of scores.
+_TESTED_BAND, _INLIER_BAND, _MIN_INLIER_SHARE = 3.0, 0.5, 0.33  # The bands are in tolerances.
+_MIN_UPRIGHT_CELLS = 9  # each way
 _MAX_HOLE_CELLS = 0.02 * _CELLS**2
 _MIN_CURVED_SHARE = 0.1
-_MIN_LEAD = 0.25  # in support
+_SUPPORT_MARGIN = 0.25  # in support
 _MIN_RELIEF, _RELIEF_SIGMA = 0.5, 1.5  # in footprints, and in cells
-_RIVAL_COSINE, _RIVAL_GAP = 0.97, 0.08  # The gap is relative to the typical depth.
+_PARALLEL_COSINE, _PARALLEL_GAP = 0.97, 0.08  # The gap is relative to the typical depth.
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,8 @@ class PlanarRegion:
     covered: np.ndarray  # uint8 [_CELLS, _CELLS]: SPANNED, ADJOINING or 0
     support: np.ndarray  # [_CELLS, _CELLS]: the share of the pixels thereabouts that measure it
     relief: np.ndarray  # float32 [_CELLS, _CELLS]: the surface's height above the plane
-    is_exact: bool = True  # If not, it only bridges gaps, since what is measured on it has true detail.
+    by_edges: bool  # whether it is an upright plane that only edges suggest
+    snaps: bool = False  # whether measurements are moved onto it; if not, it only bridges gaps
 
     @property
     def area(self) -> float:
@@ -137,22 +139,25 @@ def find_planar_regions(matcher: Matcher, measurements: Sequence[Measurement]) -
                 region.covered[region.at(points)] == 0
             )
     used = left & measured
+    gap = _PARALLEL_GAP * float(np.median(depths[measured]))
+    kept = [_without_overlap(region, regions, gap) for region in regions]
+    kept = [replace(each, snaps=_explains_photos(each, matcher, measurements)) for each in kept]
+    # These come last, and give way to every parallel plane before them.
     for plane in find_upright_planes(
         points[used], _EDGE_TOLERANCE * slack[used], least, -rays.directions[chosen[used]]
     ):
-        regions.append(_bound(plane, _EDGE_TOLERANCE, points[used], rays, by_edges=True))
-    gap = _RIVAL_GAP * float(np.median(depths[measured]))
-    regions = [_without_rivals(region, regions, gap) for region in regions]
-    return [replace(each, is_exact=_is_exact(each, matcher, measurements)) for each in regions if each.covered.any()]
+        region = _bound(plane, _EDGE_TOLERANCE, points[used], rays, by_edges=True)
+        kept.append(_without_overlap(replace(region, support=region.support - 2 * len(kept)), kept, gap))
+    return [each for each in kept if each.covered.any()]
 
 
-def _is_exact(region: PlanarRegion, matcher: Matcher, measurements: Sequence[Measurement]) -> bool:
+def _explains_photos(region: PlanarRegion, matcher: Matcher, measurements: Sequence[Measurement]) -> bool:
     """Return whether the plane is the whole truth, and not a mean through fur, studs or a curved surface.
 
     The smallest patches must match about as well on it as on the model's surface. Unless they match clearly better,
-    the measurements must crowd on it too.
+    enough of the measurements must lie right on it too.
     """
-    leads, offsets = [np.zeros(1)], [np.full(1, np.inf)]
+    margins, offsets = [np.zeros(1)], [np.full(1, np.inf)]
     for index in evenly_spaced(len(measurements), _TESTED_VIEWS):
         view = matcher.views[index]
         if (rendered := region.render(view.camera)) is not None:
@@ -161,24 +166,26 @@ def _is_exact(region: PlanarRegion, matcher: Matcher, measurements: Sequence[Mea
             chosen[::2] = False
             hypotheses = [matcher.planes_of(each, chosen) for each in (rendered[0], view.prior)]
             plane_scores, prior_scores = matcher.map_scores(index, chosen, hypotheses, FINEST_SPACING)
-            leads.append(prior_scores - plane_scores)
+            margins.append(prior_scores - plane_scores)
             offsets.append(residuals[chosen])
-    crowded = np.mean(np.concatenate(offsets) < _CROWDED_BAND) > _MIN_CROWDED_SHARE
-    return bool(np.concatenate(leads).mean() < (_MAX_PRIOR_LEAD if crowded else -2 * _MAX_PRIOR_LEAD))
+    sharp = np.mean(np.concatenate(offsets) < _INLIER_BAND) > _MIN_INLIER_SHARE
+    return bool(np.concatenate(margins).mean() < (_MAX_PRIOR_MARGIN if sharp else -2 * _MAX_PRIOR_MARGIN))
 
 
-def _without_rivals(region: PlanarRegion, regions: Sequence[PlanarRegion], gap: float) -> PlanarRegion:
+def _without_overlap(region: PlanarRegion, regions: Sequence[PlanarRegion], gap: float) -> PlanarRegion:
     """Of two nearly parallel planes within `gap` of each other, the smaller stays only where it is well measured.
 
     So a picture does not lend its depth to the plain wall about it.
     """
     centers, covered = region.cell_centers(), region.covered.copy()
     for other in regions:
-        if other is not region and other.plane.normal @ region.plane.normal > _RIVAL_COSINE:
+        if other is not region and other.plane.normal @ region.plane.normal > _PARALLEL_COSINE:
             cells = other.at(centers)
-            lead = other.support[cells] - region.support + np.copysign(_MIN_LEAD, other.area - region.area)
-            lead[other.covered[cells] > covered] = 1
-            lost = (lead > 0) & (other.covered[cells] >= covered) & (np.abs(other.plane.signed_distance(centers)) < gap)
+            margin = other.support[cells] - region.support + np.copysign(_SUPPORT_MARGIN, other.area - region.area)
+            margin[other.covered[cells] > covered] = 1
+            lost = (
+                (margin > 0) & (other.covered[cells] >= covered) & (np.abs(other.plane.signed_distance(centers)) < gap)
+            )
             covered[binary_erosion(lost, border_value=1)] = 0  # The two grids differ, and must leave no slit.
     return replace(region, covered=covered)
 
@@ -220,6 +227,8 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays, by_e
     solid = on > through
     nearest = distance_transform_edt(on + through == 0, cell[::-1], return_distances=False, return_indices=True)
     covered = cv2.medianBlur(solid[*nearest].view(np.uint8), 3)
+    if by_edges:  # Any plane meets the floor in a line.
+        covered = cv2.morphologyEx(covered, cv2.MORPH_OPEN, np.ones((_MIN_UPRIGHT_CELLS,) * 2, np.uint8))
     # A small opening may be false matches. If it is true, its measurements will match better than the plane does.
     openings = label(covered == 0)[0]
     covered |= (np.bincount(openings.ravel()) < _MAX_HOLE_CELLS)[openings]
@@ -235,7 +244,7 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays, by_e
     relief = _relief(cells[near], above[near] * tolerance * footprints, footprints)
     # The steps between the parts of a wall are sharp, which the measurements show better than a smooth relief does.
     relief *= abs(plane.normal[2]) >= _MAX_UPRIGHT
-    return PlanarRegion(plane, tolerance, to_cells, corner, covered, support, relief)
+    return PlanarRegion(plane, tolerance, to_cells, corner, covered, support, relief, by_edges)
 
 
 def _relief(cells: np.ndarray, heights: np.ndarray, footprints: np.ndarray) -> np.ndarray:
