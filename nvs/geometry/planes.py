@@ -10,6 +10,7 @@ _SCORED_POINTS = 8000
 _NEIGHBORHOODS = 16, 64, 256, 1024  # A hypothesis goes through a point and two of this many nearest to it.
 _REFITS = 5
 _MIN_NORMAL_COSINE = 0.7
+_MIN_LENGTH = 8.0  # in tolerances: an upright plane's horizontal spread, which a post or a can lacks
 _UPRIGHT_PRIOR = 0.05  # This much of the inliers' spread is added vertically, so that only a tall plane can lean.
 _MAX_FAILURES = 10
 # Of the points within _WIDE_BAND tolerances of a plane, nearly all are within one. Where a plane only touches a curved
@@ -71,13 +72,17 @@ def find_upright_planes(
     """
     rng, left = np.random.default_rng(0), np.arange(len(points))
     planes: list[Plane] = []
-    while len(planes) < most and len(left) >= max(min_points, 3):
+    for _ in range(most):
+        if len(left) < max(min_points, 3):
+            break
         cloud = _Cloud(points[left], tolerances[left], None, upright=True)
         plane = cloud.fit(rng)
         if len(inliers := left[plane.inliers]) < max(min_points, 3):
             break
         sign = np.copysign(1, np.median(to_cameras[inliers] @ plane.normal))
-        planes.append(Plane(plane.point, plane.axes * sign, inliers))
+        along = points[inliers] @ np.cross(plane.normal, (0, 0, 1))
+        if np.median(np.abs(along - np.median(along))) > _MIN_LENGTH * np.median(tolerances[inliers]):
+            planes.append(Plane(plane.point, plane.axes * sign, inliers))
         left = left[cloud.residuals(plane.point, plane.normal) >= 2]
     return planes
 

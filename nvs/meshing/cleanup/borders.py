@@ -5,7 +5,7 @@ Lengths are in voxels, and so an edge is about one long. Half-edges and twins ar
 
 import numpy as np
 
-from nvs.formats.meshes.mesh import face_area_vectors
+from nvs.formats.meshes.mesh import face_area_vectors, vertex_normals
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel
 from nvs.kernels.cpu.runtime.memory import Memory
 from nvs.kernels.cpu.runtime.vec3 import cross, dot, minus, row
@@ -149,9 +149,13 @@ def _smooth_borders(vertices: np.ndarray, faces: np.ndarray, border: np.ndarray)
     previous = np.empty(len(vertices), np.int32)
     previous[border[:, 1]] = border[:, 0]
     here, after = border.T
-    vertices, inner = vertices.copy(), np.flatnonzero(band)
+    normals = means @ vertex_normals(vertices, faces[band[faces].any(1)])
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True).clip(1e-9)
+    vertices, inner, before = vertices.copy(), np.flatnonzero(band), vertices[band]
     for _ in range(_SMOOTHING_STEPS):
         curve = (vertices[previous[here]] + vertices[here] + vertices[after]) / 3
         vertices[inner] = means @ vertices
         vertices[here] = curve
+    # They only slide along the surface, or a rounded edge would shrink.
+    vertices[inner] -= normals * ((vertices[inner] - before) * normals).sum(1, keepdims=True)
     return vertices

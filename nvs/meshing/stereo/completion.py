@@ -146,8 +146,6 @@ def _flatten(
         residual = region.residuals(view.camera, planar, inv_depth)
         close = residual < NEAR * region.tolerance
         plausible = (covered == SPANNED) | (np.abs(view.prior - planar) < planar * _ADJOINING_TOLERANCE)
-        if region.by_edges:
-            plausible &= np.abs(view.prior - planar) < np.minimum(np.abs(view.prior - first), planar * _FAR_BEHIND)
         first, near = np.maximum(first, planar * plausible), near | close
         if region.snaps:
             better, first_snapping = close & (residual < residuals), np.maximum(first_snapping, planar * plausible)

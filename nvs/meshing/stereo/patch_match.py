@@ -54,12 +54,12 @@ def patch_match(matcher: Matcher, index: int, seeds: Sequence[np.ndarray], fines
             level.try_planes([inherited], bonus=_MARGIN + 0.1 * inherited_score)
         for distance, change in iterations:
             level.try_planes([*level.neighbors_planes(distance), *level.changed_planes(change)])
-        if coarser is not None:
-            unmoved = (level.planes[0] - inherited[0]).abs() < _SAME_DEPTH * inherited[0]
-            level.score = torch.maximum(level.score, _COARSE_DISCOUNT * inherited_score * unmoved)
         if stride == finest:
             break
         coarser = level
+    if coarser is not None:  # Patches that are coarser still are too inexact to count as measurements.
+        unmoved = (level.planes[0] - inherited[0]).abs() < _SAME_DEPTH * inherited[0]
+        level.score = torch.maximum(level.score, _COARSE_DISCOUNT * inherited_score * unmoved)
     level.planes[1:] *= IMAGE_SCALE * finest
     return Match(view.camera.scaled(1 / finest), level.planes, level.score)
 

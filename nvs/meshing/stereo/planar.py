@@ -34,14 +34,15 @@ _MIN_SHARE, _MIN_POINTS = 0.004, 100
 _CELLS = 96  # along each side of a plane's grid
 _MARGIN = 0.05  # of its points' extent
 _SEEN_THROUGH = 4.0  # in tolerances: how far behind a plane a point must be to show that the plane is not there
-_MIN_SHARE_THROUGH = 0.2  # of the rays that reach a cell; reflections and false matches are fewer
+# These are shares of the rays that reach some cells. Reflections and false matches give fewer on a plane, or behind it.
+_MIN_SHARE_ON, _MIN_SHARE_THROUGH = 0.2, 0.35
 _MIN_COSINE = 0.5
 _MAX_UPRIGHT = 0.5  # the normal's vertical part
 _TESTED_VIEWS, _MAX_PRIOR_MARGIN = 12, 0.013  # The margin is a difference of scores.
 _TESTED_BAND, _INLIER_BAND, _MIN_INLIER_SHARE = 3.0, 0.5, 0.33  # The bands are in tolerances.
 _MIN_UPRIGHT_CELLS = 9  # each way
 _MAX_HOLE_CELLS = 0.02 * _CELLS**2
-_MIN_CURVED_SHARE = 0.1
+_MIN_CURVED_SHARE = 0.2
 _SUPPORT_MARGIN = 0.25  # in support
 _MIN_RELIEF, _RELIEF_SIGMA = 0.5, 1.5  # in footprints, and in cells
 _PARALLEL_COSINE, _PARALLEL_GAP = 0.97, 0.08  # The gap is relative to the typical depth.
@@ -56,12 +57,13 @@ class PlanarRegion:
     covered: np.ndarray  # uint8 [_CELLS, _CELLS]: SPANNED, ADJOINING or 0
     support: np.ndarray  # [_CELLS, _CELLS]: the share of the pixels thereabouts that measure it
     relief: np.ndarray  # float32 [_CELLS, _CELLS]: the surface's height above the plane
-    by_edges: bool  # whether it is an upright plane that only edges suggest
     snaps: bool = False  # whether measurements are moved onto it; if not, it only bridges gaps
 
     @property
     def area(self) -> float:
-        return float(np.count_nonzero(self.covered == SPANNED) / np.prod(np.linalg.norm(self.to_cells, axis=1)))
+        """What it spans counts a tenth where it needs a relief, so that a true plane beats a bent copy of itself."""
+        cells = np.where(self.relief == 0, 1, 0.1)[self.covered == SPANNED].sum()
+        return float(cells / np.prod(np.linalg.norm(self.to_cells, axis=1)))
 
     def at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows and columns [...] of the cells that lie straight above or below `points` [..., 3]."""
@@ -224,6 +226,7 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays, by_e
     )
     on, through, unhidden = (np.bincount(cells, kind, _CELLS**2).reshape(_CELLS, _CELLS) for kind in kinds)
     through *= cv2.blur(through, (5, 5)) > _MIN_SHARE_THROUGH * cv2.blur(unhidden, (5, 5))
+    on *= cv2.blur(on, (5, 5)) > _MIN_SHARE_ON * cv2.blur(unhidden, (5, 5))
     solid = on > through
     nearest = distance_transform_edt(on + through == 0, cell[::-1], return_distances=False, return_indices=True)
     covered = cv2.medianBlur(solid[*nearest].view(np.uint8), 3)
@@ -244,7 +247,7 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays, by_e
     relief = _relief(cells[near], above[near] * tolerance * footprints, footprints)
     # The steps between the parts of a wall are sharp, which the measurements show better than a smooth relief does.
     relief *= abs(plane.normal[2]) >= _MAX_UPRIGHT
-    return PlanarRegion(plane, tolerance, to_cells, corner, covered, support, relief, by_edges)
+    return PlanarRegion(plane, tolerance, to_cells, corner, covered, support, relief)
 
 
 def _relief(cells: np.ndarray, heights: np.ndarray, footprints: np.ndarray) -> np.ndarray:
