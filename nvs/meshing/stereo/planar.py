@@ -34,8 +34,9 @@ _MIN_SHARE, _MIN_POINTS = 0.004, 100
 _CELLS = 96  # along each side of a plane's grid
 _MARGIN = 0.05  # of its points' extent
 _SEEN_THROUGH = 4.0  # in tolerances: how far behind a plane a point must be to show that the plane is not there
-# These are shares of the rays that reach some cells. Reflections and false matches give fewer on a plane, or behind it.
-_MIN_SHARE_ON, _MIN_SHARE_THROUGH = 0.2, 0.35
+# Reflections and false matches are sparse. So the points on a plane must be dense enough, relative to its typical part,
+# and those behind it must be a large enough share of the rays.
+_MIN_RELATIVE_DENSITY, _MIN_SHARE_THROUGH = 0.3, 0.35
 _MIN_COSINE = 0.5
 _MAX_UPRIGHT = 0.5  # the normal's vertical part
 _TESTED_VIEWS, _MAX_PRIOR_MARGIN = 12, 0.013  # The margin is a difference of scores.
@@ -226,7 +227,8 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays, by_e
     )
     on, through, unhidden = (np.bincount(cells, kind, _CELLS**2).reshape(_CELLS, _CELLS) for kind in kinds)
     through *= cv2.blur(through, (5, 5)) > _MIN_SHARE_THROUGH * cv2.blur(unhidden, (5, 5))
-    on *= cv2.blur(on, (5, 5)) > _MIN_SHARE_ON * cv2.blur(unhidden, (5, 5))
+    density = cv2.blur(on, (5, 5)) / cv2.blur(unhidden, (5, 5)).clip(1e-6)
+    on *= density > _MIN_RELATIVE_DENSITY * (density * on).sum() / max(on.sum(), 1)
     solid = on > through
     nearest = distance_transform_edt(on + through == 0, cell[::-1], return_distances=False, return_indices=True)
     covered = cv2.medianBlur(solid[*nearest].view(np.uint8), 3)
