@@ -43,8 +43,8 @@ class DepthMap:
         """Return the matrix [3, 4] from a point to (x depth, y depth, depth)."""
         return self.on_device(self.camera.projection())
 
-    def _locate(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the flat pixel indices [N] of points [3, N], and their signed distances [N]."""
+    def _locate(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the flat pixel indices [N] of points [3, N], their signed distances [N] and inverse depths [N]."""
         height, width = self.depth.shape
         matrix = self.projection()
         x, y, depth = torch.addmm(matrix[:, 3:], matrix[:, :3], points)
@@ -52,20 +52,23 @@ class DepthMap:
         columns, rows = (x * inv_depth).clamp_(0, width - 1).int(), (y * inv_depth).clamp_(0, height - 1).int()
         pixels = columns.add_(rows, alpha=width)
         surface, cosine = (each.view(-1).index_select(0, pixels) for each in (self.depth, self.cosine))
-        return pixels, surface.sub_(depth).mul_(cosine).div_(255)
+        return pixels, surface.sub_(depth).mul_(cosine).div_(255), inv_depth
 
     def signed_distance(self, points: Tensor) -> Tensor:
         """Return how far points [3, N] are in front of the surface that their pixels show, as [N]."""
         return self._locate(points)[1]
 
-    def votes(self, points: Tensor, tolerance: Tensor) -> Tensor:
-        """Return uint8 [3, N] for points [3, N]: the confidence of those on the surface, and of those on a plane, and
-        the doubt about the others, which is full where the view sees through them. 255 stands for 1.
+    def votes(self, points: Tensor, tolerance: Tensor, typical_depth: float) -> Tensor:
+        """Return uint8 [3, N] for points [3, N], where 255 is one vote: support, support for a plane, and doubt.
+
+        A view doubts a point that it sees through. It also doubts one where it has no depth, a little, and less so the
+        further that is beyond the `typical_depth`.
         """
-        pixels, distances = self._locate(points)
+        pixels, distances, inv_depth = self._locate(points)
         confidence, is_planar = (each.view(-1).index_select(0, pixels) for each in (self.confidence, self.is_planar))
         support = confidence * (distances.abs() < tolerance)
-        doubt = (confidence * (distances >= tolerance)).masked_fill_(confidence == 0, _DOUBT_IF_UNKNOWN)
+        unmeasured = inv_depth.mul_(typical_depth).clamp_(max=1).square_().mul_(_DOUBT_IF_UNKNOWN).byte()
+        doubt = torch.where(confidence == 0, unmeasured, confidence * (distances >= tolerance))
         return torch.stack([support, support * is_planar, doubt])
 
     def in_frustum(self, centers: Tensor, radii: Tensor) -> Tensor:
@@ -111,7 +114,7 @@ class DepthMaps:
         tolerances = self.maps[0].on_device(tolerance * self.grid.voxel_lengths(points))
         for part in zip(total.split(_CHUNK, 1), planar.split(_CHUNK, 1), tolerances.split(_CHUNK), strict=True):
             for depth_map in self.maps:
-                part[0].add_(depth_map.votes(*part[1:]))
+                part[0].add_(depth_map.votes(*part[1:], self.region.median_depth / self.grid.voxel_size))
         return total.cpu().numpy() / np.float32(255)
 
     def confidence(self, points: np.ndarray, tolerance: float) -> np.ndarray:

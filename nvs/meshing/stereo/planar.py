@@ -143,14 +143,16 @@ def find_planar_regions(matcher: Matcher, measurements: Sequence[Measurement]) -
             )
     used = left & measured
     gap = _PARALLEL_GAP * float(np.median(depths[measured]))
-    kept = [_without_overlap(region, regions, gap) for region in regions]
-    kept = [replace(each, snaps=_explains_photos(each, matcher, measurements)) for each in kept]
-    # These come last, and give way to every parallel plane before them.
+    kept: list[PlanarRegion] = []
+    for region in sorted(regions, key=lambda each: -each.area):
+        region = _without_overlap(region, kept, gap, _SUPPORT_MARGIN)
+        kept.append(replace(region, snaps=_explains_photos(region, matcher, measurements)))
     for plane in find_upright_planes(
         points[used], _EDGE_TOLERANCE * slack[used], least, -rays.directions[chosen[used]]
     ):
-        region = _bound(plane, _EDGE_TOLERANCE, points[used], rays, by_edges=True)
-        kept.append(_without_overlap(replace(region, support=region.support - 2 * len(kept)), kept, gap))
+        kept.append(
+            _without_overlap(_bound(plane, _EDGE_TOLERANCE, points[used], rays, by_edges=True), kept, gap, np.inf)
+        )
     return [each for each in kept if each.covered.any()]
 
 
@@ -175,20 +177,16 @@ def _explains_photos(region: PlanarRegion, matcher: Matcher, measurements: Seque
     return bool(np.concatenate(margins).mean() < (_MAX_PRIOR_MARGIN if sharp else -2 * _MAX_PRIOR_MARGIN))
 
 
-def _without_overlap(region: PlanarRegion, regions: Sequence[PlanarRegion], gap: float) -> PlanarRegion:
-    """Of two nearly parallel planes within `gap` of each other, the smaller stays only where it is well measured.
+def _without_overlap(region: PlanarRegion, earlier: Sequence[PlanarRegion], gap: float, margin: float) -> PlanarRegion:
+    """Uncover the cells that are within `gap` of a parallel, earlier plane, unless they have `margin` more support.
 
     So a picture does not lend its depth to the plain wall about it.
     """
     centers, covered = region.cell_centers(), region.covered.copy()
-    for other in regions:
-        if other is not region and other.plane.normal @ region.plane.normal > _PARALLEL_COSINE:
-            cells = other.at(centers)
-            margin = other.support[cells] - region.support + np.copysign(_SUPPORT_MARGIN, other.area - region.area)
-            margin[other.covered[cells] > covered] = 1
-            lost = (
-                (margin > 0) & (other.covered[cells] >= covered) & (np.abs(other.plane.signed_distance(centers)) < gap)
-            )
+    for other in earlier:
+        if other.plane.normal @ region.plane.normal > _PARALLEL_COSINE:
+            cells, near = other.at(centers), np.abs(other.plane.signed_distance(centers)) < gap
+            lost = near & (other.covered[cells] >= covered) & (region.support < other.support[cells] + margin)
             covered[binary_erosion(lost, border_value=1)] = 0  # The two grids differ, and must leave no slit.
     return replace(region, covered=covered)
 
