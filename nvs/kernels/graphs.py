@@ -5,8 +5,10 @@ inputs that it has not seen, and is trusted only if a plain step from the same s
 failure, all steps are taken plainly.
 """
 
+import gc
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -66,13 +68,12 @@ class StepGraphs:
                 steps may differ. The check restores them, but does not compare them.
         """
         key = key, *((values.shape, values.dtype) for values in (*inputs, *state)), *map(Tensor.data_ptr, state)
-        graph = self._graphs.get(key)
-        if graph is not None and graph.trusted:
+        if key in self._graphs and self._graphs[key].trusted:
             self.replays += 1
-            return graph.replay(inputs)
+            return self._graphs[key].replay(inputs)
         inputs = [values.to(self._device, non_blocking=True) for values in inputs]
-        if graph is not None:
-            return self._check(graph, step, inputs, state, noisy)
+        if key in self._graphs:
+            return self._check(key, step, inputs, state, noisy)
         result = step(*inputs)
         if self.enabled and len(self._graphs) < _MAX_GRAPHS:
             self._uses[key] += 1
@@ -100,7 +101,7 @@ class StepGraphs:
         if pool is None:
             torch.cuda.empty_cache()  # A capture cannot take back the memory of earlier graphs.
         self._stream = self._stream or torch.cuda.Stream(self._device)
-        with torch.cuda.stream(self._stream):
+        with _without_garbage_collection(), torch.cuda.stream(self._stream):
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")  # Other threads go on uploading photos.
             try:
@@ -111,7 +112,7 @@ class StepGraphs:
 
     def _check(
         self,
-        graph: _Graph,
+        key: Hashable,
         step: StepFunction,
         inputs: Sequence[Tensor],
         state: Sequence[Tensor],
@@ -119,17 +120,18 @@ class StepGraphs:
     ) -> Tensor:
         """Replay the graph, undo that, and take the same step plainly. Only the plain step counts."""
         try:
-            replayed, changes = _replay_and_undo(graph, inputs, state, noisy)
+            replayed, changes = _replay_and_undo(self._graphs[key], inputs, state, noisy)
         except Exception as error:
             self._give_up(error)
-            return step(*inputs)
+        # This is outside the handler, because the error's traceback holds the graph and the copies of the state.
         result = step(*inputs)
-        if not (result.isfinite().all() and any(changes)):  # A step that was skipped proves nothing.
+        if not (self.enabled and result.isfinite().all()):
             return result
         sizes = [_distance(result, torch.zeros_like(result)), *changes]
         distances = map(_distance, replayed, [result, *state])
-        graph.trusted = all(distance <= _TOLERANCE * size for distance, size in zip(distances, sizes, strict=True))
-        if not graph.trusted:
+        if all(distance <= _TOLERANCE * size for distance, size in zip(distances, sizes, strict=True)):
+            self._graphs[key].trusted = any(changes)  # A step that was skipped proves nothing.
+        else:
             self._give_up(RuntimeError("a replay did not match a plain step"))
         return result
 
@@ -138,6 +140,18 @@ class StepGraphs:
         if not is_out_of_memory(error):  # A model that fills the card keeps it busy without graphs.
             cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
             progress.note(f"Going on without CUDA graphs, which only save time: {cause}.")
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection could destroy the graph of an earlier run, which CUDA does not permit during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @torch.no_grad()

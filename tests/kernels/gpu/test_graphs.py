@@ -1,5 +1,8 @@
 """A CUDA graph is used only where it does what a plain step does. The mock freezes a step as a real capture would."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -55,6 +58,42 @@ def test_a_check_that_runs_out_of_memory_costs_nothing_but_the_graph(monkeypatch
     monkeypatch.setattr("nvs.kernels.graphs._distance", no_room)
     graphs, notes = take_steps(lambda given, _: given)
     assert (graphs.replays, notes) == (0, [])
+
+
+def test_the_plain_step_after_a_failed_check_has_the_memory_back(monkeypatch):
+    """Otherwise it would run out of memory too, and the trainer would shrink the model for a graph's sake."""
+    held, alive = [], []
+
+    def no_room(graph, *_):
+        copy = torch.zeros(1, device=CUDA)
+        held.extend(map(weakref.ref, (graph.graph, copy)))
+        raise torch.OutOfMemoryError
+
+    def read_factor(given, _):
+        alive.extend(each() is not None for each in held)
+        return given
+
+    monkeypatch.setattr("nvs.kernels.graphs._replay_and_undo", no_room)
+    take_steps(read_factor)
+    assert alive and not any(alive)
+
+
+def test_a_graph_that_does_nothing_is_given_up(monkeypatch):
+    monkeypatch.setattr("nvs.kernels.graphs._Graph.replay", lambda _, inputs: torch.zeros_like(inputs[0]))
+    graphs, (note,) = take_steps(lambda given, _: given)
+    assert not graphs.enabled and "did not match" in note
+
+
+def test_no_garbage_is_collected_during_a_capture():
+    collecting = []
+
+    def read_factor(given, _):
+        if torch.cuda.is_current_stream_capturing():
+            collecting.append(gc.isenabled())
+        return given
+
+    take_steps(read_factor)
+    assert collecting == [False] and gc.isenabled()
 
 
 def test_noisy_state_is_restored_but_not_compared():
