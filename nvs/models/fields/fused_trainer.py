@@ -139,7 +139,9 @@ class FusedTrainer(FieldTrainer):
 
     def apply_gradients(self, batch: Batch) -> None:
         super().apply_gradients(batch)
-        if self._is_fused and self.graphs.enabled and self.config.num_rays is None:
+        # This does not ask whether graphs work, because ranks can differ in that.
+        on_gpu, has_proposals = self.data.device.type == "cuda", isinstance(self.model.sampler, ProposalSampler)
+        if self._is_fused and on_gpu and has_proposals and self.config.num_rays is None:
             spare_bits = self.num_rays.bit_length() - 2  # Each number of rays needs its own graphs, so few are used.
             self.num_rays = self.num_rays >> spare_bits << spare_bits
 
@@ -148,7 +150,10 @@ class FusedTrainer(FieldTrainer):
         return super()._accumulates and not self._is_fused
 
     def recover_from_oom(self, comm: Communicator) -> str:
-        self.graphs.clear()
+        """The graphs go first, since they keep a step's memory for themselves."""
+        if comm.sum_scalars(self.graphs.disable())[0]:
+            self.optimizer.zero_grad()
+            return "Going on without CUDA graphs."
         return super().recover_from_oom(comm)
 
 

@@ -159,6 +159,33 @@ def test_graphs_give_way_before_splats_do_when_memory_runs_out(projects):
     assert counts[0] == counts[1] > counts[2]
 
 
+def test_graphs_give_way_before_a_fields_rays_do(projects):
+    with mock_cuda():
+        trainer = make_method("field").updated({"table_size": 4096}).start(training_set(projects[0], CUDA), 0, None)
+        for _ in range(3):
+            trainer.graphs.run("step", torch.neg, [torch.ones(1, device=CUDA)], [])
+        trainer.num_rays, counts = 4096, []
+        unfinished = trainer.model.color_head.weights.grad.fill_(1)
+        for _ in range(2):
+            trainer.recover_from_oom(SINGLE_PROCESS)
+            counts.append(trainer.num_rays)
+            assert not (unfinished.any() or trainer.graphs.enabled)
+    assert counts == [4096, 2048]
+
+
+def test_a_field_takes_the_same_rays_whether_or_not_graphs_work(projects):
+    """Each rank gives up graphs by itself, and all must go on with the same number."""
+    counts, settings = [], {"table_size": 4096, "samples_per_step": 3000}
+    for enabled in (True, False):
+        with mock_cuda():
+            data = training_set(projects[1], CUDA)
+            trainer = make_method("field").updated(settings).start(data, 0, None)
+            trainer.graphs.enabled = enabled
+            take_steps(trainer, plan_batch(0, 0, 0.0, len(data.photos)))
+            counts.append(trainer.num_rays)
+    assert counts == [384, 384]  # 4 x 3000 samples, at 28 a ray, are 428 rays before rounding
+
+
 def test_a_step_that_overflowed_is_not_logged(tmp_path):
     with progress.task("Training") as task:
         logger = TrainLogger(tmp_path / "log.jsonl", Budget(2, None), Elapsed(2), task)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from nvs.distributed import SINGLE_PROCESS
 from nvs.models.fields.networks import FusedMlp
 from nvs.models.fields.trainer import FieldTrainer
 from nvs.models.registry import make_method
@@ -82,7 +83,7 @@ def test_without_memory_a_fixed_number_of_rays_takes_several_passes_to_the_same_
     trainer.prepare(plan_batch(0, 10, 0.1, len(data.photos)))
     with mock.patch.object(torch, "rand", lambda *shape, **_: torch.full(shape, 0.4)):  # whichever pass a ray is in
         whole, whole_gradients = losses_and_gradients(trainer, FieldTrainer.loss)
-        notes = [trainer.recover_from_oom(None) for _ in range(2)]
+        notes = [trainer.recover_from_oom(SINGLE_PROCESS) for _ in range(2)]
         with mock.patch.object(trainer.model, "trace", wraps=trainer.model.trace) as trace:
             parts, gradients = losses_and_gradients(trainer, FieldTrainer.loss)
     assert "passes of at most 256 rays" in notes[1] and trainer.num_rays == 1000
@@ -90,7 +91,7 @@ def test_without_memory_a_fixed_number_of_rays_takes_several_passes_to_the_same_
     assert_alike(*({**each.terms, "rays": each.rays[1]} for each in (parts, whole)), 1e-4)
     assert_alike(gradients, whole_gradients, 1e-4)
     with pytest.raises(MemoryError):
-        trainer.recover_from_oom(None)
+        trainer.recover_from_oom(SINGLE_PROCESS)
 
 
 def test_its_steps_do_not_depend_on_the_number_of_threads(data):
