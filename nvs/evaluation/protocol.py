@@ -97,9 +97,8 @@ def _score(
         pair = on_white(image.numpy()), on_white(photo), mask
         return psnr(*pair), ssim(*pair), lpips(*pair) if lpips else None
     ours, theirs = on_white(image.double()), on_white(torch.from_numpy(photo).to(image.device).double())
-    return *scores_on_device(ours, theirs, mask), lpips(
-        ours.cpu().numpy(), theirs.cpu().numpy(), mask
-    ) if lpips else None
+    perceptual = lpips(ours.cpu().numpy(), theirs.cpu().numpy(), mask) if lpips else None
+    return *scores_on_device(ours, theirs, mask), perceptual
 
 
 def score_fitted_views(
