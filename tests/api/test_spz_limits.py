@@ -12,7 +12,8 @@ import torch
 import nvs
 from nvs.formats.splats.io import read_splats
 from nvs.geometry.poses import transform_poses
-from nvs.models.splats.io import splats_to_model
+from nvs.models.splats.io import open_splat_file, splats_to_model
+from nvs.models.splats.sky_dome import SkyDome
 from nvs.synthetic.still_life import still_life
 from tests.support.exact_model import ExactModel
 from tests.support.exact_run import exact_run, exact_views, serve
@@ -22,15 +23,16 @@ SPLATS = random_splats(40, log_scales=(-2.5, -1))
 CAMERA = nvs.look_at((1, -4, 1), (0, 0, 0), size=(32, 24))
 
 
-def serve_splats(tmp_path, monkeypatch, splats, unit=1.0):
+def serve_splats(tmp_path, monkeypatch, splats, unit=1.0, sky=None):
     """Make a run of the splats with all lengths times `unit`, and return CAMERA for that scene."""
     exact = ExactModel(still_life(backdrop=False))
     run = exact_run(exact, tmp_path / "project", exact_views(exact, tmp_path / "project", count=1, size=(8, 6)))
     camera = CAMERA.at(transform_poses(np.diag([unit, unit, unit, 1]), CAMERA.pose))
     run = replace(run, project=replace(run.project, views=[replace(run.project.views[0], camera=camera)]))
     splats = replace(splats, positions=unit * splats.positions, log_scales=splats.log_scales + np.float32(np.log(unit)))
+    model = replace(splats_to_model(splats, 0.1 * unit, (0.0, 0.0, 0.0), torch.device("cpu")), sky=sky)
     for module in ("export_splats", "load"):
-        serve(monkeypatch, module, run, splats_to_model(splats, 0.1 * unit, (0.0, 0.0, 0.0), torch.device("cpu")))
+        serve(monkeypatch, module, run, model)
     return camera
 
 
@@ -54,6 +56,37 @@ def test_the_sources_units_are_never_changed(tmp_path, monkeypatch):
     with pytest.raises(nvs.NvsError, match=r"too large for a \.spz"):
         nvs.export_splats(output=tmp_path / "a.spz", frame="source")
     assert not (tmp_path / "a.spz").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "frame", "distance", "kept"),
+    [
+        ("a.spz", "source", 1e3, True),
+        ("a.spz", "source", 1e4, False),
+        ("a.ply", "source", 1e4, True),
+        ("a.spz", "upright", 1e4, True),
+        ("a.spz", "upright", 5e6, False),
+        ("a.html", "upright", 5e6, False),
+    ],
+)
+def test_a_sky_that_does_not_fit_is_left_out_and_the_scene_is_written(
+    tmp_path, monkeypatch, name, frame, distance, kept
+):
+    splats = SPLATS[np.arange(len(SPLATS))]
+    splats.positions[0], splats.log_scales[0] = (0, distance, 0), np.log(distance / 10)
+    serve_splats(tmp_path, monkeypatch, splats, sky=SkyDome(0, 0, 0, 100, distance))
+    result = nvs.export_splats(output=tmp_path / name, frame=frame)
+    assert result.splats == len(SPLATS) - (not kept) and (result.scale == 1 or frame == "upright")
+
+
+@pytest.mark.parametrize("up", [None, "x"])
+def test_a_rescaled_file_knows_its_sky_whichever_way_is_up(tmp_path, monkeypatch, up):
+    splats = SPLATS[np.arange(len(SPLATS))]
+    splats.positions[0], splats.log_scales[0] = (0, 1e4, 0), np.log(1e3)
+    serve_splats(tmp_path, monkeypatch, splats, sky=SkyDome(30, 40, 50, 100, 1e4))
+    model = open_splat_file(nvs.export_splats(output=tmp_path / "a.spz").output, torch.device("cpu"), up).model
+    distances = np.linalg.norm(model.tensors()["positions"].numpy() - model.sky[:3], axis=1)
+    np.testing.assert_allclose(distances, np.linalg.norm(splats.positions - (30, 40, 50), axis=1), atol=0.05)
 
 
 @pytest.mark.parametrize("name", ["a.spz", "a.html"])

@@ -23,6 +23,7 @@ _RECORD = np.dtype(
 )
 _TO_Y_DOWN = np.array([[1.0, 0, 0, 0], [0, 0, -1, 0], [0, 1, 0, 0], [0, 0, 0, 1]])
 _MAX_NAMED = 12
+_UNLIMITED = ".ply", ".splat"  # Only .spz has narrow limits, and the .html page embeds a .spz.
 
 
 def write_dot_splat(file: BinaryIO, splats: SplatArrays, _metadata: SplatMetadata) -> None:
@@ -65,12 +66,18 @@ SPLAT_FORMATS = {
 }
 
 
-def fitting_scale(splats: SplatArrays, suffix: str, *, keep_units: bool = False) -> float:
-    """Return the factor by which all lengths must be scaled to fit the format: 1, or else a power of ten if possible.
+def can_hold(splats: SplatArrays, suffix: str, *, keep_units: bool = False) -> bool:
+    """Tell whether `fitting_scale` would find a factor."""
+    try:
+        low, high = (1, 1) if suffix in _UNLIMITED else scale_range(splats)
+    except OverflowError:
+        return False
+    return not keep_units or low <= 1 <= high
 
-    Only .spz has narrow limits, and the .html page embeds a .spz.
-    """
-    if suffix in (".ply", ".splat"):
+
+def fitting_scale(splats: SplatArrays, suffix: str, *, keep_units: bool = False) -> float:
+    """Return the factor on all lengths that makes them fit the format: 1, or else a power of ten if possible."""
+    if suffix in _UNLIMITED:
         return 1.0
     try:
         low, high = scale_range(splats)

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.splats.arrays import SplatArrays
-from nvs.formats.splats.io import SPLAT_FORMATS, SplatFormat, fitting_scale, write_splats
+from nvs.formats.splats.io import SPLAT_FORMATS, SplatFormat, can_hold, fitting_scale, write_splats
 from nvs.formats.splats.metadata import MAX_CAMERAS, RenderSetup, SplatMetadata
 from nvs.formats.splats.page import write_page
 from nvs.geometry.box import OrientedBox
@@ -34,27 +35,47 @@ def write_run_splats(
     whole, suffix = model_to_splats(model), path.suffix.lower()
     if not len(whole):
         raise NvsError(f"The run '{run.name}' has no splat that can be seen. Train again with `nvs train`.")
-    scene = whole if model.sky is None else whole[~model.sky.contains(torch.from_numpy(whole.positions)).numpy()]
-    cameras, distance = _sample_cameras([view.camera for view in run.training_views], scene or whole)
+    scene = whole[~_in_sky(whole, model)] or whole
+    cameras, distance = _sample_cameras([view.camera for view in run.training_views], scene)
     variance = BAKED_VARIANCE * (bake and suffix != _PAGE)
     setup = RenderSetup(np.eye(4), cameras, model.background, model.near, variance, sky=model.sky)
     splats = bake_antialiasing(whole if box is None else whole[box.contains(whole.positions)], setup).visible()
     if not len(splats):
         raise NvsError("No splat lies in the box. Give other --bounds, or export everything with --no-crop.")
+    in_sky = _in_sky(splats, model)
     if suffix == _PAGE:
+        splats = _with_sky_if_it_fits(splats, in_sky, suffix, keep_units=False)
         write_page(path, splats, setup, run.name, distance=distance, variance=PIXEL_VARIANCE)
         return len(splats), setup
 
     kind = SPLAT_FORMATS[suffix]
     to_file = project_to_file(run.project, frame, kind.upright)
     if frame == "source":
-        setup = replace(setup, offset=_offset(transform_points(to_file, whole.positions), kind))
+        setup = replace(setup, offset=_offset(transform_points(to_file, scene.positions), kind))
     to_file = rigid(np.eye(3), -setup.offset) @ to_file
-    splats = splats.transformed(to_file)
+    splats = _with_sky_if_it_fits(splats.transformed(to_file), in_sky, suffix, keep_units=frame == "source")
     scale = fitting_scale(splats, suffix, keep_units=frame == "source")
     setup = replace(setup, to_project=np.linalg.inv(to_file), scale=scale)
     write_splats(path, splats.scaled(scale), SplatMetadata(not bake, setup))
     return len(splats), setup
+
+
+def _in_sky(splats: SplatArrays, model: SplatModel) -> np.ndarray:
+    """Return bool [N] for `splats` in the project frame."""
+    if model.sky is None:
+        return np.zeros(len(splats), bool)
+    return model.sky.contains(torch.from_numpy(splats.positions)).numpy()
+
+
+def _with_sky_if_it_fits(splats: SplatArrays, in_sky: np.ndarray, suffix: str, *, keep_units: bool) -> SplatArrays:
+    """Leave out the splats `in_sky` [N], which are huge and far away, if the format can hold only the others."""
+    if in_sky.all() or can_hold(splats, suffix, keep_units=keep_units):
+        return splats
+    if in_sky.any() and can_hold(scene := splats[~in_sky], suffix, keep_units=keep_units):
+        units = " in the source's units" * keep_units
+        progress.note(f"A {suffix} file cannot hold the distant sky{units}, so that is left out. A .ply keeps it.")
+        return scene
+    return splats
 
 
 def _sample_cameras(cameras: list[Camera], splats: SplatArrays) -> tuple[list[Camera], float]:

@@ -56,6 +56,7 @@ def open_splat_file(path: Path, device: torch.device, up: str | None = None) -> 
     splats, metadata = read_splats(path)
     identity = len(splats), f"{zlib.crc32(splats.positions.tobytes()):08x}", metadata.from_nerfstudio
     setup, to_units = None if metadata.is_stale else metadata.setup, np.eye(4)
+    sky = SkyDome(*setup.sky) if setup is not None and setup.sky else None
     if metadata.is_stale:
         progress.note(
             f"Another program has changed {path} since nvs wrote it, so the cameras and the frame in its comments are "
@@ -68,10 +69,9 @@ def open_splat_file(path: Path, device: torch.device, up: str | None = None) -> 
         if up is None:
             centre = _bounding_sphere(splats)[0]
             distance = float(np.median([np.linalg.norm(camera.position - centre) for camera in setup.cameras]))
-            model = splats_to_model(splats, setup.near, setup.background, device)
-            model.sky = SkyDome(*setup.sky) if setup.sky else None
+            model = replace(splats_to_model(splats, setup.near, setup.background, device), sky=sky)
             return SplatScene(model, setup.cameras, centre, distance or 1.0, from_file @ to_units, *identity)
-        splats = splats.transformed(np.linalg.inv(from_file))
+        splats, sky = splats.transformed(to_file := np.linalg.inv(from_file)), sky and sky.transformed(to_file)
 
     rotation = _default_up_rotation(path, metadata) if up is None else UP_AXES[up]
     centre, radius = _bounding_sphere(splats)
@@ -79,7 +79,7 @@ def open_splat_file(path: Path, device: torch.device, up: str | None = None) -> 
     from_file, centre, distance = rigid(rotation, -rotation @ origin), rotation @ (centre - origin), 2.4 * radius
     model = splats_to_model(splats.transformed(from_file), 0.02 * distance, (0.0, 0.0, 0.0), device)
     if metadata.setup is not None:
-        model = replace(model, background=metadata.setup.background)
+        model = replace(model, background=metadata.setup.background, sky=sky and sky.transformed(from_file))
     drawn = model if metadata.antialiased or setup is not None else DilatedSplats(model)
     return SplatScene(drawn, _orbit_cameras(centre, distance), centre, distance, from_file @ to_units, *identity)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from nvs.geometry.poses import transform_points
 from nvs.kernels.splat_layout import LOG_SCALE, POSITION, QUATERNION, WEIGHT_SUM
 from nvs.models.init.environment_map import EnvironmentMap, direction_cells
 from nvs.models.init.sky import HORIZON
@@ -36,6 +37,11 @@ class SkyDome(NamedTuple):
         radius = float(max(_RIG_MARGIN * rig.max(), _SCENE_MARGIN * np.quantile(scene, 0.98)))
         x, y, z = centre.tolist()
         return cls(x, y, z, radius, max(_RIG_DISTANCE * float(rig.max()), _MIN_DISTANCE * radius))
+
+    def transformed(self, matrix: np.ndarray) -> "SkyDome":
+        """Apply a rigid [4, 4] matrix."""
+        x, y, z = transform_points(matrix, np.array([self[:3]]))[0].tolist()
+        return self._replace(x=x, y=y, z=z)
 
     def contains(self, positions: Tensor) -> Tensor:
         """Tell which `positions` [N, 3, ...] are in the sky, as bool [N, ...]."""
