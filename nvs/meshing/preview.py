@@ -32,9 +32,7 @@ class MeshPreview:
     psnr: float | None  # the mean over photos, where the mesh covers them; None if there is no fair figure
     coverage: float  # the share of the photos' solid pixels that it covers; with a crop, of those within that
     unseen_sides: tuple[str, ...]  # of those in `outside_views.SIDES`
-    image: (
-        np.ndarray
-    )  # uint8 [H, W, 3]: views from outside, then rows of a photo, the mesh in color, and its bare shape
+    image: np.ndarray  # uint8 [H, W, 3]: views from outside, then rows of a photo, the mesh and its bare shape
 
 
 def preview_path(mesh_path: Path) -> Path:
