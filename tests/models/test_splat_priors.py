@@ -20,7 +20,9 @@ from nvs.models.splats.depth_prior import DepthPrior
 from nvs.models.splats.io import open_splat_file
 from nvs.models.splats.sky_dome import SkyDome
 from nvs.rendering.depth import surface_depth
+from nvs.synthetic.capture import SyntheticCapture
 from nvs.synthetic.hard_scenes import street
+from nvs.synthetic.still_life import photo_cameras, still_life
 from nvs.training.loop import plan_batch, plan_step, take_steps
 from tests.kernels.gpu.watchers import HostWaits, no_default_device
 from tests.models.test_splats import CAMERA, splats
@@ -154,3 +156,15 @@ def test_floaters_on_the_camera_path_are_cleared_and_a_wall_beside_it_is_not():
     assert np.array_equal(cleared, (cdist(positions, spheres[:, :3]) < 0.6 * spheres[:, 3]).any(1))
     between = np.linalg.norm(positions - cameras[5:7].mean(0), axis=1) < 1.3
     assert between.sum() > 20 and cleared[between].all() and not cleared[positions[:, 2] == 0].any()
+
+
+@pytest.mark.parametrize("has_subject", [False, True])
+def test_without_sparse_points_no_true_surface_is_cleared(has_subject):
+    """Down a street, the guessed points begin well behind the road."""
+    capture = SyntheticCapture(still_life(backdrop=False), photo_cameras(12, (48, 36))) if has_subject else STREET
+    data = in_memory(capture, lambda points: points[:, 2] > -1)
+    method = replace(make_method("splat"), max_splats=2000)
+    bare = replace(data, points=data.points[:0], point_colors=data.point_colors[:0])
+    spheres = method.start(bare, 0, None).prior.spheres.numpy()
+    assert (cdist(data.points, spheres[:, :3]) > method.clearance * spheres[:, 3]).all()
+    assert spheres[:, 3].any() == has_subject

@@ -4,6 +4,7 @@ Each guess lies on the ray of a random pixel, at the depth where neighbouring ph
 inside every photo's silhouette. Many guesses are wrong; training only needs enough of them to be near.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -43,6 +44,12 @@ def points_and_background(data: TrainingSet, seed: int) -> tuple[np.ndarray, Col
 def background_color(data: TrainingSet, colors: np.ndarray) -> Color:
     red, green, blue = WHITE if data.has_alpha else colors.mean(0).tolist()
     return red, green, blue
+
+
+def has_depth_range(photos: PhotoCache) -> bool:
+    """Tell whether guesses lie in a range of depths that the source or the cameras give, and not in an assumed one."""
+    views = [photos.views[index] for index in photos.sample]
+    return all(view.depth_bounds for view in views) or _focus_depth([view.camera for view in views]) is not None
 
 
 def _guess_points(photos: PhotoCache, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -91,8 +98,17 @@ def _sample(camera: Camera, image: np.ndarray, points: np.ndarray) -> np.ndarray
     return values
 
 
-def _depth_bounds(cameras: tuple[Camera, ...]) -> tuple[float, float]:
+def _depth_bounds(cameras: Sequence[Camera]) -> tuple[float, float]:
     """Bracket the point that the cameras look at. If they do not converge, go from the rig's size to far away."""
+    if (depth := _focus_depth(cameras)) is not None:
+        return 0.45 * depth, 5 * depth
+    positions = np.array([camera.position for camera in cameras])
+    rig = float(np.median(np.linalg.norm(positions - np.median(positions, 0), axis=1))) or 1.0
+    return 0.5 * rig, 100 * rig
+
+
+def _focus_depth(cameras: Sequence[Camera]) -> float | None:
+    """Return the median depth of the point that the cameras look at, or None if they do not converge."""
     positions = np.array([camera.position for camera in cameras])
     forwards = np.array([camera.forward for camera in cameras])
     across = np.eye(3) - forwards[:, :, None] * forwards[:, None]  # each removes the part along an optical axis
@@ -100,6 +116,5 @@ def _depth_bounds(cameras: tuple[Camera, ...]) -> tuple[float, float]:
         focus = np.linalg.solve(across.sum(0), np.einsum("nij,nj->i", across, positions))
         depths = np.einsum("ni,ni->n", focus - positions, forwards)
         if np.mean(depths > 0) > 0.8:
-            return 0.45 * float(np.median(depths)), 5 * float(np.median(depths))
-    rig = float(np.median(np.linalg.norm(positions - np.median(positions, 0), axis=1))) or 1.0
-    return 0.5 * rig, 100 * rig
+            return float(np.median(depths))
+    return None

@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 from nvs.geometry.view_selection import evenly_spaced
 from nvs.models.init.dense_points import fuse_depth_maps, sweep_depth_maps, visible_depth
 from nvs.models.init.gaps import fill_gaps
-from nvs.models.init.points import MIN_POINTS, initial_points
+from nvs.models.init.points import MIN_POINTS, has_depth_range, initial_points
 from nvs.models.init.scene_planes import ScenePlanes
 from nvs.models.init.sky import Sky, find_sky
 from nvs.models.method import TrainingSet
@@ -26,6 +26,7 @@ class Survey:
     normals: np.ndarray  # [G, 3] of the first G points, which fill gaps; 0 for those that lie on no plane
     anchors: np.ndarray  # [A, 4] sparse points and samples of planes, each with the distance from which it is known
     sky: Sky | None
+    has_depth_range: bool = True  # If not, the points are guesses that may all lie behind the surface.
 
 
 def survey_scene(data: TrainingSet, wanted: int, rng: np.random.Generator) -> Survey:
@@ -46,7 +47,7 @@ def survey_scene(data: TrainingSet, wanted: int, rng: np.random.Generator) -> Su
     distances = KDTree([view.camera.position for view in data.photos.views]).query(sparse)[0]
     anchors = np.column_stack([sparse, distances])
     if guessed:
-        return Survey(points, colors, np.empty((0, 3)), anchors, sky)
+        return Survey(points, colors, np.empty((0, 3)), anchors, sky, has_depth_range(data.photos))
     planes = ScenePlanes({view: camera for view, (camera, _) in photos.items()}, sparse, points[sparse_count:], rng)
     kept = np.append(np.ones(sparse_count, bool), ~planes.mismatches)
     gaps, flat = fill_gaps(photos, points[kept], planes, sky, rng)

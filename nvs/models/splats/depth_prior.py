@@ -52,6 +52,8 @@ class DepthPrior:
         size = _LABEL_SIDE, _LABEL_SIDE
         stretched = [cv2.resize(each, size, interpolation=cv2.INTER_NEAREST_EXACT) for each in labels.values()]
         spheres = empty_spheres(np.array([view.camera.position for view in data.photos.views]), survey.points)
+        if not survey.has_depth_range:  # The scene itself may lie in them.
+            spheres[:, 3] = 0
         return cls(
             torch.tensor(rng.permutation(survey.anchors).T.copy(), dtype=torch.float32, device=model.device),
             torch.tensor(list(labels), dtype=torch.int64, device="cpu"),
