@@ -10,8 +10,7 @@ import numpy as np
 from PIL import Image
 
 from nvs.formats.images.plot import label_panel
-from nvs.formats.meshes.mesh import face_area_vectors, vertex_normals
-from nvs.geometry import epipolar
+from nvs.formats.meshes.mesh import face_area_vectors, normalized, vertex_normals
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import UP, farthest_point_sample, look_at
 from nvs.meshing.texturing.rasterizer import rasterize
@@ -53,8 +52,7 @@ def draw_outside_views(vertices: np.ndarray, faces: np.ndarray, unit: str = "uni
     Back faces are blue, and show only where no front face lies behind them, so that one can look into a room.
     """
     centered = vertices - (vertices.min(0) + vertices.max(0)) / 2
-    areas = face_area_vectors(centered, faces)
-    normals = areas / np.linalg.norm(areas, axis=1, keepdims=True).clip(1e-300)
+    normals = normalized(face_area_vectors(centered, faces))
     rows = [[_draw_panel(centered, faces, normals, name, unit, size) for name in names] for names in _PANELS]
     return np.vstack([np.hstack(row) for row in rows])
 
@@ -70,7 +68,7 @@ def unseen_sides(vertices: np.ndarray, faces: np.ndarray, cameras: Sequence[Came
         fragments = rasterize(vertices, faces, camera)
         on_mesh = fragments.face_ids >= 0
         facing = directions @ fragments.interpolate(normals, faces)[on_mesh].T  # [sides, pixels]
-        head_on = -directions @ epipolar.unit(camera.directions(camera.pixel_centres()[on_mesh])).T > _MIN_COSINE
+        head_on = -directions @ normalized(camera.directions(camera.pixel_centres()[on_mesh])).T > _MIN_COSINE
         seen |= (head_on & (facing == facing.max(0))).sum(1) > _MIN_SEEN_SHARE * on_mesh.sum()
     return tuple(name for name, is_seen in zip(SIDES, seen, strict=True) if not is_seen)
 

@@ -63,4 +63,10 @@ def vertex_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
     areas = face_area_vectors(vertices, faces)
     sums = np.column_stack([np.bincount(faces.ravel(), axis.repeat(3), len(vertices)) for axis in areas.T])
     sums[~sums.any(axis=1), 2] = 1
-    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+    return normalized(sums)
+
+
+def normalized(vectors: np.ndarray) -> np.ndarray:
+    """Scale `vectors` [..., 3] to unit length. Those that are zero, as at a degenerate face, stay so."""
+    lengths = np.sqrt(np.einsum("...i,...i->...", vectors, vectors))
+    return vectors / np.where(lengths > 0, lengths, 1)[..., None]

@@ -6,7 +6,7 @@ green runs along the bitangent, towards the image's top, and its blue along the 
 
 import numpy as np
 
-from nvs.formats.meshes.mesh import vertex_normals
+from nvs.formats.meshes.mesh import normalized, vertex_normals
 
 
 def uv_owners(faces: np.ndarray, uv_faces: np.ndarray, uv_count: int) -> np.ndarray:
@@ -28,19 +28,15 @@ def tangent_frames(
     (du1, dv1), (du2, dv2) = (uvs[uv_faces[:, 1:]] - uvs[uv_faces[:, :1]]).transpose(1, 2, 0)
     winding = np.sign(du1 * dv2 - du2 * dv1)  # It is negative where the image is not mirrored, because v runs down.
     along_u = (edges[:, 0] * dv2[:, None] + edges[:, 2] * dv1[:, None]) * winding[:, None]
-    edges = _unit(edges)
+    edges = normalized(edges)
     angles = np.arccos(-(edges * np.roll(edges, 1, axis=1)).sum(2).clip(-1, 1))
-    corners = _unit(_across(along_u[:, None], normals[uv_faces])) * angles[..., None]
+    corners = normalized(_across(along_u[:, None], normals[uv_faces])) * angles[..., None]
     fields = *corners.reshape(-1, 3).T, (angles * winding[:, None]).ravel()
     sums = np.column_stack([np.bincount(uv_faces.ravel(), each, len(uvs)) for each in fields])
     fallback = np.eye(3)[np.abs(normals).argmin(1)]  # for UVs whose faces have no area
-    tangents = _unit(_across(sums[:, :3] + 1e-6 * fallback, normals))
+    tangents = normalized(_across(sums[:, :3] + 1e-6 * fallback, normals))
     return normals, np.column_stack([tangents, np.where(sums[:, 3] > 0, -1, 1)])
 
 
 def _across(vectors: np.ndarray, normals: np.ndarray) -> np.ndarray:
     return vectors - normals * (vectors * normals).sum(-1, keepdims=True)
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-300)

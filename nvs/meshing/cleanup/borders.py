@@ -5,7 +5,7 @@ Lengths are in voxels, and so an edge is about one long. Half-edges and twins ar
 
 import numpy as np
 
-from nvs.formats.meshes.mesh import face_area_vectors, vertex_normals
+from nvs.formats.meshes.mesh import face_area_vectors, normalized, vertex_normals
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel
 from nvs.kernels.cpu.runtime.memory import Memory
 from nvs.kernels.cpu.runtime.vec3 import cross, dot, minus, row
@@ -149,8 +149,7 @@ def _smooth_borders(vertices: np.ndarray, faces: np.ndarray, border: np.ndarray)
     previous = np.empty(len(vertices), np.int32)
     previous[border[:, 1]] = border[:, 0]
     here, after = border.T
-    normals = means @ vertex_normals(vertices, faces[band[faces].any(1)])
-    normals /= np.linalg.norm(normals, axis=1, keepdims=True).clip(1e-9)
+    normals = normalized(means @ vertex_normals(vertices, faces[band[faces].any(1)]))
     vertices, inner, before = vertices.copy(), np.flatnonzero(band), vertices[band]
     for _ in range(_SMOOTHING_STEPS):
         curve = (vertices[previous[here]] + vertices[here] + vertices[after]) / 3

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from nvs import progress
-from nvs.formats.meshes.mesh import Mesh, Texture, face_area_vectors, vertex_normals
+from nvs.formats.meshes.mesh import Mesh, Texture, face_area_vectors, normalized, vertex_normals
 from nvs.meshing.cleanup.finishing import SurfaceDetail
 from nvs.meshing.footprints import grid_keys, pixel_footprints
 from nvs.meshing.texturing.blending import PhotoBlender
@@ -86,7 +86,7 @@ class ColorBaker:
         They are listed in patches, with `starts` [P + 1] and `normals` [P, 3]. `density` of them lie along the side of
         a pixel, and `patch_side` along that of a patch.
         """
-        normals = (normals / np.linalg.norm(normals, axis=1, keepdims=True).clip(1e-30)).astype(np.float32)
+        normals = normalized(normals).astype(np.float32)
         patches = Patches(self.vertices[0], points, starts, points[_middles(starts)], normals, self._footprint)
         scale = min(1, _MAX_PIXELS_PER_POINT * density)
         blender = PhotoBlender(self.vertices, self.faces, patches, self.source, scale, patch_side / density)

@@ -12,7 +12,7 @@ unit of length here.
 import numpy as np
 from scipy.sparse import coo_array
 
-from nvs.formats.meshes.mesh import face_area_vectors, vertex_normals
+from nvs.formats.meshes.mesh import face_area_vectors, normalized, vertex_normals
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
 from nvs.kernels.cpu.runtime.memory import Memory
 from nvs.kernels.cpu.runtime.vec3 import cross, dot, minus, row, scaled
@@ -43,8 +43,7 @@ def grow_charts(vertices: np.ndarray, faces: np.ndarray, footprints: np.ndarray)
     pixel_areas, is_sliver = areas / footprints**2, 2 * areas < _SLIVER_HEIGHT * footprints * longest
     scales = (_TOTAL_AREA / pixel_areas.sum()) ** 0.5 / footprints
     smoothed = _smoothed(vertices, faces, twins)
-    axes = vertex_normals(smoothed, faces)[faces].sum(1)
-    axes /= np.linalg.norm(axes, axis=1, keepdims=True).clip(1e-30)
+    axes = normalized(vertex_normals(smoothed, faces)[faces].sum(1))
     ratios = (face_area_vectors(smoothed, faces) * axes).sum(1) / areas
     order = np.argsort(-(ratios.clip(0.5, 1) ** 8) * pixel_areas, kind="stable")
 

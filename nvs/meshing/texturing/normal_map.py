@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.spatial import KDTree
 
-from nvs.formats.meshes.mesh import face_area_vectors
+from nvs.formats.meshes.mesh import face_area_vectors, normalized
 from nvs.formats.meshes.tangents import tangent_frames
 from nvs.meshing.cleanup.finishing import SurfaceDetail
 from nvs.meshing.texturing.uv_atlas import UvAtlas, list_texels, paint
@@ -21,7 +21,7 @@ def bake_normal_map(vertices: np.ndarray, faces: np.ndarray, atlas: UvAtlas, det
     normals, tangents = tangent_frames(vertices, faces, atlas.uvs, atlas.faces)
     bitangents = np.cross(normals, tangents[:, :3]) * tangents[:, 3:]
     tangent, bitangent, normal = (
-        _unit(texels.interpolate(each, atlas.faces)) for each in (tangents[:, :3], bitangents, normals)
+        normalized(texels.interpolate(each, atlas.faces)) for each in (tangents[:, :3], bitangents, normals)
     )
 
     tree = KDTree(detail.points - origin, balanced_tree=False, compact_nodes=False)
@@ -36,7 +36,7 @@ def bake_normal_map(vertices: np.ndarray, faces: np.ndarray, atlas: UvAtlas, det
     duals = np.cross(bitangent, normal), np.cross(normal, tangent), np.cross(tangent, bitangent)
     local = np.column_stack([_dot(dual, wanted) for dual in duals]) * np.sign(_dot(duals[2], normal))[:, None]
     local[:, 2] = local[:, 2].clip(1e-9)
-    return paint(atlas, texels, np.rint(127.5 + 127.5 * _unit(local)).astype(np.uint8))
+    return paint(atlas, texels, np.rint(127.5 + 127.5 * normalized(local)).astype(np.uint8))
 
 
 def _reduction(atlas: UvAtlas, point_count: int) -> int:
@@ -52,7 +52,3 @@ def _reduction(atlas: UvAtlas, point_count: int) -> int:
 
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", a, b)
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.sqrt(_dot(vectors, vectors) + 1e-30)[:, None]
