@@ -23,7 +23,7 @@ from nvs.meshing.stereo.measurement import TOLERANCE, Measurement
 from nvs.meshing.stereo.planar import NEAR, SPANNED, PlanarRegion
 from nvs.meshing.stereo.views import IMAGE_SCALE, StereoView
 
-# These are confidences. A plane, or the silhouettes, constrain depth that is not measured.
+# These are confidences. A plane, a tight ring of measurements, or the silhouettes constrain depth that is not measured.
 MEASURED, CONSTRAINED, BRIDGED = 1.0, 0.5, 0.2
 
 _SNAP = 2.0  # in footprints: measurements are drawn to a plane fully up to half of this, and not at all beyond it
@@ -34,7 +34,7 @@ _IN_FRONT = 0.05  # relative: from here the model claims that something hides a 
 _FAR_BEHIND = 0.25  # and from here, that the plane has an opening
 _ADJOINING_TOLERANCE = 0.08  # relative: a plane goes on past its measurements only where the model is this near it
 _MAX_SAG = 0.02  # relative: how far the model may lie behind the measurements around it
-_MIN_ENCLOSURE = 0.8
+_MIN_ENCLOSURE, _TIGHT_ENCLOSURE = 0.8, 0.97
 _MAX_SCATTER = 0.02  # relative: of measurements about the plane that bridges the gap between them
 _DETAIL = 0.05  # relative
 _MIN_TELLING_SCORE = 0.6  # Lower ones come by chance on plain surfaces.
@@ -67,14 +67,15 @@ def complete(matcher: Matcher, index: int, measurement: Measurement, regions: Se
         (behind, True),
         (agrees, False),
     ]
-    on_plane, past_plane, trust, local, enclosed = _walk_to_measurements(view, inv_depth, votes)
+    on_plane, past_plane, trust, local, enclosure = _walk_to_measurements(view, inv_depth, votes)
 
     gap = view.valid & ~measured & (prior > 0)
     takes_plane = gap & (planar > 0) & (on_plane > np.where(opening, np.maximum(3 * past_plane, 0.3), 0.5))
     takes_prior = gap & (trust > 0.5) & (prior > local * (1 - _MAX_SAG))
-    cases = [measured, takes_plane, takes_prior, gap & enclosed]
+    cases = [measured, takes_plane, takes_prior, gap & (enclosure > _MIN_ENCLOSURE)]
     completed = np.select(cases, [inv_depth, planar, prior, local]).astype(np.float32)
-    confidence = np.select(cases, [MEASURED, CONSTRAINED, BRIDGED, BRIDGED]).astype(np.float32)
+    bridged = np.where(enclosure > _TIGHT_ENCLOSURE, CONSTRAINED, BRIDGED)
+    confidence = np.select(cases, [MEASURED, CONSTRAINED, bridged, bridged]).astype(np.float32)
     is_planar = takes_plane | snapped
     is_prior = _prior_is_finer(matcher, index, completed, np.where(is_planar, _OVER_PLANE, _OVER_STEREO))
     return CompletedDepth(np.where(is_prior, prior, completed), confidence, is_prior, is_planar & ~is_prior)
@@ -95,8 +96,8 @@ def _walk_to_measurements(
     """Let walks from every pixel run until they reach a measured `inv_depth` [H, W], or give up.
 
     Each of the `votes` is a pair of maps: what a walk counts if it reaches a measurement there, and if it gives up
-    there. Return the mean of each, then the inverse depth of a plane through the walks' ends, and whether those enclose
-    the pixel and lie on that plane. These maps are smooth, and so are found at half the size.
+    there. Return the mean of each, then the inverse depth of a plane through the walks' ends, and the chance of
+    reaching one, or 0 if they stray from that plane. These maps are smooth, and so are found at half the size.
     """
     unit, half = max(float(inv_depth.max()), 1e-30), np.s_[::2, ::2]
     x, y = np.moveaxis(view.camera.pixel_centres()[half] / view.camera.width - 0.5, -1, 0)
@@ -109,7 +110,7 @@ def _walk_to_measurements(
     walk = np.moveaxis(_random_walk(view.color[half], inv_depth[half] > 0, at_seeds, at_exits), -1, 0)
     halved = np.array([*walk[: len(votes) + 1], *_local_planes(walk[len(votes) :], x, y)], np.float32)
     *means, reach, local, scatter = (cv2.resize(each, inv_depth.shape[::-1]) for each in halved)
-    return [*means, local * unit, (scatter < local * _MAX_SCATTER) & (reach > _MIN_ENCLOSURE)]
+    return [*means, local * unit, reach * (scatter < local * _MAX_SCATTER)]
 
 
 def _prior_is_finer(matcher: Matcher, index: int, inv_depth: np.ndarray, needed: np.ndarray | float) -> np.ndarray:

@@ -220,7 +220,7 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays, by_e
     facing |= by_edges
     kinds = (
         (inv_depths > 0) & (np.abs(above) < 1) & facing,
-        (inv_depths > 0) & (above < -_SEEN_THROUGH),
+        (inv_depths > 0) & (above < -max(_SEEN_THROUGH, _NOISE_BAND / tolerance)),
         above < 1,
     )
     on, through, unhidden = (np.bincount(cells, kind, _CELLS**2).reshape(_CELLS, _CELLS) for kind in kinds)
