@@ -28,5 +28,10 @@ class OrientedBox:
         """Return the Chebyshev distance [...] of points [..., 3] from the box, which is negative inside."""
         return (np.abs((points - self.centre) @ self.axes) - self.size / 2).max(-1)
 
+    def clamp(self, points: np.ndarray) -> np.ndarray:
+        """Return the nearest points [..., 3] of the box."""
+        local = (points - self.centre) @ self.axes
+        return points + (local.clip(-self.size / 2, self.size / 2) - local) @ self.axes.T
+
     def contains(self, points: np.ndarray) -> np.ndarray:
         return self.signed_distance(points) <= 0
