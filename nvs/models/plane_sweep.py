@@ -48,11 +48,11 @@ def inv_depth_range(camera: Camera, points: np.ndarray) -> tuple[float, float] |
     return float(farthest), float(nearest)
 
 
-def plane_sweep(group: list[SmallPhoto], planes: np.ndarray, stride: int = 1, *, unique: bool = False) -> np.ndarray:
+def plane_sweep(group: list[SmallPhoto], planes: np.ndarray, stride: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """Return the inverse depth of every `stride`th row and column of the first photo, or NaN where nothing matches.
 
-    A parabola through the scores refines it between the evenly spaced `planes` [P]. With `unique`, a match also fails
-    if a plane well apart from the best scores nearly as high, as all do along a line that runs with the motion.
+    A parabola through the scores refines it between the evenly spaced `planes` [P]. Also return where the match is
+    unique: no plane well apart from the best scores nearly as high, as all do along a line that runs with the motion.
     """
     (camera, image), others = group[0], group[1:]
     features, other_features = _soft_census(image), [_soft_census(other_image) for _, other_image in others]
@@ -71,10 +71,9 @@ def plane_sweep(group: list[SmallPhoto], planes: np.ndarray, stride: int = 1, *,
     before, peak, after = (np.take_along_axis(scores, winner + shift, 0)[0] for shift in (-1, 0, 1))
     offset = (after - before) / np.maximum(2 * (2 * peak - before - after), 1e-6)
     matched = (peak > _MIN_CORRELATION) & (np.abs(offset) <= 0.5) & (image[chosen][..., 3] > 0.5)
-    if unique:
-        apart = np.abs(np.arange(len(planes))[:, None, None] - winner) > _RIVAL_DISTANCE * len(planes)
-        matched &= (scores * apart).max(0) < _MAX_RIVAL * peak
-    return np.where(matched, planes[winner[0]] + (planes[1] - planes[0]) * offset, np.nan)
+    apart = np.abs(np.arange(len(planes))[:, None, None] - winner) > _RIVAL_DISTANCE * len(planes)
+    unique = (scores * apart).max(0) < _MAX_RIVAL * peak
+    return np.where(matched, planes[winner[0]] + (planes[1] - planes[0]) * offset, np.nan), unique
 
 
 def _homographies(camera: Camera, other: Camera, planes: np.ndarray) -> np.ndarray:

@@ -85,7 +85,7 @@ def estimate_depth_maps(photos: list[SmallPhoto], extent: SceneExtent) -> list[n
     ]
 
     def swept(ref: int) -> np.ndarray:
-        return plane_sweep([photos[index] for index in (ref, *partners.of(ref, _NUM_NEIGHBORS))], planes[ref])
+        return plane_sweep([photos[index] for index in (ref, *partners.of(ref, _NUM_NEIGHBORS))], planes[ref])[0]
 
     def cross_checked(ref: int) -> np.ndarray:
         camera, alpha, consistent = cameras[ref], photos[ref][1][..., 3], np.zeros(raw[ref].size, bool)

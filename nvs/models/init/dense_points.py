@@ -21,6 +21,7 @@ _PLANES, _PARTNERS = 48, 3
 _TOLERANCE = 1.0  # in plane spacings, within which two depth maps are consistent
 _MAX_POINTS = 5000  # of the sparse points, that guide the search
 _CELLS = 16  # along the long side, of the depth buffer that tells which sparse points are in front
+_FORWARD_COSINE = 0.6
 _FAR_WINDOW = np.ones((5, 5), bool)  # a smaller patch at infinity is taken for a mismatch
 
 
@@ -77,7 +78,7 @@ def visible_depth(camera: Camera, points: np.ndarray) -> float:
 def sweep_depth_maps(photos: PhotoCache, points: np.ndarray, *, strict: bool = True) -> dict[int, DepthMap]:
     """Return small depth maps of some of the photos, by view. The sparse `points` [N, 3] bound the search.
 
-    A `strict` search goes on to infinity, and takes only unique matches.
+    A `strict` search goes on to infinity, and under forward motion takes only unique matches.
     """
     cameras, points = [view.camera for view in photos.views], points[:: len(points) // _MAX_POINTS + 1]
     depths = typical_depths(cameras, points)
@@ -131,8 +132,12 @@ def _sweep(group: list[SmallPhoto], points: np.ndarray, strict: bool) -> DepthMa
     spacing = planes[1] - planes[0]
     if strict:
         planes = spacing * np.arange(-1, nearest / spacing + 1)
-    inv_depth = plane_sweep(group, planes, stride=2, unique=strict)
-    far = ndimage.binary_opening(inv_depth < min(farthest / 2, spacing / 2), _FAR_WINDOW)
+    inv_depth, unique = plane_sweep(group, planes, stride=2)
+    far = ndimage.binary_opening(unique & (inv_depth < min(farthest / 2, spacing / 2)), _FAR_WINDOW)
+    # A road's edges run with a camera that moves forward. Sideways, the other maps weed out ambiguous matches.
+    motion = group[1][0].position - camera.position
+    if strict and abs(motion @ camera.forward) > _FORWARD_COSINE * np.linalg.norm(motion):
+        inv_depth[~unique] = np.nan
     rows, columns = (np.arange(side) // 2 for side in (camera.height, camera.width))
     far = np.pad(far, (0, 1))[rows[:, None], columns]
     intrinsics = camera.fx / 2, camera.fy / 2, camera.cx / 2 - 0.25, camera.cy / 2 - 0.25
