@@ -36,13 +36,13 @@ _ADJOINING_TOLERANCE = 0.08  # relative: a plane goes on past its measurements o
 _MAX_SAG = 0.02  # relative: how far the model may lie behind the measurements around it
 _MIN_ENCLOSURE, _TIGHT_ENCLOSURE = 0.8, 0.97
 _MAX_SCATTER = 0.02  # relative: of measurements about the plane that bridges the gap between them
-_DETAIL = 0.05  # relative
+_DETAIL = 0.05  # relative: the most by which the model's finer detail may differ
 _MIN_TELLING_SCORE = 0.6  # Lower ones come by chance on plain surfaces.
 _AVERAGING_SIGMA = 4.0  # in pixels
 # The model's score must exceed that of a plane, or of other depth, by this much for its own depth to be kept.
 _OVER_PLANE, _OVER_STEREO, _OVER_STEREO_WITH_ALPHA = 0.01, -0.04, -0.12
-_RIDGE = 1e-6
-_PLANE_MARGIN = 0.15  # of a score
+_RIDGE = 1e-6  # for the least squares of the local planes
+_PLANE_MARGIN = 0.15  # A plane that scores at most this much less than a measurement replaces it.
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,31 +22,34 @@ from nvs.meshing.stereo.views import StereoView
 NEAR = 2.0  # in a plane's tolerances
 SPANNED, ADJOINING = 2, 1  # how a cell is covered: between measurements, or in the rectangle about those
 
-# Each round of RANSAC has a tolerance, in the footprints of a map's pixels, and says whether the model's depth stands
-# in where nothing is measured. Faint or distant planes are measured less exactly, and plain ones only at their edges.
+# These are for finding planes. Each round of RANSAC has a tolerance, in the footprints of a map's pixels, and says
+# whether the model's depth stands in where nothing is measured. Faint or distant planes are measured less exactly, and
+# plain ones only at their edges.
 _ROUNDS = (1.0, False), (3.0, False), (3.0, True)
 _EDGE_TOLERANCE = 2.0  # of a last round, for upright planes
 _PRIOR_SLACK = 2.0  # a factor on the tolerance of the model's depth
 _NOISE_BAND = 6.0  # in footprints: what is this near a plane that has been found is no part of another
-_SAMPLES = 300_000
-_FITTED_SAMPLES = 70_000
-_MIN_SHARE, _MIN_POINTS = 0.004, 100
-_CELLS = 96  # along each side of a plane's grid
+_SAMPLES, _FITTED_SAMPLES = 300_000, 70_000
+_MIN_SHARE, _MIN_POINTS = 0.004, 100  # of the measured samples, for a plane
+
+# These are for a plane's extent.
+_CELLS = 96  # along each side of its grid
 _MARGIN = 0.05  # of its points' extent
-_SEEN_THROUGH = 4.0  # in tolerances: how far behind a plane a point must be to show that the plane is not there
+_MAX_UPRIGHT = 0.5  # the vertical part of a wall's normal
+_MIN_COSINE = 0.5  # between its normal and that of a point on it
+_SEEN_THROUGH = 4.0  # in tolerances: how far behind it a point must be to show that it is not there
 # Reflections and false matches are sparse. So the points on a plane must be dense enough, relative to its typical part,
 # and those behind it must be a large enough share of the rays.
 _MIN_RELATIVE_DENSITY, _MIN_SHARE_THROUGH = 0.3, 0.35
-_MIN_COSINE = 0.5
-_MAX_UPRIGHT = 0.5  # the normal's vertical part
+_MIN_UPRIGHT_CELLS = 9  # each way, in a part of a plane that only edges suggest
+_MAX_HOLE_CELLS = 0.02 * _CELLS**2
+_PARALLEL_COSINE, _PARALLEL_GAP, _SUPPORT_MARGIN = 0.97, 0.08, 0.25  # The gap is relative to the typical depth.
+
+# These are for its relief, and for the test of whether measurements snap to it.
+_MIN_RELIEF, _RELIEF_SIGMA = 0.5, 1.5  # in footprints, and in cells
+_MIN_CURVED_SHARE = 0.2  # of its points, that must need a relief for all to get one
 _TESTED_VIEWS, _MAX_PRIOR_MARGIN = 12, 0.013  # The margin is a difference of scores.
 _TESTED_BAND, _INLIER_BAND, _MIN_INLIER_SHARE = 3.0, 0.5, 0.33  # The bands are in tolerances.
-_MIN_UPRIGHT_CELLS = 9  # each way
-_MAX_HOLE_CELLS = 0.02 * _CELLS**2
-_MIN_CURVED_SHARE = 0.2
-_SUPPORT_MARGIN = 0.25  # in support
-_MIN_RELIEF, _RELIEF_SIGMA = 0.5, 1.5  # in footprints, and in cells
-_PARALLEL_COSINE, _PARALLEL_GAP = 0.97, 0.08  # The gap is relative to the typical depth.
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +129,11 @@ class _Rays:
         order = rng.permutation(len(columns[0]))
         return cls(*(column[order] for column in columns))
 
+    def ground_height(self) -> float:
+        """Return the height of the lowest measurements."""
+        heights = self.origins[self.measured, 2] + self.directions[self.measured, 2] / self.inv_depths[self.measured]
+        return float(np.percentile(heights, 1))
+
 
 def find_planar_regions(matcher: Matcher, measurements: Sequence[Measurement]) -> list[PlanarRegion]:
     rays = _Rays.sample(matcher.views, measurements)
@@ -138,26 +146,23 @@ def find_planar_regions(matcher: Matcher, measurements: Sequence[Measurement]) -
         used = left & (measured | with_prior)
         for plane in find_planes(points[used], tolerance * slack[used], least, normals[used]):
             regions.append(region := _bound(plane, tolerance, points[used], rays))
-            left &= (np.abs(plane.signed_distance(points)) > _NOISE_BAND * slack) | (
-                region.covered[region.at(points)] == 0
-            )
-    used = left & measured
+            apart = np.abs(plane.signed_distance(points)) > _NOISE_BAND * slack
+            left &= apart | (region.covered[region.at(points)] == 0)
     gap = _PARALLEL_GAP * float(np.median(depths[measured]))
     kept: list[PlanarRegion] = []
     for region in sorted(regions, key=lambda each: -each.area):
         region = _without_overlap(region, kept, gap, _SUPPORT_MARGIN)
         kept.append(replace(region, snaps=_explains_photos(region, matcher, measurements)))
-    for plane in find_upright_planes(
-        points[used], _EDGE_TOLERANCE * slack[used], least, -rays.directions[chosen[used]]
-    ):
-        kept.append(
-            _without_overlap(_bound(plane, _EDGE_TOLERANCE, points[used], rays, by_edges=True), kept, gap, np.inf)
-        )
+
+    used = left & measured
+    edges, to_cameras = points[used], -rays.directions[chosen[used]]
+    for plane in find_upright_planes(edges, _EDGE_TOLERANCE * slack[used], least, to_cameras):
+        kept.append(_without_overlap(_bound(plane, _EDGE_TOLERANCE, edges, rays, by_edges=True), kept, gap, np.inf))
     return [each for each in kept if each.covered.any()]
 
 
 def _explains_photos(region: PlanarRegion, matcher: Matcher, measurements: Sequence[Measurement]) -> bool:
-    """Return whether the plane is the whole truth, and not a mean through fur, studs or a curved surface.
+    """Return whether the surface is the plane itself, and not fur, studs or a curve about it.
 
     The smallest patches must match about as well on it as on the model's surface. Unless they match clearly better,
     enough of the measurements must lie right on it too.
@@ -192,41 +197,51 @@ def _without_overlap(region: PlanarRegion, earlier: Sequence[PlanarRegion], gap:
 
 
 def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays, by_edges: bool = False) -> PlanarRegion:
-    """Let each cell of a grid on the plane follow the nearest cell in which it is measured, or seen through.
+    """Count, in a grid on a plane that was found in `points` [N, 3], the rays that end on it and that pass through.
 
     With `by_edges` the measurements' normals do not count, and the grid reaches down to the ground.
     """
+    to_cells, corner = _lay_grid(plane, points[plane.inliers], rays.ground_height() if by_edges else np.inf)
+    heights, descents = plane.signed_distance(rays.origins), -rays.directions @ plane.normal
+    with np.errstate(divide="ignore", invalid="ignore"):
+        depths = (heights / descents)[:, None]
+        crossings = (rays.origins - plane.point) @ to_cells.T + rays.directions @ to_cells.T * depths + corner
+    reach = (heights > 0) & (descents > 0) & ((crossings >= 0) & (crossings < _CELLS)).all(1)
+    cells, inv_depths = crossings[reach].astype(int) @ (1, _CELLS), (rays.inv_depths * rays.measured)[reach]
+    above = (heights[reach] * inv_depths - descents[reach]) * rays.focals[reach]  # in footprints
+    cosines = np.maximum(rays.normals @ plane.normal, rays.prior_normals @ plane.normal)[reach]
+    facing = (inv_depths > 0) & ((cosines > _MIN_COSINE) | by_edges)
+    beyond = (inv_depths > 0) & (above < -max(_SEEN_THROUGH * tolerance, _NOISE_BAND))
+    kinds = facing & (np.abs(above) < tolerance), beyond, above < tolerance
+    on, through, unhidden = (np.bincount(cells, kind, _CELLS**2).reshape(_CELLS, _CELLS) for kind in kinds)
+
+    through *= cv2.blur(through, (5, 5)) > _MIN_SHARE_THROUGH * cv2.blur(unhidden, (5, 5))
+    density = cv2.blur(on, (5, 5)) / cv2.blur(unhidden, (5, 5)).clip(1e-6)
+    on *= density > _MIN_RELATIVE_DENSITY * (density * on).sum() / max(on.sum(), 1)
+    covered = _cover(on, through, 1 / np.linalg.norm(to_cells, axis=1), by_edges)
+    support = gaussian_filter(on, 1.5) / gaussian_filter(unhidden, 1.5).clip(1e-6)
+
+    near = facing & (np.abs(above) < _NOISE_BAND)
+    footprints = 1 / (inv_depths[near] * rays.focals[reach][near])
+    # The steps between the parts of a wall are sharp, which the measurements show better than a smooth relief does.
+    relief = _relief(cells[near], above[near] * footprints, footprints) * (abs(plane.normal[2]) >= _MAX_UPRIGHT)
+    return PlanarRegion(plane, tolerance, to_cells, corner, covered, support, relief)
+
+
+def _lay_grid(plane: Plane, inliers: np.ndarray, bottom: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return a region's `to_cells` and `corner`. Its grid spans the `inliers` [N, 3], and a wall's goes to `bottom`."""
     axes = plane.axes[:2]
     if abs(plane.normal[2]) < _MAX_UPRIGHT:  # The edges of a wall are level and plumb.
         level = np.cross((0, 0, 1), plane.normal) / np.linalg.norm(plane.normal[:2])
         axes = np.stack([level, np.cross(plane.normal, level)])
-    low, high = np.percentile((points[plane.inliers] - plane.point) @ axes.T, [0.2, 99.8], axis=0)
-    if by_edges:
-        heights = rays.origins[rays.measured, 2] + rays.directions[rays.measured, 2] / rays.inv_depths[rays.measured]
-        low[1] = min(low[1], np.percentile(heights, 1) - plane.point[2])
+    low, high = np.percentile((inliers - plane.point) @ axes.T, [0.2, 99.8], axis=0)
+    low[1] = min(low[1], bottom - plane.point[2])
     cell = (high - low) * (1 + 2 * _MARGIN) / _CELLS
-    to_cells, corner = axes / cell[:, None], (_MARGIN * (high - low) - low) / cell
+    return axes / cell[:, None], (_MARGIN * (high - low) - low) / cell
 
-    heights, descents = plane.signed_distance(rays.origins), -rays.directions @ plane.normal
-    with np.errstate(divide="ignore", invalid="ignore"):
-        crossings = (rays.origins - plane.point) @ to_cells.T + rays.directions @ to_cells.T * (heights / descents)[
-            :, None
-        ]
-    crossings += corner
-    reach = (heights > 0) & (descents > 0) & ((crossings >= 0) & (crossings < _CELLS)).all(1)
-    cells, inv_depths = crossings[reach].astype(int) @ (1, _CELLS), (rays.inv_depths * rays.measured)[reach]
-    above = (heights[reach] * inv_depths - descents[reach]) * rays.focals[reach] / tolerance  # in tolerances
-    facing = np.maximum(rays.normals @ plane.normal, rays.prior_normals @ plane.normal)[reach] > _MIN_COSINE
-    facing |= by_edges
-    kinds = (
-        (inv_depths > 0) & (np.abs(above) < 1) & facing,
-        (inv_depths > 0) & (above < -max(_SEEN_THROUGH, _NOISE_BAND / tolerance)),
-        above < 1,
-    )
-    on, through, unhidden = (np.bincount(cells, kind, _CELLS**2).reshape(_CELLS, _CELLS) for kind in kinds)
-    through *= cv2.blur(through, (5, 5)) > _MIN_SHARE_THROUGH * cv2.blur(unhidden, (5, 5))
-    density = cv2.blur(on, (5, 5)) / cv2.blur(unhidden, (5, 5)).clip(1e-6)
-    on *= density > _MIN_RELATIVE_DENSITY * (density * on).sum() / max(on.sum(), 1)
+
+def _cover(on: np.ndarray, through: np.ndarray, cell: np.ndarray, by_edges: bool) -> np.ndarray:
+    """Return a region's `covered`. Each cell, of size `cell` [2], follows the nearest that has either kind of ray."""
     solid = on > through
     nearest = distance_transform_edt(on + through == 0, cell[::-1], return_distances=False, return_indices=True)
     covered = cv2.medianBlur(solid[*nearest].view(np.uint8), 3)
@@ -240,14 +255,7 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays, by_e
         left, top, width, height = cv2.boundingRect(corners)
         hull[top : top + height, left : left + width] = ADJOINING
         cv2.fillConvexPoly(hull, cv2.convexHull(corners), SPANNED)
-    covered *= cv2.dilate(hull, np.ones((3, 3), np.uint8))
-    support = gaussian_filter(on, 1.5) / gaussian_filter(unhidden, 1.5).clip(1e-6)
-    near = (inv_depths > 0) & (np.abs(above) * tolerance < _NOISE_BAND) & facing
-    footprints = 1 / (inv_depths[near] * rays.focals[reach][near])
-    relief = _relief(cells[near], above[near] * tolerance * footprints, footprints)
-    # The steps between the parts of a wall are sharp, which the measurements show better than a smooth relief does.
-    relief *= abs(plane.normal[2]) >= _MAX_UPRIGHT
-    return PlanarRegion(plane, tolerance, to_cells, corner, covered, support, relief)
+    return covered * cv2.dilate(hull, np.ones((3, 3), np.uint8))
 
 
 def _relief(cells: np.ndarray, heights: np.ndarray, footprints: np.ndarray) -> np.ndarray:
