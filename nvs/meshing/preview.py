@@ -23,14 +23,14 @@ from nvs.rendering.depth import surface_depth
 _MAX_SCORED_VIEWS = 12
 _NUM_SHOWN_VIEWS = 3
 _MAX_SHOWN_HEIGHT = 640  # in pixels
-_CROP_DEPTH_SIZE = 320  # the longer side of the depth maps that tell which pixels show the crop box
+_DEPTH_SIZE = 320  # the longer side of the depth maps that tell which pixels show the sky or the crop box
 
 
 @dataclass(frozen=True, eq=False)
 class MeshPreview:
     split: str  # what the mesh was compared with: "test" or "train" photos, or the "model" if the scene moves
     psnr: float | None  # the mean over photos, where the mesh covers them; None if there is no fair figure
-    coverage: float  # the share of the photos' solid pixels that it covers; with a crop, of those within that
+    coverage: float  # the share of the photos' solid pixels, not sky, that it covers; with a crop, of those in that
     unseen_sides: tuple[str, ...]  # of those in `outside_views.SIDES`
     image: np.ndarray  # uint8 [H, W, 3]: views from outside, then rows of a photo, the mesh and its bare shape
 
@@ -50,7 +50,7 @@ def preview_mesh(mesh: Mesh, run: Run, model: Model, crop: OrientedBox | None = 
         source = photos.get(index)
         fragments = rasterize(mesh.vertices, mesh.faces, source.camera)
         (color, alpha), photo = renderer.render(source.camera), _on_white(source.color, source.alpha)
-        on_mesh, wanted = alpha >= 0.5, source.valid
+        on_mesh, wanted = alpha >= 0.5, source.valid & ~_sky(model, source.camera)
         counted = on_mesh & source.valid
         if crop is not None:
             inside, depth = _model_within(crop, model, source.camera, not run.project.has_alpha)
@@ -70,12 +70,19 @@ def preview_mesh(mesh: Mesh, run: Run, model: Model, crop: OrientedBox | None = 
     return MeshPreview(split, psnr, float(covered / max(solid, 1)), unseen, _contact_sheet(outside, rows))
 
 
+def _sky(model: Model, camera: Camera) -> np.ndarray:
+    """Return where [H, W] the model is opaque but has no depth."""
+    rendering = model.render(Viewpoint(camera.fitted(_DEPTH_SIZE)), geometry=True)
+    sky = (rendering.alpha > 0.5) & (surface_depth(rendering, faint=True) == 0)
+    return cv2.resize(sky.byte().cpu().numpy(), (camera.width, camera.height), interpolation=cv2.INTER_NEAREST) > 0
+
+
 def _model_within(crop: OrientedBox, model: Model, camera: Camera, faint: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return where [H, W] the model's surface lies within `crop`, and its depth [H, W] about there, or else 0."""
     depth = np.zeros((camera.height, camera.width), np.float32)
     if (window := crop_window(crop, camera)) is not None:
         part, (left, top, right, bottom) = camera.cut(window), window
-        coarse = surface_depth(model.render(Viewpoint(part.fitted(_CROP_DEPTH_SIZE)), geometry=True), faint)
+        coarse = surface_depth(model.render(Viewpoint(part.fitted(_DEPTH_SIZE)), geometry=True), faint)
         depth[top:bottom, left:right] = cv2.resize(
             coarse.cpu().numpy(), (part.width, part.height), interpolation=cv2.INTER_NEAREST_EXACT
         )

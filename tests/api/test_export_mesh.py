@@ -8,6 +8,8 @@ from PIL import Image
 from nvs.api.export_mesh import export_mesh
 from nvs.api.export_points import export_points
 from nvs.errors import NvsError
+from nvs.synthetic import materials
+from nvs.synthetic.scene import SyntheticScene
 from nvs.synthetic.still_life import still_life
 from tests.cli.running import invoke
 from tests.kernels.gpu.watchers import no_default_device
@@ -199,3 +201,11 @@ def test_the_report_gives_the_units_and_the_sides_that_no_photo_shows(run):
     assert "no scale in metres" in report and "No photo shows its bottom, so it is open there." in report
     run.project.manifest["in_metres"] = True
     assert " m, has vertex colours" in " ".join(invoke(*options).stdout.split())
+
+
+def test_the_sky_does_not_count_against_coverage(tmp_path, monkeypatch):
+    model = ExactModel(SyntheticScene(MODEL.scene.solids, materials.sky))
+    run = exact_run(model, tmp_path, exact_views(model, tmp_path, 8))
+    serve(monkeypatch, "export_mesh", run, model)
+    assert (model.scene.surface(run.training_views[0].camera).depth == 0).mean() > 0.3
+    assert export_mesh(resolution=32, texture=False).coverage > 0.9
