@@ -13,10 +13,12 @@ from nvs import progress
 from nvs.geometry.box import OrientedBox
 from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
+from nvs.geometry.planes import Plane
 from nvs.meshing.options import MeshOptions
 from nvs.meshing.pipeline import reconstruct
 from nvs.meshing.stereo.matcher import plane_normals, tangent_planes, with_slopes
 from nvs.meshing.stereo.measurement import count_views
+from nvs.meshing.stereo.planar import _bound, _Rays
 from nvs.meshing.texturing.rasterizer import rasterize
 from nvs.project.views import View
 from nvs.synthetic.capture import SyntheticCapture
@@ -192,3 +194,16 @@ def test_views_agree_with_true_depth_and_see_through_what_is_too_near():
     for factor, expected in ((1, [1, 0]), (1.05, [0, 1]), (0.95, [0, 0]), (0, [0, 0])):
         counts = count_views(first, own * factor, [(second, with_slopes(other))])
         assert counts[:, *inner].float().mean(1).tolist() == expected
+
+
+@pytest.mark.parametrize(("dip", "covered"), [(0, True), (0.5, False)])
+def test_a_plane_spans_a_sparsely_measured_stretch_only_if_that_is_level_with_it(dip, covered):
+    rng, count = np.random.default_rng(0), 200_000
+    points = rng.uniform((-3, 0, 0), (3, 30, 0), (count, 3))
+    between = np.abs(points[:, 1] - 15) < 8
+    points[between, 2] -= dip
+    up, ones = np.tile([0.0, 0, 1], (count, 1)), np.ones(count)
+    rays = _Rays(points + 2 * up, -up, 300 * ones, ones / 2, ~between | (rng.random(count) < 0.1), up, up)
+    plane = Plane(np.array([0.0, 15, 0]), np.eye(3), np.flatnonzero(~between))
+    region = _bound(plane, 1, points, rays)
+    assert (region.covered[region.at(np.array([[0, 2, 0], [0, 15, 0]]))] > 0).tolist() == [True, covered]

@@ -5,8 +5,9 @@ a floor or a wall, but neither a doorway nor the sky above a roof. Where its poi
 their noise, as on a cambered road or a lawn, it has a smooth relief that follows them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import cv2
 import numpy as np
@@ -40,10 +41,11 @@ _MIN_COSINE = 0.5  # between its normal and that of a point on it
 _SEEN_THROUGH = 4.0  # in tolerances: how far behind it a point must be to show that it is not there
 # Reflections and false matches are sparse. So the points on a plane must be dense enough, relative to its typical part,
 # and those behind it must be a large enough share of the rays.
-_MIN_RELATIVE_DENSITY, _MIN_SHARE_THROUGH = 0.3, 0.35
+_MIN_RELATIVE_DENSITY, _MIN_SHARE_THROUGH, _STRAY_SHARE = 0.3, 0.35, 0.03
 _MIN_UPRIGHT_CELLS = 9  # each way, in a part of a plane that only edges suggest
 _MAX_HOLE_CELLS = 0.02 * _CELLS**2
-_PARALLEL_COSINE, _PARALLEL_GAP, _SUPPORT_MARGIN = 0.97, 0.08, 0.25  # The gap is relative to the typical depth.
+_PARALLEL_COSINE, _PARALLEL_GAP = 0.97, 0.08  # The gap is relative to the typical depth.
+_SUPPORT_RATIO, _MIN_SUPPORT = 3.0, 0.03
 
 # These are for its relief, and for the test of whether measurements snap to it.
 _MIN_RELIEF, _RELIEF_SIGMA = 0.5, 1.5  # in footprints, and in cells
@@ -151,13 +153,18 @@ def find_planar_regions(matcher: Matcher, measurements: Sequence[Measurement]) -
     gap = _PARALLEL_GAP * float(np.median(depths[measured]))
     kept: list[PlanarRegion] = []
     for region in sorted(regions, key=lambda each: -each.area):
-        region = _without_overlap(region, kept, gap, _SUPPORT_MARGIN)
-        kept.append(replace(region, snaps=_explains_photos(region, matcher, measurements)))
+        region = _without_overlap(region, kept, gap, lambda own, other: ~_outweighs(own, other))
+        kept = [
+            *(_without_overlap(each, [region], gap, lambda own, other: _outweighs(other, own)) for each in kept),
+            region,
+        ]
+    kept = [replace(each, snaps=_explains_photos(each, matcher, measurements)) for each in kept]
 
     used = left & measured
     edges, to_cameras = points[used], -rays.directions[chosen[used]]
     for plane in find_upright_planes(edges, _EDGE_TOLERANCE * slack[used], least, to_cameras):
-        kept.append(_without_overlap(_bound(plane, _EDGE_TOLERANCE, edges, rays, by_edges=True), kept, gap, np.inf))
+        region = _bound(plane, _EDGE_TOLERANCE, edges, rays, by_edges=True)
+        kept.append(_without_overlap(region, kept, gap, lambda own, other: True))
     return [each for each in kept if each.covered.any()]
 
 
@@ -182,16 +189,20 @@ def _explains_photos(region: PlanarRegion, matcher: Matcher, measurements: Seque
     return bool(np.concatenate(margins).mean() < (_MAX_PRIOR_MARGIN if sharp else -2 * _MAX_PRIOR_MARGIN))
 
 
-def _without_overlap(region: PlanarRegion, earlier: Sequence[PlanarRegion], gap: float, margin: float) -> PlanarRegion:
-    """Uncover the cells that are within `gap` of a parallel, earlier plane, unless they have `margin` more support.
+def _outweighs(support: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Where neither of two planes does, the larger stays. So a picture does not lend its depth to a plain wall."""
+    return support > _SUPPORT_RATIO * other + _MIN_SUPPORT
 
-    So a picture does not lend its depth to the plain wall about it.
-    """
+
+def _without_overlap(
+    region: PlanarRegion, others: Sequence[PlanarRegion], gap: float, yields: Callable[[np.ndarray, np.ndarray], Any]
+) -> PlanarRegion:
+    """Uncover the cells within `gap` of another, parallel plane, where `yields` is true of the two's support."""
     centers, covered = region.cell_centers(), region.covered.copy()
-    for other in earlier:
+    for other in others:
         if other.plane.normal @ region.plane.normal > _PARALLEL_COSINE:
             cells, near = other.at(centers), np.abs(other.plane.signed_distance(centers)) < gap
-            lost = near & (other.covered[cells] >= covered) & (region.support < other.support[cells] + margin)
+            lost = near & (other.covered[cells] >= covered) & yields(region.support, other.support[cells])
             covered[binary_erosion(lost, border_value=1)] = 0  # The two grids differ, and must leave no slit.
     return replace(region, covered=covered)
 
@@ -215,8 +226,12 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays, by_e
     kinds = facing & (np.abs(above) < tolerance), beyond, above < tolerance
     on, through, unhidden = (np.bincount(cells, kind, _CELLS**2).reshape(_CELLS, _CELLS) for kind in kinds)
 
-    through *= cv2.blur(through, (5, 5)) > _MIN_SHARE_THROUGH * cv2.blur(unhidden, (5, 5))
-    density = cv2.blur(on, (5, 5)) / cv2.blur(unhidden, (5, 5)).clip(1e-6)
+    density, share_through = (cv2.blur(each, (5, 5)) / cv2.blur(unhidden, (5, 5)).clip(1e-6) for each in (on, through))
+    # The hull of a stretch of road may float over another that is sparsely measured, with no points of its own there.
+    upright = abs(plane.normal[2]) < _MAX_UPRIGHT
+    through *= share_through > (
+        _MIN_SHARE_THROUGH if upright else (density + _STRAY_SHARE).clip(max=_MIN_SHARE_THROUGH)
+    )
     on *= density > _MIN_RELATIVE_DENSITY * (density * on).sum() / max(on.sum(), 1)
     covered = _cover(on, through, 1 / np.linalg.norm(to_cells, axis=1), by_edges)
     support = gaussian_filter(on, 1.5) / gaussian_filter(unhidden, 1.5).clip(1e-6)
@@ -224,7 +239,7 @@ def _bound(plane: Plane, tolerance: float, points: np.ndarray, rays: _Rays, by_e
     near = facing & (np.abs(above) < _NOISE_BAND)
     footprints = 1 / (inv_depths[near] * rays.focals[reach][near])
     # The steps between the parts of a wall are sharp, which the measurements show better than a smooth relief does.
-    relief = _relief(cells[near], above[near] * footprints, footprints) * (abs(plane.normal[2]) >= _MAX_UPRIGHT)
+    relief = _relief(cells[near], above[near] * footprints, footprints) * (not upright)
     return PlanarRegion(plane, tolerance, to_cells, corner, covered, support, relief)
 
 
