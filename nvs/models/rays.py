@@ -95,3 +95,8 @@ def camera_rays(camera: Camera, device: torch.device) -> Rays:
 
 def pixel_angle(camera: Camera) -> float:
     return (camera.fx * camera.fy) ** -0.5
+
+
+def inverse(depth: Tensor) -> Tensor:
+    """Turn depth into inverse depth, or back. Both are 0 where there is no surface."""
+    return torch.where(depth > 0, depth.reciprocal(), 0)

@@ -100,7 +100,7 @@ class DepthMaps:
     @property
     def min_views(self) -> int:
         """Unless stereo has checked it, a surface that only one or two of many views show is likely a floater."""
-        return min(1 + len(self.maps) // 8, 3 if self.matcher is None else 1)
+        return min(1 + len(self.maps) // 8, 3) if self.matcher is None else 1
 
     def surface_points(self, depth_map: DepthMap, stride: int) -> np.ndarray:
         """Return the points [N, 3] of every `stride`th row and column of one map that lie within the region."""

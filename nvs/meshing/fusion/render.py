@@ -18,8 +18,9 @@ from nvs.meshing.fusion.grid import PIXELS_PER_VOXEL, VoxelGrid, choose_grid
 from nvs.meshing.fusion.region import NOTHING_IN_BOUNDS, Region, crop_window, find_region, select_views
 from nvs.meshing.options import MeshOptions
 from nvs.meshing.stereo.pipeline import Stereo, stereo_depth
-from nvs.meshing.stereo.views import inverse, render_inv_depth
+from nvs.meshing.stereo.views import render_inv_depth
 from nvs.models.base import Model, Rendering
+from nvs.models.rays import inverse
 from nvs.project.views import View
 from nvs.rendering.channels import viewpoint_of
 from nvs.rendering.depth import CoarseDepthMap, render_coarse_depth

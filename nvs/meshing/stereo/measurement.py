@@ -69,8 +69,8 @@ def _against_prior(matcher: Matcher, index: int, confirmed: Sequence[Tensor], pr
     consistent = count(prior * (differs & (planes[0] > 0)), priors) >= _MIN_CONSISTENT
     doubtful = consistent & ~_well_supported(count(planes[0], confirmed), _OVERRULING_MEAN_COUNT)
     # Patches are too coarse for thin parts, and lend an edge's depth to what lies beside it.
-    found = planes[0] * ~(doubtful | (consistent & _near_edge(view.camera, prior, _COARSE_RADIUS)))
-    at_edge = _near_edge(view.camera, prior, _FINE_RADIUS)
+    at_edge, near_edge = _edges(view.camera, view.prior, prior.device)
+    found = planes[0] * ~(doubtful | (consistent & near_edge))
     confirms = ((found == 0) | at_edge) & _well_supported(count(prior, confirmed)) & (matcher.on_device(view.valid) > 0)
     normal = torch.where(found > 0, plane_normals(view.camera, planes), matcher.on_device(view.prior_normal))
     return Measurement(*(each.cpu().numpy() for each in (torch.where(confirms, prior, found), normal.half())))
@@ -92,12 +92,12 @@ def _well_supported(counts: Tensor, least: float = _MIN_MEAN_COUNT) -> Tensor:
     return (counts > 0) & (nearby[0] > least)
 
 
-def _near_edge(camera: Camera, inv_depth: Tensor, radius: int) -> Tensor:
-    values = inv_depth.cpu().numpy()
-    jumps = cv2.morphologyEx(values, cv2.MORPH_GRADIENT, np.ones((2 * _FINE_RADIUS + 1,) * 2, np.uint8))
-    edges = (jumps > (values + jumps / 2) * (_EDGE_JUMP / camera.fx)).view(np.uint8)
-    grown = cv2.dilate(edges, np.ones((2 * (radius - _FINE_RADIUS) + 1,) * 2, np.uint8))
-    return torch.from_numpy(grown > 0).to(inv_depth.device)
+def _edges(camera: Camera, inv_depth: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return where [H, W] a fine patch spans a jump in depth, and where a coarse one does."""
+    jumps = cv2.morphologyEx(inv_depth, cv2.MORPH_GRADIENT, np.ones((2 * _FINE_RADIUS + 1,) * 2, np.uint8))
+    fine = jumps > (inv_depth + jumps / 2) * (_EDGE_JUMP / camera.fx)
+    coarse = cv2.dilate(fine.view(np.uint8), np.ones((2 * (_COARSE_RADIUS - _FINE_RADIUS) + 1,) * 2, np.uint8)) > 0
+    return torch.from_numpy(fine).to(device), torch.from_numpy(coarse).to(device)
 
 
 def count_views(camera: Camera, inv_depth: Tensor, others: Sequence[tuple[Camera, Tensor]]) -> Tensor:

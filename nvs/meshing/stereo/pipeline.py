@@ -59,7 +59,7 @@ def stereo_depth(
 
 
 def _without_unconfirmed(matcher: Matcher, maps: Sequence[CompletedDepth]) -> list[CompletedDepth]:
-    """Drop interpolated depth that more views see through than agree with. Only a plane may have neither."""
+    """Drop interpolated depth that more views see through than agree with. Bridged depth needs one more to agree."""
     planes, results = [with_slopes(matcher.on_device(each.inv_depth)) for each in maps], []
     for view, depth, neighbors in zip(matcher.views, maps, matcher.neighbors, strict=True):
         doubtful = depth.confidence < MEASURED

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
-import torch
 from torch import Tensor
 
 from nvs.geometry.camera import Camera, Window
 from nvs.geometry.view_selection import evenly_spaced
 from nvs.models.base import Model, Rendering
 from nvs.models.plane_sweep import project_to_pixels
+from nvs.models.rays import inverse
 from nvs.project.views import View
 from nvs.rendering.channels import viewpoint_of
 from nvs.rendering.depth import surface_depth
@@ -82,11 +82,6 @@ def render_inv_depth(model: Model, view: View, camera: Camera, faint: bool) -> t
     """Return the inverse of `surface_depth` [H, W] without the model's bias, for a camera of a part of the view."""
     rendering = model.render(replace(viewpoint_of(view), camera=camera), geometry=True)
     return inverse(surface_depth(rendering, faint) * (1 - model.depth_bias / view.camera.fx)), rendering
-
-
-def inverse(depth: Tensor) -> Tensor:
-    """Turn depth into inverse depth, or back. Both are 0 where there is no surface."""
-    return torch.where(depth > 0, depth.reciprocal(), 0)
 
 
 def unproject(camera: Camera, inv_depth: np.ndarray, chosen: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from nvs.models.base import Color, Geometry, Rendering, Viewpoint
 from nvs.models.init.points import points_and_background
 from nvs.models.method import TrainingSet
 from nvs.models.plane_sweep import inv_depth_range
-from nvs.models.rays import pixel_grid
+from nvs.models.rays import inverse, pixel_grid
 
 _MAX_IMAGE_SIDE = 1 << 15
 
@@ -58,7 +58,7 @@ class CameraRig:
         background = rgba.new_tensor(viewpoint.background or self.background)[:, None, None]
         geometry = None
         if inv_depth is not None:
-            median, mean = torch.where(inv_depth > 0, inv_depth.reciprocal(), 0)
+            median, mean = inverse(inv_depth)
             geometry = Geometry(
                 median, mean, _normals(viewpoint.camera, torch.where(median > 0, inv_depth[0], inv_depth[1]))
             )
