@@ -23,8 +23,8 @@ from nvs.kernels.cpu.runtime.vec3 import dot, minus, mix, plus, row, scaled
 from nvs.kernels.formulas.vectors import Vector
 from nvs.meshing.cleanup.adjacency import neighbor_means
 from nvs.meshing.footprints import pixel_footprints
-from nvs.meshing.texturing.rasterizer import rasterize
 from nvs.meshing.texturing.source_images import PhotoSource, SourceImage
+from nvs.models.mesh_rasterizer import rasterize
 
 _STEPS, _AVERAGED_STEPS = 12, 5  # The result is the mean of the last ones, each of which is noisy.
 _JITTER_STEPS = np.array([0.7549, 0.5698])  # of a sequence that covers a square evenly

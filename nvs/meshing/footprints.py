@@ -14,7 +14,7 @@ from nvs.kernels.cpu.runtime.jit import Jobs, Kernel
 from nvs.kernels.cpu.runtime.memory import Memory
 from nvs.kernels.cpu.runtime.vec3 import dot, row
 from nvs.meshing.cleanup.adjacency import neighbor_means
-from nvs.meshing.texturing.rasterizer import rasterize
+from nvs.models.mesh_rasterizer import rasterize
 
 _MAX_CLUSTERS = 40_000
 _Z_BUFFER_SIZE = 160  # in pixels

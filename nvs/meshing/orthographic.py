@@ -18,7 +18,7 @@ from nvs.geometry.coverage import SIDES
 from nvs.geometry.selection import Selection
 from nvs.meshing.pipeline import Reconstruction
 from nvs.meshing.texturing.baking import ColorBaker, sharpened
-from nvs.meshing.texturing.rasterizer import Fragments, rasterize
+from nvs.models.mesh_rasterizer import Fragments, rasterize
 from nvs.project.map_frames import MapFrame
 from nvs.resources import free_host_memory
 

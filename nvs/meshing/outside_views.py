@@ -13,7 +13,7 @@ from nvs.formats.meshes.mesh import face_area_vectors, normalized, vertex_normal
 from nvs.geometry.camera import Camera
 from nvs.geometry.coverage import SIDES
 from nvs.geometry.paths import UP, farthest_point_sample, look_at
-from nvs.meshing.texturing.rasterizer import rasterize
+from nvs.models.mesh_rasterizer import rasterize
 
 _DIAGONALS = {"front right, from above": (1, -1, 0.9), "back left, from above": (-1, 1, 0.9)}
 _PANELS = (("top", *_DIAGONALS, "bottom"), ("front", "right", "back", "left"))

@@ -14,9 +14,9 @@ from nvs.geometry.units import display_unit
 from nvs.geometry.view_selection import evenly_spaced
 from nvs.meshing.outside_views import clay, draw_outside_views, unseen_sides
 from nvs.meshing.texturing.mesh_renderer import MeshRenderer
-from nvs.meshing.texturing.rasterizer import rasterize
 from nvs.meshing.texturing.source_images import DEPTH_SIZE, PhotoSource, RenderedSource, model_within, photos_agree
 from nvs.models.base import Model, Viewpoint
+from nvs.models.mesh_rasterizer import rasterize
 from nvs.project.runs import Run
 from nvs.project.scale import metres_per_unit
 from nvs.rendering.depth import surface_depth

@@ -19,7 +19,7 @@ from nvs.meshing.options import MeshOptions
 from nvs.meshing.pipeline import reconstruct
 from nvs.meshing.stereo.measurement import count_views
 from nvs.meshing.stereo.planar import _bound, _Rays
-from nvs.meshing.texturing.rasterizer import rasterize
+from nvs.models.mesh_rasterizer import rasterize
 from nvs.models.tangent_planes import plane_normals, tangent_planes, with_slopes
 from nvs.project.views import View
 from nvs.synthetic.capture import SyntheticCapture

@@ -12,8 +12,8 @@ from nvs.formats.meshes.gltf import write_glb
 from nvs.meshing.cleanup.finishing import SurfaceDetail
 from nvs.meshing.texturing.baking import ColorBaker
 from nvs.meshing.texturing.mesh_renderer import MeshRenderer
-from nvs.meshing.texturing.rasterizer import rasterize
 from nvs.meshing.texturing.source_images import PhotoSource
+from nvs.models.mesh_rasterizer import rasterize
 from nvs.project.corrections import Corrections
 from nvs.synthetic.scene import Solid, SyntheticScene
 from nvs.synthetic.shapes import Sphere

@@ -18,12 +18,12 @@ from nvs.meshing.footprints import grid_keys, pixel_footprints
 from nvs.meshing.texturing.blending import PhotoBlender
 from nvs.meshing.texturing.consensus import Observations
 from nvs.meshing.texturing.normal_map import bake_normal_map
-from nvs.meshing.texturing.rasterizer import rasterize
 from nvs.meshing.texturing.sampling import Patches, ProjectedImage
 from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource, fill_cameras, render_source_image
 from nvs.meshing.texturing.spreading import spread_colors
 from nvs.meshing.texturing.uv_atlas import MAX_DEFAULT_SIZE, list_texels, paint, unwrap
 from nvs.models.base import Model
+from nvs.models.mesh_rasterizer import rasterize
 from nvs.resources import usable_cores
 
 _MAX_PIXELS_PER_POINT = 1.5  # along a side; larger photos are shrunk, since their detail would only alias

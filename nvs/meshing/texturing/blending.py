@@ -20,9 +20,9 @@ import numpy as np
 from nvs import progress
 from nvs.geometry.camera import Camera
 from nvs.meshing.texturing.consensus import Observations
-from nvs.meshing.texturing.rasterizer import rasterize
 from nvs.meshing.texturing.sampling import Patches, ProjectedImage
 from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource, SourceImage
+from nvs.models.mesh_rasterizer import rasterize
 
 _SHARPNESS_CELL, _SHARPNESS_SIGMA = 8, 4.0  # in pixels, and in those cells
 _SHARPNESS_FLOOR = 0.01  # of the Laplacian; among photos of a plain surface, their noise does not decide

@@ -17,7 +17,7 @@ from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
 from nvs.kernels.cpu.runtime.memory import Memory
 from nvs.kernels.cpu.runtime.vec3 import cross, dot, mix, plus, row, scaled
 from nvs.kernels.formulas.vectors import Vector
-from nvs.meshing.texturing.rasterizer import rasterize
+from nvs.models.mesh_rasterizer import rasterize
 
 _SAMPLE_OFFSETS = ((-0.125, -0.375), (0.375, -0.125), (-0.375, 0.125), (0.125, 0.375))  # the standard rotated grid
 _LINEAR_LEVELS = 65535
