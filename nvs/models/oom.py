@@ -20,11 +20,12 @@ def try_to_grow(grow: Callable[[], None], undo: Callable[[], None], optimizer: O
     return True
 
 
-def halve_rays(rays: int, min_rays: int, optimizer: Optimizer, data: TrainingSet) -> tuple[int, str]:
-    """Drop the unfinished batch and shrink the photo cache. Return the new rays per step, and a note for the user."""
+def halve_rays(rays: int, min_rays: int, optimizer: Optimizer, data: TrainingSet | None = None) -> tuple[int, str]:
+    """Drop the unfinished batch and shrink any photo cache. Return the new rays per step, and a note for the user."""
     if rays <= min_rays:
         raise MemoryError
-    data.photos.release()
+    if data is not None:
+        data.photos.release()
     optimizer.zero_grad()
     rays = max(min_rays, rays // 2)
     return rays, f"Going on with at most {rays:,} rays a step."

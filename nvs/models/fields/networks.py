@@ -63,7 +63,7 @@ class Mlp(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         given = inputs.dtype
-        dtype = torch.bfloat16 if self.mixed and _has_bfloat16(inputs.device) else given
+        dtype = torch.bfloat16 if self.mixed and has_bfloat16(inputs.device) else given
         values = inputs = inputs.to(dtype)
         for layer, (matrix, bias) in enumerate(zip(self.matrices, self.biases, strict=True)):
             values = values.relu_() if layer else values
@@ -72,7 +72,7 @@ class Mlp(nn.Module):
         return values.to(given)
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     """NVIDIA's cards have it from sm_80 on, and so do all of AMD's that ROCm supports, whose numbers are higher."""
     return device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
 

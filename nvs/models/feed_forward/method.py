@@ -1,0 +1,169 @@
+"""The base class of feed-forward methods, and their one trainer, which both pretrains and tunes on a project."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nvs import progress
+from nvs.distributed import Communicator
+from nvs.errors import NvsError
+from nvs.geometry.camera import Camera
+from nvs.geometry.paths import farthest_point_sample
+from nvs.models.feed_forward.model import NETWORK, FeedForwardModel, NetworkModel, PhotoScene
+from nvs.models.feed_forward.network import Network
+from nvs.models.feed_forward.scenes import Example, Scene, SceneSupply, nearest_views
+from nvs.models.image_based.rig import SceneExtent
+from nvs.models.method import Batch, Method, Step, StepLoss, TrainingSet
+from nvs.models.oom import halve_rays
+from nvs.models.optimizer import Optimizer, ParamGroup
+from nvs.models.settings import setting
+
+_MOMENTS, _RAYS = "moments.", "rays"  # the names of the trainer's own state; the first is a prefix
+_MIN_RAYS = 32
+
+
+@dataclass(frozen=True)
+class FeedForwardMethod(Method):
+    """A subclass gives `make_network`. The settings that shape the network are declared as `fixed`."""
+
+    shipped_weights: ClassVar[Path | None] = None  # these are used when `nvs train` is given no --weights
+    min_sources: ClassVar[int] = 1
+
+    num_sources: int = setting(3, "[1, 64]", "The most photos that one view is rendered from.")
+    max_size: int = setting(1024, "[16, 8192]", "The longest side of the source photos. Larger ones are shrunk.")
+    max_photos: int = setting(200, "[1, 10000]", "The most photos that the model keeps.")
+    examples_per_step: int = setting(1, "[1, 1024]", "The examples of a training step, each from its own scene.")
+    rays_per_step: int = setting(512, "[1, 1048576]", "The target pixels of a training step, over all its examples.")
+    lr: float = setting(1e-3, "(0, 1]", "Adam's peak learning rate in pretraining.")
+    tuning_lr: float = setting(3e-4, "(0, 1]", "The same in tuning on a project.")
+    warmup: float = setting(0.02, "[0, 1)", "The share of the budget over which the learning rate rises to its peak.")
+    final_lr_scale: float = setting(0.03, "[0, 1]", "The share of its peak that it then falls to, along a cosine.")
+    max_grad_norm: float = setting(1.0, "(0, 1e9]", "A longer gradient is scaled down to this length.")
+    mixed_precision: bool = setting(True, None, "Whether layers multiply in bfloat16, on a device that is quick at it.")
+
+    def make_network(self) -> Network:
+        """Return the network with random weights, on the CPU. This also runs before stored weights are loaded."""
+        raise NotImplementedError
+
+    def initialize(self, network: Network) -> None:
+        """Prepare a new network for pretraining from scratch, such as by loading a backbone."""
+
+    def choose_sources(self, scene: Scene, camera: Camera) -> list[int]:
+        """Return the photos that a view is rendered from: the nearest, in the scene's order."""
+        return sorted(nearest_views(scene, camera)[: self.num_sources])
+
+    def draw_example(self, scene: Scene, rng: np.random.Generator) -> Example:
+        """Take a random target, and the photos nearest to it as its sources."""
+        target = int(rng.integers(len(scene.cameras)))
+        others = [index for index in nearest_views(scene, scene.cameras[target]) if index != target]
+        return Example.of(scene, others[: self.num_sources], [target])
+
+    def draw_examples(self, scenes: Sequence[Scene], rng: np.random.Generator) -> list[Example]:
+        """Return a step's examples. A network that stacks them overrides this, to give all as many sources."""
+        return [self.draw_example(scene, rng) for scene in scenes]
+
+    def lr_scales(self) -> dict[str, float]:
+        """Return factors on the learning rate, by the start of the parameters' names."""
+        return {}
+
+    def default_seconds(self, data: TrainingSet) -> float:
+        return 0.0
+
+    def start_pretraining(
+        self, supply: SceneSupply, device: torch.device, seed: int, tensors: dict[str, Tensor] | None
+    ) -> "FeedForwardTrainer":
+        """Begin afresh, or from `tensors`: earlier weights, or a trainer's state."""
+        model = NetworkModel(self._network(tensors, seed).to(device))
+        return FeedForwardTrainer(self, model, supply, self.lr, tensors or {})
+
+    def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> "FeedForwardTrainer":
+        """Of the `parent` tensors, only the network's are used."""
+        if len(data.photos) < self.min_sources:
+            raise NvsError(f"{self.name} needs {self.min_sources} source photos or more, and has {len(data.photos)}.")
+        extent = SceneExtent.estimate(data, seed)
+        poses = np.array([camera.pose for camera in extent.rig.cameras])
+        kept = farthest_point_sample(poses, extent.rig.typical_depth, max(self.max_photos, self.min_sources))
+        if len(kept) < len(poses):
+            progress.note(f"The model holds its photos, so it keeps only the {len(kept)} most varied of them.")
+        scene = PhotoScene.of(data, extent, kept, self.max_size)
+        model = self._model(self._network(parent, seed).to(data.device), scene)
+        return FeedForwardTrainer(self, model, lambda number: scene, self.tuning_lr, {})
+
+    def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> "FeedForwardTrainer":
+        model = self.load(state)
+        return FeedForwardTrainer(self, model, lambda number: model.scene, self.tuning_lr, state)
+
+    def load(self, tensors: dict[str, Tensor]) -> FeedForwardModel:
+        return self._model(self._network(tensors).to(tensors["cameras"].device), PhotoScene.from_tensors(tensors))
+
+    def _model(self, network: Network, scene: PhotoScene) -> FeedForwardModel:
+        return FeedForwardModel(network, scene, self.choose_sources, cached=2 * self.num_sources)
+
+    def _network(self, tensors: dict[str, Tensor] | None, seed: int = 0) -> Network:
+        """This raises ValueError if the `tensors` are not those of this network."""
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            torch.default_generator.manual_seed(seed)
+            network = self.make_network()
+            if tensors is None:
+                self.initialize(network)
+        if tensors is not None:
+            weights = {name.removeprefix(NETWORK): each for name, each in tensors.items() if name.startswith(NETWORK)}
+            try:
+                network.load_state_dict(weights)
+            except RuntimeError as error:
+                raise ValueError("the weights do not fit the network's settings") from error
+        network.mixed_precision = self.mixed_precision
+        return network
+
+
+class FeedForwardTrainer:
+    def __init__(
+        self, method: FeedForwardMethod, model: NetworkModel, supply: SceneSupply, lr: float, state: dict[str, Tensor]
+    ) -> None:
+        """The optimizer goes on from `state`, if that is a trainer's."""
+        self.model, self._method, self._supply = model, method, supply
+        scales, groups = method.lr_scales(), []
+        for name, _ in model.network.named_parameters():
+            scale = math.prod(factor for start, factor in scales.items() if name.startswith(start))
+            groups.append(ParamGroup([name], lr * scale))
+        self._optimizer, self._rays = Optimizer(model.network, groups), method.rays_per_step
+        if _RAYS in state:
+            self._rays = int(state[_RAYS])
+            for name, moments in self._optimizer.moments.items():
+                moments.copy_(state[_MOMENTS + name])
+
+    def prepare(self, batch: Batch) -> None:
+        self.model.clear_cache()
+
+    def loss(self, step: Step) -> StepLoss:
+        device, count = self.model.device, self._method.examples_per_step
+        scenes = [self._supply(step.number * count + index) for index in range(count)]
+        examples = [example.to(device) for example in self._method.draw_examples(scenes, step.rng)]
+        generator = torch.Generator(device).manual_seed(int(step.rng.integers(2**63)))
+        return self.model.network.loss(examples, self._rays, generator, step.fraction)
+
+    def apply_gradients(self, batch: Batch) -> None:
+        method, fraction = self._method, batch.first.fraction
+        self._optimizer.all_reduce_grads(batch.comm, len(batch.steps))
+        nn.utils.clip_grad_norm_(self.model.network.parameters(), method.max_grad_norm)
+        rise = min(1, 0.01 + fraction / method.warmup) if method.warmup else 1
+        fall = method.final_lr_scale + (1 - method.final_lr_scale) * (1 + math.cos(math.pi * fraction)) / 2
+        self._optimizer.step(rise * fall)
+
+    def recover_from_oom(self, comm: Communicator) -> str:
+        self._rays, note = halve_rays(self._rays, _MIN_RAYS, self._optimizer)
+        return note
+
+    def summary(self) -> dict[str, int]:
+        counts = {"parameters": sum(values.numel() for values in self.model.network.parameters())}
+        return counts | ({"photos": len(self.model.scene.cameras)} if isinstance(self.model, FeedForwardModel) else {})
+
+    def state(self) -> dict[str, Tensor]:
+        moments = {_MOMENTS + name: values for name, values in self._optimizer.moments.items()}
+        return self.model.tensors() | moments | {_RAYS: torch.tensor(self._rays, device="cpu")}

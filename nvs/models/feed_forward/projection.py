@@ -1,0 +1,40 @@
+"""Projecting points into source photos, and sampling the photos' features there."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nvs.geometry.camera import Camera
+
+_MIN_DEPTH = 1e-6
+
+
+def project(cameras: Sequence[Camera], points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Project `points` [3, ...] into each of V cameras, in float32 even under autocast.
+
+    Return their image coordinates [V, ..., 2], which run from -1 to 1 between an image's edges as `grid_sample` takes
+    them; their depths [V, ...]; and whether [V, ...] they are in front of the camera and within its image.
+    """
+    to_unit = np.array([[1, 0, -1], [0, 1, -1], [0, 0, 1]])
+    matrices = points.new_tensor(np.stack([to_unit @ camera.resized(2, 2).projection() for camera in cameras]))
+    with torch.autocast(points.device.type, enabled=False):
+        projected = (matrices[..., :3] @ points.flatten(1) + matrices[..., 3:]).unflatten(2, points.shape[1:])
+    depths = projected[:, 2]
+    coords = (projected[:, :2] / depths[:, None].clamp(min=_MIN_DEPTH)).clamp(-2, 2)
+    visible = (depths > _MIN_DEPTH) & (coords.abs().amax(1) <= 1)
+    return coords.movedim(1, -1), depths, visible
+
+
+def sample_features(maps: Sequence[Tensor], coords: Tensor) -> Tensor:
+    """Interpolate each of V `maps` [C, h, w] at its `coords` [V, ..., 2] from `project`, giving [V, ..., C].
+
+    A map covers its whole photo, at any resolution. Beyond its edge, the edge's values go on.
+    """
+    sampled = [
+        functional.grid_sample(each[None].float(), grid.reshape(1, 1, -1, 2), "bilinear", "border", False)[0, :, 0].T
+        for each, grid in zip(maps, coords, strict=True)
+    ]
+    return torch.stack(sampled).view(*coords.shape[:-1], -1)
