@@ -93,7 +93,7 @@ def test_on_a_gpu_steps_that_leave_out_transients_never_wait(disturbed):
         data, method = training_set(disturbed[0], CUDA), Splat(densify_rounds=0, geometry_loss_every=0)
         trainer = method.start(data, 0, {name: values.to(CUDA) for name, values in tensors.items()})
         trainer.gpu_steps.graphs.disable()  # test_interpreted.py replays such steps.
-        trainer.transients.review(trainer.model, plan_step(0, 99, 0.5, len(data.photos)), 1.0, SINGLE_PROCESS)
+        trainer.transients.update(trainer.model, plan_step(0, 99, 0.5, len(data.photos)), 1.0, SINGLE_PROCESS)
         for number in range(100, 108):  # The first step counts pairs.
             log.clear()
             take_steps(trainer, plan_batch(0, number, 0.5, len(data.photos)))

@@ -288,8 +288,8 @@ class SplatTrainer:
         config, state, due = self.config, self.densify_state, self._rounds_due(step)
         if due <= state.rounds or step.number - state.last_step < _MIN_STEPS_PER_ROUND:
             return
-        if config.mask_transients and self.transients.review_is_due(step, state.warm_start):
-            self.transients.review(self.model, step, self._image_scale(step), comm)
+        if config.mask_transients and self.transients.update_is_due(step, state.warm_start):
+            self.transients.update(self.model, step, self._image_scale(step), comm)
         target = self._target_count(step, (due / config.densify_rounds) ** config.densify_exponent, comm)
         views = len(self.data.photos)
         whole_epoch = (step.number + 1) // views > -(-(state.last_step + 1) // views)

@@ -1,7 +1,7 @@
-"""This keeps transients out of training: a few times in a run it reviews all photos, and steps apply what it found.
+"""This keeps transients out of training: a few times in a run it updates their masks, which the steps then apply.
 
-A review compares a sparse grid of each photo's pixels with the model; see nvs.models.transients. The step of a photo in
-which it found nothing is not changed at all.
+An update compares a sparse grid of each photo's pixels with the model; see nvs.models.transients. The step of a photo
+in which it found nothing is not changed at all, and once it finds nothing in any, there are no more updates.
 """
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
 from nvs.distributed import Communicator
+from nvs.geometry.view_selection import evenly_spaced
 from nvs.kernels.ops.exposure import apply_exposure
 from nvs.kernels.ops.projection import project_splats
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
@@ -24,30 +25,33 @@ from nvs.project.photos import Photo, PhotoCache
 _PREFIX = "transients."  # in a checkpoint
 _TRANSIENT, _KEPT, _SHADOW = range(3)  # the maps: all that moves, what is trained on, and what is brightened
 _MAX_GAIN = 4.0  # on a shadow
-_GRID_SIDE = 128  # pixels that a review renders, along the long side
-_MIN_STEPS = 50  # before the first review
-# A review costs about a quarter of an epoch. The next comes after so many epochs, and that many times the steps so far.
+_GRID_SIDE = 128  # pixels that an update renders, along the long side
+_MIN_STEPS = 50  # before the first update
+# An update costs a quarter of an epoch. The next comes after so many epochs, and that many times the steps so far.
 _PAUSE_IF_COMMON, _PAUSE_IF_RARE = (1, 1.5), (4, 3.0)
+_NEVER = 1 << 62
+# The first look is at one photo for so many of the run's steps, which takes under 1% of its time, or at so many photos.
+_STEPS_PER_SAMPLE, _MIN_SAMPLE = 40, 24
 _MIN_EPOCHS = 4  # A shorter run cannot spare the time, and hardly learns what only one photo shows.
 
 
 class TransientMasks:
     def __init__(self, photos: PhotoCache, state: dict[str, Tensor], warm_start: bool) -> None:
-        """After a `warm_start` the model is good from the outset, so the first review need not wait."""
+        """After a `warm_start` the model is good from the outset, so the first update need not wait."""
         self._photos = photos
         # Each of the views that show transients has maps, uint8 [3, SIDE, SIDE].
         empty = torch.empty(0, 3, SIDE, SIDE, dtype=torch.uint8, device=photos.device)
         self._maps = state.get(_PREFIX + "maps", empty)
         self._views: list[int] = state.get(_PREFIX + "views", empty).tolist()
         self._shaded = self._find_shaded()
-        first_review = 0 if warm_start else max(_MIN_STEPS, len(photos) // 2)
-        self._next_review = int(state.get(_PREFIX + "next_review", first_review))
+        first_update = 0 if warm_start else max(_MIN_STEPS, len(photos) // 2)
+        self._next_update = int(state.get(_PREFIX + "next_update", first_update))
 
     def _find_shaded(self) -> list[bool]:
         return self._maps[:, _SHADOW].bool().flatten(1).any(1).tolist()
 
     def tensors(self) -> dict[str, Tensor]:
-        numbers = {"views": self._views, "next_review": self._next_review}
+        numbers = {"views": self._views, "next_update": self._next_update}
         tensors = {name: torch.tensor(values, dtype=torch.int64, device="cpu") for name, values in numbers.items()}
         return {_PREFIX + name: values for name, values in (tensors | {"maps": self._maps}).items()}
 
@@ -64,21 +68,19 @@ class TransientMasks:
         kept = interpolate(self._maps[row, _KEPT, None, None], pixels.shape[1:], mode="nearest-exact")[0, 0].bool()
         return kept if mask is None else kept & mask, self._maps[row, _SHADOW] if self._shaded[row] else None
 
-    def review_is_due(self, step: Step, warm_start: bool) -> bool:
+    def update_is_due(self, step: Step, warm_start: bool) -> bool:
         """Ask at a round of densification. A GPU is waited for there anyway, and never between the rounds."""
         affordable = warm_start or step.expected_steps >= _MIN_EPOCHS * len(self._photos)
-        return affordable and step.number >= self._next_review
+        return affordable and step.number >= self._next_update
 
     @torch.no_grad()
-    def review(self, model: SplatModel, step: Step, scale: float, comm: Communicator) -> None:
+    def update(self, model: SplatModel, step: Step, scale: float, comm: Communicator) -> None:
         """Find the transients anew, so that what the model has learnt since is let back in. The main rank decides."""
         count, maps = len(self._photos), []
         flags = np.zeros(count + 1)  # whether each photo shows transients, and whether they are common
         with comm.sharing_oom():
             if comm.is_main:
-                photos = self._photos.iterate(range(count), scale)
-                residuals = [_residual(model, step, view, photo) for view, photo in enumerate(photos)]
-                found, flags[-1] = find_transients(residuals)
+                residuals, found, flags[-1] = self._search(model, step, scale)
                 flags[list(found)] = 1
                 rows = np.empty((len(found), 3, SIDE, SIDE), np.uint8)
                 for row, (view, transient) in zip(rows, found.items(), strict=True):
@@ -89,7 +91,22 @@ class TransientMasks:
         (self._maps,) = comm.all_gather(maps, 1, like=self._maps.new_empty(3, SIDE, SIDE))
         self._views, self._shaded = np.flatnonzero(shown).tolist(), self._find_shaded()
         epochs, share = _PAUSE_IF_COMMON if common else _PAUSE_IF_RARE
-        self._next_review = step.number + max(epochs * count, int(share * step.number))
+        self._next_update = step.number + max(epochs * count, int(share * step.number)) if any(shown) else _NEVER
+
+    def _search(
+        self, model: SplatModel, step: Step, scale: float
+    ) -> tuple[dict[int, Residual], dict[int, np.ndarray], bool]:
+        """Return the residuals by view, and what `find_transients` gives. A short run first tries a sample of views."""
+        count, residuals = len(self._photos), dict[int, Residual]()
+        size = count if self._views else max(_MIN_SAMPLE, int(step.expected_steps / _STEPS_PER_SAMPLE))
+        for views in (evenly_spaced(count, size), range(count)):
+            missing = [view for view in views if view not in residuals]
+            for view, photo in zip(missing, self._photos.iterate(missing, scale), strict=True):
+                residuals[view] = _residual(model, step, view, photo)
+            found, common = find_transients([residuals[view] for view in views])
+            if not found or len(views) == count:
+                break
+        return residuals, found, common
 
 
 def without_shadows(pixels: Tensor, image: Tensor, mask: Tensor, cells: Tensor) -> Tensor:
