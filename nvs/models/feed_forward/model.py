@@ -15,14 +15,13 @@ from nvs.geometry.camera import Camera
 from nvs.geometry.selection import EVERYTHING, Selection
 from nvs.geometry.view_selection import evenly_spaced
 from nvs.models.base import WHITE, Model, Rendering, Viewpoint, selected
-from nvs.models.feed_forward.network import Network, RenderedRays, Sources, TargetRays
+from nvs.models.feed_forward.network import Network, RenderedRays, Sources
 from nvs.models.feed_forward.scenes import Bounds, PosedImage, Scene
 from nvs.models.image_based.rig import CameraRig, SceneExtent
 from nvs.models.method import TrainingSet
 
 NETWORK = "network."  # the prefix of the network's tensors, in a run's model and in a file of weights
 _MAX_POINTS = 5000
-_GPU_CHUNK_SCALE = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,11 +133,10 @@ class FeedForwardModel(NetworkModel):
             self._require_geometry("give depth, normals, points or a mesh")
         camera, keeps = viewpoint.camera, partial(selected, self._selection) if self._selection else None
         encoding = self._encoded_scene(tuple(self._choose_sources(self.scene, camera)))
-        size = self.network.chunk_size * (1 if self.device.type == "cpu" else _GPU_CHUNK_SCALE)
-        bounds, chunks = self.scene.bounds(camera), []
-        for pixels in torch.arange(camera.width * camera.height, device=self.device).split(size):
-            rendered = self.network.render_rays(encoding, TargetRays.through(camera, bounds, pixels, keeps=keeps))
-            chunks.append(torch.cat([rendered.rgba, _inv_depths(rendered)]) if geometry else rendered.rgba)
+        chunks = [
+            torch.cat([rendered.rgba, _inv_depths(rendered)]) if geometry else rendered.rgba
+            for rendered in self.network.render_view(encoding, camera, self.scene.bounds(camera), keeps)
+        ]
         channels = torch.cat(chunks, 1).float().view(-1, camera.height, camera.width)
         no_holes = torch.zeros_like(channels[0], dtype=torch.bool)
         # A network learns its scenes over white, so that is what shows through wherever it is not quite opaque.

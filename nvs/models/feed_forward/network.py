@@ -1,6 +1,6 @@
 """`Network` is the learned part of a feed-forward method. This file also has its rays, and their volume rendering."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -14,6 +14,8 @@ from nvs.models.feed_forward.scenes import Bounds, Example, PosedImage, over_whi
 from nvs.models.fields.networks import has_bfloat16
 from nvs.models.method import StepLoss
 from nvs.models.rays import Rays, generate_rays, image_plane_coords, pixel_angle
+
+_GPU_CHUNK_SCALE = 8
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,15 @@ class Network(nn.Module):
 
     def render_rays(self, encoding: Any, target: TargetRays) -> RenderedRays:
         raise NotImplementedError
+
+    def render_view(
+        self, encoding: Any, camera: Camera, bounds: Bounds, keeps: Callable[[Tensor], Tensor] | None
+    ) -> Iterator[RenderedRays]:
+        """Yield all of a camera's pixels in chunks, row by row. A network whose rays interact overrides this."""
+        device = next(self.parameters()).device
+        size = self.chunk_size * (1 if device.type == "cpu" else _GPU_CHUNK_SCALE)
+        for pixels in torch.arange(camera.width * camera.height, device=device).split(size):
+            yield self.render_rays(encoding, TargetRays.through(camera, bounds, pixels, keeps=keeps))
 
     def encode_examples(self, examples: Sequence[Example]) -> list[Any]:
         """Return the encoding of each example's sources. A network may override this to encode all in one batch."""
