@@ -17,6 +17,7 @@ from nvs.meshing.objects.web_size import within_web_size
 from nvs.meshing.options import DEFAULT_OBJECT_FACES, DEFAULT_TEXTURED_FACES, DEFAULT_UNTEXTURED_FACES, MeshOptions
 from nvs.meshing.pipeline import build_mesh, choose_method
 from nvs.meshing.preview import preview_mesh, preview_path
+from nvs.meshing.proxy import with_photos_digest
 from nvs.models.load import load_run
 from nvs.project.destinations import claim_outputs, staged
 from nvs.project.export_frames import FRAMES, check_bounds, check_gps, check_mesh_format, choose_selection, to_mesh_file
@@ -125,6 +126,8 @@ def export_mesh(
     preview = preview_mesh(mesh, opened, model, options.crop, options.levelling)
     voxels_across = _spread(mesh) / surface.voxel_size
     mesh, metres = to_mesh_file(mesh, opened.project, frame, file_format, gps, options.levelling)
+    if frame == "upright" and not (options.crop or file_format.physical):
+        mesh = with_photos_digest(mesh, opened)
     with staged(outputs) as folder:
         file_format.write(folder / output.name, mesh)
         write_png(folder / preview_path(output).name, preview.image, "nvs preview")

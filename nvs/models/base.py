@@ -23,6 +23,18 @@ class Viewpoint:
     time: float | None = None  # for a dynamic model; None shows its first time
     background: Color | None = None  # None takes the model's own, which is white for captures with alpha
     appearance: Tensor | None = None  # [C], for a model with appearance embeddings; None takes their mean
+    focus: float | None = None  # for a light field, the depth of the focal plane; None takes the model's own
+    aperture: float | None = None  # for a light field, as a share of its camera plane's longer side; likewise
+
+
+@dataclass(frozen=True)
+class Focusing:
+    """These are a light field's own focus and aperture, and the depths between which its scene lies."""
+
+    focus: float
+    aperture: float
+    near: float
+    far: float
 
 
 @dataclass(frozen=True)
@@ -96,6 +108,11 @@ class Model:
     def at_time(self, time: float | None) -> "Model":
         """Return a model that shows this `time`, or the first, whatever a viewpoint asks. It keeps `time_range`."""
         return self
+
+    @property
+    def focusing(self) -> Focusing | None:
+        """It is None unless the model heeds a viewpoint's focus and aperture."""
+        return None
 
     @property
     def appearances(self) -> Tensor | None:

@@ -19,11 +19,25 @@ from nvs.geometry.view_selection import evenly_spaced, median_view_count
 from nvs.models.base import Model
 from nvs.models.settings import Settings
 from nvs.project.photos import PhotoCache
+from nvs.project.views import View
 
 _MAX_USEFUL_VIEWS = 100  # more photos of one place show no more detail there
 _SAMPLED_POINTS = 200
 _SIGNIFICANT = 8  # grey levels of 255, which the noise of a sensor or of JPEG seldom reaches
 _FEW_PHOTOS, _MIN_VISITS = 200, 8  # beyond so many photos, only those count that a run has time to visit so often
+
+
+class Mesher(Protocol):
+    """Meshing lies above the models, so a method that needs a mesh is handed this.
+
+    A mesh is float64 vertices [V, 3] in the project frame, and int32 faces [F, 3].
+    """
+
+    def exported(self, views: Sequence[View]) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the project's newest export of the whole scene that no photo but these `views` has reached."""
+
+    def reconstructed(self, model: Model, views: Sequence[View], points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Mesh the `views` by stereo, starting from the model's depth and the sparse `points` [N, 3]."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,7 @@ class TrainingSet:
     point_colors: np.ndarray  # [N, 3] uint8
     has_alpha: bool
     has_poses: bool = True  # if not, all cameras stand in one place, and face a scene about one unit away
+    mesher: Mesher | None = None
 
     @property
     def device(self) -> torch.device:

@@ -66,7 +66,7 @@ def plane_sweep(group: list[SmallPhoto], planes: np.ndarray, stride: int = 1) ->
             correlation = cv2.blur(warped * features, _WINDOW)
             best, second = np.maximum(best, correlation), np.maximum(second, np.minimum(best, correlation))
         # Only the best two views count, since the true surface may be occluded in the others.
-        score[:] = cv2.blur((best + second) / 2, _WINDOW)[chosen]
+        score[:] = cv2.blur((best + second) / min(2, len(others)), _WINDOW)[chosen]
     winner = scores[1:-1].argmax(0)[None] + 1
     before, peak, after = (np.take_along_axis(scores, winner + shift, 0)[0] for shift in (-1, 0, 1))
     offset = (after - before) / np.maximum(2 * (2 * peak - before - after), 1e-6)

@@ -19,6 +19,7 @@ from nvs import progress
 from nvs.distributed import Communicator, RankLost
 from nvs.errors import NvsError, translate_oom
 from nvs.evaluation.report import remove_outdated_scores
+from nvs.meshing.proxy import ProjectMesher
 from nvs.models.base import Model
 from nvs.models.load import load_model
 from nvs.models.method import Method, Trainer, TrainingSet
@@ -155,7 +156,7 @@ def _training_set(project: Project, held_out: list[str], device: torch.device) -
         raise NvsError("No photo is left to train on: all are held out, or in the dataset's test split.")
     photos = PhotoCache(views, device)
     with photos.prefetching():
-        yield TrainingSet(photos, *project.read_points(), project.has_alpha, project.has_poses)
+        yield TrainingSet(photos, *project.read_points(), project.has_alpha, project.has_poses, ProjectMesher(project))
 
 
 def _saved_state(run: Run, method: Method, data: TrainingSet) -> TrainingState:

@@ -68,10 +68,15 @@ def write_obj(path: Path, mesh: Mesh) -> None:
         write_rows(file, "f" + " %d/%d/%d" * 3, np.stack([mesh.faces, texture.faces, mesh.faces], 2).reshape(-1, 9) + 1)
 
 
+def read_header(path: Path) -> bytes:
+    """Return the start of a .glb, .obj or .ply, which holds the mesh's metadata."""
+    with path.open("rb") as file:
+        return file.read(_HEADER_BYTES)
+
+
 def read_from_project(path: Path) -> np.ndarray | None:
     """Return the similarity [4, 4] from the project frame that a .glb, .obj or .ply states, or None."""
-    with path.open("rb") as file:
-        stated = re.search(rb'%s"?:? (\[[-+\de., ]+\])' % FROM_PROJECT.encode(), file.read(_HEADER_BYTES))
+    stated = re.search(rb'%s"?:? (\[[-+\de., ]+\])' % FROM_PROJECT.encode(), read_header(path))
     try:
         matrix = None if stated is None else json_array(json.loads(stated[1]), [(16,)], 1e15)
     except ValueError:

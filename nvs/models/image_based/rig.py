@@ -1,4 +1,4 @@
-"""This module holds what both image-based models share: their cameras, view blending weights and depth range."""
+"""This module holds what the image-based models share: their cameras, view blending weights and depth range."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from nvs.geometry.camera import Camera
 from nvs.geometry.focus import typical_depths
+from nvs.geometry.selection import Selection
 from nvs.geometry.view_selection import pose_embedding
-from nvs.models.base import Color, Geometry, Rendering, Viewpoint
+from nvs.models.base import Color, Geometry, Rendering, Viewpoint, selected
 from nvs.models.init.points import points_and_background
 from nvs.models.method import TrainingSet
 from nvs.models.plane_sweep import inv_depth_range
-from nvs.models.rays import inverse
+from nvs.models.rays import camera_rays, inverse
 from nvs.models.tangent_planes import plane_normals, with_slopes
 
 _MAX_IMAGE_SIDE = 1 << 15
@@ -63,6 +64,13 @@ class CameraRig:
             normals = plane_normals(viewpoint.camera, with_slopes(surface))
             geometry = Geometry(median, mean, torch.where(surface > 0, normals, 0))
         return Rendering(rgba[:3] + (1 - rgba[3]) * background, rgba[3], geometry, None if self.has_alpha else holes)
+
+
+def selected_pixels(selection: Selection, camera: Camera, inv_depth: Tensor) -> Tensor:
+    """Return whether [h, w] the selection keeps each point of a camera's `inv_depth` map, which has any size."""
+    rays = camera_rays(camera.resized(inv_depth.shape[1], len(inv_depth)), inv_depth.device)
+    distances = inverse(inv_depth).flatten() / (inv_depth.new_tensor(camera.forward) @ rays.directions)
+    return selected(selection, rays.origins + rays.directions * distances).view_as(inv_depth)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 The model is in depth_image_warping.py.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -13,13 +14,12 @@ import torch
 from torch import Tensor
 
 from nvs import progress
-from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
-from nvs.geometry.paths import farthest_point_sample
 from nvs.geometry.view_selection import StereoPartners
 from nvs.models.image_based.depth_image_warping import EMPTY, UNKNOWN, WarpModel
+from nvs.models.image_based.photos import KeepsPhotos, SourcePhotos
 from nvs.models.image_based.rig import SceneExtent
-from nvs.models.method import Method, NoOpTrainer, TrainingSet, Traits
+from nvs.models.method import NoOpTrainer, TrainingSet, Traits
 from nvs.models.plane_sweep import SmallPhoto, plane_sweep, project_to_pixels, small_photo
 from nvs.models.settings import Renames, setting
 
@@ -27,11 +27,12 @@ _NUM_NEIGHBORS = 4
 _MIN_PLANES, _MAX_PLANES = 24, 128
 _DISPARITY_STEP = 1.5  # pixels between planes, in the neighbor with the longest baseline
 _CONSISTENCY_TOLERANCE = 1.0  # in planes
+_COARSE_SIDE = 256  # pixels, of the depth maps from which other methods start
 _MAX_THREADS = 8  # Each holds a cost volume.
 
 
 @dataclass(frozen=True)
-class Warp(Method):
+class Warp(KeepsPhotos):
     name: ClassVar[str] = "warp"
     purpose: ClassVar[str] = "no training: the nearest photos, warped by their depth; for views close to them"
     traits: ClassVar[Traits] = Traits(takes_steps=False)
@@ -43,28 +44,13 @@ class Warp(Method):
     }
 
     sweep_size: int = setting(512, "[16, 2048]", "The longest side of the depth maps, in pixels.", fixed=True)
-    max_photos: int = setting(200, "[3, 10000]", "The most photos that the model keeps.", fixed=True)
-    max_pixels: int = setting(
-        150_000_000, "[1, 1e10]", "The most pixels of the kept photos together. At least 3 photos are kept.", fixed=True
-    )
-
-    def default_seconds(self, data: TrainingSet) -> float:
-        return 0.0
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> NoOpTrainer:
-        if len(data.photos) < 3:
-            raise NvsError("warp finds depth by comparing photos, and needs three or more to train on.")
         extent = SceneExtent.estimate(data, seed)
-        cameras = extent.rig.cameras
-        count = max(3, min(self.max_photos, self.max_pixels // max(each.width * each.height for each in cameras)))
-        kept = farthest_point_sample(np.array([each.pose for each in cameras]), extent.rig.typical_depth, count)
-        if len(kept) < len(cameras):
-            progress.note(f"The model holds its photos, so it keeps only the {len(kept)} most varied of them.")
+        kept = self.kept_photos(extent.rig)
         inv_depth = estimate_depth_maps([small_photo(data.photos, index, self.sweep_size) for index in kept], extent)
-        pixels = (photo.pixels for photo in data.photos.iterate(kept))
-        images = [torch.cat([each, torch.full_like(each[:1], 255)])[:4].clone() for each in pixels]
-        rig = replace(extent.rig, cameras=[cameras[index] for index in kept])
-        model = WarpModel(rig, images, [torch.from_numpy(each).to(data.device) for each in inv_depth])
+        photos = SourcePhotos.read(data.photos, extent.rig, kept)
+        model = WarpModel(photos.rig, photos.images, [torch.from_numpy(each).to(data.device) for each in inv_depth])
         return NoOpTrainer(model, {"photos": len(kept)})
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> NoOpTrainer:
@@ -75,9 +61,23 @@ class Warp(Method):
         return WarpModel.from_tensors(tensors)
 
 
+def coarse_warp_model(data: TrainingSet, extent: SceneExtent, kept: Sequence[int]) -> WarpModel:
+    """Return a model of small copies of the `kept` photos, which is a quick source of depth for any view."""
+    photos = [small_photo(data.photos, index, _COARSE_SIDE) for index in kept]
+    images = [np.rint(255 * np.nan_to_num(image)).astype(np.uint8).transpose(2, 0, 1).copy() for _, image in photos]
+    images, inv_depth = (
+        [torch.from_numpy(each).to(data.device) for each in arrays]
+        for arrays in (images, estimate_depth_maps(photos, extent))
+    )
+    return WarpModel(replace(extent.rig, cameras=[camera for camera, _ in photos]), images, inv_depth)
+
+
 def estimate_depth_maps(photos: list[SmallPhoto], extent: SceneExtent) -> list[np.ndarray]:
     """Return each photo's inverse depth [H, W]. Depths that no neighbor's map confirms are filled in."""
     cameras = [camera for camera, _ in photos]
+    if len(photos) == 1:
+        progress.note("One photo gives no depth, so it is shown as a plane.")
+        return [_where_opaque(photos[0], 1 / extent.rig.typical_depth)]
     partners = StereoPartners(cameras, np.full(len(cameras), extent.rig.typical_depth))
     planes = [
         _sweep_planes(camera, [cameras[n] for n in partners.of(ref, _NUM_NEIGHBORS)], extent)
@@ -88,16 +88,16 @@ def estimate_depth_maps(photos: list[SmallPhoto], extent: SceneExtent) -> list[n
         return plane_sweep([photos[index] for index in (ref, *partners.of(ref, _NUM_NEIGHBORS))], planes[ref])[0]
 
     def cross_checked(ref: int) -> np.ndarray:
-        camera, alpha, consistent = cameras[ref], photos[ref][1][..., 3], np.zeros(raw[ref].size, bool)
+        camera, consistent = cameras[ref], np.zeros(raw[ref].size, bool)
         depths = np.nan_to_num(1 / raw[ref])[..., None]
         points = (camera.position + camera.directions(camera.pixel_centres()) * depths).reshape(-1, 3).T
         for other in partners.of(ref, 2 * _NUM_NEIGHBORS):
             pixels, inside, inv_depth = project_to_pixels(cameras[other], points)
             step = planes[other][1] - planes[other][0]
             consistent |= inside & (np.abs(raw[other].take(pixels) - inv_depth) < _CONSISTENCY_TOLERANCE * step)
-        known = consistent.reshape(alpha.shape) & ~np.isnan(raw[ref])
+        known = consistent.reshape(raw[ref].shape) & ~np.isnan(raw[ref])
         filled = cv2.medianBlur(_pull_push(np.where(known, raw[ref], 0), known), 5) if known.any() else UNKNOWN
-        return np.select([np.isnan(alpha), alpha == 0], [UNKNOWN, EMPTY], filled).astype(np.float32)
+        return _where_opaque(photos[ref], filled)
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as pool:
         try:
@@ -108,11 +108,21 @@ def estimate_depth_maps(photos: list[SmallPhoto], extent: SceneExtent) -> list[n
             pool.shutdown(cancel_futures=True)
 
 
+def _where_opaque(photo: SmallPhoto, inv_depth: np.ndarray | float) -> np.ndarray:
+    alpha = photo[1][..., 3]
+    return np.select([np.isnan(alpha), alpha == 0], [UNKNOWN, EMPTY], inv_depth).astype(np.float32)
+
+
 def _sweep_planes(camera: Camera, others: list[Camera], extent: SceneExtent) -> np.ndarray:
     far, near = extent.inv_depth_range(camera)
     baseline = max(float(np.linalg.norm(other.position - camera.position)) for other in others)
     count = np.clip(camera.fx * baseline * (near - far) / _DISPARITY_STEP, _MIN_PLANES, _MAX_PLANES)
     return np.linspace(far, near, int(count))
+
+
+def filled_inv_depth(inv_depth: np.ndarray, typical_depth: float) -> np.ndarray:
+    """Give the pixels [H, W] that have no surface, such as the sky, an inverse depth from those around them."""
+    return _pull_push(inv_depth, inv_depth > 0) if inv_depth.any() else np.full_like(inv_depth, 1 / typical_depth)
 
 
 def _pull_push(values: np.ndarray, known: np.ndarray) -> np.ndarray:
