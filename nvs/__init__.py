@@ -29,6 +29,7 @@ __all__ = [
     "load",
     "look_at",
     "methods",
+    "pretrain",
     "process",
     "render",
     "run",
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from nvs.api.load import Picture, Scene, load
     from nvs.api.look_at import look_at
     from nvs.api.methods import methods
+    from nvs.api.pretrain import pretrain
     from nvs.api.process import process
     from nvs.api.render import render
     from nvs.api.run import run

@@ -15,6 +15,7 @@ from nvs_cli.commands.export_points import export_points
 from nvs_cli.commands.export_splats import export_splats
 from nvs_cli.commands.info import info
 from nvs_cli.commands.methods import methods
+from nvs_cli.commands.pretrain import pretrain
 from nvs_cli.commands.process import process
 from nvs_cli.commands.render import render
 from nvs_cli.commands.run import run
@@ -57,6 +58,7 @@ _COMMANDS = (
     eval,
     info,
     methods,
+    pretrain,
     run,
     demo,
 )

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from nvs.errors import NvsError
+
 Project = Annotated[
     Path | None,
     Option(
@@ -80,6 +82,22 @@ Overwrite = Annotated[
 
 Time = Annotated[str | None, Option("--time", metavar="90s|5m", help="How long to train.")]
 Steps = Annotated[int | None, Option("--steps", metavar="N", help="How many steps to train, in place of --time.")]
+Size = Annotated[
+    str | None, Option("--size", metavar="small|paper", help="A published method's size. By default it suits the budget.")
+]
+Seed = Annotated[
+    int | None, Option("--seed", metavar="N", help="By default 0. With --steps, a run repeats exactly on the CPU.")
+]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting; repeat it for more. See `nvs methods NAME`."),
+]
+Gpus = Annotated[
+    int | None, Option("--gpus", metavar="N", help="Train on this many GPUs; with --device cpu, in as many processes.")
+]
+Batch = Annotated[
+    int | None, Option("--batch", metavar="N", help="Steps that are taken at once. By default one for each process.")
+]
 Holdout = Annotated[
     int | None, Option("--holdout", metavar="N", help="Keep every Nth photo out of training, for `nvs eval`.")
 ]
@@ -154,6 +172,16 @@ def output(description: str, metavar: str = "FILE") -> Any:
 def forwarded(parameters: dict[str, Any], **parsed: Any) -> dict[str, Any]:
     """Turn a command's `locals()`, taken before it assigns any, into the arguments of the function of its name."""
     return {name: value for name, value in parameters.items() if name != "as_json"} | parsed
+
+
+def by_key(assignments: list[str] | None) -> dict[str, str]:
+    """Parse the values of --set."""
+    values: dict[str, str] = {}
+    for key, equals, value in (each.partition("=") for each in assignments or ()):
+        if not equals or key.strip() in values:
+            raise NvsError(f"--set {key!r} {'is given twice' if equals else 'has no value'}. Give KEY=VALUE once.")
+        values[key.strip()] = value
+    return values
 
 
 def corners(bounds: str | None) -> tuple[float, ...] | None:

@@ -72,3 +72,11 @@ def holes_lines(share: float | None) -> list[str]:
     return [
         f"Holes, which no photo covers, make up {share:.2%} of the pictures. `nvs render --channel alpha` shows them."
     ]
+
+
+def training_facts(result: "LoopResult") -> str:
+    facts = [f"{counted(result.steps, 'step')} in {duration(result.seconds)}" if result.steps else "no steps"]
+    facts += [f"{count:,} {what}" for what, count in result.counts.items()]
+    if result.training_psnr is not None:
+        facts.append(f"{result.training_psnr:.1f} dB on the training photos")
+    return ", ".join(facts)

@@ -1,6 +1,6 @@
 """`nvs.train` fits a model to a project's photos."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from pathlib import Path
@@ -9,7 +9,7 @@ from nvs.arguments import coerce_arguments
 from nvs.errors import NvsError, translate_oom
 from nvs.project.directory import open_project
 from nvs.training import session
-from nvs.training.loop import TrainResult
+from nvs.training.session import TrainResult
 from nvs.training.options import TrainOptions
 from nvs.viewer.address import HOST, PORT, Address
 
@@ -26,6 +26,8 @@ def train(
     name: str | None = None,
     resume: bool = False,
     from_run: str | None = None,
+    weights: str | Path | None = None,
+    sources: int | Sequence[str] | None = None,
     holdout: int | None = None,
     seed: int | None = None,
     refine_poses: bool | None = None,
@@ -50,6 +52,9 @@ def train(
     name      The run's name; by default METHOD-1, METHOD-2, and so on.
     resume    Spend what is left of the budget of the run `name`, or of the latest unfinished one.
     from_run  Start from this run's model and corrections, and hold out the same views.
+    weights   A file from `nvs.pretrain`, which also gives the method. It is applied as it is, unless `time` or `steps`
+              asks to tune it on this project.
+    sources   Use only these photos, by name, or so many of the most varied. If none is held out, all the others are.
     holdout   Keep every Nth photo by name, starting with the first, for `eval`. A dataset's own test split wins.
     refine_poses, appearance
               Also fit a correction to each photo's pose; each photo's exposure and white balance, and vignetting.

@@ -3,11 +3,11 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from datetime import datetime
 from itertools import count, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from nvs import progress
 from nvs.errors import NvsError
@@ -25,22 +25,17 @@ _LOGGED_SECONDS = 0.01  # the precision of a log's times
 
 
 @dataclass(frozen=True)
-class RunConfig:
-    """A run's config.json holds all that is fixed when the run starts."""
+class BaseConfig:
+    """A run's config.json holds all that is fixed when the run starts. This part needs no project."""
 
     method: str
     settings: dict[str, Any]  # the fields of the method's dataclass
     steps: int | None  # the budget is one of steps and seconds
     seconds: float | None
     seed: int
-    held_out: list[str]  # the names of the views that are kept from training, to be scored
-    parent: str | None  # the run whose model this one started from
-    cameras_digest: str  # Project.cameras_digest: a model fits only the cameras that it was trained on
-    source_digest: str  # Project.source_digest: a posed source can change its pictures or masks and keep its cameras
-    created: str  # ISO 8601, UTC
-    refine_poses: bool
-    appearance: bool
+    _: KW_ONLY
     batch: int | None = None  # steps that start from the same model; None: one for each rank
+    weights: str | None = None  # the file of pretrained weights that the run started from
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.seconds is None) or min(self.steps or 0, self.seconds or 0, self.seed) < 0:
@@ -50,38 +45,45 @@ class RunConfig:
 
 
 @dataclass(frozen=True)
+class RunConfig(BaseConfig):
+    held_out: list[str]  # the names of the views that are kept from training, to be scored
+    parent: str | None  # the run whose model this one started from
+    cameras_digest: str  # Project.cameras_digest: a model fits only the cameras that it was trained on
+    source_digest: str  # Project.source_digest: a posed source can change its pictures or masks and keep its cameras
+    created: str  # ISO 8601, UTC
+    refine_poses: bool
+    appearance: bool
+    sources: list[str] | None = None  # the names of the only views that it trains on; None: all that are not held out
+
+
+@dataclass(frozen=True)
 class _File:
     """A property of a run: the path of the file of this name in its folder."""
 
     name: str
 
-    def __get__(self, run: "Run", owner: type) -> Path:
+    def __get__(self, run: "BaseRun", owner: type) -> Path:
         return run.folder / self.name
 
 
-@dataclass(frozen=True)
-class Run:
-    project: Project
+class BaseRun:
+    """This is all that the training loop knows of a run: its config, and the folder that it writes."""
+
     name: str
-    config: RunConfig
-    _model_stamp: tuple[int, int] | None = field(default=None, compare=False)  # its file's, when the run was opened
+    config: BaseConfig
 
     config_path, model_path, log_path = _File(_CONFIG), _File(_MODEL), _File(_LOG)
     corrections_path, metrics_path = _File("corrections.json"), _File("metrics.json")
     state_path = _File(_STATE)  # it holds all that resuming needs, and is removed when the budget is spent
+    resume_command: ClassVar[str]
 
     @property
     def folder(self) -> Path:
-        return self.project.own_path(f"runs/{self.name}")
+        raise NotImplementedError
 
     @property
     def has_model(self) -> bool:
         return self.model_path.is_file()
-
-    @property
-    def model_was_replaced(self) -> bool:
-        """Whether training has saved another model since the run was opened."""
-        return _stamp(self.model_path) != self._model_stamp
 
     @property
     def saved_progress(self) -> SavedProgress | None:
@@ -109,6 +111,25 @@ class Run:
             return (reached := self.saved_progress) is not None and reached.finished
         return False
 
+
+@dataclass(frozen=True)
+class Run(BaseRun):
+    project: Project
+    name: str
+    config: RunConfig
+    _model_stamp: tuple[int, int] | None = field(default=None, compare=False)  # its file's, when the run was opened
+
+    resume_command: ClassVar[str] = "nvs train --resume"
+
+    @property
+    def folder(self) -> Path:
+        return self.project.own_path(f"runs/{self.name}")
+
+    @property
+    def model_was_replaced(self) -> bool:
+        """Whether training has saved another model since the run was opened."""
+        return _stamp(self.model_path) != self._model_stamp
+
     @property
     def matches_cameras(self) -> bool:
         """This is false once the project has been processed again into other cameras."""
@@ -124,13 +145,13 @@ class Run:
         expected = self.has_model and (self.config.refine_poses or self.config.appearance)
         if not (expected or self.corrections_path.exists()):
             return Corrections.none()
-        trained_on = [view.name for view in views_to_train_on(self.project, self.config.held_out)]
+        trained_on = [view.name for view in views_to_train_on(self.project, self.config.held_out, self.config.sources)]
         return read_corrections(self.corrections_path, {*trained_on, *self.config.held_out})
 
     @property
     def training_views(self) -> list[View]:
         """These have the refined cameras that the model was fitted to."""
-        return list(map(self.corrections.refined, views_to_train_on(self.project, self.config.held_out)))
+        return list(map(self.corrections.refined, views_to_train_on(self.project, self.config.held_out, self.config.sources)))
 
     @property
     def held_out_views(self) -> list[View]:
@@ -157,8 +178,8 @@ def held_out_names(project: Project, every: int | None) -> list[str]:
     return [view.name for views in photos[::every] for view in views]
 
 
-def views_to_train_on(project: Project, held_out: list[str]) -> list[View]:
-    names = set(held_out)
+def views_to_train_on(project: Project, held_out: list[str], sources: list[str] | None = None) -> list[View]:
+    names = set(held_out) | (set() if sources is None else {view.name for view in project.views} - set(sources))
     return [view for view in project.views if view.name not in names and view.split in (None, "train")]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from nvs.errors import NvsError
-from nvs.project.runs import Run
+from nvs.project.runs import BaseRun
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _DURATION = re.compile(rf"(?:{_NUMBER}h)?(?:{_NUMBER}m(?:in)?)?(?:{_NUMBER}s)?")
@@ -26,7 +26,7 @@ class Budget:
     seconds: float | None
 
     @classmethod
-    def of(cls, run: Run) -> Self:
+    def of(cls, run: BaseRun) -> Self:
         return cls(run.config.steps, run.config.seconds)
 
     def fraction(self, elapsed: Elapsed) -> float:

@@ -1,4 +1,4 @@
-"""Checkpoints: saving a run's model, corrections and training state, even to a full disk, and loading them again."""
+"""Checkpoints: saving a run's model, corrections and training state, even to a full disk."""
 
 import shutil
 import tempfile
@@ -27,44 +27,16 @@ from nvs.models.method import FindsTransients, Method, Trainer, TrainingSet
 from nvs.project.corrections import Corrections, write_corrections
 from nvs.project.layout import RUN_LOCK
 from nvs.project.run_progress import SavedProgress
-from nvs.project.runs import Run
+from nvs.project.runs import BaseRun
 from nvs.training.budget import Budget, Elapsed
 from nvs.training.camera_opt.optimizer import CameraOptimizer
-from nvs.training.photo_errors import PhotoErrors
+from nvs.training.state import ELAPSED, TrainingState
 
-# The names in state.safetensors of what is not the trainer's. The first is a prefix.
-_CAMERAS, _ELAPSED, _PHOTO_ERRORS = "adjustment.", "spent", "photo_errors"
 _LOCK_SECONDS = 2.0  # for the lock of a dead main rank to come free
 _RETRY_SECONDS = 2.0
 _WAIT_FACTOR = 10  # the wait for disk space lasts this many times as long as the unsaved training took
 _MAX_WAIT = 3600.0  # seconds
 _FILE_OVERHEAD = 2**16  # bytes, for a file's header and its last block
-
-
-@dataclass
-class TrainingState:
-    """Everything that training changes, and that a checkpoint holds."""
-
-    trainer: Trainer
-    camera_optimizer: CameraOptimizer
-    photo_errors: PhotoErrors
-    elapsed: Elapsed
-
-    @classmethod
-    def fresh(cls, run: Run, data: TrainingSet, trainer: Trainer, start: Corrections, elapsed: Elapsed) -> Self:
-        return cls(trainer, CameraOptimizer(run, data, start), PhotoErrors(data.photos.views, data.device), elapsed)
-
-    def corrections(self) -> Corrections:
-        transients = self.trainer.transient_masks() if isinstance(self.trainer, FindsTransients) else {}
-        return replace(self.camera_optimizer.corrections(), transients=transients)
-
-    def state_tensors(self) -> dict[str, Tensor]:
-        cameras = {_CAMERAS + name: values for name, values in self.camera_optimizer.state().items()}
-        clock = torch.tensor([self.elapsed.steps, self.elapsed.seconds], dtype=torch.float64, device="cpu")
-        return self.trainer.state() | cameras | {_ELAPSED: clock, _PHOTO_ERRORS: self.photo_errors.sums}
-
-    def model_tensors(self) -> dict[str, Tensor]:
-        return self.trainer.model.tensors()
 
 
 class _Snapshot:
@@ -96,7 +68,7 @@ class SaveFailed(NvsError):
 
 
 @contextmanager
-def locked(run: Run, timeout: float = 0) -> Iterator[None]:
+def locked(run: BaseRun, timeout: float = 0) -> Iterator[None]:
     """Be the only process that writes the run, and remove the partial files of any that was killed."""
     try:
         lock = FileLock(run.folder / RUN_LOCK).acquire(timeout=timeout)
@@ -116,20 +88,7 @@ def is_finite(model: Model) -> bool:
     return all(bool(values.isfinite().all()) for values in model.tensors().values())
 
 
-def load_checkpoint(run: Run, method: Method, data: TrainingSet) -> TrainingState:
-    corrections, remedy = run.corrections, "remove it to resume from the run's model alone"
-    with reading_tensors(run.state_path, method, data.device, remedy) as tensors:
-        steps, seconds = tensors.pop(_ELAPSED).tolist()
-        cameras = {name.removeprefix(_CAMERAS): tensors.pop(name) for name in [*tensors] if name.startswith(_CAMERAS)}
-        photo_errors = tensors.pop(_PHOTO_ERRORS, None)
-        state = TrainingState.fresh(run, data, method.resume(data, tensors), corrections, Elapsed(int(steps), seconds))
-        state.camera_optimizer.load_state(cameras)
-        if photo_errors is not None and photo_errors.shape == state.photo_errors.sums.shape:
-            state.photo_errors.sums = photo_errors
-        return state
-
-
-def save_checkpoint(run: Run, state: TrainingState | _Snapshot, folder: Path | None = None) -> None:
+def save_checkpoint(run: BaseRun, state: TrainingState | _Snapshot, folder: Path | None = None) -> None:
     """Save into the run's own folder by default. The state goes before the model, so it is never the older one."""
     folder = folder or run.folder
     try:
@@ -153,7 +112,7 @@ class Checkpointer:
     A GPU goes on training while another thread writes a periodic save. On a CPU the copy would cost scarcer memory.
     """
 
-    def __init__(self, run: Run, state: TrainingState, save_log: Callable[[], None]) -> None:
+    def __init__(self, run: BaseRun, state: TrainingState, save_log: Callable[[], None]) -> None:
         self._run, self._state, self._save_log = run, state, save_log
         self.tried_at = self._saved_at = state.elapsed.seconds
         self._failing = False
@@ -203,7 +162,7 @@ class Checkpointer:
             self._writing[0].exception()  # This waits for it, and reports nothing: the reporter may be what has failed.
         with suppress(RunIsBusy, SaveFailed), nullcontext() if is_main else locked(run, _LOCK_SECONDS):
             if state.elapsed.steps > _saved_steps(run) and is_finite(state.trainer.model):
-                state.camera_optimizer.zero_grad()
+                state.zero_grad()
                 save_checkpoint(run, state)
                 self._save_log()
 
@@ -231,18 +190,18 @@ class Checkpointer:
             failure = _save_in_place(run, state, finished)
         if failure is not None:
             raise NvsError(
-                f"{failure} The training since the last checkpoint is lost. Make room, then run `nvs train --resume`."
+                f"{failure} The training since the last checkpoint is lost. Make room, then run `{run.resume_command}`."
             )
 
 
-def _saved_steps(run: Run) -> int:
+def _saved_steps(run: BaseRun) -> int:
     if not run.state_path.exists():
         return 0
     with safe_open(run.state_path, "pt") as state:
-        return int(state.get_tensor(_ELAPSED)[0])
+        return int(state.get_tensor(ELAPSED)[0])
 
 
-def _save_in_place(run: Run, state: TrainingState, finished: bool) -> str | None:
+def _save_in_place(run: BaseRun, state: TrainingState, finished: bool) -> str | None:
     """Return why it failed, if it did. An unfinished run that has no room for its state keeps its model alone."""
     if not finished:
         with suppress(SaveFailed):
@@ -263,7 +222,7 @@ def _save_in_place(run: Run, state: TrainingState, finished: bool) -> str | None
     return None
 
 
-def _save_elsewhere(run: Run, state: TrainingState, finished: bool) -> Path | None:
+def _save_elsewhere(run: BaseRun, state: TrainingState, finished: bool) -> Path | None:
     """Save in the system's temporary folder, which is often on another disk, or outside the user's quota."""
     try:
         folder = Path(tempfile.mkdtemp(prefix="nvs-run-"))
@@ -280,7 +239,7 @@ def _save_elsewhere(run: Run, state: TrainingState, finished: bool) -> Path | No
     return folder
 
 
-def _save_without_state(run: Run, state: TrainingState, folder: Path, finished: bool) -> None:
+def _save_without_state(run: BaseRun, state: TrainingState, folder: Path, finished: bool) -> None:
     """Save the model and its corrections, and remove any state, which is then out of date."""
     try:
         _save_corrections(folder / run.corrections_path.name, state)

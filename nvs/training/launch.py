@@ -2,10 +2,12 @@
 
 import atexit
 import os
+import signal
 import socket
 import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -15,7 +17,7 @@ from torch import distributed
 
 from nvs import progress
 from nvs.distributed import SINGLE_PROCESS, Communicator, RankLost, detecting_lost_ranks
-from nvs.errors import NvsError
+from nvs.errors import NvsError, translate_oom
 from nvs.kernels.devices import choose_device
 from nvs.resources import torchrun_rank
 from nvs.subprocesses import last_log_line, module_command
@@ -24,9 +26,12 @@ _TIMEOUT = timedelta(minutes=10)  # for a rank that says nothing; the main one m
 _RENDEZVOUS_TIMEOUT = timedelta(seconds=30)  # for the ranks of one machine, which have all said that they are ready
 _EXIT_SECONDS = 5
 
+# The module that each other rank runs, and the folder that it works on. The module calls `serve_as_rank`.
+Program = tuple[str, Path]
+
 
 @contextmanager
-def launched(project: Path, device: str, gpus: int | None, kernels: str) -> Iterator[tuple[Communicator, torch.device]]:
+def launched(program: Program, device: str, gpus: int | None, kernels: str) -> Iterator[tuple[Communicator, torch.device]]:
     """Yield this process's communicator and device, on which the group of GPU kernels `kernels` must work.
 
     With `gpus`, this process is the main one of that many ranks, and the others end with the block.
@@ -50,7 +55,27 @@ def launched(project: Path, device: str, gpus: int | None, kernels: str) -> Iter
     if gpus is None or gpus == 1:
         yield SINGLE_PROCESS, choose_device(device, [kernels])
     else:
-        yield from _spawn(project, device, gpus, kernels)
+        yield from _spawn(program, device, gpus, kernels)
+
+
+def serve_as_rank(join: Callable[[Path, Communicator, torch.device], object]) -> None:
+    """Be a rank that `launched` has started: meet the others, and `join` the work on the program's folder."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the main rank too, which stops all of them
+    root, device_name, kernels, folder = sys.argv[1:]
+    try:
+        with translate_oom():
+            device = device_of_rank(device_name, kernels)
+            os.write(sys.stdout.fileno(), b"ready\n")
+            with suppress(RankLost), local_group(Path(folder), device) as comm:
+                join(Path(root), comm, device)
+    except NvsError as error:
+        sys.exit(str(error))
+
+
+def describe_hardware(device: torch.device, comm: Communicator) -> str:
+    threads = torch.get_num_threads()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{threads} CPU thread{'s' * (threads > 1)}"
+    return f"on {name}" if comm.size == 1 else f"in {comm.size} processes, each on {name}"
 
 
 def device_of_rank(name: str, kernels: str) -> torch.device:
@@ -104,7 +129,7 @@ def _communicator(device: torch.device) -> Communicator:
     return Communicator(comm.rank, comm.size, gloo, distributed.new_group(timeout=_TIMEOUT, backend="nccl"))
 
 
-def _spawn(project: Path, device: str, size: int, kernels: str) -> Iterator[tuple[Communicator, torch.device]]:
+def _spawn(program: Program, device: str, size: int, kernels: str) -> Iterator[tuple[Communicator, torch.device]]:
     """The body of `launched` on the main rank of this machine's own job."""
     threads, loopback = torch.get_num_threads(), socket.if_nameindex()[0][1]
     variables = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)) | {"RANK": "0", "LOCAL_RANK": "0"}
@@ -119,7 +144,7 @@ def _spawn(project: Path, device: str, size: int, kernels: str) -> Iterator[tupl
         torch.set_num_threads(max(1, threads // size))
         chosen = device_of_rank(device, kernels)
         with progress.task(f"Starting {size} processes"):
-            workers = [_Worker(stack, rank, project, device, kernels, folder) for rank in range(1, size)]
+            workers = [_Worker(stack, rank, program, device, kernels, folder) for rank in range(1, size)]
             for worker in workers:
                 worker.wait_until_ready()
         try:
@@ -137,13 +162,13 @@ def _spawn(project: Path, device: str, size: int, kernels: str) -> Iterator[tupl
 class _Worker:
     """The process of another rank, which is killed when `stack` closes."""
 
-    def __init__(self, stack: ExitStack, rank: int, project: Path, device: str, kernels: str, folder: Path) -> None:
+    def __init__(self, stack: ExitStack, rank: int, program: Program, device: str, kernels: str, folder: Path) -> None:
         self._rank, self._log = rank, folder / f"{rank}.log"
-        command, environment = module_command("nvs.training.session")
+        command, environment = module_command(program[0])
         environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": str(torch.get_num_threads())}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*command, project, device, kernels, folder], env=environment, stdout=subprocess.PIPE, stderr=log
+                [*command, program[1], device, kernels, folder], env=environment, stdout=subprocess.PIPE, stderr=log
             )
         stack.enter_context(self.process)
         stack.callback(self.process.kill)

@@ -1,4 +1,4 @@
-"""The training loop, which serves every method and any number of ranks."""
+"""The training loop, which serves every method, pretraining too, and any number of ranks."""
 
 from collections import deque
 from collections.abc import Callable
@@ -18,12 +18,13 @@ from nvs.errors import NvsError, is_out_of_memory
 from nvs.models.base import Model
 from nvs.models.method import Batch, Step, StepLoss, Trainer
 from nvs.project.photos import PREFETCH_DEPTH
-from nvs.project.runs import Run, views_to_train_on
+from nvs.project.runs import BaseRun
 from nvs.training.budget import Budget
-from nvs.training.checkpoints import Checkpointer, SaveFailed, TrainingState, is_finite, save_checkpoint
+from nvs.training.checkpoints import Checkpointer, SaveFailed, is_finite, save_checkpoint
 from nvs.training.interrupts import deferred_interrupts
 from nvs.training.logger import TrainLogger
 from nvs.training.photo_errors import PoorFit
+from nvs.training.state import TrainingState
 
 CHECKPOINT_SECONDS = 60.0
 _MAX_QUEUED_BATCHES = 8
@@ -32,23 +33,16 @@ Callback = Callable[[Model], None]  # called between batches, when the model is 
 
 
 @dataclass(frozen=True)
-class TrainResult:
-    project: Path
-    run: str
+class LoopResult:
     method: str
     device: str
-    model: Path
     finished: bool  # false after Ctrl-C: the model can be used, and the run resumed
     steps: int
     seconds: float  # in the training loop, over all sessions
     training_psnr: float | None  # on the latest training photos
-    held_out: int  # views
     counts: dict[str, int]  # such as splats
-    refine_poses: bool  # this and the next: whether the run fits them, by request or by default
-    appearance: bool
     ranks: int  # processes, in this session
     batch: int
-    poor_fits: list[PoorFit]  # photos that a finished run fits far worse than the rest, the worst first
 
 
 class _QueueLimit:
@@ -68,10 +62,13 @@ class _QueueLimit:
                 self._ends.popleft().synchronize()
 
 
-def train_run(run: Run, state: TrainingState, comm: Communicator, callback: Callback | None = None) -> TrainResult:
-    """Spend what is left of the run's budget, or stop at Ctrl-C. Either way the run is saved."""
+def train_run(run: BaseRun, state: TrainingState, comm: Communicator, callback: Callback | None = None) -> tuple[LoopResult, list[PoorFit]]:
+    """Spend what is left of the run's budget, or stop at Ctrl-C. Either way the run is saved.
+
+    Also return the photos that a finished run fits far worse than the rest.
+    """
     config, budget, trainer, elapsed = run.config, Budget.of(run), state.trainer, state.elapsed
-    views, batch_size = len(views_to_train_on(run.project, config.held_out)), config.batch or comm.size
+    views, batch_size = state.views, config.batch or comm.size
     with deferred_interrupts() as interrupt, progress.task("Training") as task:
         logger = TrainLogger(run.log_path, budget, elapsed, task)
         checkpointer, queue = Checkpointer(run, state, logger.save), _QueueLimit(trainer.model.device)
@@ -85,11 +82,10 @@ def train_run(run: Run, state: TrainingState, comm: Communicator, callback: Call
                     config.seed, elapsed.steps, fraction, views, size, comm, is_timed=config.steps is None
                 )
                 if (losses := _try_batch(state, batch, callback)) is None:
-                    state.camera_optimizer.zero_grad()
+                    state.zero_grad()
                     progress.note(f"Memory ran out. {trainer.recover_from_oom(comm)}")
                     continue
                 logger.add(losses)
-                state.photo_errors.add(batch, losses)
                 queue.add_batch()
                 elapsed.steps, elapsed.seconds = elapsed.steps + size, perf_counter() - began
                 checkpoint_due = comm.is_main and elapsed.seconds - checkpointer.tried_at > CHECKPOINT_SECONDS
@@ -103,7 +99,7 @@ def train_run(run: Run, state: TrainingState, comm: Communicator, callback: Call
         except (NvsError, OSError) as error:  # a lost rank, a lost photo, or a caller's reporter that cannot write
             checkpointer.save_after_failure(comm.is_main)
             if isinstance(error, RankLost):
-                raise RankLost(f"{error} The run has a good checkpoint: go on with `nvs train --resume`.") from error
+                raise RankLost(f"{error} The run has a good checkpoint: go on with `{run.resume_command}`.") from error
             raise
         finally:
             checkpointer.finish_writing()
@@ -114,25 +110,19 @@ def train_run(run: Run, state: TrainingState, comm: Communicator, callback: Call
             checkpointer.save_final(finished, interrupt)
             logger.save()
         with suppress(RankLost):  # the run is saved by now; this exchange also keeps the other ranks until it is
-            poor_fits = state.photo_errors.poor_fits(comm)
-    return TrainResult(
-        project=run.project.root,
-        run=run.name,
+            poor_fits = state.poor_fits(comm)
+    result = LoopResult(
         method=config.method,
         device=str(trainer.model.device),
-        model=run.model_path,
         finished=finished,
         steps=elapsed.steps,
         seconds=elapsed.seconds,
         training_psnr=logger.psnr,
-        held_out=len(config.held_out),
         counts=trainer.summary(),
-        refine_poses=config.refine_poses,
-        appearance=config.appearance,
         ranks=comm.size,
         batch=batch_size,
-        poor_fits=poor_fits if finished else [],
     )
+    return result, poor_fits if finished else []
 
 
 def plan_step(seed: int, number: int, fraction: float, views: int) -> Step:
@@ -179,10 +169,10 @@ def _epoch_order(seed: int, epoch: int, views: int) -> list[int]:
 def _try_batch(state: TrainingState, batch: Batch, callback: Callback | None) -> list[StepLoss] | None:
     """Return None if memory ran out. Returning frees the tensors that the error's traceback holds."""
     try:
-        losses = take_steps(state.trainer, state.camera_optimizer.attach_to(batch))
+        losses = take_steps(state.trainer, state.attach_to(batch))
         if callback is not None:
             callback(state.trainer.model)
-        state.camera_optimizer.step(batch)
+        state.finish_batch(batch, losses)
     except Exception as error:
         if isinstance(error, RankLost) or not is_out_of_memory(error):
             raise
@@ -190,7 +180,7 @@ def _try_batch(state: TrainingState, batch: Batch, callback: Callback | None) ->
     return losses
 
 
-def _stop_diverged(run: Run, state: TrainingState, logger: TrainLogger, comm: Communicator) -> NoReturn:
+def _stop_diverged(run: BaseRun, state: TrainingState, logger: TrainLogger, comm: Communicator) -> NoReturn:
     """The skipped steps changed nothing, but the model may be their cause, so an earlier checkpoint is not replaced."""
     if comm.is_main:
         with suppress(SaveFailed):

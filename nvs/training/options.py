@@ -1,14 +1,17 @@
 """The options of `nvs train`, checked, and the method, size and corrections that follow from them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 
 from nvs import progress
 from nvs.arguments import MAX_COUNT, check_choice, check_count
 from nvs.errors import NvsError
+from nvs.models.feed_forward.method import FeedForwardMethod
+from nvs.training.weights import Weights, read_weights
 from nvs.models.method import Method
 from nvs.models.registry import METHODS, make_method
 from nvs.models.settings import parse_settings
@@ -34,6 +37,8 @@ class TrainOptions:
     name: str | None = None
     resume: bool = False
     from_run: str | None = None
+    weights: str | Path | None = None
+    sources: int | Sequence[str] | None = None
     holdout: int | None = None
     seed: int | None = None
     refine_poses: bool | None = None
@@ -43,6 +48,7 @@ class TrainOptions:
     gpus: int | None = None
     batch: int | None = None
     device: str = "auto"
+    start_option: ClassVar[str] = "--from RUN"
 
     def __post_init__(self) -> None:
         given = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
@@ -55,7 +61,7 @@ class TrainOptions:
         if self.resume and refused:
             raise NvsError(
                 f"--resume keeps a run's own settings, so leave out {' and '.join(refused)}. "
-                "To train a model further with others, use --from RUN."
+                f"To train a model further with others, use {self.start_option}."
             )
         if self.time is not None and self.steps is not None:
             raise NvsError("Give --time or --steps, not both.")
@@ -67,6 +73,10 @@ class TrainOptions:
             raise NvsError('The settings must be a dictionary, such as {"ssim_weight": 0.1}.')
         if self.max_splats is not None and "max_splats" in (self.settings or ()):
             raise NvsError("Give --max-splats or --set max_splats, not both.")
+        if self.sources is not None:
+            check_count("--sources", self.sources if isinstance(self.sources, int) else len(self.sources), 1, MAX_COUNT)
+        if self.from_run is not None and not (self.weights is None and self.sources is None):
+            raise NvsError("A run from another keeps its weights and its photos. Leave out --weights and --sources.")
 
     @property
     def budget(self) -> Budget | None:
@@ -80,29 +90,48 @@ def _flag(name: str, value: object = None) -> str:
     return f"--no-{word}" if value is False else f"--{word}"
 
 
-def choose_method(project: Project, options: TrainOptions, parent: Run | None) -> tuple[Method, dict[str, Any]]:
+def choose_weights(options: TrainOptions, parent: Run | None) -> Weights | None:
+    """Return the weights that a feed-forward method starts from on a project: those given, or those that ship."""
+    if options.weights is not None:
+        return read_weights(Path(options.weights), options.method)
+    if parent is not None or not isinstance(method := make_method(options.method or "splat"), FeedForwardMethod):
+        return None
+    if method.shipped_weights is None:
+        raise NvsError(f"{method.name} needs --weights. Make them with `nvs pretrain --method {method.name} SCENES -o FILE`.")
+    return read_weights(method.shipped_weights, method.name)
+
+
+def choose_method(
+    project: Project, options: TrainOptions, parent: Run | None, weights: Weights | None
+) -> tuple[Method, dict[str, Any]]:
     """Return the method, at its paper's size if it has two, and the values of --set, which come after its size."""
     suited = [name for name, kind in METHODS.items() if project.has_poses or kind.traits.finds_poses]
-    if parent is None:
-        method = make_method(options.method or suited[0])
-    else:
+    if parent is not None:
         method = make_method(parent.config.method, parent.config.settings, for_new_run=True)
+    else:
+        method = make_method(options.method or suited[0]) if weights is None else weights.method
     if method.name not in suited:
         raise NvsError(
             f"The project has no poses, and {method.name} cannot find them. "
             f"Use --method {suited[0]}, or have `nvs process --force` estimate them from the folder of photos."
         )
-    if options.size is not None and (parent is not None or method.small() is None):
-        raise NvsError(f"{'A run from another' if parent else method.name} has only one size. Leave out --size.")
-    values = parse_settings(type(method), method.name, options.settings or {})
-    for name, value in values.items():
-        if parent is not None and method.specs()[name].fixed and value != getattr(method, name):
-            raise NvsError(f"{name} is fixed when a model is made, so a run from '{parent.name}' cannot change it.")
+    values = checked_settings(method, options, f"'{parent.name}'" if parent else weights and weights.path.name)
     if options.max_splats is not None:
         if not hasattr(method, "max_splats"):
             raise NvsError(f"The method '{method.name}' has no splats. Leave out --max-splats.")
         method = method.updated({"max_splats": options.max_splats})
     return method, values
+
+
+def checked_settings(method: Method, options: TrainOptions, start: str | None) -> dict[str, Any]:
+    """Return the values of --set. `start` names the run or the weights that have fixed the model's size, if any."""
+    if options.size is not None and (start is not None or method.small() is None):
+        raise NvsError(f"{f'A run from {start}' if start else method.name} has only one size. Leave out --size.")
+    values = parse_settings(type(method), method.name, options.settings or {})
+    for name, value in values.items():
+        if start is not None and method.specs()[name].fixed and value != getattr(method, name):
+            raise NvsError(f"{name} is fixed when a model is made, so a run from {start} cannot change it.")
+    return values
 
 
 def fit_size_to_budget(
@@ -139,10 +168,11 @@ def settle_corrections(
     if parent is not None:
         refine_poses = parent.config.refine_poses if refine_poses is None else refine_poses
         appearance = parent.config.appearance if appearance is None else appearance
-    if not traits.takes_steps:
+    if not traits.takes_steps or isinstance(method, FeedForwardMethod):
         if refine_poses or appearance:
             option = "--refine-poses" if refine_poses else "--appearance"
-            raise NvsError(f"{method.name} does no training, so it cannot correct the photos. Leave out {option}.")
+            reason = "takes the photos as they are" if traits.takes_steps else "does no training"
+            raise NvsError(f"{method.name} {reason}, so it cannot correct the photos. Leave out {option}.")
         return False, False
     if refine_poses is False and not project.has_poses and parent is None:
         raise NvsError("The project has no poses, so the run must find them. Leave out --no-refine-poses.")

@@ -96,7 +96,7 @@ class ViewerScene:
         untrained = cls(title, cameras, distance, reference_poses(project), project, views)
         if run is None:
             return untrained
-        trained_on = [view.name for view in views_to_train_on(project, run.config.held_out)]
+        trained_on = [view.name for view in views_to_train_on(project, run.config.held_out, run.config.sources)]
         return replace(
             untrained, title=f"{title}: {run.name}", held_out=set(run.config.held_out), trained_on=trained_on
         )

@@ -1,5 +1,7 @@
 """This module defines the command `nvs train`."""
 
+import re
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -10,17 +12,14 @@ from nvs.resources import torchrun_rank
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
 from nvs_cli.suggestions import suggestion
-from nvs_cli.text import counted, poor_fit_lines
+from nvs_cli.text import poor_fit_lines, training_facts
 
 
 def train(
     method: Annotated[
         str | None, Option("--method", metavar="NAME", help="splat (the default), field, or another of `nvs methods`.")
     ] = None,
-    size: Annotated[
-        str | None,
-        Option("--size", metavar="small|paper", help="A published method's size. By default it suits the budget."),
-    ] = None,
+    size: options.Size = None,
     time: options.Time = None,
     steps: options.Steps = None,
     name: Annotated[
@@ -30,10 +29,16 @@ def train(
         bool, Option("--resume", help="Go on with the run --name, or with the latest unfinished one.")
     ] = False,
     from_run: Annotated[str | None, Option("--from", metavar="RUN", help="Start from this run's model.")] = None,
-    holdout: options.Holdout = None,
-    seed: Annotated[
-        int | None, Option("--seed", metavar="N", help="By default 0. With --steps, a run repeats exactly on the CPU.")
+    weights: Annotated[
+        Path | None,
+        Option("--weights", metavar="FILE", readable=False, help="Apply the result of `nvs pretrain`. A budget tunes it."),
     ] = None,
+    sources: Annotated[
+        str | None,
+        Option("--sources", metavar="N|NAMES", help="Use only so many photos, or those named, with commas between."),
+    ] = None,
+    holdout: options.Holdout = None,
+    seed: options.Seed = None,
     refine_poses: Annotated[
         bool | None,
         Option("--refine-poses/--no-refine-poses", help="Correct each photo's pose. The default follows the capture."),
@@ -49,18 +54,9 @@ def train(
         int | None,
         Option("--max-splats", metavar="N", help="Grow to this many. By default it follows the budget and memory."),
     ] = None,
-    settings: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Change a setting; repeat it for more. See `nvs methods NAME`."),
-    ] = None,
-    gpus: Annotated[
-        int | None,
-        Option("--gpus", metavar="N", help="Train on this many GPUs; with --device cpu, in as many processes."),
-    ] = None,
-    batch: Annotated[
-        int | None,
-        Option("--batch", metavar="N", help="Steps that are taken at once. By default one for each process."),
-    ] = None,
+    settings: options.Settings = None,
+    gpus: options.Gpus = None,
+    batch: options.Batch = None,
     view: Annotated[bool, Option("--view", help="Show the run in a browser while it trains.")] = False,
     host: options.Host = "127.0.0.1",
     port: options.Port = 8080,
@@ -75,14 +71,10 @@ def train(
     """
     arguments, quiet = dict(locals()), bool(torchrun_rank())  # only the main rank reports progress and the result
     with working(as_json and not quiet, silently=quiet):
-        result = nvs.train(**options.forwarded(arguments, settings=_by_key(settings or [])))
+        result = nvs.train(**options.forwarded(arguments, settings=options.by_key(settings), sources=_sources(sources)))
     if quiet:
         return
-    facts = [f"{counted(result.steps, 'step')} in {duration(result.seconds)}" if result.steps else "no steps"]
-    facts += [f"{count:,} {what}" for what, count in result.counts.items()]
-    if result.training_psnr is not None:
-        facts.append(f"{result.training_psnr:.1f} dB on the training photos")
-    lines = [f"Wrote {result.model}: {', '.join(facts)}."]
+    lines = [f"Wrote {result.model}: {training_facts(result)}."]
     if corrected := [what for what, on in (("pose", result.refine_poses), ("exposure", result.appearance)) if on]:
         lines.append(f"It also fitted each photo's {' and '.join(corrected)}.")
     lines += poor_fit_lines(result.poor_fits)
@@ -95,10 +87,8 @@ def train(
     conclude(result, as_json, lines, then, finished=result.finished)
 
 
-def _by_key(assignments: list[str]) -> dict[str, str]:
-    values: dict[str, str] = {}
-    for key, equals, value in (each.partition("=") for each in assignments):
-        if not equals or key.strip() in values:
-            raise nvs.NvsError(f"--set {key!r} {'is given twice' if equals else 'has no value'}. Give KEY=VALUE once.")
-        values[key.strip()] = value
-    return values
+def _sources(text: str | None) -> int | list[str] | None:
+    """A number with a leading zero is a photo's name."""
+    if text is None:
+        return None
+    return int(text) if re.fullmatch(r"0|[1-9][0-9]{0,8}", text) else [name.strip() for name in text.split(",")]

@@ -79,7 +79,7 @@ class FeedForwardMethod(Method):
         self, supply: SceneSupply, device: torch.device, seed: int, tensors: dict[str, Tensor] | None
     ) -> "FeedForwardTrainer":
         """Begin afresh, or from `tensors`: earlier weights, or a trainer's state."""
-        model = NetworkModel(self._network(tensors, seed).to(device))
+        model = NetworkModel(self.load_network(tensors, seed).to(device))
         return FeedForwardTrainer(self, model, supply, self.lr, tensors or {})
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> "FeedForwardTrainer":
@@ -92,7 +92,7 @@ class FeedForwardMethod(Method):
         if len(kept) < len(poses):
             progress.note(f"The model holds its photos, so it keeps only the {len(kept)} most varied of them.")
         scene = PhotoScene.of(data, extent, kept, self.max_size)
-        model = self._model(self._network(parent, seed).to(data.device), scene)
+        model = self._model(self.load_network(parent, seed).to(data.device), scene)
         return FeedForwardTrainer(self, model, lambda number: scene, self.tuning_lr, {})
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> "FeedForwardTrainer":
@@ -100,13 +100,13 @@ class FeedForwardMethod(Method):
         return FeedForwardTrainer(self, model, lambda number: model.scene, self.tuning_lr, state)
 
     def load(self, tensors: dict[str, Tensor]) -> FeedForwardModel:
-        return self._model(self._network(tensors).to(tensors["cameras"].device), PhotoScene.from_tensors(tensors))
+        return self._model(self.load_network(tensors).to(tensors["cameras"].device), PhotoScene.from_tensors(tensors))
 
     def _model(self, network: Network, scene: PhotoScene) -> FeedForwardModel:
         return FeedForwardModel(network, scene, self.choose_sources, cached=2 * self.num_sources)
 
-    def _network(self, tensors: dict[str, Tensor] | None, seed: int = 0) -> Network:
-        """This raises ValueError if the `tensors` are not those of this network."""
+    def load_network(self, tensors: dict[str, Tensor] | None, seed: int = 0) -> Network:
+        """Return it on the CPU, new if there are no `tensors`. This raises ValueError if they are another network's."""
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
             network = self.make_network()
