@@ -83,7 +83,8 @@ Overwrite = Annotated[
 Time = Annotated[str | None, Option("--time", metavar="90s|5m", help="How long to train.")]
 Steps = Annotated[int | None, Option("--steps", metavar="N", help="How many steps to train, in place of --time.")]
 Size = Annotated[
-    str | None, Option("--size", metavar="small|paper", help="A published method's size. By default it suits the budget.")
+    str | None,
+    Option("--size", metavar="small|paper", help="A published method's size. By default it suits the budget."),
 ]
 Seed = Annotated[
     int | None, Option("--seed", metavar="N", help="By default 0. With --steps, a run repeats exactly on the CPU.")

@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from nvs.progress import duration
+
 if TYPE_CHECKING:
+    from nvs.training.loop import LoopResult
     from nvs.training.photo_errors import PoorFit
 
 _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}

@@ -9,8 +9,8 @@ from nvs.arguments import coerce_arguments
 from nvs.errors import NvsError, translate_oom
 from nvs.project.directory import open_project
 from nvs.training import session
-from nvs.training.session import TrainResult
 from nvs.training.options import TrainOptions
+from nvs.training.session import TrainResult
 from nvs.viewer.address import HOST, PORT, Address
 
 

@@ -25,7 +25,7 @@ from nvs.geometry.coverage import Coverage
 from nvs.geometry.lens import Lens, lens_fault
 from nvs.resources import threads_within_memory, usable_cores
 
-Kind = Literal["photos", "video", "colmap", "transforms", "blender", "llff", "dtu"] | ScanKind
+Kind = Literal["photos", "video", "colmap", "transforms", "blender", "llff", "dtu", "realestate10k", "co3d"] | ScanKind
 Projection = Literal["perspective", "fisheye", "equirectangular"]
 Result = TypeVar("Result")
 

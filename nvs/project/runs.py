@@ -151,7 +151,9 @@ class Run(BaseRun):
     @property
     def training_views(self) -> list[View]:
         """These have the refined cameras that the model was fitted to."""
-        return list(map(self.corrections.refined, views_to_train_on(self.project, self.config.held_out, self.config.sources)))
+        return list(
+            map(self.corrections.refined, views_to_train_on(self.project, self.config.held_out, self.config.sources))
+        )
 
     @property
     def held_out_views(self) -> list[View]:

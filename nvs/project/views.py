@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from PIL import Image
@@ -25,6 +26,8 @@ class View:
     panorama: str | None = None  # the name of the panorama that it was cut from
     depth_path: Path | None = None  # measured by a sensor
     transients: np.ndarray | None = None  # bool, stretched over the picture: where a run found things that move
+    owner: ClassVar[str] = "project"  # this and the next are for the message about a damaged file
+    remedy: ClassVar[str] = "Restore it, or run `nvs process` again with --force."
 
     def read_picture(self) -> np.ndarray:
         """Return uint8 sRGB [height, width, 3], or 4 channels with straight alpha, where 0 means empty space."""
@@ -61,11 +64,11 @@ class View:
 
     @contextmanager
     def _open(self, path: Path, *, any_size: bool = False) -> Iterator[Image.Image]:
-        remedy = "Restore it, or run `nvs process` again with --force."
+        picture, remedy = f"The {self.owner}'s picture {path}", self.remedy
         try:
             with Image.open(path) as image:
                 if not any_size and image.size != (self.camera.width, self.camera.height):
-                    raise NvsError(f"The project's picture {path} is not the size that transforms.json gives. {remedy}")
+                    raise NvsError(f"{picture} is not the size that transforms.json gives. {remedy}")
                 yield image
         except (OSError, SyntaxError, ValueError) as error:
-            raise NvsError(f"The project's picture {path} is missing or damaged. {remedy}") from error
+            raise NvsError(f"{picture} is missing or damaged. {remedy}") from error

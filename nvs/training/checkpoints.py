@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
-from typing import Self
 
-import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -22,14 +20,11 @@ from nvs import progress
 from nvs.errors import NvsError, is_out_of_memory, translate_oom
 from nvs.formats.files import ReplaceError, atomic_write, remove_abandoned
 from nvs.models.base import Model
-from nvs.models.load import reading_tensors
-from nvs.models.method import FindsTransients, Method, Trainer, TrainingSet
 from nvs.project.corrections import Corrections, write_corrections
 from nvs.project.layout import RUN_LOCK
 from nvs.project.run_progress import SavedProgress
 from nvs.project.runs import BaseRun
-from nvs.training.budget import Budget, Elapsed
-from nvs.training.camera_opt.optimizer import CameraOptimizer
+from nvs.training.budget import Budget
 from nvs.training.state import ELAPSED, TrainingState
 
 _LOCK_SECONDS = 2.0  # for the lock of a dead main rank to come free
@@ -253,7 +248,7 @@ def _save_without_state(run: BaseRun, state: TrainingState, folder: Path, finish
 
 def _save_corrections(path: Path, state: TrainingState | _Snapshot) -> None:
     corrections = state.corrections()
-    if corrections or corrections.transients or path.exists():  # A later review may have found no transients.
+    if corrections or corrections.transients or path.exists():  # A later mask update may have found no transients.
         with _translate_save_errors(path):
             write_corrections(path, corrections)
 

@@ -31,7 +31,9 @@ Program = tuple[str, Path]
 
 
 @contextmanager
-def launched(program: Program, device: str, gpus: int | None, kernels: str) -> Iterator[tuple[Communicator, torch.device]]:
+def launched(
+    program: Program, device: str, gpus: int | None, kernels: str
+) -> Iterator[tuple[Communicator, torch.device]]:
     """Yield this process's communicator and device, on which the group of GPU kernels `kernels` must work.
 
     With `gpus`, this process is the main one of that many ranks, and the others end with the block.

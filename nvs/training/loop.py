@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 from time import perf_counter
 from typing import NoReturn
 
@@ -62,7 +61,9 @@ class _QueueLimit:
                 self._ends.popleft().synchronize()
 
 
-def train_run(run: BaseRun, state: TrainingState, comm: Communicator, callback: Callback | None = None) -> tuple[LoopResult, list[PoorFit]]:
+def train_run(
+    run: BaseRun, state: TrainingState, comm: Communicator, callback: Callback | None = None
+) -> tuple[LoopResult, list[PoorFit]]:
     """Spend what is left of the run's budget, or stop at Ctrl-C. Either way the run is saved.
 
     Also return the photos that a finished run fits far worse than the rest.

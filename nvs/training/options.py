@@ -11,13 +11,13 @@ from nvs import progress
 from nvs.arguments import MAX_COUNT, check_choice, check_count
 from nvs.errors import NvsError
 from nvs.models.feed_forward.method import FeedForwardMethod
-from nvs.training.weights import Weights, read_weights
 from nvs.models.method import Method
 from nvs.models.registry import METHODS, make_method
 from nvs.models.settings import parse_settings
 from nvs.project.directory import Project
 from nvs.project.runs import Run
 from nvs.training.budget import Budget, parse_duration
+from nvs.training.weights import Weights, read_weights
 
 SIZES = ("small", "paper")
 _LIMITS = {"steps": (0, MAX_COUNT), "holdout": (2, MAX_COUNT), "seed": (0, MAX_COUNT)}
@@ -97,7 +97,9 @@ def choose_weights(options: TrainOptions, parent: Run | None) -> Weights | None:
     if parent is not None or not isinstance(method := make_method(options.method or "splat"), FeedForwardMethod):
         return None
     if method.shipped_weights is None:
-        raise NvsError(f"{method.name} needs --weights. Make them with `nvs pretrain --method {method.name} SCENES -o FILE`.")
+        raise NvsError(
+            f"{method.name} needs --weights. Make them with `nvs pretrain --method {method.name} SCENES -o FILE`."
+        )
     return read_weights(method.shipped_weights, method.name)
 
 

@@ -111,7 +111,11 @@ class Pretraining:
             if not comm.is_main:
                 return self.join(comm, device)
             with locked(run):
-                if run.finished and self.output.exists() and self.output.stat().st_mtime >= run.model_path.stat().st_mtime:
+                if (
+                    run.finished
+                    and self.output.exists()
+                    and self.output.stat().st_mtime >= run.model_path.stat().st_mtime
+                ):
                     raise NvsError(f"The run for {self.output} has finished. To train it further, use --weights.")
                 progress.note(f"Resuming a run of {Budget.of(run)}, {describe_hardware(device, comm)}.")
                 return self._train(run, self._saved_state(run, device), comm)

@@ -3,12 +3,9 @@
 `nvs train --gpus` also runs this module as the program of each rank other than the main one.
 """
 
-import os
-import signal
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,8 +13,8 @@ from pathlib import Path
 import torch
 
 from nvs import progress
-from nvs.distributed import Communicator, RankLost
-from nvs.errors import NvsError, translate_oom
+from nvs.distributed import Communicator
+from nvs.errors import NvsError
 from nvs.evaluation.report import remove_outdated_scores
 from nvs.meshing.proxy import ProjectMesher
 from nvs.models.base import Model
@@ -38,7 +35,7 @@ from nvs.training.options import TrainOptions, choose_method, choose_weights, fi
 from nvs.training.photo_errors import PoorFit
 from nvs.training.sources import choose_sources
 from nvs.training.state import ProjectState
-from nvs.training.weights import Weights, read_weights
+from nvs.training.weights import Weights
 
 # Such as the viewer. It is entered when training begins, and yields what the loop calls after each batch.
 Observer = Callable[[Run, Model], AbstractContextManager[Callback]]
@@ -72,7 +69,9 @@ def start(project: Project, options: TrainOptions, observer: Observer | None = N
     if isinstance(method, FeedForwardMethod):
         budget = budget or Budget(0, None)
     with ExitStack() as stack:
-        comm, device = stack.enter_context(launched((__name__, project.root), options.device, options.gpus, method.traits.kernels))
+        comm, device = stack.enter_context(
+            launched((__name__, project.root), options.device, options.gpus, method.traits.kernels)
+        )
         if not comm.is_main:
             return _join(project, comm, device)
         if parent is None and weights is None:
@@ -199,7 +198,9 @@ def _parent_and_split(project: Project, options: TrainOptions) -> tuple[Run | No
 
 
 @contextmanager
-def _training_set(project: Project, held_out: list[str], sources: list[str] | None, device: torch.device) -> Iterator[TrainingSet]:
+def _training_set(
+    project: Project, held_out: list[str], sources: list[str] | None, device: torch.device
+) -> Iterator[TrainingSet]:
     if not (views := views_to_train_on(project, held_out, sources)):
         raise NvsError("No photo is left to train on: all are held out, or in the dataset's test split.")
     photos = PhotoCache(views, device)

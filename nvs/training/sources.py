@@ -25,7 +25,10 @@ def choose_sources(project: Project, held_out: list[str], wanted: int | Sequence
     if wanted > len(views):
         raise NvsError(f"--sources {wanted} asks for more than the {len(views)} photos that are not held out.")
     cameras = [view.camera for view in views]
-    poses, depth = np.array([each.pose for each in cameras]), np.median(typical_depths(cameras, project.read_points()[0]))
+    poses, depth = (
+        np.array([each.pose for each in cameras]),
+        np.median(typical_depths(cameras, project.read_points()[0])),
+    )
     if wanted == 1:
         return [views[int((poses == central_pose(poses, depth)).all((1, 2)).argmax())].name]
     return [views[index].name for index in farthest_point_sample(poses, depth, wanted)]
@@ -37,4 +40,6 @@ def _named(project: Project, name: str) -> View:
     for stem in (name, name.rpartition(".")[0]):
         if fold_name(stem) in stems:
             return stems[fold_name(stem)]
-    raise NvsError(f"The project has no photo called {name!r}. Name them as in its images/, such as {project.views[0].name}.")
+    raise NvsError(
+        f"The project has no photo called {name!r}. Name them as in its images/, such as {project.views[0].name}."
+    )

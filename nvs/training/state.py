@@ -1,6 +1,6 @@
 """The training state is everything that training changes, and that a checkpoint holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 

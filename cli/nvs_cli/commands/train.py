@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Option
 
 import nvs
-from nvs.progress import duration
 from nvs.resources import torchrun_rank
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
@@ -31,7 +30,9 @@ def train(
     from_run: Annotated[str | None, Option("--from", metavar="RUN", help="Start from this run's model.")] = None,
     weights: Annotated[
         Path | None,
-        Option("--weights", metavar="FILE", readable=False, help="Apply the result of `nvs pretrain`. A budget tunes it."),
+        Option(
+            "--weights", metavar="FILE", readable=False, help="Apply the result of `nvs pretrain`. A budget tunes it."
+        ),
     ] = None,
     sources: Annotated[
         str | None,

@@ -13,13 +13,16 @@ from nvs.capture.loaders.dtu import read_dtu_scene
 from nvs.capture.loaders.listing import Listing, absolute, list_folder, stem_of, suffix_of
 from nvs.capture.loaders.llff import read_llff_scene
 from nvs.capture.loaders.scans import find_scans, read_scan_file, read_scan_folder
+from nvs.capture.loaders.sequences import is_co3d_sequence, read_co3d_scene, read_realestate_scene
 from nvs.capture.loaders.transforms import read_blender_scene, read_transforms_scene
 from nvs.capture.shots import MIN_PHOTOS, UNSUPPORTED, Capture, Shot, check_image_count, some_of
 from nvs.errors import NvsError
+from nvs.formats.cameras.co3d import ANNOTATIONS
 from nvs.formats.cameras.colmap import MODEL_FILES, holds_model
 from nvs.formats.cameras.detect import SCAN_KINDS, TRANSFORMS_DESCRIPTION, identify_cameras
 from nvs.formats.cameras.dtu import CAMERA_FILES
 from nvs.formats.cameras.llff import POSES_FILE
+from nvs.formats.cameras.realestate10k import is_clip_file
 from nvs.formats.images.photos import FORMAT_NAMES, SUFFIXES
 from nvs.formats.images.raw import RAW_SUFFIXES
 from nvs.formats.images.video_reader import VIDEO_SUFFIXES, UnreadableVideo, open_video
@@ -27,6 +30,7 @@ from nvs.formats.names import fold_name, natural_order
 
 _GIVE = "Give a folder of photos, a video or a posed dataset."
 _CONVERT = "this kind of video is not supported; convert it to MP4"
+_MANY_SEQUENCES = "{} holds a category of CO3D. Give the folder of one of its sequences."
 _DATASET_FILES = ("transforms.json", "transforms_train.json", POSES_FILE, *CAMERA_FILES)
 _MAX_LOOSE_RATIO = 0.1  # photos outside a nested dataset, per photo in it; with more, the source counts as photos
 
@@ -73,6 +77,10 @@ def _read_file(path: Path, reserved: list[Path]) -> Capture:
         return read_llff_scene(folder, folder)
     if path.name in CAMERA_FILES:
         return read_dtu_scene(path, folder, reserved)
+    if is_clip_file(path):
+        return read_realestate_scene(path, folder)
+    if path.name == ANNOTATIONS:
+        raise NvsError(_MANY_SEQUENCES.format(folder))
     if path.name in MODEL_FILES:
         raise NvsError(f"{path} is only a part of a COLMAP model, which needs both cameras and images. {_GIVE}")
     if suffix in VIDEO_SUFFIXES:
@@ -129,6 +137,14 @@ def _read_dataset(folder: Path, listing: Listing, reserved: list[Path]) -> Captu
         return read_llff_scene(folder, source)
     if cameras := [folder / name for name in CAMERA_FILES if (folder / name).is_file()]:
         return read_dtu_scene(cameras[0], source, reserved)
+    if is_co3d_sequence(folder):
+        return read_co3d_scene(folder, source)
+    if (folder / ANNOTATIONS).is_file():
+        raise NvsError(_MANY_SEQUENCES.format(folder))
+    if len(clips := list(filter(is_clip_file, {*folder.glob("*.[tT][xX][tT]"), Path(f"{folder}.txt")}))) == 1:
+        return read_realestate_scene(clips[0], source)
+    if clips:
+        raise NvsError(f"{folder} holds {len(clips)} clips of RealEstate10K. Give the camera file of one of them.")
     return None
 
 

@@ -19,31 +19,61 @@ from nvs.models.feed_forward.network import Network, RenderedRays, Sources
 from nvs.models.feed_forward.scenes import Bounds, PosedImage, Scene
 from nvs.models.image_based.rig import CameraRig, SceneExtent
 from nvs.models.method import TrainingSet
+from nvs.project.views import View
 
 NETWORK = "network."  # the prefix of the network's tensors, in a run's model and in a file of weights
 _MAX_POINTS = 5000
 
 
 @dataclass(frozen=True, eq=False)
-class PhotoScene:
-    """This is a `Scene` of photos in memory, which also knows the depth range of any other camera."""
+class BoundedScene:
+    """This is a capture's cameras, and what gives the depth range of these and of any other camera."""
 
     extent: SceneExtent
+    stated_bounds: np.ndarray  # [photos, 2] as the dataset gives them, or [0, 2]
+
+    @staticmethod
+    def around(views: Sequence[View], extent: SceneExtent) -> "BoundedScene":
+        """The cameras of the `extent` are those of the `views`, at any size."""
+        points = extent.points[evenly_spaced(len(extent.points), _MAX_POINTS)].astype(np.float64)
+        stated = [view.depth_bounds for view in views]
+        bounds = np.array(stated if all(stated) else [], np.float64).reshape(-1, 2)
+        return BoundedScene(SceneExtent(extent.rig, points), bounds)
+
+    @property
+    def cameras(self) -> Sequence[Camera]:
+        return self.extent.rig.cameras
+
+    @property
+    def typical_depth(self) -> float:
+        return self.extent.rig.typical_depth
+
+    def bounds(self, camera: Camera) -> Bounds:
+        """Blend the bounds that the dataset states for the nearest photos, or else bracket the points in view."""
+        if len(self.stated_bounds):
+            indices, weights = zip(*self.extent.rig.nearest(camera, 2), strict=True)
+            near, far = (np.array(weights) @ self.stated_bounds[list(indices)]).tolist()
+            return near, far
+        least, greatest = self.extent.inv_depth_range(camera)
+        return 1 / greatest, 1 / least
+
+
+@dataclass(frozen=True, eq=False)
+class PhotoScene(BoundedScene):
+    """This is a `Scene` of photos in memory."""
+
     pixels: Sequence[Tensor]  # uint8 [3 or 4, H, W], with straight alpha
     masks: Sequence[Tensor | None]  # bool [H, W]
-    stated_bounds: np.ndarray  # [photos, 2] as the dataset gives them, or [0, 2]
 
     @classmethod
     def of(cls, data: TrainingSet, extent: SceneExtent, kept: Sequence[int], max_size: int) -> Self:
         """Take the photos `kept`, shrunk to at most `max_size` pixels each way."""
         views = [data.photos.views[index] for index in kept]
-        scale = min(1, max_size / max(max(view.camera.width, view.camera.height) for view in views))
-        photos = list(data.photos.iterate(kept, scale))
+        photos = list(data.photos.iterate(kept, scale_to_fit(views, max_size)))
         rig = replace(extent.rig, cameras=[photo.camera for photo in photos])
-        points = extent.points[evenly_spaced(len(extent.points), _MAX_POINTS)].astype(np.float64)
-        stated = [view.depth_bounds for view in views]
-        bounds = np.array(stated if all(stated) else [], np.float64).reshape(-1, 2)
-        return cls(SceneExtent(rig, points), [each.pixels for each in photos], [each.mask for each in photos], bounds)
+        bounded = cls.around(views, replace(extent, rig=rig))
+        pixels, masks = [each.pixels for each in photos], [each.mask for each in photos]
+        return cls(bounded.extent, bounded.stated_bounds, pixels, masks)
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
@@ -56,7 +86,7 @@ class PhotoScene:
         if points.shape[1:] != (3,) or bounds.shape not in ((0, 2), (len(pixels), 2)) or not (bounds > 0).all():
             raise ValueError("the points or the depth bounds are malformed")
         masks = [tensors.get(f"mask.{index}") for index in range(len(pixels))]
-        return cls(SceneExtent(rig, points), pixels, masks, bounds)
+        return cls(SceneExtent(rig, points), bounds, pixels, masks)
 
     def tensors(self) -> dict[str, Tensor]:
         arrays = {"points": torch.from_numpy(self.extent.points), "bounds": torch.from_numpy(self.stated_bounds)}
@@ -64,26 +94,13 @@ class PhotoScene:
         arrays |= {f"mask.{index}": each for index, each in enumerate(self.masks) if each is not None}
         return self.extent.rig.tensors() | arrays
 
-    @property
-    def cameras(self) -> Sequence[Camera]:
-        return self.extent.rig.cameras
-
-    @property
-    def typical_depth(self) -> float:
-        return self.extent.rig.typical_depth
-
     def image(self, index: int) -> PosedImage:
         camera = self.cameras[index]
         return PosedImage.from_pixels(camera, self.pixels[index], self.bounds(camera), self.masks[index])
 
-    def bounds(self, camera: Camera) -> Bounds:
-        """Blend the bounds that the dataset states for the nearest photos, or else bracket the points in view."""
-        if len(self.stated_bounds):
-            indices, weights = zip(*self.extent.rig.nearest(camera, 2), strict=True)
-            near, far = (np.array(weights) @ self.stated_bounds[list(indices)]).tolist()
-            return near, far
-        least, greatest = self.extent.inv_depth_range(camera)
-        return 1 / greatest, 1 / least
+
+def scale_to_fit(views: Sequence[View], max_size: int) -> float:
+    return min(1, max_size / max(max(view.camera.width, view.camera.height) for view in views))
 
 
 class NetworkModel(Model):
