@@ -4,6 +4,7 @@ from typing import Any
 
 from nvs.errors import NvsError
 from nvs.formats.typed_json import dataclass_from_json
+from nvs.models.feed_forward.stereo_magnification import StereoMagnification
 from nvs.models.fields.methods.barf import Barf
 from nvs.models.fields.methods.d_nerf import DNerf
 from nvs.models.fields.methods.field import Field
@@ -25,7 +26,8 @@ from nvs.models.splats.method import Splat
 
 _PUBLISHED = Nerf, MipNerf, MipNerf360, InstantNgp, Nerfacto, ZipNerf, Plenoxels, Tensorf, TensorfCp
 _SPECIAL_CASES = NerfW, Barf, DNerf, Neus
-_ALL: tuple[type[Method], ...] = Splat, Field, *_PUBLISHED, *_SPECIAL_CASES, Warp, Mpi
+_FEED_FORWARD = (StereoMagnification,)
+_ALL: tuple[type[Method], ...] = Splat, Field, *_PUBLISHED, *_SPECIAL_CASES, Warp, Mpi, *_FEED_FORWARD
 METHODS: dict[str, type[Method]] = {method.name: method for method in _ALL}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -18,6 +18,8 @@ from nvs.project.directory import Project
 from nvs.project.runs import Run
 from nvs.training.budget import Budget, parse_duration
 from nvs.training.weights import Weights, read_weights
+
+_Method = TypeVar("_Method", bound=Method)
 
 SIZES = ("small", "paper")
 _LIMITS = {"steps": (0, MAX_COUNT), "holdout": (2, MAX_COUNT), "seed": (0, MAX_COUNT)}
@@ -117,7 +119,7 @@ def choose_method(
             f"The project has no poses, and {method.name} cannot find them. "
             f"Use --method {suited[0]}, or have `nvs process --force` estimate them from the folder of photos."
         )
-    values = checked_settings(method, options, f"'{parent.name}'" if parent else weights and weights.path.name)
+    values = checked_settings(method, options, f"'{parent.name}'" if parent else weights.path.name if weights else None)
     if options.max_splats is not None:
         if not hasattr(method, "max_splats"):
             raise NvsError(f"The method '{method.name}' has no splats. Leave out --max-splats.")
@@ -137,8 +139,8 @@ def checked_settings(method: Method, options: TrainOptions, start: str | None) -
 
 
 def fit_size_to_budget(
-    method: Method, size: str | None, budget: Budget | None, device: torch.device
-) -> tuple[Method, Budget | None]:
+    method: _Method, size: str | None, budget: Budget | None, device: torch.device
+) -> tuple[_Method, Budget | None]:
     """Fill in whichever of a published method's size and budget is None, to suit the other.
 
     At the small size a missing budget stays None, since `Method.default_seconds` suits that size.

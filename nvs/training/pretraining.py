@@ -78,7 +78,7 @@ class Pretraining:
     def start(self, scenes: list[str], options: PretrainOptions, force: bool) -> PretrainResult:
         weights = None if options.weights is None else read_weights(Path(options.weights), options.method)
         method = _feed_forward(options.method) if weights is None else weights.method
-        values = checked_settings(method, options, weights and weights.path.name)
+        values = checked_settings(method, options, weights.path.name if weights else None)
         budget, seed = options.budget, options.seed or 0
         with launched((self.rank_module, self.output), options.device, options.gpus, _KERNELS) as (comm, device):
             if not comm.is_main:

@@ -66,7 +66,7 @@ class _DatasetView(View):
             return super().read_picture()
         with self._open(self.alpha_path, any_size=True) as image:
             alpha = image.convert("L").resize((self.camera.width, self.camera.height), Image.Resampling.BILINEAR)
-        return np.dstack([super().read_picture()[..., :3], alpha])
+        return np.dstack([super().read_picture()[..., :3], np.array(alpha)])
 
     def read_reduced(self, width: int, height: int) -> None:
         return None

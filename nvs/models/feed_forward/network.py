@@ -73,7 +73,7 @@ def composite(target: TargetRays, depths: Tensor, alphas: Tensor, colors: Tensor
     """Blend `colors` [R, S, 3] front to back by `alphas` [R, S] at `depths` [R, S]. What is cropped away is empty."""
     if target.rays.keeps is not None:
         alphas = alphas * target.rays.keeps(target.points(depths))
-    weights = ray_weights(alphas.flatten(), even_starts(*alphas.shape, alphas.device)).view(alphas.shape)
+    weights = ray_weights(alphas.flatten(), even_starts(len(alphas), alphas.shape[1], alphas.device)).view(alphas.shape)
     rgba = torch.cat([(weights[..., None] * colors).sum(1).T, weights.sum(1)[None]])
     return RenderedRays(rgba, weights, depths)
 
