@@ -1,4 +1,4 @@
-"""Fields and multiplane images are trained by Adam (Kingma and Ba 2015) or RMSProp, which skip untouched entries."""
+"""Adam (Kingma and Ba 2015) and RMSProp, which skip untouched entries, and Muon for a network's matrices."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from nvs.distributed import Communicator
 from nvs.kernels.ops.adam import sparse_adam_step
 from nvs.kernels.ops.rmsprop import sparse_rmsprop_step
+from nvs.models.muon import muon_step
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class ParamGroup:
     weight_decay: float = 0.0
     sparse: bool = False  # whether they are large tables [rows, C], of which ranks exchange only the touched rows
     rmsprop: bool = False  # whether they are hash tables that take RMSProp's step, not Adam's
+    muon: bool = False  # whether they are matrices or convolutions that take Muon's step
 
 
 class Optimizer:
@@ -28,7 +30,7 @@ class Optimizer:
             raise ValueError("every parameter must be in exactly one group")
         self._module, self._parameters = module, dict[str, Tensor]()
         self._groups = {name: group for group in groups for name in group.names}
-        self.moments: dict[str, Tensor] = {}  # [2, ...]: Adam's first and second; or [entries], for RMSProp
+        self.moments: dict[str, Tensor] = {}  # Adam's two [2, ...], Muon's one [1, ...], or RMSProp's [entries]
         self.adopt()
 
     def adopt(self) -> None:
@@ -36,7 +38,8 @@ class Optimizer:
         for name, values in self._module.named_parameters():
             if self._parameters.get(name) is not values:
                 values.grad = torch.zeros_like(values)
-                shape = (len(values),) if self._groups[name].rmsprop else (2, *values.shape)
+                group = self._groups[name]
+                shape = (len(values),) if group.rmsprop else (1 if group.muon else 2, *values.shape)
                 self.moments[name], self._parameters[name] = values.new_zeros(shape), values
 
     def all_reduce_grads(self, comm: Communicator, steps: int) -> None:
@@ -52,6 +55,8 @@ class Optimizer:
             group, moments = self._groups[name], self.moments[name]
             if group.rmsprop:
                 sparse_rmsprop_step(values, grad_of(values), moments, group.lr * lr_scale, group.weight_decay)
+            elif group.muon:
+                muon_step(values, grad_of(values), moments[0], group.lr * lr_scale, group.weight_decay)
             else:
                 sparse_adam_step(
                     values, grad_of(values), moments[0], moments[1], group.lr * lr_scale, group.weight_decay

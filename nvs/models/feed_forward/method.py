@@ -20,6 +20,7 @@ from nvs.models.feed_forward.network import Network
 from nvs.models.feed_forward.scenes import Example, Scene, SceneSupply, nearest_views
 from nvs.models.image_based.rig import SceneExtent
 from nvs.models.method import Batch, Method, Step, StepLoss, TrainingSet
+from nvs.models.muon import is_hidden_matrix
 from nvs.models.oom import halve_rays
 from nvs.models.optimizer import Optimizer, ParamGroup
 from nvs.models.settings import setting
@@ -45,6 +46,8 @@ class FeedForwardMethod(Method):
     warmup: float = setting(0.02, "[0, 1)", "The share of the budget over which the learning rate rises to its peak.")
     final_lr_scale: float = setting(0.03, "[0, 1]", "The share of its peak that it then falls to, along a cosine.")
     max_grad_norm: float = setting(1.0, "(0, 1e9]", "A longer gradient is scaled down to this length.")
+    muon: bool = setting(False, None, "Whether Muon trains the hidden layers' matrices, at Adam's learning rate.")
+    weight_decay: float = setting(0.0, "[0, 10]", "The decoupled weight decay of those matrices.")
     mixed_precision: bool = setting(True, None, "Whether layers multiply in bfloat16, on a device that is quick at it.")
 
     def make_network(self) -> Network:
@@ -129,9 +132,10 @@ class FeedForwardTrainer:
         """The optimizer goes on from `state`, if that is a trainer's."""
         self.model, self._method, self._supply = model, method, supply
         scales, groups = method.lr_scales(), []
-        for name, _ in model.network.named_parameters():
+        for name, values in model.network.named_parameters():
             scale = math.prod(factor for start, factor in scales.items() if name.startswith(start))
-            groups.append(ParamGroup([name], lr * scale))
+            hidden = is_hidden_matrix(values)
+            groups.append(ParamGroup([name], lr * scale, method.weight_decay * hidden, muon=method.muon and hidden))
         self._optimizer, self._rays = Optimizer(model.network, groups), method.rays_per_step
         if _RAYS in state:
             self._rays = int(state[_RAYS])
@@ -154,7 +158,8 @@ class FeedForwardTrainer:
         nn.utils.clip_grad_norm_(self.model.network.parameters(), method.max_grad_norm)
         rise = min(1, 0.01 + fraction / method.warmup) if method.warmup else 1
         fall = method.final_lr_scale + (1 - method.final_lr_scale) * (1 + math.cos(math.pi * fraction)) / 2
-        self._optimizer.step(rise * fall)
+        with self.model.network.autocast():  # for Muon's matrix products
+            self._optimizer.step(rise * fall)
 
     def recover_from_oom(self, comm: Communicator) -> str:
         self._rays, note = halve_rays(self._rays, _MIN_RAYS, self._optimizer)

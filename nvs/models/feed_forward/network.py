@@ -126,15 +126,22 @@ class Network(nn.Module):
             for each in examples
         ]
 
+    def render_targets(self, encodings: Sequence[Any], targets: Sequence[TargetRays]) -> list[RenderedRays]:
+        """Render equally many rays of each target from its encoding. A network may override this to batch them."""
+        return [self.render_rays(encoding, target) for encoding, target in zip(encodings, targets, strict=True)]
+
     def loss(self, examples: Sequence[Example], rays: int, generator: torch.Generator, fraction: float) -> StepLoss:
         """Return the mean loss of so many `rays`, shared among all targets, at this `fraction` of the budget."""
         encodings = self.encode_examples(examples)
         pairs = [(encodings[index], image) for index, example in enumerate(examples) for image in example.targets]
+        chosen = [self.choose_pixels(image, max(1, rays // len(pairs)), generator, fraction) for _, image in pairs]
+        targets = [
+            TargetRays.through(image.camera, image.bounds, pixels, generator=generator)
+            for (_, image), pixels in zip(pairs, chosen, strict=True)
+        ]
+        results = self.render_targets([encoding for encoding, _ in pairs], targets)
         terms, errors = dict[str, Tensor](), []
-        for encoding, image in pairs:
-            pixels = self.choose_pixels(image, max(1, rays // len(pairs)), generator, fraction)
-            target = TargetRays.through(image.camera, image.bounds, pixels, generator=generator)
-            rendered = self.render_rays(encoding, target)
+        for (_, image), pixels, rendered in zip(pairs, chosen, results, strict=True):
             for name, term in {**self.ray_losses(rendered, image, pixels), **rendered.losses}.items():
                 terms[name] = terms.get(name, 0) + term / len(pairs)
             errors.append(color_error(rendered, image, pixels).detach())
