@@ -21,7 +21,7 @@ GENERATORS: dict[str, Callable[[int], SceneSupply]] = {}
 @translate_oom("pretrain a smaller model (--size small) or on smaller pictures (--set max_size=N)")
 @coerce_arguments()
 def pretrain(
-    scenes: Sequence[str] = (),
+    scenes: Sequence[str] | None = None,
     *,
     output: str | Path,
     method: str | None = None,

@@ -16,9 +16,9 @@ from tests.cli.running import interrupt_training_at, invoke
 from tests.kernels.gpu.watchers import no_default_device
 from tests.support.geometry_losses import geometry_losses
 from tests.support.method_projects import method_projects
-from tests.support.tiny import make_tiny
+from tests.support.tiny import FEED_FORWARD, make_tiny
 
-PUBLISHED = [name for name in METHODS if name not in ("splat", "field", "warp")]
+PUBLISHED = [name for name in METHODS if name not in FEED_FORWARD and name not in ("splat", "field", "warp")]
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,11 @@
 
 from dataclasses import fields, replace
 
+from nvs.models.feed_forward.method import FeedForwardMethod
 from nvs.models.fields.samplers import occupancy_grid
 from nvs.models.registry import METHODS
+
+FEED_FORWARD = [name for name, kind in METHODS.items() if issubclass(kind, FeedForwardMethod)]
 
 _TINY = {"num_rays": 256, "warmup_steps": 2, "table_size": 1 << 12, "proposal_table_size": 1 << 10, "max_res": 64}
 _TINY |= {"proposal_samples": (12,), "num_samples": 8, "coarse_samples": 8, "fine_samples": 8, "min_step": 1 / 32}

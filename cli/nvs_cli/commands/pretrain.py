@@ -46,7 +46,7 @@ def pretrain(
     """
     arguments, quiet = dict(locals()), bool(torchrun_rank())  # only the main rank reports progress and the result
     with working(as_json and not quiet, silently=quiet):
-        result = nvs.pretrain(**options.forwarded(arguments, scenes=scenes or (), settings=options.by_key(settings)))
+        result = nvs.pretrain(**options.forwarded(arguments, settings=options.by_key(settings)))
     if quiet:
         return
     lines = [f"Wrote {result.weights}: {training_facts(result)}."]

@@ -27,7 +27,7 @@ from tests.kernels.gpu.scenarios import training_set
 from tests.support.geometry_losses import geometry_losses
 from tests.support.method_projects import method_projects
 from tests.support.notes import collected_notes
-from tests.support.tiny import make_tiny
+from tests.support.tiny import FEED_FORWARD, make_tiny
 
 pytest.importorskip("triton", reason="Triton has no build for this system")
 
@@ -68,7 +68,16 @@ def test_the_mock_counts_waits(use, waits):
     assert len(log.waits) == waits
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", FEED_FORWARD)
+def test_a_feed_forward_method_is_pretrained_tuned_and_scored(projects, tmp_path, method):
+    project, options = shutil.copytree(projects[1], tmp_path / "project"), {"steps": 1, "device": "cuda"}
+    with mock_cuda():
+        weights = nvs.pretrain([project], method=method, output=tmp_path / "weights", **options).weights
+        assert nvs.train(project=project, weights=weights, holdout=6, **options).device == "cuda:0"
+        assert nvs.eval(project=project, device="cuda").psnr > 3
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in FEED_FORWARD])
 def test_a_method_trains_scores_and_renders(projects, tmp_path, monkeypatch, method):
     options = {"project": shutil.copytree(projects[method == "mpi"], tmp_path / "project"), "device": "cuda"}
     size = {} if method in ("splat", "warp") else {"size": "small"}
