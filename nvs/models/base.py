@@ -82,6 +82,11 @@ class Model:
         """Draw the scene, without gradients. Depth and normals cost extra, so they come only when asked for."""
         raise NotImplementedError
 
+    @property
+    def has_geometry(self) -> bool:
+        """If not, `render` refuses to give depth and normals, and camera paths are planned without them."""
+        return True
+
     def tensors(self) -> dict[str, Tensor]:
         """Return what model.safetensors holds."""
         raise NotImplementedError
@@ -138,6 +143,10 @@ class ModelWrapper(Model):
     @property
     def device(self) -> torch.device:
         return self.model.device
+
+    @property
+    def has_geometry(self) -> bool:
+        return self.model.has_geometry
 
     def tensors(self) -> dict[str, Tensor]:
         return self.model.tensors()

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from nvs.errors import NvsError
+from nvs.geometry.focus import typical_depths
 from nvs.kernels.devices import rendering_device
 from nvs.models.base import Model, Viewpoint
 from nvs.models.splats.io import open_splat_file
@@ -46,6 +47,9 @@ class LoadedScene:
 
     def distance(self) -> float:
         """Return the median depth of the scene from its viewpoints."""
+        if not self.model.has_geometry:
+            points = self.run.project.read_points()[0] if self.run else np.empty((0, 3))
+            return float(np.median(typical_depths([each.camera for each in self.viewpoints], points)))
         distance = self.known_distance or depth_percentile(
             render_coarse_depth(self.model, self.viewpoints, faint=True), 50
         )

@@ -190,8 +190,9 @@ def _from_photos(options: PathOptions, scene: LoadedScene) -> FrameSequence:
 
 
 def _from_fly_through(options: PathOptions, scene: LoadedScene, default_fps: float) -> FrameSequence:
-    depth_maps = render_coarse_depth(scene.model, scene.viewpoints, _SURFACE_VIEWS)
-    usual = fly_through(scene.poses, scene.distance(), np.concatenate([each.surface()[0] for each in depth_maps]))
+    depth_maps = render_coarse_depth(scene.model, scene.viewpoints, _SURFACE_VIEWS) if scene.model.has_geometry else []
+    surface = np.concatenate([np.empty((0, 3)), *(each.surface()[0] for each in depth_maps)])
+    usual = fly_through(scene.poses, scene.distance(), surface)
     count, fps = options.count_and_fps(len(usual) / DEFAULT_FPS, default_fps, options.frames)
     camera = typical_camera([viewpoint.camera for viewpoint in scene.viewpoints])
     frames = resample_path([Keyframe.of(camera.at(pose)) for pose in usual], count, loop=False)

@@ -137,6 +137,8 @@ def test_a_method_of_one_colour_learns_the_mean_and_refuses_geometry(scenes, pro
         nvs.train(project=project, **run, **CPU)
         scene = nvs.load(project=project, **CPU)
         assert np.allclose(scene.render(scene.cameras["0.png"]).rgb, mean, atol=0.03)
+    for path in ("orbit", "interpolate"):
+        assert nvs.render(project=project, path=path, frames=2, output=tmp_path / path, **CPU).frames == 2
     for command in (nvs.export_points, nvs.export_mesh, partial(nvs.render, channel="depth", frames=1)):
         with pytest.raises(nvs.NvsError, match="has no geometry"):
             command(project=project, **CPU)
@@ -193,7 +195,7 @@ def test_pretrain_refuses_with_the_reason_and_writes_nothing(scenes, weights, tm
     for names, options, message in [
         ([], {}, "Name the scenes"),
         ([scenes], {"method": "splat"}, "Only a feed-forward method"),
-        (["generated:cats"], {}, "generated:scenes"),
+        (["generated:cats"], {}, "SCENES cannot be"),
         ([tmp_path / "absent"], {}, "does not exist"),
         ([tmp_path], {}, "has no scene"),
         ([scenes], {"output": own}, "exists already"),

@@ -22,6 +22,8 @@ _COVER_VIEWS, _COVER_SIDE = 8, 32
 
 def choose_subject(scene: LoadedScene, shown: Model, kept: Selection, found: SceneObject | None) -> Subject | None:
     """`shown` is the scene's model, restricted to what is `kept`, or to the object if one was `found`."""
+    if not shown.has_geometry:
+        return None
     if found is not None:
         points = subject_points(shown, scene.viewpoints, Selection(found.bound))
         return Subject(found.box.corners() if points is None else points, True, found.to_frame)

@@ -131,6 +131,10 @@ class FeedForwardModel(NetworkModel):
         self._encoded_image = lru_cache(cached)(partial(_encode_image, network, scene))
         self._encoded_scene = lru_cache(1)(partial(_encode_scene, network, self._encoded_image))
 
+    @property
+    def has_geometry(self) -> bool:
+        return self.network.has_geometry
+
     def tensors(self) -> dict[str, Tensor]:
         return super().tensors() | self.scene.tensors()
 
@@ -163,7 +167,7 @@ class FeedForwardModel(NetworkModel):
         )
 
     def _require_geometry(self, purpose: str) -> None:
-        if not self.network.has_geometry:
+        if not self.has_geometry:
             raise NvsError(
                 f"This run's method predicts each ray's colour and has no geometry, so it cannot {purpose}. "
                 "Train another method, such as splat."
