@@ -8,6 +8,7 @@ from nvs.synthetic.hard_scenes import HARD_SCENES
 from tests.benchmarks import (
     captures,
     casual,
+    feed_forward,
     image_based,
     maps,
     meshes,
@@ -185,6 +186,8 @@ ROWS = {
     "warp-cards": Row(image_based.warp_cards),
     "warp-fern": Row(image_based.warp_fern, ("fern",)),
     "mpi-fern": Row(image_based.mpi_fern, ("fern",)),
+    "stereo-generated": Row(feed_forward.stereo_magnification),
+    **{f"stereo-{scene}": _on(scene, feed_forward.stereo_magnification) for scene in ("fern", "fox480")},
     "refine-poses": Row(partial(disturbed_poses, method="splat")),
     "appearance": Row(partial(disturbed_exposures, method="splat")),
     "field-refine-poses": Row(partial(disturbed_poses, method="field")),
