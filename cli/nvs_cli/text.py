@@ -79,7 +79,7 @@ def holes_lines(share: float | None) -> list[str]:
 
 def training_facts(result: "LoopResult") -> str:
     facts = [f"{counted(result.steps, 'step')} in {duration(result.seconds)}" if result.steps else "no steps"]
-    facts += [f"{count:,} {what}" for what, count in result.counts.items()]
+    facts += [f"{count:,} {what.removesuffix('s') if count == 1 else what}" for what, count in result.counts.items()]
     if result.training_psnr is not None:
         facts.append(f"{result.training_psnr:.1f} dB on the training photos")
     return ", ".join(facts)

@@ -144,7 +144,7 @@ class Pretraining:
         check_destination(None, folder := _folder_of(self.output), is_folder=True)
         if start is not None and self.output.exists() and start.path.samefile(self.output):
             raise NvsError(f"{self.output} is an input of this command, and is never replaced. Choose another -o.")
-        if not force and ((self.output.exists() and self.output.stat().st_size) or any(folder.glob("*.safetensors"))):
+        if not force and ((self.output.exists() and self.output.stat().st_size) or any(folder.glob("[!.]*"))):
             raise NvsError(
                 f"{self.output if self.output.exists() else folder} exists already. Choose another -o, go on with an "
                 "unfinished run by --resume, or replace it with --force."

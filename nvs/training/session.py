@@ -79,15 +79,16 @@ def start(project: Project, options: TrainOptions, observer: Observer | None = N
         method = method.updated(values)
         data = stack.enter_context(_training_set(project, held_out, sources, device))
         budget = budget or _default_budget(method, data)
+        photos = f"{len(data.photos)} photo{'s' * (len(data.photos) > 1)}"
         if isinstance(method, FeedForwardMethod) and budget.steps == 0:
-            progress.note(f"Applying {method.name} to {len(data.photos)} photos as it is. --time or --steps tunes it.")
+            progress.note(f"Applying {method.name} to {photos} as it is. --time or --steps tunes it.")
         elif isinstance(method, FeedForwardMethod) and len(data.photos) <= method.min_sources:
             raise NvsError(
                 f"Tuning renders each photo from the others, so {method.name} needs more than "
                 f"{method.min_sources}. Give more --sources, or --steps 0."
             )
         elif method.traits.takes_steps:
-            progress.note(f"Training for {budget} on {len(data.photos)} photos, {describe_hardware(device, comm)}.")
+            progress.note(f"Training for {budget} on {photos}, {describe_hardware(device, comm)}.")
         with ThreadPoolExecutor(1) as pool:  # loading the kernels leaves the other cores idle
             choice = pool.submit(choose_corrections, project, data, *requested)
             trainer = _new_trainer(method, data, seed, weights or parent)

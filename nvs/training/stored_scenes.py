@@ -1,6 +1,7 @@
 """Pretraining on scenes that are on disk: projects, clips of RealEstate10K, and sequences of CO3D.
 
 Datasets are read where they lie. A scene is opened when its turn comes, and only the photos of its example are decoded.
+The datasets' loaders are imported late, since they need packages that a bare GPU machine lacks.
 """
 
 import os
@@ -8,18 +9,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
 
 from nvs import progress
-from nvs.capture.loaders.sequences import co3d_capture, frames_folder, is_co3d_sequence, read_realestate_scene
-from nvs.capture.shots import Capture, some_of
 from nvs.errors import NvsError
-from nvs.formats.cameras.co3d import ANNOTATIONS, Co3dFrame, read_sequences, read_set_list
-from nvs.formats.cameras.realestate10k import is_clip_file
+from nvs.formats.cameras.co3d import ANNOTATIONS, Co3dFrame, is_co3d_sequence, read_sequences, read_set_list
+from nvs.formats.cameras.realestate10k import frames_folder, is_clip_file
 from nvs.geometry.camera import Camera
 from nvs.geometry.focus import typical_depths
 from nvs.models.base import WHITE
@@ -32,6 +31,9 @@ from nvs.project.layout import MANIFEST
 from nvs.project.photos import PhotoCache
 from nvs.project.runs import views_to_train_on
 from nvs.project.views import View
+
+if TYPE_CHECKING:
+    from nvs.capture.shots import Capture
 
 _MIN_PHOTOS = 3  # two sources and a target
 _OPEN_SCENES, _CACHE_BYTES = 32, 2**25  # so many scenes stay open, each with so many bytes of photos
@@ -104,7 +106,7 @@ def stored_scenes(paths: Sequence[Path], seed: int, max_size: int) -> SceneSuppl
                 except NvsError as error:
                     faults[index] = str(error)
                     progress.note(f"Leaving out {entries[index][0]}. {error}")
-        raise NvsError(f"None of the stored scenes can be used. {some_of(faults.values(), 1)}")
+        raise NvsError(f"None of the stored scenes can be used. {next(iter(faults.values()))}")
 
     supply(0)
     return supply
@@ -142,6 +144,8 @@ def _project(root: Path) -> _Contents:
 
 
 def _clip(path: Path) -> _Contents:
+    from nvs.capture.loaders.sequences import read_realestate_scene
+
     return _dataset_scene(read_realestate_scene(path, path.parent))
 
 
@@ -155,10 +159,12 @@ def _co3d(category: Path, set_list: Path | None) -> Iterator[_Entry]:
 
 
 def _sequence(category: Path, frames: list[Co3dFrame]) -> _Contents:
+    from nvs.capture.loaders.sequences import co3d_capture
+
     return _dataset_scene(co3d_capture(category, frames, {}, category))
 
 
-def _dataset_scene(capture: Capture) -> _Contents:
+def _dataset_scene(capture: "Capture") -> _Contents:
     """A dataset has no points. Its depth bounds are those that it states, or else bracket what the cameras look at."""
     cameras = []
     for shot in _enough(capture.shots):

@@ -9,16 +9,10 @@ from nvs.capture.loaders.auxiliary import UNUSED_MASK
 from nvs.capture.shots import Capture, Shot, check_image_count
 from nvs.errors import NvsError
 from nvs.formats.cameras.co3d import ANNOTATIONS, Co3dFrame, read_sequences, read_set_list
-from nvs.formats.cameras.realestate10k import DEPTH_BOUNDS, read_clip
+from nvs.formats.cameras.realestate10k import DEPTH_BOUNDS, frames_folder, read_clip
 from nvs.formats.cameras.transforms import Split
 from nvs.formats.images.photos import SUFFIXES
 from nvs.formats.names import natural_order
-
-
-def frames_folder(cameras_path: Path) -> Path | None:
-    """RealEstate10K has no pictures, so users cut the frames of NAME.txt out of its video into a folder NAME."""
-    places = (cameras_path.parent / within / cameras_path.stem for within in ("", "frames", "images"))
-    return next((place for place in places if place.is_dir()), None)
 
 
 def read_realestate_scene(cameras_path: Path, source: Path) -> Capture:
@@ -44,10 +38,6 @@ def read_realestate_scene(cameras_path: Path, source: Path) -> Capture:
             shot = Shot(path.name, path, info, pose=frame.pose, depth_bounds=DEPTH_BOUNDS)
             capture.add_posed(shot, frame.lens.resized(info.width, info.height))
     return capture
-
-
-def is_co3d_sequence(folder: Path) -> bool:
-    return (folder.parent / ANNOTATIONS).is_file() and (folder / "images").is_dir()
 
 
 def read_co3d_scene(folder: Path, source: Path) -> Capture:

@@ -13,11 +13,11 @@ from nvs.capture.loaders.dtu import read_dtu_scene
 from nvs.capture.loaders.listing import Listing, absolute, list_folder, stem_of, suffix_of
 from nvs.capture.loaders.llff import read_llff_scene
 from nvs.capture.loaders.scans import find_scans, read_scan_file, read_scan_folder
-from nvs.capture.loaders.sequences import is_co3d_sequence, read_co3d_scene, read_realestate_scene
+from nvs.capture.loaders.sequences import read_co3d_scene, read_realestate_scene
 from nvs.capture.loaders.transforms import read_blender_scene, read_transforms_scene
 from nvs.capture.shots import MIN_PHOTOS, UNSUPPORTED, Capture, Shot, check_image_count, some_of
 from nvs.errors import NvsError
-from nvs.formats.cameras.co3d import ANNOTATIONS
+from nvs.formats.cameras.co3d import ANNOTATIONS, is_co3d_sequence
 from nvs.formats.cameras.colmap import MODEL_FILES, holds_model
 from nvs.formats.cameras.detect import SCAN_KINDS, TRANSFORMS_DESCRIPTION, identify_cameras
 from nvs.formats.cameras.dtu import CAMERA_FILES

@@ -36,6 +36,10 @@ class Co3dFrame:
     pose: np.ndarray  # [4, 4], already with OpenGL axes
 
 
+def is_co3d_sequence(folder: Path) -> bool:
+    return (folder.parent / ANNOTATIONS).is_file() and (folder / "images").is_dir()
+
+
 def read_sequences(path: Path) -> dict[str, list[Co3dFrame]]:
     """Return each sequence's frames, in the file's order. Frames without a camera are left out."""
     sequences = defaultdict(list)

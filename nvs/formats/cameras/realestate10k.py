@@ -36,6 +36,12 @@ def is_clip_file(path: Path) -> bool:
     return False
 
 
+def frames_folder(cameras_path: Path) -> Path | None:
+    """RealEstate10K has no pictures, so users cut the frames of NAME.txt out of its video into a folder NAME."""
+    places = (cameras_path.parent / within / cameras_path.stem for within in ("", "frames", "images"))
+    return next((place for place in places if place.is_dir()), None)
+
+
 def read_clip(path: Path) -> list[ClipFrame]:
     frames = []
     for number, line in enumerate(_ascii(path.read_bytes()).splitlines(), 1):

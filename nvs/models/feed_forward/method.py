@@ -38,7 +38,7 @@ class FeedForwardMethod(Method):
 
     num_sources: int = setting(3, "[1, 64]", "The most photos that one view is rendered from.")
     max_size: int = setting(1024, "[16, 8192]", "The longest side of the source photos. Larger ones are shrunk.")
-    max_photos: int = setting(200, "[1, 10000]", "The most photos that the model keeps.")
+    max_photos: int = setting(200, "[3, 10000]", "The most photos that the model keeps.")
     examples_per_step: int = setting(1, "[1, 1024]", "The examples of a training step, each from its own scene.")
     rays_per_step: int = setting(512, "[1, 1048576]", "The target pixels of a training step, over all its examples.")
     lr: float = setting(1e-3, "(0, 1]", "Adam's peak learning rate in pretraining.")
@@ -91,7 +91,7 @@ class FeedForwardMethod(Method):
             raise NvsError(f"{self.name} needs {self.min_sources} source photos or more, and has {len(data.photos)}.")
         extent = SceneExtent.estimate(data, seed)
         poses = np.array([camera.pose for camera in extent.rig.cameras])
-        kept = farthest_point_sample(poses, extent.rig.typical_depth, max(self.max_photos, self.min_sources))
+        kept = farthest_point_sample(poses, extent.rig.typical_depth, self.max_photos)
         if len(kept) < len(poses):
             progress.note(f"The model holds its photos, so it keeps only the {len(kept)} most varied of them.")
         scene = PhotoScene.of(data, extent, kept, self.max_size)
