@@ -50,7 +50,7 @@ def test_size_and_budget_follow_each_other(name):
     whole = Budget(paper.traits.paper_steps, None)
     for budget in (none, Budget(200, None), Budget(None, 60)):
         assert fit_size_to_budget(paper, None, budget, gpu) == (paper.small(), budget)
-    for budget in (whole, Budget(None, 24 * 3600)):
+    for budget in (whole, Budget(None, 3600 * paper.traits.paper_hours)):
         assert fit_size_to_budget(paper, None, budget, gpu) == (paper, budget)
         assert fit_size_to_budget(paper, "small", budget, gpu)[0] == paper.small()
         assert fit_size_to_budget(paper, None, budget, cpu)[0] == paper.small()
