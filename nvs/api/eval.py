@@ -6,6 +6,8 @@ from statistics import fmean
 
 from nvs import progress
 from nvs.arguments import coerce_arguments
+from nvs.errors import NvsError
+from nvs.evaluation.fid import DEFAULT_INCEPTION, MIN_FID_VIEWS, Fid
 from nvs.evaluation.lpips import DEFAULT_WEIGHTS, Lpips
 from nvs.evaluation.protocol import ViewScore, as_photographed, score_fitted_views, score_views
 from nvs.evaluation.report import (
@@ -41,6 +43,8 @@ class EvalResult:
     psnr: float  # dB; this and ssim are means over the views
     ssim: float
     lpips: float | None  # the mean too, if it was asked for; lower is better
+    foreground_psnr: float | None  # the mean over the views whose photos have alpha, of the object's pixels alone
+    fid: float | None  # of all the views together, if it was asked for; lower is better
     holes: float | None  # the share of a picture that the model has nothing for, if it can tell
     views: int
     per_view: list[ViewScore]
@@ -59,6 +63,8 @@ def eval(
     right_half: bool = False,
     lpips: bool = False,
     lpips_weights: str | Path | None = None,
+    fid: bool = False,
+    fid_weights: str | Path | None = None,
     force: bool = False,
 ) -> EvalResult:
     """Score a run on its held-out views, or on its training views if it has none, and store the scores with it.
@@ -67,6 +73,8 @@ def eval(
     fitted to their left halves.
     `lpips` adds that measure, and needs the extra of the same name. `lpips_weights`, which implies it, is VGG16's name
     on the model hub or a folder with its model.safetensors; by default timm/vgg16.tv_in1k, downloaded once.
+    `fid` adds the Fréchet inception distance, which needs 50 views and the extra of the same name. `fid_weights`, which
+    implies it, is Inception-v3's name on the hub or a folder; by default timm/inception_v3.tv_in1k, downloaded once.
     `force` replaces score files that nvs did not write, or that have been changed since.
     """
     opened, model = load_run(project, run, device)
@@ -85,13 +93,19 @@ def eval(
             + " To measure new views, train with --holdout 8." * opened.project.has_poses
         )
     half = "right" if right_half or (split == "test" and model.appearances is not None) else None
+    inception = None
+    if fid or fid_weights:
+        _check_enough_for_fid(len(views))
+        inception = Fid(fid_weights or DEFAULT_INCEPTION, model.device)
     model_for, holes = as_photographed(opened, model), HoleCounter()
-    scores, fitted = score_views(lambda view: holes.watching(model_for(view)), views, network, half), None
+    scores, fitted = score_views(lambda view: holes.watching(model_for(view)), views, network, half, inception), None
+    if inception:  # Views with all-black masks have dropped out.
+        _check_enough_for_fid(len(scores))
     if opened.corrections:
         fitted_scores = score_fitted_views(model_for, views, scores, opened.project.has_alpha, half)
         fitted = FittedScores(*_means(fitted_scores), fitted_scores)
-    mean_lpips = fmean(score.lpips for score in scores if score.lpips is not None) if network else None
-    means = *_means(scores), mean_lpips, holes.mean
+    optional = _known_mean([each.lpips for each in scores]), _known_mean([each.foreground_psnr for each in scores])
+    means = *_means(scores), *optional, inception.distance if inception else None, holes.mean
     result = EvalResult(opened.name, finished, split, bool(half), *means, len(scores), scores, fitted, *files)
     # The file holds no paths or folder names, because a project can be moved.
     figures = {key: value for key, value in asdict(result).items() if key != "run" and not isinstance(value, Path)}
@@ -100,6 +114,19 @@ def eval(
         write_png(folder / comparison.name, comparison_image(model_for, views, scores, half), "nvs comparison")
         write_curves(folder / curves.name, [opened])
     return result
+
+
+def _check_enough_for_fid(views: int) -> None:
+    if views < MIN_FID_VIEWS:
+        raise NvsError(
+            f"FID compares distributions, so it needs at least {MIN_FID_VIEWS} views to score, and this run has "
+            f"{views}. Hold more photos out, or use --lpips in its place."
+        )
+
+
+def _known_mean(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
 
 
 def _means(scores: list[ViewScore]) -> tuple[float, float]:

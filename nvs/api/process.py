@@ -47,6 +47,7 @@ def process(
     poses: bool = True,
     fov: float | None = None,
     exclude: Sequence[str] | None = None,
+    split: str | None = None,
     gps: bool = False,
     force: bool = False,
     device: str = "auto",
@@ -71,6 +72,7 @@ def process(
         poses: If false, none are estimated or imported: `train` finds them, for photos that all face about one way.
         fov: Then, the degrees that the photos span on their long side. By default, what they or the source say.
         exclude: Pictures to leave out, each by its path, its name in the source or the project, or a wildcard.
+        split: dtu-1, dtu-3, dtu-6 or dtu-9: keep so many input views of a DTU scan, and its 25 test views.
         gps: Store the place on Earth, which GPS or map coordinates give. By default only scale and north are kept.
             On a project that exists, this adds the place and changes nothing else.
         force: Replace the pictures and cameras of an existing project. Its runs, renders and exports are kept.
@@ -92,6 +94,7 @@ def process(
         poses=poses,
         fov=fov,
         exclude=exclude,
+        split=split,
         gps=gps,
         force=force,
         device=device,

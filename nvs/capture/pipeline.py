@@ -22,6 +22,7 @@ from nvs.capture.loaders.listing import list_files
 from nvs.capture.loaders.source import read_source
 from nvs.capture.shortcomings import describe_shortcomings
 from nvs.capture.shots import MAX_PHOTOS, MIN_PHOTOS, Capture, Projection, by_reason, some_of
+from nvs.capture.splits import SPLITS, apply_split
 from nvs.capture.still_background import find_still_background
 from nvs.capture.unposed import drop_poses, forget_placeholder_poses
 from nvs.device_names import gpu_index
@@ -55,6 +56,7 @@ class ProcessOptions:
     poses: bool = True
     fov: float | None = None
     exclude: Sequence[str] | None = None
+    split: str | None = None
     gps: bool = False
     force: bool = False
     device: str = "auto"
@@ -64,6 +66,10 @@ class ProcessOptions:
         check_count("--max-size", self.max_size, _MIN_SIZE, _MAX_SIZE)
         if self.lens is not None:
             check_choice("--lens", self.lens, get_args(Projection))
+        if self.split is not None:
+            check_choice("--split", self.split, SPLITS)
+        if self.split is not None and not self.poses:
+            raise NvsError("A test view is scored at its own pose, so --split cannot go with --no-poses.")
         if self.frames is not None:
             check_count("--frames", self.frames, MIN_PHOTOS, MAX_PHOTOS)
         if self.fov is not None:
@@ -255,6 +261,8 @@ def _load(source: Path, root: Path, options: ProcessOptions) -> tuple[Capture, d
         keep_keyframes(capture, options.frames)
     elif options.frames is not None and not capture.videos:
         raise NvsError(f"--frames is for a video, and {source} is not one. Leave it out.")
+    if options.split is not None:
+        apply_split(capture, options.split)
     if capture.videos:  # It is not known yet which frames need masks.
         mask_files = [list_files(folder) if folder else [] for folder in options.mask_folders]
     else:

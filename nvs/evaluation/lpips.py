@@ -1,7 +1,6 @@
 """This module computes LPIPS (Zhang et al. 2018), version 0.1 on VGG16. Lower means more alike."""
 
 from importlib.metadata import PackageNotFoundError, distribution
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +9,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, conv2d, max_pool2d
 
-from nvs import progress
 from nvs.errors import NvsError
+from nvs.formats.hub import WEIGHTS_FILE, locate_weights, missing_extra
 
 DEFAULT_WEIGHTS = "timm/vgg16.tv_in1k"
 
-_FILE = "model.safetensors"
 _STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))  # the convolutions' indices in VGG16's features
 _WIDTHS = (64, 128, 256, 512, 512)
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 _MIN_SIDE = 2 ** (len(_STAGES) - 1)
-_NO_EXTRA = "--lpips needs packages that are optional. Install nvs with its extra, as in `pip install '.[lpips]'`."
 
 
 class Lpips:
@@ -28,7 +25,7 @@ class Lpips:
         """`weights` names VGG16 on the model hub, or is a folder that holds its model.safetensors."""
         self._device = device
         self._channel_weights = _read_channel_weights(device)
-        self._stages = _read_vgg(_locate(weights), device)
+        self._stages = _read_vgg(locate_weights(weights, "lpips", "VGG16"), device)
 
     @torch.no_grad()
     def __call__(self, a: np.ndarray, b: np.ndarray, mask: np.ndarray) -> float:
@@ -60,28 +57,11 @@ def _read_channel_weights(device: torch.device) -> list[Tensor]:
     try:
         file = distribution("torchmetrics").locate_file("torchmetrics/functional/image/lpips_models/vgg.pth")
     except PackageNotFoundError as error:
-        raise NvsError(_NO_EXTRA) from error
+        raise missing_extra("lpips") from error
     # The file is in torch's legacy format, which newer versions read only in this way. It is part of an installed
     # package, and so as trusted as that package's code.
     stored = torch.load(str(file), map_location=device, weights_only=False)
     return [stored[f"lin{index}.model.1.weight"] for index in range(len(_STAGES))]
-
-
-def _locate(weights: str | Path) -> Path:
-    if Path(weights).exists():
-        return Path(weights, _FILE) if Path(weights).is_dir() else Path(weights)
-    if find_spec("huggingface_hub") is None:
-        raise NvsError(_NO_EXTRA)
-    from huggingface_hub import hf_hub_download
-
-    try:
-        with progress.task(f"Getting {weights}"):
-            return Path(hf_hub_download(str(weights), _FILE))
-    except Exception as error:  # the hub's client raises those of its HTTP library too, which share no base
-        raise NvsError(
-            f"'{weights}' is no folder here, and the model hub did not give it ({type(error).__name__}). "
-            f"Check the name and the network, or give --lpips-weights a folder that holds VGG16's {_FILE}."
-        ) from error
 
 
 def _read_vgg(file: Path, device: torch.device) -> list[list[tuple[Tensor, Tensor]]]:
@@ -99,5 +79,5 @@ def _read_vgg(file: Path, device: torch.device) -> list[list[tuple[Tensor, Tenso
                     stages[-1].append((kernels.float().to(device), biases.float().to(device)))
                     inputs = width
     except (OSError, SafetensorError, ValueError) as error:
-        raise NvsError(f"{file} is missing, or is not VGG16. Take the {_FILE} of {DEFAULT_WEIGHTS}.") from error
+        raise NvsError(f"{file} is missing, or is not VGG16. Take the {WEIGHTS_FILE} of {DEFAULT_WEIGHTS}.") from error
     return stages

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nvs import progress
 from nvs.errors import NvsError
+from nvs.evaluation.fid import Fid
 from nvs.evaluation.lpips import Lpips
 from nvs.evaluation.metrics import on_white, psnr, scores_on_device, ssim
 from nvs.geometry.camera import Camera
@@ -45,6 +46,7 @@ class ViewScore:
     psnr: float
     ssim: float
     lpips: float | None = None
+    foreground_psnr: float | None = None  # over the object alone, if the photo has alpha
 
 
 def as_photographed(run: Run, model: Model) -> ModelFor:
@@ -74,14 +76,23 @@ def render_pair(model: Model, view: View, half: str | None) -> tuple[np.ndarray,
 
 
 def score_views(
-    model_for: ModelFor, views: Sequence[View], lpips: Lpips | None = None, half: str | None = None
+    model_for: ModelFor,
+    views: Sequence[View],
+    lpips: Lpips | None = None,
+    half: str | None = None,
+    fid: Fid | None = None,
 ) -> list[ViewScore]:
+    """Score each view, and add it to `fid`."""
     scores = []
     photos = map_ahead(lambda view: (view.read_picture(), counted_pixels(view, half)), views, _READERS)
     for view, (photo, mask) in zip(progress.track("Scoring views", views), photos, strict=True):
         image = to_bytes(model_for(view).render(viewpoint_of(view)).color)
         if mask.any():
-            scores.append(ViewScore(view.name, *_score(image, photo, mask, lpips)))
+            scores.append(
+                ViewScore(view.name, *_score(image, photo, mask, lpips), _foreground_psnr(image, photo, mask))
+            )
+            if fid is not None:
+                fid.add(on_white(image.cpu().numpy()), on_white(photo), mask)
         else:
             progress.note(f"{view.name} is not scored: its mask is all black.")
     if not scores:
@@ -101,6 +112,13 @@ def _score(
     return *scores_on_device(ours, theirs, mask), perceptual
 
 
+def _foreground_psnr(image: Tensor, photo: np.ndarray, mask: np.ndarray) -> float | None:
+    """Return CO3D's PSNR (Reizenstein et al. 2021) over the pixels whose alpha in the photo exceeds a half, if any."""
+    if photo.shape[2] == 3 or not (foreground := mask & (photo[..., 3] > 127)).any():
+        return None
+    return psnr(on_white(image.cpu().numpy()), on_white(photo), foreground)
+
+
 def score_fitted_views(
     model_for: ModelFor, views: Sequence[View], plain: Sequence[ViewScore], has_alpha: bool, half: str | None
 ) -> list[ViewScore]:
@@ -115,7 +133,7 @@ def score_fitted_views(
         background = (1 - rendering.alpha.cpu().numpy()[..., None]) * has_alpha
         image = np.rint(255 * fit_exposure(color, background, photo, mask).clip(0, 1)) / 255
         fitted = ViewScore(view.name, psnr(image, photo, mask), ssim(image, photo, mask))
-        scores.append(fitted if fitted.psnr > score.psnr else replace(score, lpips=None))
+        scores.append(fitted if fitted.psnr > score.psnr else ViewScore(score.name, score.psnr, score.ssim))
     return scores
 
 

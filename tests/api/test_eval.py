@@ -82,3 +82,19 @@ def test_scores_of_the_first_release_are_replaced_though_their_images_were_delet
     result.metrics.write_text(json.dumps(first_release, indent=2) + "\n")
     assert eval() == result and json.loads(result.metrics.read_text()) == stored
     assert result.comparison.is_file() and result.curves.is_file()
+
+
+def test_foreground_psnr_counts_only_the_objects_pixels(tmp_path, monkeypatch):
+    views = exact_views(MODEL, tmp_path, 3)
+    run = exact_run(MODEL, tmp_path, views)
+    Image.open(views[2].picture_path).convert("RGB").save(views[2].picture_path)
+    for module in ("eval", "render"):
+        serve(monkeypatch, module, run, MODEL)
+    result, folder, expected = eval(), render(path="train").output, []
+    for view in views[:2]:
+        photo, picture = np.array(Image.open(view.picture_path)) / 255, np.array(Image.open(folder / view.name)) / 255
+        solid, on_white = photo[..., 3] > 0.5, photo[..., :3] * photo[..., 3:] + 1 - photo[..., 3:]
+        assert 0.1 < solid.mean() < 0.9
+        expected.append(peak_signal_noise_ratio(on_white[solid], picture[solid], data_range=1))
+    assert [score.foreground_psnr for score in result.per_view] == pytest.approx([*expected, None])
+    assert result.foreground_psnr == pytest.approx(np.mean(expected))

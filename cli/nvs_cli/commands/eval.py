@@ -23,6 +23,13 @@ def eval(
         str | None,
         Option("--lpips-weights", metavar="NAME|DIR", help="VGG16 for LPIPS: its name on the model hub, or a folder."),
     ] = None,
+    fid: Annotated[
+        bool, Option("--fid", help="Also measure FID, on 50 views or more. It needs the fid extra, and 96 MB once.")
+    ] = False,
+    fid_weights: Annotated[
+        str | None,
+        Option("--fid-weights", metavar="NAME|DIR", help="Inception-v3 for FID: its name on the hub, or a folder."),
+    ] = None,
     force: options.Overwrite = False,
     project: options.Project = None,
     run: options.Run = None,
@@ -40,8 +47,12 @@ def eval(
         f"{model}: PSNR {result.psnr:.2f} dB and SSIM {result.ssim:.3f} on {views}.",
         f"The worst is {worst.name}, at {worst.psnr:.2f} dB.",
     ]
+    if result.fid is not None:
+        lines.insert(1, f"FID is {result.fid:.1f}; lower is better. Compare it only with that of the same views.")
     if result.lpips is not None:
         lines.insert(1, f"LPIPS is {result.lpips:.3f}; lower is better.")
+    if result.foreground_psnr is not None:
+        lines.insert(1, f"On the foreground alone, PSNR is {result.foreground_psnr:.2f} dB.")
     lines += holes_lines(result.holes)
     if fitted := result.fitted:
         lines.append(

@@ -31,6 +31,10 @@ def process(
         Option("--fov", metavar="DEGREES", help="With --no-poses: across the long side. By default from EXIF."),
     ] = None,
     exclude: options.Exclude = None,
+    split: Annotated[
+        str | None,
+        Option("--split", metavar="NAME", help="DTU's sparse-view protocol: dtu-1, dtu-3, dtu-6 or dtu-9 input views."),
+    ] = None,
     gps: options.StoreGps = False,
     force: options.Force = False,
     project: options.Project = None,
