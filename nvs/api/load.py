@@ -18,7 +18,7 @@ from nvs.geometry.poses import transform_poses
 from nvs.models.base import Model, Viewpoint
 from nvs.models.load import load_run
 from nvs.project.runs import Run
-from nvs.rendering.conditions import with_appearances, with_times
+from nvs.rendering.conditions import with_appearances, with_focus, with_times
 from nvs.rendering.scene import LoadedScene, check_file_or_run
 
 
@@ -61,10 +61,12 @@ class Scene:
         time: float | None = None,
         appearance: str | Sequence[str] | None = None,
         blend: float | None = None,
+        focus: float | None = None,
+        aperture: float | None = None,
     ) -> Picture:
         """Depth and normals come only with `geometry`. `background` is RGB from 0 to 1; by default the model's own.
 
-        `time` is for a scene that moves. `appearance` and `blend` are as for `nvs.render`.
+        `time` is for a scene that moves. `appearance`, `blend`, `focus` and `aperture` are as for `nvs.render`.
         """
         if background is not None:
             red, green, blue = finite_array(
@@ -72,6 +74,7 @@ class Scene:
             )
             background = float(red), float(green), float(blue)
         viewpoints = with_times([Viewpoint(_checked(camera), background=background)], self._model, time)
+        viewpoints = with_focus(viewpoints, self._model, focus, aperture)
         (viewpoint,) = with_appearances(viewpoints, self._run, self._model, appearance, blend)
         rendering = self._model.render(viewpoint, geometry=geometry)
         rgb, alpha = _to_numpy(rendering.color), _to_numpy(rendering.alpha)

@@ -24,7 +24,7 @@ from nvs.project.scale import metres_per_unit
 from nvs.rendering import writers
 from nvs.rendering.background import TRANSPARENT, Background, image_over, parse_background
 from nvs.rendering.channels import CHANNELS, color_image
-from nvs.rendering.conditions import Times, with_appearances, with_times
+from nvs.rendering.conditions import Times, with_appearances, with_focus, with_times
 from nvs.rendering.scene import LoadedScene, check_file_or_run
 from nvs.rendering.trajectories import FrameSequence, PathOptions, default_path, plan_frames
 from nvs.rendering.writers import FOLDER, GIF, JSON, MP4, RAW_DEPTH
@@ -65,6 +65,8 @@ def render(
     time: Times = None,
     appearance: str | Sequence[str] | None = None,
     blend: float | None = None,
+    focus: float | None = None,
+    aperture: float | None = None,
     path_frame: str | Path | None = None,
     dataparser: str | Path | None = None,
     up: str | None = None,
@@ -89,6 +91,8 @@ def render(
     time        In a scene that moves: one time, or (from, to). By default the path's own, or else a sweep of all.
     appearance  For nerf-w: a training photo's name, for its light; or several, to pass from each to the next.
     blend       Stay at this place among those, from 0 at the first to 1 at the last.
+    focus       For light-field: the depth of the focal plane behind the camera plane, in the project's units.
+    aperture    For light-field: from 0, a pinhole, to 1, as wide as the camera plane.
     path_frame  The coordinates of the path file: project, source, or the source's transforms.json for those before
                 its applied_transform. By default they follow from the path, or from `dataparser`.
     dataparser  nerfstudio's dataparser_transforms.json, which leads from there to the frame of its viewer.
@@ -112,6 +116,8 @@ def render(
         raise NvsError("--object needs a project's photos. Render the project, or export its splats with --object.")
     if appearance and kind == JSON:
         raise NvsError("A path file cannot hold an appearance. Leave out --appearance, and give it when rendering.")
+    if (focus, aperture) != (None, None) and kind == JSON:
+        raise NvsError("A path file cannot hold --focus or --aperture. Leave them out, and give them when rendering.")
     if file is None:
         loaded, model = load_run(project, run, device)
         selection = choose_selection(loaded.project, None, "upright", crop)
@@ -139,8 +145,9 @@ def render(
     sequence = plan_frames(options, scene, video_writer.DEFAULT_GIF_FPS if kind == GIF else None, subject)
     if backdrop is not None and opened and not (object or selection or opened.has_alpha):
         progress.note("The background shows only through empty space. To drop the surroundings, add --object.")
+    viewpoints = with_focus(sequence.viewpoints, scene.model, focus, aperture)
     scene = replace(scene, model=shown)
-    viewpoints = with_times(sequence.viewpoints, scene.model, time)
+    viewpoints = with_times(viewpoints, scene.model, time)
     viewpoints = with_appearances(viewpoints, scene.run, scene.model, appearance, blend)
     sequence, holes = replace(sequence, viewpoints=viewpoints), HoleCounter()
     if kind != FOLDER and size is None:

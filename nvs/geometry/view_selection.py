@@ -53,6 +53,11 @@ def median_view_count(cameras: Sequence[Camera], points: np.ndarray, depth: floa
 
 
 class StereoPartners:
+    """This ranks views by their cameras alone, for stereo that runs before there is any surface.
+
+    Meshing has a surface, and chooses by its points. Stored fields depend on this ranking: they sweep again to resume.
+    """
+
     def __init__(self, cameras: Sequence[Camera], depths: np.ndarray) -> None:
         """`depths` [cameras] holds the typical depth of the scene from each camera."""
         self._positions = np.array([camera.position for camera in cameras])

@@ -18,6 +18,8 @@ from nvs.models.fields.methods.neus import Neus
 from nvs.models.fields.methods.plenoxels import Plenoxels
 from nvs.models.fields.methods.tensorf import Tensorf, TensorfCp
 from nvs.models.fields.methods.zip_nerf import ZipNerf
+from nvs.models.image_based.light_field import LightField
+from nvs.models.image_based.lumigraph import Lumigraph
 from nvs.models.image_based.mpi import Mpi
 from nvs.models.image_based.warp import Warp
 from nvs.models.method import Method
@@ -26,8 +28,9 @@ from nvs.models.splats.method import Splat
 
 _PUBLISHED = Nerf, MipNerf, MipNerf360, InstantNgp, Nerfacto, ZipNerf, Plenoxels, Tensorf, TensorfCp
 _SPECIAL_CASES = NerfW, Barf, DNerf, Neus
+_IMAGE_BASED = Warp, LightField, Lumigraph, Mpi
 _FEED_FORWARD = (StereoMagnification,)
-_ALL: tuple[type[Method], ...] = Splat, Field, *_PUBLISHED, *_SPECIAL_CASES, Warp, Mpi, *_FEED_FORWARD
+_ALL: tuple[type[Method], ...] = Splat, Field, *_PUBLISHED, *_SPECIAL_CASES, *_IMAGE_BASED, *_FEED_FORWARD
 METHODS: dict[str, type[Method]] = {method.name: method for method in _ALL}
 
 

@@ -1,4 +1,4 @@
-"""This module applies --time, --appearance and --blend, which condition a dynamic or a NeRF-W model."""
+"""This module applies the options that only some models heed: the time, the appearance, the focus and the aperture."""
 
 import math
 from collections.abc import Sequence
@@ -56,6 +56,20 @@ def with_appearances(
         replace(viewpoint, appearance=torch.lerp(embeddings[math.floor(at)], embeddings[math.ceil(at)], at % 1))
         for viewpoint, at in zip(viewpoints, positions.tolist(), strict=True)
     ]
+
+
+def with_focus(
+    viewpoints: list[Viewpoint], model: Model, focus: float | None, aperture: float | None
+) -> list[Viewpoint]:
+    if focus is None and aperture is None:
+        return viewpoints
+    if model.focusing is None:
+        raise NvsError("This model cannot be refocused. Leave out --focus and --aperture, or use --method light-field.")
+    if focus is not None:
+        check_number("--focus", focus, 1e-6, 1e9)
+    if aperture is not None:
+        check_number("--aperture", aperture, 0, 1)
+    return [replace(viewpoint, focus=focus, aperture=aperture) for viewpoint in viewpoints]
 
 
 def _photo_indices(run: Run, names: list[str]) -> list[int]:

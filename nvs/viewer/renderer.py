@@ -73,6 +73,8 @@ class DisplayedModel(ModelWrapper):
         self._restricted = lru_cache(2)(lambda box, erased: self.model.restricted_to(Selection(box, erased)))
         self._time: float | None = None
         self._photo: int | None = None  # whose appearance is shown
+        self._focus: float | None = None
+        self._aperture: float | None = None
         self.pixel_budget = PixelBudget(0)
 
     def show(self, channel: str | None) -> None:
@@ -108,12 +110,16 @@ class DisplayedModel(ModelWrapper):
         self._time = time
         self.version += 1
 
+    def set_focus(self, focus: float, aperture: float) -> None:
+        self._focus, self._aperture = focus, aperture
+        self.version += 1
+
     def set_appearance(self, photo: int | None) -> None:
         self._photo = photo
         self.version += 1
 
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
-        viewpoint = replace(viewpoint, time=self._time)
+        viewpoint = replace(viewpoint, time=self._time, focus=self._focus, aperture=self._aperture)
         if self._photo is not None and self.model.appearances is not None:
             viewpoint = replace(viewpoint, appearance=self.model.appearances[self._photo])
         box = self._selection.box if self._revealers else None

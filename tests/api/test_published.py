@@ -18,7 +18,9 @@ from tests.support.geometry_losses import geometry_losses
 from tests.support.method_projects import method_projects
 from tests.support.tiny import FEED_FORWARD, make_tiny
 
-PUBLISHED = [name for name in METHODS if name not in FEED_FORWARD and name not in ("splat", "field", "warp")]
+PUBLISHED = [
+    name for name, kind in METHODS.items() if kind.traits.takes_steps and name not in (*FEED_FORWARD, "splat", "field")
+]
 
 
 @pytest.fixture(scope="module")

@@ -140,16 +140,16 @@ def test_a_project_without_poses_takes_its_lens_from_the_source_or_the_user(comm
     refuses("--fov goes with", nvs.process, photos, project=tmp_path / "other", fov=90)
 
 
-@pytest.mark.parametrize("method", ["warp", "mpi"])
+@pytest.mark.parametrize("method", ["warp", "light-field", "lumigraph", "mpi"])
 def test_an_image_based_model_reports_holes_meshes_by_tsdf_and_says_what_it_cannot_do(common, source, tmp_path, method):
     nvs.process(source, project=common["project"])
     with no_default_device():
         trained = nvs.train(method=method, steps=200, holdout=8, **common)
         scores = nvs.eval(**common)
-    assert trained.finished and trained.steps == {"warp": 0, "mpi": 200}[method]
+    assert trained.finished and trained.steps == (200 if method == "mpi" else 0)
     # mpi overfits seven small photos, so more steps do not help. It scores 13.4 dB after one step, and 17.99 here.
     # Seeds 1 to 5 give 16.6 to 18.9, so a limit of 18 would test the processor's rounding.
-    assert scores.psnr > {"warp": 18, "mpi": 17.5}[method] and scores.holes < 0.15
+    assert scores.psnr > (17.5 if method == "mpi" else 18) and scores.holes < 0.15
     far = invoke("render", "--radius", 3, "--frames", 2, "-o", tmp_path / "far", "-p", common["project"])
     assert float(re.search(r"make up ([\d.]+)%", far.stdout)[1]) > 100 * scores.holes + 10
 
@@ -163,7 +163,7 @@ def test_an_image_based_model_reports_holes_meshes_by_tsdf_and_says_what_it_cann
     refuses("damaged", nvs.eval, **common)
 
 
-@pytest.mark.parametrize("method", ["warp", "mpi"])
+@pytest.mark.parametrize("method", ["warp", "light-field", "lumigraph", "mpi"])
 def test_an_image_based_model_takes_mixed_sizes_and_shows_nothing_that_is_masked(common, source, tmp_path, method):
     source = shutil.copytree(source, tmp_path / "source")
     (tmp_path / "masks").mkdir()

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -24,7 +25,8 @@ class Sizes:
     steps: int = 200  # of the training that the CPU repeats
     picture: tuple = (320, 240)  # that the CPU draws too
     seconds: float = 20.0
-    methods: tuple = tuple(METHODS)
+    # lumigraph makes a mesh, with a package that a GPU machine may lack.
+    methods: tuple = tuple(name for name in METHODS if name != "lumigraph" or find_spec("skimage"))
 
 
 def training_set(device, root):

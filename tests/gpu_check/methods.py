@@ -16,7 +16,7 @@ _ALIKE = 0.3  # dB; an MLP's products may be bfloat16 on one device and float32 
 
 def check_method(device, name):
     with tempfile.TemporaryDirectory() as folder:
-        if name == "mpi":  # which needs photos that face one way
+        if name in ("mpi", "light-field"):  # which need photos that face one way
             project = write_scene_project(Path(folder, "project"), cards(0.05), facing_cameras(9, 32), False)
         else:
             project = write_scene_project(

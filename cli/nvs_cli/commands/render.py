@@ -64,6 +64,12 @@ def render(
     blend: Annotated[
         float | None, Option("--blend", metavar="X", help="Stay between those appearances: 0 is the first, 1 the last.")
     ] = None,
+    focus: Annotated[
+        float | None, Option("--focus", metavar="DEPTH", help="For light-field: the depth of the focal plane.")
+    ] = None,
+    aperture: Annotated[
+        float | None, Option("--aperture", metavar="X", help="For light-field: from 0, a pinhole, to 1, all photos.")
+    ] = None,
     path_frame: Annotated[
         str | None,
         Option(

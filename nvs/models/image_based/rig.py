@@ -66,6 +66,11 @@ class CameraRig:
         return Rendering(rgba[:3] + (1 - rgba[3]) * background, rgba[3], geometry, None if self.has_alpha else holes)
 
 
+def surface_maps(inv_depth: Tensor, rgba: Tensor) -> Tensor:
+    """Return the median and mean inverse depth [2, H, W] of one surface [H, W] that is seen with this alpha."""
+    return torch.stack([inv_depth * (rgba[3] > 0.5), inv_depth * (rgba[3] > 0)])
+
+
 def selected_pixels(selection: Selection, camera: Camera, inv_depth: Tensor) -> Tensor:
     """Return whether [h, w] the selection keeps each point of a camera's `inv_depth` map, which has any size."""
     rays = camera_rays(camera.resized(inv_depth.shape[1], len(inv_depth)), inv_depth.device)

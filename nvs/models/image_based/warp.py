@@ -3,9 +3,8 @@
 The model is in depth_image_warping.py.
 """
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import cv2
@@ -27,7 +26,6 @@ _NUM_NEIGHBORS = 4
 _MIN_PLANES, _MAX_PLANES = 24, 128
 _DISPARITY_STEP = 1.5  # pixels between planes, in the neighbor with the longest baseline
 _CONSISTENCY_TOLERANCE = 1.0  # in planes
-_COARSE_SIDE = 256  # pixels, of the depth maps from which other methods start
 _MAX_THREADS = 8  # Each holds a cost volume.
 
 
@@ -61,17 +59,6 @@ class Warp(KeepsPhotos):
         return WarpModel.from_tensors(tensors)
 
 
-def coarse_warp_model(data: TrainingSet, extent: SceneExtent, kept: Sequence[int]) -> WarpModel:
-    """Return a model of small copies of the `kept` photos, which is a quick source of depth for any view."""
-    photos = [small_photo(data.photos, index, _COARSE_SIDE) for index in kept]
-    images = [np.rint(255 * np.nan_to_num(image)).astype(np.uint8).transpose(2, 0, 1).copy() for _, image in photos]
-    images, inv_depth = (
-        [torch.from_numpy(each).to(data.device) for each in arrays]
-        for arrays in (images, estimate_depth_maps(photos, extent))
-    )
-    return WarpModel(replace(extent.rig, cameras=[camera for camera, _ in photos]), images, inv_depth)
-
-
 def estimate_depth_maps(photos: list[SmallPhoto], extent: SceneExtent) -> list[np.ndarray]:
     """Return each photo's inverse depth [H, W]. Depths that no neighbor's map confirms are filled in."""
     cameras = [camera for camera, _ in photos]
@@ -96,7 +83,7 @@ def estimate_depth_maps(photos: list[SmallPhoto], extent: SceneExtent) -> list[n
             step = planes[other][1] - planes[other][0]
             consistent |= inside & (np.abs(raw[other].take(pixels) - inv_depth) < _CONSISTENCY_TOLERANCE * step)
         known = consistent.reshape(raw[ref].shape) & ~np.isnan(raw[ref])
-        filled = cv2.medianBlur(_pull_push(np.where(known, raw[ref], 0), known), 5) if known.any() else UNKNOWN
+        filled = cv2.medianBlur(pull_push(np.where(known, raw[ref], 0), known), 5) if known.any() else UNKNOWN
         return _where_opaque(photos[ref], filled)
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as pool:
@@ -120,17 +107,12 @@ def _sweep_planes(camera: Camera, others: list[Camera], extent: SceneExtent) -> 
     return np.linspace(far, near, int(count))
 
 
-def filled_inv_depth(inv_depth: np.ndarray, typical_depth: float) -> np.ndarray:
-    """Give the pixels [H, W] that have no surface, such as the sky, an inverse depth from those around them."""
-    return _pull_push(inv_depth, inv_depth > 0) if inv_depth.any() else np.full_like(inv_depth, 1 / typical_depth)
-
-
-def _pull_push(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+def pull_push(values: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Fill the pixels of `values` [H, W] that are not `known`, and hold 0, by pull-push (Gortler et al. 1996)."""
     values, weights = values.astype(np.float32), known.astype(np.float32)
     if known.all():
         return values
     half = tuple(-(-side // 2) for side in values.shape[::-1])
     sums, counts = (cv2.resize(each, half, interpolation=cv2.INTER_AREA) for each in (values, weights))
-    coarse = _pull_push(sums / counts.clip(1e-9), counts > 0)
+    coarse = pull_push(sums / counts.clip(1e-9), counts > 0)
     return np.where(known, values, cv2.resize(coarse, values.shape[::-1], interpolation=cv2.INTER_LINEAR))

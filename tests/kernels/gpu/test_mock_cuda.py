@@ -79,8 +79,11 @@ def test_a_feed_forward_method_is_pretrained_tuned_and_scored(projects, tmp_path
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name not in FEED_FORWARD])
 def test_a_method_trains_scores_and_renders(projects, tmp_path, monkeypatch, method):
-    options = {"project": shutil.copytree(projects[method == "mpi"], tmp_path / "project"), "device": "cuda"}
-    size = {} if method in ("splat", "warp") else {"size": "small"}
+    options = {
+        "project": shutil.copytree(projects[method in ("mpi", "light-field")], tmp_path / "project"),
+        "device": "cuda",
+    }
+    size = {"size": "small"} if method != "splat" and METHODS[method].traits.takes_steps else {}
     if size:
         make_tiny(monkeypatch, method)
     with mock_cuda() as log:
