@@ -103,3 +103,13 @@ def pixel_angle(camera: Camera) -> float:
 def inverse(depth: Tensor) -> Tensor:
     """Turn depth into inverse depth, or back. Both are 0 where there is no surface."""
     return torch.where(depth > 0, depth.reciprocal(), 0)
+
+
+def soft_median(weights: Tensor, values: Tensor) -> Tensor:
+    """Return the median [R] of `values` [R, S] by compositing `weights` [R, S], or 0 where opacity stays below a half.
+
+    A surface between two samples shows as a share of each, so this is the mean over the middle half of the weights.
+    """
+    cumulative = weights.cumsum(1)
+    middle = cumulative.clamp(0.25, 0.75) - (cumulative - weights).clamp(0.25, 0.75)
+    return (middle * values).sum(1) / middle.sum(1).clamp(min=1e-6) * (cumulative[:, -1] > 0.5)

@@ -79,16 +79,7 @@ def start(project: Project, options: TrainOptions, observer: Observer | None = N
         method = method.updated(values)
         data = stack.enter_context(_training_set(project, held_out, sources, device))
         budget = budget or _default_budget(method, data)
-        photos = f"{len(data.photos)} photo{'s' * (len(data.photos) > 1)}"
-        if isinstance(method, FeedForwardMethod) and budget.steps == 0:
-            progress.note(f"Applying {method.name} to {photos} as it is. --time or --steps tunes it.")
-        elif isinstance(method, FeedForwardMethod) and len(data.photos) <= method.min_sources:
-            raise NvsError(
-                f"Tuning renders each photo from the others, so {method.name} needs more than "
-                f"{method.min_sources}. Give more --sources, or --steps 0."
-            )
-        elif method.traits.takes_steps:
-            progress.note(f"Training for {budget} on {photos}, {describe_hardware(device, comm)}.")
+        _announce(method, budget, len(data.photos), describe_hardware(device, comm))
         with ThreadPoolExecutor(1) as pool:  # loading the kernels leaves the other cores idle
             choice = pool.submit(choose_corrections, project, data, *requested)
             trainer = _new_trainer(method, data, seed, weights or parent)
@@ -161,6 +152,20 @@ def _train(run: Run, state: ProjectState, comm: Communicator, observer: Observer
         result = _result(run, *train_run(run, state, comm, callback))
     remove_outdated_scores(run)
     return result
+
+
+def _announce(method: Method, budget: Budget, count: int, hardware: str) -> None:
+    """Say what the run is about to do, or refuse to tune on too few photos."""
+    photos = f"{count} photo{'s' * (count > 1)}"
+    if isinstance(method, FeedForwardMethod) and budget.steps == 0:
+        progress.note(f"Applying {method.name} to {photos} as it is. --time or --steps tunes it.")
+    elif isinstance(method, FeedForwardMethod) and count <= method.min_sources:
+        raise NvsError(
+            f"Tuning renders each photo from the others, so {method.name} needs more than {photos}. "
+            "Give more --sources, or --steps 0."
+        )
+    elif method.traits.takes_steps:
+        progress.note(f"Training for {budget} on {photos}, {hardware}.")
 
 
 def _result(run: Run, loop: LoopResult, poor_fits: list[PoorFit]) -> TrainResult:

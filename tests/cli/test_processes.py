@@ -25,6 +25,7 @@ sys.modules.update(dict.fromkeys(["pycolmap", "av", "triton", "trimesh", "skimag
 from nvs_cli.main import app
 for command in ("train --steps 3 --holdout 6", "eval", "render --path test -o out", "render --frames 2 -o orbit"):
     assert not app(command.split(), standalone_mode=False), command
+assert not app("pretrain nvs-project --method stereo-magnification --steps 1 -o w".split(), standalone_mode=False)
 """
 
 

@@ -75,9 +75,6 @@ class FeedForwardMethod(Method):
         """Return factors on the learning rate, by the start of the parameters' names."""
         return {}
 
-    def default_seconds(self, data: TrainingSet) -> float:
-        return 0.0
-
     def start_pretraining(
         self, supply: SceneSupply, device: torch.device, seed: int, tensors: dict[str, Tensor] | None
     ) -> "FeedForwardTrainer":

@@ -19,6 +19,7 @@ from nvs.models.feed_forward.network import Network, RenderedRays, Sources
 from nvs.models.feed_forward.scenes import Bounds, PosedImage, Scene
 from nvs.models.image_based.rig import CameraRig, SceneExtent
 from nvs.models.method import TrainingSet
+from nvs.models.rays import soft_median
 from nvs.project.views import View
 
 NETWORK = "network."  # the prefix of the network's tensors, in a run's model and in a file of weights
@@ -184,14 +185,7 @@ def _encode_scene(network: Network, encoded: Callable[[int], tuple[PosedImage, A
 
 
 def _inv_depths(rendered: RenderedRays) -> Tensor:
-    """Return [2, R]: the median and the mean inverse depth, or 0 where there is none.
-
-    A surface between two samples shows as a share of each, so the median is taken as the mean over the middle half of
-    the weights.
-    """
+    """Return [2, R]: the median and the mean inverse depth, or 0 where there is none."""
     weights, depths = rendered.weights, rendered.depths
     assert weights is not None and depths is not None
-    cumulative = weights.cumsum(1)
-    middle = cumulative.clamp(0.25, 0.75) - (cumulative - weights).clamp(0.25, 0.75)
-    median = (middle / depths).sum(1) / middle.sum(1).clamp(min=1e-6) * (cumulative[:, -1] > 0.5)
-    return torch.stack([median, (weights / depths).sum(1) / cumulative[:, -1].clamp(min=1e-6)])
+    return torch.stack([soft_median(weights, 1 / depths), (weights / depths).sum(1) / weights.sum(1).clamp(min=1e-6)])

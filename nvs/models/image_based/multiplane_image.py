@@ -19,7 +19,7 @@ from nvs.kernels.ops.compositing import ray_sums, ray_weights
 from nvs.kernels.ops.hash_grid import hash_encode
 from nvs.models.base import Model, Rendering, Viewpoint, selected
 from nvs.models.image_based.rig import CameraRig
-from nvs.models.rays import Rays, camera_rays
+from nvs.models.rays import Rays, camera_rays, soft_median
 
 _NUM_BLENDED_MPIS = 2
 _FADE_MARGIN = 0.03  # Beyond its edge, an MPI fades out over this share of its side.
@@ -140,12 +140,8 @@ class MultiplaneModel(nn.Module, Model):
 def _inv_depth_sums(rendered: RenderedRays, cosines: Tensor) -> list[Tensor]:
     """Return four rows [R]: the median inverse depth, whether there is one, the mean times alpha, and alpha.
 
-    `cosines` [R] turn distance into depth. A surface between two planes shows as a share of each, so the median is
-    taken as the mean over the middle half of the weights.
+    `cosines` [R] turn distance into depth.
     """
-    inv_depth = 1 / (rendered.distances * cosines[:, None]).clamp(min=1e-9)
-    cumulative = rendered.weights.cumsum(1)
-    middle = cumulative.clamp(0.25, 0.75) - (cumulative - rendered.weights).clamp(0.25, 0.75)
-    solid, before = (cumulative[:, -1] > 0.5).float(), rendered.distances > 0
-    median = (middle * inv_depth * before).sum(1) / middle.sum(1).clamp(min=1e-6) * solid
-    return [median, solid, (rendered.weights * inv_depth).sum(1), cumulative[:, -1]]
+    inv_depth, alpha = 1 / (rendered.distances * cosines[:, None]).clamp(min=1e-9), rendered.weights.sum(1)
+    median = soft_median(rendered.weights, inv_depth * (rendered.distances > 0))
+    return [median, (alpha > 0.5).float(), (rendered.weights * inv_depth).sum(1), alpha]
