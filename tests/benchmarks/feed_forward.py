@@ -14,7 +14,7 @@ from tests.benchmarks.measuring import CURRENT
 from tests.benchmarks.scoring import psnr
 from tests.support.exact_project import write_project
 
-_STEREO_STEPS = 6000
+_STEREO_STEPS = 2000
 _UNSEEN = 0, 0, 0, 1  # This starts the seeds of scored scenes. Those of pretraining have only three numbers.
 _BEYOND = 0.5, 3.0  # how far a target lies beyond the pair, along its baseline and in units of it
 
