@@ -34,7 +34,7 @@ from nvs.synthetic.procedural.textures import NUM_LEVELS, TEXTURE_SIZE, texture_
 
 BOX, CYLINDER, ELLIPSOID = 0, 1, 2  # A cylinder's axis is its own Z.
 
-_ROUND_AXES = np.array([[0, 0, 0], [1, 1, 0], [1, 1, 1]])  # of each kind
+ROUND_AXES = np.array([[0, 0, 0], [1, 1, 0], [1, 1, 1]])  # of each kind
 _SAMPLES = ((0.0, 0.0), (0.39, 0.1), (-0.28, 0.28), (-0.11, -0.38))  # within a pixel; the first gives the depth
 _CORNERS = 2.0 * np.indices((2, 2, 2)).reshape(3, 8) - 1
 _FAR = 1e30
@@ -108,7 +108,7 @@ class ProceduralScene:
         rays = np.linalg.inv(camera.projection()[:, :3])  # from a pixel (x, y, 1) to a direction of depth 1
         to_local = shapes.rotations.transpose(0, 2, 1)
         origins = to_local @ (camera.position - shapes.centers)[..., None]
-        parts = (origins, to_local @ rays, to_local @ self.sun, shapes.half_sizes, _ROUND_AXES[shapes.kinds])
+        parts = (origins, to_local @ rays, to_local @ self.sun, shapes.half_sizes, ROUND_AXES[shapes.kinds])
         looks = (shapes.colors, shapes.tints, shapes.textures, shapes.tile_sizes, shapes.cutouts, shapes.gloss)
         table = np.hstack([each.reshape(len(shapes), -1) for each in (*parts, *looks)], dtype=np.float32)
         order = np.argsort(depths.max(1))
