@@ -17,6 +17,7 @@ from nvs.capture.report import draw_overview, report_text
 from nvs.capture.shortcomings import find_blurred
 from nvs.capture.shots import Capture, Shot
 from nvs.capture.triangulation import triangulate, views_to_triangulate
+from nvs.capture.velocities import as_frame, measure_velocity
 from nvs.capture.verification.verifier import Verifier
 from nvs.formats.cameras.colmap import ModelImage, SparseModel, write_model
 from nvs.formats.files import atomic_write
@@ -57,6 +58,10 @@ def assemble(
         by_name = {
             each.name: replace(each, pose=transform_poses(to_project, each.pose)) for each in capture.estimated.images
         }
+        views = [
+            as_frame(view, measure_velocity(shot, by_name[shot.name], points), capture.readout, points)
+            for shot, view in zip(shots, views, strict=True)
+        ]
         images = [_observations(by_name[shot.name], view, points) for shot, view in zip(shots, views, strict=True)]
         write_model(draft.folder / "colmap", SparseModel(images, points, capture.colors, capture.estimated.errors))
 
@@ -78,6 +83,8 @@ def assemble(
         "has_alpha": has_alpha,
         "has_poses": capture.has_poses,
     }
+    if capture.readout.any():
+        manifest["readout"] = capture.readout.tolist()
     if has_map_coordinates(capture):
         manifest["omits_offset"] = not store_gps
     if manifest.get("omits_offset"):

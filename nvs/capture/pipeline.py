@@ -20,6 +20,7 @@ from nvs.capture.keyframes import keep_keyframes
 from nvs.capture.loaders.archive import unpacked, unpacked_path
 from nvs.capture.loaders.listing import list_files
 from nvs.capture.loaders.source import read_source
+from nvs.capture.rolling_shutter import adjust_for_rolling_shutter
 from nvs.capture.shortcomings import describe_shortcomings
 from nvs.capture.shots import MAX_PHOTOS, MIN_PHOTOS, Capture, Projection, by_reason, some_of
 from nvs.capture.splits import SPLITS, apply_split
@@ -36,7 +37,7 @@ from nvs.project.layout import CONTACT_SHEET, MANIFEST, PROCESS_FILES, PROCESS_F
 from nvs.version import __version__
 
 _MIN_SIZE, _MAX_SIZE = 16, 8192
-_SCRATCH_FORMAT = 4  # This rises when the stages that an interrupted `process` left can no longer be used.
+_SCRATCH_FORMAT = 5  # This rises when the stages that an interrupted `process` left can no longer be used.
 _RECORDED = ("max_size", "lens", "up", "frames", "poses", "fov")  # nvs.json holds these; masks count by their digest.
 _LACKS_MASKS = "lacks_object_masks"  # in the same record: a still background was found, and left in
 
@@ -185,6 +186,7 @@ def _make_project(source: Path, root: Path, options: ProcessOptions, up: Up | No
             record["object"] = True
         if options.poses and capture.needs_poses:
             _estimate_poses(capture, draft.scratch, options.device)
+            adjust_for_rolling_shutter(capture)
         assemble(capture, source, draft, options.max_size, up, record, store_gps=options.gps)
     for reason, names in by_reason(capture.left_out).items():
         progress.note(f"Left out {some_of(names, 5)}: {reason}.")

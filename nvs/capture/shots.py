@@ -66,6 +66,7 @@ class Shot:
     time: float | None = None
     depth_bounds: tuple[float, float] | None = None
     depth: DepthFiles | None = None  # measured by a sensor, over the pixels that the lens describes
+    adjacent: tuple[Path, float] | None = None  # of a frame: it and the two around it, and the seconds between those
     margin: float = 0.0  # a border to crop, in long sides
 
     @property
@@ -109,6 +110,7 @@ class Capture:
     colors: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.uint8))
     reprojection_error: float | None = None  # the mean in pixels, where nvs found the points
     estimated: SparseModel | None = None  # the result of SfM, whose images are named as the shots are
+    readout: np.ndarray = field(default_factory=lambda: np.zeros(2))  # of a rolling shutter; see nvs.geometry.shutter
     stats: dict[str, CameraStats] = field(default_factory=dict)  # by shot name
     coverage: Coverage | None = None  # of the subject, in the project frame
     blurred: list[str] = field(default_factory=list)  # the names of shots

@@ -20,7 +20,7 @@ from nvs.evaluation.lpips import Lpips
 from nvs.evaluation.metrics import on_white, psnr, scores_on_device, ssim
 from nvs.geometry.camera import Camera
 from nvs.geometry.se3 import apply_twists, pixel_jacobian
-from nvs.models.base import Model, Viewpoint, WithAppearance
+from nvs.models.base import Model, Viewpoint, WithAppearance, WithMotion
 from nvs.models.exposure import exposure_gains, with_exposure
 from nvs.pipelining import map_ahead
 from nvs.project.corrections import Exposure
@@ -50,7 +50,7 @@ class ViewScore:
 
 
 def as_photographed(run: Run, model: Model) -> ModelFor:
-    """Return a function from a view to the model with the run's exposure, vignetting and appearance for it.
+    """Return a function from a view to the model with the run's exposure, appearance and motion for it.
 
     A held-out view's appearance is fitted to the left half of its photo.
     """
@@ -64,6 +64,8 @@ def as_photographed(run: Run, model: Model) -> ModelFor:
             if view.name not in found:
                 found[view.name] = fit_appearance_to_left_half(model, view, exposure)
             shown = WithAppearance(model, found[view.name])
+        if view.name in corrections.motions:
+            shown = WithMotion(shown, corrections.motions[view.name])
         return with_exposure(shown, exposure, run.project.has_alpha)
 
     return model_for

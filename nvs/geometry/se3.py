@@ -8,6 +8,8 @@ import numpy as np
 from nvs.geometry.camera import Camera
 from nvs.geometry.poses import rigid
 
+_MAX_POINTS, _MIN_POINTS = 2000, 20
+
 
 def apply_twists(poses: np.ndarray, twists: np.ndarray) -> np.ndarray:
     """Multiply poses [..., 4, 4] by the exponentials of their twists (Rodrigues' formula)."""
@@ -35,6 +37,16 @@ def pixel_jacobian(camera: Camera, pixels: np.ndarray, depths: np.ndarray) -> np
     across = np.stack([-x * y, 1 + x * x, y, -inv_depth, zero, -x * inv_depth], -1)
     up = np.stack([-1 - y * y, x * y, -x, zero, -inv_depth, -y * inv_depth], -1)
     return np.stack([across * camera.fx, up * -camera.fy], 1)
+
+
+def flow_samples(camera: Camera, points: np.ndarray, depth: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pixels [N, 2] and depths [N] of some sparse points in view, or else of a grid near that `depth`."""
+    points = points[:: len(points) // _MAX_POINTS + 1]
+    pixels, depths = camera.project(points[camera.sees(points)])
+    if len(depths) < _MIN_POINTS:
+        x, y, z = np.reshape(np.meshgrid([0.2, 0.5, 0.8], [0.2, 0.5, 0.8], [0.8, 1, 1.25]), (3, -1))
+        pixels, depths = np.column_stack([x * camera.width, y * camera.height]), depth * z
+    return pixels, np.maximum(depths, depth / 3)
 
 
 def gauge_twists(poses: np.ndarray) -> np.ndarray:

@@ -15,18 +15,19 @@ Triple = tuple[Tensor, Tensor, Tensor]
 class Backend(Protocol):
     """These are the entry points of `cpu.backend` and `gpu.backend`. The functions in `ops` give their shapes."""
 
-    def project(self, table: Tensor, pose: Tensor, lens: Intrinsics, terms: int) -> Triple: ...
+    def project(self, table: Tensor, pose: Tensor, lens: Intrinsics, motion: Tensor | None, terms: int) -> Triple: ...
     def project_backward(
         self,
         table: Tensor,
         pose: Tensor,
         lens: Intrinsics,
+        motion: Tensor | None,
         terms: int,
         right_sides: Tensor,
         d_records: Tensor,
         update: AdamUpdate | None,
         wants_pose: bool,
-    ) -> tuple[Tensor | None, Tensor | None]: ...
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]: ...
     def select_splats(self, table: Tensor, picks: Tensor) -> Tensor: ...
     def bin_splats(self, projected: Projected, limits: BinLimits | None) -> Tiles: ...
     def rasterize(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import ClassVar, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,7 @@ class Viewpoint:
     time: float | None = None  # for a dynamic model; None shows its first time
     background: Color | None = None  # None takes the model's own, which is white for captures with alpha
     appearance: Tensor | None = None  # [C], for a model with appearance embeddings; None takes their mean
+    motion: np.ndarray | None = None  # of a video's frame (nvs.geometry.shutter), for a model that was trained with it
     focus: float | None = None  # for a light field, the depth of the focal plane; None takes the model's own
     aperture: float | None = None  # for a light field, as a share of its camera plane's longer side; likewise
 
@@ -158,6 +160,14 @@ class WithAppearance(ModelWrapper):
 
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
         return self.model.render(replace(viewpoint, appearance=self.appearance), geometry=geometry)
+
+
+@dataclass(eq=False)
+class WithMotion(ModelWrapper):
+    motion: np.ndarray
+
+    def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
+        return self.model.render(replace(viewpoint, motion=self.motion), geometry=geometry)
 
 
 @dataclass(frozen=True)

@@ -138,6 +138,7 @@ class Step:
     poses: Tensor | None = None  # float32 [views, 4, 4], differentiable: to use in place of the photos' own
     exposure: ExposureModel | None = None  # given by --appearance
     is_timed: bool = False  # whether the budget is a time, so that slower steps mean fewer of them
+    motions: Tensor | None = None  # float32 [views, MOTION_SIZE], differentiable; see nvs.geometry.shutter
 
     @property
     def expected_steps(self) -> float:

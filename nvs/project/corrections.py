@@ -10,6 +10,7 @@ import numpy as np
 from nvs.errors import NvsError
 from nvs.formats.files import json_array, read_json, write_json
 from nvs.geometry.se3 import apply_twists
+from nvs.geometry.shutter import MOTION_SIZE
 from nvs.project.views import View
 
 
@@ -32,6 +33,7 @@ class Corrections:
     log_gains: dict[str, np.ndarray]  # [3] each
     vignetting: np.ndarray  # [2]
     transients: dict[str, np.ndarray] = field(default_factory=dict)  # as in `View`, for the views that show any
+    motions: dict[str, np.ndarray] = field(default_factory=dict)  # of a video's frames; see nvs.geometry.shutter
 
     @classmethod
     def none(cls) -> "Corrections":
@@ -39,7 +41,7 @@ class Corrections:
 
     def __bool__(self) -> bool:
         """Tell whether any camera is corrected."""
-        return bool(self.twists or self.log_gains)
+        return bool(self.twists or self.log_gains or self.motions)
 
     def refined(self, view: View) -> View:
         if view.name in self.transients:
@@ -56,6 +58,7 @@ def write_corrections(path: Path, corrections: Corrections) -> None:
     twists = {name: twist.tolist() for name, twist in corrections.twists.items()}
     log_gains = {name: gains.tolist() for name, gains in corrections.log_gains.items()}
     cameras = {"twists": twists, "log_gains": log_gains, "vignetting": corrections.vignetting.tolist()}
+    cameras |= {"motions": {name: motion.tolist() for name, motion in corrections.motions.items()}}
     write_json(path, cameras | {"transients": {name: _to_png(mask) for name, mask in corrections.transients.items()}})
 
 
@@ -74,7 +77,8 @@ def read_corrections(path: Path, names: set[str]) -> Corrections:
         content = read_json(path)
         twists, log_gains = by_name(content["twists"], 6), by_name(content["log_gains"], 3)
         transients = {name: _from_png(text) for name, text in dict(content.get("transients", {})).items()}
-        return Corrections(twists, log_gains, numbers(content["vignetting"], 2), transients)
+        motions = by_name(content.get("motions", {}), MOTION_SIZE)
+        return Corrections(twists, log_gains, numbers(content["vignetting"], 2), transients, motions)
     except (NvsError, KeyError, TypeError, ValueError, cv2.error) as error:
         raise NvsError(f"{path} is missing or damaged. Restore it, or start a new run with `nvs train`.") from error
 

@@ -75,6 +75,13 @@ class Project:
         return {key: None if value is None else float(value) for key, value in origin.items()}
 
     @property
+    def readout(self) -> np.ndarray:
+        """Return the readout [2] of a video's rolling shutter (see nvs.geometry.shutter), or zeros."""
+        if (readout := json_array(self.manifest.get("readout", [0, 0]), [(2,)], 1e3)) is None:
+            raise _damaged(self.root, f'{MANIFEST} has no valid "readout"')
+        return readout
+
+    @property
     def shares_place(self) -> bool:
         """This is true after `process --gps`. Version 0.1.0 stored the place unasked, and wrote no "in_metres"."""
         return self.gps_origin is not None and "in_metres" in self.manifest
@@ -171,9 +178,8 @@ def _view(root: Path, frame: Frame) -> View:
         raise ValueError(f"{frame.file_path} is not a picture in images/ with a pinhole camera of known size")
     camera = Camera(lens.width, lens.height, lens.fx, lens.fy, lens.cx, lens.cy, frame.pose)
     name = frame.file_path.removeprefix("images/")
-    return View(
-        name, camera, picture_path, mask_path, frame.split, frame.time, frame.depth_bounds, frame.panorama, depth_path
-    )
+    stated = frame.split, frame.time, frame.depth_bounds, frame.panorama
+    return View(name, camera, picture_path, mask_path, *stated, depth_path, frame.velocity)
 
 
 def _damaged(root: Path, cause: str) -> NvsError:

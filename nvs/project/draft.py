@@ -73,6 +73,7 @@ class Draft:
             depth_bounds=view.depth_bounds,
             panorama=view.panorama,
             depth_path=view.depth_path.relative_to(self.folder).as_posix() if view.depth_path else None,
+            velocity=view.velocity,
         )
 
 

@@ -25,6 +25,7 @@ class View:
     depth_bounds: tuple[float, float] | None = None
     panorama: str | None = None  # the name of the panorama that it was cut from
     depth_path: Path | None = None  # measured by a sensor
+    velocity: np.ndarray | None = None  # [6], of a video's frame: the camera's twist in a second
     transients: np.ndarray | None = None  # bool, stretched over the picture: where a run found things that move
     owner: ClassVar[str] = "project"  # this and the next are for the message about a damaged file
     remedy: ClassVar[str] = "Restore it, or run `nvs process` again with --force."

@@ -17,6 +17,7 @@ from tests.benchmarks import (
     published,
     special_cases,
     true_size,
+    video,
     walks,
 )
 from tests.benchmarks.corrections import disturbed_exposures, disturbed_poses
@@ -179,6 +180,8 @@ ROWS = {
     **{
         f"{scene}-ring": _on(scene, casual.split, choose=one_ring, seconds=30, gain=1) for scene in ("garden", "bonsai")
     },
+    "video-generated": Row(video.generated),
+    "video-can": _on("can/can.mp4", video.real, seconds=60),
     "nerf-w-statue": Row(special_cases.statue, ("statue",)),
     "nerf-w-occluders": Row(special_cases.occluders),
     "barf": Row(special_cases.barf),

@@ -21,7 +21,7 @@ from tests.kernels import comparisons
 
 def compare_with_references(device):
     for seed in range(4):
-        comparisons.compare_projection(device, seed, degree=3 - seed)
+        comparisons.compare_projection(device, seed, degree=3 - seed, moves=seed % 2)
         comparisons.compare_adam(device, seed, degree=3 - seed)
         comparisons.compare_area_gradient(device, seed)
     for count in (48, 400, 9600):

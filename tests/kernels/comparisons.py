@@ -54,12 +54,21 @@ def leaf(tensor, device):
     return tensor.detach().clone().to(device).requires_grad_()
 
 
-def compare_projection(device, seed, degree):
+def random_motion(seed):
+    """It shifts and smears the splats of `random_scene` by a pixel or two."""
+    motion = noise(15, seed=seed) * torch.tensor([1.0] * 6 + [0.01] * 6 + [0.05] * 3)
+    motion[14] = 4e-4
+    return motion
+
+
+def compare_projection(device, seed, degree, moves=False):
     table, pose, lens = random_scene(seed)
+    motion = random_motion(seed)
+    our_motion, true_motion = (leaf(motion, device), leaf(motion.double(), "cpu")) if moves else (None, None)
     our_table, our_pose = leaf(table, device), leaf(pose, device)
     true_table, true_pose = leaf(table.double(), "cpu"), leaf(pose.double(), "cpu")
-    projected = project_splats(our_table, our_pose, lens, degree)
-    records, depths = reference.project(true_table, true_pose, lens, degree)
+    projected = project_splats(our_table, our_pose, lens, degree, motion=our_motion)
+    records, depths = reference.project(true_table, true_pose, lens, degree, true_motion)
     in_front = depths > lens.near
     left, top, right, bottom = projected.boxes.cpu()[:, :, None, None]
     seen = right.flatten() > 0
@@ -84,6 +93,9 @@ def compare_projection(device, seed, degree):
     for row in range(layout.ROWS):
         assert_close(our_table.grad[:, row], true_table.grad[:, row], 1e-3)
     assert_close(our_pose.grad, true_pose.grad, 1e-3)
+    if moves:
+        for part in (slice(0, 6), slice(6, 12), slice(12, 14), slice(14, 15)):
+            assert_close(our_motion.grad[part], true_motion.grad[part], 1e-3)
 
 
 def compare_adam(device, seed, degree, kept=layout.MOMENT_ROWS):

@@ -37,7 +37,7 @@ def rotation_matrices(quaternions):
     return (basis + 2 * real * turned + 2 * torch.linalg.cross(imaginary, turned)).mT
 
 
-def project(table, pose, lens, degree):
+def project(table, pose, lens, degree, motion=None):
     """The records [splats, RECORD], and the depths of the splats' centres."""
     rows = rows_of(table)
     position, scale = rows[:, :3], rows[:, 3:6].exp()
@@ -55,6 +55,10 @@ def project(table, pose, lens, degree):
     half = jacobian.view(-1, 2, 3) @ to_camera @ (rotation * scale[:, None])
     sharp = half @ half.mT
     blurred = sharp + lens.filter_variance * torch.eye(2)
+    shift = torch.zeros(2)
+    if motion is not None:
+        shift, smear = swept(torch.stack([slope_x, slope_y], 1).detach(), z.detach(), lens, motion)
+        blurred = blurred + smear
     opacity = layout.MAX_OPACITY * rows[:, 10].sigmoid() * (sharp.det() / blurred.det()).sqrt()
     whitening = torch.linalg.cholesky(blurred.inverse() * math.log2(math.e) / 2)
 
@@ -65,9 +69,23 @@ def project(table, pose, lens, degree):
     covariance = (rotation * scale[:, None] ** 2) @ rotation.mT + thickness[:, None, None] * torch.eye(3)
     normal = -functional.normalize(torch.linalg.solve(covariance, offset), dim=1, eps=0)
     plane = torch.cat([-1 / (normal * offset).sum(1, keepdim=True), normal @ pose[:3, :3]], 1)
-    centre = [lens.fx * x / z + lens.cx, lens.fy * y / z + lens.cy]
+    centre = [lens.fx * x / z + lens.cx + shift[..., 0], lens.fy * y / z + lens.cy + shift[..., 1]]
     ellipse = torch.stack([*centre, whitening[:, 0, 0], whitening[:, 1, 0], whitening[:, 1, 1], opacity.log2()], 1)
     return torch.cat([ellipse, color, plane, torch.zeros_like(normal)], 1), z
+
+
+def swept(plane, depths, lens, motion):
+    """The shifts [N, 2] and added covariances [N, 2, 2] of points at `plane` [N, 2], by differences of projections."""
+    points = torch.cat([plane, torch.ones_like(plane[:, :1])], 1) * torch.tensor([1, -1, -1]) * depths[:, None]
+
+    def flow(twist, step=1e-6):
+        moved = step * (torch.linalg.cross(twist[None, :3], points) + twist[3:])
+        after, before = (each[:, :2] / each[:, 2:] for each in (points - moved, points + moved))
+        return (after - before) / (2 * step) * torch.tensor([-lens.fx, lens.fy])
+
+    velocity = flow(motion[:6])
+    shift = flow(motion[6:12]) + velocity * (plane @ motion[12:14])[:, None]
+    return shift, motion[14] * velocity[:, :, None] * velocity[:, None]
 
 
 def powers(records, width, height):

@@ -15,7 +15,7 @@ from tests.kernels import comparisons, reference
 
 @pytest.mark.parametrize("seed", range(8))
 def test_projection(seed):
-    comparisons.compare_projection("cpu", seed, degree=3 - seed % 4)
+    comparisons.compare_projection("cpu", seed, degree=3 - seed % 4, moves=seed % 2)
 
 
 @pytest.mark.parametrize("degree", [0, 2, 3])

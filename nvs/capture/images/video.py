@@ -10,16 +10,17 @@ import numpy as np
 
 from nvs import progress
 from nvs.capture.shots import Capture, Shot, view_stems
+from nvs.capture.velocities import write_adjacent_frames
 from nvs.errors import NvsError
 from nvs.formats.files import build_folder_once, read_json, write_json
 from nvs.formats.images.photos import read_info, write_image
-from nvs.formats.images.video_reader import open_video
+from nvs.formats.images.video_reader import open_video, upright
 from nvs.formats.names import natural_order
 
 _MEASURED_SIZE = 640  # of the frames that are measured
 
 _STRIDE = 0.05  # how far the image moves from one chosen frame to the next, in long sides
-_MIN_FRAMES, _MAX_FRAMES = 40, 300
+_MIN_FRAMES, _MAX_FRAMES = 40, 1500  # The upper limit is a walk of several minutes.
 _CORNERS = 120
 _REDETECT = 0.02  # after this much motion, in long sides, corners are detected again
 _OFFSET_PENALTY = 0.15  # a frame at the edge of its segment must be this much sharper than one in the middle
@@ -94,7 +95,11 @@ def add_frames(capture: Capture, scratch: Path, count: int | None, long_side: in
         path = folder / "frames" / name
         info = replace(read_info(path), is_panorama=frames[name]["is_panorama"])
         # Nothing says how the times of several videos relate.
-        capture.shots.append(Shot(name, path, info, time=time if len(capture.videos) == 1 else None))
+        time, adjacent = (
+            time if len(capture.videos) == 1 else None,
+            (_adjacent_path(folder, name), frames[name]["span"]),
+        )
+        capture.shots.append(Shot(name, path, info, time=time, adjacent=adjacent))
 
 
 def keep_frames(capture: Capture, folder: Path) -> None:
@@ -112,24 +117,37 @@ def _save_frames(videos: dict[str, Path], folder: Path, count: int | None, long_
         np.cumsum([0, *motions]) / motions.sum() * (count or min(max(round(strides), _MIN_FRAMES), _MAX_FRAMES))
     )
     if count is None and strides > _MAX_FRAMES:
-        progress.note("The camera moves far for the usual number of frames. If few register, take more with --frames.")
+        progress.note(f"The camera moves far for {_MAX_FRAMES:,} frames. If few register, take more with --frames.")
     stems = view_stems(list(videos)) if len(videos) > 1 else [""]
     index = {}
     for stem, path, measured, share in zip(stems, videos.values(), measures, np.diff(shares), strict=True):
-        chosen, names = set(choose_frames(measured, max(1, int(share)))), {}
+        chosen, names, last = set(choose_frames(measured, max(1, int(share)))), {}, len(measured.travel) - 1
+        spans = {number: (max(number - 1, 0), number, min(number + 1, last)) for number in chosen}
+        greys: dict[int, np.ndarray] = {}
         with open_video(path) as reader, progress.task("Saving frames") as task:
-            for number, frame in zip(range(max(chosen) + 1), reader.frames(), strict=False):
+            for number, frame in zip(range(max(chosen) + 2), reader.frames(), strict=False):
                 if number in chosen:
                     gain = _PANORAMA_GAIN if reader.is_panorama or frame.width == 2 * frame.height else 1
                     pixels = reader.picture(frame, gain * long_side)
                     names[number] = PurePosixPath(stem, f"frame_{number:06}.{'png' if pixels.shape[2] == 4 else 'jpg'}")
                     write_image(folder / "frames" / names[number], pixels)
                     task.update(number / len(measured.travel))
+                greys.pop(number - 3, None)
+                if chosen & {number - 1, number, number + 1}:
+                    greys[number] = upright(reader.grey(frame, _MEASURED_SIZE).copy(), frame)
+                for middle in chosen & {number - 1, number}:
+                    if spans[middle][2] == number:
+                        write_adjacent_frames(_adjacent_path(folder, names[middle]), [greys[k] for k in spans[middle]])
             seconds = reader.times().tolist()
         for number, name in names.items():
-            index[str(name)] = {"seconds": seconds[number], "is_panorama": reader.is_panorama}
+            span = seconds[spans[number][2]] - seconds[spans[number][0]]
+            index[str(name)] = {"seconds": seconds[number], "span": span, "is_panorama": reader.is_panorama}
         progress.note(f"Chose {len(chosen)} of the {len(measured.travel):,} frames of {path.name}.")
     write_json(folder / _INDEX, index)
+
+
+def _adjacent_path(folder: Path, name: str | PurePosixPath) -> Path:
+    return (folder / "adjacent" / name).with_suffix(".jpg")
 
 
 def _measure_video(path: Path) -> Measures:

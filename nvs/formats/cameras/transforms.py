@@ -39,7 +39,7 @@ _KEYS = {
 _HINTS = {
     *("aabb_scale", "aabb", "render_aabb", "scale", "offset", "sharpness", "sharpen", "importance_sampling"),
     *("n_extra_learnable_dims", "fix_premult"),
-    *("applied_transform", "applied_scale", "colmap_im_id", "rotation"),
+    *("applied_transform", "applied_scale", "colmap_im_id", "rotation", "camera_twist"),
 }
 _REMEDY = "Correct it, or give the folder of pictures instead, and their poses will be estimated."
 _STRING_OR_COMMENT = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?)|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
@@ -57,6 +57,7 @@ class Frame:
     depth_bounds: tuple[float, float] | None = None
     panorama: str | None = None
     depth_path: str | None = None
+    velocity: np.ndarray | None = None  # [6]; see nvs.project.views
 
     def lens(self, width: int, height: int) -> Lens:
         """Return the intrinsics at the size that the file states. If it states none, the image's own size is used."""
@@ -170,6 +171,7 @@ def write_transforms(path: Path, transforms: Transforms) -> None:
     for frame in frames:
         entry = {"file_path": frame.file_path, "mask_path": frame.mask_path, **({} if shared else frame.intrinsics)}
         extras = {"time": frame.time, "depth_bounds": frame.depth_bounds, "panorama": frame.panorama}
+        extras |= {"camera_twist": None if frame.velocity is None else frame.velocity.tolist()}
         extras |= {"depth_file_path": frame.depth_path, "transform_matrix": frame.pose.tolist()}
         top["frames"].append({key: value for key, value in (entry | extras).items() if value is not None})
     write_json(path, top)
@@ -243,6 +245,8 @@ def _frame(file_path: str, top: dict[str, Any], entry: dict[str, Any], split: Sp
             raise ValueError(f'"{key}" cannot be {value:g}')
     depth_path = entry.get("depth_file_path") or entry.get("depth_path")
     bounds = [_number("depth_bounds", value) for value in _list(entry, "depth_bounds")]
+    if len(velocity := [_number("camera_twist", value) for value in _list(entry, "camera_twist")]) not in (0, 6):
+        raise ValueError('"camera_twist" must have 6 numbers')
     return Frame(
         file_path,
         _frame_pose(entry, values),
@@ -254,6 +258,7 @@ def _frame(file_path: str, top: dict[str, Any], entry: dict[str, Any], split: Sp
         depth_bounds=(min(bounds), max(bounds)) if bounds else None,
         panorama=str(entry["panorama"]) if "panorama" in entry else None,
         depth_path=listed_path(depth_path) if isinstance(depth_path, str) else None,
+        velocity=np.array(velocity) if velocity else None,
     )
 
 

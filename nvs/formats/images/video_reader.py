@@ -173,10 +173,7 @@ class VideoReader:
             pixels = np.asarray(whole.resize(size, Image.Resampling.BOX))  # Pillow weighs colours by their alpha
         else:
             pixels = to_srgb(cv2.resize(samples[..., :3], size, interpolation=cv2.INTER_AREA), encoding)
-        x_to_x, x_to_y, _, y_to_x, y_to_y = (number or 0 for number in _side_data(frame, "DISPLAYMATRIX", 5))
-        if abs(x_to_y) > abs(x_to_x):
-            pixels, x_to_x, y_to_y = pixels.swapaxes(0, 1), y_to_x, x_to_y
-        return np.ascontiguousarray(pixels[:: -1 if y_to_y < 0 else 1, :: -1 if x_to_x < 0 else 1])
+        return upright(pixels, frame)
 
     def _clean_aperture(self, frame: av.VideoFrame) -> tuple[int, int, int, int]:
         """Return the left, top, right and bottom edges of the clean aperture; in 3D, of the first view in it."""
@@ -221,6 +218,14 @@ class VideoReader:
         for each in (*inputs, None):
             graph.vpush(each)
         return [graph.vpull() for _ in inputs][len(inputs) // 2]
+
+
+def upright(pixels: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
+    """Turn and mirror an image [H, W, ...] of the frame, as its display matrix says."""
+    x_to_x, x_to_y, _, y_to_x, y_to_y = (number or 0 for number in _side_data(frame, "DISPLAYMATRIX", 5))
+    if abs(x_to_y) > abs(x_to_x):
+        pixels, x_to_x, y_to_y = pixels.swapaxes(0, 1), y_to_x, x_to_y
+    return np.ascontiguousarray(pixels[:: -1 if y_to_y < 0 else 1, :: -1 if x_to_x < 0 else 1])
 
 
 def rgb_samples(frame: av.VideoFrame, converter: VideoReformatter, alpha: bool = False, threads: int = 0) -> np.ndarray:

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from nvs.geometry import sh
+from nvs.geometry.shutter import MOTION_SIZE
 from nvs.kernels import splat_layout as layout
 from nvs.kernels.cpu.runtime import buffers
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline, unrolled
@@ -21,7 +22,7 @@ from nvs.kernels.cpu.runtime.memory import (
     transpose,
 )
 from nvs.kernels.cpu.runtime.simd import Vec, absolute, any_lane, full, maximum, where
-from nvs.kernels.formulas import adam, projection, vectors
+from nvs.kernels.formulas import adam, motion, projection, vectors
 from nvs.kernels.splat_layout import (
     BLOCK,
     COLOR,
@@ -39,6 +40,8 @@ from nvs.kernels.splat_layout import (
 
 _project = bind(projection.project)
 _project_backward = bind(projection.project_backward)
+_motion_place = bind(projection.motion_place)
+_apply_motion, _apply_motion_backward = bind(motion.apply_motion), bind(motion.apply_motion_backward)
 _area_gradient = bind(projection.area_gradient)
 _pixel_box = bind(projection.pixel_box)
 _view_direction = bind(projection.view_direction)
@@ -64,6 +67,16 @@ def _load_camera(pose: Memory, lens: Memory) -> Vec:
 @inline
 def _column(matrix: Memory, column: int) -> Vec:
     return broadcast(matrix, column), broadcast(matrix, 4 + column), broadcast(matrix, 8 + column)
+
+
+@inline
+def _load_motion(motion: Memory) -> Vec:
+    return _three(motion, 0) + _three(motion, 3) + _three(motion, 6) + _three(motion, 9) + _three(motion, 12)
+
+
+@inline
+def _three(numbers: Memory, first: int) -> Vec:
+    return broadcast(numbers, first), broadcast(numbers, first + 1), broadcast(numbers, first + 2)
 
 
 @inline
@@ -104,6 +117,7 @@ def _forward(
     table: Memory,
     camera_pose: Memory,
     camera_lens: Memory,
+    motion: Memory,
     terms: int,
     records: Memory,
     boxes: Memory,
@@ -119,6 +133,8 @@ def _forward(
             _prefetch_rows(table, at + 3 * _BLOCK_FLOATS, 0, SH)
             splats = _load_splats(table, at)
             ellipse, depth, inv_distance, normal = _project(splats, pose, lens)
+            if len(motion):
+                ellipse = _apply_motion(ellipse, _motion_place(splats[0], pose, lens), _load_motion(motion), lens)
             box, seen = _pixel_box(ellipse, depth, lens)
             if any_lane(seen):
                 _prefetch_rows(table, at + _BLOCK_FLOATS, SH, SH + 3 * terms)
@@ -215,10 +231,12 @@ def _backward(
     table: Memory,
     camera_pose: Memory,
     camera_lens: Memory,
+    motion: Memory,
     terms: int,
     right_sides: Memory,
     d_records: Memory,
     d_poses: Memory,
+    d_motions: Memory,
     d_table: Memory,
     exp_avg: Memory,
     exp_avg_sq: Memory,
@@ -250,6 +268,12 @@ def _backward(
             basis, d_color, d_direction = _sh_color_backward(table, at, direction, terms, d_clamped)
             store3(d_block, SH * BLOCK, _scaled(d_color, basis[0]))
             d_ellipse = load3(d_fields, ELLIPSE * BLOCK) + load3(d_fields, (ELLIPSE + 3) * BLOCK)
+            if len(motion):
+                ellipse, place = _project(splats, pose, lens)[0], _motion_place(splats[0], pose, lens)
+                d_ellipse, d_motion = _apply_motion_backward(ellipse, place, _load_motion(motion), lens, d_ellipse)
+                for number in range(MOTION_SIZE):
+                    sound = used & _is_finite(d_motion[number])
+                    accumulate(d_motions, (job * MOTION_SIZE + number) * BLOCK, where(sound, d_motion[number], 0))
             d_projected = d_ellipse, load(d_fields, layout.INV_DISTANCE * BLOCK), load3(d_fields, NORMAL * BLOCK)
             d_splats, d_pose = _project_backward(splats, pose, lens, d_projected, d_direction)
             by_position, by_scale = _area_gradient(splats, pose, lens)
@@ -279,11 +303,14 @@ def _backward(
                     store(d_table, at + row, where(used, load(d_block, row), 0))
 
 
-def project(table: Tensor, pose: Tensor, lens: Intrinsics, terms: int) -> tuple[Tensor, Tensor, Tensor]:
+def project(
+    table: Tensor, pose: Tensor, lens: Intrinsics, motion: Tensor | None, terms: int
+) -> tuple[Tensor, Tensor, Tensor]:
     count = len(table) * BLOCK
     records, depths = buffers.empty(count, RECORD), buffers.empty(count)
     boxes = buffers.empty(4, count, dtype=torch.int32)
-    _forward(table, pose, np.array(lens, np.float32), terms, records, boxes, depths, jobs=-(-len(table) // _JOB))
+    camera = pose, np.array(lens, np.float32), table.new_empty(0) if motion is None else motion
+    _forward(table, *camera, terms, records, boxes, depths, jobs=-(-len(table) // _JOB))
     return records, boxes, depths
 
 
@@ -291,24 +318,31 @@ def project_backward(
     table: Tensor,
     pose: Tensor,
     lens: Intrinsics,
+    motion: Tensor | None,
     terms: int,
     right_sides: Tensor,
     d_records: Tensor,
     update: AdamUpdate | None,
     wants_pose: bool,
-) -> tuple[Tensor | None, Tensor | None]:
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     jobs = -(-len(table) // _JOB)
     nothing = table.new_empty(0)
     d_poses = table.new_zeros(jobs, 3, 4, BLOCK) if wants_pose else nothing
+    d_motions = nothing if motion is None else table.new_zeros(jobs, MOTION_SIZE, BLOCK)
     if update is None:
         d_table = torch.zeros_like(table)
         outputs = (d_table, nothing, nothing, nothing.numpy(), 0.0)
     else:
         d_table = None
         outputs = (nothing, update.exp_avg, update.exp_avg_sq, _lrs_by_row(update.lrs), float(update.area_weight))
-    _backward(table, pose, np.array(lens, np.float32), terms, right_sides, d_records, d_poses, *outputs, jobs=jobs)
-    # numpy sums on one thread, and so always in the same order.
-    return d_table, torch.from_numpy(d_poses.numpy().sum(axis=(0, 3))) if wants_pose else None
+    camera = pose, np.array(lens, np.float32), nothing if motion is None else motion
+    _backward(table, *camera, terms, right_sides, d_records, d_poses, d_motions, *outputs, jobs=jobs)
+    return d_table, _total(d_poses) if wants_pose else None, None if motion is None else _total(d_motions)
+
+
+def _total(by_job_and_lane: Tensor) -> Tensor:
+    """numpy sums on one thread, and so always in the same order."""
+    return torch.from_numpy(by_job_and_lane.numpy().sum(axis=(0, -1)))
 
 
 def _lrs_by_row(lrs: LearningRates) -> np.ndarray:

@@ -65,6 +65,12 @@ def _perspective(position: Vector, pose: Lanes, lens: Lanes) -> Lanes:
     return (x, y, depth), (slope_x, slope_y), (row_x, row_y)
 
 
+def motion_place(position: Vector, pose: Lanes, lens: Lanes) -> Vector:
+    """Return the `place` of formulas.motion. It is clamped as the Jacobian is, so no far splat is swept into view."""
+    center, slopes, _rows = _perspective(position, pose, lens)
+    return slopes[0], -slopes[1], 1.0 / center[2]
+
+
 def _footprint(splat: Lanes, rows: Lanes) -> Lanes:
     """Return the splat's axes and scales, and how many pixels each scaled axis reaches across and down."""
     log_scale = splat[1]

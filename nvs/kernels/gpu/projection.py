@@ -9,9 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.geometry.sh import sh_basis, sh_basis_gradients
+from nvs.geometry.shutter import MOTION_SIZE
 from nvs.kernels.formulas.adam import adam_step, sh_step_size
+from nvs.kernels.formulas.motion import apply_motion, apply_motion_backward
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.formulas.projection import area_gradient, is_finite, pixel_box, view_direction
+from nvs.kernels.formulas.projection import area_gradient, is_finite, motion_place, pixel_box, view_direction
 from nvs.kernels.formulas.projection import project as project_lanes
 from nvs.kernels.formulas.projection import project_backward as project_lanes_backward
 from nvs.kernels.formulas.vectors import Vector, dot, plus, scaled
@@ -76,12 +78,14 @@ def _sh_color(rows: Pointer, basis: Lanes, terms: int, mask: Lanes) -> Vector:
 def _project(
     table: Pointer,
     camera_pose: Pointer,
+    camera_motion: Unaligned,
     records: Pointer,
     boxes: Pointer,
     depths: Pointer,
     count: int,
     terms: int,
     intrinsics: Floats,
+    moves: int,
 ) -> None:
     splat = program_items(_SPLATS)
     valid = splat < count
@@ -89,6 +93,9 @@ def _project(
     pose, lens = _load_pose(camera_pose), load_floats(intrinsics, _INTRINSICS)
     splats = _load_splats(rows, valid)
     ellipse, depth, inv_distance, normal = project_lanes(splats, pose, lens)
+    if moves:
+        motion = load_floats(camera_motion, MOTION_SIZE)
+        ellipse = apply_motion(ellipse, motion_place(splats[0], pose, lens), motion, lens)
     box, seen = pixel_box(ellipse, depth, lens)
     seen = seen & valid
     if _any(seen):
@@ -130,9 +137,11 @@ def _apply(outputs: Lanes, rows: Lanes, gradients: Lanes, lrs: Lanes, used: Lane
 def _project_backward(
     table: Pointer,
     camera_pose: Pointer,
+    camera_motion: Unaligned,
     right_sides: Pointer,
     d_records: Pointer,
     d_poses: Pointer,
+    d_motions: Pointer,
     target: Unaligned,
     exp_avg: Unaligned,
     exp_avg_sq: Unaligned,
@@ -143,6 +152,7 @@ def _project_backward(
     intrinsics: Floats,
     learning_rates: Floats,
     overdraw_weight: Floats,
+    moves: int,
 ) -> None:
     """`target` is the table itself if there are `moment_rows`, and otherwise its gradient, which starts as zeros."""
     splat = program_items(_SPLATS)
@@ -166,6 +176,14 @@ def _project_backward(
     d_direction = d_basis[0]  # zero
     for term in tl.static_range(1, MAX_SH_TERMS):
         d_direction = plus(d_direction, scaled(d_basis[term], dot(d_color, _load_term(table + at, term, terms, used))))
+    zero, column = tl.zeros_like(inv_norm), tl.arange(0, 16)[None, :]
+    if moves:
+        ellipse, place = project_lanes(splats, pose, lens)[0], motion_place(splats[0], pose, lens)
+        motion = load_floats(camera_motion, MOTION_SIZE)
+        d_ellipse, d_motion = apply_motion_backward(ellipse, place, motion, lens, d_ellipse)
+        d_numbers = stack_columns(d_motion + (zero,))  # noqa: RUF005
+        sums = tl.sum(tl.where(used[:, None] & is_finite(d_numbers), d_numbers, 0.0), 0, keep_dims=True)
+        tl.store(d_motions + tl.program_id(0) * MOTION_SIZE + column, sums, column < MOTION_SIZE)
     d_splats, d_pose = project_lanes_backward(splats, pose, lens, (d_ellipse, d_inv_distance, d_normal), d_direction)
     d_position, d_log_scale, d_quaternion, d_opacity = d_splats
     by_position, by_scale = area_gradient(splats, pose, lens)
@@ -175,7 +193,6 @@ def _project_backward(
     size = _size(d_position) + _size(d_log_scale) + _size(d_quaternion) + tl.abs(d_opacity) + _size(d_color)
     used = used & is_finite(size)
 
-    zero, column = tl.zeros_like(size), tl.arange(0, 16)[None, :]
     if wants_pose:
         d_columns = stack_columns(d_pose[0] + d_pose[1] + d_pose[2] + d_pose[3] + (zero, zero, zero, zero))
         total = tl.sum(tl.where(used[:, None], d_columns, 0.0), 0, keep_dims=True)
@@ -202,11 +219,14 @@ def _project_backward(
             _apply(outputs, rows, by_term * d_color[channel][:, None], sh_lr, higher)
 
 
-def project(table: Tensor, pose: Tensor, lens: Intrinsics, terms: int) -> tuple[Tensor, Tensor, Tensor]:
+def project(
+    table: Tensor, pose: Tensor, lens: Intrinsics, motion: Tensor | None, terms: int
+) -> tuple[Tensor, Tensor, Tensor]:
     count = len(table) * BLOCK
     records, depths = table.new_empty(count, RECORD), table.new_empty(count)
     boxes = table.new_empty(4, count, dtype=torch.int32)
-    _project(table, pose, records, boxes, depths, count, terms, lens, programs=ceil_div(count, _SPLATS))
+    camera, moves = (pose, pose if motion is None else motion), motion is not None
+    _project(table, *camera, records, boxes, depths, count, terms, lens, moves, programs=ceil_div(count, _SPLATS))
     return records, boxes, depths
 
 
@@ -214,15 +234,18 @@ def project_backward(
     table: Tensor,
     pose: Tensor,
     lens: Intrinsics,
+    motion: Tensor | None,
     terms: int,
     right_sides: Tensor,
     d_records: Tensor,
     update: AdamUpdate | None,
     wants_pose: bool,
-) -> tuple[Tensor | None, Tensor | None]:
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     count = len(table) * BLOCK
     programs = ceil_div(count, _SPLATS)
     d_poses = (table.new_zeros if wants_pose else table.new_empty)(programs, 3, 4)
+    camera, moves = (pose, pose if motion is None else motion), motion is not None
+    d_motions = table.new_zeros(programs, MOTION_SIZE) if moves else d_poses
     if update is None:
         d_table = torch.zeros_like(table)
         outputs, lrs, area_weight = (d_table, d_table, d_table), _NO_LRS, 0.0
@@ -230,5 +253,6 @@ def project_backward(
         d_table = None
         outputs, lrs, area_weight = (table, update.exp_avg, update.exp_avg_sq), update.lrs, update.area_weight
     settings = count, terms, wants_pose, 0 if update is None else update.exp_avg.shape[1], lens, lrs, area_weight
-    _project_backward(table, pose, right_sides, d_records, d_poses, *outputs, *settings, programs=programs)
-    return d_table, d_poses.sum(0) if wants_pose else None
+    gradients = d_records, d_poses, d_motions
+    _project_backward(table, *camera, right_sides, *gradients, *outputs, *settings, moves, programs=programs)
+    return d_table, d_poses.sum(0) if wants_pose else None, d_motions.sum(0) if moves else None

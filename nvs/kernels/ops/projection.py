@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nvs.geometry.shutter import MOTION_SIZE
 from nvs.kernels.backends import backend_for
 from nvs.kernels.cpu.runtime import buffers
 from nvs.kernels.splat_layout import (
@@ -30,6 +31,7 @@ def project_splats(
     degree: int,
     update: AdamUpdate | None = None,
     dropout: Tensor | None = None,
+    motion: Tensor | None = None,
 ) -> Projected:
     """Project `table` [blocks, ROWS, BLOCK] for the camera `pose` [3, 4] or [4, 4], with SH up to `degree`.
 
@@ -42,6 +44,8 @@ def project_splats(
 
     `dropout` [splats] has a factor for each opacity. A splat whose factor is 0 is not seen, and the gradient of the
     others passes straight through the limit on opacity.
+
+    `motion` float32 [MOTION_SIZE] adds rolling shutter and motion blur, and gets a gradient. See nvs.geometry.shutter.
     """
     if table.shape[1:] != (ROWS, BLOCK) or table.dtype != torch.float32 or not table.is_contiguous():
         raise ValueError(f"the table must be contiguous float32 [blocks, {ROWS}, {BLOCK}]")
@@ -50,8 +54,10 @@ def project_splats(
     shapes = table.shape, (len(table), MOMENT_ROWS, BLOCK)
     if update is not None and not update.exp_avg.shape == update.exp_avg_sq.shape in shapes:
         raise ValueError(f"the moments must be shaped like the table, or like its first {MOMENT_ROWS} rows")
+    if motion is not None and (motion.shape != (MOTION_SIZE,) or motion.dtype != torch.float32):
+        raise ValueError(f"the motion must be float32 [{MOTION_SIZE}]")
     pose, terms = pose[:3].float().contiguous(), (degree + 1) ** 2
-    records, boxes, depths = _Projection.apply(table, pose, lens, terms, update, dropout)
+    records, boxes, depths = _Projection.apply(table, pose, motion, lens, terms, update, dropout)
     return Projected(records, boxes, depths, lens)
 
 
@@ -61,19 +67,29 @@ def zero_moments(table: Tensor, all_rows: bool = False) -> Tensor:
 
 
 def adam_step_splats(
-    table: Tensor, pose: Tensor, lens: Intrinsics, degree: int, update: AdamUpdate, splats: Tensor, d_records: Tensor
-) -> Tensor | None:
+    table: Tensor,
+    pose: Tensor,
+    lens: Intrinsics,
+    degree: int,
+    update: AdamUpdate,
+    splats: Tensor,
+    d_records: Tensor,
+    motion: Tensor | None = None,
+) -> None:
     """Run only the backward pass of `project_splats`, given the gradient [M, RECORD] of the `splats` int64 [M].
 
-    Returns the gradient [3, 4] of the pose, if that requires one.
+    The pose and the motion get their gradients, if they require them.
     """
-    count, wants_pose = len(table) * BLOCK, pose.requires_grad
-    table, pose = table.detach(), pose.detach()[:3].float().contiguous()
+    count, table, pose = len(table) * BLOCK, table.detach(), pose[:3].float().contiguous()
     seen = table.new_zeros(count, dtype=torch.int32).index_fill_(0, splats, 1)
     d_all = buffers.empty(count, RECORD) if table.device.type == "cpu" else table.new_empty(count, RECORD)
     d_all.index_copy_(0, splats, d_records)
-    backend = backend_for(table)
-    return backend.project_backward(table, pose, lens, (degree + 1) ** 2, seen, d_all, update, wants_pose)[1]
+    camera = pose.detach(), lens, None if motion is None else motion.detach()
+    terms, backend = (degree + 1) ** 2, backend_for(table)
+    _, *gradients = backend.project_backward(table, *camera, terms, seen, d_all, update, pose.requires_grad)
+    for given, gradient in zip((pose, motion), gradients, strict=True):
+        if given is not None and gradient is not None and given.requires_grad:
+            (given * gradient).sum().backward()
 
 
 class _Projection(torch.autograd.Function):
@@ -82,16 +98,17 @@ class _Projection(torch.autograd.Function):
         ctx: Any,
         table: Tensor,
         pose: Tensor,
+        motion: Tensor | None,
         lens: Intrinsics,
         terms: int,
         update: AdamUpdate | None,
         dropout: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        records, boxes, depths = backend_for(table).project(table, pose, lens, terms)
+        records, boxes, depths = backend_for(table).project(table, pose, lens, motion, terms)
         if dropout is not None:
             boxes *= dropout > 0
             records[:, _LOG_OPACITY].add_(dropout.clamp(min=1e-9).log2()).clamp_(max=math.log2(MAX_OPACITY))
-        ctx.save_for_backward(table, pose, boxes)
+        ctx.save_for_backward(table, pose, motion, boxes)
         ctx.settings = lens, terms, update
         ctx.mark_non_differentiable(boxes, depths)
         ctx.set_materialize_grads(False)
@@ -99,11 +116,11 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_records: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        table, pose, boxes = ctx.saved_tensors
+        table, pose, motion, boxes = ctx.saved_tensors
         lens, terms, update = ctx.settings
-        d_table, d_pose = backend_for(table).project_backward(
-            table, pose, lens, terms, boxes[2], d_records.contiguous(), update, ctx.needs_input_grad[1]
+        d_table, d_pose, d_motion = backend_for(table).project_backward(
+            table, pose, lens, motion, terms, boxes[2], d_records.contiguous(), update, ctx.needs_input_grad[1]
         )
         if update is not None:  # so that autograd refuses another pass that saved the old values
             torch.autograd.graph.increment_version(table)
-        return d_table, d_pose, None, None, None, None
+        return d_table, d_pose, d_motion, None, None, None, None

@@ -17,6 +17,7 @@ from nvs.kernels.splat_layout import BLOCK, ROWS, AdamUpdate, Intrinsics, Learni
 _BLOCKS = 4
 _LENS = Intrinsics(fx=40.0, fy=44.0, cx=19.0, cy=17.0, width=41, height=30, near=0.1)
 _BACKGROUND = (0.3, 0.5, 0.7)
+_TWISTS, _SHUTTER = (0.5, -1.0, 0.3, 2.0, 1.0, -1.0, 0.01, 0.0, -0.01, 0.0, 0.02, 0.0), (0.01, 0.04, 2e-4)
 _EXPOSURE = (0.1, -0.2, 0.05, -0.3, 0.1)
 
 
@@ -52,11 +53,13 @@ def training_step(table: Tensor, pose: Tensor, lens: Intrinsics, photo: Tensor, 
     update = AdamUpdate(zero_moments(table), zero_moments(table), lrs, area_weight=1e-4 / photo[0].numel())
     densify_stats = table.new_zeros(len(table) * BLOCK, layout.DENSIFY_STATS)
     coeffs = table.new_tensor(_EXPOSURE, requires_grad=True)
+    twists = [each * _LENS.fx / lens.fx for each in _TWISTS]  # They move any image by as many pixels.
+    motion = table.new_tensor([*twists, *_SHUTTER], requires_grad=True) if geometry else None  # Both ways are tried.
     radii = torch.linspace(0, 1, photo[0].numel(), device=table.device).view(photo[0].shape)
     before = table.detach().clone()
 
     with torch.enable_grad():
-        projected = project_splats(table, pose, lens, 3, update)
+        projected = project_splats(table, pose, lens, 3, update, motion=motion)
         image = rasterize(projected, bin_splats(projected), _BACKGROUND, geometry=geometry, densify_stats=densify_stats)
         color = apply_exposure(image[: layout.ALPHA_CHANNEL + 1], coeffs, radii, _BACKGROUND)
         loss, _ = photometric_loss(color, photo, None, _BACKGROUND, 0.2)
@@ -73,4 +76,6 @@ def training_step(table: Tensor, pose: Tensor, lens: Intrinsics, photo: Tensor, 
         "densification statistics": densify_stats,
         "step": table.detach() - before,
     }
+    if motion is not None and motion.grad is not None:
+        results["motion gradient"] = motion.grad
     return {name: values.detach().cpu() for name, values in results.items()}

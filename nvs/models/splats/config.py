@@ -34,6 +34,7 @@ class SplatConfig(Settings):
     overdraw_weight: float = setting(7e-5, "[0, 1]", "The loss for each splat on a pixel; long runs have less.")
     tail_cutoff: float = setting(0.04, "[0, 0.5]", "Steps may skip splats' tails below this alpha; less in long runs.")
     mask_transients: bool = setting(True, None, "Whether passers-by and moving shadows are found and left out.")
+    camera_motion: bool = setting(True, None, "Whether a video's rolling shutter and motion blur are modelled.")
 
     means_lr: float = setting(0.35, "[0, 10]", "Positions' learning rate, times camera distance / sqrt(splats).")
     scales_lr: float = setting(0.07, "[0, 1]", "The learning rate of the log scales.")
@@ -88,6 +89,7 @@ class SplatConfig(Settings):
         "overdraw_weight": 0.0, "pixels_per_splat": 1e6, "lr_decay": 0.1, "short_run_epochs": 0.0,
         "depth_weight": 0.0, "sky_weight": 0.0, "clearance": 0.0, "sh_rest_moments": True, "tail_cutoff": 0.0,
         "mask_transients": False, "dropout": 0.0, "few_photo_sh_lr": 1.0, "splats_per_detail": 0.0,
+        "camera_motion": False,
     }  # fmt: skip
     renamed_tensors: ClassVar[Renames] = {"usage": "densify_stats", "growth": "densify_state"}
 

@@ -34,6 +34,7 @@ class StepInputs:
 
     table: Tensor
     pose: Tensor  # [4, 4]
+    motion: Tensor | None  # [MOTION_SIZE]
     intrinsics: Intrinsics
     degree: int
     update: AdamUpdate
@@ -140,7 +141,7 @@ class GpuSteps:
         self, inputs: StepInputs, compute: Callable[[StepInputs], StepLoss], sizes: Hashable, stats: Tensor
     ) -> StepLoss:
         tensors = {name: each for name, each in vars(inputs).items() if isinstance(each, Tensor) and name != "table"}
-        fitted = [name for name, each in tensors.items() if each.requires_grad]  # the pose and the exposure, if at all
+        fitted = [name for name, each in tensors.items() if each.requires_grad]  # the camera's corrections, if any
 
         def step(numbers: Tensor, *given: Tensor) -> Tensor:
             # All leaves are new, so that no node of autograd's belongs to a stream that is not being captured.

@@ -75,7 +75,8 @@ class SplatModel(Model):
     @torch.no_grad()
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
         pose = torch.from_numpy(viewpoint.camera.pose.astype("float32")).to(self.device)
-        projected = project_splats(self.table, pose, self.intrinsics(viewpoint.camera), MAX_SH_DEGREE)
+        motion = None if viewpoint.motion is None else pose.new_tensor(viewpoint.motion)
+        projected = project_splats(self.table, pose, self.intrinsics(viewpoint.camera), MAX_SH_DEGREE, motion=motion)
         if geometry and self.sky is not None:  # The dome adds nothing to the sums of inverse depth and of normals.
             far = self.sky.contains(self.table[:, POSITION:LOG_SCALE]).flatten()
             projected.records[far, layout.INV_DISTANCE : layout.NORMAL + 3] = 0

@@ -167,6 +167,7 @@ class SplatTrainer:
         inputs = StepInputs(
             table=self.model.table,
             pose=photo.pose if step.poses is None else step.poses[step.view],
+            motion=None if step.motions is None else step.motions[step.view],
             intrinsics=intrinsics,
             degree=self.config.sh_degree(self._coarse_to_fine(step)),
             update=self._adam_update(step, intrinsics),
@@ -234,7 +235,13 @@ class SplatTrainer:
         all-gather.
         """
         project = partial(
-            project_splats, inputs.table, inputs.pose, inputs.intrinsics, inputs.degree, dropout=inputs.dropout
+            project_splats,
+            inputs.table,
+            inputs.pose,
+            inputs.intrinsics,
+            inputs.degree,
+            dropout=inputs.dropout,
+            motion=inputs.motion,
         )
         if (grads := self._grads) is None:
             return project(inputs.update), self.densify_stats if self._densifying else None
@@ -274,11 +281,11 @@ class SplatTrainer:
         """Each photo of a batch gets its own step of Adam, so that the same learning rates suit any batch size."""
         camera, table = self.data.photos.views[step.view].camera, self.model.table
         pose = table.new_tensor(camera.pose) if step.poses is None else step.poses[step.view]
-        pose, indices = pose if is_local else pose.detach(), packed_indices(packed)
+        motion, indices = None if step.motions is None else step.motions[step.view], packed_indices(packed)
         intrinsics, degree = self._sampling(step)[1], self.config.sh_degree(self._coarse_to_fine(step))
-        d_pose = adam_step_splats(table, pose, intrinsics, degree, self._adam_update(step, intrinsics), indices, packed)
-        if d_pose is not None:
-            (pose[:3] * d_pose).sum().backward()
+        if not is_local:  # The camera gets its gradient from the rank that took the step.
+            pose, motion = pose.detach(), None if motion is None else motion.detach()
+        adam_step_splats(table, pose, intrinsics, degree, self._adam_update(step, intrinsics), indices, packed, motion)
         if self._densifying:
             self.densify_stats.index_add_(0, indices, packed_densify_stats(packed))
 

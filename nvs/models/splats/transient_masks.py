@@ -132,7 +132,8 @@ def _residual(model: SplatModel, step: Step, view: int, photo: Photo) -> Residua
     stride = max(1, min(round(max(camera.width, camera.height) / _GRID_SIDE), camera.width, camera.height))
     grid = PixelGrid(stride, stride // 2, stride // 2)
     pose = photo.pose if step.poses is None else step.poses[view]
-    projected = project_splats(model.table, pose, grid.intrinsics(model.intrinsics(camera)), MAX_SH_DEGREE)
+    lens, motion = grid.intrinsics(model.intrinsics(camera)), None if step.motions is None else step.motions[view]
+    projected = project_splats(model.table, pose, lens, MAX_SH_DEGREE, motion=motion)
     image = rasterize(projected, bin_splats(projected), background, geometry=True)
     if step.exposure is not None:
         radii = grid.select(squared_radii(camera, model.device))

@@ -12,6 +12,7 @@ from nvs.models.registry import METHODS
 from nvs.project.corrections import Corrections
 from nvs.project.runs import Run
 from nvs.training.camera_opt.exposure import ExposureOptimizer
+from nvs.training.camera_opt.motion import MotionOptimizer
 from nvs.training.camera_opt.poses import PoseOptimizer
 
 # Gradients accumulate on the device for a few steps, and are then applied on the host. A method that takes one photo a
@@ -30,11 +31,13 @@ class CameraOptimizer:
         self._max_period = _MIN_PERIOD if from_scratch else _MAX_PERIOD
         self._poses: PoseOptimizer | None = None
         self._exposure: ExposureOptimizer | None = None
-        self._trainable: dict[str, PoseOptimizer | ExposureOptimizer] = {}
+        self._motion: MotionOptimizer | None = None
+        self._trainable: dict[str, PoseOptimizer | ExposureOptimizer | MotionOptimizer] = {}
         self._grads: dict[str, Tensor] = {}
         self._pipelined = data.device.type == "cuda" and METHODS[config.method].traits.kernels == "splats"
         self._in_flight: tuple[dict[str, Tensor], torch.cuda.Event] | None = None  # host copies, and their arrival
-        if not (config.refine_poses or config.appearance or start):
+        fits_motion = config.settings.get("camera_motion") and any(view.velocity is not None for view in views)
+        if not (config.refine_poses or config.appearance or fits_motion or start):
             return
         depths = typical_depths([view.camera for view in views], data.points)
         if config.refine_poses or start.twists:
@@ -45,14 +48,20 @@ class CameraOptimizer:
             log_gains = np.array([start.log_gains.get(name, np.zeros(3)) for name in self._names])
             self._exposure = ExposureOptimizer(data, log_gains, start.vignetting, float(np.median(depths)))
             self._trainable |= {"appearance": self._exposure} if config.appearance else {}
+        if fits_motion:
+            others = [view for view in run.project.views if view.name in held_out]
+            self._trainable["motion"] = self._motion = MotionOptimizer(
+                data, others, run.project.readout, start.motions, float(np.median(depths))
+            )
         for name, part in self._trainable.items():
             part.tensor.requires_grad_().grad = self._grads[name] = torch.zeros_like(part.tensor)
 
     def attach_to(self, batch: Batch) -> Batch:
-        if self._poses is None and self._exposure is None:
+        if self._poses is None and self._exposure is None and self._motion is None:
             return batch
-        poses = None if self._poses is None else self._poses.tensor
-        return replace(batch, steps=[replace(step, poses=poses, exposure=self._exposure) for step in batch.steps])
+        poses, motions = (None if part is None else part.tensor for part in (self._poses, self._motion))
+        steps = [replace(step, poses=poses, motions=motions, exposure=self._exposure) for step in batch.steps]
+        return replace(batch, steps=steps)
 
     def step(self, batch: Batch) -> None:
         """Call this after the backward passes. Several ranks never accumulate, since their states would then differ."""
@@ -95,6 +104,8 @@ class CameraOptimizer:
         if (exposure := self._exposure) is not None:
             log_gains = [*exposure.log_gains, *exposure.log_gains_at(others)]
             found = replace(found, log_gains=dict(zip(names, log_gains, strict=True)), vignetting=exposure.vignetting)
+        if self._motion is not None:
+            found = replace(found, motions=dict(zip(names, self._motion.motions(), strict=True)))
         return found
 
     def state(self) -> dict[str, Tensor]:
@@ -105,6 +116,9 @@ class CameraOptimizer:
         if self._exposure is not None:
             state["exposures"] = torch.from_numpy(self._exposure.gain_adam.state)
             state["lens"] = torch.from_numpy(self._exposure.vignetting_adam.state)
+        if self._motion is not None:
+            state["velocities"] = torch.from_numpy(self._motion.velocity_adam.state)
+            state["shutter"] = torch.from_numpy(self._motion.shutter_adam.state)
         return state
 
     def load_state(self, state: dict[str, Tensor]) -> None:
@@ -112,6 +126,6 @@ class CameraOptimizer:
             if state[name].shape != values.shape:
                 raise ValueError(f"{name} has the wrong shape")
             values.copy_(state[name])
-        for part in (self._poses, self._exposure):
+        for part in (self._poses, self._exposure, self._motion):
             if part is not None:
                 part.copy_to_device()

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from nvs.geometry.camera import Camera
-from nvs.geometry.se3 import apply_twists, gauge_twists, pixel_jacobian, twist_gradient
+from nvs.geometry.se3 import apply_twists, flow_samples, gauge_twists, pixel_jacobian, twist_gradient
 from nvs.geometry.view_selection import interpolate_from_neighbours
 from nvs.kernels.device_values import copy_into
 from nvs.models.method import TrainingSet
@@ -16,7 +16,6 @@ _REFINING = StepSizes(initial=5e-4, max=6e-3, final_max=1e-4, min=1e-5, growth=1
 _FROM_SCRATCH = StepSizes(initial=3e-3, max=3e-3, final_max=2e-4, min=1e-5, growth=1.0, shrinkage=1.0)
 _WARM_UP = 0.01  # of the budget; until then the model is too vague to place a camera
 _DAMPING = 0.05  # no twist counts as moving the image less than this share of what a pan does
-_MAX_POINTS, _MIN_POINTS = 2000, 20
 
 
 class PoseOptimizer:
@@ -28,12 +27,11 @@ class PoseOptimizer:
 
     def __init__(self, data: TrainingSet, twists: np.ndarray, depths: np.ndarray, from_scratch: bool) -> None:
         """Start at `twists` [views, 6]. The typical `depths` [views] serve the views that see too few points."""
-        cameras, points = (
-            [view.camera for view in data.photos.views],
-            data.points[:: len(data.points) // _MAX_POINTS + 1],
-        )
+        cameras, points = [view.camera for view in data.photos.views], data.points
         self._initial, self._depth = np.stack([camera.pose for camera in cameras]), float(np.median(depths))
-        self._bases = np.stack([_basis(camera, points, depth) for camera, depth in zip(cameras, depths, strict=True)])
+        self._bases = np.stack(
+            [flow_basis(camera, points, depth) for camera, depth in zip(cameras, depths, strict=True)]
+        )
         gauge = np.linalg.solve(self._bases, gauge_twists(self._initial)).reshape(-1, 7)
         directions, singular, _ = np.linalg.svd(gauge, full_matrices=False)
         self._gauge = directions[:, singular > 1e-9 * singular[0]]  # [6 x views, up to 7], orthonormal
@@ -64,14 +62,11 @@ class PoseOptimizer:
         copy_into(self.tensor, self._poses)
 
 
-def _basis(camera: Camera, points: np.ndarray, depth: float) -> np.ndarray:
+def flow_basis(camera: Camera, points: np.ndarray, depth: float) -> np.ndarray:
     """Return [6, 6], whose columns are twists that cause orthogonal flows in the image, each of one long side."""
-    pixels, depths = camera.project(points[camera.sees(points)])
-    if len(depths) < _MIN_POINTS:
-        x, y, z = np.reshape(np.meshgrid([0.2, 0.5, 0.8], [0.2, 0.5, 0.8], [0.8, 1, 1.25]), (3, -1))
-        pixels, depths = np.column_stack([x * camera.width, y * camera.height]), depth * z
+    pixels, depths = flow_samples(camera, points, depth)
     scale = np.array([1, 1, 1, depth, depth, depth])
-    jacobian = pixel_jacobian(camera, pixels, np.maximum(depths, depth / 3)).reshape(-1, 6) * scale
+    jacobian = pixel_jacobian(camera, pixels, depths).reshape(-1, 6) * scale
     metric = jacobian.T @ jacobian / len(depths) + np.eye(6) * (_DAMPING * camera.fx) ** 2
     eigenvalues, axes = np.linalg.eigh(metric)
     return scale[:, None] * (axes / np.sqrt(eigenvalues)) @ axes.T * max(camera.width, camera.height)

@@ -18,6 +18,7 @@ from nvs.project.photos import PhotoCache
 from nvs.training.camera_opt.exposure import ExposureOptimizer
 from nvs.training.loop import plan_batch, plan_step, take_steps
 from tests.kernels import comparisons
+from tests.kernels.comparisons import random_motion
 from tests.kernels.gpu.interpreter import gpu_kernels
 from tests.kernels.gpu.mock_cuda import CPU, CUDA, mock_cuda
 from tests.kernels.gpu.watchers import no_default_device
@@ -58,7 +59,7 @@ def short_training(root, on_gpu):
 
 
 def replayed_training(root, on_gpu):
-    """Steps that fit poses and exposures too. On the mock, the kernels are interpreted, and the last steps replayed."""
+    """Steps that fit the cameras too. On the mock, the kernels are interpreted, and the last steps replayed."""
     device = CUDA if on_gpu else CPU
     with mock_cuda(interpreted=True) if on_gpu else nullcontext():
         trainer, views = _small_trainer(root, device, densify_rounds=0, geometry_loss_every=0)
@@ -71,7 +72,8 @@ def replayed_training(root, on_gpu):
         exposure = ExposureOptimizer(
             trainer.data, np.linspace(-0.2, 0.2, 3 * len(views)).reshape(-1, 3), np.zeros(2), 1
         )
-        fitted = {"poses": poses.requires_grad_(), "exposure": exposure}
+        motions = torch.stack([random_motion(view) for view in range(len(views))]).to(device)
+        fitted = {"poses": poses.requires_grad_(), "exposure": exposure, "motions": motions.requires_grad_()}
         exposure.tensor.requires_grad_()
         losses = []
         for number in range(7):  # The learning rates fall steeply, so stale ones would show.
@@ -79,6 +81,7 @@ def replayed_training(root, on_gpu):
             losses.append(take_steps(trainer, Batch([step]))[0].total)
         results = {"losses": torch.stack(losses), "table": trainer.model.table, "moments": trainer.moments[0]}
         results |= {"pose gradient": poses.grad, "exposure gradient": exposure.tensor.grad}
+        results |= {"motion gradient": motions.grad}
         replays = trainer.gpu_steps.graphs.replays if on_gpu else 0
         return replays, {name: values.detach().cpu().numpy() for name, values in results.items()}
 

@@ -19,7 +19,7 @@ def project(tmp_path_factory):
 
 @pytest.mark.parametrize("degree", range(4))
 def test_projection(compare, degree):
-    compare(comparisons.compare_projection, "cpu", degree, degree)
+    compare(comparisons.compare_projection, "cpu", degree, degree, degree % 2)
 
 
 @pytest.mark.parametrize(("degree", "kept"), [(0, MOMENT_ROWS), (2, MOMENT_ROWS), (3, MOMENT_ROWS), (2, ROWS)])

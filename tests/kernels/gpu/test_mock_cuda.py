@@ -1,6 +1,7 @@
 """Every method and export with `--device cuda`, on a mock that enforces CUDA's rules for devices."""
 
 import errno
+import json
 import shutil
 import threading
 import time
@@ -136,11 +137,15 @@ def test_correcting_the_cameras_of_splats_never_waits(projects, tmp_path, monkey
         step(self, batch)
         waits.extend(log.waits)
 
+    cameras = json.loads((project / "transforms.json").read_text())
+    cameras["frames"] = [frame | {"camera_twist": [0.5] * 6} for frame in cameras["frames"]]
+    (project / "transforms.json").write_text(json.dumps(cameras))
     monkeypatch.setattr(CameraOptimizer, "step", counted)
     with mock_cuda() as log:
         name = nvs.train(project=project, steps=12, refine_poses=True, appearance=True, device="cuda").run
     fitted = open_run(open_project(project), name).corrections
     assert not waits and all(any(each.any() for each in part.values()) for part in (fitted.twists, fitted.log_gains))
+    assert any((motion[:6] != 0.5).all() for motion in fitted.motions.values())
 
 
 def test_a_gpu_gets_its_default_budget_in_steps(projects, tmp_path, monkeypatch):
