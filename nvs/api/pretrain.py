@@ -10,13 +10,17 @@ from nvs.arguments import check_choice, coerce_arguments
 from nvs.errors import NvsError, translate_oom
 from nvs.models.feed_forward.scenes import SceneSupply
 from nvs.synthetic.procedural.objects import generated_objects
+from nvs.synthetic.procedural.supply import generated_scenes
 from nvs.training.launch import serve_as_rank
 from nvs.training.pretraining import Pretraining, PretrainOptions, PretrainResult
 from nvs.training.stored_scenes import stored_scenes
 
 _GENERATED = "generated:"
 # Each makes an endless supply of scenes from the run's seed.
-GENERATORS: dict[str, Callable[[int], SceneSupply]] = {"generated:objects": generated_objects}
+GENERATORS: dict[str, Callable[[int], SceneSupply]] = {
+    "generated:scenes": generated_scenes,
+    "generated:objects": generated_objects,
+}
 
 
 @translate_oom("pretrain a smaller model (--size small) or on smaller pictures (--set max_size=N)")

@@ -37,7 +37,7 @@ def random_capture(
     cameras = random_cameras(rng, views, width, height, rig or get_args(Rig)[rng.choice(3, p=[0.45, 0.4, 0.15])])
     scene = random_scene(rng, cameras)
     # A capture has each flaw to its own degree, and often not at all.
-    blur, noise, gain, error = flaws * rng.random(4) ** 2 * (0.9, 0.015, 0.08, 0.5)
+    blur, noise, gain, error = flaws * rng.random(4) ** 2 * (0.9, 0.015, 0.08, 0.8)
     images, depths = [], []
     for camera in cameras:
         image, depth = scene.render(camera)
@@ -52,15 +52,15 @@ def random_capture(
 
 def random_cameras(rng: np.random.Generator, views: int, width: int, height: int, rig: Rig) -> list[Camera]:
     """Return cameras that look at the origin from about one unit away. Long lenses stand for crops of large photos."""
-    focal = max(width, height) * _log_uniform(rng, 0.6, 2.5)
-    spread = _log_uniform(rng, 0.04, 0.3)
+    focal = max(width, height) * _log_uniform(rng, 0.7, 2.5)
+    spread = _log_uniform(rng, 0.06, 0.35)
     if rig == "forward":
         positions = spread * rng.uniform(-1, 1, (views, 3)) * (1, 0.15, rng.uniform(0.1, 1)) - (0, 1, 0)
         targets = (positions + np.array([0, 1, 0])) * rng.uniform(0, 0.8)
     elif rig == "orbit":
-        azimuth, elevation = 2.2 * spread * rng.uniform(-1, 1, (2, views)) * [[1], [rng.uniform(0.05, 0.8)]]
+        azimuth, elevation = 3 * spread * rng.uniform(-1, 1, (2, views)) * [[1], [rng.uniform(0.05, 0.6)]]
         around = np.column_stack([np.sin(azimuth), -np.cos(azimuth), np.tan(elevation)]) * np.cos(elevation)[:, None]
-        positions, targets = around * np.exp(rng.normal(0, 0.4 * spread, (views, 1))), np.zeros((views, 3))
+        positions, targets = around * np.exp(rng.normal(0, 0.5 * spread, (views, 1))), np.zeros((views, 3))
     else:
         heading = rng.normal(0, 0.6)
         along = 1.5 * spread * np.linspace(-1, 1, views)[:, None] * (np.sin(heading), np.cos(heading), 0)
@@ -104,8 +104,8 @@ def random_scene(rng: np.random.Generator, cameras: list[Camera]) -> ProceduralS
     if rng.random() < 0.6:
         centers, sizes, tiles = scatter(20, 0.002, 0.015)
         groups.append(group([BOX, CYLINDER], centers, sizes * (1, 1, 40), tiles))
-    if rng.random() < 0.6:
-        centers, sizes, tiles = scatter(14, 0.12, 0.45)
+    if rng.random() < 0.7:
+        centers, sizes, tiles = scatter(20, 0.12, 0.45)
         cards = group([CYLINDER], centers, sizes * (1, 1, 0.001), tiles)
         tile_sizes = tiles[:, None] * _log_uniform(rng, 0.5, 2.5, (len(cards), 2))
         groups.append(replace(cards, cutouts=np.ones(len(cards), bool), tile_sizes=tile_sizes))
