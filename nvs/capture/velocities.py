@@ -52,7 +52,7 @@ def measure_velocity(shot: Shot, image: ModelImage, points: np.ndarray) -> np.nd
     )
     units = np.repeat([1, np.median(np.linalg.norm(points - image.pose[:3, 3], axis=1))], 3)
     jacobian, flow = jacobian * units, end - start
-    weights = found = (found_before & found_after).ravel()
+    weights = found = np.logical_and(found_before, found_after).ravel()
     for _ in range(_ITERATIONS):  # iteratively reweighted least squares, under a Cauchy loss
         weighted = (jacobian * weights[:, None, None]).reshape(-1, 6).T
         normal = weighted @ jacobian.reshape(-1, 6) + np.eye(6) * (_DAMPING * lens.fx) ** 2 * (weights.mean() + 1e-9)
