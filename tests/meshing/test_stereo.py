@@ -131,6 +131,38 @@ def test_moving_water_is_left_out_and_its_shore_is_kept(tmp_path):
     assert np.median(built.confidence[built.vertices[:, 0] > 0.1]) < np.median(built.confidence) > 0.8
 
 
+def test_a_shallow_ditch_that_the_model_lacks_is_not_flattened(tmp_path):
+    depth, paint = 3.5 * FOOTPRINT, stone(0x908070, 12, 0.5)
+    banks = [Cuboid((side * 2.1, 0, -0.1), (2, 4, 0.1)) for side in (-1, 1)]
+    bed = Cuboid((0, 0, -0.1 - depth), (4, 4, 0.1))
+    capture = replace(yard(), scene=SyntheticScene([Solid(each, paint, 0.005) for each in (*banks, bed)]))
+    level = ExactModel(SyntheticScene([Solid(Cuboid((0, 0, -0.1), (4, 4, 0.1)), paint, 0.01)]))
+    found = hits(mesh(tmp_path, capture, level), capture.cameras[3])
+    across, heights = np.abs(found[..., 0]), found[..., 2]
+    assert np.median(heights[across < 0.05]) == pytest.approx(-depth, abs=FOOTPRINT)
+    assert np.percentile(np.abs(heights[np.abs(across - 0.5) < 0.2]), 90) < FOOTPRINT / 2
+
+
+def test_the_ground_is_not_carried_on_under_a_wood_that_cannot_be_measured(tmp_path):
+    """Its crowns look different in each photo, and the model has put them anywhere."""
+    crowns = Solid(Cuboid((-0.45, 0, 0.05), (0.4, 0.45, 0.05)), ground, 0.01)
+    capture = replace(yard(), scene=SyntheticScene([yard().scene.solids[0], crowns]))
+
+    def foliage(index, photo):
+        leaves = np.random.default_rng(index).integers(20, 160, (104, 136, 1), np.uint8).repeat(2, 0).repeat(2, 1)
+        return np.where(points_of(capture, capture.cameras[index])[..., 2:] > 1e-3, leaves, photo)
+
+    def scattered(camera, depth):
+        noise = np.random.default_rng(0).uniform(-0.15, 0.15, depth.shape)
+        return depth * (1 + noise * (points_of(capture, camera)[..., 2] > 1e-3))
+
+    built = mesh(tmp_path, capture, Misled(capture.scene, scattered), foliage)
+    above = Camera(100, 100, 500, 500, 50, 50, look_at(np.array([0, -0.01, 10]), np.zeros(3)))
+    truth, covered = points_of(capture, above), ~np.isnan(hits(built, above)[..., 0])
+    assert covered[np.abs(truth[..., :2] - (-0.45, 0)).max(-1) < 0.3].mean() < 0.05
+    assert covered[on_the_paper(truth)].mean() > 0.95
+
+
 def test_a_road_is_found_under_forward_motion_and_a_wall_of_sky_is_not(tmp_path):
     capture = street(24, (256, 192))
     capture = replace(capture, cameras=capture.cameras[:10])

@@ -7,6 +7,9 @@ What an unmeasured pixel shows is decided by a random walker (Grady 2006), which
 - If it nearly always reaches some measurement before it leaves the image, and those lie on a small plane of their
   own, the pixel takes that.
 - Otherwise the pixel stays unknown, as the sky and open water do.
+
+A plane never overrules the photos. Measured relief that matches them better is kept, and a gap stays open where they
+refute what would bridge it.
 """
 
 from collections.abc import Sequence
@@ -42,6 +45,10 @@ _MIN_TELLING_SCORE = 0.6  # Lower ones come by chance on plain surfaces.
 _AVERAGING_SIGMA = 4.0  # in pixels
 # The model's score must exceed that of a plane, or of other depth, by this much for its own depth to be kept.
 _OVER_PLANE, _OVER_STEREO, _OVER_STEREO_WITH_ALPHA = 0.01, -0.04, -0.12
+_RELIEF_OVER_PLANE = 0.03  # and that of measurements must exceed a plane's by this much
+# A texture is bold if a patch's standard deviation exceeds this share of its mean, held between these grey levels.
+_BOLD_CONTRAST, _BOLD_DEVIATIONS = 0.12, (4.0, 10.0)
+_MAX_REFUTING_SHARE, _REFUTING_SIGMA = 0.3, 8.0  # of the pixels thereabouts that have a depth; the latter is in pixels
 _RIDGE = 1e-6  # for the least squares of the local planes
 _PLANE_MARGIN = 0.15  # A plane that scores at most this much less than a measurement replaces it.
 
@@ -59,26 +66,29 @@ def complete(matcher: Matcher, index: int, measurement: Measurement, regions: Se
     prior, measured = view.prior, measurement.inv_depth > 0
     inv_depth, near_plane, snapped, planar = _flatten(matcher, index, measurement, regions)
 
-    agrees = np.abs(prior - inv_depth) < inv_depth * (2 * TOLERANCE / view.camera.fx)
     opening = prior < planar * (1 - _FAR_BEHIND)
     exposed = (prior < planar * (1 + _IN_FRONT)) & ~opening
     behind = inv_depth < planar * (1 - _IN_FRONT)
     votes: list[tuple[np.ndarray, np.ndarray | bool]] = [
         (near_plane & ~behind, exposed),
         (behind, True),
-        (agrees, False),
+        (_agrees(view, inv_depth), False),
     ]
     on_plane, past_plane, trust, local, enclosure = _walk_to_measurements(view, inv_depth, votes)
 
     gap = view.valid & ~measured & (prior > 0)
     takes_plane = gap & (planar > 0) & (on_plane > np.where(opening, np.maximum(3 * past_plane, 0.3), 0.5))
     takes_prior = gap & (trust > 0.5) & (prior > local * (1 - _MAX_SAG))
-    cases = [measured, takes_plane, takes_prior, gap & (enclosure > _MIN_ENCLOSURE)]
+    takes_local = gap & (enclosure > _MIN_ENCLOSURE) & ~takes_prior
+    proposed = np.select([takes_plane, takes_local], [planar, local]).astype(np.float32)
+    refuted = _is_refuted(matcher, index, proposed, measured)
+    takes_plane &= ~refuted
+    cases = [measured, takes_plane, takes_prior, takes_local & ~refuted]
     completed = np.select(cases, [inv_depth, planar, prior, local]).astype(np.float32)
     bridged = np.where(enclosure > _TIGHT_ENCLOSURE, CONSTRAINED, BRIDGED)
     confidence = np.select(cases, [MEASURED, CONSTRAINED, bridged, bridged]).astype(np.float32)
     is_planar = takes_plane | snapped
-    is_prior = _prior_is_finer(matcher, index, completed, np.where(is_planar, _OVER_PLANE, _OVER_STEREO))
+    is_prior = _matches_better(matcher, index, prior, completed, np.where(is_planar, _OVER_PLANE, _OVER_STEREO))
     return CompletedDepth(np.where(is_prior, prior, completed), confidence, is_prior, is_planar & ~is_prior)
 
 
@@ -86,13 +96,14 @@ def complete_from_prior(matcher: Matcher, index: int, measurement: Measurement) 
     """This is for photos with alpha. Their silhouettes bound the model, so only a clearly better match overrules it."""
     view, measured = matcher.views[index], measurement.inv_depth > 0
     completed = np.where(measured, measurement.inv_depth, view.prior * view.valid)
-    is_prior = _prior_is_finer(matcher, index, completed, _OVER_STEREO_WITH_ALPHA) | (~measured & (view.prior > 0))
+    is_prior = _matches_better(matcher, index, view.prior, completed, _OVER_STEREO_WITH_ALPHA)
+    is_prior |= ~measured & (view.prior > 0)
     confidence = np.select([measured, is_prior], [MEASURED, CONSTRAINED]).astype(np.float32)
     return CompletedDepth(np.where(is_prior, view.prior, completed), confidence, is_prior, np.zeros_like(is_prior))
 
 
 def as_measured(view: StereoView, measurement: Measurement) -> CompletedDepth:
-    """This is for surveys, in which a plane would flatten a ditch, or stand for the trees that it passes under."""
+    """This is for surveys, which must hold nothing that was only inferred."""
     measured = measurement.inv_depth > 0
     is_prior = measured & (measurement.inv_depth == view.prior)
     return CompletedDepth(measurement.inv_depth, np.float32(MEASURED) * measured, is_prior, np.zeros_like(measured))
@@ -121,20 +132,48 @@ def _walk_to_measurements(
     return [*means, local * unit, reach * (scatter < local * _MAX_SCATTER)]
 
 
-def _prior_is_finer(matcher: Matcher, index: int, inv_depth: np.ndarray, needed: np.ndarray | float) -> np.ndarray:
-    """Tell where [H, W] the model has true detail that is too small for stereo, such as studs on a plane.
+def _is_refuted(matcher: Matcher, index: int, bridged: np.ndarray, measured: np.ndarray) -> np.ndarray:
+    """Tell where [H, W] the photos speak against the inverse depth that would bridge a gap.
 
-    The smallest patches are compared at both depths. They are noisy, so the model's score less the other is
+    A plain surface matches at no depth, but a boldly textured one matches at its own. So where such a texture does not,
+    as in the crowns of trees, it lies elsewhere, unless the model has it there too.
+    """
+    view = matcher.views[index]
+    grey = view.grey.astype(np.float32)
+    mean, square = (cv2.resize(each, bridged.shape[::-1], interpolation=cv2.INTER_AREA) for each in (grey, grey**2))
+    mean, square = cv2.blur(mean, (3, 3)), cv2.blur(square, (3, 3))
+    is_bold = square - mean**2 > (_BOLD_CONTRAST * mean).clip(*_BOLD_DEVIATIONS) ** 2
+    against = is_bold & (bridged > 0) & ~_agrees(view, bridged)
+    scores = matcher.map_scores(index, against, [matcher.planes_of(bridged, against)], IMAGE_SCALE)[0]
+    against[np.nonzero(against)] = scores < _MIN_TELLING_SCORE
+    known = measured | (bridged > 0)
+    return _averaged(against, _REFUTING_SIGMA) > _MAX_REFUTING_SHARE * _averaged(known, _REFUTING_SIGMA)
+
+
+def _agrees(view: StereoView, inv_depth: np.ndarray) -> np.ndarray:
+    return np.abs(view.prior - inv_depth) < inv_depth * (2 * TOLERANCE / view.camera.fx)
+
+
+def _averaged(values: np.ndarray, sigma: float) -> np.ndarray:
+    return cv2.GaussianBlur(values.astype(np.float32), (0, 0), sigma)
+
+
+def _matches_better(
+    matcher: Matcher, index: int, rival: np.ndarray, inv_depth: np.ndarray, needed: np.ndarray | float
+) -> np.ndarray:
+    """Tell where [H, W] a `rival` has true detail that an `inv_depth` map lacks, such as studs on a plane, or a ditch.
+
+    The smallest patches are compared at both depths. They are noisy, so the rival's score less the other is
     averaged over a neighborhood, and must exceed what is `needed`.
     """
-    prior = matcher.views[index].prior
-    chosen = (inv_depth > 0) & (np.abs(prior - inv_depth) < inv_depth * _DETAIL)
+    close, same = (inv_depth > 0) & (np.abs(rival - inv_depth) < inv_depth * _DETAIL), rival == inv_depth
+    chosen = close & ~same
     planes = matcher.planes_of(inv_depth, chosen)
-    hypotheses = [planes, planes * matcher.on_device(prior[chosen] / inv_depth[chosen])]
-    ours, models = matcher.map_scores(index, chosen, hypotheses, FINEST_SPACING)
-    margin = np.zeros_like(prior)
-    margin[chosen] = (models - ours) * (np.maximum(models, ours) > _MIN_TELLING_SCORE)
-    return chosen & ((prior == inv_depth) | (cv2.GaussianBlur(margin, (0, 0), _AVERAGING_SIGMA) > needed))
+    hypotheses = [planes, planes * matcher.on_device(rival[chosen] / inv_depth[chosen])]
+    ours, rivals = matcher.map_scores(index, chosen, hypotheses, FINEST_SPACING)
+    margin = np.zeros_like(rival)
+    margin[chosen] = (rivals - ours) * (np.maximum(rivals, ours) > _MIN_TELLING_SCORE)
+    return close & (same | (_averaged(margin, _AVERAGING_SIGMA) > needed))
 
 
 def _flatten(
@@ -162,7 +201,10 @@ def _flatten(
     inv_depth = own + (inv_depth - own) * (2 * residuals / _SNAP - 1).clip(0, 1)
     target = np.where(near, own, first_snapping)
     equal = _plane_matches_as_well(matcher, index, measurement, target, (inv_depth > 0) & (inv_depth != target))
-    return np.where(equal, target, inv_depth), near | equal, equal | (residuals <= _SNAP / 2), first
+    inv_depth = np.where(equal, target, inv_depth)
+    has_relief = _matches_better(matcher, index, measurement.inv_depth, inv_depth, _RELIEF_OVER_PLANE)
+    on_plane = (equal | (residuals <= _SNAP / 2)) & ~has_relief
+    return np.where(has_relief, measurement.inv_depth, inv_depth), near | equal, on_plane, first
 
 
 def _plane_matches_as_well(
