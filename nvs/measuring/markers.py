@@ -48,9 +48,8 @@ def scale_from_markers(views: Sequence[View], side: float) -> tuple[Scale, int]:
             sightings[number].append((view, corners))
     if not sightings:
         raise NvsError(
-            "No photo shows an ArUco marker. One must be sharp, whole, 30 pixels wide, and not hidden by an object "
-            "mask: take the scale before you make those. Print a sheet with `nvs scale --sheet markers.pdf`, or use "
-            "--distance or --object-height."
+            "No photo shows an ArUco marker. One must be sharp, whole and 30 pixels wide. Print a sheet with "
+            "`nvs scale --sheet markers.pdf`, or use --distance or --object-height."
         )
     markers = {number: found for number, seen in sightings.items() if (found := _triangulate(seen)) is not None}
     if not markers:

@@ -12,6 +12,7 @@ from scipy.ndimage import map_coordinates
 import nvs
 from nvs.errors import NvsError
 from nvs.measuring.markers import scale_from_markers
+from nvs.project.directory import open_project
 from nvs.project.views import View
 from nvs.synthetic import materials
 from nvs.synthetic.capture import SyntheticCapture
@@ -68,6 +69,22 @@ def test_nvss_own_sheet_gives_the_scale_within_its_error(views):
     scale, count = scale_from_markers(views, 0.028)
     assert count >= 8 and scale.error < 0.003
     assert scale.metres_per_unit == pytest.approx(METRES, rel=scale.error)
+
+
+def test_markers_are_found_under_object_masks(tmp_path):
+    """The photos are shrunk, which weighs their colours by alpha."""
+    scene = scene_with(*page_of(cv2.aruco.DICT_4X4_50, [48] * 4))
+    SyntheticCapture(scene, photo_cameras(4, (800, 600))).write_dataset(tmp_path / "source")
+    (tmp_path / "masks").mkdir()
+    for photo in (tmp_path / "source/images").iterdir():
+        Image.fromarray(np.pad(np.full((80, 80), 255, np.uint8), ((260, 260), (360, 360)))).save(
+            tmp_path / "masks" / f"{photo.stem}.png"
+        )
+    nvs.process(tmp_path / "source", project=tmp_path / "project", object_masks=tmp_path / "masks", max_size=700)
+    assert np.mean(open_project(tmp_path / "project").views[0].read_picture()[..., 3] > 0) < 0.02
+    assert nvs.scale(markers="48mm", project=tmp_path / "project").scale.metres_per_unit == pytest.approx(
+        METRES, rel=0.02
+    )
 
 
 def test_markers_that_do_not_move_with_the_scene_are_refused(views):

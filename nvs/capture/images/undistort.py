@@ -18,6 +18,7 @@ from nvs.geometry.camera import Camera
 from nvs.geometry.lens import Lens
 from nvs.project.views import View
 
+_TRACE_OF_ALPHA = 1e-3  # of 255
 _QUARTER_TURN = np.array([[0.0, 1, 0, 0], [-1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
 
 
@@ -166,10 +167,14 @@ def _fully_kept(keep: np.ndarray) -> np.ndarray:
 
 
 def _premultiplied(pixels: np.ndarray) -> np.ndarray:
-    """Weigh colours by alpha, so that resampling does not bleed the colour of empty space into the object."""
+    """Weigh colours by alpha, so that resampling does not bleed the colour of empty space into the object.
+
+    Empty space keeps a trace of weight, and so its colours: `nvs scale` finds printed markers there.
+    """
     if pixels.shape[-1] == 3:
         return pixels
     weighted = pixels.astype(np.float32)
+    weighted[..., 3] = weighted[..., 3].clip(_TRACE_OF_ALPHA)
     weighted[..., :3] *= weighted[..., 3:] / 255
     return weighted
 
@@ -177,5 +182,5 @@ def _premultiplied(pixels: np.ndarray) -> np.ndarray:
 def _unpremultiplied(weighted: np.ndarray) -> np.ndarray:
     if weighted.shape[-1] == 3:
         return weighted
-    weighted[..., :3] *= 255 / np.maximum(weighted[..., 3:], 0.5)
+    weighted[..., :3] *= 255 / np.maximum(weighted[..., 3:], _TRACE_OF_ALPHA / 2)
     return np.rint(weighted.clip(0, 255)).astype(np.uint8)
