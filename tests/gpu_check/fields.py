@@ -1,5 +1,6 @@
 """The field kernels on a real GPU."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,7 +16,7 @@ from nvs.kernels.selftest.compare import RandomInputs, relative_errors
 from nvs.kernels.selftest.fields import NETWORKS, run_field_kernels
 from nvs.models.registry import make_method
 from nvs.training.loop import plan_batch, take_steps
-from tests.gpu_check.measuring import host_waits, stage_times, training_set
+from tests.gpu_check.measuring import host_waits, stage_times, train_with_and_without_graphs, training_set
 from tests.kernels import field_comparisons as comparisons
 from tests.kernels import fused_step_comparisons as fused
 
@@ -77,6 +78,13 @@ def count_host_waits(device, root):
     step()
     most = 1 if trainer.model.box.bounded else 0
     assert len(host_waits(step)) <= most, f"a step of this capture should wait at most {most} times"
+
+
+def check_graphs(device, root, sizes):
+    """Only steps that sample by proposals are captured, so the project is not taken for an object with alpha."""
+    data = replace(training_set(device, root), has_alpha=False)
+    method = make_method("field").updated({"num_rays": max(sizes.rays, 256)})
+    train_with_and_without_graphs(method, data, sizes.steps, lambda trainer: trainer.graphs)
 
 
 def _timed_stages(draws, rays):

@@ -14,6 +14,7 @@ from nvs.models.method import TrainingSet
 from nvs.models.registry import METHODS
 from nvs.project.directory import open_project
 from nvs.project.photos import PhotoCache
+from nvs.training.loop import plan_batch, take_steps
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,25 @@ def host_waits(work):
     ]
     print(f"  {len(waits)} in a step: {', '.join(waits)}")
     return waits
+
+
+def train_with_and_without_graphs(method, data, steps, graphs_of):
+    """Times the same steps both ways. The graphs must be accepted, and must train alike."""
+    psnrs = []
+    for enabled in (False, True):
+        trainer = method.start(data, 0, None)
+        graphs = graphs_of(trainer)
+        graphs.enabled = enabled
+        for first in (steps, 2 * steps):  # the first half reads photos and captures graphs
+            began = time.perf_counter()
+            batches = (plan_batch(0, first + number, 0.3, len(data.photos)) for number in range(steps))
+            errors = torch.stack([take_steps(trainer, batch)[0].squared_error for batch in batches]).cpu()
+        each = 1000 * (time.perf_counter() - began) / steps
+        psnrs.append(float(-10 * errors[errors > 0].mean().log10()))
+        counts = f"{graphs.replays} replays, {int((errors < 0).sum())} overflows"
+        print(f"  {trainer.summary()}, {counts}: {each:.2f} ms a step, {psnrs[-1]:.2f} dB")
+    assert graphs.enabled and graphs.replays, "graphs were given up"
+    assert abs(psnrs[0] - psnrs[1]) < 0.3, "replayed steps train differently"
 
 
 def stage_times(device, stages, repeats):

@@ -1,6 +1,5 @@
 """The splat kernels on a real GPU."""
 
-import time
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +14,7 @@ from nvs.kernels.selftest.splats import training_step
 from nvs.kernels.splat_layout import DENSIFY_STATS, AdamUpdate, LearningRates
 from nvs.models.registry import make_method
 from nvs.training.loop import plan_batch, take_steps
-from tests.gpu_check.measuring import host_waits, stage_times, training_set
+from tests.gpu_check.measuring import host_waits, stage_times, train_with_and_without_graphs, training_set
 from tests.kernels import comparisons
 
 
@@ -78,21 +77,8 @@ def count_host_waits(device, root):
 
 def check_graphs(device, root, sizes):
     """The same steps, between two rounds of densification, with and without graphs."""
-    data, psnrs = training_set(device, root), []
-    for enabled in (False, True):
-        trainer = make_method("splat").updated({"densify_rounds": 0}).start(data, 0, None)
-        graphs = trainer.gpu_steps.graphs
-        graphs.enabled = enabled
-        for first in (sizes.steps, 2 * sizes.steps):  # the first half reads photos and captures graphs
-            began = time.perf_counter()
-            batches = (plan_batch(0, first + number, 0.3, len(data.photos)) for number in range(sizes.steps))
-            errors = torch.stack([take_steps(trainer, batch)[0].squared_error for batch in batches]).cpu()
-        each = 1000 * (time.perf_counter() - began) / sizes.steps
-        psnrs.append(float(-10 * errors[errors > 0].mean().log10()))
-        counts = f"{graphs.replays} replays, {int((errors < 0).sum())} overflows"
-        print(f"  {trainer.summary()['splats']:,} splats, {counts}: {each:.2f} ms a step, {psnrs[-1]:.2f} dB")
-    assert graphs.enabled and graphs.replays, "graphs were given up"
-    assert abs(psnrs[0] - psnrs[1]) < 0.3, "replayed steps train differently"
+    method, data = make_method("splat").updated({"densify_rounds": 0}), training_set(device, root)
+    train_with_and_without_graphs(method, data, sizes.steps, lambda trainer: trainer.gpu_steps.graphs)
 
     # CUDA invalidates a capture that waits for the device, and the steps after that must still run.
     graphs, total = StepGraphs(device), torch.zeros(1, device=device)

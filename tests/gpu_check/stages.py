@@ -36,7 +36,8 @@ def stages(device, root, sizes):
             f"{title}: times": partial(checks.time_stages, device, sizes),
             f"{title}: training, scoring and rendering": partial(run_the_main_job, device, root, sizes, method),
         }
-    found["Splats: CUDA graphs"] = partial(splats.check_graphs, device, root, sizes)
+    for title, checks in (("Fields", fields), ("Splats", splats)):
+        found[f"{title}: CUDA graphs"] = partial(checks.check_graphs, device, root, sizes)
     return found | {f"Method {name}": partial(check_method, device, name) for name in sizes.methods}
 
 

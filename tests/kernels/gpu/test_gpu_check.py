@@ -20,17 +20,18 @@ TINY = Sizes(
 
 def test_its_stages_run_on_the_cpu(trained_project, capsys):
     before = sorted(trained_project.rglob("*"))
-    chosen = stages(CPU, trained_project, TINY)
-    del chosen["Splats: host waits"], chosen["Fields: host waits"], chosen["Splats: CUDA graphs"]  # these need a GPU
+    needs_a_gpu = "host waits", "CUDA graphs"
+    chosen = {name: each for name, each in stages(CPU, trained_project, TINY).items() if not name.endswith(needs_a_gpu)}
     assert [each for each in run_stages(chosen) if each.error] == []
     assert "dB" in capsys.readouterr().out
     assert sorted(trained_project.rglob("*")) == before
 
 
-def test_its_check_of_graphs_fails_where_they_are_given_up(trained_project, capsys):
+@pytest.mark.parametrize("kind", ["Splats", "Fields"])
+def test_its_check_of_graphs_fails_where_they_are_given_up(kind, trained_project, capsys):
     pytest.importorskip("triton", reason="Triton has no build for this system")
     with mock_cuda(), pytest.raises(AssertionError, match="given up"):  # the mock cannot capture the CPU's kernels
-        stages(CUDA, trained_project, TINY)["Splats: CUDA graphs"]()
+        stages(CUDA, trained_project, TINY)[f"{kind}: CUDA graphs"]()
     assert capsys.readouterr().out.count("0 replays, 0 overflows") == 2
 
 
