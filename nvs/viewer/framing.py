@@ -16,12 +16,12 @@ _FOV, _MAX_FOV = 40, 110  # in degrees: the most that a lone subject spans; and 
 
 
 @dataclass(frozen=True, eq=False)
-class Vantage:
+class OrbitCamera:
     camera: Camera  # All of its picture is to be in the window.
     distance: float | None = None  # to the point that a drag orbits; by default the scene's
 
     @classmethod
-    def of_subject(cls, subject: Subject | None, photo: Camera) -> "Vantage":
+    def of_subject(cls, subject: Subject | None, photo: Camera) -> "OrbitCamera":
         """Turn and zoom from the `photo`'s place. Back away only from a lone subject, or a wall might be in the way."""
         if subject is None:
             return cls(photo)
@@ -46,11 +46,13 @@ class Framing:
 
     def __init__(self, server: viser.ViserServer, info: ViewerScene) -> None:
         self._server, self._viser_frame = server, info.viser_frame
-        self.overview = self._home = Vantage(info.overview.camera(1000, 1000))
+        self.overview = self._home = OrbitCamera(info.overview.camera(1000, 1000))
         self._starts_outside = False
-        self._placed: dict[int, tuple[Vantage, float]] = {}  # each visitor's last, and the aspect that it was fitted to
+        self._placed: dict[
+            int, tuple[OrbitCamera, float]
+        ] = {}  # each visitor's last, and the aspect that it was fitted to
 
-    def start_from(self, home: Vantage) -> None:
+    def start_from(self, home: OrbitCamera) -> None:
         """Set where a page begins when it is loaded or reset."""
         self._home = home
         self._viser_frame.move_camera(self._server.initial_camera, self._start.keyframe(np.inf), self._start.distance)
@@ -61,21 +63,21 @@ class Framing:
         self.start_from(self._home)
 
     @property
-    def _start(self) -> Vantage:
+    def _start(self) -> OrbitCamera:
         return self.overview if self._starts_outside else self._home
 
-    def move(self, client: viser.ClientHandle, vantage: Vantage) -> None:
-        self._placed[client.client_id] = vantage, (aspect := _aspect(client))
-        self._viser_frame.move_camera(client.camera, vantage.keyframe(aspect), vantage.distance)
+    def move(self, client: viser.ClientHandle, orbit: OrbitCamera) -> None:
+        self._placed[client.client_id] = orbit, (aspect := _aspect(client))
+        self._viser_frame.move_camera(client.camera, orbit.keyframe(aspect), orbit.distance)
 
     def follow_windows(self) -> None:
         """Fit the angle of view to each window that is new or reshaped, unless its visitor has moved since."""
         for key, client in self._server.get_clients().items():
-            vantage, fitted = self._placed.get(key, (self._start, np.inf))
+            orbit, fitted = self._placed.get(key, (self._start, np.inf))
             if (aspect := _aspect(client)) != fitted:
-                self._placed[key] = vantage, aspect
-                if np.allclose(client.camera.position, self._viser_frame.to_viser(vantage.camera.position), atol=1e-3):
-                    client.camera.fov = float(np.radians(vantage.keyframe(aspect).fov))
+                self._placed[key] = orbit, aspect
+                if np.allclose(client.camera.position, self._viser_frame.to_viser(orbit.camera.position), atol=1e-3):
+                    client.camera.fov = float(np.radians(orbit.keyframe(aspect).fov))
 
 
 def _aspect(client: viser.ClientHandle) -> float:

@@ -18,7 +18,7 @@ from nvs.meshing.objects.presentation import choose_subject
 from nvs.models.base import Model, Viewpoint
 from nvs.rendering.scene import LoadedScene
 from nvs.training.interrupts import deferred_interrupts
-from nvs.viewer.framing import Framing, Vantage
+from nvs.viewer.framing import Framing, OrbitCamera
 from nvs.viewer.panels.capture import CapturePanel
 from nvs.viewer.panels.conditions import add_conditions
 from nvs.viewer.panels.crop import CropPanel
@@ -66,7 +66,7 @@ class Viewer:
             with folder:
                 self._add_tools(tools, self._displayed)
         is_cropped = self._crop is not None and self._crop.selection.box is not None
-        self._framing.start_from(self._home() if is_cropped or model is None else Vantage(info.cameras[0]))
+        self._framing.start_from(self._home() if is_cropped or model is None else OrbitCamera(info.cameras[0]))
         server.initial_camera.near = _NEAR
         if project:
             capture = CapturePanel(server, self._tasks, info, project, self._framing)
@@ -149,7 +149,7 @@ class Viewer:
             crop.on_change(lambda: displayed.reveal_outside(crop, crop.is_editing))
         tools.offer(offered)
 
-    def _home(self) -> Vantage:
+    def _home(self) -> OrbitCamera:
         """Return the view of what an orbit would keep whole."""
         info, displayed = self._info, self._displayed
         if displayed is None:
@@ -157,7 +157,7 @@ class Viewer:
         scene = LoadedScene(info.title, displayed.model, list(map(Viewpoint, info.cameras)), np.eye(4), {})
         selection = self._crop.selection if self._crop else EVERYTHING
         subject = choose_subject(scene, scene.model.restricted_to(selection), selection, None)
-        return Vantage.of_subject(subject, info.cameras[0])
+        return OrbitCamera.of_subject(subject, info.cameras[0])
 
     def _go_home(self, event: Any) -> None:
         self._framing.move(event.client, home := self._home())

@@ -57,14 +57,14 @@ def in_chromium(bench, folder, *, row):
     from nvs.project.crop import read_crop
     from nvs.project.directory import open_project
     from nvs.project.runs import open_run
-    from nvs.viewer.framing import Vantage
+    from nvs.viewer.framing import OrbitCamera
     from nvs.viewer.scene import ViewerScene
     from tests.support.browser import Page, chromium
 
     program("chromium")
     project = shutil.copytree(folder.with_name(row) / "project", folder / "project")
     viewer_scene = ViewerScene.of_project(opened := open_project(project), open_run(opened))
-    start = Vantage(viewer_scene.cameras[0]).keyframe(_CANVAS[0] / _CANVAS[1])
+    start = OrbitCamera(viewer_scene.cameras[0]).keyframe(_CANVAS[0] / _CANVAS[1])
     centre = viewer_scene.viser_frame.centre
     level = api.look_at(start.pose[:3, 3], start.pose[:3, 3] - start.pose[:3, 2], fov=start.fov, size=_CANVAS)
     middle, above = level.project(centre + np.array([[0, 0, 0], [0, 0, 1e-3 * viewer_scene.distance]]))[0]

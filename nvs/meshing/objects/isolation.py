@@ -46,7 +46,7 @@ _DISC_SCALES, _DISC_OPACITY = (0.8, 0.8, 0.1), 0.98  # The former are in voxels.
 
 
 @dataclass(frozen=True, eq=False)
-class _Sighting:
+class _ObjectRendering:
     depth: CoarseDepthMap
     is_own: np.ndarray  # bool [H, W]: whether the pixel shows the object
     points: np.ndarray  # [N, 3] that those pixels show
@@ -66,11 +66,11 @@ def isolate_object(run: Run, model: Model, selection: Selection) -> tuple[SceneO
 def isolate_splats(model: SplatModel, views: Sequence[View], found: SceneObject, faint: bool) -> SplatModel:
     splats = model_to_splats(model)
     scene = splats_to_model(splats, model.near, model.background, model.device)
-    weights, sightings = np.zeros((len(splats), 2)), []
+    weights, renderings = np.zeros((len(splats), 2)), []
     cameras = views_of_box(views, found.bound, found.voxel_size / _PIXELS_PER_VOXEL)
     for _, camera in progress.track("Isolating the object", cameras):
-        sightings.append(_sight(model, camera, found, faint))
-        weights += _blending_weights(scene, camera, sightings[-1].is_own)[: len(splats)]
+        renderings.append(_render_object(model, camera, found, faint))
+        weights += _blending_weights(scene, camera, renderings[-1].is_own)[: len(splats)]
     own, total = weights.T
     at_foot = found.has_support & (found.elevation(splats.positions) < found.foot + found.voxel_size)
     is_small = np.exp(splats.log_scales.max(1)) < _MAX_HIDDEN_SCALE * found.voxel_size
@@ -79,13 +79,13 @@ def isolate_splats(model: SplatModel, views: Sequence[View], found: SceneObject,
     inside = found.signed_distance(splats.positions, lowest) <= 0
     keep = inside & np.where(total > _MIN_WEIGHT, draws_it, is_small & ~at_foot)
     kept = splats[keep]
-    known = np.concatenate([each.points for each in sightings]), np.concatenate([each.colors for each in sightings])
+    known = np.concatenate([each.points for each in renderings]), np.concatenate([each.colors for each in renderings])
     # Training has not tamed the colors of a splat that the photos hardly show, but new views may expose it.
     areas = 2 * np.pi * np.exp(np.sort(kept.log_scales)[:, 1:].sum(1)) * (_PIXELS_PER_VOXEL / found.voxel_size) ** 2
     untamed = total[keep] < _MIN_EXPOSURE * len(cameras) * kept.opacities * areas
     kept.harmonics[untamed] = 0
     kept.harmonics[untamed, :1] = rgb_to_sh(spread_colors(*known, kept.positions[untamed]))
-    parts = [_trimmed(kept, found, lowest), _underside(found, sightings, known)]
+    parts = [_trimmed(kept, found, lowest), _underside(found, renderings, known)]
     return splats_to_model(SplatArrays.joined(parts), model.near, (1.0, 1.0, 1.0), model.device)
 
 
@@ -98,12 +98,12 @@ def _trimmed(splats: SplatArrays, found: SceneObject, lowest: float) -> SplatArr
     return replace(splats, log_scales=splats.log_scales + np.log(shrink).astype(np.float32))
 
 
-def _sight(model: Model, camera: Camera, found: SceneObject, faint: bool) -> _Sighting:
+def _render_object(model: Model, camera: Camera, found: SceneObject, faint: bool) -> _ObjectRendering:
     rendering = model.render(Viewpoint(camera), geometry=True)
     depth = CoarseDepthMap(camera, surface_depth(rendering, faint).cpu().numpy())
     points, is_own = depth.surface()[0], depth.depth > 0
     is_own[depth.depth > 0] = inside = found.contains(points)
-    return _Sighting(depth, is_own, points[inside], rendering.color.permute(1, 2, 0).cpu().numpy()[is_own])
+    return _ObjectRendering(depth, is_own, points[inside], rendering.color.permute(1, 2, 0).cpu().numpy()[is_own])
 
 
 def _blending_weights(model: SplatModel, camera: Camera, is_own: np.ndarray) -> np.ndarray:
@@ -121,7 +121,9 @@ def _blending_weights(model: SplatModel, camera: Camera, is_own: np.ndarray) -> 
     return torch.where(projected.boxes[2, :, None] > 0, weights, 0).cpu().numpy()
 
 
-def _underside(found: SceneObject, sightings: Sequence[_Sighting], known: tuple[np.ndarray, np.ndarray]) -> SplatArrays:
+def _underside(
+    found: SceneObject, renderings: Sequence[_ObjectRendering], known: tuple[np.ndarray, np.ndarray]
+) -> SplatArrays:
     """Return opaque discs just within the surface that no view shows, of the solid that space carving leaves.
 
     They take their colors from the `known` points [K, 3] and colors [K, 3].
@@ -130,7 +132,7 @@ def _underside(found: SceneObject, sightings: Sequence[_Sighting], known: tuple[
     cells = np.argwhere(found.voxels)
     points = transform_points(to_project, found.origin + size * cells)
     carved = np.zeros(len(cells), int)
-    for each in sightings:
+    for each in renderings:
         pixels, in_view, inv_depth = project_to_pixels(each.depth.camera, points.T)
         surface, depths = each.depth.depth.ravel()[pixels], 1 / inv_depth
         carved += in_view & ((surface > depths - size / 2) | (surface == 0))

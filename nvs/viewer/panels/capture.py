@@ -11,7 +11,7 @@ from nvs.errors import NvsError
 from nvs.geometry.keyframes import Keyframe
 from nvs.project.directory import Project
 from nvs.project.views import View
-from nvs.viewer.framing import Framing, Vantage
+from nvs.viewer.framing import Framing, OrbitCamera
 from nvs.viewer.scene import ViewerScene
 from nvs.viewer.task_queue import NONE, TaskQueue, valid_unicode
 
@@ -93,7 +93,7 @@ class CapturePanel:
             raise NvsError(f"The project has no photo called {name}.")
         self._show_photo(False)
         self.show_cameras(False)
-        self._framing.move(event.client, Vantage(view.camera))
+        self._framing.move(event.client, OrbitCamera(view.camera))
         self._photo.image = _small_photo(view, _PHOTO)
         self._photo.label = name
         self._show_photo(True)
