@@ -6,7 +6,7 @@ import numpy as np
 from nvs.geometry.camera import Camera
 from nvs.project.views import View
 
-_MAX_SMOOTH_SPREAD = 0.15  # of the inverse depth, within 3x3 samples; more is an edge or a hole
+_MAX_SMOOTH_SPREAD = 0.15
 
 
 def measured_inv_depth(view: View, camera: Camera) -> np.ndarray | None:
@@ -17,8 +17,13 @@ def measured_inv_depth(view: View, camera: Camera) -> np.ndarray | None:
     if (depth := view.read_depth()) is None:
         return None
     inv_depth = np.divide(1, depth, out=np.zeros_like(depth), where=depth > 0)
-    smooth = cv2.morphologyEx(inv_depth, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) < _MAX_SMOOTH_SPREAD * inv_depth
     own = view.camera.resized(depth.shape[1], len(depth))
+    return interpolate_inv_depth(inv_depth, own, camera, _MAX_SMOOTH_SPREAD)
+
+
+def interpolate_inv_depth(inv_depth: np.ndarray, own: Camera, camera: Camera, max_spread: float) -> np.ndarray:
+    """Resample bilinearly, but give 0 at edges and holes, where 3x3 samples spread by more than that share."""
+    smooth = cv2.morphologyEx(inv_depth, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) < max_spread * inv_depth
     return resample_map(inv_depth, own, camera, cv2.INTER_LINEAR) * resample_map(smooth.view(np.uint8), own, camera)
 
 

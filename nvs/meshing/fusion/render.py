@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,7 +23,7 @@ from nvs.meshing.stereo.pipeline import Stereo, stereo_depth
 from nvs.meshing.stereo.views import render_inv_depth
 from nvs.models.base import Model, Rendering
 from nvs.models.rays import inverse
-from nvs.project.measured_depth import measured_inv_depth, resample_map
+from nvs.project.measured_depth import interpolate_inv_depth, measured_inv_depth, resample_map
 from nvs.project.views import View
 from nvs.rendering.channels import viewpoint_of
 from nvs.rendering.depth import CoarseDepthMap, render_coarse_depth
@@ -176,17 +175,11 @@ def _corrected(coarse: CoarseDepthMap, inv_depth: np.ndarray) -> CoarseDepthMap:
 def _resampled(stereo: Stereo, index: int, camera: Camera, device: torch.device) -> list[Tensor]:
     """Return a view's four maps for a camera of part of it. Inverse depth is interpolated, except across edges."""
     found, own = stereo.maps[index], stereo.matcher.views[index].camera
-
-    def warped(image: np.ndarray, interpolation: int = cv2.INTER_NEAREST) -> np.ndarray:
-        return resample_map(image, own, camera, interpolation)
-
-    spread = cv2.morphologyEx(found.inv_depth, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
-    smooth = spread < found.inv_depth * (2 * _MAX_SMOOTH_STEP / own.fx)
-    smooth, is_prior, is_planar = (
-        warped(each.view(np.uint8)) > 0 for each in (smooth, found.is_prior, found.is_planar)
-    )
-    inv_depth = np.where(smooth, warped(found.inv_depth, cv2.INTER_LINEAR), warped(found.inv_depth))
-    return [torch.from_numpy(each).to(device) for each in (inv_depth, warped(found.confidence), is_prior, is_planar)]
+    maps = found.inv_depth, found.confidence, found.is_prior.view(np.uint8), found.is_planar.view(np.uint8)
+    nearest, confidence, is_prior, is_planar = (resample_map(each, own, camera) for each in maps)
+    smooth = interpolate_inv_depth(found.inv_depth, own, camera, 2 * _MAX_SMOOTH_STEP / own.fx)
+    inv_depth = np.where(smooth > 0, smooth, nearest)
+    return [torch.from_numpy(each).to(device) for each in (inv_depth, confidence, is_prior > 0, is_planar > 0)]
 
 
 def _unmasked(mask: np.ndarray, window: Window, like: Tensor) -> Tensor:
