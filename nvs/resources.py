@@ -1,10 +1,11 @@
 """This module measures the memory and cores that this process may use. Cache sizes and thread counts follow them."""
 
+import gc
 import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -68,6 +69,17 @@ def cpu_quota() -> int | None:
 def threads_within_memory(most: int, bytes_each: float) -> int:
     """Count the threads, from 1 to `most`, that fit into half of the free memory."""
     return max(1, min(most, int(free_host_memory() / 2 / bytes_each)))
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def torchrun_rank() -> int | None:

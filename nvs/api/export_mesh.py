@@ -44,7 +44,6 @@ class ExportMeshResult:
     psnr: float | None  # dB, where it covers them; None if it covers none, or they differ in their light or time
     coverage: float  # the share of their solid pixels that it covers; if it is cropped, of those that show the box
     cropped: bool  # by bounds, or by the viewer's box or erased shapes
-    in_metres: bool  # whether `size` is in metres; otherwise its units are the source's, or arbitrary
     unseen_sides: tuple[str, ...]  # of front, right, back, left, top and bottom, as the preview names them
     metres_per_unit: float | None  # of `size`; None without a scale, except for .stl, .3mf and .usdz
     object: bool  # whether it is the object alone
@@ -118,12 +117,12 @@ def export_mesh(
     outputs = claim_outputs(opened.project, [*files, preview_path(output)], force=force)
 
     selection = choose_selection(opened.project, bounds, frame, crop)
-    options = replace(options, crop=selection)
+    options = replace(options, crop=selection, colored=not file_format.solid)
     if object:
         options = options.of_object(object_of_run(opened, model, selection))
     mesh, surface = build_mesh(opened, model, options)
     mesh = within_web_size(mesh) if for_the_web else mesh
-    preview = preview_mesh(mesh, opened, model, options.crop, options.levelling)
+    preview = preview_mesh(mesh, opened, model, options)
     voxels_across = _spread(mesh) / surface.voxel_size
     mesh, metres = to_mesh_file(mesh, opened.project, frame, file_format, gps, options.levelling)
     if frame == "upright" and not (options.crop or file_format.physical):
@@ -147,15 +146,14 @@ def export_mesh(
         bytes=sum(path.stat().st_size for path in files),
         preview=preview_path(output),
         split=preview.split,
-        psnr=None if file_format.solid else preview.psnr,
+        psnr=preview.psnr,
         coverage=preview.coverage,
         cropped=bool(selection),
-        in_metres=metres == 1,
         unseen_sides=preview.unseen_sides,
         metres_per_unit=metres,
         object=object,
         watertight=watertight,
-        coloured=not file_format.solid,
+        coloured=options.colored,
     )
 
 

@@ -35,6 +35,7 @@ class RunResult:
     video: Path | None
     mesh: Path | None
     poor_fits: list[PoorFit]  # as `train` gives them; empty if that step was skipped
+    has_scale: bool  # whether the project has a true size, so that the mesh is in metres
 
 
 @coerce_arguments()
@@ -89,7 +90,7 @@ def run(
 
     opened = open_project(root)
     read_crop(opened)
-    read_scale(opened)  # Damage to either file is refused before the training.
+    has_scale = read_scale(opened) is not None  # Damage to either file is refused before the training.
     trained, poor_fits = _run_to_keep(opened, budget, holdout), []
     if trained is None:
         result = train(project=root, time=time, steps=steps, holdout=holdout, device=device)
@@ -101,7 +102,7 @@ def run(
         poor_fits = train(project=root, name=trained.name, resume=True, device=device).poor_fits
     name = trained.name
     if not trained.finished:
-        return RunResult(root, name, False, skipped, trained.model_path, None, None, poor_fits)
+        return RunResult(root, name, False, skipped, trained.model_path, None, None, poor_fits, has_scale)
 
     common: dict[str, Any] = {"project": root, "run": name, "device": device, "object": object}
     crop, scale = ([path] if path.is_file() else [] for path in (root / CROP, root / SCALE))
@@ -115,7 +116,7 @@ def run(
         trained, default, partial(export_mesh, **common), crop + scale, preview_path, variant
     )
     skipped += ["render"] * video_kept + ["export-mesh"] * mesh_kept
-    return RunResult(root, name, True, skipped, trained.model_path, video, mesh, poor_fits)
+    return RunResult(root, name, True, skipped, trained.model_path, video, mesh, poor_fits, has_scale)
 
 
 def check_training(time: str | float | None, steps: int | None, holdout: int | None, device: str) -> Budget | None:

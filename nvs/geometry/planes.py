@@ -6,6 +6,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 _HYPOTHESES = 200  # for each plane
+_BATCHES = 25  # of hypotheses, whose residuals then stay in the cache
 _SCORED_POINTS = 8000
 _NEIGHBORHOODS = 16, 64, 256, 1024  # A hypothesis goes through a point and two of this many nearest to it.
 _REFITS = 5
@@ -106,25 +107,31 @@ class _Cloud:
 
     def residuals(self, point: np.ndarray, normal: np.ndarray) -> np.ndarray:
         """Return the distances [..., N] from planes [..., 3] in tolerances. They are infinite where normals differ."""
-        distances = np.abs(normal @ self.points.T - (point * normal).sum(-1)[..., None]) / self.tolerances
-        return (
-            distances
-            if self.normals is None
-            else np.where(normal @ self.normals.T > _MIN_NORMAL_COSINE, distances, np.inf)
-        )
+        distances = normal @ self.points.T
+        distances -= (point * normal).sum(-1)[..., None]
+        np.divide(np.abs(distances, out=distances), self.tolerances, out=distances)
+        if self.normals is not None:
+            np.putmask(distances, ~(normal @ self.normals.T > _MIN_NORMAL_COSINE), np.inf)
+        return distances
 
     def best_hypothesis(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Return the point and the normal of the sampled plane that has the best MSAC score."""
         count, seeds = len(self.points), rng.integers(len(self.points), size=_HYPOTHESES)
-        nearest = KDTree(self.points).query(self.points[seeds], min(count, _NEIGHBORHOODS[-1]))[1]
-        ranks = rng.integers(1, rng.choice(_NEIGHBORHOODS, (_HYPOTHESES, 1)).clip(max=count), (_HYPOTHESES, 2))
-        spans = self.points[np.take_along_axis(nearest, ranks, 1)] - self.points[seeds, None]
+        sizes = rng.choice(_NEIGHBORHOODS, (_HYPOTHESES, 1)).clip(max=count)
+        ranks, tree = rng.integers(1, sizes, (_HYPOTHESES, 2)), KDTree(self.points)
+        others = np.empty_like(ranks)
+        for size in np.unique(sizes):
+            own = sizes[:, 0] == size
+            others[own] = np.take_along_axis(tree.query(self.points[seeds[own]], size)[1], ranks[own], 1)
+        spans = self.points[others] - self.points[seeds, None]
         normals = np.cross(spans[:, 0], (0, 0, 1) if self.upright else spans[:, 1])
         lengths = np.linalg.norm(normals, axis=1, keepdims=True)
         normals = np.divide(normals, lengths, out=np.tile([1.0, 0, 0], (_HYPOTHESES, 1)), where=lengths > 0)
         if self.normals is not None:
             normals *= np.copysign(1, (normals * self.normals[seeds]).sum(1, keepdims=True))
-        best = (1 - self.residuals(self.points[seeds], normals).clip(max=1) ** 2).sum(1).argmax()
+        batches = (np.split(each, _BATCHES) for each in (self.points[seeds], normals))
+        costs = [np.square(each.clip(max=1, out=each), out=each).sum(1) for each in map(self.residuals, *batches)]
+        best = np.argmin(costs)
         return self.points[seeds[best]], normals[best]
 
     def refit(self, point: np.ndarray, normal: np.ndarray) -> Plane:

@@ -5,10 +5,8 @@ inputs that it has not seen, and is trusted only if a plain step from the same s
 failure, all steps are taken plainly.
 """
 
-import gc
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +14,7 @@ from torch import Tensor
 
 from nvs import progress
 from nvs.errors import is_out_of_memory
+from nvs.resources import without_garbage_collection
 
 StepFunction = Callable[..., Tensor]
 
@@ -101,7 +100,8 @@ class StepGraphs:
         if pool is None:
             torch.cuda.empty_cache()  # A capture cannot take back the memory of earlier graphs.
         self._stream = self._stream or torch.cuda.Stream(self._device)
-        with _without_garbage_collection(), torch.cuda.stream(self._stream):
+        # A collection could destroy the graph of an earlier run, which CUDA does not permit during a capture.
+        with without_garbage_collection(), torch.cuda.stream(self._stream):
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")  # Other threads go on uploading photos.
             try:
@@ -140,18 +140,6 @@ class StepGraphs:
         if not is_out_of_memory(error):  # A model that fills the card keeps it busy without graphs.
             cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
             progress.note(f"Going on without CUDA graphs, which only save time: {cause}.")
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A collection could destroy the graph of an earlier run, which CUDA does not permit during a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @torch.no_grad()

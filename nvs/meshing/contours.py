@@ -10,6 +10,7 @@ alpha takes their place. A part of the mesh that makes no contour in any photo, 
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -23,8 +24,9 @@ from nvs.kernels.cpu.runtime.vec3 import dot, minus, mix, plus, row, scaled
 from nvs.kernels.formulas.vectors import Vector
 from nvs.meshing.cleanup.adjacency import neighbor_means
 from nvs.meshing.footprints import pixel_footprints
+from nvs.meshing.parallel import map_views
 from nvs.meshing.texturing.source_images import PhotoSource, SourceImage
-from nvs.models.mesh_rasterizer import rasterize
+from nvs.models.mesh_rasterizer import Fragments, rasterize
 
 _STEPS, _AVERAGED_STEPS = 12, 5  # The result is the mean of the last ones, each of which is noisy.
 _JITTER_STEPS = np.array([0.7549, 0.5698])  # of a sequence that covers a square evenly
@@ -64,9 +66,8 @@ def fit_contours(vertices: np.ndarray, faces: np.ndarray, photos: PhotoSource, c
         colors *= _COLOR_MEMORY
         moved, pulls = vertices + shifts, np.zeros_like(colors)  # a weighted sum of shifts, and the weight
         jitter = (step * _JITTER_STEPS) % 1 - 0.5
-        for index, upcoming in zip(indices, [*indices[1:], count], strict=True):
-            photos.prefetch(upcoming, scale)
-            _compare(moved, faces, photos.get(index, scale), jitter, known, colors, pulls)
+        for photo, fragments in map_views(partial(_draw, moved, faces, jitter), photos.iterate(indices, scale)):
+            _compare(fragments, faces, photo, jitter, known, colors, pulls)
         shifts += _STEP_SIZE * pulls[:, :3] / (pulls[:, 3:] + _DAMPING)
         shifts += _SMOOTHING * (means @ shifts - shifts)
         shifts /= (np.linalg.norm(shifts, axis=1) * scale / (_MAX_SHIFT * footprints)).clip(1)[:, None]
@@ -91,8 +92,16 @@ def _without_folds(
     return shifts
 
 
+def _draw(
+    vertices: np.ndarray, faces: np.ndarray, jitter: np.ndarray, photo: SourceImage
+) -> tuple[SourceImage, Fragments]:
+    """The mesh is sampled `jitter` [2] off the pixels' centers, or else its contours would settle on those."""
+    camera = replace(photo.camera, cx=photo.camera.cx - jitter[0], cy=photo.camera.cy - jitter[1])
+    return photo, rasterize(vertices, faces, camera)
+
+
 def _compare(
-    vertices: np.ndarray,
+    fragments: Fragments,
     faces: np.ndarray,
     photo: SourceImage,
     jitter: np.ndarray,
@@ -100,12 +109,8 @@ def _compare(
     colors: np.ndarray,
     pulls: np.ndarray,
 ) -> None:
-    """Add a photo to the vertices' `colors` and `pulls` [V, 4]. Their `known` colors are NaN until they are seen.
-
-    The mesh is sampled `jitter` [2] off the pixels' centers, or else its contours would settle on those.
-    """
+    """Add a photo to the vertices' `colors` and `pulls` [V, 4]. Their `known` colors are NaN until they are seen."""
     camera = photo.camera
-    fragments = rasterize(vertices, faces, replace(camera, cx=camera.cx - jitter[0], cy=camera.cy - jitter[1]))
     axes = np.array([camera.pose[:3, 0] / camera.fx, -camera.pose[:3, 1] / camera.fy])
     raster = fragments.face_ids, fragments.inv_depth, fragments.barycentric
     maps = photo.color, photo.alpha, photo.valid

@@ -36,7 +36,7 @@ def pixel_footprints(vertices: np.ndarray, faces: np.ndarray, cameras: Sequence[
     for camera, density in zip(cameras, densities, strict=True):
         small = camera.fitted(_Z_BUFFER_SIZE)
         # A point counts as visible if it is so anywhere in the pixels around it, which spares slanted surfaces.
-        inv_depth = cv2.erode(rasterize(points, faces, small).inv_depth, np.ones((3, 3), np.uint8))
+        inv_depth = cv2.erode(rasterize(points, faces, small, barycentric=False).inv_depth, np.ones((3, 3), np.uint8))
         jobs = -(-len(points) // _JOB_SIZE)
         _measure_density(points, small.projection(), camera.position, camera.fx, inv_depth, density, nearest, jobs=jobs)
     counts = (densities > 0).sum(0)

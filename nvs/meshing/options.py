@@ -34,6 +34,7 @@ class MeshOptions:
     texture_size: int | None = None
     stereo: bool = True
     fill: bool = True  # whether stereo flattens planes and bridges gaps, or gives only what it has measured
+    colored: bool = True  # If not, the mesh is white.
     object: SceneObject | None = None  # the one thing to mesh; set it with `of_object`
 
     def __post_init__(self) -> None:

@@ -73,7 +73,7 @@ def _draw_panel(
     colors[is_back] = (0.3 + 0.7 * colors[is_back]) * _BACK_TINT
     face_ids = np.full((camera.height, camera.width), len(faces))
     for layer in (np.flatnonzero(is_back), np.flatnonzero(~is_back)):
-        ids = rasterize(vertices, faces[layer], camera).face_ids
+        ids = rasterize(vertices, faces[layer], camera, barycentric=False).face_ids
         face_ids[ids >= 0] = layer[ids[ids >= 0]]
     palette = np.rint(255 * np.vstack([colors, np.ones(3)])).astype(np.uint8)
     panel = Image.fromarray(palette.take(face_ids, axis=0)).reduce(_SUPERSAMPLING)

@@ -27,6 +27,7 @@ from nvs.meshing.fusion.tsdf import TsdfVolume, VolumeTooLarge, fuse_tsdf
 from nvs.meshing.fusion.watertight import extract_watertight_surface
 from nvs.meshing.objects.solid import extract_solid, flatten_base
 from nvs.meshing.options import MIN_RESOLUTION, MeshOptions
+from nvs.meshing.precompile import precompiling
 from nvs.meshing.refinement import refine
 from nvs.meshing.texturing.baking import ColorBaker
 from nvs.meshing.texturing.source_images import ObjectPhotoSource, PhotoSource, RenderedSource, photos_agree
@@ -68,6 +69,7 @@ def choose_method(model: Model, options: MeshOptions) -> str:
     return method
 
 
+@precompiling()
 def build_mesh(run: Run, model: Model, options: MeshOptions) -> tuple[Mesh, Reconstruction]:
     """Run the whole pipeline. The mesh is in the project frame."""
     surface, source = reconstruct_run(run, model, options)
@@ -75,9 +77,11 @@ def build_mesh(run: Run, model: Model, options: MeshOptions) -> tuple[Mesh, Reco
     is_bare = options.object is not None and not options.textured
     if isinstance(source, PhotoSource) and surface.level is None and options.faces is not None and not is_bare:
         surface = replace(surface, vertices=fit_contours(surface.vertices, surface.faces, source, options.crop))
+    if not options.colored:
+        return Mesh(surface.vertices, surface.faces, np.full(surface.vertices.shape, 255, np.uint8)), surface
     if isinstance(source, PhotoSource) and options.object is not None and options.object.has_support:
         source = ObjectPhotoSource(source.views, run.corrections, model, options.crop)
-    baker = ColorBaker(surface.vertices, surface.faces, model, source, is_object=options.object is not None)
+    baker = ColorBaker(surface.vertices, surface.faces, model if options.object is None else None, source)
     mesh = baker.with_texture(options.texture_size, surface.detail) if options.textured else baker.with_vertex_colors()
     return mesh, surface
 

@@ -1,7 +1,9 @@
 """This module compares a finished mesh with the photos, as PSNR and coverage, and as a preview image."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -9,12 +11,20 @@ import numpy as np
 from nvs import progress
 from nvs.formats.meshes.mesh import Mesh, vertex_normals
 from nvs.geometry.camera import Camera
-from nvs.geometry.selection import EVERYTHING, Selection
 from nvs.geometry.units import display_unit
 from nvs.geometry.view_selection import evenly_spaced
+from nvs.meshing.options import MeshOptions
 from nvs.meshing.outside_views import clay, draw_outside_views, unseen_sides
+from nvs.meshing.parallel import map_views
 from nvs.meshing.texturing.mesh_renderer import MeshRenderer
-from nvs.meshing.texturing.source_images import DEPTH_SIZE, PhotoSource, RenderedSource, model_within, photos_agree
+from nvs.meshing.texturing.source_images import (
+    DEPTH_SIZE,
+    PhotoSource,
+    RenderedSource,
+    SourceImage,
+    model_within,
+    photos_agree,
+)
 from nvs.models.base import Model, Viewpoint
 from nvs.models.mesh_rasterizer import rasterize
 from nvs.project.runs import Run
@@ -32,45 +42,51 @@ class MeshPreview:
     psnr: float | None  # the mean over photos, where the mesh covers them; None if there is no fair figure
     coverage: float  # the share of the photos' solid pixels, not sky, that it covers; with a crop, of those in that
     unseen_sides: tuple[str, ...]  # of those in `geometry.coverage.SIDES`
-    image: np.ndarray  # uint8 [H, W, 3]: views from outside, then rows of a photo, the mesh and its bare shape
+    image: np.ndarray  # uint8 [H, W, 3]: views from outside, then rows of a photo, any colors and the bare shape
+
+
+class _Reference(NamedTuple):
+    """This is a photo, and what the model says of its pixels [H, W]."""
+
+    photo: SourceImage
+    sky: np.ndarray
+    within_crop: tuple[np.ndarray, np.ndarray] | None  # as `model_within` gives it
+    is_shown: bool  # in the preview
+
+
+class _Comparison(NamedTuple):
+    psnr: float | None
+    covered: float  # pixels, of the `solid` ones
+    solid: float
+    row: list[np.ndarray]  # its images [H, W, 3] for the preview, if it is shown
 
 
 def preview_path(mesh_path: Path) -> Path:
     return mesh_path.with_name(f"{mesh_path.name}.preview.png")
 
 
-def preview_mesh(
-    mesh: Mesh, run: Run, model: Model, crop: Selection = EVERYTHING, levelling: np.ndarray | None = None
-) -> MeshPreview:
-    """The mesh and `crop` are in the project frame. Photos of other moments or in other light give no fair PSNR.
+def preview_mesh(mesh: Mesh, run: Run, model: Model, options: MeshOptions) -> MeshPreview:
+    """The mesh is in the project frame. Photos of other moments or in other light give no fair PSNR.
 
-    The sides are those of the frame that the rigid `levelling` [4, 4] leads to.
+    The sides of an object are those of its own frame.
     """
     views, moves = run.held_out_views or run.training_views, model.time_range is not None
     photos = RenderedSource(views, model) if moves else PhotoSource(views, run.corrections)
     chosen = evenly_spaced(len(photos.views), _MAX_SCORED_VIEWS)
-    shown, normals = chosen[:: -(-len(chosen) // _NUM_SHOWN_VIEWS)], vertex_normals(mesh.vertices, mesh.faces)
-    renderer, scores, rows, covered, solid = MeshRenderer(mesh), [], [], 0.0, 0.0
-    for index in progress.track("Comparing with the photos", chosen):
-        source = photos.get(index)
-        fragments = rasterize(mesh.vertices, mesh.faces, source.camera)
-        (color, alpha), photo = renderer.render(source.camera), _on_white(source.color, source.alpha)
-        on_mesh, wanted = alpha >= 0.5, source.valid & ~_sky(model, source.camera)
-        counted = on_mesh & source.valid
-        if crop:
-            inside, depth = model_within(crop, model, source.camera, not run.project.has_alpha)
-            wanted = wanted & inside
-            counted &= inside | (depth == 0) | (depth * fragments.inv_depth > 1)  # The rest is hidden in the photo.
-        if counted.any():
-            drawn = _on_white(color, np.maximum(alpha, source.alpha))  # What the mesh lacks counts as coverage instead.
-            scores.append(-10 * np.log10(max(np.mean((drawn[counted] - photo[counted]) ** 2), 1e-10)))
-        covered, solid = covered + source.alpha[on_mesh & wanted].sum(), solid + source.alpha[wanted].sum()
-        if index in shown:
-            shape = clay(fragments.interpolate(normals, mesh.faces), source.camera)[..., None].repeat(3, -1)
-            rows.append([photo, _on_white(color, alpha), _on_white(shape, fragments.face_ids >= 0)])
+    shown, crop, faint = chosen[:: -(-len(chosen) // _NUM_SHOWN_VIEWS)], options.crop, not run.project.has_alpha
+
+    def reference(index: int, photo: SourceImage) -> _Reference:
+        within_crop = model_within(crop, model, photo.camera, faint) if crop else None
+        return _Reference(photo, _sky(model, photo.camera), within_crop, index in shown)
+
+    references = map(reference, progress.track("Comparing with the photos", chosen), photos.iterate(chosen))
+    compared = list(map_views(partial(_compare, mesh, MeshRenderer(mesh), options.colored), references))
+    scores = [each.psnr for each in compared if each.psnr is not None]
+    rows = [each.row for each in compared if each.row]
+    coverage = sum(each.covered for each in compared) / max(sum(each.solid for each in compared), 1)
     split = "model" if moves else "test" if run.config.held_out else "train"
     psnr = float(np.mean(scores)) if scores and photos_agree(model) else None
-    to_level = np.eye(4) if levelling is None else levelling
+    to_level = np.eye(4) if options.levelling is None else options.levelling
     cameras = [view.camera.at(to_level @ view.camera.pose) for view in run.training_views]
     vertices, (factor, unit) = (
         mesh.transformed(to_level).vertices,
@@ -80,7 +96,27 @@ def preview_mesh(
         unseen_sides(vertices, mesh.faces, cameras),
         draw_outside_views(factor * vertices, mesh.faces, unit),
     )
-    return MeshPreview(split, psnr, float(covered / max(solid, 1)), unseen, _contact_sheet(outside, rows))
+    return MeshPreview(split, psnr, coverage, unseen, _contact_sheet(outside, rows))
+
+
+def _compare(mesh: Mesh, renderer: MeshRenderer, colored: bool, reference: _Reference) -> _Comparison:
+    source, camera, psnr, row = reference.photo, reference.photo.camera, None, []
+    (color, alpha), photo = renderer.render(camera), _on_white(source.color, source.alpha)
+    on_mesh, wanted = alpha >= 0.5, source.valid & ~reference.sky
+    counted = on_mesh & source.valid
+    if reference.within_crop is not None:
+        (inside, depth), drawn = reference.within_crop, rasterize(mesh.vertices, mesh.faces, camera, barycentric=False)
+        wanted = wanted & inside
+        counted &= inside | (depth == 0) | (depth * drawn.inv_depth > 1)  # The rest is hidden in the photo.
+    if colored and counted.any():
+        errors = _on_white(color, np.maximum(alpha, source.alpha)) - photo  # What the mesh lacks counts as coverage.
+        psnr = -10 * np.log10(max(sum(cv2.mean(errors**2, counted.view(np.uint8))) / 3, 1e-10))
+    if reference.is_shown:
+        fragments = rasterize(mesh.vertices, mesh.faces, camera)
+        shape = clay(fragments.interpolate(vertex_normals(mesh.vertices, mesh.faces), mesh.faces), camera)
+        bare = _on_white(shape[..., None].repeat(3, -1), fragments.face_ids >= 0)
+        row = [photo, _on_white(color, alpha), bare] if colored else [photo, bare]
+    return _Comparison(psnr, float(source.alpha[on_mesh & wanted].sum()), float(source.alpha[wanted].sum()), row)
 
 
 def _sky(model: Model, camera: Camera) -> np.ndarray:

@@ -4,6 +4,8 @@ Depth maps are matched one at a time, with noisy normals. The fused surface has 
 that see a point. Vertices are [V, 3] in grid space, and faces are int [F, 3].
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,7 +13,9 @@ from torch import Tensor
 from nvs import progress
 from nvs.formats.meshes.mesh import vertex_normals
 from nvs.meshing.cleanup.adjacency import neighbor_means
+from nvs.meshing.cleanup.topology import touching
 from nvs.meshing.fusion.depth_maps import DepthMaps
+from nvs.meshing.parallel import map_views
 from nvs.meshing.stereo.matcher import Matcher
 from nvs.models.tangent_planes import tangent_planes
 
@@ -32,8 +36,8 @@ _ITERATIONS = 4
 def refine(vertices: np.ndarray, faces: np.ndarray, depth_maps: DepthMaps, matcher: Matcher) -> np.ndarray:
     """Planes, which stereo has fitted as a whole, stay as they are."""
     support, planar_support, _ = depth_maps.votes(vertices, _VISIBLE)
-    curved = np.flatnonzero(planar_support < _MAX_PLANAR_SHARE * support)
-    mean_of_neighbors = neighbor_means(faces, len(vertices))[curved].astype(np.float32)
+    curved = np.flatnonzero(is_curved := planar_support < _MAX_PLANAR_SHARE * support)
+    mean_of_neighbors = neighbor_means(faces[touching(is_curved, faces)], len(vertices))[curved].astype(np.float32)
     stride = -(-len(depth_maps.maps) // _MAX_VIEWS)
     vertices = vertices.copy()
     for number in progress.track("Refining against the photos", range(_PASSES)):
@@ -46,8 +50,9 @@ def refine(vertices: np.ndarray, faces: np.ndarray, depth_maps: DepthMaps, match
         mobility = np.interp(lengths, _SMOOTH_LENGTHS, (0, 1))
         surface = matcher.on_device(np.stack([vertices[curved].T, normals.T])).contiguous()
         sums = surface.new_zeros(2, len(curved))
-        for index in range(number % stride, len(depth_maps.maps), stride):
-            _add_view(sums, surface[0], surface[1], depth_maps, matcher, index)
+        ask = partial(_ask_view, surface[0], surface[1], depth_maps, matcher)
+        for seen, asked in map_views(ask, range(number % stride, len(depth_maps.maps), stride), depth_maps.device):
+            sums.index_add_(1, seen, asked)
         targets, weights = sums.cpu().numpy()
         shares = mobility / (weights + _SMOOTHNESS + _INERTIA)
 
@@ -59,10 +64,10 @@ def refine(vertices: np.ndarray, faces: np.ndarray, depth_maps: DepthMaps, match
     return vertices
 
 
-def _add_view(
-    sums: Tensor, points: Tensor, normals: Tensor, depth_maps: DepthMaps, matcher: Matcher, index: int
-) -> None:
-    """Add to `sums` [2, N] the weighted offset that one view asks of `points` [3, N], and its weight.
+def _ask_view(
+    points: Tensor, normals: Tensor, depth_maps: DepthMaps, matcher: Matcher, index: int
+) -> tuple[Tensor, Tensor]:
+    """Return which [M] of the `points` [3, N] a view sees, and [2, M] the weighted offset that it asks and its weight.
 
     Both come from a parabola through the scores of the tangent plane and of two that are a step before and behind it.
     """
@@ -84,4 +89,4 @@ def _add_view(
     slope = (scores[2] - scores[0]) / 2
     curvature = torch.maximum(2 * scores[1] - scores[0] - scores[2], slope.abs())  # This keeps to one step.
     trust = (scores.amax(0) - _MIN_SCORE).clamp_(min=0) / (1 - _MIN_SCORE) * (scores.amin(0) > 0)
-    sums.index_add_(1, seen, torch.stack([slope * steps, curvature]) * trust)
+    return seen, torch.stack([slope * steps, curvature]) * trust

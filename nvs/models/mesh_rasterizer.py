@@ -31,10 +31,11 @@ class Fragments:
         return result
 
 
-def rasterize(vertices: np.ndarray, faces: np.ndarray, camera: Camera) -> Fragments:
-    """Back faces are not culled."""
+def rasterize(vertices: np.ndarray, faces: np.ndarray, camera: Camera, *, barycentric: bool = True) -> Fragments:
+    """Back faces are not culled. It is faster without the `barycentric` weights, which are then [H, W, 0]."""
     size, matrix, bands = (camera.height, camera.width), camera.projection(), torch.get_num_threads()
-    fragments = Fragments(np.full(size, -1, np.int32), np.zeros(size, np.float32), np.empty((*size, 2), np.float32))
+    weights = np.empty((*size, 2 * barycentric), np.float32)
+    fragments = Fragments(np.full(size, -1, np.int32), np.zeros(size, np.float32), weights)
     projected = np.empty((len(vertices), 5))
     _project(vertices, matrix, projected, jobs=1)
     _rasterize_bands(
@@ -102,13 +103,15 @@ def _rasterize_bands(
                 if right - left > _NARROW_FACE:
                     for edge in (for_a, for_b, for_c):
                         first_x, end_x = _clip_row(edge, y, first_x, end_x)
+                v = np.uint64(y)  # An unsigned index needs no test for wrapping round.
                 for x in range(first_x, end_x):
-                    pixel = x + 0.5, y + 0.5, 1.0
+                    pixel, u = (x + 0.5, y + 0.5, 1.0), np.uint64(x)
                     first, second, third = dot(for_a, pixel), dot(for_b, pixel), dot(for_c, pixel)
                     total = first + second + third
-                    if min(first, second, third) >= 0 and total > inv_depth[y, x]:
-                        face_ids[y, x], inv_depth[y, x] = face, total
-                        weights[y, x, 0], weights[y, x, 1] = second / total, third / total
+                    if (first >= 0) & (second >= 0) & (third >= 0) & (total > inv_depth[v, u]):
+                        face_ids[v, u], inv_depth[v, u] = face, total
+                        if weights.shape[2]:
+                            weights[v, u, 0], weights[v, u, 1] = second / total, third / total
 
 
 @Kernel

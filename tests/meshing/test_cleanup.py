@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import trimesh
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from nvs.meshing.cleanup.floaters import in_floaters, with_small_gaps
 from nvs.meshing.cleanup.quadric_decimation import decimate
-from nvs.meshing.cleanup.topology import make_manifold
+from nvs.meshing.cleanup.topology import BOUNDARY, NON_MANIFOLD, find_twins, graph_components, make_manifold
 
 
 def assert_sound(vertices, faces):
@@ -62,3 +64,17 @@ def test_a_large_loose_sheet_needs_more_than_a_pair_of_views(views, stays):
     both = trimesh.util.concatenate([ball, cap])
     floating = in_floaters(both.vertices, both.faces, lambda points: np.where(points[:, 2] > 2, views, 30.0))
     assert np.array_equal(floating, (both.vertices[:, 2] > 2) & (not stays))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_twins_and_components_of_random_faces_agree_with_brute_force(seed):
+    rng = np.random.default_rng(seed)
+    faces = np.array([rng.choice(14, 3, replace=False) for _ in range(40)], np.int32)
+    edges = [(face[corner], face[(corner + 1) % 3]) for face in faces for corner in range(3)]
+    for edge, twin in zip(edges, find_twins(faces), strict=True):
+        counts = edges.count(edge), edges.count(edge[::-1])
+        assert twin == (edges.index(edge[::-1]) if counts == (1, 1) else BOUNDARY if counts == (1, 0) else NON_MANIFOLD)
+    starts, ends = rng.integers(200, size=(2, 130))
+    count, labels = connected_components(coo_array((np.ones(130), (starts, ends)), shape=(200, 200)), directed=False)
+    found = graph_components(200, starts, ends)
+    assert found[0] == count and found[1].tolist() == labels.tolist()

@@ -1,7 +1,6 @@
 """This module defines the command `nvs run`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import nvs
@@ -54,13 +53,6 @@ def conclude_run(result: "RunResult", as_json: bool, more: Sequence[str] = (), i
         ]
     path = ["--path", "spiral"] if result.finished else []
     then = [suggestion("render", *path, *["--object"] * is_object, project=result.project, run=result.run)]
-    if is_object and result.finished and not _has_scale(result.project):
+    if is_object and result.finished and not result.has_scale:
         then = [suggestion("scale", "--object-height", "HEIGHT", project=result.project, run=result.run)]
     conclude(result, as_json, [*lines, *more, *poor_fit_lines(result.poor_fits)], then, finished=result.finished)
-
-
-def _has_scale(project: Path) -> bool:
-    from nvs.project.directory import open_project
-    from nvs.project.scale import read_scale
-
-    return read_scale(open_project(project)) is not None

@@ -6,9 +6,11 @@ from typing import IO, Any
 
 import cv2
 import numpy as np
+from scipy.sparse import csc_array
 
 Z_UP_TO_Y_UP = np.array([[1.0, 0, 0, 0], [0, 0, 1, 0], [0, -1, 0, 0], [0, 0, 0, 1]])
 
+_CACHED_FACES = 4096  # The intermediate arrays of so many stay in the processor's cache.
 _CHUNK_ROWS = 1 << 16  # this many lines are formatted at a time
 
 
@@ -55,14 +57,22 @@ class Mesh:
 
 def face_area_vectors(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
     """Return each face's unit normal times its area [F, 3]."""
-    a, b, c = (vertices[corner] for corner in faces.T)
-    return np.cross(b - a, c - a) / 2
+    areas = np.empty((len(faces), 3), np.result_type(vertices, 0.5))
+    for first in range(0, len(faces), _CACHED_FACES):
+        a, b, c = vertices.take(faces[first : first + _CACHED_FACES].T, axis=0)
+        areas[first : first + _CACHED_FACES] = np.cross(b - a, c - a) / 2
+    return areas
+
+
+def incidence(faces: np.ndarray, vertex_count: int, dtype: type) -> csc_array:
+    """Return the matrix [V, F] that has a 1 for each corner of each face."""
+    firsts = np.arange(0, faces.size + 1, 3, dtype=faces.dtype)
+    return csc_array((np.ones(faces.size, dtype), faces.ravel(), firsts), shape=(vertex_count, len(faces)))
 
 
 def vertex_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
     """Return unit vectors [V, 3]: the area-weighted mean over each vertex's faces, or Z where those cancel."""
-    areas = face_area_vectors(vertices, faces)
-    sums = np.column_stack([np.bincount(faces.ravel(), axis.repeat(3), len(vertices)) for axis in areas.T])
+    sums = incidence(faces, len(vertices), float) @ face_area_vectors(vertices, faces)
     sums[~sums.any(axis=1), 2] = 1
     return normalized(sums)
 

@@ -1,15 +1,17 @@
 """This is the photo-consistency of patches on the CPU. Each lane is one patch."""
 
+import numpy as np
 from torch import Tensor
 
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
 from nvs.kernels.cpu.runtime.memory import (
     Memory,
     broadcast3,
-    gather_bytes,
     load,
+    load_bytes,
     load_row,
     scratch,
+    scratch_ints,
     store,
     store_row,
 )
@@ -29,16 +31,24 @@ _keep_best_two, _combined_score = bind(formulas.keep_best_two), bind(formulas.co
 
 @inline
 def _sample_patch(image: Memory, width: int, height: int, patch: Vec, values: Memory) -> None:
-    """Write the patch's samples to `values`."""
-    scale = _mip_scale(_sample_area(patch))
-    for sample in range(PATCH_SAMPLES):
-        across, down = full(sample % PATCH_SIDE - _RADIUS), full(sample // PATCH_SIDE - _RADIUS)
-        (column, row), fractions = _texel(patch, across, down, scale, full(width), full(height))
-        store(
-            values,
-            sample * LANES,
-            _bilinear(gather_bytes(image, truncated(row) * width + truncated(column)), fractions),
-        )
+    """Write the patch's samples to `values`.
+
+    The texels are fetched in a scalar loop of their own, which is faster than taking the lanes out of a vector.
+    """
+    scale, at = _mip_scale(_sample_area(patch)), 0
+    texels, across, down = scratch_ints(_PATCH_FLOATS), scratch(_PATCH_FLOATS), scratch(_PATCH_FLOATS)
+    for y in range(-_RADIUS, _RADIUS + 1):
+        for x in range(-_RADIUS, _RADIUS + 1):
+            (column, row), fractions = _texel(patch, full(x), full(y), scale, full(width), full(height))
+            store(texels, at, truncated(row) * width + truncated(column))
+            store(across, at, fractions[0])
+            store(down, at, fractions[1])
+            at += LANES
+    for at in range(0, _PATCH_FLOATS, LANES):
+        for lane in range(LANES):
+            texels[at + lane] = image[np.uint32(texels[at + lane])]
+    for at in range(0, _PATCH_FLOATS, LANES):
+        store(values, at, _bilinear(load_bytes(texels, at), (load(across, at), load(down, at))))
 
 
 @Kernel

@@ -10,7 +10,7 @@ from nvs.kernels.cpu.runtime.jit import Jobs, Kernel
 from nvs.kernels.cpu.runtime.memory import Memory
 from nvs.kernels.cpu.runtime.vec3 import cross, dot, minus, row
 from nvs.meshing.cleanup.adjacency import neighbor_means
-from nvs.meshing.cleanup.topology import BOUNDARY, Triangles, find_twins, keep_vertices, make_manifold
+from nvs.meshing.cleanup.topology import BOUNDARY, Triangles, find_twins, keep_vertices, make_manifold, touching
 
 _MAX_HOLE_EDGES = 300
 _MAX_HOLE_SHARE = 0.002  # of the mesh's faces, which the hole would take
@@ -56,7 +56,7 @@ def _fill_holes(vertices: np.ndarray, faces: np.ndarray, twins: np.ndarray) -> t
     small sheet, and the end of a tube that the crop box has cut.
     """
     border, border_faces = _border_edges(faces, twins), np.flatnonzero(twins == BOUNDARY) // 3
-    joined = neighbor_means(faces[_touching(_near(border, faces, len(vertices), 0), faces)], len(vertices))
+    joined = neighbor_means(faces[touching(_near(border, faces, len(vertices), 0), faces)], len(vertices))
     around, patches, filled = face_area_vectors(vertices, faces[border_faces]), [], np.zeros(len(border), bool)
     for loop in (each for each in _loops(border) if len(each) <= _MAX_HOLE_EDGES):
         corners = border[loop[::-1], 0]
@@ -114,16 +114,11 @@ def _least_areas(jobs: Jobs, points: Memory, normal: Memory, joined: Memory, cos
                         costs[first, last], apexes[first, last] = cost, apex
 
 
-def _touching(marked: np.ndarray, faces: np.ndarray) -> np.ndarray:
-    """Return which faces [F] have one of the `marked` vertices, bool [V]."""
-    return marked[faces[:, 0]] | marked[faces[:, 1]] | marked[faces[:, 2]]
-
-
 def _grow(marked: np.ndarray, faces: np.ndarray, rings: int) -> np.ndarray:
     """Dilate a set of vertices, bool [V], by that many rings of neighbors."""
     marked = marked.copy()
     for _ in range(rings):
-        marked[faces[_touching(marked, faces)]] = True
+        marked[faces[touching(marked, faces)]] = True
     return marked
 
 
@@ -145,11 +140,11 @@ def _trim_fringe(vertices: np.ndarray, faces: np.ndarray, border: np.ndarray) ->
 def _smooth_borders(vertices: np.ndarray, faces: np.ndarray, border: np.ndarray) -> np.ndarray:
     """Smooth each border as a curve. The vertices next to it give way, so that their faces do not fold over."""
     band = _near(border, faces, len(vertices), _FRINGE_RINGS)
-    means = neighbor_means(faces[_touching(band, faces)], len(vertices))[band]
+    means = neighbor_means(faces[touching(band, faces)], len(vertices))[band]
     previous = np.empty(len(vertices), np.int32)
     previous[border[:, 1]] = border[:, 0]
     here, after = border.T
-    normals = normalized(means @ vertex_normals(vertices, faces[band[faces].any(1)]))
+    normals = normalized(means @ vertex_normals(vertices, faces[touching(band, faces)]))
     vertices, inner, before = vertices.copy(), np.flatnonzero(band), vertices[band]
     for _ in range(_SMOOTHING_STEPS):
         curve = (vertices[previous[here]] + vertices[here] + vertices[after]) / 3

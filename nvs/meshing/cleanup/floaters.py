@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nvs.meshing.cleanup.topology import find_components
+from nvs.formats.meshes.mesh import face_area_vectors
+from nvs.meshing.cleanup.topology import find_components, touching
 
 _MAJOR_SHARE, _LARGE_SHARE = 0.2, 0.01  # of the largest component's faces
 _LARGE_FACES = 5000  # A component with more is an object in its own right, however large the rest are.
@@ -42,7 +43,7 @@ def in_floaters(vertices: np.ndarray, faces: np.ndarray, support: Callable[[np.n
 
 def with_small_gaps(faces: np.ndarray, trusted: np.ndarray) -> np.ndarray:
     """Add to the `trusted` vertices (bool [V]) the small patches of others that they surround, which would be holes."""
-    count, labels = find_components(faces[~trusted[faces].all(1)], len(trusted))
+    count, labels = find_components(faces[touching(~trusted, faces)], len(trusted))
     exposed = np.bincount(labels, ~trusted & _on_boundary(faces, len(trusted)), count) > _MAX_GAP_BOUNDARY
     held = np.bincount(labels, trusted, count) > 0
     return trusted | (held & ~exposed & (np.bincount(labels, minlength=count) < _MAX_GAP_SHARE * len(trusted)))[labels]
@@ -51,9 +52,10 @@ def with_small_gaps(faces: np.ndarray, trusted: np.ndarray) -> np.ndarray:
 def in_cavities(vertices: np.ndarray, faces: np.ndarray, cameras: np.ndarray) -> np.ndarray:
     """Mark, as bool [V], the closed components that face inwards, except rooms about one of the `cameras` [N, 3]."""
     count, labels = find_components(faces, len(vertices))
-    a, b, c = (vertices[corner] for corner in faces.T)
-    inward = np.bincount(labels[faces[:, 0]], (a * np.cross(b - a, c - a)).sum(1), count) < 0
-    inward[labels[_on_boundary(faces, len(vertices))]] = False
+    closed = np.bincount(labels, _on_boundary(faces, len(vertices)), count) == 0
+    faces = faces.compress(closed[labels][faces[:, 0]], axis=0)
+    volumes = np.einsum("fk,fk->f", vertices[faces[:, 0]], face_area_vectors(vertices, faces))
+    inward = np.bincount(labels[faces[:, 0]], volumes, count) < 0
     low, high = np.full((count, 3), np.inf), np.full((count, 3), -np.inf)
     suspects = inward[labels]
     np.minimum.at(low, labels[suspects], vertices[suspects])
@@ -64,5 +66,7 @@ def in_cavities(vertices: np.ndarray, faces: np.ndarray, cameras: np.ndarray) ->
 
 def _on_boundary(faces: np.ndarray, vertex_count: int) -> np.ndarray:
     """Return bool [V]. Around an interior vertex, each neighbor comes once before it in a face and once after."""
-    turns = np.roll(faces, 1, axis=1) - np.roll(faces, -1, axis=1)
-    return np.bincount(faces.ravel(), turns.ravel(), vertex_count) != 0
+    turns = np.zeros(vertex_count, faces.dtype)
+    for corner in range(3):
+        np.add.at(turns, faces[:, corner], faces[:, corner - 1] - faces[:, corner - 2])
+    return turns != 0

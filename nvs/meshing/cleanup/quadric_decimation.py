@@ -62,7 +62,7 @@ def decimate(
             moved = np.zeros(len(vertices), np.uint8)
             _collapse_cheapest(vertices, faces.ravel(), twins, quadrics, costs, *limits, excess, moved, jobs=1)
             alive = faces[:, 0] >= 0
-            faces, twins = faces[alive], twins.reshape(-1, 3)[alive].ravel()
+            faces, twins = faces.compress(alive, axis=0), twins.reshape(-1, 3).compress(alive, axis=0).ravel()
             new_first_edges = 3 * np.cumsum(alive, dtype=np.int32) - 3
             twins = np.where(twins == BOUNDARY, BOUNDARY, new_first_edges[twins // 3] + twins % 3)
             task.update(min(1, (initial - len(faces)) / max(initial - target, 1)))

@@ -5,8 +5,9 @@ twin runs back, in the neighboring face.
 """
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
+from nvs.kernels.cpu.runtime.memory import Memory
 
 Triangles = tuple[np.ndarray, np.ndarray]
 
@@ -15,18 +16,44 @@ NON_MANIFOLD = -2  # in place of a twin, where there are several, or one that ru
 _SPLIT_OFFSET = 0.05  # A split vertex moves this share of the way to its own faces, so that readers do not weld it.
 
 
+def touching(marked: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    """Return which faces [F] have one of the `marked` vertices, bool [V]."""
+    return marked[faces[:, 0]] | marked[faces[:, 1]] | marked[faces[:, 2]]
+
+
 def keep_vertices(vertices: np.ndarray, faces: np.ndarray, keep: np.ndarray) -> Triangles:
     """Return the faces whose corners are all in `keep` (bool [V]), and the rows of `vertices` [V, ...] they use."""
-    faces = faces[keep[faces].all(axis=1)]
+    faces = faces.compress(~touching(~keep, faces), axis=0)
     used = np.zeros(len(vertices), bool)
     used[faces] = True
-    return vertices[used], (np.cumsum(used, dtype=np.int32) - 1)[faces]
+    return vertices.compress(used, axis=0), (np.cumsum(used, dtype=np.int32) - 1)[faces]
 
 
 def graph_components(count: int, starts: np.ndarray, ends: np.ndarray) -> tuple[int, np.ndarray]:
     """Return the number of connected components of a graph of `count` nodes, and the component of each node."""
-    graph = coo_array((np.ones(len(starts), bool), (starts, ends)), shape=(count, count))
-    return connected_components(graph, directed=False)
+    parents = np.arange(count, dtype=np.int32)
+    _unite(np.ascontiguousarray(starts, np.int32), np.ascontiguousarray(ends, np.int32), parents, jobs=1)
+    is_root = parents == np.arange(count)
+    return int(is_root.sum()), (np.cumsum(is_root, dtype=np.int32) - 1)[parents]
+
+
+@inline
+def _root(parents: Memory, node: int) -> int:
+    while parents[node] != node:
+        parents[node] = parents[parents[node]]
+        node = parents[node]
+    return node
+
+
+@Kernel
+def _unite(jobs: Jobs, starts: Memory, ends: Memory, parents: Memory) -> None:
+    """This is union-find with path halving. Each node's parent ends as the lowest node of its component."""
+    for _ in jobs:
+        for edge in range(len(starts)):
+            one, other = _root(parents, starts[edge]), _root(parents, ends[edge])
+            parents[max(one, other)] = min(one, other)
+        for node in range(len(parents)):
+            parents[node] = parents[parents[node]]
 
 
 def find_components(faces: np.ndarray, vertex_count: int) -> tuple[int, np.ndarray]:
@@ -36,18 +63,27 @@ def find_components(faces: np.ndarray, vertex_count: int) -> tuple[int, np.ndarr
 
 def find_twins(faces: np.ndarray) -> np.ndarray:
     """Return the twin of each half-edge, as int32 [3 F]."""
-    starts, ends = faces.ravel(), np.roll(faces, -1, axis=1).ravel()
-    edges = np.minimum(starts, ends).astype(np.int64) << 32 | np.maximum(starts, ends)
-    order = np.argsort(edges).astype(np.int32)
-    edges = edges[order]
-    same = np.pad(edges[1:] == edges[:-1], 1)  # This compares neighbors in that order.
-    twins = np.full(len(order), BOUNDARY, np.int32)
-    twins[order[same[1:] | same[:-1]]] = NON_MANIFOLD
-    pairs = np.flatnonzero(same[1:-1] & ~same[:-2] & ~same[2:])
-    one, other = order[pairs], order[pairs + 1]
-    opposed = starts[one] != starts[other]
-    twins[one[opposed]], twins[other[opposed]] = other[opposed], one[opposed]
+    starts, twins = np.array(faces, np.int32).ravel(), np.full(faces.size, BOUNDARY, np.int32)
+    latest = np.full(faces.max(initial=0) + 1, -1, np.int32)
+    _pair_edges(starts, starts.reshape(-1, 3)[:, [1, 2, 0]].ravel(), latest, np.empty_like(twins), twins, jobs=1)
     return twins
+
+
+@Kernel
+def _pair_edges(jobs: Jobs, starts: Memory, ends: Memory, latest: Memory, earlier: Memory, twins: Memory) -> None:
+    """Each half-edge joins a list at its lower vertex, which is linked through `latest` [V] and `earlier` [3 F]."""
+    for _ in jobs:
+        for edge in range(len(starts)):
+            low, high = min(starts[edge], ends[edge]), max(starts[edge], ends[edge])
+            other = earlier[edge] = latest[low]
+            latest[low] = edge
+            while other >= 0:
+                if max(starts[other], ends[other]) == high:
+                    if twins[other] == BOUNDARY and starts[other] != starts[edge]:
+                        twins[edge], twins[other] = other, edge
+                    else:
+                        twins[edge] = twins[other] = NON_MANIFOLD
+                other = earlier[other]
 
 
 def make_manifold(vertices: np.ndarray, faces: np.ndarray, max_hole_edges: float) -> Triangles:

@@ -14,6 +14,7 @@ from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
 from nvs.meshing.fusion.grid import VoxelGrid
 from nvs.meshing.fusion.region import NOTHING_IN_BOUNDS, Region
+from nvs.meshing.parallel import map_views
 from nvs.meshing.stereo.matcher import Matcher
 from nvs.project.views import View
 
@@ -99,6 +100,10 @@ class DepthMaps:
     min_weight: float = 0.0  # A voxel counts as unobserved unless its weights in the maps add up to more.
 
     @property
+    def device(self) -> torch.device:
+        return self.maps[0].depth.device
+
+    @property
     def min_views(self) -> int:
         """Unless stereo has checked it, a surface that only one or two of many views show is likely a floater."""
         return min(1 + len(self.maps) // 8, 3) if self.matcher is None else 1
@@ -111,12 +116,16 @@ class DepthMaps:
     def votes(self, points: np.ndarray, tolerance: float) -> np.ndarray:
         """Add up the maps' votes [3, N] on the points [N, 3], within `tolerance` voxels. A full vote counts 1."""
         planar = self.maps[0].on_device(np.ascontiguousarray(points.T))
-        total = torch.zeros_like(planar, dtype=torch.int32)
         tolerances = self.maps[0].on_device(tolerance * self.grid.voxel_lengths(points))
-        for part in zip(total.split(_CHUNK, 1), planar.split(_CHUNK, 1), tolerances.split(_CHUNK), strict=True):
+
+        def add_up(chunk: tuple[Tensor, Tensor]) -> Tensor:
+            total = torch.zeros_like(chunk[0], dtype=torch.int32)
             for depth_map in self.maps:
-                part[0].add_(depth_map.votes(*part[1:], self.region.median_depth / self.grid.voxel_size))
-        return total.cpu().numpy() / np.float32(255)
+                total += depth_map.votes(*chunk, self.region.median_depth / self.grid.voxel_size)
+            return total
+
+        chunks = zip(planar.split(_CHUNK, 1), tolerances.split(_CHUNK), strict=True)
+        return torch.cat(list(map_views(add_up, chunks, self.device)), 1).cpu().numpy() / np.float32(255)
 
     def confidence(self, points: np.ndarray, tolerance: float) -> np.ndarray:
         """Return the share [N] of the votes that are for a surface at the points [N, 3]. Few votes give a low one."""

@@ -12,6 +12,7 @@ from nvs import progress
 from nvs.kernels.formulas.tsdf import BLOCK_SIDE
 from nvs.meshing.cleanup.topology import Triangles, keep_vertices
 from nvs.meshing.fusion.tsdf import TsdfVolume
+from nvs.meshing.parallel import map_views
 
 _TILE_BLOCKS = 8  # along the side of the dense tiles that marching cubes is given
 _MIN_DISTANCE = 4e-3  # This keeps vertices off the voxels themselves, so that each has a grid edge of its own.
@@ -51,8 +52,8 @@ def _dense_tiles(volume: TsdfVolume, tiles: np.ndarray) -> Iterator[tuple[np.nda
 
 def _march_tiles(tiles: Iterator[tuple[np.ndarray, np.ndarray]]) -> Triangles:
     vertices, faces, count = [np.empty((0, 3))], [np.empty((0, 3), np.int32)], 0
-    for first, distances in tiles:
-        if (part := _march_tile(distances)) is not None:
+    for first, part in map_views(lambda tile: (tile[0], _march_tile(tile[1])), tiles):
+        if part is not None:
             vertices.append(part[0] + first)
             faces.append(part[1] + count)
             count += len(part[0])
@@ -62,14 +63,24 @@ def _march_tiles(tiles: Iterator[tuple[np.ndarray, np.ndarray]]) -> Triangles:
 def _march_tile(distances: np.ndarray) -> Triangles | None:
     from skimage.measure import marching_cubes
 
-    if not (distances < 0).any() or not (distances > 0).any():
+    crossed = _at_any_corner(np.signbit(distances) & (observed := ~np.isnan(distances)))
+    if not (crossed := crossed & _at_any_corner(observed & ~np.signbit(distances))).any():
         return None
-    observed = ~np.isnan(distances)
     values = np.where(observed, np.copysign(np.maximum(np.abs(distances), _MIN_DISTANCE), distances), 1)
-    vertices, faces, _, _ = marching_cubes(values, 0.0)
+    vertices, faces, _, _ = marching_cubes(values, 0.0, mask=crossed)
     # The sign also changes where the observed inside meets unobserved space, which would give a false inner shell.
     keep = observed[*np.floor(vertices).astype(int).T] & observed[*np.ceil(vertices).astype(int).T]
     return keep_vertices(vertices, faces, keep)
+
+
+def _at_any_corner(flags: np.ndarray) -> np.ndarray:
+    """Tell which cubes [X, Y, Z] have a flagged voxel. As in scikit-image's mask, a cube is named by its last one."""
+    flags = flags.copy()
+    flags[1:] |= flags[:-1]
+    flags[:, 1:] |= flags[:, :-1]
+    flags[:, :, 1:] |= flags[:, :, :-1]
+    flags[0] = flags[:, 0] = flags[:, :, 0] = False
+    return flags
 
 
 def _weld(vertices: np.ndarray, faces: np.ndarray) -> Triangles:

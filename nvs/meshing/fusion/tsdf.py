@@ -15,8 +15,9 @@ from nvs.errors import NvsError
 from nvs.kernels.devices import meshing_device
 from nvs.kernels.formulas.tsdf import BLOCK_SIDE, BLOCK_VOXELS
 from nvs.kernels.ops.tsdf import integrate_tsdf
-from nvs.meshing.fusion.depth_maps import DepthMaps
+from nvs.meshing.fusion.depth_maps import DepthMap, DepthMaps
 from nvs.meshing.options import MIN_RESOLUTION
+from nvs.meshing.parallel import map_views
 from nvs.resources import free_host_memory, free_memory
 
 _MIN_TRUNCATION = 4.0  # in voxels; less leaves holes in surfaces that are seen at a slant
@@ -42,7 +43,7 @@ class VolumeTooLarge(NvsError):
 def fuse_tsdf(depth_maps: DepthMaps) -> TsdfVolume:
     if depth_maps.grid.resolution > depth_maps.region.max_resolution:
         raise VolumeTooLarge(depth_maps.region.max_resolution)
-    blocks, device = _allocate_blocks(depth_maps), depth_maps.maps[0].depth.device
+    blocks, device = _allocate_blocks(depth_maps), depth_maps.device
     max_blocks = min(free_memory(device) / _DEVICE_BYTES_PER_BLOCK, free_host_memory() / _HOST_BYTES_PER_BLOCK)
     if len(blocks) > max_blocks:
         raise VolumeTooLarge(int(0.9 * depth_maps.grid.resolution * (max_blocks / len(blocks)) ** 0.5))
@@ -69,7 +70,7 @@ def integrate(depth_maps: DepthMaps, blocks: np.ndarray, truncation: float, stri
             part.to(device) for part in (visible, projection, each.depth, each.weight, each.cosine)
         )
         integrate_tsdf(sums, corners, visible, projection, depth, weight, cosine, truncation, grid.growth * stride**2)
-    means = torch.where(sums[:, 1] > depth_maps.min_weight, sums[:, 0] / sums[:, 1], torch.nan)
+    means = (sums[:, 0] / sums[:, 1]).masked_fill_(sums[:, 1] <= depth_maps.min_weight, torch.nan)
     return TsdfVolume(blocks, means.view(-1, *[BLOCK_SIDE] * 3).cpu().numpy(), truncation)
 
 
@@ -77,11 +78,12 @@ def _allocate_blocks(depth_maps: DepthMaps) -> np.ndarray:
     """Return the blocks [B, 3] within half a block of where at least `min_views` of the maps show a surface."""
     shape = np.ceil((depth_maps.grid.shape + 1) / BLOCK_SIDE).astype(int)
     votes, min_views = np.zeros(2 * shape, np.uint8), depth_maps.min_views  # Each half block has a count.
-    for depth_map in depth_maps.maps:
-        cells = (depth_maps.grid.to_voxels(depth_maps.surface_points(depth_map, stride=2)) // (BLOCK_SIDE // 2)).astype(
-            int
-        )
-        flat = np.ravel_multi_index(tuple(cells.T), votes.shape, mode="clip")
+
+    def cells_of(depth_map: DepthMap) -> np.ndarray:
+        voxels = depth_maps.grid.to_voxels(depth_maps.surface_points(depth_map, stride=2))
+        return np.ravel_multi_index(tuple(np.floor(voxels / (BLOCK_SIDE // 2)).astype(int).T), votes.shape, mode="clip")
+
+    for flat in map_views(cells_of, depth_maps.maps, depth_maps.device):
         votes.reshape(-1)[flat] = np.minimum(votes.reshape(-1)[flat], min_views) + 1  # A repeated index counts once.
     near = maximum_filter(votes >= min_views, 3)
     return np.argwhere(near.reshape(shape[0], 2, shape[1], 2, shape[2], 2).any(axis=(1, 3, 5)))

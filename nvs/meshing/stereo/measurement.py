@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from nvs import progress
 from nvs.geometry.camera import Camera
+from nvs.meshing.parallel import map_views
 from nvs.meshing.stereo.matcher import Matcher
 from nvs.meshing.stereo.patch_match import Match, patch_match
 from nvs.meshing.stereo.views import COARSEST_STRIDE, unproject
@@ -35,12 +36,10 @@ class Measurement:
 
 def measure(matcher: Matcher, sparse_points: np.ndarray) -> list[Measurement]:
     """A coarse first pass finds what each view really shows, so that the second has good sources and starts."""
-    views, indices = matcher.views, range(len(matcher.views))
+    views, device = matcher.views, matcher.device
     seeds = np.column_stack([sparse_points, np.tile((0, 0, 1), (len(sparse_points), 1))])
-    matches = [
-        patch_match(matcher, index, [seeds], COARSEST_STRIDE)
-        for index in progress.track("Choosing views to match", indices)
-    ]
+    indices = progress.track("Choosing views to match", range(len(views)))
+    matches = list(map_views(lambda index: patch_match(matcher, index, [seeds], COARSEST_STRIDE), indices, device))
     clouds = []
     for match, planes in zip(matches, _confirmed(matcher, matches), strict=True):
         found, normals = (planes[0] > 0).cpu().numpy(), plane_normals(match.camera, planes).cpu().numpy()
@@ -48,13 +47,15 @@ def measure(matcher: Matcher, sparse_points: np.ndarray) -> list[Measurement]:
     for index, cloud in enumerate(clouds):
         if len(cloud) >= _MIN_POINTS:
             matcher.choose_neighbors(index, cloud[:, :3])
-    matches = [
-        patch_match(matcher, index, [seeds, clouds[index], *(clouds[other] for other in matcher.neighbors[index][:3])])
-        for index in progress.track("Matching the photos", indices)
-    ]
-    confirmed = _confirmed(matcher, matches)
+
+    def match_finely(index: int) -> Match:
+        neighbors = (clouds[other] for other in matcher.neighbors[index][:3])
+        return patch_match(matcher, index, [seeds, clouds[index], *neighbors])
+
+    indices = progress.track("Matching the photos", range(len(views)))
+    confirmed = _confirmed(matcher, list(map_views(match_finely, indices, device)))
     priors = [with_slopes(matcher.on_device(view.prior)) for view in views]
-    return [_against_prior(matcher, index, confirmed, priors) for index in indices]
+    return list(map_views(lambda index: _against_prior(matcher, index, confirmed, priors), range(len(views)), device))
 
 
 def _against_prior(matcher: Matcher, index: int, confirmed: Sequence[Tensor], priors: Sequence[Tensor]) -> Measurement:
@@ -80,11 +81,12 @@ def _against_prior(matcher: Matcher, index: int, confirmed: Sequence[Tensor], pr
 def _confirmed(matcher: Matcher, matches: Sequence[Match]) -> list[Tensor]:
     """Return each view's planes, with zeros where they match badly or too few of its neighbors agree."""
     good = [match.planes * (match.score > _MIN_SCORE) for match in matches]
-    counts = (
-        count_views(match.camera, planes[0], [(matches[other].camera, good[other]) for other in others])[0]
-        for match, planes, others in zip(matches, good, matcher.neighbors, strict=True)
-    )
-    return [planes * _well_supported(count) for planes, count in zip(good, counts, strict=True)]
+
+    def confirm(index: int) -> Tensor:
+        others = [(matches[other].camera, good[other]) for other in matcher.neighbors[index]]
+        return good[index] * _well_supported(count_views(matches[index].camera, good[index][0], others)[0])
+
+    return list(map_views(confirm, range(len(matches)), matcher.device))
 
 
 def _well_supported(counts: Tensor, least: float = _MIN_MEAN_COUNT) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 from nvs import progress
 from nvs.geometry.camera import Window
 from nvs.kernels.devices import meshing_device
+from nvs.meshing.parallel import map_views
 from nvs.meshing.stereo.completion import (
     CONSTRAINED,
     MEASURED,
@@ -71,7 +72,8 @@ def stereo_depth(
     with progress.task("Finding planes"):
         regions = find_planar_regions(matcher, measurements)
     indices = progress.track("Bridging plain surfaces", range(len(views)))
-    maps = _without_unconfirmed(matcher, [complete(matcher, index, measurements[index], regions) for index in indices])
+    completed = map_views(lambda index: complete(matcher, index, measurements[index], regions), indices, matcher.device)
+    maps = _without_unconfirmed(matcher, list(completed))
     if (lost := 1 - sum(np.count_nonzero(each.inv_depth) for each in maps) / shown) > _NOTABLE_LOSS:
         progress.note(
             f"The photos do not bear out {lost:.0%} of the model's depth, so that is left out. --no-stereo keeps it."

@@ -37,9 +37,8 @@ _UNSHARP_AMOUNT, _UNSHARP_SIGMA = 0.4, 0.9  # The latter is in pixels or texels,
 class ColorBaker:
     vertices: np.ndarray  # float64 [V, 3] in the project frame
     faces: np.ndarray  # int32 [F, 3]
-    model: Model
+    model: Model | None  # None for an object, under which the model shows only its support
     source: PhotoSource | RenderedSource
-    is_object: bool = False  # Under an object the model shows only its support, so it is not asked.
 
     def with_vertex_colors(self) -> Mesh:
         """A patch is made of the vertices in one cell of a grid whose normals are nearest to the same axis."""
@@ -60,7 +59,7 @@ class ColorBaker:
         vertices, faces = self.vertices, self.faces
         with progress.task("Unwrapping"):
             atlas = unwrap(
-                vertices, faces, self._footprints, size, _MAX_OBJECT_SIZE if self.is_object else MAX_DEFAULT_SIZE
+                vertices, faces, self._footprints, size, _MAX_OBJECT_SIZE if self.model is None else MAX_DEFAULT_SIZE
             )
             texels = list_texels(atlas)
             points = texels.interpolate(vertices - vertices[0], faces)
@@ -96,25 +95,23 @@ class ColorBaker:
         blender = PhotoBlender(self.vertices, self.faces, patches, self.source, scale, patch_side / density)
         choice = blender.choose(blender.observe())
         colors, known = choice.consensus.copy(), choice.observations.seen.copy()
-        if self.is_object:
+        if self.model is None:
             colors[~known] = spread_colors(patches.centers[known], colors[known], patches.centers[~known])
             return blender.blend(choice, colors)
         if (unknown := ~known).any():
-            colors[unknown], known[unknown] = self._from_model(patches.only_centers(unknown))
+            colors[unknown], known[unknown] = self._from_model(self.model, patches.only_centers(unknown))
         if known.any() and not known.all():
             tree = KDTree(patches.centers[known], balanced_tree=False)
             nearest = tree.query(patches.centers[~known], [1, 2, 3], eps=2, workers=usable_cores())[1]
             colors[~known] = colors[known].take(nearest, axis=0, mode="clip").mean(1)
         return blender.blend(choice, colors)
 
-    def _from_model(self, patches: Patches) -> tuple[np.ndarray, np.ndarray]:
+    def _from_model(self, model: Model, patches: Patches) -> tuple[np.ndarray, np.ndarray]:
         """Return the patches' colors [P, 3] in renderings from all round, and whether any showed them, as bool [P]."""
         views = []
         for camera in progress.track("Colouring what no photo shows", fill_cameras(self.vertices, self.source.views)):
-            inv_depth = rasterize(self.vertices, self.faces, camera).inv_depth
-            views.append(
-                ProjectedImage.of(render_source_image(self.model, camera, inv_depth), inv_depth, patches).observe()
-            )
+            inv_depth = rasterize(self.vertices, self.faces, camera, barycentric=False).inv_depth
+            views.append(ProjectedImage.of(render_source_image(model, camera, inv_depth), inv_depth, patches).observe())
         observations = Observations(views, len(patches))
         return observations.median_colors(), observations.seen
 

@@ -12,6 +12,7 @@ choice for each face in Waechter et al. 2014, since one face of a decimated wall
    changes, as in two-band blending (Baumberg 2002).
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -19,8 +20,9 @@ import numpy as np
 
 from nvs import progress
 from nvs.geometry.camera import Camera
+from nvs.meshing.parallel import map_views
 from nvs.meshing.texturing.consensus import Observations
-from nvs.meshing.texturing.sampling import Patches, ProjectedImage
+from nvs.meshing.texturing.sampling import Patches, ProjectedImage, SeenPatches
 from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource, SourceImage
 from nvs.models.mesh_rasterizer import rasterize
 
@@ -73,14 +75,14 @@ class PhotoBlender:
     patch_pixels: float  # a patch's typical side in the photos at their full size
 
     def observe(self) -> Observations:
-        seen = []
-        for index in progress.track("Choosing the best photos", range(len(self.source.views))):
-            image = self._read(index)
-            found = self._project(image).observe()
+        def observe_in(numbered: tuple[int, SourceImage]) -> SeenPatches:
+            found = self._project(image := numbered[1]).observe()
             pixels = self.patches.pixels(image.camera, found.ids)
             resolution = found.resolution * _feather(image.camera, pixels)
-            seen.append(found._replace(resolution=resolution, sharpness=_sharpness(image, pixels)))
-        return Observations(seen, len(self.patches))
+            return found._replace(resolution=resolution, sharpness=_sharpness(image, pixels))
+
+        images = self._read("Choosing the best photos", range(len(self.source.views)))
+        return Observations(list(map_views(observe_in, images)), len(self.patches))
 
     def choose(self, seen: Observations) -> ViewChoice:
         """Split each observation's difference from the median into that of its neighborhood and its own detail."""
@@ -100,24 +102,30 @@ class PhotoBlender:
         """Return the points' colors as uint8 [N, 3]. Those that no chosen photo sees take their patch's `fallback`."""
         sums = self.patches.repeat(np.float32(_PRIOR_WEIGHT) * np.pad(fallback, ((0, 0), (0, 1)), constant_values=1))
         seen = choice.observations
-        for index, rows in enumerate(progress.track("Colouring from the photos", seen.of_view)):
-            ids, weights = seen.ids[rows], choice.weights[rows]
-            if (chosen := weights > 0).any():
-                image, residuals = self._read(index), choice.consensus[ids] - seen.colors[rows]
-                offsets = self._neighborhoods(seen, index).image(residuals, choice.inlier[rows] * seen.resolution[rows])
-                levelled = image.color + cv2.resize(offsets, (image.camera.width, image.camera.height))
-                projected = self._project(SourceImage(image.camera, levelled, image.alpha, image.valid))
-                projected.accumulate(ids[chosen], weights[chosen], sums)
-        colors = sums[:, :3]
-        colors *= 255 / sums[:, 3:]
-        return np.rint(colors, out=colors).clip(0, 255, out=colors).astype(np.uint8)
 
-    def _read(self, index: int) -> SourceImage:
-        self.source.prefetch(index + 1, self.scale)
-        return self.source.get(index, self.scale)
+        def level(numbered: tuple[int, SourceImage]) -> tuple[slice, ProjectedImage]:
+            index, image = numbered
+            rows = seen.of_view[index]
+            residuals = choice.consensus[seen.ids[rows]] - seen.colors[rows]
+            offsets = self._neighborhoods(seen, index).image(residuals, choice.inlier[rows] * seen.resolution[rows])
+            levelled = cv2.resize(offsets, (image.camera.width, image.camera.height))
+            levelled += image.color
+            return rows, self._project(SourceImage(image.camera, levelled, image.alpha, image.valid))
+
+        used = [index for index, rows in enumerate(seen.of_view) if (choice.weights[rows] > 0).any()]
+        for rows, projected in map_views(level, self._read("Colouring from the photos", used)):
+            chosen = choice.weights[rows] > 0
+            projected.accumulate(seen.ids[rows][chosen], choice.weights[rows][chosen], sums)
+        sums *= 255 / sums[:, 3:]
+        rgba = np.rint(sums, out=sums).clip(0, 255, out=sums).astype(np.uint8)
+        return cv2.cvtColor(rgba[None], cv2.COLOR_RGBA2RGB)[0]
+
+    def _read(self, title: str, indices: Sequence[int]) -> Iterator[tuple[int, SourceImage]]:
+        return zip(progress.track(title, indices), self.source.iterate(indices, self.scale), strict=True)
 
     def _project(self, image: SourceImage) -> ProjectedImage:
-        return ProjectedImage.of(image, rasterize(self.vertices, self.faces, image.camera).inv_depth, self.patches)
+        inv_depth = rasterize(self.vertices, self.faces, image.camera, barycentric=False).inv_depth
+        return ProjectedImage.of(image, inv_depth, self.patches)
 
     def _neighborhoods(self, seen: Observations, index: int) -> _Neighborhoods:
         camera = self.source.views[index].camera

@@ -36,7 +36,7 @@ class MeshRenderer:
         """Return the sRGB color [H, W, 3] from 0 to 1, not premultiplied, and the share [H, W] that is covered."""
         mesh = self._mesh
         shifted = (replace(camera, cx=camera.cx - x, cy=camera.cy - y) for x, y in _SAMPLE_OFFSETS)
-        samples = (rasterize(mesh.vertices, mesh.faces, each) for each in shifted)
+        samples = (rasterize(mesh.vertices, mesh.faces, each, barycentric=self._mipmaps is None) for each in shifted)
         if isinstance(mesh.colors, Texture):
             face_ids = np.stack([fragments.face_ids for fragments in samples], -1)
             total = self._shade(mesh.colors, face_ids, camera)
@@ -44,7 +44,7 @@ class MeshRenderer:
             listed = list(samples)
             face_ids = np.stack([fragments.face_ids for fragments in listed], -1)
             total = np.sum([fragments.interpolate(mesh.colors / 255, mesh.faces) for fragments in listed], axis=0)
-        count = (face_ids >= 0).sum(-1, dtype=np.float32)
+        count = (face_ids >= 0) @ np.ones(len(_SAMPLE_OFFSETS), np.float32)
         return total / count.clip(1)[..., None], count / len(_SAMPLE_OFFSETS)
 
     def _shade(self, texture: Texture, face_ids: np.ndarray, camera: Camera) -> np.ndarray:

@@ -1,6 +1,6 @@
 """This module supplies the images that a mesh is colored from: the photos, or else renderings of the model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -45,9 +45,12 @@ class PhotoSource:
         self.views, self._corrections = views, corrections
         self._photos = PhotoCache(views, _CPU, min(_MAX_CACHE_BYTES, free_host_memory() // 8))
 
-    def prefetch(self, index: int, scale: float) -> None:
-        if index < len(self.views):
-            self._photos.prefetch(index, scale)
+    def iterate(self, indices: Sequence[int], scale: float = 1.0) -> Iterator[SourceImage]:
+        """Yield those photos, decoding each while the one before it is used."""
+        for position, index in enumerate(indices):
+            for upcoming in indices[position + 1 : position + 2]:
+                self._photos.prefetch(upcoming, scale)
+            yield self.get(index, scale)
 
     def get(self, index: int, scale: float = 1.0) -> SourceImage:
         photo = self._photos.get(index, scale)
@@ -81,8 +84,8 @@ class RenderedSource:
         self.views, self._model = [views[index] for index in evenly_spaced(len(views), _MAX_RENDERED_VIEWS)], model
         self._rendered: dict[tuple[int, float], SourceImage] = {}  # Texturing reads each image twice.
 
-    def prefetch(self, index: int, scale: float) -> None:
-        pass
+    def iterate(self, indices: Sequence[int], scale: float = 1.0) -> Iterator[SourceImage]:
+        return (self.get(index, scale) for index in indices)
 
     def get(self, index: int, scale: float = 1.0) -> SourceImage:
         cameras = [view.camera for view in self.views]

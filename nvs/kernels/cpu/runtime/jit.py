@@ -24,6 +24,7 @@ from nvs import progress
 from nvs.kernels.cpu.runtime import simd
 from nvs.kernels.cpu.runtime.cache import KernelCache
 from nvs.kernels.formulas.binding import Binder
+from nvs.resources import without_garbage_collection
 
 # Without Numba's runtime a kernel cannot allocate, and passing it an array costs no atomic reference count.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -131,7 +132,8 @@ class Kernel:
         threads = max(1, min(torch.get_num_threads(), jobs))
         shares = [Jobs(jobs * share // threads, jobs * (share + 1) // threads) for share in range(threads)]
         if not self.compiled.overloads:
-            with event.install_listener("numba:compile", _notice):
+            # The compiler makes so many objects that collections would take a tenth of its time.
+            with event.install_listener("numba:compile", _notice), without_garbage_collection():
                 self.compiled.compile(tuple(numba.typeof(value) for value in (shares[0], *flat)))
 
         def work(own: int) -> None:

@@ -145,18 +145,20 @@ def gather(typing: Any, memory: Any, places: Any) -> Any:
     return vector(memory, integers), lower
 
 
-@intrinsic
-def gather_bytes(typing: Any, memory: Any, places: Any) -> Any:
-    """Load an int32 for each lane, from its own place, and return its four bytes as floats, the lowest first."""
+def _bytes_by(fetch: Any, place_type: Any) -> Any:
     result = types.UniTuple(vector, 4)
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        words, low_byte = _gather(context, builder, memory, *arguments), ir.Constant(INTS, [255] * LANES)
+        words, low_byte = fetch(context, builder, signature.args[0], *arguments), ir.Constant(INTS, [255] * LANES)
         shifted = (builder.lshr(words, ir.Constant(INTS, [bits] * LANES)) for bits in (0, 8, 16, 24))
         floats = [builder.sitofp(builder.and_(each, low_byte), FLOATS) for each in shifted]
         return context.make_tuple(builder, result, floats)
 
-    return result(memory, integers), lower
+    return intrinsic(lambda typing, memory, place: (result(memory, place_type), lower))
+
+
+# These fetch an int32 for each lane as `load` and `gather` do, and return its four bytes as floats, the lowest first.
+load_bytes, gather_bytes = _bytes_by(_load, types.intp), _bytes_by(_gather, integers)
 
 
 @intrinsic
