@@ -24,6 +24,7 @@ _RIM = 2.0  # A patch reaches as far as the error is above this.
 # A patch needs a square in which all errors exceed the first number, with the second as its side. So many of the
 # nearest photos can each veto it, since the model can learn what changes smoothly with the view, as on a turntable.
 _SURE_CORE, _LIKELY_CORE = (4.0, 7, 2), (3.0, 3, 0)
+_MAX_REFLECTION = 10.0  # A larger error is not taken for one.
 _REACH, _GAP, _MARGIN = 8, 5, 3
 _NEIGHBOURS, _MIN_AGREEING = 10, 2
 _HIDDEN = 0.8  # A neighbour does not show a point if its own surface is nearer than this share of the way.
@@ -84,8 +85,10 @@ def find_transients(residuals: Sequence[Residual]) -> tuple[dict[int, np.ndarray
         if not cores.any():
             return cores
         others = [residuals[other] for other in nearest[view] if other != view]
-        cores[cores] = _others_agree(own, cores, others, vetoes)
-        return _grown(_morph(cores, cv2.MORPH_OPEN, side), own.errors > _RIM)
+        rims = (own.errors > _RIM) & _morph(cores, cv2.MORPH_DILATE, 2 * _REACH + 1)
+        judged = cores if vetoes else rims  # The shares above are of sure patches with their whole rims.
+        judged[judged] = _others_agree(own, judged, others, vetoes)
+        return _grown(_morph(cores & rims, cv2.MORPH_OPEN, side), rims)
 
     sure = [patches(view, *_SURE_CORE) for view in range(len(residuals))]
     if np.mean(sure) < _MIN_CAPTURE_SHARE:
@@ -112,17 +115,26 @@ def split_transients(residual: Residual, transient: np.ndarray) -> tuple[np.ndar
 
 
 def _others_agree(own: Residual, cells: np.ndarray, others: list[Residual], vetoes: int) -> np.ndarray:
-    """Tell for each of the true `cells` whether most of the `others` that show its point do not share its error."""
+    """Tell for each of the true `cells` whether most of the `others` that show its point do not share its error.
+
+    The `others` come nearest first. A reflection shows in the nearest photos alone, and would never be learnt once it
+    was masked. So where the photo is a little brighter than the model, the n-th has only 1 / n of a vote.
+    """
     rays = own.camera.directions(np.argwhere(cells)[:, ::-1] + 0.5)
     points = (own.camera.position + rays / own.inv_depth[cells, None]).T
-    directions = own.ratios[cells] / own.errors[cells, None]
+    errors = own.errors[cells]
+    directions = own.ratios[cells] / errors[:, None]
     shown, sharing = np.zeros((2, len(others), len(rays)), bool)
     for index, other in enumerate(others):
         pixels, inside, inv_depth = project_to_pixels(other.camera, points)
         shown[index] = inside & (_HIDDEN * other.inv_depth.take(pixels) < inv_depth)
         sharing[index] = np.einsum("nc,nc->n", other.ratios.reshape(-1, 3).take(pixels, 0), directions) > _RIM
-    agreeing, vetoed = (shown & ~sharing).sum(0), (shown & sharing & (shown.cumsum(0) <= vetoes)).any(0)
-    return (agreeing >= _MIN_AGREEING) & (2 * agreeing > shown.sum(0)) & ~vetoed
+        if not vetoes:  # A photo that differs still more, and in another way, has a transient of its own there.
+            shown[index] &= sharing[index] | (other.errors.take(pixels) <= errors.clip(_SURE_CORE[0]))
+    ranks, may_be_reflection = shown.cumsum(0).clip(1), (errors < _MAX_REFLECTION) & (directions.sum(1) > 0)
+    votes = shown * np.where(sharing, -1, 1) / np.where(may_be_reflection, ranks, 1)
+    agreeing, vetoed = (shown & ~sharing).sum(0), (shown & sharing & (ranks <= vetoes)).any(0)
+    return (agreeing >= _MIN_AGREEING) & (votes.sum(0) > 0) & ~vetoed
 
 
 def _grown(cores: np.ndarray, rims: np.ndarray) -> np.ndarray:

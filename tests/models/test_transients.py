@@ -13,6 +13,7 @@ import nvs
 from nvs.distributed import SINGLE_PROCESS
 from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
+from nvs.models.splats import transient_masks
 from nvs.models.splats.method import Splat
 from nvs.models.splats.transient_masks import without_shadows
 from nvs.models.transients import SIDE, Residual, find_transients
@@ -101,11 +102,6 @@ def test_on_a_gpu_steps_that_leave_out_transients_never_wait(disturbed):
         assert len(trainer.transient_masks()) > 16
 
 
-def test_a_still_scene_trains_exactly_as_without_the_search(clean):
-    on, off = (nvs.train(project=clean, settings=settings, **OPTIONS).model for settings in ({}, OFF))
-    assert same_model(on, off) and not on.with_name("corrections.json").exists()
-
-
 @pytest.mark.parametrize(("showing", "photos", "expected"), [(1, 8, [0]), (8, 8, []), (1, 2, [])])
 def test_a_patch_moves_only_if_enough_other_photos_lack_it(showing, photos, expected):
     """All photos are of one wall, from one place. What the model lacks and all of them show is for it to learn."""
@@ -117,6 +113,39 @@ def test_a_patch_moves_only_if_enough_other_photos_lack_it(showing, photos, expe
     assert list(found) == expected
     for cells in found.values():
         assert cells[20:60, 30:60].all() and cells.sum() < 48 * 38
+
+
+def found_in_a_row(brightnesses):
+    """Return the photos with transients, of a wall from places in a row. A patch has that brightness in each."""
+    wall, ones = np.full((SIDE, SIDE, 3), 0.5, np.float32), np.ones((SIDE, SIDE), np.float32)
+    residuals = []
+    for index, brightness in enumerate(brightnesses):
+        photo, pose, left = wall.copy(), np.eye(4), 20 * (index % 5)
+        photo[10:40, 30:60], photo[60:90, left : left + 16] = brightness, 0  # The second makes transients common.
+        pose[0, 3] = 1e-4 * index
+        camera = Camera(SIDE, SIDE, SIDE, SIDE, SIDE / 2, SIDE / 2, pose)
+        residuals.append(Residual.between(camera, photo, wall, ones, ones > 0))
+    found, common = find_transients(residuals)
+    assert common
+    return [view for view, cells in found.items() if cells[25, 45]]
+
+
+def test_a_reflection_that_only_the_nearest_photos_share_is_learnt_and_such_a_shadow_is_not():
+    assert 0 not in found_in_a_row([0.6] * 3 + [0.5] * 8)
+    assert found_in_a_row([0.4] * 3 + [0.5] * 8) == [0, 1, 2]
+
+
+def test_photos_that_hide_a_place_do_not_vote_on_it():
+    assert 0 not in found_in_a_row([0.6] + [0.0] * 9 + [0.5])
+    assert found_in_a_row([0.6] + [0.5] * 10) == [0]
+
+
+def test_a_still_scene_gets_one_look_at_a_sample_and_trains_exactly_as_without_the_search(clean, monkeypatch):
+    looked, residual = [], transient_masks._residual
+    monkeypatch.setattr(transient_masks, "_residual", lambda *given: looked.append(given[2]) or residual(*given))
+    on, off = (nvs.train(project=clean, settings=settings, **OPTIONS).model for settings in ({}, OFF))
+    assert len(looked) == len(set(looked)) == 24
+    assert same_model(on, off) and not on.with_name("corrections.json").exists()
 
 
 def test_a_shadow_is_brightened_and_keeps_its_detail_but_nothing_is_darkened():

@@ -28,7 +28,7 @@ _MAX_GAIN = 4.0  # on a shadow
 _GRID_SIDE = 128  # pixels that an update renders, along the long side
 _MIN_STEPS = 50  # before the first update
 # An update costs a quarter of an epoch. The next comes after so many epochs, and that many times the steps so far.
-_PAUSE_IF_COMMON, _PAUSE_IF_RARE = (1, 1.5), (4, 3.0)
+_PAUSE_IF_COMMON, _PAUSE_IF_RARE = (2, 1.5), (4, 3.0)
 _NEVER = 1 << 62
 # The first look is at one photo for so many of the run's steps, which takes under 1% of its time, or at so many photos.
 _STEPS_PER_SAMPLE, _MIN_SAMPLE = 40, 24
