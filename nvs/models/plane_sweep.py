@@ -12,6 +12,8 @@ from nvs.project.photos import PhotoCache
 
 SmallPhoto = tuple[Camera, np.ndarray]  # The image is float32 [H, W, 4], with NaN where it is masked.
 
+SMALL_SIDE = 160  # pixels, along the long side
+
 _WINDOW = 5, 5
 _NOISE_VARIANCE = (2 / 255) ** 2  # Smaller differences say little.
 _MIN_CORRELATION = 0.35
@@ -19,7 +21,7 @@ _MAX_RIVAL, _RIVAL_DISTANCE = 0.7, 0.15  # as shares of the best score, and of t
 _WARP_FLAGS = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
 
 
-def small_photo(photos: PhotoCache, index: int, side: int = 160) -> SmallPhoto:
+def small_photo(photos: PhotoCache, index: int, side: int = SMALL_SIDE) -> SmallPhoto:
     full = photos.views[index].camera
     photo = photos.get(index, min(1, side / max(full.width, full.height)))
     image = np.ones((photo.camera.height, photo.camera.width, 4), np.float32)

@@ -175,10 +175,10 @@ ROWS = {
         )
         for scene in ("fox480", "garden")
     },
-    "fern-3": _on("fern", casual.split, choose=partial(few_photos, count=3), seconds=30, gain=1.5),
-    "garden-12": _on("garden", casual.split, choose=partial(few_photos, count=12), seconds=30, gain=1.5),
+    "fern-3": _on("fern", casual.split, choose=partial(few_photos, count=3), seconds=60, gain=1.5),
+    "garden-12": _on("garden", casual.split, choose=partial(few_photos, count=12), seconds=60, gain=1.5),
     **{
-        f"{scene}-ring": _on(scene, casual.split, choose=one_ring, seconds=30, gain=1) for scene in ("garden", "bonsai")
+        f"{scene}-ring": _on(scene, casual.split, choose=one_ring, seconds=60, gain=1) for scene in ("garden", "bonsai")
     },
     "video-generated": Row(video.generated),
     "video-can": _on("can/can.mp4", video.real, seconds=60),

@@ -1,7 +1,8 @@
-"""Long runs on few photos are regularized, by dropout and by a limit on the splats' size."""
+"""Long runs on few photos are regularized, by dropout and a limit on size, and start from finer stereo."""
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -10,14 +11,18 @@ import nvs
 from nvs.kernels.ops.projection import project_splats
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.splat_layout import BLOCK, OPACITY_LOGIT, Intrinsics
+from nvs.models.init import survey
 from nvs.models.splats import config
 from nvs.models.splats.clearance import limit_scales
 from nvs.models.splats.method import Splat
 from nvs.models.splats.model import pack, unpack
-from nvs.training.loop import plan_batch, plan_step, take_steps
+from nvs.synthetic.capture import SyntheticCapture
+from nvs.synthetic.still_life import photo_cameras, still_life
+from nvs.training.loop import plan_batch, take_steps
 from tests.cli.running import interrupt_training_at
 from tests.kernels.gpu.mock_cuda import CUDA, mock_cuda
 from tests.kernels.gpu.scenarios import training_set
+from tests.support.sparse_points import in_memory
 
 LENS = Intrinsics(40, 40, 16, 16, 32, 32, 0.1)
 
@@ -55,13 +60,30 @@ def test_a_needle_that_reaches_the_camera_no_longer_veils_it_and_other_splats_st
 
 @pytest.mark.parametrize(("photos", "steps", "expected"), [(3, 3000, 1), (12, 3000, 1), (12, 300, 0), (13, 30_000, 0)])
 def test_only_long_runs_on_few_photos_are_regularized(photos, steps, expected):
-    assert Splat().overfitting(plan_step(0, steps // 2, 0.5, photos), photos) == expected
+    assert Splat().overfitting(steps, photos) == expected
+
+
+def test_stereo_on_few_photos_is_finer_and_its_points_anchor_the_depth(monkeypatch):
+    capture = SyntheticCapture(still_life(), photo_cameras(72, (320, 240))[:3])
+    data, camera = in_memory(capture, lambda points: points[:, 2] > -1), capture.cameras[1]
+    fine = survey.survey_scene(data, 10**6, np.random.default_rng(0))
+    monkeypatch.setattr(survey, "_MAX_ZOOM", 1)
+    coarse, truth = survey.survey_scene(data, 10**6, np.random.default_rng(0)), capture.scene.surface(camera).depth
+
+    def error(points):
+        pixels, depths = camera.project(points[camera.sees(points)])
+        return np.median(np.abs(truth[tuple(pixels.astype(int).T[::-1])] / depths - 1))
+
+    assert len(fine.points) > 2 * len(coarse.points) and error(fine.points) < error(coarse.points)
+    assert len(fine.anchors) > len(coarse.anchors) + 5000 and error(fine.anchors[:, :3]) < 0.02
 
 
 def test_resuming_with_dropout_is_exact(trained_project, monkeypatch):
     monkeypatch.setattr(config, "_OVERFITTING_EPOCHS", (0, 1))
     options = {"project": trained_project, "steps": 30, "device": "cpu"}
-    whole, without = (load_file(nvs.train(**options, settings={"dropout": share}).model) for share in (0.2, 0))
+    whole, without = (
+        load_file(nvs.train(**options, settings={"dropout": share}).model) for share in (Splat.dropout, 0)
+    )
     interrupt_training_at(monkeypatch, 12)
     nvs.train(**options)
     resumed = load_file(nvs.train(project=trained_project, resume=True, device="cpu").model)

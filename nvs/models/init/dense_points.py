@@ -14,7 +14,7 @@ from scipy import ndimage
 from nvs.geometry.camera import Camera
 from nvs.geometry.focus import typical_depths
 from nvs.geometry.view_selection import StereoPartners
-from nvs.models.plane_sweep import SmallPhoto, inv_depth_range, plane_sweep, project_to_pixels, small_photo
+from nvs.models.plane_sweep import SMALL_SIDE, SmallPhoto, inv_depth_range, plane_sweep, project_to_pixels, small_photo
 from nvs.project.measured_depth import measured_inv_depth
 from nvs.project.photos import PhotoCache
 from nvs.project.views import View
@@ -78,10 +78,13 @@ def visible_depth(camera: Camera, points: np.ndarray) -> float:
     return 1 / float(np.median(nearest[nearest > 0])) if inside.any() else float(typical_depths([camera], points)[0])
 
 
-def sweep_depth_maps(photos: PhotoCache, points: np.ndarray, *, strict: bool = True) -> dict[int, DepthMap]:
+def sweep_depth_maps(
+    photos: PhotoCache, points: np.ndarray, *, strict: bool = True, zoom: int = 1
+) -> dict[int, DepthMap]:
     """Return small depth maps of some of the photos, by view. The sparse `points` [N, 3] bound the search.
 
-    A `strict` search goes on to infinity, and under forward motion takes only unique matches.
+    A `strict` search goes on to infinity, and under forward motion takes only unique matches. With a `zoom`, the maps
+    are that many times as fine, in pixels and in depth.
     """
     cameras, points = [view.camera for view in photos.views], points[:: len(points) // _MAX_POINTS + 1]
     depths = typical_depths(cameras, points)
@@ -89,9 +92,9 @@ def sweep_depth_maps(photos: PhotoCache, points: np.ndarray, *, strict: bool = T
         depths[photos.sample] = [visible_depth(cameras[view], points) for view in photos.sample]
     partners = StereoPartners(cameras, depths)
     groups = [[view, *partners.of(view, _PARTNERS)] for view in photos.sample]
-    images = {view: small_photo(photos, view) for view in sorted({*np.concatenate(groups)})}
+    images = {view: small_photo(photos, view, zoom * SMALL_SIDE) for view in sorted({*np.concatenate(groups)})}
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        found = pool.map(lambda group: _sweep([images[view] for view in group], points, strict), groups)
+        found = pool.map(lambda group: _sweep([images[view] for view in group], points, strict, zoom), groups)
         pairs = zip(photos.sample, found, strict=True)
         return {view: _with_measured(each, photos.views[view]) for view, each in pairs if each is not None}
 
@@ -133,18 +136,18 @@ def _with_measured(swept: DepthMap, view: View) -> DepthMap:
     return replace(swept, inv_depth=np.where(measured > 0, measured, swept.inv_depth), is_measured=measured > 0)
 
 
-def _sweep(group: list[SmallPhoto], points: np.ndarray, strict: bool) -> DepthMap | None:
+def _sweep(group: list[SmallPhoto], points: np.ndarray, strict: bool, zoom: int) -> DepthMap | None:
     """Match the first photo against the others."""
     camera, image = group[0]
     if len(group) < 2 or (bounds := inv_depth_range(camera, points)) is None:
         return None
     (farthest, nearest), image = bounds, image[1::2, 1::2].copy()
-    planes = np.linspace(farthest, nearest, _PLANES)
+    planes = np.linspace(farthest, nearest, zoom * _PLANES)
     spacing = planes[1] - planes[0]
     if strict:
         planes = spacing * np.arange(-1, nearest / spacing + 1)
     inv_depth, unique = plane_sweep(group, planes, stride=2)
-    far = ndimage.binary_opening(unique & (inv_depth < min(farthest / 2, spacing / 2)), _FAR_WINDOW)
+    far = ndimage.binary_opening(unique & (inv_depth < min(farthest / 2, zoom * spacing / 2)), _FAR_WINDOW)
     # A road's edges run with a camera that moves forward. Sideways, the other maps weed out ambiguous matches.
     motion = group[1][0].position - camera.position
     if strict and abs(motion @ camera.forward) > _FORWARD_COSINE * np.linalg.norm(motion):

@@ -63,7 +63,8 @@ class SplatConfig(Settings):
     opacity_decay: float = setting(0.96, "(0, 1]", "The factor on opacities in a round; short runs fade less.")
     clearance: float = setting(0.6, "[0, 1]", "Rounds prune this share of the way from the camera path to the scene.")
     short_run_epochs: float = setting(20.0, "[0, 1e6]", "Up to here there is no opacity decay, and the whole penalty.")
-    dropout: float = setting(0.2, "[0, 0.9]", "The share of splats that a step drops, in long runs on few photos.")
+    dropout: float = setting(0.35, "[0, 0.9]", "The share of splats that a step drops, in long runs on few photos.")
+    few_photo_cap: float = setting(3.0, "(0, 100]", "The factor on cap_scale in such runs.")
     few_photo_sh_lr: float = setting(0.2, "[0, 1]", "The factor on sh_rest_lr in such runs.")
 
     geometry_loss_from: float = setting(0.35, "[0, 1]", "When the normal and NCC losses start.", fixed=True)
@@ -89,12 +90,12 @@ class SplatConfig(Settings):
         "overdraw_weight": 0.0, "pixels_per_splat": 1e6, "lr_decay": 0.1, "short_run_epochs": 0.0,
         "depth_weight": 0.0, "sky_weight": 0.0, "clearance": 0.0, "sh_rest_moments": True, "tail_cutoff": 0.0,
         "mask_transients": False, "dropout": 0.0, "few_photo_sh_lr": 1.0, "splats_per_detail": 0.0,
-        "camera_motion": False,
+        "camera_motion": False, "few_photo_cap": 1.0,
     }  # fmt: skip
     renamed_tensors: ClassVar[Renames] = {"usage": "densify_stats", "growth": "densify_state"}
 
     def ignored_settings(self, model: Model) -> dict[str, str]:
-        cap_settings = "cap_scale", "splats_per_detail", "min_detail"
+        cap_settings = "cap_scale", "few_photo_cap", "splats_per_detail", "min_detail"
         ignored = dict.fromkeys(cap_settings, "max_splats is set") if self.max_splats else {}
         if not self.densify_rounds:
             names = ["densify_until", "densify_exponent", "opacity_decay", "mask_transients"]
@@ -149,10 +150,10 @@ class SplatConfig(Settings):
         """
         return min(1.0, self.short_run_epochs * views / steps)
 
-    def overfitting(self, step: Step, views: int) -> float:
+    def overfitting(self, steps: float, views: int) -> float:
         """Return 1 for a run of many epochs on few photos, which needs regularizing, and 0 for most others."""
         first, last = _OVERFITTING_EPOCHS
-        return min(max((step.expected_steps / views - first) / (last - first), 0.0), 1.0) * (views <= _FEW_PHOTOS)
+        return min(max((steps / views - first) / (last - first), 0.0), 1.0) * (views <= _FEW_PHOTOS)
 
     def cap(self, data: TrainingSet, steps: float, is_timed: bool = True) -> int:
         """More splats repay their cost only when there is both detail to show and time to fit them.
@@ -164,6 +165,7 @@ class SplatConfig(Settings):
             return self.max_splats
         underfitting = self._underfitting(steps, len(data.photos)) if self.short_run_epochs else 1.0
         scale = self.cap_scale * max(underfitting**0.25, _MIN_CAP_SHARE)
+        scale *= self.few_photo_cap ** self.overfitting(steps, len(data.photos))  # Dropout needs splats to spare.
         detail = data.useful_detail(self.min_detail, steps)
         least = 0 if is_timed else min(self.splats_per_detail * detail, _MAX_SPLATS_PER_STEP * steps)
         return int(max(1, least, scale * math.sqrt(detail * steps)))
