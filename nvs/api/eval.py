@@ -69,8 +69,8 @@ def eval(
 ) -> EvalResult:
     """Score a run on its held-out views, or on its training views if it has none, and store the scores with it.
 
-    With `right_half`, only that half of each counts. So it is always for nerf-w's held-out views, whose appearances are
-    fitted to their left halves.
+    With `right_half`, only that half of each counts. So it is always for the held-out views of nerf-w, and of splats
+    that found changing light, since their appearances are fitted to their left halves.
     `lpips` adds that measure, and needs the extra of the same name. `lpips_weights`, which implies it, is VGG16's name
     on the model hub or a folder with its model.safetensors; by default timm/vgg16.tv_in1k, downloaded once.
     `fid` adds the Fréchet inception distance, which needs 50 views and the extra of the same name. `fid_weights`, which
@@ -92,7 +92,8 @@ def eval(
             "This run held no photos out, so these scores are for photos that it was trained on, and flatter it."
             + " To measure new views, train with --holdout 8." * opened.project.has_poses
         )
-    half = "right" if right_half or (split == "test" and model.appearances is not None) else None
+    fits_left_half = split == "test" and (model.appearances is not None or opened.corrections.fits_light)
+    half = "right" if right_half or fits_left_half else None
     inception = None
     if fid or fid_weights:
         _check_enough_for_fid(len(views))

@@ -1,12 +1,13 @@
 """This module is the evaluation protocol: which pixels are scored, and what may be fitted to a photo beforehand.
 
-Plain scores fit nothing, except a NeRF-W appearance embedding, which is fitted to the left half of a photo and scored
-on the right (Martin-Brualla et al. 2021). Fitted scores, which are reported apart, first optimise each view's pose and
-exposure at test time, as BARF does for poses (Lin et al. 2021).
+Plain scores fit nothing, unless the run models changing light. Then a photo's appearance is fitted to its left half,
+and scored on the right, as in NeRF-W (Martin-Brualla et al. 2021). Fitted scores, which are reported apart, first
+optimise each view's pose and exposure at test time, as BARF does for poses (Lin et al. 2021).
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import cv2
 import numpy as np
@@ -21,7 +22,8 @@ from nvs.evaluation.metrics import on_white, psnr, scores_on_device, ssim
 from nvs.geometry.camera import Camera
 from nvs.geometry.se3 import apply_twists, pixel_jacobian
 from nvs.models.base import Model, Viewpoint, WithAppearance, WithMotion
-from nvs.models.exposure import exposure_gains, with_exposure
+from nvs.models.exposure import undo_exposure, with_exposure
+from nvs.models.exposure_fit import PhotoSample, fit_exposure_to
 from nvs.pipelining import map_ahead
 from nvs.project.corrections import Exposure
 from nvs.project.runs import Run
@@ -52,14 +54,22 @@ class ViewScore:
 def as_photographed(run: Run, model: Model) -> ModelFor:
     """Return a function from a view to the model with the run's exposure, appearance and motion for it.
 
-    A held-out view's appearance is fitted to the left half of its photo.
+    If the run models changing light, a held-out view's appearance is fitted to the left half of its photo.
     """
     corrections, found = run.corrections, {}
     if model.appearances is not None:
         found = dict(zip((view.name for view in run.training_views), model.appearances, strict=True))
 
+    @cache
+    def exposure_of(view: View) -> Exposure | None:
+        exposure = corrections.exposure(view)
+        if exposure is None or not corrections.fits_light or view.name not in run.config.held_out:
+            return exposure
+        others = [each for each in map(corrections.exposure, run.training_views) if each is not None]
+        return fit_exposure_to(PhotoSample(model, view, run.project.has_alpha, left_half=True), exposure, others)
+
     def model_for(view: View) -> Model:
-        exposure, shown = corrections.exposure(view), model
+        exposure, shown = exposure_of(view), model
         if model.appearances is not None:
             if view.name not in found:
                 found[view.name] = fit_appearance_to_left_half(model, view, exposure)
@@ -150,7 +160,7 @@ def fit_appearance_to_left_half(model: Model, view: View, exposure: Exposure | N
     device, image, counted = model.device, view.read_picture(), counted_pixels(view, "left")
     counted &= (image[..., 3:] == 255).all(-1)
     photo = torch.from_numpy(image[..., :3]).to(device).permute(2, 0, 1) / 255
-    photo = photo if exposure is None else photo / exposure_gains(exposure, view.camera, device)
+    photo = photo if exposure is None else undo_exposure(photo, view.camera, exposure)
     return model.fit_appearance(viewpoint_of(view), photo, torch.from_numpy(counted).to(device))
 
 

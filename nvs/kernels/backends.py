@@ -42,9 +42,11 @@ class Backend(Protocol):
         d_image: Tensor,
         stats: Tensor | None,
     ) -> Tensor: ...
-    def expose(self, image: Tensor, coeffs: Tensor, radii: Tensor, background: Rgb) -> Tensor: ...
+    def expose(
+        self, image: Tensor, coeffs: Tensor, radii: Tensor, gain_map: Tensor | None, background: Rgb
+    ) -> Tensor: ...
     def expose_backward(
-        self, image: Tensor, coeffs: Tensor, radii: Tensor, background: Rgb, d_result: Tensor
+        self, image: Tensor, coeffs: Tensor, radii: Tensor, gain_map: Tensor | None, background: Rgb, d_result: Tensor
     ) -> Pair: ...
     def photometric_loss(
         self, image: Tensor, photo: Tensor, mask: Tensor | None, background: Rgb, ssim_weight: float

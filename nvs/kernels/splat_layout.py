@@ -52,6 +52,9 @@ MIN_THICKNESS = 0.2  # This share of the filter's variance bounds the depths of 
 LARGE_AREA = 0.02  # The overdraw penalty is linear in a splat's area up to about this share of the image.
 SLOPE_MARGIN = 0.15  # The projection's Jacobian is exact this far outside the image, as a share of its size.
 
+# A photo's exposure is three log gains, the vignetting's two coefficients, and the shoulder, curvature and black level.
+EXPOSURE_COEFFS = 8
+
 Rgb = tuple[float, float, float]
 
 

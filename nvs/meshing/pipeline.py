@@ -94,7 +94,8 @@ def reconstruct_run(
     points = run.project.read_points()[0] if with_stereo else None
     surface = reconstruct(model, run.training_views, options, has_alpha=run.project.has_alpha, points=points)
     views = surface.views
-    return surface, PhotoSource(views, run.corrections) if photos_agree(model) else RenderedSource(views, model)
+    agree = photos_agree(model, run.corrections)
+    return surface, PhotoSource(views, run.corrections) if agree else RenderedSource(views, model)
 
 
 def reconstruct(

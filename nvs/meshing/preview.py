@@ -85,7 +85,7 @@ def preview_mesh(mesh: Mesh, run: Run, model: Model, options: MeshOptions) -> Me
     rows = [each.row for each in compared if each.row]
     coverage = sum(each.covered for each in compared) / max(sum(each.solid for each in compared), 1)
     split = "model" if moves else "test" if run.config.held_out else "train"
-    psnr = float(np.mean(scores)) if scores and photos_agree(model) else None
+    psnr = float(np.mean(scores)) if scores and photos_agree(model, run.corrections) else None
     to_level = np.eye(4) if options.levelling is None else options.levelling
     cameras = [view.camera.at(to_level @ view.camera.pose) for view in run.training_views]
     vertices, (factor, unit) = (

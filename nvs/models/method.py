@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from statistics import fmean
-from typing import ClassVar, NoReturn, Protocol, Self, runtime_checkable
+from typing import ClassVar, NamedTuple, NoReturn, Protocol, Self, runtime_checkable
 
 import cv2
 import numpy as np
@@ -114,6 +114,14 @@ def significant_coefficients(channels: np.ndarray) -> int:
     return count
 
 
+class PhotoParams(NamedTuple):
+    """The camera's processing of one photo, as differentiable tensors. See nvs.models.exposure."""
+
+    coeffs: Tensor  # what the kernel `apply_exposure` takes
+    local_gains: Tensor | None
+    light: Tensor | None  # in the camera's axes
+
+
 class ExposureModel(Protocol):
     """Each training photo's exposure, white balance and vignetting, as differentiable tensors."""
 
@@ -125,8 +133,8 @@ class ExposureModel(Protocol):
         `squared_radii` [...] are as in nvs.models.exposure. The two arguments broadcast.
         """
 
-    def photo_params(self, view: int) -> Tensor:
-        """Return the same for a whole photo, as the five numbers that the kernel `apply_exposure` takes."""
+    def photo_params(self, view: int) -> PhotoParams:
+        """Return the same for a whole photo, with the further processing that only splats fit."""
 
 
 @dataclass(frozen=True)

@@ -179,7 +179,7 @@ def _view(root: Path, frame: Frame) -> View:
     camera = Camera(lens.width, lens.height, lens.fx, lens.fy, lens.cx, lens.cy, frame.pose)
     name = frame.file_path.removeprefix("images/")
     stated = frame.split, frame.time, frame.depth_bounds, frame.panorama
-    return View(name, camera, picture_path, mask_path, *stated, depth_path, frame.velocity)
+    return View(name, camera, picture_path, mask_path, *stated, depth_path, frame.velocity, frame.exposure_value)
 
 
 def _damaged(root: Path, cause: str) -> NvsError:

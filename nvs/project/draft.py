@@ -72,6 +72,7 @@ class Draft:
             time=view.time,
             depth_bounds=view.depth_bounds,
             panorama=view.panorama,
+            exposure_value=view.exposure_value,
             depth_path=view.depth_path.relative_to(self.folder).as_posix() if view.depth_path else None,
             velocity=view.velocity,
         )

@@ -26,6 +26,7 @@ class View:
     panorama: str | None = None  # the name of the panorama that it was cut from
     depth_path: Path | None = None  # measured by a sensor
     velocity: np.ndarray | None = None  # [6], of a video's frame: the camera's twist in a second
+    exposure_value: float | None = None  # from EXIF, at ISO 100: one more means half as much light on the picture
     transients: np.ndarray | None = None  # bool, stretched over the picture: where a run found things that move
     owner: ClassVar[str] = "project"  # this and the next are for the message about a damaged file
     remedy: ClassVar[str] = "Restore it, or run `nvs process` again with --force."

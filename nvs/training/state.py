@@ -66,7 +66,8 @@ class ProjectState(TrainingState):
 
     @classmethod
     def fresh(cls, run: Run, data: TrainingSet, trainer: Trainer, start: Corrections, elapsed: Elapsed) -> Self:
-        return cls(trainer, elapsed, CameraOptimizer(run, data, start), PhotoErrors(data.photos.views, data.device))
+        cameras = CameraOptimizer(run, data, start, trainer.model)
+        return cls(trainer, elapsed, cameras, PhotoErrors(data.photos.views, data.device))
 
     @classmethod
     def load(cls, run: Run, method: Method, data: TrainingSet) -> Self:

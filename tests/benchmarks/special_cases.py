@@ -19,12 +19,17 @@ from tests.support.scenes import paste_occluders, write_cards, write_moving
 def statue(bench, folder):
     source, figures = bench.data / "statue", []
     experiment = Experiment(bench, folder, source, "--object-masks", source / "masks")
-    for method, *options in (("field", "--no-appearance"), ("nerf-w",)):
-        note = experiment.train(method, *options, "--holdout", 8, "--time", "120s")
+    for seconds, method, *options in ((120, "field", "--no-appearance"), (120, "nerf-w"), (40, "splat")):
+        note = experiment.train(method, *options, "--holdout", 8, "--time", f"{seconds}s")
         experiment.nvs("render", "--path", "test", "-o", folder / method)
         score = fmean(_on_the_right_of_the_object(view, folder / method) for view in experiment.run.held_out_views)
         figures.append(Figure(f"{' '.join([method, *options])}, dB", score, note=note))
-    return [*figures, Figure("nerf-w leads by", figures[1].value - figures[0].value, at_least=2)]
+    field, nerf_w, splat = (figure.value for figure in figures)
+    return [
+        *figures,
+        Figure("nerf-w leads field by", nerf_w - field, at_least=2),
+        Figure("splat, in a third of the time, leads nerf-w by", splat - nerf_w, at_least=0),
+    ]
 
 
 def _on_the_right_of_the_object(view, pictures):

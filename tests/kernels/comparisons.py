@@ -257,14 +257,21 @@ def compare_loss(device, seed, width, height, alpha, masked):
 
 
 def compare_exposure(device, seed, width, height):
-    inputs = noise(4, height, width, seed=seed).sigmoid(), 0.4 * noise(5, seed=seed + 1)
+    """An odd width has a map of gains."""
+    coeffs = torch.cat([0.3 * noise(5, seed=seed + 1), torch.tensor([0.3, -0.1, 0.04])])
+    inputs = (
+        noise(4, height, width, seed=seed).sigmoid(),
+        coeffs,
+        0.1 * noise(height, width, seed=seed + 4) * (width % 2),
+    )
     radii, weights = noise(height, width, seed=seed + 2).sigmoid(), noise(3, height, width, seed=seed + 3)
     ours, theirs = [leaf(each, device) for each in inputs], [leaf(each.double(), "cpu") for each in inputs]
-    color, truth = apply_exposure(*ours, radii.to(device), BACKGROUND), reference.expose(*theirs, radii, BACKGROUND)
+    color = apply_exposure(*ours[:2], radii.to(device), BACKGROUND, ours[2] if width % 2 else None)
+    truth = reference.expose(*theirs, radii, BACKGROUND)
     assert_close(color, truth)
     (color * weights.to(device)).sum().backward()
     (truth * weights).sum().backward()
-    for our, their in zip(ours, theirs, strict=True):
+    for our, their in zip(ours[: 2 + width % 2], theirs, strict=False):
         assert_close(our.grad, their.grad)
 
 

@@ -146,10 +146,13 @@ def photometric_loss(color, photo, mask, background, ssim_weight):
     return (1 - ssim_weight) * (x - y).abs().mean() + ssim_weight * (1 - ssim.mean()), (x - y).square().mean()
 
 
-def expose(image, coeffs, squared_radii, background):
+def expose(image, coeffs, gain_map, squared_radii, background):
     behind = (1 - image[3]) * image.new_tensor(background)[:, None, None]
     log_gains = coeffs[:3, None, None] + coeffs[3] * squared_radii + coeffs[4] * squared_radii**2
-    color = behind + (image[:3] - behind) * log_gains.exp()
+    scene, factor, (shoulder, curvature, black) = image[:3] - behind, (log_gains + gain_map).exp(), coeffs[5:]
+    light = factor * scene / (1 - shoulder * scene)  # Reinhard's curve is undone, and applied again after the factor.
+    toned = light / (1 + (shoulder + curvature / factor) * light)
+    color = behind + toned + black * image[3]
     return color + (color.clamp(max=1) - color).detach()
 
 

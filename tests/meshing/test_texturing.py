@@ -96,9 +96,14 @@ def test_each_photos_exposure_is_taken_out(baker):
     views, usual = baker.source.views, baker.with_vertex_colors()
     gains = {view.name: np.array([0.6, 1, 0.8]) - 0.1 * (index % 3) for index, view in enumerate(views)}
     for view in views:
-        darker = np.asarray(Image.open(view.picture_path)) * (*gains[view.name], 1)
-        Image.fromarray(np.rint(darker).astype(np.uint8)).save(view.picture_path)
-    corrections = Corrections({}, {name: np.log(each) for name, each in gains.items()}, np.zeros(2))
+        pixels = np.asarray(Image.open(view.picture_path)) / 255
+        across = np.exp(-0.3 * (np.arange(view.camera.width)[:, None] + 0.5) / view.camera.width)
+        light = pixels[..., :3] / (1 - 0.5 * pixels[..., :3]) * gains[view.name] * across
+        pixels[..., :3] = light / (1 + 0.5 * light) + 0.04  # Reinhard's curve, and a black level
+        Image.fromarray(np.rint(255 * pixels).astype(np.uint8)).save(view.picture_path)
+    parts = {"tone": np.array([0, 0.04]), "local_gains": np.tile([0, -0.1, -0.2, -0.3], 4)}
+    corrections = Corrections({}, {name: np.log(each) for name, each in gains.items()}, np.zeros(2), shoulder=0.5)
+    corrections = replace(corrections, parts={part: dict.fromkeys(gains, values) for part, values in parts.items()})
     found = replace(baker, source=PhotoSource(views, corrections)).with_vertex_colors()
     assert np.abs(found.colors - usual.colors.astype(int)).mean() < 0.5
 

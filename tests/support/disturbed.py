@@ -1,6 +1,7 @@
 """Photos of the demo scene whose poses or exposures are wrong by known amounts, and how much of that a run undoes."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
@@ -8,6 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from nvs.formats.ply import write_points
 from nvs.geometry.poses import fit_similarity, transform_poses
+from nvs.project.corrections import PART_SIZES, Corrections
 from nvs.synthetic.still_life import SUBJECT, photo_cameras, still_life
 
 HOLDOUT = 8
@@ -48,6 +50,17 @@ def write_disturbed_source(folder, count, size, *, degrees=0.0, stops=0.0, vigne
     lens = {"w": camera.width, "h": camera.height, "fl_x": camera.fx}
     (folder / "transforms.json").write_text(json.dumps({**lens, "ply_file_path": "points.ply", "frames": frames}))
     return exact
+
+
+def random_corrections(views, spread):
+    """These have every part of the camera's processing, with that standard deviation."""
+    random = np.random.default_rng(0)
+
+    def draw(size):
+        return {view.name: random.normal(0, spread, size) for view in views}
+
+    found = Corrections({}, draw(3), np.array([-0.2, 0.1]))
+    return replace(found, shoulder=0.3, parts={part: draw(size) for part, size in PART_SIZES.items()})
 
 
 def pose_errors(views, exact):

@@ -89,7 +89,8 @@ def write_views(shot: Shot, stems: list[str], folder: Path, max_size: int, with_
             write_image(image_path, made.pixels)
         if mask_path is not None:
             write_image(mask_path, np.full(made.pixels.shape[:2], 255, np.uint8) if made.keep is None else made.keep)
-        views.append(View(name, camera, image_path, mask_path, shot.split, shot.time, shot.depth_bounds, panorama))
+        stated = shot.split, shot.time, shot.depth_bounds, panorama
+        views.append(View(name, camera, image_path, mask_path, *stated, exposure_value=shot.info.exposure_value))
     return views, has_alpha
 
 

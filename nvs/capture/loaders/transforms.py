@@ -152,7 +152,7 @@ def _add_frame(
     shot = Shot(
         name,
         file,
-        info,
+        info if frame.exposure_value is None else replace(info, exposure_value=frame.exposure_value),
         pose=frame.pose,
         masks=(masks.paths[frame.mask_path],) if frame.mask_path else (),
         inverted_masks=dynamic_masks,

@@ -27,7 +27,7 @@ _KEYS = {
     *("frames", "file_path", "mask_path", "ply_file_path", "depth_file_path", "depth_path", "depth_bounds", "time"),
     *("transform_matrix", "transform_matrix_start", "transform_matrix_end", "from_mitsuba", "normal_mts_args"),
     *("w", "h", "cx", "cy", *_FOCAL_KEYS, *_DISTORTION_KEYS, "distortion_params", "camera_model", "is_fisheye"),
-    *("latlong", "panorama", "up", "orientation_override", "white_transparent", "black_transparent"),
+    *("exposure_value", "latlong", "panorama", "up", "orientation_override", "white_transparent", "black_transparent"),
     *(
         "enable_ray_loading",
         "enable_depth_loading",
@@ -58,6 +58,7 @@ class Frame:
     panorama: str | None = None
     depth_path: str | None = None
     velocity: np.ndarray | None = None  # [6]; see nvs.project.views
+    exposure_value: float | None = None
 
     def lens(self, width: int, height: int) -> Lens:
         """Return the intrinsics at the size that the file states. If it states none, the image's own size is used."""
@@ -172,6 +173,7 @@ def write_transforms(path: Path, transforms: Transforms) -> None:
         entry = {"file_path": frame.file_path, "mask_path": frame.mask_path, **({} if shared else frame.intrinsics)}
         extras = {"time": frame.time, "depth_bounds": frame.depth_bounds, "panorama": frame.panorama}
         extras |= {"camera_twist": None if frame.velocity is None else frame.velocity.tolist()}
+        extras |= {"exposure_value": frame.exposure_value}
         extras |= {"depth_file_path": frame.depth_path, "transform_matrix": frame.pose.tolist()}
         top["frames"].append({key: value for key, value in (entry | extras).items() if value is not None})
     write_json(path, top)
@@ -256,6 +258,7 @@ def _frame(file_path: str, top: dict[str, Any], entry: dict[str, Any], split: Sp
         split=split,
         time=_number("time", entry["time"]) if "time" in entry else None,
         depth_bounds=(min(bounds), max(bounds)) if bounds else None,
+        exposure_value=_number("exposure_value", entry["exposure_value"]) if "exposure_value" in entry else None,
         panorama=str(entry["panorama"]) if "panorama" in entry else None,
         depth_path=listed_path(depth_path) if isinstance(depth_path, str) else None,
         velocity=np.array(velocity) if velocity else None,

@@ -42,6 +42,7 @@ class ImageInfo:
     gps: tuple[float, float, float] | None  # degrees north and east, and metres up or NaN
     is_panorama: bool  # according to its XMP; it may cover less than the whole sphere
     taken: float | None = None  # seconds since 1970 on the camera's own clock, so only for ordering one device's photos
+    exposure_value: float | None = None  # EV at ISO 100
 
     @property
     def upright_size(self) -> tuple[int, int]:
@@ -78,6 +79,7 @@ def parse_info(image: Image.Image) -> ImageInfo:
         gps=_gps(gps_tags),
         is_panorama=re.search(rb'ProjectionType(?:="|>)(equirectangular|cylindrical)', xmp) is not None,
         taken=_capture_time(tags),
+        exposure_value=_exposure_value(tags),
     )
 
 
@@ -141,6 +143,17 @@ def _capture_time(tags: dict[int, Any]) -> float | None:
         return None
     decimals = re.match(r"\s*([0-9]+)", str(tags.get(ExifTags.Base.SubsecTimeOriginal)))
     return whole + (float(f"0.{decimals[1]}") if decimals else 0)
+
+
+def _exposure_value(tags: dict[int, Any]) -> float | None:
+    """Combine the exposure time, the f-number and the ISO speed. A camera writes 0 for one that it does not know."""
+    tag = ExifTags.Base
+    speed = tags.get(tag.ISOSpeedRatings)
+    speed = _number(speed[0] if isinstance(speed, tuple) and speed else speed)
+    seconds, f_number = _number(tags.get(tag.ExposureTime)), _number(tags.get(tag.FNumber))
+    if not (1e-6 < seconds < 1e4 and 1 < speed < 1e7 and 0.5 < f_number < 100):
+        return None
+    return round(math.log2(f_number**2 / seconds * 100 / speed), 3)
 
 
 def _focal(tags: dict[int, Any], width: int, height: int) -> float | None:

@@ -18,7 +18,7 @@ _BLOCKS = 4
 _LENS = Intrinsics(fx=40.0, fy=44.0, cx=19.0, cy=17.0, width=41, height=30, near=0.1)
 _BACKGROUND = (0.3, 0.5, 0.7)
 _TWISTS, _SHUTTER = (0.5, -1.0, 0.3, 2.0, 1.0, -1.0, 0.01, 0.0, -0.01, 0.0, 0.02, 0.0), (0.01, 0.04, 2e-4)
-_EXPOSURE = (0.1, -0.2, 0.05, -0.3, 0.1)
+_EXPOSURE = (0.1, -0.2, 0.05, -0.3, 0.1, 0.4, -0.1, 0.02)
 
 
 def run_splat_kernels(device: torch.device, *, geometry: bool = False) -> dict[str, Tensor]:
@@ -61,7 +61,7 @@ def training_step(table: Tensor, pose: Tensor, lens: Intrinsics, photo: Tensor, 
     with torch.enable_grad():
         projected = project_splats(table, pose, lens, 3, update, motion=motion)
         image = rasterize(projected, bin_splats(projected), _BACKGROUND, geometry=geometry, densify_stats=densify_stats)
-        color = apply_exposure(image[: layout.ALPHA_CHANNEL + 1], coeffs, radii, _BACKGROUND)
+        color = apply_exposure(image[: layout.ALPHA_CHANNEL + 1], coeffs, radii, _BACKGROUND, 0.1 * radii)
         loss, _ = photometric_loss(color, photo, None, _BACKGROUND, 0.2)
         if geometry:
             loss = loss + normal_consistency_loss(image, lens, NormalConsistency(0.1, 0.3))[1]

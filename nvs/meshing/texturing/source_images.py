@@ -14,7 +14,7 @@ from nvs.geometry.selection import Selection
 from nvs.geometry.view_selection import evenly_spaced
 from nvs.meshing.fusion.region import crop_window
 from nvs.models.base import Model, Viewpoint
-from nvs.models.exposure import exposure_gains
+from nvs.models.exposure import undo_exposure
 from nvs.project.corrections import Corrections
 from nvs.project.photos import PhotoCache
 from nvs.project.views import View
@@ -39,7 +39,7 @@ class SourceImage:
 
 
 class PhotoSource:
-    """This gives the photos, divided by the exposure and vignetting that the run fitted to each."""
+    """This gives the photos without the camera's processing that the run fitted to each."""
 
     def __init__(self, views: Sequence[View], corrections: Corrections) -> None:
         self.views, self._corrections = views, corrections
@@ -56,7 +56,7 @@ class PhotoSource:
         photo = self._photos.get(index, scale)
         channels = photo.pixels.numpy() * np.float32(1 / 255)
         if (exposure := self._corrections.exposure(self.views[index])) is not None:
-            channels[:3] /= exposure_gains(exposure, photo.camera, _CPU).numpy()
+            channels[:3] = undo_exposure(torch.from_numpy(channels[:3]), photo.camera, exposure).numpy()
         alpha = channels[3] if len(channels) == 4 else np.ones_like(channels[0])
         valid = np.ones(alpha.shape, bool) if photo.mask is None else photo.mask.numpy()
         return SourceImage(photo.camera, cv2.merge(list(channels[:3])), alpha, valid)
@@ -111,9 +111,9 @@ def model_within(crop: Selection, model: Model, camera: Camera, faint: bool) -> 
     return inside > 0, depth
 
 
-def photos_agree(model: Model) -> bool:
+def photos_agree(model: Model, corrections: Corrections) -> bool:
     """Return whether all of the model's photos show one moment in one light."""
-    return model.time_range is None and model.appearances is None
+    return model.time_range is None and model.appearances is None and not corrections.fits_light
 
 
 def fill_cameras(vertices: np.ndarray, views: Sequence[View]) -> list[Camera]:

@@ -43,7 +43,9 @@ class StepInputs:
     pixels: Tensor  # uint8 [3 or 4, H, W]
     mask: Tensor | None  # bool [H, W]
     shadows: Tensor | None  # the cells where the photo may be in shadow; see nvs.models.splats.transient_masks
-    exposure: Tensor | None  # [5]
+    exposure: Tensor | None  # This and the next two are a `PhotoParams`.
+    local_gains: Tensor | None
+    light: Tensor | None
     squared_radii: Tensor | None  # [H, W]; given with the exposure
 
     def numbers(self) -> list[tuple[float, ...]]:

@@ -13,7 +13,6 @@ from nvs.distributed import Communicator
 from nvs.kernels import splat_layout as layout
 from nvs.kernels.device_values import upload
 from nvs.kernels.formulas.depth_normal import blended_inv_depth
-from nvs.kernels.ops.exposure import apply_exposure
 from nvs.kernels.ops.l1_ssim import photometric_loss
 from nvs.kernels.ops.normal_consistency import normal_consistency_loss
 from nvs.kernels.ops.projection import adam_step_splats, project_splats, zero_moments
@@ -31,12 +30,13 @@ from nvs.kernels.splat_layout import (
     Projected,
 )
 from nvs.models.exposure import squared_radii
-from nvs.models.method import Batch, Step, StepLoss, TrainingSet
+from nvs.models.method import Batch, PhotoParams, Step, StepLoss, TrainingSet
 from nvs.models.multiview_ncc import MultiviewNcc, sample_pixels
 from nvs.models.splats.clearance import clear_spheres, clear_unseen, limit_scales
 from nvs.models.splats.config import MIN_SPLATS, SplatConfig, max_splats_in_memory
 from nvs.models.splats.densify import densify, plan_densify, prune_to
 from nvs.models.splats.depth_prior import DepthPrior
+from nvs.models.splats.exposed import expose_image, shading_normals
 from nvs.models.splats.gpu_steps import GpuSteps, StepInputs
 from nvs.models.splats.grad_exchange import pack_grads, packed_densify_stats, packed_indices
 from nvs.models.splats.model import PADDING_LOGIT, SplatModel
@@ -164,6 +164,7 @@ class SplatTrainer:
         grid, intrinsics = self._sampling(step)
         pixels, mask = grid.select_photo(photo)
         mask, shadows = self.transients.of(step.view, pixels, mask)
+        exposure, local_gains, light = step.exposure.photo_params(step.view) if step.exposure else (None, None, None)
         inputs = StepInputs(
             table=self.model.table,
             pose=photo.pose if step.poses is None else step.poses[step.view],
@@ -177,7 +178,9 @@ class SplatTrainer:
             pixels=pixels,
             mask=mask,
             shadows=shadows,
-            exposure=None if step.exposure is None else step.exposure.photo_params(step.view),
+            exposure=exposure,
+            local_gains=local_gains,
+            light=light,
             squared_radii=None if step.exposure is None else grid.select(squared_radii(photo.camera, self.data.device)),
         )
         geometry = self.config.geometry_loss(step, self._coarse_to_fine(step))
@@ -204,10 +207,13 @@ class SplatTrainer:
         (projected, stats), background = self._project(inputs), inputs.background
         pixels, mask = inputs.pixels, inputs.mask
         projected, tiles = replace(projected, tolerance=tolerance), bin_splats(projected, limits)
-        image = rasterize(projected, tiles, background, geometry=bool(geometry_losses), densify_stats=stats)
+        is_lit = inputs.light is not None
+        image = rasterize(projected, tiles, background, geometry=bool(geometry_losses) or is_lit, densify_stats=stats)
+        normals = shading_normals(image, self.model.sky) if is_lit else None
         image, terms = (image, {}) if geometry_losses is None else geometry_losses(inputs, image)
         if inputs.exposure is not None and inputs.squared_radii is not None:
-            image = apply_exposure(image, inputs.exposure, inputs.squared_radii, background)
+            params = PhotoParams(inputs.exposure, inputs.local_gains, inputs.light)
+            image = expose_image(image, normals, params, inputs.squared_radii, background)
         if inputs.shadows is not None and mask is not None:
             pixels = without_shadows(pixels, image, mask, inputs.shadows)
         photometric, squared_error = photometric_loss(image, pixels, mask, background, self.config.ssim_weight)

@@ -11,12 +11,12 @@ from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
 from nvs.distributed import Communicator
 from nvs.geometry.view_selection import evenly_spaced
-from nvs.kernels.ops.exposure import apply_exposure
 from nvs.kernels.ops.projection import project_splats
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
-from nvs.kernels.splat_layout import MEDIAN_CHANNEL, RGBA_CHANNELS
+from nvs.kernels.splat_layout import MEDIAN_CHANNEL
 from nvs.models.exposure import squared_radii
 from nvs.models.method import Step
+from nvs.models.splats.exposed import expose_image, shading_normals
 from nvs.models.splats.model import MAX_SH_DEGREE, SplatModel
 from nvs.models.splats.pixel_grid import PixelGrid
 from nvs.models.transients import SIDE, Residual, find_transients, split_transients
@@ -137,7 +137,9 @@ def _residual(model: SplatModel, step: Step, view: int, photo: Photo) -> Residua
     image = rasterize(projected, bin_splats(projected), background, geometry=True)
     if step.exposure is not None:
         radii = grid.select(squared_radii(camera, model.device))
-        image[:3] = apply_exposure(image[:RGBA_CHANNELS], step.exposure.photo_params(view), radii, background)
+        params = step.exposure.photo_params(view)
+        normals = None if params.light is None else shading_normals(image, model.sky)
+        image[:3] = expose_image(image, normals, params, radii, background)
     pixels, mask = grid.select_photo(photo)
     rendered, theirs = image.cpu().numpy(), pixels.cpu().numpy().transpose(1, 2, 0) / np.float32(255)
     if theirs.shape[2] == 4:

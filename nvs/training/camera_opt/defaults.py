@@ -17,6 +17,7 @@ from nvs.geometry.view_selection import pose_embedding
 from nvs.models.method import TrainingSet
 from nvs.project.directory import Project
 from nvs.project.views import View
+from nvs.training.camera_opt.exposure import stated_log_gains
 
 # Fitting what is right already only adds noise. Bundle-adjusted poses measure 0.1 to 0.2 pixels, and photos with
 # one exposure 0.003 to 0.006.
@@ -42,6 +43,8 @@ def choose_corrections(
     epipolar = brightness = 0.0
     if None in (refine_poses, appearance) and not is_rendered:
         epipolar, brightness = _disagreement(data.photos.views, data.points)
+        # The few pairs can miss a change of exposure that EXIF states.
+        brightness = max(brightness, float(stated_log_gains(data.photos.views, data.photos.views).std()))
     return (
         epipolar > _MAX_EPIPOLAR_ERROR if refine_poses is None else refine_poses,
         brightness > _MAX_BRIGHTNESS_ERROR if appearance is None else appearance,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nvs.geometry.focus import typical_depths
+from nvs.models.base import Model
 from nvs.models.method import Batch, TrainingSet
 from nvs.models.registry import METHODS
 from nvs.project.corrections import Corrections
@@ -14,6 +15,7 @@ from nvs.project.runs import Run
 from nvs.training.camera_opt.exposure import ExposureOptimizer
 from nvs.training.camera_opt.motion import MotionOptimizer
 from nvs.training.camera_opt.poses import PoseOptimizer
+from nvs.training.camera_opt.processing import ProcessingOptimizer
 
 # Gradients accumulate on the device for a few steps, and are then applied on the host. A method that takes one photo a
 # step loses nothing by the delay. One that draws rays from all photos gets less noise, but needs enough updates in all.
@@ -22,19 +24,20 @@ _TARGET_UPDATES = 250
 
 
 class CameraOptimizer:
-    def __init__(self, run: Run, data: TrainingSet, start: Corrections) -> None:
+    def __init__(self, run: Run, data: TrainingSet, start: Corrections, model: Model) -> None:
         """Corrections in `start` that the run is not to fit stay as they are, since the model was made for them."""
         config, views, held_out = run.config, data.photos.views, set(run.config.held_out)
         self._names = [view.name for view in views]
-        self._held_out = {view.name: view.camera.pose for view in run.project.views if view.name in held_out}
+        self._held_out, self._model = [view for view in run.project.views if view.name in held_out], model
         from_scratch = not data.has_poses and config.parent is None
         self._max_period = _MIN_PERIOD if from_scratch else _MAX_PERIOD
         self._poses: PoseOptimizer | None = None
         self._exposure: ExposureOptimizer | None = None
         self._motion: MotionOptimizer | None = None
-        self._trainable: dict[str, PoseOptimizer | ExposureOptimizer | MotionOptimizer] = {}
+        self._trainable: dict[str, PoseOptimizer | ExposureOptimizer | ProcessingOptimizer | MotionOptimizer] = {}
         self._grads: dict[str, Tensor] = {}
-        self._pipelined = data.device.type == "cuda" and METHODS[config.method].traits.kernels == "splats"
+        is_splats = METHODS[config.method].traits.kernels == "splats"
+        self._pipelined = data.device.type == "cuda" and is_splats
         self._in_flight: tuple[dict[str, Tensor], torch.cuda.Event] | None = None  # host copies, and their arrival
         fits_motion = config.settings.get("camera_motion") and any(view.velocity is not None for view in views)
         if not (config.refine_poses or config.appearance or fits_motion or start):
@@ -45,13 +48,13 @@ class CameraOptimizer:
             self._poses = PoseOptimizer(data, twists, depths, from_scratch)
             self._trainable |= {"poses": self._poses} if config.refine_poses else {}
         if config.appearance or start.log_gains:
-            log_gains = np.array([start.log_gains.get(name, np.zeros(3)) for name in self._names])
-            self._exposure = ExposureOptimizer(data, log_gains, start.vignetting, float(np.median(depths)))
+            self._exposure = ExposureOptimizer(data, start, float(np.median(depths)), with_processing=is_splats)
             self._trainable |= {"appearance": self._exposure} if config.appearance else {}
+            if config.appearance and self._exposure.processing is not None:
+                self._trainable["processing"] = self._exposure.processing
         if fits_motion:
-            others = [view for view in run.project.views if view.name in held_out]
             self._trainable["motion"] = self._motion = MotionOptimizer(
-                data, others, run.project.readout, start.motions, float(np.median(depths))
+                data, self._held_out, run.project.readout, start.motions, float(np.median(depths))
             )
         for name, part in self._trainable.items():
             part.tensor.requires_grad_().grad = self._grads[name] = torch.zeros_like(part.tensor)
@@ -74,6 +77,8 @@ class CameraOptimizer:
             self._trainable[name].step(grad.cpu().numpy().astype(np.float64), step.fraction)
             self._trainable[name].copy_to_device()
         self.zero_grad()
+        if isinstance(processing := self._trainable.get("processing"), ProcessingOptimizer):
+            processing.choose_parts_if_due(batch, self._model, self.corrections)
 
     def _earlier_grads(self) -> dict[str, Tensor]:
         """Start to copy this period's gradients from the GPU, and return those of the period before.
@@ -97,13 +102,13 @@ class CameraOptimizer:
 
     def corrections(self) -> Corrections:
         """Those of the held-out views are interpolated from the training views, without a look at their photos."""
-        names, others = [*self._names, *self._held_out], np.reshape(list(self._held_out.values()), (-1, 4, 4))
+        names = [*self._names, *(view.name for view in self._held_out)]
+        others = np.reshape([view.camera.pose for view in self._held_out], (-1, 4, 4))
         found = Corrections.none()
         if (poses := self._poses) is not None:
             found = replace(found, twists=dict(zip(names, [*poses.twists, *poses.twists_at(others)], strict=True)))
-        if (exposure := self._exposure) is not None:
-            log_gains = [*exposure.log_gains, *exposure.log_gains_at(others)]
-            found = replace(found, log_gains=dict(zip(names, log_gains, strict=True)), vignetting=exposure.vignetting)
+        if self._exposure is not None:
+            found = self._exposure.added_to(found, self._held_out)
         if self._motion is not None:
             found = replace(found, motions=dict(zip(names, self._motion.motions(), strict=True)))
         return found
@@ -114,8 +119,7 @@ class CameraOptimizer:
         if self._poses is not None:
             state["poses"] = torch.from_numpy(self._poses.adam.state)
         if self._exposure is not None:
-            state["exposures"] = torch.from_numpy(self._exposure.gain_adam.state)
-            state["lens"] = torch.from_numpy(self._exposure.vignetting_adam.state)
+            state |= {name: torch.from_numpy(values) for name, values in self._exposure.state().items()}
         if self._motion is not None:
             state["velocities"] = torch.from_numpy(self._motion.velocity_adam.state)
             state["shutter"] = torch.from_numpy(self._motion.shutter_adam.state)
@@ -123,9 +127,11 @@ class CameraOptimizer:
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         for name, values in self.state().items():
+            if name.startswith("processing.") and name not in state:  # The checkpoint is from version 0.1.0.
+                continue
             if state[name].shape != values.shape:
                 raise ValueError(f"{name} has the wrong shape")
             values.copy_(state[name])
-        for part in (self._poses, self._exposure, self._motion):
+        for part in (self._poses, self._exposure, self._motion, self._trainable.get("processing")):
             if part is not None:
                 part.copy_to_device()

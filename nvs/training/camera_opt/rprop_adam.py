@@ -22,13 +22,14 @@ class StepSizes:
 
 
 class RpropAdam:
-    def __init__(self, values: np.ndarray, sizes: StepSizes) -> None:
-        self._sizes, zeros = sizes, np.zeros_like(values)
+    def __init__(self, values: np.ndarray, sizes: StepSizes, decay: float = 0.0) -> None:
+        """`decay` pulls the values towards a prior, as AdamW's does (Loshchilov and Hutter 2019)."""
+        self._sizes, self._decay, zeros = sizes, decay, np.zeros_like(values)
         self.state = np.stack([values, zeros, zeros, zeros, zeros + sizes.initial])  # all that resuming needs
         self.values = self.state[0]  # [rows, parameters]; callers may change it in place
 
-    def step(self, grad: np.ndarray, fraction: float) -> None:
-        """A row whose gradient is zero belongs to a photo that was not used, and is skipped."""
+    def step(self, grad: np.ndarray, fraction: float, prior: np.ndarray | None = None) -> None:
+        """A row whose gradient is zero is of a photo that was not used, and is skipped. The default `prior` is 0."""
         rows = grad.any(1) & np.isfinite(grad).all(1)
         grad, sizes = grad[rows], self._sizes
         values, first, second, count, size = self.state[:, rows]
@@ -38,5 +39,6 @@ class RpropAdam:
         count += 1
         first += (grad - first) * (1 - _BETA1) / (1 - _BETA1**count)
         second += (grad**2 - second) * (1 - _BETA2) / (1 - _BETA2**count)
+        values -= size * self._decay * (values if prior is None else values - prior[rows])
         values -= size * first / np.sqrt(second + 1e-60)
         self.state[:, rows] = values, first, second, count, size

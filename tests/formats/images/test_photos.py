@@ -178,3 +178,19 @@ def test_the_time_of_capture_comes_from_exif(tmp_path, tags, taken):
     exif = Image.Exif()
     exif.get_ifd(0x8769).update(tags)
     assert read_info(save(tmp_path / "a.jpg", NOISE, exif=exif)).taken == taken
+
+
+@pytest.mark.parametrize(
+    ("seconds", "f_number", "speed", "value"),
+    [
+        (1 / 128, 16.0, 100, 15),
+        (0.5, 2.0, (400, 0), 1),
+        (0.5, 0.0, 100, None),
+        (0.0, 2.0, 100, None),
+        (1.0, 2.0, 0, None),
+    ],
+)
+def test_the_exposure_value_comes_from_exif(tmp_path, seconds, f_number, speed, value):
+    exif = Image.Exif()
+    exif.get_ifd(0x8769).update({0x829A: seconds, 0x829D: f_number, 0x8827: speed})
+    assert read_info(save(tmp_path / "a.jpg", NOISE, exif=exif)).exposure_value == value

@@ -16,6 +16,7 @@ from nvs.models.fields.samplers import occupancy_grid
 from nvs.models.fields.visual_hull import VisualHull, visual_hull
 from nvs.models.method import Batch
 from nvs.models.registry import make_method
+from nvs.project.corrections import Corrections
 from nvs.training.camera_opt.exposure import ExposureOptimizer
 from nvs.training.loop import plan_batch, plan_step, take_steps
 from nvs.training.photo_errors import PhotoErrors
@@ -117,7 +118,7 @@ def work_of_fused_steps(root):
         trainer, views = make_method("field").updated({"table_size": 1 << 10}).start(data, 0, None), len(data.photos)
         trainer.graphs.disable()
         errors = PhotoErrors(data.photos.views, CUDA)
-        exposure = ExposureOptimizer(data, np.zeros((views, 3)), np.zeros(2), 1.0)
+        exposure = ExposureOptimizer(data, Corrections.none(), 1.0)
         exposure.tensor.requires_grad_().grad = torch.zeros_like(exposure.tensor)
         for number in range(3):
             log.clear()

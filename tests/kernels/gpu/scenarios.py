@@ -22,6 +22,7 @@ from tests.kernels.comparisons import random_motion
 from tests.kernels.gpu.interpreter import gpu_kernels
 from tests.kernels.gpu.mock_cuda import CPU, CUDA, mock_cuda
 from tests.kernels.gpu.watchers import no_default_device
+from tests.support.disturbed import random_corrections
 
 
 def workload(geometry):
@@ -69,9 +70,8 @@ def replayed_training(root, on_gpu):
         found = {"transients.views": torch.arange(len(views)), "transients.maps": maps.to(device)}
         trainer.transients = TransientMasks(trainer.data.photos, found, warm_start=False)
         poses = torch.tensor(np.array([view.camera.pose for view in views]), dtype=torch.float32, device=device)
-        exposure = ExposureOptimizer(
-            trainer.data, np.linspace(-0.2, 0.2, 3 * len(views)).reshape(-1, 3), np.zeros(2), 1
-        )
+        exposure = ExposureOptimizer(trainer.data, random_corrections(views, 0.1), 1, with_processing=True)
+        processing = exposure.processing.tensor.requires_grad_()
         motions = torch.stack([random_motion(view) for view in range(len(views))]).to(device)
         fitted = {"poses": poses.requires_grad_(), "exposure": exposure, "motions": motions.requires_grad_()}
         exposure.tensor.requires_grad_()
@@ -82,6 +82,7 @@ def replayed_training(root, on_gpu):
         results = {"losses": torch.stack(losses), "table": trainer.model.table, "moments": trainer.moments[0]}
         results |= {"pose gradient": poses.grad, "exposure gradient": exposure.tensor.grad}
         results |= {"motion gradient": motions.grad}
+        results |= {"processing gradient": processing.grad}
         replays = trainer.gpu_steps.graphs.replays if on_gpu else 0
         return replays, {name: values.detach().cpu().numpy() for name, values in results.items()}
 

@@ -59,8 +59,9 @@ def test_loss(compare, width, height, alpha, masked):
     compare(comparisons.compare_loss, "cpu", width, width, height, alpha, masked)
 
 
-def test_exposure(compare):
-    compare(comparisons.compare_exposure, "cpu", 0, 37, 20)
+@pytest.mark.parametrize("width", [36, 37])
+def test_exposure(compare, width):
+    compare(comparisons.compare_exposure, "cpu", 0, width, 20)
 
 
 def test_consistency(compare):

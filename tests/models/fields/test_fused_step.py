@@ -15,6 +15,7 @@ from nvs.training.camera_opt.exposure import ExposureOptimizer
 from nvs.training.loop import plan_batch, plan_step, take_steps
 from tests.kernels.gpu.field_scenarios import small_hull
 from tests.kernels.gpu.scenarios import training_set
+from tests.support.disturbed import random_corrections
 from tests.support.small_project import small_project
 
 _SMALL = {"levels": 4, "table_size": 1 << 12, "min_res": 4, "proposal_table_size": 1 << 10, "num_rays": 256}
@@ -45,8 +46,7 @@ def partly_trained(data, **settings):
 def losses_and_gradients(trainer, loss, number=10):
     views = trainer.data.photos.views
     poses = torch.from_numpy(np.array([view.camera.pose for view in views], np.float32)).requires_grad_()
-    log_gains = np.random.default_rng(0).normal(0, 0.2, (len(views), 3))
-    exposure = ExposureOptimizer(trainer.data, log_gains, np.array([-0.2, 0.1]), 1.0)
+    exposure = ExposureOptimizer(trainer.data, random_corrections(views, 0.2), 1.0)
     exposure.tensor.requires_grad_().grad = torch.zeros_like(exposure.tensor)
     result = loss(trainer, replace(plan_step(0, number, 0.1, len(views)), poses=poses, exposure=exposure)).backward()
     named = [*trainer.model.named_parameters(), ("poses", poses), ("exposures", exposure.tensor)]
