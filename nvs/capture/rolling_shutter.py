@@ -18,7 +18,9 @@ from nvs.formats.cameras.colmap import ModelImage
 from nvs.geometry.lens import Lens
 from nvs.geometry.se3 import apply_twists
 
-_MIN_GAIN = 0.02  # the share of the loss that a readout must explain; a stabilized video gives under 0.001
+# A readout must explain the first share of the loss while the points stand still, and the second once they have moved
+# too. A stabilized video gives under 0.001 for the first, and a slow walk with a Kinect 0.02 and 0.09.
+_MIN_SHARE, _MIN_GAIN = 0.005, 0.02
 _ROBUST_SCALE = 1.0  # pixels, of the Cauchy loss
 _MAX_ITERATIONS, _TOLERANCE = 10, 1e-3
 _DAMPING = 1e-6  # Levenberg-Marquardt's at the start, which also fixes the gauge
@@ -65,7 +67,7 @@ def adjust_for_rolling_shutter(capture: Capture) -> None:
         return _Bundle(images, flows, model.points, np.zeros(2))
 
     with progress.task("Measuring rolling shutter"):
-        if _explained_share(bundle_of(model.images[:: len(model.images) // _SAMPLED_FRAMES + 1])) < _MIN_GAIN:
+        if _explained_share(bundle_of(model.images[:: len(model.images) // _SAMPLED_FRAMES + 1])) < _MIN_SHARE:
             return
         start = bundle_of(model.images)
         if (bundle := _adjusted(start)).loss > (1 - _MIN_GAIN) * start.loss:

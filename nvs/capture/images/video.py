@@ -123,7 +123,7 @@ def _save_frames(videos: dict[str, Path], folder: Path, count: int | None, long_
     for stem, path, measured, share in zip(stems, videos.values(), measures, np.diff(shares), strict=True):
         chosen, names, last = set(choose_frames(measured, max(1, int(share)))), {}, len(measured.travel) - 1
         spans = {number: (max(number - 1, 0), number, min(number + 1, last)) for number in chosen}
-        greys: dict[int, np.ndarray] = {}
+        latest = {}  # three frames, by their numbers
         with open_video(path) as reader, progress.task("Saving frames") as task:
             for number, frame in zip(range(max(chosen) + 2), reader.frames(), strict=False):
                 if number in chosen:
@@ -132,12 +132,12 @@ def _save_frames(videos: dict[str, Path], folder: Path, count: int | None, long_
                     names[number] = PurePosixPath(stem, f"frame_{number:06}.{'png' if pixels.shape[2] == 4 else 'jpg'}")
                     write_image(folder / "frames" / names[number], pixels)
                     task.update(number / len(measured.travel))
-                greys.pop(number - 3, None)
-                if chosen & {number - 1, number, number + 1}:
-                    greys[number] = upright(reader.grey(frame, _MEASURED_SIZE).copy(), frame)
+                latest[number] = frame
+                latest.pop(number - 3, None)
                 for middle in chosen & {number - 1, number}:
                     if spans[middle][2] == number:
-                        write_adjacent_frames(_adjacent_path(folder, names[middle]), [greys[k] for k in spans[middle]])
+                        greys = [upright(reader.grey(latest[k], _MEASURED_SIZE), latest[middle]) for k in spans[middle]]
+                        write_adjacent_frames(_adjacent_path(folder, names[middle]), greys)
             seconds = reader.times().tolist()
         for number, name in names.items():
             span = seconds[spans[number][2]] - seconds[spans[number][0]]

@@ -36,6 +36,7 @@ _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,asf,flv,ogg,mxf,dv,yuv4mpe
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _BT709, _BT2020 = 1, 9  # H.273's codes, for primaries and matrices alike
 _NO_MATRIX = (0, UNSPECIFIED, 3)  # 0 is right for RGB frames, which need none, and a mistake on others; 3 is reserved
+_USUAL_STEP = 1 / 30  # seconds between the frames of a stream that has no timestamps
 _MAX_GAP = 10  # seconds between frames; in an MPEG stream a longer one is a jump of its clock, as FFmpeg assumes too
 # Values of FFmpeg's AVFieldOrder, AVStereo3DType and AVSphericalProjection
 _FIELD_PARITY = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}
@@ -92,7 +93,7 @@ class VideoReader:
         """
         longest = _MAX_GAP if self.clock_may_jump else math.inf
         steps = [later - earlier for earlier, later in pairwise(self._timestamps)]
-        usual = statistics.median([step for step in steps if 0 < step < longest] or [1.0])
+        usual = statistics.median([step for step in steps if 0 < step < longest] or [_USUAL_STEP])
         return np.cumsum([0.0, *(step if 0 < step < longest else usual for step in steps)])[: len(self._timestamps)]
 
     def frames(self) -> Iterator[av.VideoFrame]:

@@ -89,6 +89,7 @@ def test_every_kind_of_container_is_read(tmp_path, suffix, codec):
     assert suffix in VIDEO_SUFFIXES and not footage.damaged
     np.testing.assert_allclose([each[32, 32] for each in pictures], [(200, 100, 50)] * 12, atol=4)
     np.testing.assert_allclose(footage.times() / footage.times()[-1], np.arange(12) / 11, atol=0.003)
+    assert footage.times()[-1] < 0.5  # Exposure times are fitted in these seconds.
 
 
 def test_joined_streams_have_rising_times_and_their_true_length(tmp_path, monkeypatch):
