@@ -179,6 +179,18 @@ def test_an_image_based_model_takes_mixed_sizes_and_shows_nothing_that_is_masked
     assert (np.minimum(red, blue) - green).max() < 0.4 and nvs.eval(**common).psnr > 17
 
 
+@pytest.mark.parametrize("method", ["warp", "light-field", "lumigraph"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_method_without_steps_works_from_one_photo_or_two(common, source, method, count):
+    nvs.process(source, project=common["project"])
+    nvs.train(method=method, sources=count, **common)
+    run, scene = load_run(common["project"], None, "cpu")[0], nvs.load(**common)
+    assert len(run.training_views) == count and nvs.eval(**common).psnr > 12
+    for view in run.training_views:
+        errors = np.abs(scene.render(view.camera).rgb - view.read_picture() / 255)
+        assert np.median(errors) < (0.05 if (method, count) == ("light-field", 2) else 0.01)
+
+
 def test_without_poses_a_test_split_is_left_out_and_empty_space_is_white(common, tmp_path):
     result = nvs.process(write_balls(tmp_path / "balls", (32,), (4, 2)), project=common["project"], poses=False)
     assert (result.views, len(result.left_out)) == (4, 2)

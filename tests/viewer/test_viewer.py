@@ -15,7 +15,7 @@ from nvs.formats.splats.io import write_splats
 from nvs.formats.splats.metadata import SplatMetadata
 from nvs.geometry.box import OrientedBox
 from nvs.geometry.selection import Selection
-from nvs.models.base import Viewpoint
+from nvs.models.base import Focusing, Viewpoint
 from nvs.project.crop import read_crop, write_crop
 from nvs.project.export_frames import to_file_frame
 from nvs.project.scale import Scale, write_scale
@@ -59,6 +59,23 @@ def test_the_visitor_chooses_the_time_and_the_appearance_of_a_model_that_has_the
     assert asked[-1] == (15, 2)
     visitor.sharp_picture(lambda: visitor.set("Time", 500))
     assert asked[-1] == (30, 2)
+
+
+def test_the_visitor_refocuses_a_light_field(visit):
+    class Refocusing(ExactModel):
+        focusing = Focusing(3.0, 0.0, 1.5, 6.0)
+
+        def render(self, viewpoint, **options):
+            asked.append((viewpoint.focus, viewpoint.aperture))
+            return super().render(viewpoint, **options)
+
+    asked = []
+    visitor = visit(BARE, Refocusing(still_life(backdrop=False)))
+    visitor.sharp_picture()
+    visitor.sharp_picture(lambda: visitor.set("Aperture", 0.5))
+    assert asked[-1] == pytest.approx((3.0, 0.5), rel=0.01)
+    visitor.sharp_picture(lambda: visitor.set("Focus", 500))
+    assert asked[-1] == pytest.approx((9.0, 0.5))
 
 
 def test_a_slow_model_gets_sharp_band_by_band(visit, monkeypatch):

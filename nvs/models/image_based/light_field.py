@@ -116,7 +116,7 @@ def _gaps(size: np.ndarray, count: int) -> np.ndarray:
         return np.zeros(2, int)
     # This solves (width x + 1) (height x + 1) = count for the photos in a unit of length, x.
     density = 2 * (count - 1) / (size.sum() + np.sqrt(size.sum() ** 2 + 4 * size.prod() * (count - 1)))
-    return np.rint(size * density).astype(int)
+    return np.maximum(np.rint(size * density), size > size.max() / 3).astype(int)  # Two photos may lie diagonally.
 
 
 def _node_camera(photos: Sequence[Camera], plane: np.ndarray) -> Camera:
