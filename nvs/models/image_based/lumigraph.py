@@ -25,6 +25,7 @@ from nvs.models.method import NoOpTrainer, TrainingSet, Traits
 from nvs.models.settings import setting
 
 _SHADOW_MAP_SIDE = 512  # pixels, on the long side
+_SHADOW_MARGIN = 0.004  # of that side: about how far a mesh's outline may miss the true one
 _SHADOW_BIAS = 0.05  # A point is hidden from a photo if the mesh is nearer by this share.
 
 
@@ -76,15 +77,17 @@ class LumigraphModel(Model):
     def _inv_depth(self, camera: Camera) -> tuple[Tensor, Tensor]:
         """Return the whole mesh's inverse depth [H, W], and the same with the farther of two guesses in each gap."""
         on_mesh = self._on_device(rasterize(self.vertices, self.faces, camera).inv_depth)
-        filled, coarse = filled_inv_depth(on_mesh, self.photos.rig.typical_depth), self.coarse.inv_depth(camera)
-        return on_mesh, torch.where((on_mesh == 0) & (coarse > 0), torch.minimum(filled, coarse), filled)
+        depth = self.photos.rig.typical_depth
+        guesses = (filled_inv_depth(each, depth) for each in (on_mesh, self.coarse.inv_depth(camera)))
+        return on_mesh, torch.where(on_mesh > 0, on_mesh, torch.minimum(*guesses))
 
     def _is_hidden(self, index: int, coords: Tensor, inv_depth: Tensor) -> Tensor:
-        """This is shadow mapping (Williams 1978). Each texel holds the farthest of its neighbors, for steep slopes."""
+        """This is shadow mapping (Williams 1978). Occluders are widened, or their outlines would print on the rest."""
         if index not in self._shadow_maps:
             camera = self.photos.rig.cameras[index].fitted(_SHADOW_MAP_SIDE)
-            farthest = cv2.erode(rasterize(self.vertices, self.faces, camera).inv_depth, np.ones((3, 3), np.uint8))
-            self._shadow_maps[index] = self._on_device(farthest)
+            window = np.ones((2 * round(_SHADOW_MARGIN * max(camera.width, camera.height)) + 1,) * 2, np.uint8)
+            nearest = cv2.dilate(rasterize(self.vertices, self.faces, camera).inv_depth, window)
+            self._shadow_maps[index] = self._on_device(nearest)
         return sample(self._shadow_maps[index][None], coords, "nearest")[0] > (1 + _SHADOW_BIAS) * inv_depth
 
     def _on_device(self, values: np.ndarray) -> Tensor:
