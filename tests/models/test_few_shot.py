@@ -92,6 +92,13 @@ def test_pixelnerf_is_the_quadrature_of_its_field_at_each_points_projections():
     torch.testing.assert_close(render(network, sources, target), expected, atol=1e-3, rtol=0)
 
 
+def test_pixelnerf_renders_and_learns_where_every_sample_is_outside_the_visual_hull():
+    network, (source, target) = random_network("pixelnerf").requires_grad_(), photos(2)
+    rgba = render(network, [replace(source, rgba=0 * source.rgba)], target)
+    rgba.sum().backward()
+    assert not rgba.any()
+
+
 def test_srts_layer_is_torchs_transformer_layer():
     layer, tokens = random_network("srt").encoder[0], torch.randn(2, 7, 96, generator=torch.Generator().manual_seed(0))
     truth = nn.TransformerEncoderLayer(96, 3, 192, dropout=0, batch_first=True, norm_first=True)

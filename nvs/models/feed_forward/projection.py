@@ -37,4 +37,4 @@ def sample_features(maps: Sequence[Tensor], coords: Tensor) -> Tensor:
         functional.grid_sample(each[None].float(), grid.reshape(1, 1, -1, 2), "bilinear", "border", False)[0, :, 0].T
         for each, grid in zip(maps, coords, strict=True)
     ]
-    return torch.stack(sampled).view(*coords.shape[:-1], -1)
+    return torch.stack(sampled).view(*coords.shape[:-1], len(maps[0]))
