@@ -8,14 +8,13 @@ import torch
 from scipy.spatial.distance import cdist
 
 import nvs
-from nvs.geometry.paths import look_at
 from nvs.kernels.ops.projection import project_splats
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
-from nvs.kernels.splat_layout import DENSIFY_STATS, LOG_SCALE, OPACITY_LOGIT, QUATERNION
+from nvs.kernels.splat_layout import DENSIFY_STATS, OPACITY_LOGIT
 from nvs.models.base import Viewpoint
 from nvs.models.load import load_run
 from nvs.models.registry import make_method
-from nvs.models.splats.clearance import clear_spheres, clear_unseen, empty_spheres
+from nvs.models.splats.clearance import clear_spheres, empty_spheres
 from nvs.models.splats.densify import plan_densify
 from nvs.models.splats.depth_prior import DepthPrior
 from nvs.models.splats.io import open_splat_file
@@ -157,15 +156,6 @@ def test_floaters_on_the_camera_path_are_cleared_and_a_wall_beside_it_is_not():
     assert np.array_equal(cleared, (cdist(positions, spheres[:, :3]) < 0.6 * spheres[:, 3]).any(1))
     between = np.linalg.norm(positions - cameras[5:7].mean(0), axis=1) < 1.3
     assert between.sum() > 20 and cleared[between].all() and not cleared[positions[:, 2] == 0].any()
-
-
-def test_large_splats_that_no_photo_shows_are_cleared_unless_they_are_the_sky():
-    left, right = (CAMERA.at(look_at(np.zeros(3), np.array([x, 0.0, 0]))) for x in (-1, 1))
-    positions = [[-5, 0, 0], [5, 0, 0], [0, 5, 0], [0, 5, 0], [0, 500, 0]]
-    model = replace(splats(positions, [1.0] * 3), near=0.1, sky=SkyDome(0, 0, 0, 100, 500))
-    model.table[0, LOG_SCALE:QUATERNION, 3] = np.log(0.01)
-    clear_unseen(model, [left, right])
-    assert (model.tensors()["opacity_logits"] < -10).tolist() == [False, False, True, False, False]
 
 
 @pytest.mark.parametrize("has_subject", [False, True])

@@ -1,6 +1,5 @@
 """This gathers what the photos and the sparse points tell of a scene's shape before any training."""
 
-import math
 from dataclasses import dataclass
 
 import cv2
@@ -20,7 +19,7 @@ from nvs.models.plane_sweep import SMALL_SIDE, SmallPhoto, small_photo
 _GUESSED_POINTS = 20_000
 _MAX_ANCHORS = 15_000  # of the sparse points, so that they do not crowd out the planes
 _DENSE_ANCHORS = 10_000
-_ZOOMED_PHOTOS, _MAX_ZOOM = 48, 3  # Stereo on few photos takes about as many pixels as on so many small ones.
+_MAX_ZOOMED_PHOTOS, _MAX_ZOOM = 5, 3  # On more photos finer stereo gains little, and can leave floaters.
 _MAX_SKY_PHOTOS = 64  # besides the sample
 
 
@@ -71,7 +70,7 @@ def survey_scene(data: TrainingSet, wanted: int, rng: np.random.Generator) -> Su
 def _stereo_zoom(data: TrainingSet) -> int:
     """Return how many times finer than usual stereo is to be. With few photos, training cannot mend a rough start."""
     side = min(max(view.camera.width, view.camera.height) for view in data.photos.views)
-    return max(1, min(math.isqrt(_ZOOMED_PHOTOS // len(data.photos)), _MAX_ZOOM, side // SMALL_SIDE))
+    return max(1, min(_MAX_ZOOM, side // SMALL_SIDE)) if len(data.photos) <= _MAX_ZOOMED_PHOTOS else 1
 
 
 def _resized(mask: np.ndarray, camera: Camera) -> np.ndarray:

@@ -4,17 +4,13 @@ The camera that passes such a floater does not see it, and those that do are too
 photometric loss removes it.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from nvs.geometry.camera import Camera
 from nvs.geometry.view_selection import evenly_spaced
 from nvs.kernels.splat_layout import LOG_SCALE, OPACITY_LOGIT, POSITION, QUATERNION
-from nvs.models.splats.model import SplatModel
 
 _MAX_SPHERES = 1024
 _STRAY_POINTS = 12  # so many of the nearest points may be mismatches
@@ -46,31 +42,8 @@ def clear_spheres(table: Tensor, spheres: Tensor, share: float) -> None:
 
     # A block holds neighbours, so its bounding sphere rules most of them out at once.
     near = gaps(positions[:, 0]) < (positions - positions[:, :1]).square().sum(2).amax(1).sqrt()
-    inside = torch.zeros_like(table[:, OPACITY_LOGIT], dtype=torch.bool)
-    inside[near] = gaps(positions[near]) < 0
-    _clear(table, inside)
-
-
-def clear_unseen(model: SplatModel, cameras: Sequence[Camera]) -> None:
-    """Make transparent, for pruning, the large splats whose centres none of the `cameras` sees, except the sky's.
-
-    Only their faint tails were ever fitted, at the edges of photos. From elsewhere they are haze of any color.
-    """
-    table = model.table
-    large = table[:, LOG_SCALE:QUATERNION].amax(1).exp() > model.near
-    if model.sky is not None:
-        large &= ~model.sky.contains(table[:, POSITION:LOG_SCALE])
-    centres = table[:, POSITION:LOG_SCALE].transpose(1, 2)[large].cpu().numpy()
-    unseen = np.ones(len(centres), bool)
-    for camera in cameras:
-        unseen[unseen] = ~camera.sees(centres[unseen])
-    _clear(table, large.index_put((large,), torch.from_numpy(unseen).to(table.device)))
-
-
-def _clear(table: Tensor, chosen: Tensor) -> None:
-    """`chosen` is bool [blocks, BLOCK]. Padding stays padding."""
-    logits = table[:, OPACITY_LOGIT]
-    logits.copy_(torch.where(chosen, logits.clamp(max=_CLEARED_LOGIT), logits))
+    logits = table[near, OPACITY_LOGIT]
+    table[near, OPACITY_LOGIT] = torch.where(gaps(positions[near]) < 0, logits.clamp(max=_CLEARED_LOGIT), logits)
 
 
 def limit_scales(table: Tensor, cameras: Tensor, near: float) -> None:

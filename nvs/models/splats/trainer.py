@@ -32,7 +32,7 @@ from nvs.kernels.splat_layout import (
 from nvs.models.exposure import squared_radii
 from nvs.models.method import Batch, PhotoParams, Step, StepLoss, TrainingSet
 from nvs.models.multiview_ncc import MultiviewNcc, sample_pixels
-from nvs.models.splats.clearance import clear_spheres, clear_unseen, limit_scales
+from nvs.models.splats.clearance import clear_spheres, limit_scales
 from nvs.models.splats.config import MIN_SPLATS, SplatConfig, max_splats_in_memory
 from nvs.models.splats.densify import densify, plan_densify, prune_to
 from nvs.models.splats.depth_prior import DepthPrior
@@ -314,8 +314,6 @@ class SplatTrainer:
                 self.model.sky.maintain(self.model.table, self.densify_stats)
             if self.prior is not None and self.data.has_poses:
                 clear_spheres(self.model.table, self.prior.spheres, config.clearance)
-                if config.clearance and due == config.densify_rounds:
-                    clear_unseen(self.model, [view.camera for view in self.data.photos.views])
             plan = plan_densify(self.model.table, self.densify_stats, target, whole_epoch)
             table = densify(self.model.table, plan, config.opacity_factor(step, views))
         self.model.table = table.requires_grad_()
