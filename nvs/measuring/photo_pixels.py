@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -11,9 +11,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from nvs.errors import NvsError
 from nvs.formats.images.photos import allow_large_images, read_image, read_info
-from nvs.formats.names import fold_name, portable_name
 from nvs.project.directory import Project
-from nvs.project.views import View
+from nvs.project.views import View, view_named
 
 _PIXEL = re.compile(r"(.+):\s*(\d{1,9}(?:\.\d*)?)\s*,\s*(\d{1,9}(?:\.\d*)?)\s*", re.DOTALL)
 _PATCH = 41  # the side, in pixels, of the patches that show whether a photo's pixel was found in the project's copy
@@ -32,7 +31,7 @@ def parse_pixel(project: Project, option: str, text: str) -> PhotoPixel:
     if (parts := _PIXEL.fullmatch(text)) is None:
         raise NvsError(f"{option} must be a photo and a pixel, such as {project.views[0].name}:640,410, not {text!r}.")
     file, pixel = Path(parts[1]), np.array([float(parts[2]), float(parts[3])]) + 0.5
-    view = _view_named(project, parts[1])
+    view = view_named(project.views, parts[1])
     if file.is_file() and not file.samefile(view.picture_path):
         return PhotoPixel(view, _from_original(file, pixel, view))
     remedy = "Read the pixel in that picture, or give the path of the original photo in which you read it."
@@ -47,25 +46,6 @@ def draw_places(rows: Sequence[Sequence[PhotoPixel]]) -> np.ndarray:
         for column, each in enumerate(pixels):
             sheet.paste(_tile(each), (_TILE * column, _TILE * row))
     return np.array(sheet)
-
-
-def _view_named(project: Project, name: str) -> View:
-    """Find the view whose name ends the path `name`. Suffixes and case are ignored, as `process` may change them."""
-
-    def parts(path: str) -> tuple[str, ...]:
-        return tuple(fold_name(portable_name(part)) for part in re.split(r"[/\\]", path))
-
-    def stem(path: tuple[str, ...]) -> tuple[str, ...]:
-        return (*path[:-1], PurePosixPath(*path[-1:]).stem)
-
-    given, views = parts(name), {stem(parts(view.name)): view for view in project.views}
-    for first in range(len(given)):
-        if view := views.get(stem(given[first:])) or views.get(given[first:]):
-            return view
-    raise NvsError(
-        f"The project has no photo called '{name}'. Name one in {project.root / 'images'}, such as "
-        f"{project.views[0].name}."
-    )
 
 
 def _from_original(file: Path, pixel: np.ndarray, view: View) -> np.ndarray:

@@ -1,9 +1,10 @@
 """This module defines a view, which is one photo of the project with its camera, and reads its pixels."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import ClassVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from PIL import Image
 
 from nvs.errors import NvsError
 from nvs.formats.cameras.transforms import Split
+from nvs.formats.names import fold_name, portable_name
 from nvs.geometry.camera import Camera
 
 
@@ -74,3 +76,23 @@ class View:
                 yield image
         except (OSError, SyntaxError, ValueError) as error:
             raise NvsError(f"{picture} is missing or damaged. {remedy}") from error
+
+
+def view_named(views: Sequence[View], name: str) -> View:
+    """Find the view that a user means by `name`, which may be a longer path that ends in the view's name.
+
+    The suffix, letter case and forbidden characters do not count, since `process` may change them.
+    """
+
+    def parts(path: str) -> tuple[str, ...]:
+        return tuple(fold_name(portable_name(part)) for part in re.split(r"[/\\]", path))
+
+    def without_suffix(path: tuple[str, ...]) -> tuple[str, ...]:
+        return (*path[:-1], PurePosixPath(path[-1]).stem)
+
+    given, known = parts(name), {parts(view.name): view for view in views}
+    known = {without_suffix(path): view for path, view in known.items()} | known
+    for first in range(len(given)):
+        if view := known.get(given[first:]) or known.get(without_suffix(given[first:])):
+            return view
+    raise NvsError(f"The project has no photo called {name!r}. Name one as in its images/, such as {views[0].name}.")

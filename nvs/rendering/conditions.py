@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
-from pathlib import PurePosixPath
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from nvs.arguments import check_number
 from nvs.errors import NvsError
 from nvs.models.base import Model, Viewpoint
 from nvs.project.runs import Run
+from nvs.project.views import view_named
 
 Times = float | tuple[float, float] | None
 
@@ -73,18 +73,16 @@ def with_focus(
 
 
 def _photo_indices(run: Run, names: list[str]) -> list[int]:
-    """Find the photos among the training views. Suffixes are ignored, since processing may have changed them."""
-    views = run.training_views
-    indices = {str(PurePosixPath(view.name).with_suffix("")): index for index, view in enumerate(views)}
-    found = []
-    for name in map(str, names):
-        if (index := indices.get(name, indices.get(name.rpartition(".")[0]))) is None:
+    """Find the photos among the training views."""
+    indices = {view.name: index for index, view in enumerate(run.training_views)}
+    found = [view_named(run.project.views, str(name)).name for name in names]
+    for name in found:
+        if name not in indices:
             raise NvsError(
                 f"The run '{run.name}' was not trained on a photo called '{name}', so it has no such appearance. "
-                f"Give a path below the project's images/, such as {views[0].name}."
+                f"Name another, such as {next(iter(indices))}."
             )
-        found.append(index)
-    return found
+    return [indices[name] for name in found]
 
 
 def _check_times(model: Model, times: Sequence[object]) -> None:
