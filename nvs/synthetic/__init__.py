@@ -1,1 +1,1 @@
-"""This package generates scenes with exact cameras and geometry, for the demo and the tests."""
+"""This package generates scenes with exact cameras and geometry, for the demo, pretraining and the tests."""

@@ -1,1 +1,1 @@
-"""This package reads and writes the camera files of COLMAP, nerfstudio, LLFF and DTU."""
+"""This package reads the camera files of other tools and of datasets, and writes COLMAP's and nerfstudio's."""

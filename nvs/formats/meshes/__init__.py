@@ -1,1 +1,1 @@
-"""This package holds triangle meshes and writes them as GLB, OBJ and PLY."""
+"""This package holds triangle meshes and writes them as GLB, OBJ, PLY, STL, 3MF and USDZ."""

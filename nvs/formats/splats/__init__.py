@@ -1,1 +1,1 @@
-"""This package reads and writes 3D Gaussians as .ply, .splat and .spz, and writes a web page that shows them."""
+"""This package reads and writes 3D Gaussians in the formats that io.py lists, and writes a web page of them."""
