@@ -128,7 +128,8 @@ def _foreground_psnr(image: Tensor, photo: np.ndarray, mask: np.ndarray) -> floa
     """Return CO3D's PSNR (Reizenstein et al. 2021) over the pixels whose alpha in the photo exceeds a half, if any."""
     if photo.shape[2] == 3 or not (foreground := mask & (photo[..., 3] > 127)).any():
         return None
-    return psnr(on_white(image.cpu().numpy()), on_white(photo), foreground)
+    ours, theirs = (on_white(each[foreground][None]) for each in (image.cpu().numpy(), photo))
+    return psnr(ours, theirs, np.ones(ours.shape[:2], bool))
 
 
 def score_fitted_views(
