@@ -91,7 +91,7 @@ def render(
     time        In a scene that moves: one time, or (from, to). By default the path's own, or else a sweep of all.
     appearance  For nerf-w: a training photo's name, for its light; or several, to pass from each to the next.
     blend       Stay at this place among those, from 0 at the first to 1 at the last.
-    focus       For light-field: the depth of the focal plane behind the camera plane, in the project's units.
+    focus       For light-field: the focal plane's distance from the camera plane, in the project's units.
     aperture    For light-field: from 0, a pinhole, to 1, as wide as the camera plane.
     path_frame  The coordinates of the path file: project, source, or the source's transforms.json for those before
                 its applied_transform. By default they follow from the path, or from `dataparser`.

@@ -42,8 +42,9 @@ class ProjectMesher:
         names, allowed = {view.name for view in views}, [_photos_digest(self.project, views)]
         for run in list_runs(self.project):
             with suppress(NvsError):  # Another run's damage is no reason to stop.
-                if all(view.name in names for view in run.training_views):
-                    allowed.append(_photos_digest(self.project, run.training_views))
+                used = run.training_views  # A few chosen sources show too little of the scene for other photos.
+                if run.config.sources is None and all(view.name in names for view in used):
+                    allowed.append(_photos_digest(self.project, used))
         files = [
             self.project.own_path(f"exports/{file.name}")
             for file in sorted(self.project.exports_folder.glob("[!.]*"))
@@ -58,15 +59,17 @@ class ProjectMesher:
         return None
 
     def reconstructed(self, model: Model, views: Sequence[View], points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        from nvs.meshing.pipeline import reconstruct  # It would slow the start of every other method's training.
+        # These would slow the start of every other method's training.
+        from nvs.meshing.fusion.tsdf import VolumeTooLarge
+        from nvs.meshing.pipeline import reconstruct
 
         options = MeshOptions(faces=_MAX_FACES)
         try:
             surface = reconstruct(model, views, options, has_alpha=self.project.has_alpha, points=points)
-        except OutOfMemory:
+        except (OutOfMemory, VolumeTooLarge):
             raise
         except NvsError:
-            progress.note("Stereo finds no surface in these photos, so they are blended over a plane.")
+            progress.note("Stereo finds no surface in these photos, so they are blended over rough depth maps.")
             return np.empty((0, 3)), np.empty((0, 3), np.int32)
         return surface.vertices, surface.faces
 

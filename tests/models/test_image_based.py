@@ -10,10 +10,11 @@ import nvs
 from nvs.geometry.camera import Camera
 from nvs.geometry.se3 import apply_twists
 from nvs.models.base import Viewpoint
+from nvs.models.image_based.depth_maps import estimate_depth_maps
 from nvs.models.image_based.mpi import Mpi, _SmoothnessLoss
 from nvs.models.image_based.multiplane_image import MultiplaneModel
 from nvs.models.image_based.rig import CameraRig, SceneExtent
-from nvs.models.image_based.warp import Warp, estimate_depth_maps
+from nvs.models.image_based.warp import Warp
 from nvs.models.rays import camera_rays
 from tests.support.exact_warp import exact_warp, warp_against_cross_fade
 from tests.support.scenes import cards, facing_cameras, write_cards

@@ -11,7 +11,7 @@ from scipy.ndimage import map_coordinates
 import nvs
 from nvs.geometry.se3 import apply_twists
 from nvs.models.base import Focusing, Viewpoint
-from nvs.models.image_based.coarse_depth import CoarseDepth
+from nvs.models.image_based.depth_maps import CoarseDepth
 from nvs.models.image_based.light_field import LightField
 from nvs.models.image_based.light_slab import LightSlab
 from nvs.models.image_based.photos import SourcePhotos

@@ -1,6 +1,7 @@
 """`lumigraph`, against brute force and exact scenes, and where its mesh comes from."""
 
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,10 +15,11 @@ from nvs.geometry.box import OrientedBox
 from nvs.geometry.epipolar import angles_between
 from nvs.geometry.se3 import apply_twists
 from nvs.geometry.selection import Selection
+from nvs.meshing.fusion.tsdf import VolumeTooLarge
 from nvs.models.base import Viewpoint
 from nvs.models.image_based.blending import FEATHER, OCCLUSION_FACTOR, Blending
-from nvs.models.image_based.coarse_depth import CoarseDepth
 from nvs.models.image_based.depth_image_warping import WarpModel
+from nvs.models.image_based.depth_maps import CoarseDepth
 from nvs.models.image_based.lumigraph import LumigraphModel
 from nvs.models.image_based.photos import SourcePhotos
 from nvs.models.image_based.rig import CameraRig
@@ -30,7 +32,11 @@ CAMERA, *CAMERAS = facing_cameras(8, 64)
 CARD, WALL = (trimesh.creation.box(bounds=[(-x, y, -x), (x, y + 0.001, x)]) for x, y in ((0.3, 1.5), (9, 4)))
 MESH = CARD + WALL
 TINY = CameraRig([CAMERA.scaled(1 / 8)], 4.0, (0, 0, 0), False)
-COARSE = CoarseDepth(WarpModel(TINY, [torch.full((4, 6, 8), 255, dtype=torch.uint8)], [torch.full((6, 8), 0.1)]))
+
+
+def coarse_depth(inv_depth):
+    white = torch.full((4, 6, 8), 255, dtype=torch.uint8)
+    return CoarseDepth(WarpModel(TINY, [white], [torch.full((6, 8), inv_depth)]))
 
 
 def lumigraph(images, blending=None):
@@ -39,7 +45,7 @@ def lumigraph(images, blending=None):
     masks = [torch.ones(1, 1, dtype=torch.bool)] * len(CAMERAS)
     photos = SourcePhotos(CameraRig(CAMERAS, 4.0, (0, 0, 0), False), list(torch.from_numpy(opaque)), masks)
     return LumigraphModel(
-        photos, np.array(MESH.vertices), np.array(MESH.faces, np.int32), COARSE, blending or Blending()
+        photos, np.array(MESH.vertices), np.array(MESH.faces, np.int32), coarse_depth(0.1), blending or Blending()
     )
 
 
@@ -102,6 +108,12 @@ def test_where_the_mesh_has_a_gap_the_farther_of_its_surroundings_and_the_coarse
     np.testing.assert_allclose(inv_depth, torch.where(on_mesh > 0, on_mesh, 0.1), rtol=1e-4)
 
 
+def test_without_any_mesh_the_coarse_depth_counts_even_where_it_is_near():
+    model = lumigraph(np.array(200))
+    model.faces, model.coarse = model.faces[:0], coarse_depth(0.8)
+    np.testing.assert_allclose(model._inv_depth(CAMERA)[1], 0.8, rtol=1e-4)
+
+
 def test_a_selection_drops_faces_and_shows_what_they_hid():
     model, near = lumigraph(np.array(200)), OrientedBox.between(np.array([-1, 0, -1.0]), np.array([1, 2, 1.0]))
     whole, card, wall = (
@@ -138,13 +150,13 @@ def export(common, run, name, **options):
     return nvs.export_mesh(run=run, output=output, resolution=32, texture=False, **options, **common).output
 
 
-@pytest.mark.parametrize(("suffix", "factor"), [(".glb", None), (".obj", 2.5), (".ply", 2.5)])
-def test_an_export_is_brought_back_to_the_projects_frame_and_units(common, suffix, factor):
+def test_an_export_is_brought_back_to_the_projects_frame_and_units(common):
     in_project = trimesh.load_mesh(export(common, "most", "../plain.ply"), process=False).triangles
-    if factor:
-        write_scale(open_project(common["project"]), Scale(factor))
-    export(common, "most", f"scene{suffix}")
-    np.testing.assert_allclose(mesh_of_a_lumigraph(common, holdout=8), in_project, atol=1e-4)
+    for name in ("unscaled.glb", "metres.obj", "metres.ply"):
+        file = export(common, "most", name)
+        np.testing.assert_allclose(mesh_of_a_lumigraph(common, holdout=8), in_project, atol=1e-4, err_msg=name)
+        file.unlink()
+        write_scale(open_project(common["project"]), Scale(2.5))
 
 
 def test_no_held_out_photo_reaches_the_mesh_and_part_of_a_scene_is_not_used(common):
@@ -152,11 +164,18 @@ def test_no_held_out_photo_reaches_the_mesh_and_part_of_a_scene_is_not_used(comm
     from_all = trimesh.load_mesh(export(common, "all", "most.ply"), process=False).triangles
     export(common, "most", "cropped.ply", bounds=(-9, -9, 0, 9, 9, 9))
     export(common, "most", "source.ply", frame="source")
+    export(common, nvs.train(method="warp", sources=1, **common).run, "one-photo.ply", stereo=False)
     np.testing.assert_allclose(mesh_of_a_lumigraph(common), from_all, atol=1e-4)
     assert len(mesh_of_a_lumigraph(common, settings={"use_export": False})) != len(from_all)
     for name in ("000.png", "008.png"):
         Image.new("RGB", (48, 36), "red").save(common["project"] / "images" / name)
     np.testing.assert_array_equal(mesh_of_a_lumigraph(common, holdout=8), by_stereo)
+
+
+def test_a_lack_of_memory_is_not_taken_for_a_lack_of_surface(common, monkeypatch):
+    monkeypatch.setattr("nvs.meshing.pipeline.reconstruct", Mock(side_effect=VolumeTooLarge(0)))
+    with pytest.raises(nvs.NvsError, match="free memory"):
+        nvs.train(method="lumigraph", **common)
 
 
 def test_a_damaged_export_or_model_is_named(common):

@@ -1,1 +1,1 @@
-"""The models of the image-based methods are images with cameras: multiplane images, or photos with depth maps."""
+"""The models of the image-based methods are images with cameras: photos with depth, a light slab, or MPIs."""

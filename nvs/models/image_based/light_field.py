@@ -18,9 +18,9 @@ from nvs.geometry.epipolar import angles_between
 from nvs.geometry.poses import nearest_rotation, rigid
 from nvs.models.base import Focusing
 from nvs.models.image_based.blending import Blending
-from nvs.models.image_based.coarse_depth import CoarseDepth, filled_inv_depth
+from nvs.models.image_based.depth_maps import CoarseDepth, filled_inv_depth
 from nvs.models.image_based.light_slab import LightSlab
-from nvs.models.image_based.photos import KeepsPhotos, SourcePhotos
+from nvs.models.image_based.photos import SourcePhotoMethod, SourcePhotos
 from nvs.models.image_based.rig import SceneExtent
 from nvs.models.method import NoOpTrainer, TrainingSet, Traits
 from nvs.models.settings import setting
@@ -35,7 +35,7 @@ _REBINNING = Blending(count=4)
 
 
 @dataclass(frozen=True)
-class LightField(KeepsPhotos):
+class LightField(SourcePhotoMethod):
     name: ClassVar[str] = "light-field"
     purpose: ClassVar[str] = "no training: rays by two planes, which can be refocused; for a grid of photos"
     traits: ClassVar[Traits] = Traits(takes_steps=False)

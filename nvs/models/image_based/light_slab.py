@@ -15,7 +15,7 @@ from torch import Tensor
 from nvs.geometry.camera import Camera
 from nvs.geometry.selection import EVERYTHING, Selection
 from nvs.models.base import Focusing, Model, Rendering, Viewpoint
-from nvs.models.image_based.coarse_depth import CoarseDepth
+from nvs.models.image_based.depth_maps import CoarseDepth
 from nvs.models.image_based.photos import SourcePhotos, sample_image
 from nvs.models.image_based.rig import selected_pixels, surface_maps
 from nvs.models.rays import pixel_grid
@@ -35,11 +35,14 @@ class LightSlab(Model):
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> "LightSlab":
         nodes, (columns, *numbers) = SourcePhotos.from_tensors(tensors), tensors["slab"].tolist()
-        if len(numbers) != 4 or not np.isfinite([columns, *numbers]).all() or min(numbers) < 0 or numbers[0] == 0:
-            raise ValueError("the focus and the aperture are out of range")
+        if len(numbers) != 4 or not np.isfinite([columns, *numbers]).all():
+            raise ValueError("the slab must be five finite numbers")
+        focusing = Focusing(*numbers)
+        if min(focusing.focus, focusing.near, focusing.far) <= 0 or not 0 <= focusing.aperture <= 1:
+            raise ValueError("a depth or the aperture is out of range")
         if columns < 1 or len(nodes.images) % int(columns):
             raise ValueError("the nodes do not fill their grid")
-        return cls(nodes, int(columns), Focusing(*numbers), CoarseDepth.from_tensors(tensors))
+        return cls(nodes, int(columns), focusing, CoarseDepth.from_tensors(tensors))
 
     @property
     def device(self) -> torch.device:

@@ -17,8 +17,8 @@ from nvs.geometry.camera import Camera
 from nvs.geometry.selection import EVERYTHING, Selection
 from nvs.models.base import Model, Rendering, Viewpoint
 from nvs.models.image_based.blending import Blending
-from nvs.models.image_based.coarse_depth import CoarseDepth, filled_inv_depth
-from nvs.models.image_based.photos import KeepsPhotos, SourcePhotos, sample
+from nvs.models.image_based.depth_maps import CoarseDepth, filled_inv_depth
+from nvs.models.image_based.photos import SourcePhotoMethod, SourcePhotos, sample
 from nvs.models.image_based.rig import SceneExtent, selected_pixels, surface_maps
 from nvs.models.mesh_rasterizer import rasterize
 from nvs.models.method import NoOpTrainer, TrainingSet, Traits
@@ -78,8 +78,10 @@ class LumigraphModel(Model):
         """Return the whole mesh's inverse depth [H, W], and the same with the farther of two guesses in each gap."""
         on_mesh = self._on_device(rasterize(self.vertices, self.faces, camera).inv_depth)
         depth = self.photos.rig.typical_depth
-        guesses = (filled_inv_depth(each, depth) for each in (on_mesh, self.coarse.inv_depth(camera)))
-        return on_mesh, torch.where(on_mesh > 0, on_mesh, torch.minimum(*guesses))
+        in_gaps = filled_inv_depth(self.coarse.inv_depth(camera), depth)
+        if len(self.faces):  # Stereo may have found no surface at all.
+            in_gaps = torch.minimum(in_gaps, filled_inv_depth(on_mesh, depth))
+        return on_mesh, torch.where(on_mesh > 0, on_mesh, in_gaps)
 
     def _is_hidden(self, index: int, coords: Tensor, inv_depth: Tensor) -> Tensor:
         """This is shadow mapping (Williams 1978). Occluders are widened, or their outlines would print on the rest."""
@@ -95,7 +97,7 @@ class LumigraphModel(Model):
 
 
 @dataclass(frozen=True)
-class Lumigraph(KeepsPhotos):
+class Lumigraph(SourcePhotoMethod):
     name: ClassVar[str] = "lumigraph"
     purpose: ClassVar[str] = "no training: the photos, blended over a mesh (Buehler et al. 2001)"
     traits: ClassVar[Traits] = Traits(takes_steps=False)

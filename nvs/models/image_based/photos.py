@@ -20,7 +20,7 @@ _MAX_UNFILTERED_ZOOM = 0.75  # A photo that is shown smaller than this is box-fi
 
 
 @dataclass(frozen=True)
-class KeepsPhotos(Method):
+class SourcePhotoMethod(Method):
     """This is the base of the methods that take no steps, and whose model holds the photos themselves."""
 
     max_photos: int = setting(200, "[3, 10000]", "The most photos that the model keeps.", fixed=True)

@@ -31,7 +31,7 @@ def add_conditions(
         near, far = min(own.near, own.focus) / _FOCUS_MARGIN, max(own.far, own.focus) * _FOCUS_MARGIN
         start = (1 / near - 1 / own.focus) / (1 / near - 1 / far)
         focus = server.gui.add_slider("Focus", 0.0, 1.0, 0.005, start, hint=f"From a depth of {near:.3g} to {far:.3g}.")
-        aperture = server.gui.add_slider("Aperture", 0.0, 1.0, 0.01, min(own.aperture, 1.0))
+        aperture = server.gui.add_slider("Aperture", 0.0, 1.0, 0.01, own.aperture)
 
         def set_focus(_: object) -> None:  # Blur is linear in inverse depth, and so is the slider.
             displayed.set_focus(1 / (1 / near + _share(focus.value) * (1 / far - 1 / near)), _share(aperture.value))
