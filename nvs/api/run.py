@@ -64,7 +64,8 @@ def run(
     With `object`, the video and the mesh show the subject alone, and masks are made if the capture needs them.
 
     A project made from the same pictures is kept; one made from others is replaced only with `force`. The latest run
-    that has the `time`, `steps` and `holdout` given is kept, and resumed if it was interrupted.
+    that has the `time`, `steps` and `holdout` given is kept, and resumed if it was interrupted. One that took no steps,
+    or had `sources` or `weights`, is passed over, since it would give a poor video and mesh, or none.
 
     A video or mesh that was made in another way, or has been changed, is never replaced, even with `force`: the new one
     gets a name such as exports/RUN.run.glb.
@@ -132,7 +133,9 @@ def _run_to_keep(project: Project, budget: Budget | None, holdout: int | None) -
     with progress.reporting_to(progress.Reporter()):
         held_out = held_out_names(project, holdout)
     for candidate in reversed(list_runs(project)):
-        as_asked = budget in (None, Budget.of(candidate)) and (holdout is None or held_out == candidate.config.held_out)
-        if as_asked and candidate.matches_images:
+        config = candidate.config
+        is_fitted = config.steps != 0 and config.sources is None and config.weights is None
+        as_asked = budget in (None, Budget.of(candidate)) and (holdout is None or held_out == config.held_out)
+        if is_fitted and as_asked and candidate.matches_images:
             return candidate
     return None

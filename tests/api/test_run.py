@@ -106,6 +106,9 @@ def test_a_run_is_kept_only_if_it_is_what_was_asked_for(posed_source, trained_pr
     assert run_for(steps=60) == "splat-2"
     assert run_for(steps=80) == run_for(holdout=6) == "splat-1"
     assert run_for(steps=60, holdout=4) == "splat-3"
+    for options in ({"steps": 0}, {"steps": 1, "sources": 2}):
+        nvs.train(project=trained_project, **options)
+    assert run_for() == "splat-3"
 
 
 @pytest.mark.parametrize("receipted", [False, True])
