@@ -4,6 +4,7 @@ from typing import Any
 
 from nvs.errors import NvsError
 from nvs.formats.typed_json import dataclass_from_json
+from nvs.models.feed_forward.ibrnet.method import IBRNet
 from nvs.models.feed_forward.pixelnerf import PixelNerf
 from nvs.models.feed_forward.srt import Srt
 from nvs.models.feed_forward.stereo_magnification import StereoMagnification
@@ -31,7 +32,7 @@ from nvs.models.splats.method import Splat
 _PUBLISHED = Nerf, MipNerf, MipNerf360, InstantNgp, Nerfacto, ZipNerf, Plenoxels, Tensorf, TensorfCp
 _SPECIAL_CASES = NerfW, Barf, DNerf, Neus
 _IMAGE_BASED = Warp, LightField, Lumigraph, Mpi
-_FEED_FORWARD = StereoMagnification, PixelNerf, Srt
+_FEED_FORWARD = IBRNet, StereoMagnification, PixelNerf, Srt
 _ALL: tuple[type[Method], ...] = Splat, Field, *_PUBLISHED, *_SPECIAL_CASES, *_IMAGE_BASED, *_FEED_FORWARD
 METHODS: dict[str, type[Method]] = {method.name: method for method in _ALL}
 

@@ -33,8 +33,17 @@ def sample_features(maps: Sequence[Tensor], coords: Tensor) -> Tensor:
 
     A map covers its whole photo, at any resolution. Beyond its edge, the edge's values go on.
     """
-    sampled = [
-        functional.grid_sample(each[None].float(), grid.reshape(1, 1, -1, 2), "bilinear", "border", False)[0, :, 0].T
+    return torch.stack([each.T for each in _interpolate(maps, coords)]).view(*coords.shape[:-1], len(maps[0]))
+
+
+def sample_planar(maps: Sequence[Tensor], coords: Tensor) -> Tensor:
+    """This is `sample_features` with the channels first and the points in one row, giving [C, V, N]."""
+    return torch.stack(_interpolate(maps, coords), 1)
+
+
+def _interpolate(maps: Sequence[Tensor], coords: Tensor) -> list[Tensor]:
+    sampled = (
+        functional.grid_sample(each[None].float(), grid.reshape(1, 1, -1, 2), "bilinear", "border", False)
         for each, grid in zip(maps, coords, strict=True)
-    ]
-    return torch.stack(sampled).view(*coords.shape[:-1], len(maps[0]))
+    )
+    return [each.squeeze((0, 2)) for each in sampled]
