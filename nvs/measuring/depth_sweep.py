@@ -58,6 +58,6 @@ def sweep_depth(
 def _ncc(patch: np.ndarray, view: View, points: np.ndarray) -> np.ndarray:
     """Return the NCC [...] of the grey `patch` [P] with what the photo shows at `points` [..., P, 3]."""
     pixels = np.nan_to_num(view.camera.project(points.reshape(-1, len(patch), 3))[0] - 0.5).astype(np.float32)
-    photo = cv2.remap(view.read_picture(), pixels[..., 0], pixels[..., 1], cv2.INTER_LINEAR)
-    samples, centred = photo[..., :3].mean(-1).reshape(points.shape[:-1]), patch - patch.mean()
+    photo = cv2.remap(view.read_unmasked(), pixels[..., 0], pixels[..., 1], cv2.INTER_LINEAR)
+    samples, centred = photo.mean(-1).reshape(points.shape[:-1]), patch - patch.mean()
     return samples @ centred / (len(patch) * patch.std() * samples.std(-1) + 1e-6)

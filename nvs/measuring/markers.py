@@ -95,7 +95,7 @@ def _choose_dictionary(views: Sequence[View]) -> int:
 
 
 def _grey(view: View) -> np.ndarray:
-    return cv2.cvtColor(view.read_picture()[..., :3], cv2.COLOR_RGB2GRAY)
+    return cv2.cvtColor(view.read_unmasked(), cv2.COLOR_RGB2GRAY)
 
 
 def _detect(picture: np.ndarray, dictionary: int) -> dict[int, np.ndarray]:

@@ -55,7 +55,7 @@ def _from_original(file: Path, pixel: np.ndarray, view: View) -> np.ndarray:
     height, width = original.shape[:2]
     _check_inside(pixel, width, height, file, "Give X from its left and Y from its top.")
     size = view.camera.width, view.camera.height
-    source, target = (cv2.cvtColor(each[..., :3], cv2.COLOR_RGB2GRAY) for each in (original, view.read_picture()))
+    source, target = (cv2.cvtColor(each[..., :3], cv2.COLOR_RGB2GRAY) for each in (original, view.read_unmasked()))
     source = cv2.resize(source, size, interpolation=cv2.INTER_AREA)
     flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM).calc(source, target, None)  # type: ignore[call-overload]
     start = pixel * size / (width, height)
@@ -78,7 +78,7 @@ def _check_inside(pixel: np.ndarray, width: int, height: int, picture: Path, rem
 def _tile(place: PhotoPixel) -> Image.Image:
     reach, middle = _TILE_SHARE * max(place.view.camera.width, place.view.camera.height) / 2, _TILE / 2
     extent = (*(place.pixel - reach), *(place.pixel + reach))
-    picture = Image.fromarray(place.view.read_picture()[..., :3])
+    picture = Image.fromarray(place.view.read_unmasked())
     tile = picture.transform((_TILE, _TILE), Image.Transform.EXTENT, extent, Image.Resampling.BICUBIC)
     draw = ImageDraw.Draw(tile)
     for x, y in ((1, 0), (-1, 0), (0, 1), (0, -1)):

@@ -34,10 +34,22 @@ class View:
     remedy: ClassVar[str] = "Restore it, or run `nvs process` again with --force."
 
     def read_picture(self) -> np.ndarray:
-        """Return uint8 sRGB [height, width, 3], or 4 channels with straight alpha, where 0 means empty space."""
+        """Return uint8 sRGB [height, width, 3], or 4 channels with straight alpha, where 0 means empty space.
+
+        Empty space is black, so that what a user masked away cannot reach a filter, a stored model or an export.
+        """
         with self._open(self.picture_path) as image:
             mode = "RGBA" if image.has_transparency_data else "RGB"
-            return np.array(image if image.mode == mode else image.convert(mode))
+            pixels = np.array(image if image.mode == mode else image.convert(mode))
+        if mode == "RGBA":
+            words = pixels.view("<u4")  # This is faster than indexing. Alpha is the highest byte.
+            words *= words >= 1 << 24
+        return pixels
+
+    def read_unmasked(self) -> np.ndarray:
+        """Return uint8 sRGB [height, width, 3] with whatever alpha hides, such as a ruler beside the object."""
+        with self._open(self.picture_path) as image:
+            return np.array(image.convert("RGB"))
 
     def read_reduced(self, width: int, height: int) -> np.ndarray | None:
         """Decode at a reduced size, to uint8 sRGB [height, width, 3]. Return None if the format cannot do that."""

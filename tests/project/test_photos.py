@@ -43,6 +43,15 @@ def test_a_smaller_photo_is_the_mean_of_what_the_full_one_shows(tmp_path):
     assert (small.camera.fx, small.camera.cy) == (5, 2.5)
 
 
+def test_what_alpha_hides_is_read_only_on_request(tmp_path):
+    pixels = np.random.default_rng(0).integers(1, 256, size=(12, 16, 4), dtype=np.uint8)
+    pixels[:4, :, 3], pixels[4, :, 3] = 0, 1
+    view = view_of(tmp_path, "a", pixels)
+    shown = PhotoCache([view], CPU).get(0).pixels.permute(1, 2, 0).numpy()
+    assert not shown[:4].any() and np.array_equal(shown[4:], pixels[4:])
+    assert np.array_equal(view.read_unmasked(), pixels[..., :3])
+
+
 def test_the_cache_keeps_to_its_limit_and_gives_the_same_photos(tmp_path):
     random = np.random.default_rng(0)
     views = [view_of(tmp_path, index, random.integers(256, size=(8, 8, 3), dtype=np.uint8)) for index in range(6)]
