@@ -26,6 +26,9 @@ _MAX_ITERATIONS, _TOLERANCE = 10, 1e-3
 _DAMPING = 1e-6  # Levenberg-Marquardt's at the start, which also fixes the gauge
 _STEP = 1e-6  # for the derivatives by the lens
 _SAMPLED_FRAMES = 60  # tell whether there is any shear
+# The adjustment's memory grows with its observations, so on a long walk each frame chooses only some points for it.
+_OBSERVATIONS, _MIN_FRAME_POINTS = 200_000, 50
+_POINT_ITERATIONS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +73,7 @@ def adjust_for_rolling_shutter(capture: Capture) -> None:
         if _explained_share(bundle_of(model.images[:: len(model.images) // _SAMPLED_FRAMES + 1])) < _MIN_SHARE:
             return
         start = bundle_of(model.images)
-        if (bundle := _adjusted(start)).loss > (1 - _MIN_GAIN) * start.loss:
+        if (bundle := _adjusted_on_a_sample(start)).loss > (1 - _MIN_GAIN) * start.loss:
             return
     observed = np.concatenate([image.point_indices for image in bundle.images])
     errors = np.bincount(observed, bundle.errors, len(model.points)) / np.bincount(
@@ -104,6 +107,43 @@ def _weights(residuals: np.ndarray) -> np.ndarray:
     return (1 + np.sum(residuals**2, 1) / _ROBUST_SCALE**2)[:, None, None] ** -0.5
 
 
+def _adjusted_on_a_sample(bundle: _Bundle) -> _Bundle:
+    """Adjust the cameras with some of the points, and then all points with the cameras held still."""
+    count = max(_OBSERVATIONS // len(bundle.images), _MIN_FRAME_POINTS)
+    if all(len(image.point_indices) <= count for image in bundle.images):
+        return _adjusted(bundle)
+    # All frames rank the points alike, so neighbours choose the same ones, and a frame with few keeps them all.
+    ranks, chosen = np.random.default_rng(0).permutation(len(bundle.points)), np.zeros(len(bundle.points), bool)
+    for image in bundle.images:
+        chosen[image.point_indices[np.argsort(ranks[image.point_indices])[:count]]] = True
+    images, flows = [], []
+    for image, flow in zip(bundle.images, bundle.flows, strict=True):
+        kept = chosen[image.point_indices]
+        images.append(replace(image, pixels=image.pixels[kept], point_indices=image.point_indices[kept]))
+        flows.append(flow[kept])
+    found = _adjusted(replace(bundle, images=images, flows=flows))
+    images = [replace(own, pose=new.pose, lens=new.lens) for own, new in zip(bundle.images, found.images, strict=True)]
+    bundle = replace(found, images=images, flows=bundle.flows)
+    for _ in range(_POINT_ITERATIONS):
+        bundle = replace(bundle, points=bundle.points + _point_moves(bundle))
+    return bundle
+
+
+def _point_moves(bundle: _Bundle) -> np.ndarray:
+    """Return a Gauss-Newton step [N, 3] for each point by itself."""
+    sums = np.zeros((len(bundle.points), 3, 4))  # the normal equations, with their right sides
+    for index, image in enumerate(bundle.images):
+        residuals, by_twist, _, _ = bundle.linearized(index)
+        rows = np.dstack([_by_point(by_twist, image), residuals]) * _weights(residuals)
+        np.add.at(sums, image.point_indices, rows[..., :3].swapaxes(1, 2) @ rows)
+    return np.linalg.solve(sums[..., :3] * (1 + _DAMPING * np.eye(3)) + 1e-9 * np.eye(3), sums[..., 3:])[..., 0]
+
+
+def _by_point(by_twist: np.ndarray, image: ModelImage) -> np.ndarray:
+    """Return the Jacobians [K, 2, 3] by the points, whose moves look like opposite ones of the camera."""
+    return -by_twist[..., 3:] @ image.pose[:3, :3].T
+
+
 def _adjusted(bundle: _Bundle) -> _Bundle:
     damping = _DAMPING
     for _ in range(_MAX_ITERATIONS):
@@ -131,7 +171,7 @@ def _stepped(bundle: _Bundle, damping: float) -> _Bundle:
         columns = np.concatenate([6 * index + np.arange(6), 6 * count + np.arange(2), terms[lens]])
         by_cameras.append(_rows(np.dstack([by_twist, by_readout, np.dstack(by_lens) / _STEP]) * weights, columns, size))
         columns = 3 * image.point_indices[:, None, None] + np.arange(3)
-        by_points.append(_rows(-by_twist[..., 3:] @ image.pose[:3, :3].T * weights, columns, 3 * points))
+        by_points.append(_rows(_by_point(by_twist, image) * weights, columns, 3 * points))
         errors.append((residuals * weights[..., 0]).ravel())
     changes, moves = _solve(sparse.vstack(by_cameras), sparse.vstack(by_points), np.concatenate(errors), damping)
     images = [
