@@ -73,8 +73,9 @@ def threads_within_memory(most: int, bytes_each: float) -> int:
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """Threads may overlap in this: only one that will switch collection on again switches it off."""
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:
