@@ -93,6 +93,11 @@ def eval(
             + " To measure new views, train with --holdout 8." * opened.project.has_poses
         )
     fits_left_half = split == "test" and (model.appearances is not None or opened.corrections.fits_light)
+    if fits_left_half:
+        progress.note(
+            "This run models changing light. So each held-out photo's appearance is fitted to its left half, and only "
+            "the right half is scored. To compare another run with it, score that with --right-half."
+        )
     half = "right" if right_half or fits_left_half else None
     inception = None
     if fid or fid_weights:

@@ -37,7 +37,9 @@ class Experiment:
         return work(done)
 
     def score(self, *options):
-        return self.nvs("eval", *options).result
+        scores = self.nvs("eval", *options).result
+        assert "--right-half" in options or not scores.get("right_half"), "a run in changing light is not comparable"
+        return scores
 
     @property
     def run(self):

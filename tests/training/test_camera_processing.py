@@ -4,6 +4,7 @@ import json
 import signal
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import torch
 from PIL import Image
 
 import nvs
+from nvs import progress
 from nvs.geometry.camera import Camera
 from nvs.models.base import Geometry, Model, Rendering, Viewpoint
 from nvs.models.exposure import with_exposure
@@ -24,7 +26,7 @@ from nvs.project.views import View
 from nvs.synthetic.still_life import photo_cameras, still_life
 from nvs.training import loop
 from nvs.training.camera_opt import processing
-from nvs.training.camera_opt.exposure import ExposureOptimizer
+from nvs.training.camera_opt.exposure import ExposureOptimizer, stated_log_gains
 from tests.support.disturbed import HOLDOUT, random_corrections, write_disturbed_source
 
 COUNT, SIZE = 17, (80, 60)
@@ -104,6 +106,23 @@ def test_the_optimizer_gives_a_step_each_photos_own_values(tmp_path):
     assert np.allclose(views[5].camera.pose[:3, :3] @ params.light.numpy(), exposure.parts["light"], atol=1e-6)
 
 
+def test_photos_with_one_exposure_state_no_gains():
+    for count in range(3, 40):
+        views = [View("a.png", CAMERAS[0], Path(), exposure_value=9.644)] * count
+        assert not stated_log_gains(views, views).any()
+
+
+def test_a_run_from_another_keeps_gains_that_disagree_with_exif(tmp_path):
+    """The earlier run found that automatic exposure only followed the light."""
+    views = [replace(view, exposure_value=index / 2) for index, view in enumerate(write_views(tmp_path, ()))]
+    data = TrainingSet(PhotoCache(views, torch.device("cpu")), np.zeros((0, 3)), np.zeros((0, 3)), False)
+    start = Corrections({}, {view.name: np.zeros(3) for view in views}, np.zeros(2))
+    optimizer = ExposureOptimizer(data, start, 1.0)
+    for _ in range(5):  # These gradients only tint all photos alike, which the gauge takes out again.
+        optimizer.step(np.append(np.repeat([1.0, 0, -1], len(views)), [0, 0]), 0)
+    assert np.allclose(list(optimizer.added_to(start, []).log_gains.values()), 0)
+
+
 def process(folder, photos, exposure_values=()):
     write_disturbed_source(folder / "source", COUNT, SIZE, points=2000)
     for index, photo in enumerate(photos):
@@ -148,8 +167,9 @@ def test_changing_light_is_fitted_kept_out_of_the_scene_and_resumed_exactly(tmp_
     assert list(run.corrections.parts) == list(PART_SIZES)
     for by_view in run.corrections.parts.values():
         assert np.allclose(np.mean([by_view[view.name] for view in run.training_views], 0), 0)
+    monkeypatch.setattr(progress, "note", (notes := []).append)
     scores = nvs.eval(project=project)
-    assert scores.right_half
+    assert scores.right_half and any("fitted to its left half" in note for note in notes)
 
     def interrupted(trainer, batch):
         if batch.first.number == 250:

@@ -14,7 +14,7 @@ from nvs_cli.text import counted, holes_lines
 def eval(
     right_half: Annotated[
         bool,
-        Option("--right-half", help="Score only that half of each photo, as nerf-w always is, to compare with it."),
+        Option("--right-half", help="Score only that half of each photo, to compare with a run in changing light."),
     ] = False,
     lpips: Annotated[
         bool, Option("--lpips", help="Also measure LPIPS. It needs the lpips extra, and downloads 530 MB once.")

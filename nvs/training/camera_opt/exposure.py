@@ -40,7 +40,8 @@ def stated_log_gains(views: Sequence[View], training: Sequence[View]) -> np.ndar
     known = [view.exposure_value for view in training if view.exposure_value is not None]
     values = np.array([view.exposure_value for view in views], float)
     log_gains = _PER_STOP * (np.mean(known or 0) - values) * bool(known)
-    return np.nan_to_num(log_gains).clip(-_MAX_STATED, _MAX_STATED)
+    # Equal values must give exactly 0, however their mean is rounded.
+    return np.nan_to_num(log_gains).clip(-_MAX_STATED, _MAX_STATED).round(9)
 
 
 class ExposureOptimizer:
@@ -55,13 +56,14 @@ class ExposureOptimizer:
         self._views = views = data.photos.views
         self._poses, self._depth = np.stack([view.camera.pose for view in views]), depth
         self._stated = stated_log_gains(views, views)
-        log_gains = np.outer(self._stated, np.ones(3))
+        log_gains, slope = np.outer(self._stated, np.ones(3)), np.ones(1)
         if start.log_gains:
             log_gains = np.array([start.log_gains.get(view.name, np.zeros(3)) for view in views])
             log_gains *= 1 - _MIDDLE_GREY * start.shoulder
+            slope = np.linalg.lstsq(self._stated[:, None], log_gains.mean(1))[0]  # as the earlier run found it
         self._gains = RpropAdam(log_gains @ np.linalg.inv(_AXES), _GAIN_STEPS, _DECAY * self._stated.any())
         self._vignetting = RpropAdam(start.vignetting[None], _VIGNETTING_STEPS)
-        self._slope = RpropAdam(np.ones((1, 1)), _SLOPE_STEPS)
+        self._slope = RpropAdam(slope[None], _SLOPE_STEPS)
         self.processing = ProcessingOptimizer(data, start) if with_processing else None
         self.tensor = torch.empty(log_gains.size + 2, device=data.device)  # log gains [3, views], then the vignetting
         self.copy_to_device()

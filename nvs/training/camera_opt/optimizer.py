@@ -132,6 +132,6 @@ class CameraOptimizer:
             if state[name].shape != values.shape:
                 raise ValueError(f"{name} has the wrong shape")
             values.copy_(state[name])
-        for part in (self._poses, self._exposure, self._motion, self._trainable.get("processing")):
+        for part in (self._poses, self._exposure, self._motion, self._exposure and self._exposure.processing):
             if part is not None:
                 part.copy_to_device()

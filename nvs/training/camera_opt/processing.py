@@ -131,6 +131,7 @@ class ProcessingOptimizer:
         if found := [name for name, on in zip(_PARTS, needed, strict=True) if on and not self._is_on(name)]:
             progress.note(
                 f"The photos differ in more than exposure. Also fitting: {', '.join(found).replace('_', ' ')}."
+                + " So eval scores only right halves, and meshes take the model's colours." * ("light" in found)
             )
         self._switches[:], self._choices[0] = np.maximum(self._switches, batch.comm.sum_scalars(*needed)), due
 
