@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn import functional
 
+import nvs
 from nvs.models.feed_forward.ibrnet import network as ibrnet
 from nvs.models.feed_forward.ibrnet import proposals
 from nvs.models.feed_forward.ibrnet.method import IBRNet, footprint
@@ -19,6 +21,7 @@ from nvs.models.feed_forward.scenes import nearest_views, over_white
 from nvs.synthetic.procedural.scenes import random_cameras, random_capture
 from nvs.synthetic.procedural.supply import CapturedScene, generated_scenes
 from nvs.training.weights import read_weights
+from tests.support.exact_project import write_project
 
 CPU = torch.device("cpu")
 TARGET, *SOURCES = random_cameras(np.random.default_rng(0), 7, 40, 30, "forward")
@@ -196,3 +199,11 @@ def test_an_object_keeps_its_outline(shipped):
     limit = target.depth.median()
     alpha = render(shipped, cut_out(target), [*map(cut_out, sources)])[0][3]
     assert ((alpha > 0.5) == (target.depth < limit)).float().mean() > 0.85
+
+
+def test_tuning_the_shipped_weights_changes_the_fine_pass_alone(tmp_path):
+    capture = random_capture(np.random.default_rng(0), 4, 32, 24, "forward")
+    project = write_project(tmp_path / "project", capture.cameras, capture.images, capture.depths[-1])
+    tuned = load_file(nvs.train(project=project, method="ibrnet", steps=2, device="cpu").model)
+    shipped = load_file(IBRNet.shipped_weights)
+    assert {name.split(".")[1] for name, values in shipped.items() if not values.equal(tuned[name])} == {"fine"}

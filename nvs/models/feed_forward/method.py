@@ -131,6 +131,7 @@ class FeedForwardTrainer:
         scales, groups = method.lr_scales(), []
         for name, values in model.network.named_parameters():
             scale = math.prod(factor for start, factor in scales.items() if name.startswith(start))
+            scale *= values.requires_grad  # so that a frozen matrix does not decay
             hidden = is_hidden_matrix(values)
             groups.append(ParamGroup([name], lr * scale, method.weight_decay * hidden, muon=method.muon and hidden))
         self._optimizer, self._rays = Optimizer(model.network, groups), method.rays_per_step

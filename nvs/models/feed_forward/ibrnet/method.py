@@ -9,7 +9,8 @@ import numpy as np
 from nvs.geometry.camera import Camera, Window
 from nvs.models.feed_forward.ibrnet.network import STRIDE, IBRNetwork, loosened
 from nvs.models.feed_forward.method import FeedForwardMethod
-from nvs.models.feed_forward.model import PhotoScene
+from nvs.models.feed_forward.model import FeedForwardModel, PhotoScene
+from nvs.models.feed_forward.network import Network
 from nvs.models.feed_forward.scenes import Bounds, Example, PosedImage, Scene, nearest_views
 from nvs.models.method import Traits
 from nvs.models.settings import setting
@@ -52,6 +53,12 @@ class IBRNet(FeedForwardMethod):
     def make_network(self) -> IBRNetwork:
         samples = self.coarse_samples, self.middle_samples, self.fine_samples
         return IBRNetwork(self.encoder_width, self.features, self.width, self.heads, samples)
+
+    def _model(self, network: Network, scene: PhotoScene) -> FeedForwardModel:
+        """Tuning changes only the fine pass. The others learned from exact depth, and its weights would spoil them."""
+        for name, values in network.named_parameters():
+            values.requires_grad_(name.startswith("fine."))
+        return super()._model(network, scene)
 
     def draw_example(self, scene: Scene, rng: np.random.Generator) -> Example:
         """Take a crop of a target, preferably a detailed one, and only the parts of its sources that its rays cross."""

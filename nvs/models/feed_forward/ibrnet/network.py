@@ -165,8 +165,9 @@ class IBRNetwork(Network):
             window, fractions = (0, 0, camera.width, camera.height), exact.view(1, -1)
             weights = (image.depth > 0).view(1, -1)
         for name, proposal in zip(("coarse", "middle"), proposed, strict=True):
-            histograms = proposals.upsampled(proposal, camera, window)
-            terms[name] = _PROPOSAL_WEIGHT * proposals.cross_entropy(histograms, fractions, weights.detach())
+            if proposal.requires_grad:
+                histograms = proposals.upsampled(proposal, camera, window)
+                terms[name] = _PROPOSAL_WEIGHT * proposals.cross_entropy(histograms, fractions, weights.detach())
         return terms, error.detach()
 
     def _propose(self, frame: _Frame, camera: Camera) -> tuple[Tensor, Tensor]:
