@@ -137,10 +137,10 @@ def test_a_pixel_has_the_depth_of_what_covers_most_of_it_and_none_from_the_dome(
 def test_a_round_brings_the_dome_back_unchanged_to_the_eye_and_keeps_its_unseen_splats():
     model, dome = splats([[0, 0, -3], [900, 0, -9000]], [[0.1] * 3, [900.0] * 3]), SkyDome(0, 0, 0, 100, 1000)
     before, stats = model.render(Viewpoint(CAMERA)).color, torch.zeros(16, DENSIFY_STATS)
-    dome.maintain(model.table, stats)
+    sky = dome.maintain(model.table)
     assert model.tensors()["positions"].norm(dim=1).tolist() == pytest.approx([3, 1500])
     assert (model.render(Viewpoint(CAMERA)).color - before).abs().max() < 1e-4
-    plan = plan_densify(model.table, stats, 2, all_views_seen=True)
+    plan = plan_densify(model.table, stats, 2, all_views_seen=True, relocated_share=1, protected=sky)
     assert plan.parents[: plan.count].tolist() == [1]
 
 

@@ -158,6 +158,21 @@ def test_densification_prunes_the_faint_and_the_unused_and_splits_the_largest_ab
     assert plan_densify(model.table, densify_stats, 5, all_views_seen=False).parents[:5].tolist() == [0, 2, 3, 4, 5]
 
 
+def test_relocation_trades_the_least_useful_splats_for_splits_once_all_views_are_seen():
+    model, stats = splats([[x, 0, -5] for x in range(10)], [0.1] * 3), torch.zeros(16, DENSIFY_STATS)
+    stats[:10, ABS_GRAD], stats[:10, WEIGHT_SUM] = torch.tensor([5, 1, 9, 6, 2, 8, 7, 3, 4, 4]), 1
+
+    def parents(all_views_seen, protected=None):
+        plan = plan_densify(model.table, stats, 10, all_views_seen, 0.25, protected)
+        return plan.parents[: plan.count].tolist()
+
+    assert parents(True) == [0, 2, 2, 3, 5, 5, 6, 7, 8, 9]
+    assert parents(True, torch.arange(16) == 1) == [0, 1, 2, 2, 3, 5, 5, 6, 8, 9]
+    assert parents(False) == list(range(10))
+    stats[1, WEIGHT_SUM] = 50  # as on a plain wall
+    assert parents(True) == [0, 1, 2, 2, 3, 5, 5, 6, 8, 9]
+
+
 def test_densification_never_leaves_nothing():
     model = splats([[0, 0, -5]] * 3, [0.1] * 3, opacity=1e-4)
     assert plan_densify(model.table, torch.zeros(16, DENSIFY_STATS), 100, all_views_seen=True).count == 3

@@ -60,9 +60,11 @@ class SplatConfig(Settings):
     densify_until: float = setting(0.7, "[1e-6, 1]", "When the last round of densification comes.")
     densify_rounds: int = setting(14, "[0, 10000]", "The number of rounds of splitting and pruning.")
     densify_exponent: float = setting(1.3, "[0, 10]", "Splats grow towards the cap as (round/rounds)^this.")
+    relocation: float = setting(0.12, "[0, 0.3]", "The share of splats, the least useful, that a round replaces.")
     opacity_decay: float = setting(0.96, "(0, 1]", "The factor on opacities in a round; short runs fade less.")
     clearance: float = setting(0.6, "[0, 1]", "Rounds prune this share of the way from the camera path to the scene.")
     short_run_epochs: float = setting(20.0, "[0, 1e6]", "Up to here there is no opacity decay, and the whole penalty.")
+    long_run_sh_lr: float = setting(0.4, "[0, 1]", "The factor on sh_rest_lr that runs of many epochs fall to.")
     dropout: float = setting(0.35, "[0, 0.9]", "The share of splats that a step drops, in long runs on few photos.")
     few_photo_cap: float = setting(3.0, "(0, 100]", "The factor on cap_scale in such runs.")
     few_photo_sh_lr: float = setting(0.2, "[0, 1]", "The factor on sh_rest_lr in such runs.")
@@ -90,7 +92,7 @@ class SplatConfig(Settings):
         "overdraw_weight": 0.0, "pixels_per_splat": 1e6, "lr_decay": 0.1, "short_run_epochs": 0.0,
         "depth_weight": 0.0, "sky_weight": 0.0, "clearance": 0.0, "sh_rest_moments": True, "tail_cutoff": 0.0,
         "mask_transients": False, "dropout": 0.0, "few_photo_sh_lr": 1.0, "splats_per_detail": 0.0,
-        "camera_motion": False, "few_photo_cap": 1.0,
+        "camera_motion": False, "few_photo_cap": 1.0, "relocation": 0.0, "long_run_sh_lr": 1.0,
     }  # fmt: skip
     renamed_tensors: ClassVar[Renames] = {"usage": "densify_stats", "growth": "densify_state"}
 
@@ -98,7 +100,7 @@ class SplatConfig(Settings):
         cap_settings = "cap_scale", "few_photo_cap", "splats_per_detail", "min_detail"
         ignored = dict.fromkeys(cap_settings, "max_splats is set") if self.max_splats else {}
         if not self.densify_rounds:
-            names = ["densify_until", "densify_exponent", "opacity_decay", "mask_transients"]
+            names = ["densify_until", "densify_exponent", "relocation", "opacity_decay", "mask_transients"]
             ignored |= dict.fromkeys(names, "densify_rounds is 0")
         if not self.geometry_loss_every:
             names = [
@@ -118,7 +120,7 @@ class SplatConfig(Settings):
             return None
         return NormalConsistency(self.normal_weight, self.median_depth_ratio)
 
-    def learning_rates(self, step: Step, splats: int, overfitting: float = 0.0) -> LearningRates:
+    def learning_rates(self, step: Step, splats: int, views: int) -> LearningRates:
         """Positions move by about the splats' spacing as a camera sees it, whatever the scene's scale."""
         scale = min(1.0, (_SHORT_RUN / step.expected_steps) ** self.lr_steps_exponent)
         decay = 1 - (1 - self.lr_decay) * max(0.0, step.fraction - self.lr_decay_from) / (1 - self.lr_decay_from)
@@ -128,8 +130,13 @@ class SplatConfig(Settings):
             quaternion=self.quats_lr * scale * decay,
             opacity_logit=self.opacities_lr * scale * decay,
             color=self.sh_dc_lr * decay,
-            harmonics=self.sh_rest_lr * scale * decay * (1 - (1 - self.few_photo_sh_lr) * overfitting),
+            harmonics=self.sh_rest_lr * scale * decay * self._sh_rest_factor(step.expected_steps, views),
         )
+
+    def _sh_rest_factor(self, steps: float, views: int) -> float:
+        """Given many epochs, view dependence learns each photo's own blur and noise, which other views do not share."""
+        long_run = max(math.sqrt(self._underfitting(steps, views)), self.long_run_sh_lr)
+        return min(long_run, 1 - (1 - self.few_photo_sh_lr) * self.overfitting(steps, views))
 
     def overdraw_penalty(self, step: Step, views: int) -> float:
         return self.overdraw_weight * max(self._underfitting(step.expected_steps, views), _MIN_OVERDRAW_SHARE)
@@ -138,6 +145,10 @@ class SplatConfig(Settings):
         return (
             self.tail_cutoff * math.sqrt(self._underfitting(step.expected_steps, views)) * (step.fraction < _EXACT_FROM)
         )
+
+    def relocated_share(self, step: Step) -> float:
+        """Until the depth loss holds plain surfaces in place, only the splats that started on them do."""
+        return self.relocation * (step.fraction > self.geometry_loss_from)
 
     def opacity_factor(self, step: Step, views: int) -> float:
         return self.opacity_decay ** (1 - self._underfitting(step.expected_steps, views))

@@ -1,8 +1,9 @@
 """Densification (adaptive density control; Kerbl et al. 2023) prunes, splits and fades splats, in rounds.
 
 A round prunes the transparent and the unused, and splits those with the largest absolute screen-space gradient
-(absgrad; Ye et al. 2024) until it reaches a target count. There is no clone: small splats are split too. There is no
-opacity reset either: opacity decay takes its place.
+(absgrad; Ye et al. 2024) until it reaches a target count. It also prunes those with the smallest, which relocates them,
+as in Kheradmand et al. 2024. There is no clone: small splats are split too. There is no opacity reset either: opacity
+decay takes its place.
 """
 
 import math
@@ -33,16 +34,35 @@ class DensifyPlan:
     count: int  # the rest is padding
 
 
-def plan_densify(table: Tensor, densify_stats: Tensor, target: int, all_views_seen: bool) -> DensifyPlan:
-    """Approach `target` splats. The rasterizer has summed the `densify_stats` since the last round."""
+def plan_densify(
+    table: Tensor,
+    densify_stats: Tensor,
+    target: int,
+    all_views_seen: bool,
+    relocated_share: float = 0.0,
+    protected: Tensor | None = None,
+) -> DensifyPlan:
+    """Approach `target` splats. The rasterizer has summed the `densify_stats` since the last round.
+
+    Those tell which splats can be spared only if all views were seen. The `protected` ones, bool [splats], never can.
+    """
     kept = table[:, OPACITY_LOGIT].flatten() > math.log(_PRUNE_OPACITY / (1 - _PRUNE_OPACITY))
+    protected = torch.zeros_like(kept) if protected is None else protected
     if all_views_seen:
-        kept &= densify_stats[:, layout.WEIGHT_SUM] > 0
+        kept &= (densify_stats[:, layout.WEIGHT_SUM] > 0) | protected
     if not kept.any():  # there is no way back from an empty model
         kept = table[:, OPACITY_LOGIT].flatten() != PADDING_LOGIT
     # This lies between the sum over views, which starves what few photos show, and the mean, which favours floaters.
     absgrad, views = densify_stats[:, layout.ABS_GRAD], densify_stats[:, layout.VIEW_COUNT]
     score = absgrad.nan_to_num(0, 0, 0) * (views + 1).rsqrt() * kept
+    if all_views_seen:
+        # Under an L1 loss, absgrad is also how much the pictures depend on a splat: its blending weight, times how
+        # much it differs from what lies behind it. That is little on a plain surface, whose splats still hold its
+        # shape, so the half with the greater weights stays.
+        weights = densify_stats[:, layout.WEIGHT_SUM]
+        candidates = (kept & ~protected & (weights <= weights[kept].median())).nonzero()[:, 0]
+        least = candidates[score[candidates].argsort(stable=True)[: int(relocated_share * int(kept.sum()))]]
+        kept[least], score[least] = False, 0
     splits = max(0, min(target - int(kept.sum()), int((score > 0).sum()) // 2))
     copies = kept.long()
     copies[score.argsort(descending=True, stable=True)[:splits]] = 2

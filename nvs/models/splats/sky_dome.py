@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from nvs.geometry.poses import transform_points
-from nvs.kernels.splat_layout import LOG_SCALE, POSITION, QUATERNION, WEIGHT_SUM
+from nvs.kernels.splat_layout import LOG_SCALE, POSITION, QUATERNION
 from nvs.models.init.environment_map import EnvironmentMap, direction_cells
 from nvs.models.init.sky import HORIZON
 
@@ -67,8 +67,8 @@ class SkyDome(NamedTuple):
         scales = np.full(kept.sum(), _SCALE * self.distance * np.sqrt(4 * np.pi / count))
         return np.array(self[:3]) + self.distance * directions[kept], environment.extended().colors[cells[kept]], scales
 
-    def maintain(self, table: Tensor, densify_stats: Tensor) -> None:
-        """Before a round of densification, move back the splats that have drifted out, and save the unseen ones.
+    def maintain(self, table: Tensor) -> Tensor:
+        """Move back the splats that have drifted out, and return which are the sky's, bool [splats].
 
         No photo can tell their distance, so Adam moves them at random. They are scaled about the centre, which leaves
         their look from the cameras as it was.
@@ -79,7 +79,7 @@ class SkyDome(NamedTuple):
         for axis, centre in enumerate(self[:3]):
             positions[:, axis] += (positions[:, axis] - centre) * (factors - 1)
         table[:, LOG_SCALE:QUATERNION] += factors.log()[:, None]
-        densify_stats[:, WEIGHT_SUM] += (distances > self.radius).flatten()
+        return (distances > self.radius).flatten()
 
     def _distances(self, positions: Tensor) -> Tensor:
         x, y, z = positions.unbind(1)

@@ -124,7 +124,7 @@ class SplatTrainer:
         return (draws >= share) / (1 - share)
 
     def _adam_update(self, step: Step, intrinsics: Intrinsics) -> AdamUpdate:
-        lrs = self.config.learning_rates(step, self.densify_state.count, self._overfitting(step))
+        lrs = self.config.learning_rates(step, self.densify_state.count, len(self.data.photos))
         area_weight = self.config.overdraw_penalty(step, len(self.data.photos)) / (intrinsics.width * intrinsics.height)
         return AdamUpdate(self.moments[0], self.moments[1], lrs, area_weight)
 
@@ -310,11 +310,10 @@ class SplatTrainer:
             self.gpu_steps.graphs.clear()  # for the sake of memory
         comm.broadcast(self.model.table)
         with comm.sharing_oom():
-            if self.model.sky is not None:
-                self.model.sky.maintain(self.model.table, self.densify_stats)
+            sky = None if self.model.sky is None else self.model.sky.maintain(self.model.table)
             if self.prior is not None and self.data.has_poses:
                 clear_spheres(self.model.table, self.prior.spheres, config.clearance)
-            plan = plan_densify(self.model.table, self.densify_stats, target, whole_epoch)
+            plan = plan_densify(self.model.table, self.densify_stats, target, whole_epoch, config.relocated_share(step), sky)
             table = densify(self.model.table, plan, config.opacity_factor(step, views))
         self.model.table = table.requires_grad_()
         state.count, state.rounds, state.last_step = plan.count, due, step.number
