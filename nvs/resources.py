@@ -1,5 +1,6 @@
 """This module measures the memory and cores that this process may use. Cache sizes and thread counts follow them."""
 
+import ctypes
 import gc
 import math
 import os
@@ -69,6 +70,13 @@ def cpu_quota() -> int | None:
 def threads_within_memory(most: int, bytes_each: float) -> int:
     """Count the threads, from 1 to `most`, that fit into half of the free memory."""
     return max(1, min(most, int(free_host_memory() / 2 / bytes_each)))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed in that thread's own arena, where the next step's threads cannot use it."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # musl has neither arenas nor this function
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

@@ -34,6 +34,7 @@ from nvs.meshing.texturing.source_images import ObjectPhotoSource, PhotoSource, 
 from nvs.models.base import Model, ScalarField
 from nvs.project.runs import Run
 from nvs.project.views import View
+from nvs.resources import return_freed_memory
 
 _MAX_HOLE_EDGES = 24  # Holes up to this size are filled even if the mesh need not be watertight.
 _MIN_CONFIDENCE = 0.29  # One view is enough if it has a plane there, and two if they only bridge a gap.
@@ -73,6 +74,7 @@ def choose_method(model: Model, options: MeshOptions) -> str:
 def build_mesh(run: Run, model: Model, options: MeshOptions) -> tuple[Mesh, Reconstruction]:
     """Run the whole pipeline. The mesh is in the project frame."""
     surface, source = reconstruct_run(run, model, options)
+    return_freed_memory()
     # Fitting the contours roughens a dense mesh, which shows on a bare object.
     is_bare = options.object is not None and not options.textured
     if isinstance(source, PhotoSource) and surface.level is None and options.faces is not None and not is_bare:

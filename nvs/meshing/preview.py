@@ -30,6 +30,7 @@ from nvs.models.mesh_rasterizer import rasterize
 from nvs.project.runs import Run
 from nvs.project.scale import metres_per_unit
 from nvs.rendering.depth import surface_depth
+from nvs.resources import return_freed_memory
 
 _MAX_SCORED_VIEWS = 12
 _NUM_SHOWN_VIEWS = 3
@@ -70,6 +71,7 @@ def preview_mesh(mesh: Mesh, run: Run, model: Model, options: MeshOptions) -> Me
 
     The sides of an object are those of its own frame.
     """
+    return_freed_memory()
     views, moves = run.held_out_views or run.training_views, model.time_range is not None
     photos = RenderedSource(views, model) if moves else PhotoSource(views, run.corrections)
     chosen = evenly_spaced(len(photos.views), _MAX_SCORED_VIEWS)

@@ -25,6 +25,7 @@ from nvs.meshing.texturing.consensus import Observations
 from nvs.meshing.texturing.sampling import Patches, ProjectedImage, SeenPatches
 from nvs.meshing.texturing.source_images import PhotoSource, RenderedSource, SourceImage
 from nvs.models.mesh_rasterizer import rasterize
+from nvs.resources import return_freed_memory
 
 _SHARPNESS_CELL, _SHARPNESS_SIGMA = 8, 4.0  # in pixels, and in those cells
 _SHARPNESS_FLOOR = 0.01  # of the Laplacian; among photos of a plain surface, their noise does not decide
@@ -81,6 +82,7 @@ class PhotoBlender:
             resolution = found.resolution * _feather(image.camera, pixels)
             return found._replace(resolution=resolution, sharpness=_sharpness(image, pixels))
 
+        return_freed_memory()
         images = self._read("Choosing the best photos", range(len(self.source.views)))
         return Observations(list(map_views(observe_in, images)), len(self.patches))
 
@@ -100,22 +102,20 @@ class PhotoBlender:
 
     def blend(self, choice: ViewChoice, fallback: np.ndarray) -> np.ndarray:
         """Return the points' colors as uint8 [N, 3]. Those that no chosen photo sees take their patch's `fallback`."""
+        return_freed_memory()
         sums = self.patches.repeat(np.float32(_PRIOR_WEIGHT) * np.pad(fallback, ((0, 0), (0, 1)), constant_values=1))
         seen = choice.observations
-
-        def level(numbered: tuple[int, SourceImage]) -> tuple[slice, ProjectedImage]:
-            index, image = numbered
+        used = [index for index, rows in enumerate(seen.of_view) if (choice.weights[rows] > 0).any()]
+        # The export's memory peaks here, so this takes one photo at a time.
+        for index, image in self._read("Colouring from the photos", used):
             rows = seen.of_view[index]
-            residuals = choice.consensus[seen.ids[rows]] - seen.colors[rows]
+            ids, weights = seen.ids[rows], choice.weights[rows]
+            residuals = choice.consensus[ids] - seen.colors[rows]
             offsets = self._neighborhoods(seen, index).image(residuals, choice.inlier[rows] * seen.resolution[rows])
             levelled = cv2.resize(offsets, (image.camera.width, image.camera.height))
             levelled += image.color
-            return rows, self._project(SourceImage(image.camera, levelled, image.alpha, image.valid))
-
-        used = [index for index, rows in enumerate(seen.of_view) if (choice.weights[rows] > 0).any()]
-        for rows, projected in map_views(level, self._read("Colouring from the photos", used)):
-            chosen = choice.weights[rows] > 0
-            projected.accumulate(seen.ids[rows][chosen], choice.weights[rows][chosen], sums)
+            projected = self._project(SourceImage(image.camera, levelled, image.alpha, image.valid))
+            projected.accumulate(ids[weights > 0], weights[weights > 0], sums)
         sums *= 255 / sums[:, 3:]
         rgba = np.rint(sums, out=sums).clip(0, 255, out=sums).astype(np.uint8)
         return cv2.cvtColor(rgba[None], cv2.COLOR_RGBA2RGB)[0]
