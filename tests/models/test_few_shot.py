@@ -99,6 +99,14 @@ def test_pixelnerf_renders_and_learns_where_every_sample_is_outside_the_visual_h
     assert not rgba.any()
 
 
+def test_the_small_pixelnerfs_activations_do_not_grow_with_its_convolutions_weights():
+    network, images = random_network("pixelnerf"), photos(1)[0].color[None]
+    expected = network.resnet(images)[-1]
+    for name, values in network.resnet.layers.named_parameters():
+        values *= 30 if ".conv" in name else 1
+    torch.testing.assert_close(network.resnet(images)[-1], expected, atol=1e-3, rtol=1e-3)
+
+
 def test_srts_layer_is_torchs_transformer_layer():
     layer, tokens = random_network("srt").encoder[0], torch.randn(2, 7, 96, generator=torch.Generator().manual_seed(0))
     truth = nn.TransformerEncoderLayer(96, 3, 192, dropout=0, batch_first=True, norm_first=True)

@@ -45,6 +45,7 @@ class PixelNerf(FewShotMethod):
     view_blocks: int = setting(3, "[1, 16]", "The blocks that run for each source, before pooling.", fixed=True)
     pooled_blocks: int = setting(2, "[0, 16]", "The blocks after pooling.", fixed=True)
     pooling_heads: int = setting(0, "[0, 64]", "Groups of channels that each weight the sources, if any.", fixed=True)
+    normalize: bool = setting(False, None, "Whether the blocks normalize their activations, as Muon needs.", fixed=True)
     visual_hull: bool = setting(False, None, "Whether to skip what a source shows as transparent.", fixed=True)
     coarse_samples: int = setting(64, "[2, 1024]", "Stratified samples on a ray.")
     fine_samples: int = setting(32, "[0, 1024]", "Further samples for a second field, if any.", fixed=True)
@@ -69,6 +70,7 @@ class PixelNerf(FewShotMethod):
             width=64,
             view_blocks=1,
             pooling_heads=4,
+            normalize=True,
             visual_hull=True,
             coarse_samples=24,
             fine_samples=0,
@@ -123,13 +125,15 @@ class _FeaturePyramid(nn.Module):
 
 
 class _ResidualBlock(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, normalize: bool) -> None:
+        """With Muon, nearly all hidden units die unless layer normalization takes the place of the first ReLU."""
         super().__init__()
+        self.before = nn.LayerNorm(width, elementwise_affine=False) if normalize else nn.ReLU()
         self.first, self.second = nn.Linear(width, width), nn.Linear(width, width)
         nn.init.zeros_(self.second.weight)
 
     def forward(self, values: Tensor) -> Tensor:
-        return self.second(self.first(values.relu()).relu_()).add_(values)
+        return self.second(self.first(self.before(values)).relu_()).add_(values)
 
 
 class _Field(nn.Module):
@@ -137,12 +141,12 @@ class _Field(nn.Module):
 
     def __init__(self, inputs: int, settings: PixelNerf) -> None:
         super().__init__()
-        width, self.heads = settings.width, settings.pooling_heads
+        width, normalize, self.heads = settings.width, settings.normalize, settings.pooling_heads
         self.first = nn.Linear(inputs, width)
         self.conditions = nn.ModuleList(nn.Linear(settings.features, width, False) for _ in range(settings.view_blocks))
-        self.view_blocks = nn.ModuleList(_ResidualBlock(width) for _ in range(settings.view_blocks))
+        self.view_blocks = nn.ModuleList(_ResidualBlock(width, normalize) for _ in range(settings.view_blocks))
         self.pooling = nn.Linear(width, self.heads) if self.heads else nn.Identity()
-        self.pooled_blocks = nn.Sequential(*(_ResidualBlock(width) for _ in range(settings.pooled_blocks)))
+        self.pooled_blocks = nn.Sequential(*(_ResidualBlock(width, normalize) for _ in range(settings.pooled_blocks)))
         self.last = nn.Linear(width, 4)
 
     def forward(self, inputs: Tensor, features: Tensor) -> Tensor:
@@ -165,7 +169,8 @@ class PixelNerfNetwork(FewShotNetwork):
         super().__init__(settings.max_size)
         self.settings, self.encoding = settings, PositionalEncoding(settings.frequencies)
         self.chunk_size = max(32, 2**16 // settings.width)
-        self.resnet = ResNet(settings.encoder_width, settings.encoder_blocks)
+        normalize = settings.normalize and not settings.backbone
+        self.resnet = ResNet(settings.encoder_width, settings.encoder_blocks, normalize)
         self.pyramid = _FeaturePyramid(self.resnet.widths, settings.features)
         inputs = self.encoding.width + 13  # see _gather
         self.fields = nn.ModuleList(_Field(inputs, settings) for _ in range(2 if settings.fine_samples else 1))

@@ -1,7 +1,8 @@
 """This is ResNet's first three stages (He et al. 2016) as an image encoder, which may start from ImageNet's weights.
 
-It has no batch normalization, whose statistics would depend on a step's other examples. From scratch, each block
-starts as the identity instead, as in Fixup (Zhang et al. 2019). A backbone's is folded into the convolutions.
+It has no batch normalization, whose statistics would depend on a step's other examples. A backbone's is folded into the
+convolutions. From scratch, each block starts as the identity, as in Fixup (Zhang et al. 2019), and may use group
+normalization: without that, Muon's large steps grow the activations until a whole stage's ReLUs are dead.
 """
 
 from collections.abc import Sequence
@@ -21,25 +22,27 @@ _NORM_OF = {"conv1": "bn1", "conv2": "bn2", "0": "1"}  # by the last part of the
 
 
 class _BasicBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, normalize: bool) -> None:
         super().__init__()
+        self.norm1, self.norm2 = (nn.GroupNorm(1, outputs) if normalize else nn.Identity() for _ in range(2))
         self.conv1 = nn.Conv2d(inputs, outputs, 3, outputs // inputs, 1)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1)
         self.downsample = nn.Sequential(*([nn.Conv2d(inputs, outputs, 1, 2)] if outputs > inputs else []))
-        nn.init.zeros_(self.conv2.weight)
+        nn.init.zeros_((self.norm2 if isinstance(self.norm2, nn.GroupNorm) else self.conv2).weight)
 
     def forward(self, maps: Tensor) -> Tensor:
-        return self.conv2(self.conv1(maps).relu_()).add_(self.downsample(maps)).relu_()
+        branch = self.norm2(self.conv2(self.norm1(self.conv1(maps)).relu_()))
+        return branch.add_(self.downsample(maps)).relu_()
 
 
 class ResNet(nn.Module):
-    def __init__(self, width: int, blocks: Sequence[int]) -> None:
+    def __init__(self, width: int, blocks: Sequence[int], normalize: bool) -> None:
         """Each stage has so many `blocks`. The first is `width` channels wide, and each later one twice its last."""
         super().__init__()
         self.widths = [width, *(width << stage for stage in range(len(blocks)))]  # of the results
         self.conv1 = nn.Conv2d(3, width, 7, 2, 3)
         self.layers = nn.ModuleList(
-            nn.Sequential(*(_BasicBlock(after if index else before, after) for index in range(count)))
+            nn.Sequential(*(_BasicBlock(after if index else before, after, normalize) for index in range(count)))
             for before, after, count in zip(self.widths, self.widths[1:], blocks, strict=False)
         )
 
