@@ -17,7 +17,14 @@ from PIL import Image
 
 from nvs import progress
 from nvs.errors import NvsError
-from nvs.formats.cameras.co3d import ANNOTATIONS, Co3dFrame, is_co3d_sequence, read_sequences, read_set_list
+from nvs.formats.cameras.co3d import (
+    ANNOTATIONS,
+    Co3dFrame,
+    is_co3d_sequence,
+    read_many_view_splits,
+    read_sequences,
+    read_set_list,
+)
 from nvs.formats.cameras.realestate10k import frames_folder, is_clip_file
 from nvs.geometry.camera import Camera
 from nvs.geometry.focus import typical_depths
@@ -128,8 +135,12 @@ def _find(path: Path) -> Iterator[_Entry]:
         # Many of RealEstate10K's videos are gone, so a camera file without frames is no fault.
         clips = [each for each in sorted(path.glob("[!.]*")) if frames_folder(each) and is_clip_file(each)]
         yield from ((each, partial(_clip, each)) for each in clips)
-        for folder in () if clips else sorted(path.glob("[!.]*/")):
-            if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):  # a link back up
+        folders = [] if clips else sorted(path.glob("[!.]*/"))
+        is_split = any(folder.name.lower() == "train" for folder in folders)  # as RealEstate10K is published
+        for folder in folders:
+            if is_split and folder.name.lower() in ("test", "val") and not (folder / MANIFEST).is_file():
+                progress.note(f"Leaving out {folder}, which is the dataset's {folder.name} split.")
+            elif not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):  # a link back up
                 yield from _find(folder)
 
 
@@ -150,10 +161,17 @@ def _clip(path: Path) -> _Contents:
 
 
 def _co3d(category: Path, set_list: Path | None) -> Iterator[_Entry]:
-    """Yield the sequences that are on disk, with only the frames that the set list has for training."""
+    """Yield the sequences that are on disk, with only the frames that the set list has for training.
+
+    Without a list, all frames are taken but those that `nvs process` would hold out.
+    """
     splits = None if set_list is None else read_set_list(set_list)
+    many_view = read_many_view_splits(category) if splits is None else {}
     for name, frames in sorted(read_sequences(category / ANNOTATIONS).items()):
-        kept = [frame for frame in frames if splits is None or splits.get((name, frame.number)) == "train"]
+        if splits is None:
+            kept = [frame for frame in frames if many_view.get(name, {}).get(frame.number, "train") == "train"]
+        else:
+            kept = [frame for frame in frames if splits.get((name, frame.number)) == "train"]
         if kept and (category / name).is_dir():
             yield category / name, partial(_sequence, category, kept)
 

@@ -142,6 +142,19 @@ def test_pretraining_visits_each_scene_once_an_epoch_and_keeps_to_the_training_f
     assert len(stored_scenes([other], 0, 20)(0).cameras) == 3
 
 
+def test_a_datasets_test_split_is_trained_on_only_if_it_is_named(tmp_path):
+    write_clip(tmp_path / "clips/train")
+    (write_clip(tmp_path / "clips/Test").with_suffix("") / "0.png").unlink()
+    for folder, photos in (("clips", 6), ("clips/Test", 5)):
+        supply = stored_scenes([tmp_path / folder], 0, 20)
+        assert {len(supply(number).cameras) for number in range(2)} == {photos}
+    category = write_category(tmp_path / "vase", None)
+    write_set_list(category / "set_lists/set_lists_manyview_dev_0.json", train=("a", range(4)), test=("a", (4, 5)))
+    for path, counts in ((category, {4, 6}), (category / "a", {4})):
+        supply = stored_scenes([path], 0, 20)
+        assert {len(supply(number).cameras) for number in range(2)} == counts
+
+
 def test_a_scene_that_cannot_be_used_gives_its_turn_to_another(tmp_path):
     write_clip(tmp_path)
     for picture in sorted(write_clip(tmp_path, "short").with_suffix("").iterdir())[2:]:

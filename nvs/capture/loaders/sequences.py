@@ -8,7 +8,7 @@ import numpy as np
 from nvs.capture.loaders.auxiliary import UNUSED_MASK
 from nvs.capture.shots import Capture, Shot, check_image_count
 from nvs.errors import NvsError
-from nvs.formats.cameras.co3d import ANNOTATIONS, Co3dFrame, read_sequences, read_set_list
+from nvs.formats.cameras.co3d import ANNOTATIONS, Co3dFrame, read_many_view_splits, read_sequences
 from nvs.formats.cameras.realestate10k import DEPTH_BOUNDS, frames_folder, read_clip
 from nvs.formats.cameras.transforms import Split
 from nvs.formats.images.photos import SUFFIXES
@@ -45,11 +45,7 @@ def read_co3d_scene(folder: Path, source: Path) -> Capture:
     annotations = folder.parent / ANNOTATIONS
     if not (frames := read_sequences(annotations).get(folder.name)):
         raise NvsError(f"{annotations} has no cameras for {folder.name}. Give its images/ to have poses estimated.")
-    splits: dict[int, Split] = {}
-    for path in sorted(folder.parent.glob("set_lists/set_lists_manyview_*.json")):
-        splits = splits or {
-            number: split for (name, number), split in read_set_list(path).items() if name == folder.name
-        }
+    splits = read_many_view_splits(folder.parent).get(folder.name, {})
     capture = co3d_capture(folder.parent, frames, splits, source)
     capture.dataset = folder
     capture.use(annotations, "camera poses and lenses")

@@ -62,6 +62,17 @@ def read_set_list(path: Path) -> dict[tuple[str, int], Split]:
         raise NvsError(f"{path} is not one of CO3D's set lists, which hold [sequence, frame, path] by set.") from error
 
 
+def read_many_view_splits(category: Path) -> dict[str, dict[int, Split]]:
+    """Return the splits by frame number of each sequence that a many-view set list names. The first such list wins."""
+    sequences: dict[str, dict[int, Split]] = {}
+    for path in sorted(category.glob("set_lists/set_lists_manyview_*.json")):
+        listed = defaultdict[str, dict[int, Split]](dict)
+        for (name, number), split in read_set_list(path).items():
+            listed[name][number] = split
+        sequences = listed | sequences
+    return dict(sequences)
+
+
 def _split(name: str) -> Split:
     return _SPLITS.get(name, "test")
 
