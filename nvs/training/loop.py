@@ -31,6 +31,10 @@ _MAX_QUEUED_BATCHES = 8
 Callback = Callable[[Model], None]  # called between batches, when the model is whole and no kernel is running
 
 
+class Diverged(NvsError):
+    """The model or its loss is no longer finite. The run keeps its last good checkpoint, if it has one."""
+
+
 @dataclass(frozen=True)
 class LoopResult:
     method: str
@@ -189,7 +193,7 @@ def _stop_diverged(run: BaseRun, state: TrainingState, logger: TrainLogger, comm
                 save_checkpoint(run, state)
         logger.save()
     kept = f"The last good model is kept in {run.model_path}. " if run.has_model else ""
-    raise NvsError(
+    raise Diverged(
         f"Training broke down near step {state.elapsed.steps:,}: the model or its loss is no longer a number. "
         f"{kept}Train again with another --seed, or with milder values if you used --set."
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import torch
+from safetensors.torch import load_file
 
 from nvs import progress
 from nvs.distributed import Communicator
@@ -24,7 +25,7 @@ from nvs.project.runs import BaseConfig, BaseRun
 from nvs.training.budget import Budget, Elapsed
 from nvs.training.checkpoints import locked, save_checkpoint
 from nvs.training.launch import describe_hardware, launched
-from nvs.training.loop import LoopResult, train_run
+from nvs.training.loop import Diverged, LoopResult, train_run
 from nvs.training.options import TrainOptions, checked_settings, fit_size_to_budget
 from nvs.training.state import TrainingState, pop_elapsed
 from nvs.training.weights import Weights, read_weights, write_weights
@@ -63,6 +64,11 @@ class _Run(BaseRun):
     @property
     def folder(self) -> Path:
         return _folder_of(self.output)
+
+    @property
+    def last_good_weights(self) -> Path:
+        """Only a run that has diverged has this file."""
+        return self.folder / "last-good.safetensors"
 
     @property
     def method(self) -> FeedForwardMethod:
@@ -129,7 +135,13 @@ class Pretraining:
     def _train(self, run: _Run, state: TrainingState, comm: Communicator) -> PretrainResult:
         save_checkpoint(run, state)  # Other ranks start from it, and so does a run that is killed early.
         comm.barrier()
-        result, _ = train_run(run, state, comm)
+        try:
+            result, _ = train_run(run, state, comm)
+        except Diverged as error:
+            # Resuming would diverge again, and the run's model lacks the settings that --weights needs.
+            with translate_write_errors(run.last_good_weights):
+                write_weights(Weights(run.last_good_weights, run.method, load_file(run.model_path)))
+            raise Diverged(f"{error} To start from that model, give --weights {run.last_good_weights}.") from error
         tensors = {name: values.cpu().contiguous() for name, values in state.model_tensors().items()}
         with translate_write_errors(self.output):
             write_weights(Weights(self.output, run.method, tensors))

@@ -144,6 +144,17 @@ def test_a_method_of_one_colour_learns_the_mean_and_refuses_geometry(scenes, pro
             command(project=project, **CPU)
 
 
+def test_a_run_that_diverges_leaves_weights_to_start_from(scenes, weights, tmp_path, monkeypatch):
+    output, loss = shutil.copy(weights, tmp_path / "w"), Network.ray_losses
+    monkeypatch.setitem(METHODS, OneColor.name, OneColor)
+    monkeypatch.setattr(Network, "ray_losses", lambda *given: {"color": loss(*given)["color"] * np.nan})
+    with pytest.raises(nvs.NvsError, match="broke down") as raised:
+        nvs.pretrain([scenes], output=output, method=OneColor.name, steps=25, force=True, **CPU)
+    kept = str(raised.value).partition("--weights ")[2].removesuffix(".")
+    assert nvs.pretrain([scenes], output=tmp_path / "next", weights=kept, steps=0, **CPU).method == OneColor.name
+    assert output.read_bytes() == weights.read_bytes()
+
+
 def test_a_number_of_sources_takes_varied_photos_for_any_method(project):
     invoke("train", "-p", project, "--method", "warp", "--sources", 2, "--holdout", 6, "--device", "cpu")
     run = open_run(open_project(project))
