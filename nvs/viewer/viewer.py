@@ -50,7 +50,8 @@ class Viewer:
         parts, project = (server, self._tasks, self._viser_frame), info.project
 
         server.gui.set_panel_label(valid_unicode(info.title))
-        choices = [*(_CHANNELS if model else ()), *([_NOTHING, _MESH] if project else ())]
+        channels = [name for name, channel in _CHANNELS.items() if model and (model.has_geometry or channel == "rgb")]
+        choices = [*channels, *([_NOTHING, _MESH] if project else ())]
         self._choice = server.gui.add_dropdown("Show", choices)
         self._choice.on_update(self._tasks.callback(lambda _: self._show()))
         self._shown = self._choice.value  # the last choice that could be shown

@@ -78,6 +78,14 @@ def test_the_visitor_refocuses_a_light_field(visit):
     assert asked[-1] == pytest.approx((9.0, 0.5))
 
 
+def test_a_model_without_geometry_is_shown_in_colour_alone(visit):
+    class Flat(ExactModel):
+        has_geometry = False
+
+    visitor = visit(BARE, Flat(still_life(backdrop=False)))
+    assert list(visitor.control("Show")["options"]) == ["Colour"]
+
+
 def test_a_slow_model_gets_sharp_band_by_band(visit, monkeypatch):
     monkeypatch.setattr(renderer, "_MAX_WAIT_SECONDS", 1e-9)
     camera, sent, send = CAMERAS[0].resized(1024, 6), [], renderer.ClientRenderer._send
