@@ -3,6 +3,7 @@ import torch
 
 from nvs.distributed import Communicator
 from nvs.errors import NvsError
+from nvs.models.feed_forward.method import FeedForwardMethod
 from nvs.models.registry import METHODS, make_method
 from nvs.training.budget import Budget, parse_duration
 from nvs.training.loop import plan_batch, plan_step
@@ -50,7 +51,9 @@ def test_size_and_budget_follow_each_other(name):
     whole = Budget(paper.traits.paper_steps, None)
     for budget in (none, Budget(200, None), Budget(None, 60)):
         assert fit_size_to_budget(paper, None, budget, gpu) == (paper.small(), budget)
-    for budget in (whole, Budget(None, 3600 * paper.traits.paper_hours)):
+    # A day of one GPU is enough for a scene. Pretraining takes the papers a week or more, and SRT's many TPUs.
+    days = 120 if name == "srt" else 7 if isinstance(paper, FeedForwardMethod) else 1
+    for budget in (whole, Budget(None, days * 24 * 3600)):
         assert fit_size_to_budget(paper, None, budget, gpu) == (paper, budget)
         assert fit_size_to_budget(paper, "small", budget, gpu)[0] == paper.small()
         assert fit_size_to_budget(paper, None, budget, cpu)[0] == paper.small()
