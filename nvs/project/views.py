@@ -100,7 +100,8 @@ def view_named(views: Sequence[View], name: str) -> View:
         return tuple(fold_name(portable_name(part)) for part in re.split(r"[/\\]", path))
 
     def without_suffix(path: tuple[str, ...]) -> tuple[str, ...]:
-        return (*path[:-1], PurePosixPath(path[-1]).stem)
+        name = PurePosixPath(path[-1])  # The number in "frame.12" is part of the name, and no suffix.
+        return (*path[:-1], name.name if name.suffix[1:].isdecimal() else name.stem)
 
     given, known = parts(name), {parts(view.name): view for view in views}
     known = {without_suffix(path): view for path, view in known.items()} | known

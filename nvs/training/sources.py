@@ -1,24 +1,22 @@
 """`--sources` picks the only photos that a run uses, by their number or their names."""
 
 from collections.abc import Sequence
-from pathlib import PurePosixPath
 
 import numpy as np
 
 from nvs.errors import NvsError
-from nvs.formats.names import fold_name
 from nvs.geometry.focus import typical_depths
 from nvs.geometry.paths import central_pose, farthest_point_sample
 from nvs.project.directory import Project
 from nvs.project.runs import views_to_train_on
-from nvs.project.views import View
+from nvs.project.views import view_named
 
 
 def choose_sources(project: Project, held_out: list[str], wanted: int | Sequence[str]) -> list[str]:
     """Return their names, in the project's order. A number takes the most varied photos, or the central one."""
     views = views_to_train_on(project, held_out)
     if not isinstance(wanted, int):
-        named = {_named(project, name) for name in wanted}
+        named = {view_named(project.views, name) for name in wanted}
         for view in named.difference(views):
             raise NvsError(f"{view.name} is held out for scoring, so it cannot be one of the --sources.")
         return [view.name for view in views if view in named]
@@ -32,14 +30,3 @@ def choose_sources(project: Project, held_out: list[str], wanted: int | Sequence
     if wanted == 1:
         return [views[int((poses == central_pose(poses, depth)).all((1, 2)).argmax())].name]
     return [views[index].name for index in farthest_point_sample(poses, depth, wanted)]
-
-
-def _named(project: Project, name: str) -> View:
-    """A project may store a photo in another format than the user's, so the suffix does not count."""
-    stems = {fold_name(str(PurePosixPath(view.name).with_suffix(""))): view for view in project.views}
-    for stem in (name, name.rpartition(".")[0]):
-        if fold_name(stem) in stems:
-            return stems[fold_name(stem)]
-    raise NvsError(
-        f"The project has no photo called {name!r}. Name them as in its images/, such as {project.views[0].name}."
-    )

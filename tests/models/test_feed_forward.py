@@ -9,7 +9,7 @@ import torch
 from nvs.models.feed_forward.network import TargetRays, composite
 from nvs.models.feed_forward.projection import project, sample_features
 from nvs.models.feed_forward.scenes import Example, PosedImage
-from nvs.models.feed_forward.stereo_magnification import Mpi, Planes, StereoMagnification, _depth_loss
+from nvs.models.feed_forward.stereo_magnification import Planes, PredictedMpi, StereoMagnification, _depth_loss
 from tests.support.scenes import facing_cameras
 
 CAMERAS = [replace(camera, fy=37.0, cx=14.0) for camera in facing_cameras(3, 32)]
@@ -64,7 +64,9 @@ def test_an_opaque_plane_is_rendered_at_its_depth_from_another_camera():
     reference, camera, rgba = CAMERAS[0], CAMERAS[1], torch.zeros(3, 4, 24, 32)
     rgba[1, :2], rgba[1:, 3] = coordinates(reference), 1
     network = StereoMagnification().small().make_network()
-    rendered = network.render_rays(Mpi(Planes(reference, torch.tensor([2.0, 3.0, 5.0])), rgba), all_rays(camera))
+    rendered = network.render_rays(
+        PredictedMpi(Planes(reference, torch.tensor([2.0, 3.0, 5.0])), rgba), all_rays(camera)
+    )
     depth = (rendered.weights * rendered.depths).sum(1, keepdim=True).numpy()
     pixels, depths = reference.project(
         camera.position + depth * camera.directions(camera.pixel_centres()).reshape(-1, 3)

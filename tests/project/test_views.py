@@ -26,7 +26,7 @@ def test_a_photo_is_found_by_its_name_in_the_source_or_the_project(given, meant)
     assert view_named(VIEWS, given).name == meant
 
 
-@pytest.mark.parametrize("given", ["", "b.jpg", "left", "left/", "a.jpg/b.jpg"])
+@pytest.mark.parametrize("given", ["", "b.jpg", "a.2", "left", "left/", "a.jpg/b.jpg"])
 def test_another_name_is_refused_with_an_example(given):
     with pytest.raises(NvsError, match=r"no photo called .* such as a\.jpg"):
         view_named(VIEWS, given)

@@ -10,11 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nvs import progress
 from nvs.distributed import Communicator
 from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
-from nvs.geometry.paths import farthest_point_sample
 from nvs.models.feed_forward.model import NETWORK, FeedForwardModel, NetworkModel, PhotoScene
 from nvs.models.feed_forward.network import Network
 from nvs.models.feed_forward.scenes import Example, Scene, SceneSupply, nearest_views
@@ -87,11 +85,7 @@ class FeedForwardMethod(Method):
         if len(data.photos) < self.min_sources:
             raise NvsError(f"{self.name} needs {self.min_sources} source photos or more, and has {len(data.photos)}.")
         extent = SceneExtent.estimate(data, seed)
-        poses = np.array([camera.pose for camera in extent.rig.cameras])
-        kept = farthest_point_sample(poses, extent.rig.typical_depth, self.max_photos)
-        if len(kept) < len(poses):
-            progress.note(f"The model holds its photos, so it keeps only the {len(kept)} most varied of them.")
-        scene = PhotoScene.of(data, extent, kept, self.max_size)
+        scene = PhotoScene.of(data, extent, extent.rig.keep_most_varied(self.max_photos), self.max_size)
         model = self._model(self.load_network(parent, seed).to(data.device), scene)
         return FeedForwardTrainer(self, model, lambda number: scene, self.tuning_lr, {})
 

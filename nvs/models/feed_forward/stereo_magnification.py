@@ -99,7 +99,7 @@ class Planes:
 
 
 @dataclass(frozen=True)
-class Mpi:
+class PredictedMpi:
     planes: Planes
     rgba: Tensor  # [P, 4, H, W], with straight alpha
     losses: dict[str, Tensor] = field(default_factory=dict)
@@ -120,7 +120,7 @@ class MpiNetwork(Network):
         else:
             self.unet = UNet(2, 3 * (count + 1), [width, 2 * width, 4 * width, 8 * width], 2 * count + 3)
 
-    def encode_scene(self, sources: Sources) -> Mpi:
+    def encode_scene(self, sources: Sources) -> PredictedMpi:
         reference, other = sources.images
         camera, (near, far) = reference.camera, reference.bounds
         margin = max(4, round(_MARGIN * max(camera.width, camera.height)))
@@ -130,13 +130,13 @@ class MpiNetwork(Network):
         padding = margin, right, margin, bottom
         color = functional.pad(reference.color[None], padding, "replicate")
         if not self.method.share_planes:
-            return Mpi(planes, self._stacked(color, planes.sweep(other.camera, other.color)[0]))
+            return PredictedMpi(planes, self._stacked(color, planes.sweep(other.camera, other.color)[0]))
         inside = functional.pad(torch.ones_like(reference.rgba[None, :1]), padding)
         rgba, weights = self._shared(planes, color, inside, other)
         if reference.depth is None or not self.method.depth_weight:
-            return Mpi(planes, rgba)
+            return PredictedMpi(planes, rgba)
         loss = _depth_loss(weights[:, 0, margin:-bottom, margin:-right], reference.depth, reference.bounds)
-        return Mpi(planes, rgba, {"depth": self.method.depth_weight * loss})
+        return PredictedMpi(planes, rgba, {"depth": self.method.depth_weight * loss})
 
     def _stacked(self, color: Tensor, swept: Tensor) -> Tensor:
         """The paper's network gives each plane's alpha, and blends its colour from the reference and one background."""
@@ -176,7 +176,7 @@ class MpiNetwork(Network):
         plane_color = torch.lerp(plane_color, swept, (from_other - 1).sigmoid() * seen)
         return torch.cat([plane_color, weights / transmittance], 1), weights
 
-    def render_rays(self, encoding: Mpi, target: TargetRays) -> RenderedRays:
+    def render_rays(self, encoding: PredictedMpi, target: TargetRays) -> RenderedRays:
         camera, origins = encoding.planes.camera, target.rays.origins
         axis = origins.new_tensor(camera.forward)
         start = float((target.camera.position - camera.position) @ camera.forward)

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nvs import progress
 from nvs.geometry.camera import Camera
-from nvs.geometry.paths import farthest_point_sample
 from nvs.models.image_based.rig import CameraRig
 from nvs.models.method import Method, TrainingSet
 from nvs.models.settings import setting
@@ -35,10 +33,7 @@ class SourcePhotoMethod(Method):
         """Return the indices of the most varied photos, as many as the limits allow."""
         cameras = rig.cameras
         count = max(3, min(self.max_photos, self.max_pixels // max(each.width * each.height for each in cameras)))
-        kept = farthest_point_sample(np.array([each.pose for each in cameras]), rig.typical_depth, count)
-        if len(kept) < len(cameras):
-            progress.note(f"The model holds its photos, so it keeps only the {len(kept)} most varied of them.")
-        return list(kept)
+        return rig.keep_most_varied(count)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nvs import progress
 from nvs.geometry.camera import Camera
 from nvs.geometry.focus import typical_depths
+from nvs.geometry.paths import farthest_point_sample
 from nvs.geometry.selection import Selection
 from nvs.geometry.view_selection import pose_embedding
 from nvs.models.base import Color, Geometry, Rendering, Viewpoint, selected
@@ -45,6 +47,13 @@ class CameraRig:
         rows = [[c.width, c.height, c.fx, c.fy, c.cx, c.cy, *c.pose.ravel()] for c in self.cameras]
         arrays = {"cameras": rows, "rig": [self.typical_depth, *self.background, self.has_alpha]}
         return {name: torch.from_numpy(np.array(values, np.float64)) for name, values in arrays.items()}
+
+    def keep_most_varied(self, count: int) -> list[int]:
+        """Return the indices of up to `count` cameras, by farthest point sampling, with a note if any are left out."""
+        kept = farthest_point_sample(np.array([each.pose for each in self.cameras]), self.typical_depth, count)
+        if len(kept) < len(self.cameras):
+            progress.note(f"The model holds its photos, so it keeps only the {len(kept)} most varied of them.")
+        return list(kept)
 
     def nearest(self, camera: Camera, count: int) -> list[tuple[int, float]]:
         """Return up to `count` indices, with weights that sum to 1. A camera fades out before another replaces it."""
