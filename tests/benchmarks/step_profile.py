@@ -70,7 +70,7 @@ def late_learner(project, name=None):
         data.photos.get(index)
     trainer = make_method(run.config.method, run.config.settings).start(data, 0, model.tensors())
     if isinstance(trainer, SplatTrainer):
-        trainer.densify_state.rounds = trainer.config.densify_rounds  # they are over
+        trainer.densifier.state.rounds = trainer.config.densify_rounds  # they are over
     return trainer
 
 

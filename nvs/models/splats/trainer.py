@@ -1,14 +1,13 @@
-"""`SplatTrainer` fits 3D Gaussians to one photo a step, by L1 and SSIM, and runs the rounds of densification."""
+"""`SplatTrainer` fits 3D Gaussians to one photo a step, by L1 and SSIM. densifier.py adds and removes them."""
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nvs import progress
 from nvs.distributed import Communicator
 from nvs.kernels import splat_layout as layout
 from nvs.kernels.device_values import upload
@@ -17,11 +16,8 @@ from nvs.kernels.ops.l1_ssim import photometric_loss
 from nvs.kernels.ops.normal_consistency import normal_consistency_loss
 from nvs.kernels.ops.projection import adam_step_splats, project_splats, zero_moments
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
-from nvs.kernels.ops.selection import select_splats
 from nvs.kernels.splat_layout import (
     BLOCK,
-    DENSIFY_STATS,
-    OPACITY_LOGIT,
     RECORD,
     AdamUpdate,
     BinLimits,
@@ -32,34 +28,23 @@ from nvs.kernels.splat_layout import (
 from nvs.models.exposure import squared_radii
 from nvs.models.method import Batch, PhotoParams, Step, StepLoss, TrainingSet
 from nvs.models.multiview_ncc import MultiviewNcc, sample_pixels
-from nvs.models.splats.clearance import clear_spheres, limit_scales
+from nvs.models.splats.clearance import limit_scales
 from nvs.models.splats.config import MIN_SPLATS, SplatConfig, max_splats_in_memory
-from nvs.models.splats.densify import densify, plan_densify, prune_to
+from nvs.models.splats.densifier import Densifier
 from nvs.models.splats.depth_prior import DepthPrior
 from nvs.models.splats.exposed import expose_image, shading_normals
 from nvs.models.splats.gpu_steps import GpuSteps, StepInputs
 from nvs.models.splats.grad_exchange import pack_grads, packed_densify_stats, packed_indices
-from nvs.models.splats.model import PADDING_LOGIT, SplatModel
+from nvs.models.splats.model import SplatModel
 from nvs.models.splats.pixel_grid import PixelGrid
 from nvs.models.splats.transient_masks import TransientMasks, without_shadows
 from nvs.project.photos import Photo
 
-_MIN_STEPS_PER_ROUND = 10
 _LIMIT_SCALES_EVERY = 20  # steps
 _NCC_PIXELS = 4096
 _MOMENT_NAMES = "first_moments", "second_moments"  # in a checkpoint
-_KEPT_AFTER_OOM = 0.8  # the share of the splats that stays when memory has run out
 
 _GeometryLosses = Callable[[StepInputs, Tensor], tuple[Tensor, dict[str, Tensor]]]
-
-
-@dataclass
-class DensifyState:
-    initial_count: int
-    count: int
-    rounds: int = 0
-    last_step: int = 0
-    warm_start: bool = False  # whether the run began from a finished model, which needs no coarse-to-fine phase
 
 
 class SplatTrainer:
@@ -74,25 +59,23 @@ class SplatTrainer:
     ) -> None:
         self.config, self.data, self.model, self.prior = config, data, model, prior
         held = model.table.requires_grad_().nbytes + sum(state[name].nbytes for name in _MOMENT_NAMES if state)
-        self._memory_cap = config.max_splats or max_splats_in_memory(data, held, config.sh_rest_moments)
-        self._memory_cap_noted = False
+        memory_cap = config.max_splats or max_splats_in_memory(data, held, config.sh_rest_moments)
+        self.densifier = Densifier(config, data, model, prior, memory_cap)
         self._opaque_share = data.opaque_share  # This reads photos, which a step must not wait for.
         self._is_new = state is None  # until its first batch
         self._grads: list[Tensor] | None = None  # packed, of this rank's steps; None if Adam is fused
         self.gpu_steps = GpuSteps(data.photos) if data.device.type == "cuda" else None
         self.transients = TransientMasks(data.photos, state or {}, warm_start)
         if state is None:
-            count = int((model.table[:, OPACITY_LOGIT] != PADDING_LOGIT).sum())
-            self.densify_state = DensifyState(count, count, warm_start=warm_start)
-            self._reset_optimizer()
+            self.densifier.start(warm_start)
+            self._reset_moments()
         else:
-            self.densify_state = DensifyState(*state["densify_state"].tolist())
-            self.moments, self.densify_stats = [state[name] for name in _MOMENT_NAMES], state["densify_stats"]
+            self.densifier.load(state)
+            self.moments = [state[name] for name in _MOMENT_NAMES]
 
-    def _reset_optimizer(self) -> None:
+    def _reset_moments(self) -> None:
         table = self.model.table.requires_grad_()
         self.moments = [zero_moments(table, self.config.sh_rest_moments) for _ in _MOMENT_NAMES]
-        self.densify_stats = table.new_zeros(len(table) * BLOCK, DENSIFY_STATS)
 
     @cached_property
     def _ncc(self) -> MultiviewNcc:
@@ -100,7 +83,7 @@ class SplatTrainer:
 
     def _coarse_to_fine(self, step: Step) -> float:
         """Return the fraction that schedules the resolution, the SH degree and the geometry losses."""
-        return 1.0 if self.densify_state.warm_start else step.fraction
+        return 1.0 if self.densifier.state.warm_start else step.fraction
 
     def _image_scale(self, step: Step) -> float:
         return self.config.image_scale(self._coarse_to_fine(step))
@@ -108,7 +91,7 @@ class SplatTrainer:
     def _sampling(self, step: Step) -> tuple[PixelGrid, Intrinsics]:
         """Return the pixels that a step trains on, and the camera that renders them. Every rank can work them out."""
         camera = self.data.photos.views[step.view].camera.scaled(self._image_scale(step))
-        stride = self.config.pixel_stride(camera, self._opaque_share, self.densify_state.count, step)
+        stride = self.config.pixel_stride(camera, self._opaque_share, self.densifier.state.count, step)
         grid = PixelGrid.nth(stride, step.number // len(self.data.photos) + step.view)
         return grid, grid.intrinsics(self.model.intrinsics(camera))
 
@@ -124,33 +107,28 @@ class SplatTrainer:
         return (draws >= share) / (1 - share)
 
     def _adam_update(self, step: Step, intrinsics: Intrinsics) -> AdamUpdate:
-        lrs = self.config.learning_rates(step, self.densify_state.count, len(self.data.photos))
+        lrs = self.config.learning_rates(step, self.densifier.state.count, len(self.data.photos))
         area_weight = self.config.overdraw_penalty(step, len(self.data.photos)) / (intrinsics.width * intrinsics.height)
         return AdamUpdate(self.moments[0], self.moments[1], lrs, area_weight)
-
-    @property
-    def _densifying(self) -> bool:
-        return self.densify_state.rounds < self.config.densify_rounds
 
     def state(self) -> dict[str, Tensor]:
         fixed = self.model.scene_tensors() | ({} if self.prior is None else self.prior.tensors())
         return fixed | {
             **self.transients.tensors(),
+            **self.densifier.tensors(),
             "table": self.model.table.detach(),
             **dict(zip(_MOMENT_NAMES, self.moments, strict=True)),
-            "densify_stats": self.densify_stats,
-            "densify_state": torch.tensor(astuple(self.densify_state), device="cpu"),
         }
 
     def transient_masks(self) -> dict[str, np.ndarray]:
         return self.transients.by_name()
 
     def summary(self) -> dict[str, int]:
-        return {"splats": self.densify_state.count}
+        return {"splats": self.densifier.state.count}
 
     def prepare(self, batch: Batch) -> None:
         if self._is_new:  # a run that is resumed from its model alone has had the densification rounds before this
-            self.densify_state.rounds, self.densify_state.last_step = self._rounds_due(batch.first), batch.first.number
+            self.densifier.skip_to(batch.first)
             self._is_new = False
         self._grads = [] if len(batch.steps) > 1 or batch.comm.size > 1 else None
         if self.config.ncc_weight:
@@ -189,13 +167,13 @@ class SplatTrainer:
         if self.gpu_steps is None or self._grads is not None:
             return compute(inputs, None)
         stage = (
-            self.densify_state.rounds,
-            self.densify_state.count,
+            self.densifier.state.rounds,
+            self.densifier.state.count,
             self._image_scale(step),
             self.config.is_ending(step),
         )
         self.gpu_steps.prepare(stage, partial(self._project_view, step))
-        return self.gpu_steps.loss(step.view, inputs, compute, self.densify_stats, replayable=geometry is None)
+        return self.gpu_steps.loss(step.view, inputs, compute, self.densifier.stats, replayable=geometry is None)
 
     def _loss(
         self, geometry_losses: _GeometryLosses | None, tolerance: float, inputs: StepInputs, limits: BinLimits | None
@@ -250,9 +228,9 @@ class SplatTrainer:
             motion=inputs.motion,
         )
         if (grads := self._grads) is None:
-            return project(inputs.update), self.densify_stats if self._densifying else None
+            return project(inputs.update), self.densifier.stats if self.densifier.has_rounds_left else None
         with torch.no_grad():
-            projected, stats = project(), torch.zeros_like(self.densify_stats)
+            projected, stats = project(), torch.zeros_like(self.densifier.stats)
         projected.records.requires_grad_().register_hook(lambda d_records: grads.append(pack_grads(d_records, stats)))
         return projected, stats
 
@@ -272,7 +250,7 @@ class SplatTrainer:
 
     def apply_gradients(self, batch: Batch) -> None:
         if self._grads is not None:
-            grads = batch.comm.all_gather(self._grads, len(batch.steps), like=self.densify_stats.new_empty(RECORD))
+            grads = batch.comm.all_gather(self._grads, len(batch.steps), like=self.densifier.stats.new_empty(RECORD))
             local = {step.number for step in batch.local_steps}
             with batch.comm.sharing_oom():
                 for step, packed in zip(batch.steps, grads, strict=True):
@@ -281,7 +259,16 @@ class SplatTrainer:
         if batch.number % _LIMIT_SCALES_EVERY == 0 and self.config.clearance and self._overfitting(last):
             positions = np.ravel([view.camera.position for view in self.data.photos.views]).tolist()
             limit_scales(self.model.table.detach(), upload(positions, self.data.device).view(-1, 3), self.model.near)
-        self._densify_if_due(last, batch.comm)
+        if self.densifier.is_due(last):
+            self._densify(last, batch.comm)
+
+    @torch.no_grad()
+    def _densify(self, step: Step, comm: Communicator) -> None:
+        if self.config.mask_transients and self.transients.update_is_due(step, self.densifier.state.warm_start):
+            self.transients.update(self.model, step, self._image_scale(step), comm)
+        if self.gpu_steps is not None:
+            self.gpu_steps.graphs.clear()  # for the sake of memory
+        self.densifier.run_round(step, comm, self.moments)
 
     def _adam_step(self, step: Step, packed: Tensor, is_local: bool) -> None:
         """Each photo of a batch gets its own step of Adam, so that the same learning rates suit any batch size."""
@@ -292,61 +279,17 @@ class SplatTrainer:
         if not is_local:  # The camera gets its gradient from the rank that took the step.
             pose, motion = pose.detach(), None if motion is None else motion.detach()
         adam_step_splats(table, pose, intrinsics, degree, self._adam_update(step, intrinsics), indices, packed, motion)
-        if self._densifying:
-            self.densify_stats.index_add_(0, indices, packed_densify_stats(packed))
-
-    @torch.no_grad()
-    def _densify_if_due(self, step: Step, comm: Communicator) -> None:
-        """Different processors round differently, so each round also makes the ranks equal again."""
-        config, state, due = self.config, self.densify_state, self._rounds_due(step)
-        if due <= state.rounds or step.number - state.last_step < _MIN_STEPS_PER_ROUND:
-            return
-        if config.mask_transients and self.transients.update_is_due(step, state.warm_start):
-            self.transients.update(self.model, step, self._image_scale(step), comm)
-        target = self._target_count(step, (due / config.densify_rounds) ** config.densify_exponent, comm)
-        views = len(self.data.photos)
-        whole_epoch = (step.number + 1) // views > -(-(state.last_step + 1) // views)
-        if self.gpu_steps is not None:
-            self.gpu_steps.graphs.clear()  # for the sake of memory
-        comm.broadcast(self.model.table)
-        with comm.sharing_oom():
-            sky = None if self.model.sky is None else self.model.sky.maintain(self.model.table)
-            if self.prior is not None and self.data.has_poses:
-                clear_spheres(self.model.table, self.prior.spheres, config.clearance)
-            plan = plan_densify(self.model.table, self.densify_stats, target, whole_epoch, config.relocated_share(step), sky)
-            table = densify(self.model.table, plan, config.opacity_factor(step, views))
-        self.model.table = table.requires_grad_()
-        state.count, state.rounds, state.last_step = plan.count, due, step.number
-        with comm.sharing_oom():
-            for which in range(2):  # one at a time, for the sake of memory
-                self.moments[which] = select_splats(self.moments[which], plan.parents)
-            self.densify_stats = self.densify_stats.new_zeros(len(plan.parents), DENSIFY_STATS)
-        comm.broadcast(table, *self.moments)
-
-    def _rounds_due(self, step: Step) -> int:
-        rounds = self.config.densify_rounds
-        return min(rounds, int(step.fraction / self.config.densify_until * rounds))
-
-    def _target_count(self, step: Step, share: float, comm: Communicator) -> int:
-        """Return the number of splats that is that `share` of the way to the cap."""
-        cap = self.config.cap(self.data, step.expected_steps, step.is_timed)
-        memory_cap = comm.min_scalar(self._memory_cap)
-        if memory_cap < cap and not self._memory_cap_noted:
-            progress.note(f"The free memory limits this run to {memory_cap:,} splats. --max-splats overrides that.")
-            self._memory_cap_noted = True
-        initial = self.densify_state.initial_count
-        return min(int(initial + (min(cap, memory_cap) - initial) * share), memory_cap)
+        if self.densifier.has_rounds_left:
+            self.densifier.stats.index_add_(0, indices, packed_densify_stats(packed))
 
     def recover_from_oom(self, comm: Communicator) -> str:
         """The moments go first: that leaves room to work in, and Adam has them back within a few steps."""
         if self.gpu_steps is not None and self.gpu_steps.graphs.disable():
             return "Going on without CUDA graphs."
-        if self.densify_state.count <= MIN_SPLATS:
+        if self.densifier.state.count <= MIN_SPLATS:
             raise MemoryError
         self.data.photos.release()
-        self._grads, self.moments, self._memory_cap_noted = None, [], True
-        self._memory_cap = self.densify_state.count = max(MIN_SPLATS, int(_KEPT_AFTER_OOM * self.densify_state.count))
-        comm.broadcast(self.model.table)  # the rank that ran out may have missed some of Adam's steps
-        self.model.table = prune_to(self.model.table, self._memory_cap)
-        self._reset_optimizer()
-        return f"Going on with at most {self._memory_cap:,} splats."
+        self._grads, self.moments = None, []
+        self.densifier.lower_cap(comm)
+        self._reset_moments()
+        return f"Going on with at most {self.densifier.memory_cap:,} splats."

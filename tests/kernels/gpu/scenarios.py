@@ -40,7 +40,8 @@ def training_set(root, device=CPU):
 def _small_trainer(root, device=CPU, **settings):
     data = training_set(root, device)
     trainer = make_method("splat", {"max_splats": 32}).start(data, 0, None)
-    trainer.config, trainer._memory_cap = replace(trainer.config, max_splats=64, **settings), 64  # room to grow
+    trainer.config = trainer.densifier.config = replace(trainer.config, max_splats=64, **settings)
+    trainer.densifier.memory_cap = 64  # room to grow
     # A round splat's rotation has only rounding error for a gradient, and Adam would follow that at full speed.
     shapes = trainer.model.table.detach()[:, LOG_SCALE:OPACITY_LOGIT]
     shapes += 0.3 * comparisons.noise(*shapes.shape).to(device)
