@@ -54,7 +54,7 @@ def estimate_up(poses: np.ndarray, points: np.ndarray, pitches: np.ndarray | Non
         return total
 
     # The cost has several minima: search the whole sphere, then ever closer around the best direction.
-    directions = _fibonacci_sphere(2000)
+    directions = fibonacci_sphere(2000)
     up = directions[np.argmin(cost(directions))]
     for radius in 0.15 * 0.3 ** np.arange(8):
         nearby = unit(up + radius * directions[::5])
@@ -102,7 +102,7 @@ def _subsample(points: np.ndarray) -> np.ndarray:
     return points[:: len(points) // _MAX_POINTS + 1]
 
 
-def _fibonacci_sphere(count: int) -> np.ndarray:
+def fibonacci_sphere(count: int) -> np.ndarray:
     """Return a Fibonacci lattice on the sphere, [count, 3]."""
     index = np.arange(count)
     height, turn = 1 - (2 * index + 1) / count, np.pi * (3 - np.sqrt(5)) * index

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from nvs.geometry.gravity import fibonacci_sphere
 from nvs.geometry.poses import transform_points
 from nvs.kernels.splat_layout import LOG_SCALE, POSITION, QUATERNION
 from nvs.models.init.environment_map import EnvironmentMap, direction_cells
@@ -18,13 +19,6 @@ _RIG_DISTANCE, _MIN_DISTANCE = 100.0, 8.0  # The dome lies so many times as far 
 _MAX_DRIFT = 1.5  # times its distance
 _SPHERE_SPLATS = 3000  # on the whole sphere, at the start
 _SCALE = 0.6  # of their spacing
-
-
-def fibonacci_sphere(count: int) -> np.ndarray:
-    """Return evenly spread unit vectors [count, 3]."""
-    heights, azimuths = 1 - (2 * np.arange(count) + 1) / count, np.arange(count) * np.pi * (3 - np.sqrt(5))
-    radii = np.sqrt(1 - heights**2)
-    return np.column_stack([radii * np.cos(azimuths), radii * np.sin(azimuths), heights])
 
 
 class SkyDome(NamedTuple):

@@ -13,13 +13,14 @@ from nvs.formats.splats.metadata import MAX_CAMERAS, RenderSetup
 from nvs.geometry.box import OrientedBox
 from nvs.geometry.camera import Camera
 from nvs.geometry.framing import frame_subject, is_room
+from nvs.geometry.gravity import fibonacci_sphere
 from nvs.geometry.paths import farthest_point_sample, look_at, typical_camera
 from nvs.geometry.poses import rigid, transform_points
 from nvs.geometry.selection import Selection
 from nvs.models.splats.antialiasing import DilatedSplats
 from nvs.models.splats.io import model_to_splats, open_splat_file
 from nvs.models.splats.model import SplatModel
-from nvs.models.splats.sky_dome import SkyDome, fibonacci_sphere
+from nvs.models.splats.sky_dome import SkyDome
 from nvs.project.export_frames import file_units
 from nvs.project.runs import Run
 
