@@ -40,7 +40,7 @@ class Fid:
         try:
             stored = load_file(file)
             self._weights = {name: values.float() for name, values in stored.items()}
-            self._network(torch.zeros(1, 3, 75, 75))  # the smallest image that it takes
+            self._network(torch.zeros(1, 3, 75, 75, device="cpu"))  # the smallest image that it takes
         except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             raise NvsError(
                 f"{file} is missing, or is not Inception-v3. Take the {WEIGHTS_FILE} of {DEFAULT_INCEPTION}."

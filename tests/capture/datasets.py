@@ -50,7 +50,7 @@ def sky_error(project):
     errors = []
     for view in project.views:
         directions = view.camera.directions(view.camera.pixel_centres()) @ project.source_to_project[:3, :3]
-        errors.append(np.abs(view.read_picture()[..., :3] - sky(directions)))
+        errors.append(np.abs(view.read_unmasked() - sky(directions)))
     return max(error.mean() for error in errors), max(error.max() for error in errors)
 
 

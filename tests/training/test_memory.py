@@ -32,19 +32,19 @@ def test_the_cap_follows_free_memory_unless_it_is_given(trained_project, monkeyp
 
 @pytest.mark.parametrize("stage", ["rasterize", "densify", "select_splats"])
 def test_running_out_anywhere_lowers_the_cap_and_training_goes_on(trained_project, monkeypatch, stage):
-    """As on a card that holds 1,500 splats."""
+    """As on a card that holds 1,800 splats, under half of the first run's."""
     module = splat_trainer if stage == "rasterize" else densifier
     work, take_steps, trainers = getattr(module, stage), loop.take_steps, []
 
     def cramped(*arguments, **options):
-        if trainers[-1].densifier.state.count > 1500:
+        if trainers[-1].densifier.state.count > 1800:
             raise torch.OutOfMemoryError
         return work(*arguments, **options)
 
     monkeypatch.setattr(loop, "take_steps", lambda *both: trainers.append(both[0]) or take_steps(*both))
     monkeypatch.setattr(module, stage, cramped)
     result = train(trained_project, steps=120, from_run="splat-1", max_splats=5000)
-    assert (result.finished, result.steps) == (True, 120) and 900 < result.counts["splats"] <= 1500
+    assert (result.finished, result.steps) == (True, 120) and 1100 < result.counts["splats"] <= 1800
     assert nvs.eval(project=trained_project).psnr > nvs.eval(project=trained_project, run="splat-1").psnr - 1
 
 
