@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from nvs.geometry.planes import Plane
 from nvs.geometry.selection import Selection
 from nvs.meshing.options import MeshOptions
 from nvs.meshing.pipeline import reconstruct
+from nvs.meshing.stereo.completion import _is_refuted
 from nvs.meshing.stereo.measurement import count_views
 from nvs.meshing.stereo.planar import _bound, _Rays
 from nvs.models.mesh_rasterizer import rasterize
@@ -161,6 +163,21 @@ def test_the_ground_is_not_carried_on_under_a_wood_that_cannot_be_measured(tmp_p
     truth, covered = points_of(capture, above), ~np.isnan(hits(built, above)[..., 0])
     assert covered[np.abs(truth[..., :2] - (-0.45, 0)).max(-1) < 0.3].mean() < 0.05
     assert covered[on_the_paper(truth)].mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("degrees", "nearer", "refuted"), [(10, 0.7, True), (10, 1.4, True), (75, 0.7, False), (75, 1.4, True)]
+)
+def test_a_poor_match_does_not_refute_a_grazing_road_that_the_model_has_sunk(degrees, nearer, refuted):
+    camera = Camera(32, 32, 300, 300, 16, 16, np.eye(4))
+    plane = np.tile(1 + np.tan(np.radians(degrees)) * (np.arange(32)[:, None] - 15.5) / 300, 32)
+    view = SimpleNamespace(
+        camera=camera, grey=np.random.default_rng(0).integers(0, 255, (64, 64)), prior=nearer * plane
+    )
+    matcher = SimpleNamespace(
+        views=[view], planes_of=lambda *_: None, map_scores=lambda _, chosen, *rest: np.zeros((1, chosen.sum()))
+    )
+    assert (_is_refuted(matcher, 0, plane, np.zeros((32, 32), bool)) == refuted).all()
 
 
 def test_a_road_is_found_under_forward_motion_and_a_wall_of_sky_is_not(tmp_path):

@@ -49,6 +49,7 @@ _RELIEF_OVER_PLANE = 0.03  # and that of measurements must exceed a plane's by t
 # A texture is bold if a patch's standard deviation exceeds this share of its mean, held between these grey levels.
 _BOLD_CONTRAST, _BOLD_DEVIATIONS = 0.12, (4.0, 10.0)
 _MAX_REFUTING_SHARE, _REFUTING_SIGMA = 0.3, 8.0  # of the pixels thereabouts that have a depth; the latter is in pixels
+_GRAZING_SLOPE = 1.5  # the tangent of the angle between a surface and the image plane
 _RIDGE = 1e-6  # for the least squares of the local planes
 _PLANE_MARGIN = 0.15  # A plane that scores at most this much less than a measurement replaces it.
 
@@ -136,14 +137,16 @@ def _is_refuted(matcher: Matcher, index: int, bridged: np.ndarray, measured: np.
     """Tell where [H, W] the photos speak against the inverse depth that would bridge a gap.
 
     A plain surface matches at no depth, but a boldly textured one matches at its own. So where such a texture does not,
-    as in the crowns of trees, it lies elsewhere, unless the model has it there too.
+    as in the crowns of trees, it lies elsewhere, unless the model has it there too. A surface at a grazing angle, such
+    as a road, matches poorly even at its own depth, so there the model must also have something in front of it.
     """
     view = matcher.views[index]
     grey = view.grey.astype(np.float32)
     mean, square = (cv2.resize(each, bridged.shape[::-1], interpolation=cv2.INTER_AREA) for each in (grey, grey**2))
     mean, square = cv2.blur(mean, (3, 3)), cv2.blur(square, (3, 3))
     is_bold = square - mean**2 > (_BOLD_CONTRAST * mean).clip(*_BOLD_DEVIATIONS) ** 2
-    against = is_bold & (bridged > 0) & ~_agrees(view, bridged)
+    is_grazing = view.camera.fx * np.hypot(*np.gradient(bridged)) > _GRAZING_SLOPE * bridged
+    against = is_bold & (bridged > 0) & ~_agrees(view, bridged) & (~is_grazing | (view.prior > bridged))
     scores = matcher.map_scores(index, against, [matcher.planes_of(bridged, against)], IMAGE_SCALE)[0]
     against[np.nonzero(against)] = scores < _MIN_TELLING_SCORE
     known = measured | (bridged > 0)
