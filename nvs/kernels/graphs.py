@@ -19,10 +19,11 @@ from nvs.resources import without_garbage_collection
 StepFunction = Callable[..., Tensor]
 
 _PLAIN_STEPS = 3  # before a capture: they load the kernels, and a kind of step that is rarer would not repay one
-_MAX_GRAPHS = 16
+_MAX_GRAPHS = 32
 # This is a share of the summed size of a step's changes. Atomic additions come in another order each time, and Adam
 # magnifies that where a gradient is nearly zero. A stale photo or batch changes nearly everything.
 _TOLERANCE = 0.02
+_MAX_COMPARED = 1 << 20  # elements of a tensor; to compare all of a large model would take longer than ten steps
 
 
 @dataclass
@@ -128,7 +129,7 @@ class StepGraphs:
         if not (self.enabled and result.isfinite().all()):
             return result
         sizes = [_distance(result, torch.zeros_like(result)), *changes]
-        distances = map(_distance, replayed, [result, *state])
+        distances = map(_distance, replayed, [result, *map(_sample, state)])
         if all(distance <= _TOLERANCE * size for distance, size in zip(distances, sizes, strict=True)):
             self._graphs[key].trusted = any(changes)  # A step that was skipped proves nothing.
         else:
@@ -146,14 +147,19 @@ class StepGraphs:
 def _replay_and_undo(
     graph: _Graph, inputs: Sequence[Tensor], state: Sequence[Tensor], noisy: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[float]]:
-    """Return the replay's result followed by the state that it left, and the size of its change to each tensor."""
+    """Return the replay's result followed by samples of the state that it left, and the size of its change to each."""
     before = [values.clone() for values in (*state, *noisy)]
     try:
-        replayed = [graph.replay(inputs), *(values.clone() for values in state)]
-        return replayed, list(map(_distance, state, before))
+        replayed = [graph.replay(inputs), *(_sample(values).clone() for values in state)]
+        return replayed, list(map(_distance, replayed[1:], map(_sample, before)))
     finally:
         for values, saved in zip((*state, *noisy), before, strict=True):
             values.copy_(saved)
+
+
+def _sample(values: Tensor) -> Tensor:
+    """Return evenly spaced rows. The stride is odd, so that it does not keep to one feature of a flat table."""
+    return values[:: values.numel() // _MAX_COMPARED | 1]
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """This module has what the splat kernels of all back ends agree on: memory layouts, thresholds and shared types."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -114,6 +114,7 @@ class Tiles:
     size: int
     starts: Tensor  # int32 [tiles + 1]: tile t has the pairs from starts[t] to starts[t + 1]
     splats: Tensor  # int32 [pairs or more]
+    patch_bits: int = field(default=0, kw_only=True)  # So many low bits follow each splat's number; see gpu.binning.
 
 
 @dataclass(frozen=True)

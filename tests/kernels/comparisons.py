@@ -167,7 +167,7 @@ def compare_binning(device, seed, count=208, width=75, height=70):
     table[1::2, :3] = table[0, :3]  # equal depths
     projected = project_splats(table.to(device), pose.to(device), lens, 0)
     tiles = bin_splats(projected)
-    starts, splats = tiles.starts.tolist(), tiles.splats.tolist()
+    starts, splats = tiles.starts.tolist(), (tiles.splats >> tiles.patch_bits).tolist()
     expected = reference.bin_splats(projected.boxes.cpu(), projected.depths.cpu(), width, height, tiles.size)
     assert any(expected)
     assert starts[0] == 0

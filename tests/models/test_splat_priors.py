@@ -16,15 +16,17 @@ from nvs.models.load import load_run
 from nvs.models.registry import make_method
 from nvs.models.splats.clearance import clear_spheres, empty_spheres
 from nvs.models.splats.densify import plan_densify
-from nvs.models.splats.depth_prior import DepthPrior
+from nvs.models.splats.depth_prior import DepthTargets, depth_losses
 from nvs.models.splats.io import open_splat_file
 from nvs.models.splats.sky_dome import SkyDome
+from nvs.project.photos import PhotoCache
 from nvs.rendering.depth import surface_depth
 from nvs.synthetic.capture import SyntheticCapture
 from nvs.synthetic.hard_scenes import street
 from nvs.synthetic.still_life import photo_cameras, still_life
-from nvs.training.loop import plan_batch, plan_step, take_steps
-from tests.kernels.gpu.watchers import HostWaits, no_default_device
+from nvs.training.loop import plan_batch, take_steps
+from tests.kernels.gpu.mock_cuda import CUDA, mock_cuda
+from tests.kernels.gpu.watchers import no_default_device
 from tests.models.test_splats import CAMERA, splats
 from tests.support.sparse_points import as_project, in_memory, off_the_road
 
@@ -91,25 +93,29 @@ def test_a_run_with_a_sky_resumes_exactly_and_its_steps_never_wait_for_the_devic
     for trainer in first, second:
         with no_default_device():
             take_steps(trainer, plan_batch(0, 4, 0.9, 12))
-        with HostWaits() as waits:
-            (loss,) = take_steps(trainer, plan_batch(0, 16, 0.9, 12))
+        (loss,) = take_steps(trainer, plan_batch(0, 16, 0.9, 12))
         assert loss.terms["depth"] > 0 and loss.terms["sky"] > 0
     assert torch.equal(first.model.table, second.model.table)
-    second.prior = None
-    with HostWaits() as plain:
-        take_steps(second, plan_batch(0, 16, 0.9, 12))
-    assert waits.seen == plain.seen
+
+    pytest.importorskip("triton", reason="Triton has no build for this system")
+    with mock_cuda() as log:
+        data = replace(data, photos=PhotoCache(data.photos.views, CUDA))
+        trainer = method.resume(data, {name: values.to(CUDA) for name, values in first.state().items()})
+        for _ in range(2):  # The first step reads its photo and counts the pairs.
+            log.clear()
+            (loss,) = take_steps(trainer, plan_batch(0, 16, 0.9, 12))
+        assert not log.waits and {"depth", "sky"} <= loss.terms.keys()
 
 
 def test_the_depth_loss_pulls_a_surface_towards_the_points_and_never_moves_one_that_hides_them():
     points = np.random.default_rng(0).uniform((-0.5, -0.5, -3), (0.5, 0.5, -3), (500, 3))
     anchors = torch.from_numpy(np.column_stack([points, np.full(500, 3)]).T).float()
-    prior, method = DepthPrior(anchors, torch.empty(0), torch.empty(0), torch.empty(0, 4)), make_method("splat")
+    targets, method = DepthTargets(anchors), make_method("splat")
 
     def loss(model):
         projected = project_splats(model.table, torch.eye(4), model.intrinsics(CAMERA), 0)
         image = rasterize(projected, bin_splats(projected), (0, 0, 0), geometry=True)
-        return prior.losses(plan_step(0, 0, 0.5, 1), image, torch.eye(4), projected.lens, method, None)[1]["depth"]
+        return depth_losses(image, torch.eye(4), projected.lens, targets, method, None)[1]["depth"]
 
     def slope(depth):
         """Return the loss's derivative by the logarithm of a wall's depth, checked against finite differences."""

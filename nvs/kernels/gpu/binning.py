@@ -2,19 +2,25 @@
 
 That moves a fraction of the bytes of one sort by (tile, depth). Each pair is listed by a thread of its own, so a few
 splats that cover the whole image hold nothing up.
+
+Most splats are far smaller than a tile. So a pair also has a bit for each quarter of its tile, called a patch, that the
+splat reaches. The rasterizer then does as little work as with tiles of that size, which would make more pairs to sort.
 """
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from nvs.errors import NvsError
 from nvs.kernels.formulas.operations import Lanes
 from nvs.kernels.formulas.rasterize import x_extent
 from nvs.kernels.gpu.runtime.jit import Pointer, Unaligned, ceil_div, kernel
 from nvs.kernels.gpu.runtime.memory import load_record, program_items
 from nvs.kernels.splat_layout import RECORD, BinLimits, Projected, Tiles, check_pair_count
 
-TILE = 16
+TILE, PATCH = 16, 8  # pixels
+PATCHES = 4  # of a tile, in rows. An entry of a tile's list is a splat's number, followed by so many bits.
+_MAX_SPLATS = 2 ** (31 - PATCHES)
 _ITEMS = 256  # splats or pairs of one program
 _LAST_KEY = 2**31 - 1  # sorts after every depth
 _SLACK = 0.05  # pixels, so that rounding never hides a tile that is touched
@@ -75,6 +81,17 @@ def _count_pairs(
     tl.store(counts + rank, columns * rows, rank < splat_room)
 
 
+def _reached_patches(ellipse: Lanes, x: Lanes, y: Lanes) -> Lanes:
+    """Return a bit for each patch that a splat reaches, in the tile whose corner is at (x, y)."""
+    bits, first, last = 0, 0.5 - _SLACK, PATCH - 0.5 + _SLACK
+    for row in tl.static_range(2):
+        least, greatest, hit = x_extent(ellipse, y + (row * PATCH + first), y + (row * PATCH + last))
+        for column in tl.static_range(2):
+            reached = hit & (greatest >= x + (column * PATCH + first)) & (least <= x + (column * PATCH + last))
+            bits |= reached.to(tl.int32) << (2 * row + column)
+    return bits
+
+
 @kernel(warps=4)
 def _list_pairs(
     records: Pointer,
@@ -82,7 +99,7 @@ def _list_pairs(
     ranked: Pointer,
     ends: Pointer,
     tiles: Pointer,
-    owners: Pointer,
+    entries: Pointer,
     count: int,
     splat_room: int,
     pair_room: int,
@@ -108,17 +125,17 @@ def _list_pairs(
     columns = tl.maximum(columns, 1)
     place = (pair - first_pair).to(tl.int32)
     column, row = left + place % columns, top + place // columns
-    x, y = (column * TILE).to(tl.float32), (row * TILE).to(tl.float32)
     ellipse = load_record(records + splat.to(tl.int64) * RECORD, valid)[0]
-    least, greatest, hit = x_extent(ellipse, y + (0.5 - _SLACK), y + (TILE - 0.5 + _SLACK))
-    hit = hit & valid & (greatest >= x + (0.5 - _SLACK)) & (least <= x + (TILE - 0.5 + _SLACK))
-    tl.store(tiles + pair, tl.where(hit, row * tile_columns + column, no_tile), pair < pair_room)
-    tl.store(owners + pair, splat, pair < pair_room)
+    patches = _reached_patches(ellipse, (column * TILE).to(tl.float32), (row * TILE).to(tl.float32))
+    tl.store(tiles + pair, tl.where(valid & (patches != 0), row * tile_columns + column, no_tile), pair < pair_room)
+    tl.store(entries + pair, (splat << PATCHES) | patches, pair < pair_room)
 
 
 def bin_splats(projected: Projected, limits: BinLimits | None) -> Tiles:
     """Dropped and spare pairs stay at the end of `splats`, past the last tile: to cut them off would cost a wait."""
     boxes, count = projected.boxes, projected.boxes.shape[1]
+    if count > _MAX_SPLATS:
+        raise NvsError(f"A GPU can draw at most {_MAX_SPLATS:,} splats. Use --device cpu.")
     programs = max(1, ceil_div(count, _ITEMS))
     totals = boxes.new_empty(2, programs, dtype=torch.int64)
     _count_in_view(boxes, totals, count, programs=programs)
@@ -134,14 +151,14 @@ def bin_splats(projected: Projected, limits: BinLimits | None) -> Tiles:
     columns = ceil_div(projected.lens.width, TILE)
     tile_count = columns * ceil_div(projected.lens.height, TILE)
     ranked, ends = _rank_by_depth(projected, totals, limits)
-    tiles, owners = boxes.new_empty(limits.pairs), boxes.new_empty(limits.pairs)
+    tiles, entries = boxes.new_empty(limits.pairs), boxes.new_empty(limits.pairs)
     sizes = count, limits.splats, limits.pairs, 1 << limits.splats.bit_length() >> 1, columns, tile_count
-    _list_pairs(projected.records, boxes, ranked, ends, tiles, owners, *sizes, programs=ceil_div(limits.pairs, _ITEMS))
+    _list_pairs(projected.records, boxes, ranked, ends, tiles, entries, *sizes, programs=ceil_div(limits.pairs, _ITEMS))
     key_type = torch.int16 if tile_count < 2**15 - 1 else torch.int32  # a radix sort takes a pass for each byte
     tiles, places = tiles.to(key_type).sort(stable=True)
     numbers = torch.arange(tile_count + 1, dtype=key_type, device=boxes.device)
     starts = torch.searchsorted(tiles, numbers, out_int32=True)
-    return Tiles(TILE, starts, owners.index_select(0, places))
+    return Tiles(TILE, starts, entries.index_select(0, places), patch_bits=PATCHES)
 
 
 def _rank_by_depth(projected: Projected, totals: Tensor, limits: BinLimits) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,9 @@
 """This is the rasterizer on the GPU. Both passes go front to back; cpu.rasterize_backward derives the gradient.
 
 A program is a single warp with one patch of a tile. It needs no barrier or shared memory, and it stops as soon as its
-own pixels are opaque. It takes its tile's splats one at a time, as scalars, which needs about half the instructions of
-blocks [splats, pixels]. Records are loaded one splat ahead, and the list two, to hide the latency.
+own pixels are opaque. It reads its tile's list in batches, with a lane for each entry, and loads only the records that
+reach its patch. Those are then broadcast one at a time, by shuffles. Records are loaded one batch ahead, and the list
+two, so that no splat waits for memory.
 
 In the backward pass each lane first sums its own pixels, and the warp then sums all fields of the gradient together.
 Each patch adds its share of a splat's gradient atomically, so the last bits of the sum differ from run to run.
@@ -16,10 +17,10 @@ from nvs.kernels.formulas.depth_normal import view_ray
 from nvs.kernels.formulas.operations import LN_2, Lanes
 from nvs.kernels.formulas.rasterize import alpha_blend, at_median
 from nvs.kernels.formulas.vectors import Vector, dot, mix, plus, scaled
-from nvs.kernels.gpu.binning import TILE
-from nvs.kernels.gpu.runtime.jit import Floats, Pointer, ceil_div, kernel
+from nvs.kernels.gpu.binning import PATCH, PATCHES, TILE
+from nvs.kernels.gpu.runtime.jit import Floats, Pointer, Unaligned, ceil_div, kernel
 from nvs.kernels.gpu.runtime.memory import load3, load_floats, load_record, program_items
-from nvs.kernels.gpu.runtime.warp import LANES, sum_each
+from nvs.kernels.gpu.runtime.warp import LANES, broadcast_lane, pop_lowest_bit, sum_each
 from nvs.kernels.splat_layout import (
     ABS_GRAD,
     ABS_GRAD_FIELD,
@@ -43,17 +44,16 @@ from nvs.kernels.splat_layout import (
 )
 
 _WARPS = 1
-_PATCHES = 2  # A tile has this many, stacked. More keep a large GPU busy on small images; fewer do less work.
-_LANE_PIXELS = TILE * TILE // _PATCHES // LANES  # They lie in one column. Blocks of pixels are [_LANE_PIXELS, LANES].
+_LANE_PIXELS = PATCH * PATCH // LANES  # They lie in one column. Blocks of pixels are [_LANE_PIXELS, LANES].
 _SPLATS = 256  # A program has no fewer splats than threads, so only one thread reads what it then overwrites.
 
 
 def _program_pixels(width: int, height: int) -> Lanes:
     """Return the centres (x [LANES], y) of this program's pixels, their offsets, and whether they are in the image."""
-    tile, columns, lane = tl.program_id(0) // _PATCHES, tl.cdiv(width, TILE), tl.arange(0, LANES)
-    x = tile % columns * TILE + lane % TILE
-    top = tile // columns * TILE + tl.program_id(0) % _PATCHES * (TILE // _PATCHES)
-    y = top + tl.arange(0, _LANE_PIXELS)[:, None] * (LANES // TILE) + lane[None, :] // TILE
+    tile, patch, lane = tl.program_id(0) // PATCHES, tl.program_id(0) % PATCHES, tl.arange(0, LANES)
+    x = tile % tl.cdiv(width, TILE) * TILE + patch % 2 * PATCH + lane % PATCH
+    top = tile // tl.cdiv(width, TILE) * TILE + patch // 2 * PATCH
+    y = top + tl.arange(0, _LANE_PIXELS)[:, None] * (LANES // PATCH) + lane[None, :] // PATCH
     centers = x.to(tl.float32) + 0.5, y.to(tl.float32) + 0.5
     return centers, y * width + x[None, :], (x[None, :] < width) & (y < height)
 
@@ -62,13 +62,28 @@ def _view_rays(centers: Lanes, intrinsics: Floats) -> Vector:
     return view_ray(centers[0][None, :], centers[1], load_floats(intrinsics, 4))
 
 
-def _program_splats(starts: Pointer, splats: Pointer) -> Lanes:
-    """Return where the tile's list begins, its length, and its first two splats. Past its end the last one repeats."""
-    tile = tl.program_id(0) // _PATCHES
-    start = tl.load(starts + tile)
-    queue, waiting = splats + start, tl.load(starts + tile + 1) - start
-    first = tl.load(queue, waiting > 0, 0)
-    return queue, waiting, first, tl.load(queue + 1, waiting > 1, first)
+def _program_list(starts: Pointer, entries: Pointer) -> Lanes:
+    """Return where the list of this program's tile begins, and its length."""
+    bounds = starts + tl.program_id(0) // PATCHES
+    return entries + tl.load(bounds), tl.load(bounds + 1) - tl.load(bounds)
+
+
+def _load_entries(queue: Pointer, length: Lanes, first: Lanes) -> Lanes:
+    place = first + tl.arange(0, LANES)
+    return tl.load(queue + place, place < length, 0)
+
+
+def _load_batch(records: Pointer, entries: Lanes) -> Lanes:
+    """Return the splats and records of those `entries` that reach this patch, and a mask with a bit for each lane."""
+    splats, reaches = entries >> PATCHES, (entries >> tl.program_id(0) % PATCHES) & 1
+    return splats, load_record(_record_of(records, splats), reaches != 0), tl.sum(reaches << tl.arange(0, LANES), 0)
+
+
+def _broadcast_record(record: Lanes, lane: Lanes) -> Lanes:
+    """Return that lane's record in all lanes. The compiler drops the shuffles of the fields that are not used."""
+    ellipse, color, inv_distance, normal = record
+    (inv_distance,) = broadcast_lane((inv_distance,), lane)
+    return broadcast_lane(ellipse, lane), broadcast_lane(color, lane), inv_distance, broadcast_lane(normal, lane)
 
 
 def _record_of(records: Pointer, splat: Lanes) -> Pointer:
@@ -84,7 +99,7 @@ def _splat_alpha(ellipse: Lanes, centers: Lanes, transmittance: Lanes) -> Lanes:
     """Return one splat's alpha at each pixel, and (dx [LANES], dy, u, u**2 + v**2)."""
     x, y, a, b, c, log_opacity = ellipse
     dx, dy = centers[0] - x, centers[1] - y
-    u = (a * dx)[None, :] + b * dy
+    u = a * dx + b * dy
     alpha, _weight, _contributes, squared_radius = alpha_blend(u, c * dy, log_opacity, transmittance)
     return alpha, (dx, dy, u, squared_radius)
 
@@ -93,7 +108,7 @@ def _splat_alpha(ellipse: Lanes, centers: Lanes, transmittance: Lanes) -> Lanes:
 def _rasterize(
     records: Pointer,
     starts: Pointer,
-    splats: Pointer,
+    entries: Unaligned,
     image: Pointer,
     width: int,
     height: int,
@@ -107,22 +122,24 @@ def _rasterize(
     color, normal = (zero, zero, zero), (zero, zero, zero)
     inv_depth, median = zero, zero
     ray = _view_rays(centers, intrinsics)
-    queue, waiting, first, following = _program_splats(starts, splats)
-    record = load_record(_record_of(records, first), waiting > 0)
-    while (waiting > 0) & (_greatest(transmittance) > MIN_TRANSMITTANCE):
-        ellipse, splat_color, inv_distance, splat_normal = record
-        record = load_record(_record_of(records, following), None)
-        following = tl.load(queue + 2, waiting > 2, following)
-        queue, waiting = queue + 1, waiting - 1
-
-        weight = _splat_alpha(ellipse, centers, transmittance)[0] * transmittance
-        color = plus(color, scaled(splat_color, weight))
-        if geometry:
-            splat_inv_depth = dot(ray, splat_normal) * inv_distance
-            inv_depth += splat_inv_depth * weight
-            median = tl.where(transmittance > 0.5, splat_inv_depth, median)
-            normal = plus(normal, scaled(splat_normal, weight))
-        transmittance -= weight
+    queue, length = _program_list(starts, entries)
+    batch, following = _load_batch(records, _load_entries(queue, length, 0)), _load_entries(queue, length, LANES)
+    done = 0
+    while (done < length) & (_greatest(transmittance) > MIN_TRANSMITTANCE):
+        _splats, batch_records, pending = batch
+        done += LANES
+        batch, following = _load_batch(records, following), _load_entries(queue, length, done + LANES)
+        while pending != 0:
+            lane, pending = pop_lowest_bit(pending)
+            ellipse, splat_color, inv_distance, splat_normal = _broadcast_record(batch_records, lane)
+            weight = _splat_alpha(ellipse, centers, transmittance)[0] * transmittance
+            color = plus(color, scaled(splat_color, weight))
+            if geometry:
+                splat_inv_depth = dot(ray, splat_normal) * inv_distance
+                inv_depth += splat_inv_depth * weight
+                median = tl.where(transmittance > 0.5, splat_inv_depth, median)
+                normal = plus(normal, scaled(splat_normal, weight))
+            transmittance -= weight
 
     pixels, stride = image + offsets, tl.cast(width, tl.int64) * height
     color = plus(color, scaled(load_floats(background, 3), transmittance))
@@ -141,7 +158,7 @@ def rasterize(projected: Projected, tiles: Tiles, background: Rgb, channels: int
     lens = projected.lens
     image = projected.records.new_empty(channels, lens.height, lens.width)
     settings = lens.width, lens.height, lens, background, channels == ALL_CHANNELS
-    programs = (len(tiles.starts) - 1) * _PATCHES
+    programs = (len(tiles.starts) - 1) * PATCHES
     _rasterize(projected.records, tiles.starts, tiles.splats, image, *settings, programs=programs)
     return image, ()
 
@@ -176,7 +193,7 @@ def _field_factors(field: Lanes) -> Lanes:
 def _rasterize_backward(
     records: Pointer,
     starts: Pointer,
-    splats: Pointer,
+    entries: Unaligned,
     image: Pointer,
     d_image: Pointer,
     d_records: Pointer,
@@ -206,34 +223,36 @@ def _rasterize_backward(
     factors = _field_factors(field)
 
     transmittance = tl.where(inside, 1.0, 0.0)
-    queue, waiting, splat, following = _program_splats(starts, splats)
-    record = load_record(_record_of(records, splat), waiting > 0)
-    while (waiting > 0) & (_greatest(transmittance) > MIN_TRANSMITTANCE):
-        ellipse, color, inv_distance, normal = record
-        d_record = _record_of(d_records, splat)
-        record = load_record(_record_of(records, following), None)
-        splat, following = following, tl.load(queue + 2, waiting > 2, following)
-        queue, waiting = queue + 1, waiting - 1
-
-        alpha, offsets = _splat_alpha(ellipse, centers, transmittance)
-        if _greatest(alpha) > 0.0:
-            weight = alpha * transmittance
-            d_weight = dot(d_pixel_color, color)
-            shares: Lanes = _lane_sums(d_pixel_color, weight)
-            if geometry:
-                facing = dot(ray, normal)
-                d_weight += d_pixel_inv_depth * inv_distance * facing + dot(d_pixel_normal, normal)
-                d_inv_depth = d_pixel_inv_depth * weight + at_median(d_pixel_median, transmittance, weight)
-                d_normal = mix(d_pixel_normal, weight, ray, d_inv_depth * inv_distance)
-                shares += (tl.sum(d_inv_depth * facing, 0),)
-                shares += _lane_sums(d_normal, 1.0)
-            transmittance -= weight
-            behind -= d_weight * weight
-            root = tl.rsqrt(1.0 - alpha)  # squared, this is a reciprocal in fewer instructions than a division
-            grad = d_weight * weight - behind * alpha * (root * root)
-            statistics = tl.sum(tl.abs(grad) * offsets[3], 0), tl.sum(weight, 0)
-            total = sum_each(_ellipse_gradient(ellipse, offsets, grad) + shares + statistics) * factors
-            tl.atomic_add(d_record + field, total, lane < with_gradient + 2, sem="relaxed")
+    queue, length = _program_list(starts, entries)
+    batch, following = _load_batch(records, _load_entries(queue, length, 0)), _load_entries(queue, length, LANES)
+    done = 0
+    while (done < length) & (_greatest(transmittance) > MIN_TRANSMITTANCE):
+        splats, batch_records, pending = batch
+        done += LANES
+        batch, following = _load_batch(records, following), _load_entries(queue, length, done + LANES)
+        while pending != 0:
+            source, pending = pop_lowest_bit(pending)
+            ellipse, color, inv_distance, normal = _broadcast_record(batch_records, source)
+            d_record = _record_of(d_records, broadcast_lane((splats,), source)[0])
+            alpha, offsets = _splat_alpha(ellipse, centers, transmittance)
+            if _greatest(alpha) > 0.0:
+                weight = alpha * transmittance
+                d_weight = dot(d_pixel_color, color)
+                shares: Lanes = _lane_sums(d_pixel_color, weight)
+                if geometry:
+                    facing = dot(ray, normal)
+                    d_weight += d_pixel_inv_depth * inv_distance * facing + dot(d_pixel_normal, normal)
+                    d_inv_depth = d_pixel_inv_depth * weight + at_median(d_pixel_median, transmittance, weight)
+                    d_normal = mix(d_pixel_normal, weight, ray, d_inv_depth * inv_distance)
+                    shares += (tl.sum(d_inv_depth * facing, 0),)
+                    shares += _lane_sums(d_normal, 1.0)
+                transmittance -= weight
+                behind -= d_weight * weight
+                root = tl.rsqrt(1.0 - alpha)  # squared, this is a reciprocal in fewer instructions than a division
+                grad = d_weight * weight - behind * alpha * (root * root)
+                statistics = tl.sum(tl.abs(grad) * offsets[3], 0), tl.sum(weight, 0)
+                total = sum_each(_ellipse_gradient(ellipse, offsets, grad) + shares + statistics) * factors
+                tl.atomic_add(d_record + field, total, lane < with_gradient + 2, sem="relaxed")
 
 
 @kernel(warps=4)
@@ -267,7 +286,7 @@ def rasterize_backward(
     d_records, right_sides = torch.empty_like(records), projected.boxes[2]
     _clear_gradients(d_records, right_sides, count, programs=ceil_div(count, _SPLATS))
     settings = lens.width, lens.height, lens, len(image) == ALL_CHANNELS
-    programs = (len(tiles.starts) - 1) * _PATCHES
+    programs = (len(tiles.starts) - 1) * PATCHES
     _rasterize_backward(records, tiles.starts, tiles.splats, image, d_image, d_records, *settings, programs=programs)
     totals = d_records if stats is None else stats
     _move_densify_stats(d_records, right_sides, totals, count, stats is not None, programs=ceil_div(count, _SPLATS))

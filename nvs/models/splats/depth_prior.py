@@ -8,7 +8,7 @@ pixels of a step that renders depth anyway.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from nvs.kernels import splat_layout as layout
+from nvs.kernels.device_values import on_device
 from nvs.kernels.formulas.depth_normal import blended_inv_depth
 from nvs.kernels.splat_layout import Intrinsics
 from nvs.models.init.sky import SKY, SOLID
@@ -31,10 +32,8 @@ from nvs.project.views import View
 _PREFIX = "prior."
 _SAMPLES = 4096  # points, and pixels of the sky's labels, in a step
 _LABEL_SIDE = 160
-_MEASURED_SIDE, _MAX_MEASURED = (
-    256,
-    2_000_000,
-)  # the grid on which measured depth is sampled, and the samples of all views
+_MEASURED_SIDE = 256  # of the grid on which measured depth is sampled
+_MAX_MEASURED = 2_000_000  # samples of all views
 _MEASURED_WEIGHT = 3.0  # relative to the loss on points
 _MIN_WEIGHT = 100  # points; a photo that shows fewer has a smaller loss
 # The median's gradient only moves a splat. The mean's also changes opacities, which closes holes but costs PSNR.
@@ -46,6 +45,15 @@ _HIDDEN = 0.15  # A surface so much nearer hides the point. If it is plain, even
 # tells on floaters at any distance. Solid pixels are pulled up to the second.
 _SKY_SCALE, _MIN_SOLID = 16.0, 4.0
 _DEPTH_CHANNELS = layout.ALPHA_CHANNEL, layout.INV_DEPTH_CHANNEL, layout.MEDIAN_CHANNEL
+
+
+class DepthTargets(NamedTuple):
+    """One step's share of a `DepthPrior`. A loss whose target is None is left out."""
+
+    anchors: Tensor | None = None  # [4, N]
+    measured: Tensor | None = None  # [3, M]
+    sky_pixels: Tensor | None = None  # int64 [rows, columns]: flat indices into the image
+    sky_labels: Tensor | None = None  # uint8 [rows, columns]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,50 +89,73 @@ class DepthPrior:
     def tensors(self) -> dict[str, Tensor]:
         return {_PREFIX + name: values for name, values in vars(self).items() if values is not None}
 
-    def losses(
-        self, step: Step, image: Tensor, pose: Tensor, lens: Intrinsics, config: SplatConfig, sky: SkyDome | None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the `image` [ALL_CHANNELS, H, W], which the normal loss takes from here, and the weighted terms."""
-        terms, views = {}, self.sky_views.tolist()
+    def targets(self, step: Step, lens: Intrinsics, config: SplatConfig, sky: SkyDome | None) -> DepthTargets:
+        """Draw what a step's losses compare with. The shapes depend only on the image's size, as a CUDA graph needs."""
+        targets, views = DepthTargets(), self.sky_views.tolist()
         if config.depth_weight and self.points.shape[1]:
-            image, loss = self._depth_loss(step, image, pose, lens)
-            terms["depth"] = config.depth_weight * loss
+            first = int(step.rng.integers(max(self.points.shape[1] - _SAMPLES, 0) + 1))
+            targets = targets._replace(anchors=self.points[:, first : first + _SAMPLES])
         if config.depth_weight and self.measured is not None:
-            image, loss = _measured_depth_loss(image, self.measured[step.view], lens)
-            terms["measured_depth"] = config.depth_weight * _MEASURED_WEIGHT * loss
+            targets = targets._replace(measured=self.measured[step.view])
         if config.sky_weight and sky is not None and step.view in views:
-            image, loss = self._sky_loss(step, image, self.sky_labels[views.index(step.view)], sky.distance)
-            terms["sky"] = config.sky_weight * loss
-        return image, terms
+            pixels, labels = _sample_sky(self.sky_labels[views.index(step.view)], lens, step.rng)
+            targets = targets._replace(sky_pixels=pixels, sky_labels=labels)
+        return targets
 
-    def _depth_loss(self, step: Step, image: Tensor, pose: Tensor, lens: Intrinsics) -> tuple[Tensor, Tensor]:
-        """A surface behind a point is wrong from any side. One in front may only hide it, and so costs far less."""
-        first = int(step.rng.integers(max(self.points.shape[1] - _SAMPLES, 0) + 1))
-        points = self.points[:, first : first + _SAMPLES]
-        right, up, back = pose[:3, :3].T @ (points[:3] - pose[:3, 3:])
-        depth = (-back).clamp(min=lens.near)
-        x, y = right / depth * lens.fx + lens.cx, up / depth * -lens.fy + lens.cy
-        seen = (depth > lens.near) & (x >= 0) & (x < lens.width) & (y >= 0) & (y < lens.height)
-        pixels = torch.where(seen, y.long() * lens.width + x.long(), 0)
-        image, (alpha, total, median) = _Sample.apply(image, pixels, _DEPTH_CHANNELS)
-        errors = blended_inv_depth((alpha, total, median), _MEDIAN_SHARE) * depth - 1
-        scales = _BEHIND_SCALE + (_FRONT_SCALE - _BEHIND_SCALE) * (errors > 0)
-        weights = seen * (points[3] / depth).clamp(max=1).square()  # as the share of the image that a point stands for
-        factors = weights * scales * ((alpha > 0.5) & (errors < _HIDDEN)) / weights.sum().clamp(min=_MIN_WEIGHT)
-        return image, (errors.abs() / scales).log1p() @ factors
 
-    def _sky_loss(self, step: Step, image: Tensor, labels: Tensor, distance: float) -> tuple[Tensor, Tensor]:
-        """Nothing may lie in front of the sky, and the dome must not stand in for anything else."""
-        _, height, width = image.shape
-        stride = max(1, min(round(math.sqrt(height * width / _SAMPLES)), height, width))
-        top, left = step.rng.integers(stride, size=2).tolist()
-        rows = torch.arange(top, height, stride, device=image.device)[:, None]
-        columns = torch.arange(left, width, stride, device=image.device)
-        labels = labels[(2 * rows + 1) * _LABEL_SIDE // (2 * height), (2 * columns + 1) * _LABEL_SIDE // (2 * width)]
-        image, (total,) = _Sample.apply(image, rows * width + columns, (layout.INV_DEPTH_CHANNEL,))
-        inv_depth = (total * (distance / _SKY_SCALE)).clamp(min=0)
-        costs = inv_depth.log1p() * (labels == SKY) + (_MIN_SOLID / _SKY_SCALE - inv_depth).relu() * (labels == SOLID)
-        return image, costs.mean()
+def depth_losses(
+    image: Tensor, pose: Tensor, lens: Intrinsics, targets: DepthTargets, config: SplatConfig, sky: SkyDome | None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return the `image` [ALL_CHANNELS, H, W], which the normal loss takes from here, and the weighted terms."""
+    terms = {}
+    if targets.anchors is not None:
+        image, loss = _anchor_loss(image, targets.anchors, pose, lens)
+        terms["depth"] = config.depth_weight * loss
+    if targets.measured is not None:
+        image, loss = _measured_depth_loss(image, targets.measured, lens)
+        terms["measured_depth"] = config.depth_weight * _MEASURED_WEIGHT * loss
+    if targets.sky_pixels is not None and targets.sky_labels is not None and sky is not None:
+        image, loss = _sky_loss(image, targets.sky_pixels, targets.sky_labels, sky.distance)
+        terms["sky"] = config.sky_weight * loss
+    return image, terms
+
+
+def _anchor_loss(image: Tensor, points: Tensor, pose: Tensor, lens: Intrinsics) -> tuple[Tensor, Tensor]:
+    """A surface behind a point is wrong from any side. One in front may only hide it, and so costs far less."""
+    fx, fy, cx, cy = on_device(lens, image.device)[:4]
+    right, up, back = (pose[:3, :3, None] * (points[:3] - pose[:3, 3:])[:, None]).sum(0)
+    depth = (-back).clamp(min=lens.near)
+    x, y = right / depth * fx + cx, cy - up / depth * fy
+    seen = (depth > lens.near) & (x >= 0) & (x < lens.width) & (y >= 0) & (y < lens.height)
+    pixels = torch.where(seen, y.long() * lens.width + x.long(), 0)
+    image, (alpha, total, median) = _Sample.apply(image, pixels, _DEPTH_CHANNELS)
+    errors = blended_inv_depth((alpha, total, median), _MEDIAN_SHARE) * depth - 1
+    scales = _BEHIND_SCALE + (_FRONT_SCALE - _BEHIND_SCALE) * (errors > 0)
+    weights = seen * (points[3] / depth).clamp(max=1).square()  # as the share of the image that a point stands for
+    factors = weights * scales * ((alpha > 0.5) & (errors < _HIDDEN)) / weights.sum().clamp(min=_MIN_WEIGHT)
+    return image, ((errors.abs() / scales).log1p() * factors).sum()
+
+
+def _sample_sky(labels: Tensor, lens: Intrinsics, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """Return the flat indices of a regular grid of pixels at a random offset, and a photo's `labels` there."""
+    height, width = lens.height, lens.width
+    stride = max(1, min(round(math.sqrt(height * width / _SAMPLES)), height, width))
+    rows, columns = (
+        torch.arange(size // stride, device=labels.device) * stride + int(rng.integers(stride + size % stride))
+        for size in (height, width)
+    )
+    label_rows, label_columns = (
+        (2 * places + 1) * _LABEL_SIDE // (2 * size) for places, size in ((rows, height), (columns, width))
+    )
+    return rows[:, None] * width + columns, labels[label_rows[:, None], label_columns]
+
+
+def _sky_loss(image: Tensor, pixels: Tensor, labels: Tensor, distance: float) -> tuple[Tensor, Tensor]:
+    """Nothing may lie in front of the sky, and the dome must not stand in for anything else."""
+    image, (total,) = _Sample.apply(image, pixels, (layout.INV_DEPTH_CHANNEL,))
+    inv_depth = (total * (distance / _SKY_SCALE)).clamp(min=0)
+    costs = inv_depth.log1p() * (labels == SKY) + (_MIN_SOLID / _SKY_SCALE - inv_depth).relu() * (labels == SOLID)
+    return image, costs.mean()
 
 
 def _sample_measured(views: Sequence[View], rng: np.random.Generator, device: torch.device) -> Tensor | None:
@@ -146,9 +177,9 @@ def _sample_measured(views: Sequence[View], rng: np.random.Generator, device: to
 
 def _measured_depth_loss(image: Tensor, samples: Tensor, lens: Intrinsics) -> tuple[Tensor, Tensor]:
     """Nothing hides what the photo's own sensor measured, so a surface in front is as wrong as one behind."""
-    x, y, depth = samples
-    columns = (x * lens.fx + lens.cx).clamp(0, lens.width - 1).long()
-    rows = (y * lens.fy + lens.cy).clamp(0, lens.height - 1).long()
+    (x, y, depth), (fx, fy, cx, cy) = samples, on_device(lens, image.device)[:4]
+    columns = (x * fx + cx).clamp(0, lens.width - 1).long()
+    rows = (y * fy + cy).clamp(0, lens.height - 1).long()
     image, (alpha, total, median) = _Sample.apply(image, rows * lens.width + columns, _DEPTH_CHANNELS)
     errors = blended_inv_depth((alpha, total, median), _MEDIAN_SHARE) * depth - 1
     costs = (errors.abs() / _BEHIND_SCALE).log1p() * _BEHIND_SCALE * ((alpha > 0.5) & (depth > 0))

@@ -1,7 +1,7 @@
 """On a GPU, the host queues a splat step and goes on without waiting for any of its results.
 
 Binning would have to wait for a view's number of pairs, so its buffers are sized from the counts of earlier steps. The
-launches of a step are then the same each time, and a step without geometry losses is replayed as a CUDA graph.
+launches of a step are then the same each time, so it can be replayed as a CUDA graph.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -18,7 +18,8 @@ from nvs.kernels.device_values import backed_by, pinned
 from nvs.kernels.graphs import StepGraphs
 from nvs.kernels.ops.rasterize import bin_splats
 from nvs.kernels.splat_layout import BLOCK, OPACITY_LOGIT, QUATERNION, AdamUpdate, BinLimits, Intrinsics, Projected, Rgb
-from nvs.models.method import StepLoss
+from nvs.models.method import PhotoParams, StepLoss
+from nvs.models.splats.depth_prior import DepthTargets
 from nvs.project.photos import PhotoCache
 
 # The buffers have this much room for the largest view, and they grow when it comes within the second factor of that.
@@ -30,7 +31,7 @@ _LARGEST_VIEWS = 4  # They are counted anew when the splats have changed, along 
 
 @dataclass(frozen=True)
 class StepInputs:
-    """This is all that the photometric loss of a step reads, and that can change between densification rounds."""
+    """This is all that the losses of a step read, and that can change between densification rounds."""
 
     table: Tensor
     pose: Tensor  # [4, 4]
@@ -43,10 +44,16 @@ class StepInputs:
     pixels: Tensor  # uint8 [3 or 4, H, W]
     mask: Tensor | None  # bool [H, W]
     shadows: Tensor | None  # the cells where the photo may be in shadow; see nvs.models.splats.transient_masks
-    exposure: Tensor | None  # This and the next two are a `PhotoParams`.
-    local_gains: Tensor | None
-    light: Tensor | None
+    exposure: PhotoParams | None
     squared_radii: Tensor | None  # [H, W]; given with the exposure
+    depth_targets: DepthTargets | None  # given in the steps that have geometry losses
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return all but the table, by the names of their fields here or in the two named tuples."""
+        fields = vars(self) | {"table": None}
+        for group in (self.exposure, self.depth_targets):
+            fields |= group._asdict() if group else {}
+        return {name: each for name, each in fields.items() if isinstance(each, Tensor)}
 
     def numbers(self) -> list[tuple[float, ...]]:
         """Return the groups of floats that vary. A replayed step must read these from the device."""
@@ -58,10 +65,12 @@ class StepInputs:
         update = self.update
         return replace(
             self,
+            exposure=self.exposure and PhotoParams._make(map(tensors.get, PhotoParams._fields)),
+            depth_targets=self.depth_targets and DepthTargets._make(map(tensors.get, DepthTargets._fields)),
             intrinsics=backed_by(self.intrinsics, lens),
             background=backed_by(self.background, background),
             update=replace(update, lrs=backed_by(update.lrs, lrs), area_weight=backed_by(update.area_weight, weight)),
-            **tensors,
+            **{name: each for name, each in tensors.items() if name in vars(self)},
         )
 
 
@@ -114,7 +123,7 @@ class GpuSteps:
         self._counts = ViewCounts(len(photos), photos.device)
         self._sample = photos.sample[::3]
         self._stage: Hashable = None
-        self._terms: list[str] = []  # the names of a replayed step's loss terms
+        self._terms: dict[Hashable, list[str]] = {}  # the names of the loss terms in each kind of replayed step
 
     def prepare(self, stage: Hashable, project: Callable[[int], Projected]) -> None:
         """`stage` changes when the splats are replaced or the images change size. `project` takes a view's index."""
@@ -142,8 +151,9 @@ class GpuSteps:
     def _replayable_step(
         self, inputs: StepInputs, compute: Callable[[StepInputs], StepLoss], sizes: Hashable, stats: Tensor
     ) -> StepLoss:
-        tensors = {name: each for name, each in vars(inputs).items() if isinstance(each, Tensor) and name != "table"}
+        tensors = inputs.tensors()
         fitted = [name for name, each in tensors.items() if each.requires_grad]  # the camera's corrections, if any
+        kind = inputs.degree, inputs.depth_targets is None, *tensors, *fitted
 
         def step(numbers: Tensor, *given: Tensor) -> Tensor:
             # All leaves are new, so that no node of autograd's belongs to a stream that is not being captured.
@@ -152,7 +162,7 @@ class GpuSteps:
                 leaves[name].requires_grad_()
             with torch.autograd.set_multithreading_enabled(False):
                 loss = compute(inputs.on_device(numbers, leaves)).backward()
-            self._terms = list(loss.terms)
+            self._terms[kind] = list(loss.terms)
             figures = torch.stack([loss.total, loss.squared_error, *loss.terms.values()])
             return torch.cat([figures, *(leaves[name].grad.flatten() for name in fitted)])  # type: ignore[union-attr]
 
@@ -160,12 +170,12 @@ class GpuSteps:
         # A round splat's rotation has only rounding error for a gradient, and Adam follows that at full speed.
         shapes, rotations, colors = inputs.table.detach().tensor_split([QUATERNION, OPACITY_LOGIT], 1)
         state = shapes, colors, inputs.update.exp_avg, inputs.update.exp_avg_sq, stats
-        result = self.graphs.run((sizes, inputs.degree, *tensors, *fitted), step, given, state, noisy=[rotations])
-        count = 2 + len(self._terms)
+        result = self.graphs.run((sizes, kind), step, given, state, noisy=[rotations])
+        count = 2 + len(self._terms[kind])
         if fitted:
             torch.cat([tensors[name].flatten() for name in fitted]).dot(result[count:]).backward()
         total, squared_error, *terms = result[:count].unbind()
-        return StepLoss(total, squared_error, terms=dict(zip(self._terms, terms, strict=True)))
+        return StepLoss(total, squared_error, terms=dict(zip(self._terms[kind], terms, strict=True)))
 
 
 def _loss_within_limits(compute: LossFunction, limits: BinLimits, inputs: StepInputs) -> StepLoss:

@@ -26,12 +26,12 @@ from nvs.kernels.splat_layout import (
     Projected,
 )
 from nvs.models.exposure import squared_radii
-from nvs.models.method import Batch, PhotoParams, Step, StepLoss, TrainingSet
+from nvs.models.method import Batch, Step, StepLoss, TrainingSet
 from nvs.models.multiview_ncc import MultiviewNcc, sample_pixels
 from nvs.models.splats.clearance import limit_scales
 from nvs.models.splats.config import MIN_SPLATS, SplatConfig, max_splats_in_memory
 from nvs.models.splats.densifier import Densifier
-from nvs.models.splats.depth_prior import DepthPrior
+from nvs.models.splats.depth_prior import DepthPrior, DepthTargets, depth_losses
 from nvs.models.splats.exposed import expose_image, shading_normals
 from nvs.models.splats.gpu_steps import GpuSteps, StepInputs
 from nvs.models.splats.grad_exchange import pack_grads, packed_densify_stats, packed_indices
@@ -142,7 +142,7 @@ class SplatTrainer:
         grid, intrinsics = self._sampling(step)
         pixels, mask = grid.select_photo(photo)
         mask, shadows = self.transients.of(step.view, pixels, mask)
-        exposure, local_gains, light = step.exposure.photo_params(step.view) if step.exposure else (None, None, None)
+        geometry = self.config.geometry_loss(step, self._coarse_to_fine(step))
         inputs = StepInputs(
             table=self.model.table,
             pose=photo.pose if step.poses is None else step.poses[step.view],
@@ -156,12 +156,10 @@ class SplatTrainer:
             pixels=pixels,
             mask=mask,
             shadows=shadows,
-            exposure=exposure,
-            local_gains=local_gains,
-            light=light,
+            exposure=None if step.exposure is None else step.exposure.photo_params(step.view),
             squared_radii=None if step.exposure is None else grid.select(squared_radii(photo.camera, self.data.device)),
+            depth_targets=geometry and self._depth_targets(step, intrinsics),
         )
-        geometry = self.config.geometry_loss(step, self._coarse_to_fine(step))
         geometry_losses = geometry and partial(self._geometry_losses, step, photo, grid, geometry)
         compute = partial(self._loss, geometry_losses, self.config.raster_tolerance(step, len(self.data.photos)))
         if self.gpu_steps is None or self._grads is not None:
@@ -173,25 +171,28 @@ class SplatTrainer:
             self.config.is_ending(step),
         )
         self.gpu_steps.prepare(stage, partial(self._project_view, step))
-        return self.gpu_steps.loss(step.view, inputs, compute, self.densifier.stats, replayable=geometry is None)
+        replayable = not (geometry and self.config.ncc_weight)  # That loss reads other photos.
+        return self.gpu_steps.loss(step.view, inputs, compute, self.densifier.stats, replayable)
+
+    def _depth_targets(self, step: Step, lens: Intrinsics) -> DepthTargets:
+        return DepthTargets() if self.prior is None else self.prior.targets(step, lens, self.config, self.model.sky)
 
     def _loss(
         self, geometry_losses: _GeometryLosses | None, tolerance: float, inputs: StepInputs, limits: BinLimits | None
     ) -> StepLoss:
-        """A GPU replays this, if there are no `geometry_losses`. So whatever varies must come through the `inputs`.
+        """A GPU replays this, so whatever varies must come through the `inputs`.
 
         The `tolerance` need not, because only the CPU's rasterizer makes use of it.
         """
         (projected, stats), background = self._project(inputs), inputs.background
         pixels, mask = inputs.pixels, inputs.mask
         projected, tiles = replace(projected, tolerance=tolerance), bin_splats(projected, limits)
-        is_lit = inputs.light is not None
+        is_lit = inputs.exposure is not None and inputs.exposure.light is not None
         image = rasterize(projected, tiles, background, geometry=bool(geometry_losses) or is_lit, densify_stats=stats)
         normals = shading_normals(image, self.model.sky) if is_lit else None
         image, terms = (image, {}) if geometry_losses is None else geometry_losses(inputs, image)
         if inputs.exposure is not None and inputs.squared_radii is not None:
-            params = PhotoParams(inputs.exposure, inputs.local_gains, inputs.light)
-            image = expose_image(image, normals, params, inputs.squared_radii, background)
+            image = expose_image(image, normals, inputs.exposure, inputs.squared_radii, background)
         if inputs.shadows is not None and mask is not None:
             pixels = without_shadows(pixels, image, mask, inputs.shadows)
         photometric, squared_error = photometric_loss(image, pixels, mask, background, self.config.ssim_weight)
@@ -206,8 +207,8 @@ class SplatTrainer:
         config, lens, terms = self.config, inputs.intrinsics, {}
         if config.ncc_weight:
             terms["multiview_ncc"] = config.ncc_weight * self._ncc_loss(step, photo, grid, image)
-        if self.prior is not None:
-            image, prior_terms = self.prior.losses(step, image, inputs.pose.detach(), lens, config, self.model.sky)
+        if (targets := inputs.depth_targets) is not None:
+            image, prior_terms = depth_losses(image, inputs.pose.detach(), lens, targets, config, self.model.sky)
             terms |= prior_terms
         image, terms["normal_consistency"] = normal_consistency_loss(image, lens, geometry)
         return image, terms

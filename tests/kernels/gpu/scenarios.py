@@ -60,11 +60,11 @@ def short_training(root, on_gpu):
     return losses, counts, picture.numpy()
 
 
-def replayed_training(root, on_gpu):
+def replayed_training(root, on_gpu, geometry):
     """Steps that fit the cameras too. On the mock, the kernels are interpreted, and the last steps replayed."""
     device = CUDA if on_gpu else CPU
     with mock_cuda(interpreted=True) if on_gpu else nullcontext():
-        trainer, views = _small_trainer(root, device, densify_rounds=0, geometry_loss_every=0)
+        trainer, views = _small_trainer(root, device, densify_rounds=0, geometry_loss_every=int(geometry))
         maps = torch.ones(len(views), 3, SIDE, SIDE, dtype=torch.uint8)  # Each photo is in shadow, and partly hidden.
         for view, each in enumerate(maps):
             each[1, 5 * view : 5 * view + 20] = 0

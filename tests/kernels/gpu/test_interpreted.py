@@ -104,10 +104,11 @@ def test_training_with_densification_agrees_with_the_cpu(interpreter_worker, pro
     np.testing.assert_allclose(picture, cpu_picture, atol=5e-3)
 
 
-def test_replayed_steps_agree_with_the_cpu(interpreter_worker, project):
-    replays, results = interpreter_worker(scenarios.replayed_training, project, on_gpu=True)
+@pytest.mark.parametrize("geometry", [False, True])
+def test_replayed_steps_agree_with_the_cpu(interpreter_worker, project, geometry):
+    replays, results = interpreter_worker(scenarios.replayed_training, project, on_gpu=True, geometry=geometry)
     assert replays == 3
-    for name, expected in scenarios.replayed_training(project, on_gpu=False)[1].items():
+    for name, expected in scenarios.replayed_training(project, on_gpu=False, geometry=geometry)[1].items():
         assert np.abs(results[name] - expected).sum() < 1e-3 * np.abs(expected).sum(), name
 
 

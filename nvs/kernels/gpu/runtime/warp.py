@@ -35,3 +35,22 @@ def shift_lanes(values: Lanes, by: tl.constexpr) -> Lanes:
     """Return a block [warps, LANES] in which lane i has the value of lane (i + by) % LANES."""
     source = (tl.arange(0, LANES)[None, :] + by) % LANES
     return values if by == 0 else tl.gather(values, tl.broadcast_to(source, values.shape), 1)
+
+
+def broadcast_lane(values: Lanes, lane: Lanes) -> Lanes:
+    """Given blocks [LANES], return blocks in which every lane has the values of that one."""
+    source = tl.zeros((LANES,), tl.int32) + lane
+    spread: Lanes = ()
+    for index in tl.static_range(len(values)):
+        spread += (tl.gather(values[index], source, 0),)
+    return spread
+
+
+def pop_lowest_bit(mask: Lanes) -> Lanes:
+    """Return the place of the lowest bit that is set in an int32, and the mask without it.
+
+    Triton has no such instruction, so the place is read from the exponent of that bit as a float.
+    """
+    lowest = mask & -mask
+    exponent = lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23
+    return (exponent - 127) & (LANES - 1), mask ^ lowest
