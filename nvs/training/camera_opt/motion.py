@@ -43,15 +43,15 @@ class MotionOptimizer:
             motions = np.array([start[view.name] for view in data.photos.views])
             changes = motions[:, VELOCITY] - self._measured[: self._count]
             shutter = np.append(motions[0, READOUT], np.sqrt(12 * abs(motions[0, TIME_VARIANCE])))
-        self.velocity_adam = RpropAdam(np.linalg.solve(self._bases, changes[..., None])[..., 0], _VELOCITY_STEPS)
-        self.shutter_adam = RpropAdam(shutter[None], _SHUTTER_STEPS)  # the readout, and then the exposure time
+        self._velocities = RpropAdam(np.linalg.solve(self._bases, changes[..., None])[..., 0], _VELOCITY_STEPS)
+        self._shutter = RpropAdam(shutter[None], _SHUTTER_STEPS)  # the readout, and then the exposure time
         self.tensor = torch.empty(self._count, MOTION_SIZE, device=data.device)  # the motions, for the trainer
         self.copy_to_device()
 
     def motions(self) -> np.ndarray:
         """Return [views, MOTION_SIZE]. The held-out frames come last, and have their velocities as measured."""
-        velocities, (*readout, exposure) = self._measured.copy(), self.shutter_adam.values[0]
-        velocities[: self._count] += np.einsum("vij,vj->vi", self._bases, self.velocity_adam.values)
+        velocities, (*readout, exposure) = self._measured.copy(), self._shutter.values[0]
+        velocities[: self._count] += np.einsum("vij,vj->vi", self._bases, self._velocities.values)
         motions = np.empty((len(velocities), MOTION_SIZE))
         motions[:, VELOCITY], motions[:, READOUT], motions[:, TIME_VARIANCE] = velocities, readout, exposure**2 / 12
         motions[:, OFFSET] = -np.einsum("k,vkij,vj->vi", readout, self._absorbed, velocities)
@@ -64,12 +64,15 @@ class MotionOptimizer:
         by_readout = grad[:, READOUT].sum(0) + np.einsum("vkj,vj->k", through_offset, self._motions[:, VELOCITY])
         by_velocity = grad[:, VELOCITY] + self._motions[0, READOUT] @ through_offset
         # The exposure time takes the gradient of its variance, which has the same sign and does not vanish at zero.
-        self.shutter_adam.step(np.append(by_readout, grad[:, TIME_VARIANCE].sum())[None], fraction)
-        self.shutter_adam.values[0, 2] = max(self.shutter_adam.values[0, 2], 0)
-        self.velocity_adam.step(np.einsum("vij,vi->vj", self._bases, by_velocity), fraction)
+        self._shutter.step(np.append(by_readout, grad[:, TIME_VARIANCE].sum())[None], fraction)
+        self._shutter.values[0, 2] = max(self._shutter.values[0, 2], 0)
+        self._velocities.step(np.einsum("vij,vi->vj", self._bases, by_velocity), fraction)
         # Faster frames with shorter times look the same. Fixing that gauge keeps the times right for held-out frames.
-        self.velocity_adam.values -= self._gauge * np.sum(self._gauge * self.velocity_adam.values)
+        self._velocities.values -= self._gauge * np.sum(self._gauge * self._velocities.values)
 
     def copy_to_device(self) -> None:
         self._motions = self.motions()[: self._count]
         copy_into(self.tensor, self._motions)
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"velocities": self._velocities.state, "shutter": self._shutter.state}

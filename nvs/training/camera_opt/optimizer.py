@@ -116,13 +116,9 @@ class CameraOptimizer:
     def state(self) -> dict[str, Tensor]:
         """These tensors share memory with the optimizer. With `Run.corrections`, they are all that resuming needs."""
         state = {f"{name}.gradient": grad for name, grad in self._grads.items()}
-        if self._poses is not None:
-            state["poses"] = torch.from_numpy(self._poses.adam.state)
-        if self._exposure is not None:
-            state |= {name: torch.from_numpy(values) for name, values in self._exposure.state().items()}
-        if self._motion is not None:
-            state["velocities"] = torch.from_numpy(self._motion.velocity_adam.state)
-            state["shutter"] = torch.from_numpy(self._motion.shutter_adam.state)
+        for part in (self._poses, self._exposure, self._motion):
+            if part is not None:
+                state |= {name: torch.from_numpy(values) for name, values in part.state().items()}
         return state
 
     def load_state(self, state: dict[str, Tensor]) -> None:

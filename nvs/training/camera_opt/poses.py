@@ -36,13 +36,13 @@ class PoseOptimizer:
         directions, singular, _ = np.linalg.svd(gauge, full_matrices=False)
         self._gauge = directions[:, singular > 1e-9 * singular[0]]  # [6 x views, up to 7], orthonormal
         values = np.linalg.solve(self._bases, twists[..., None])[..., 0]
-        self.adam = RpropAdam(values, _FROM_SCRATCH if from_scratch else _REFINING)
+        self._adam = RpropAdam(values, _FROM_SCRATCH if from_scratch else _REFINING)
         self.tensor = torch.empty(len(cameras), 4, 4, device=data.device)  # the poses, for the trainer
         self.copy_to_device()
 
     @property
     def twists(self) -> np.ndarray:
-        return np.einsum("vij,vj->vi", self._bases, self.adam.values)
+        return np.einsum("vij,vj->vi", self._bases, self._adam.values)
 
     def twists_at(self, poses: np.ndarray) -> np.ndarray:
         """Return [N, 6] for held-out cameras. Where the scene has bent, they follow the training cameras nearby."""
@@ -53,13 +53,16 @@ class PoseOptimizer:
     def step(self, grad: np.ndarray, fraction: float) -> None:
         if fraction < _WARM_UP:
             return
-        self.adam.step(np.einsum("vij,vi->vj", self._bases, twist_gradient(self._poses, grad)), fraction)
+        self._adam.step(np.einsum("vij,vi->vj", self._bases, twist_gradient(self._poses, grad)), fraction)
         # The photos cannot tell if all cameras and the scene move as one. Fixing that gauge keeps the project's frame.
-        self.adam.values -= (self._gauge @ (self.adam.values.ravel() @ self._gauge)).reshape(-1, 6)
+        self._adam.values -= (self._gauge @ (self._adam.values.ravel() @ self._gauge)).reshape(-1, 6)
 
     def copy_to_device(self) -> None:
         self._poses = apply_twists(self._initial, self.twists)
         copy_into(self.tensor, self._poses)
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"poses": self._adam.state}
 
 
 def flow_basis(camera: Camera, points: np.ndarray, depth: float) -> np.ndarray:

@@ -6,6 +6,7 @@ and early in the run a few photos are compared with the model, to see which of t
 
 from bisect import bisect
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +53,8 @@ _PARTS = {
     "local_gains": _Part(_grid_axes(), 1.0, 0.1, 0.02),
     "light": _Part(2 * np.eye(3), 0.5, 0.007, 0.007),
 }
+# These are the parts' places in a photo's row of the optimizer's tensor, after the shoulder.
+_COLUMNS = dict(zip(PART_SIZES, starmap(slice, pairwise(accumulate(PART_SIZES.values(), initial=1))), strict=True))
 
 
 def choose_parts(model: Model, views: Sequence[View], corrections: Corrections, has_alpha: bool) -> list[bool]:
@@ -105,12 +108,9 @@ class ProcessingOptimizer:
     def shoulder(self) -> float:
         return float(self._shoulder.values[0, 0])
 
-    def _values(self) -> dict[str, np.ndarray]:
-        return {name: adam.values @ _PARTS[name].axes for name, adam in self._adams.items()}
-
     def parts(self) -> dict[str, np.ndarray]:
         """Return the values [views, size] of those that are switched on."""
-        return {name: values for name, values in self._values().items() if self._is_on(name)}
+        return {name: adam.values @ _PARTS[name].axes for name, adam in self._adams.items() if self._is_on(name)}
 
     def photo_params(self, view: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Return a photo's shoulder, curvature and black level [3], and its local gains and light if they are on."""
@@ -141,17 +141,20 @@ class ProcessingOptimizer:
     def step(self, grad: np.ndarray, fraction: float) -> None:
         self._shoulder.step(grad[:, :1].sum(0, keepdims=True), fraction)
         self._shoulder.values[:] = self._shoulder.values.clip(0, _MAX_SHOULDER)
-        d_tone, d_local_gains, d_light = np.split(grad[:, 1:], np.cumsum(list(PART_SIZES.values()))[:-1], 1)
-        grads = d_tone, d_local_gains, np.einsum("vij,vj->vi", self._rotations, d_light)
-        for (name, adam), d_values in zip(self._adams.items(), grads, strict=True):
+        for name, adam in self._adams.items():
             if self._is_on(name):
+                d_values = grad[:, _COLUMNS[name]]
+                if name == "light":
+                    d_values = np.einsum("vij,vj->vi", self._rotations, d_values)
                 adam.step(d_values @ _PARTS[name].axes.T, fraction)
                 adam.values -= adam.values.mean(0)
 
     def copy_to_device(self) -> None:
-        tone, local_gains, light = self._values().values()
-        light = np.einsum("vij,vi->vj", self._rotations, light)
-        copy_into(self.tensor, np.column_stack([np.full(len(tone), self.shoulder), tone, local_gains, light]))
+        rows = np.zeros(self.tensor.shape, np.float32)
+        rows[:, 0] = self.shoulder
+        for name, values in self.parts().items():
+            rows[:, _COLUMNS[name]] = np.einsum("vij,vi->vj", self._rotations, values) if name == "light" else values
+        copy_into(self.tensor, rows)
 
     def state(self) -> dict[str, np.ndarray]:
         adams = {name: adam.state for name, adam in self._adams.items()}
