@@ -1,7 +1,7 @@
 """The training state is everything that training changes, and that a checkpoint holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nvs.distributed import Communicator
 from nvs.models.load import reading_tensors
-from nvs.models.method import Batch, FindsTransients, Method, StepLoss, Trainer, TrainingSet
+from nvs.models.method import Batch, Method, StepLoss, Trainer, TrainingSet
 from nvs.project.corrections import Corrections
 from nvs.project.runs import Run
 from nvs.training.budget import Elapsed
@@ -66,7 +66,7 @@ class ProjectState(TrainingState):
 
     @classmethod
     def fresh(cls, run: Run, data: TrainingSet, trainer: Trainer, start: Corrections, elapsed: Elapsed) -> Self:
-        cameras = CameraOptimizer(run, data, start, trainer.model)
+        cameras = CameraOptimizer(run, data, start, trainer)
         return cls(trainer, elapsed, cameras, PhotoErrors(data.photos.views, data.device))
 
     @classmethod
@@ -99,8 +99,7 @@ class ProjectState(TrainingState):
         return self.photo_errors.poor_fits(comm)
 
     def corrections(self) -> Corrections:
-        transients = self.trainer.transient_masks() if isinstance(self.trainer, FindsTransients) else {}
-        return replace(self.camera_optimizer.corrections(), transients=transients)
+        return self.camera_optimizer.corrections()
 
     def state_tensors(self) -> dict[str, Tensor]:
         cameras = {_CAMERAS + name: values for name, values in self.camera_optimizer.state().items()}

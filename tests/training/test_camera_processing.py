@@ -5,6 +5,7 @@ import signal
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from nvs.geometry.camera import Camera
 from nvs.models.base import Geometry, Model, Rendering, Viewpoint
 from nvs.models.exposure import with_exposure
 from nvs.models.exposure_fit import PhotoSample, fit_exposure_to
-from nvs.models.method import TrainingSet
+from nvs.models.method import Batch, Step, TrainingSet
 from nvs.project.corrections import PART_SIZES, Corrections, Exposure
 from nvs.project.directory import open_project
 from nvs.project.photos import PhotoCache
@@ -27,6 +28,7 @@ from nvs.synthetic.still_life import photo_cameras, still_life
 from nvs.training import loop
 from nvs.training.camera_opt import processing
 from nvs.training.camera_opt.exposure import ExposureOptimizer, stated_log_gains
+from nvs.training.camera_opt.optimizer import CameraOptimizer
 from tests.support.disturbed import HOLDOUT, random_corrections, write_disturbed_source
 
 COUNT, SIZE = 17, (80, 60)
@@ -76,6 +78,21 @@ def test_only_the_parts_that_the_photos_need_are_chosen(tmp_path, parts):
     views = write_views(tmp_path, parts)
     plain = Corrections({}, {view.name: np.zeros(3) for view in views}, np.zeros(2))
     assert processing.choose_parts(ExactModel(), views, plain, False) == [part in parts for part in PART_SIZES]
+
+
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_shadows_that_the_trainer_has_masked_switch_on_no_part(tmp_path, is_masked):
+    views, shadows = write_views(tmp_path, ()), {}
+    for index, view in enumerate(views):
+        shadows[view.name] = shadow = np.roll(np.arange(SIZE[0]) < 25, 7 * index)[None].repeat(SIZE[1], 0)
+        Image.fromarray(view.read_picture() // (1 + shadow[..., None]).astype(np.uint8)).save(view.picture_path)
+    data = TrainingSet(PhotoCache(views, torch.device("cpu")), np.zeros((0, 3)), np.zeros((0, 3)), False)
+    config = SimpleNamespace(method="splat", settings={}, held_out=[], refine_poses=False, appearance=True)
+    run = SimpleNamespace(config=config, project=SimpleNamespace(views=views))
+    trainer = SimpleNamespace(model=ExactModel(), transient_masks=lambda: shadows if is_masked else {})
+    optimizer = CameraOptimizer(run, data, Corrections.none(), trainer)
+    optimizer.step(Batch([Step(99, 0.25, 0, np.random.default_rng(0))]))
+    assert bool(optimizer.corrections().parts) != is_masked
 
 
 def test_the_left_half_predicts_the_right_without_a_look_at_it(tmp_path):

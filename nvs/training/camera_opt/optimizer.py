@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from nvs.geometry.focus import typical_depths
-from nvs.models.base import Model
-from nvs.models.method import Batch, TrainingSet
+from nvs.models.method import Batch, FindsTransients, Trainer, TrainingSet
 from nvs.models.registry import METHODS
 from nvs.project.corrections import Corrections
 from nvs.project.runs import Run
@@ -24,11 +23,11 @@ _TARGET_UPDATES = 250
 
 
 class CameraOptimizer:
-    def __init__(self, run: Run, data: TrainingSet, start: Corrections, model: Model) -> None:
+    def __init__(self, run: Run, data: TrainingSet, start: Corrections, trainer: Trainer) -> None:
         """Corrections in `start` that the run is not to fit stay as they are, since the model was made for them."""
         config, views, held_out = run.config, data.photos.views, set(run.config.held_out)
         self._names = [view.name for view in views]
-        self._held_out, self._model = [view for view in run.project.views if view.name in held_out], model
+        self._held_out, self._trainer = [view for view in run.project.views if view.name in held_out], trainer
         from_scratch = not data.has_poses and config.parent is None
         self._max_period = _MIN_PERIOD if from_scratch else _MAX_PERIOD
         self._poses: PoseOptimizer | None = None
@@ -78,7 +77,7 @@ class CameraOptimizer:
             self._trainable[name].copy_to_device()
         self.zero_grad()
         if isinstance(processing := self._trainable.get("processing"), ProcessingOptimizer):
-            processing.choose_parts_if_due(batch, self._model, self.corrections)
+            processing.choose_parts_if_due(batch, self._trainer.model, self.corrections)
 
     def _earlier_grads(self) -> dict[str, Tensor]:
         """Start to copy this period's gradients from the GPU, and return those of the period before.
@@ -101,10 +100,14 @@ class CameraOptimizer:
             grad.zero_()
 
     def corrections(self) -> Corrections:
-        """Those of the held-out views are interpolated from the training views, without a look at their photos."""
+        """Those of the held-out views are interpolated from the training views, without a look at their photos.
+
+        They include the trainer's transient masks, so that a moving shadow is not taken for a change of light.
+        """
         names = [*self._names, *(view.name for view in self._held_out)]
         others = np.reshape([view.camera.pose for view in self._held_out], (-1, 4, 4))
-        found = Corrections.none()
+        transients = self._trainer.transient_masks() if isinstance(self._trainer, FindsTransients) else {}
+        found = replace(Corrections.none(), transients=transients)
         if (poses := self._poses) is not None:
             found = replace(found, twists=dict(zip(names, [*poses.twists, *poses.twists_at(others)], strict=True)))
         if self._exposure is not None:
