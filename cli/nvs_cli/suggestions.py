@@ -1,5 +1,6 @@
 """This module spells out the commands that are suggested next, ready to paste."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from nvs.errors import NvsError
@@ -16,6 +17,18 @@ def suggestion(*words: str, project: Path | None, run: str | None = None) -> str
     if run is not None and run != _default_run(project):
         arguments += ["--run", run]
     return " ".join(map(quoted, arguments))
+
+
+def mesh_suggestions(*words: str, project: Path | None, run: str | None) -> list[str]:
+    """Return `nvs export-mesh WORDS`, or nothing if the run's method has no geometry."""
+    from nvs.models.registry import make_method
+    from nvs.project.directory import open_project
+    from nvs.project.runs import open_run
+
+    with suppress(NvsError):  # If the run cannot be opened, the command will say why.
+        if not make_method(open_run(open_project(project), run).config.method).traits.has_geometry:
+            return []
+    return [suggestion("export-mesh", *words, project=project, run=run)]
 
 
 def _default_run(project: Path | None) -> str | None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from pathlib import Path
 from statistics import fmean
 from typing import ClassVar, NamedTuple, NoReturn, Protocol, Self, runtime_checkable
 
@@ -267,6 +268,12 @@ class Traits:
     takes_steps: bool = True  # if not, `start` makes the finished model, and nothing is optimized
     finds_poses: bool = False  # it optimizes them by default, and can start without any
     has_own_appearance: bool = False  # so exposure is not optimized by default
+    fits_processing: bool = False  # its steps apply `ExposureModel.photo_params`, and so fit more than gains
+    one_photo_per_step: bool = False  # so a GPU need not wait for the updates of the photos' corrections
+    has_geometry: bool = True  # if not, its models give no depth, and so no points or mesh
+    is_pretrained: bool = False  # it starts from a file of weights, takes the photos as they are, and needs no steps
+    shipped_weights: Path | None = None  # these are used when `nvs train` is given no --weights
+    min_sources: int = 1  # the fewest photos that a pretrained network renders a view from
     kernels: str = "fields"  # the group of GPU kernels that it runs on: see nvs.kernels.devices
     paper_steps: int = 30_000  # for a method with a `small` size, the length of its paper's schedule
     paper_hours: float = 1.0  # and roughly what that takes on one GPU

@@ -10,7 +10,6 @@ import torch
 from nvs import progress
 from nvs.arguments import MAX_COUNT, check_choice, check_count
 from nvs.errors import NvsError
-from nvs.models.feed_forward.method import FeedForwardMethod
 from nvs.models.method import Method
 from nvs.models.registry import METHODS, make_method
 from nvs.models.settings import parse_settings
@@ -96,13 +95,13 @@ def choose_weights(options: TrainOptions, parent: Run | None) -> Weights | None:
     """Return the weights that a feed-forward method starts from on a project: those given, or those that ship."""
     if options.weights is not None:
         return read_weights(Path(options.weights), options.method)
-    if parent is not None or not isinstance(method := make_method(options.method or "splat"), FeedForwardMethod):
+    if parent is not None or not (method := make_method(options.method or "splat")).traits.is_pretrained:
         return None
-    if method.shipped_weights is None:
+    if method.traits.shipped_weights is None:
         raise NvsError(
             f"{method.name} needs --weights. Make them with `nvs pretrain --method {method.name} SCENES -o FILE`."
         )
-    return read_weights(method.shipped_weights, method.name)
+    return read_weights(method.traits.shipped_weights, method.name)
 
 
 def choose_method(
@@ -172,7 +171,7 @@ def settle_corrections(
     if parent is not None:
         refine_poses = parent.config.refine_poses if refine_poses is None else refine_poses
         appearance = parent.config.appearance if appearance is None else appearance
-    if not traits.takes_steps or isinstance(method, FeedForwardMethod):
+    if not traits.takes_steps or traits.is_pretrained:
         if refine_poses or appearance:
             option = "--refine-poses" if refine_poses else "--appearance"
             reason = "takes the photos as they are" if traits.takes_steps else "does no training"

@@ -18,7 +18,6 @@ from nvs.errors import NvsError
 from nvs.evaluation.report import remove_outdated_scores
 from nvs.meshing.proxy import ProjectMesher
 from nvs.models.base import Model
-from nvs.models.feed_forward.method import FeedForwardMethod
 from nvs.models.load import load_model
 from nvs.models.method import Method, Trainer, TrainingSet
 from nvs.models.registry import make_method
@@ -66,7 +65,7 @@ def start(project: Project, options: TrainOptions, observer: Observer | None = N
             raise NvsError(f"{method.name} does no training, so leave out {'--from' if parent else '--gpus'}.")
         progress.note(f"{method.name} needs no training, so it takes no steps and has no budget.")
         budget = Budget(0, None)
-    if isinstance(method, FeedForwardMethod):
+    if method.traits.is_pretrained:
         budget = budget or Budget(0, None)
     with ExitStack() as stack:
         comm, device = stack.enter_context(
@@ -157,9 +156,9 @@ def _train(run: Run, state: ProjectState, comm: Communicator, observer: Observer
 def _announce(method: Method, budget: Budget, count: int, hardware: str) -> None:
     """Say what the run is about to do, or refuse to tune on too few photos."""
     photos = f"{count} photo{'s' * (count > 1)}"
-    if isinstance(method, FeedForwardMethod) and budget.steps == 0:
+    if method.traits.is_pretrained and budget.steps == 0:
         progress.note(f"Applying {method.name} to {photos} as it is. --time or --steps tunes it.")
-    elif isinstance(method, FeedForwardMethod) and count <= method.min_sources:
+    elif method.traits.is_pretrained and count <= method.traits.min_sources:
         raise NvsError(
             f"Tuning renders each photo from the others, so {method.name} needs more than {photos}. "
             "Give more --sources, or --steps 0."

@@ -15,6 +15,7 @@ from torch.nn import functional
 import nvs
 from nvs.models.feed_forward.method import FeedForwardMethod
 from nvs.models.feed_forward.network import Network, RenderedRays
+from nvs.models.method import Traits
 from nvs.models.registry import METHODS
 from nvs.project.directory import open_project
 from nvs.project.runs import open_run
@@ -106,8 +107,6 @@ def test_tuning_resumes_exactly(weights, project, monkeypatch):
 
 
 class _OneColor(Network):
-    has_geometry = False
-
     def __init__(self):
         super().__init__()
         self.color = torch.nn.Parameter(torch.zeros(3))
@@ -122,6 +121,7 @@ class _OneColor(Network):
 @dataclass(frozen=True)
 class OneColor(FeedForwardMethod):
     name = "one-color"
+    traits = Traits(has_geometry=False, is_pretrained=True)
 
     def make_network(self):
         return _OneColor()
@@ -142,6 +142,12 @@ def test_a_method_of_one_colour_learns_the_mean_and_refuses_geometry(scenes, pro
     for command in (nvs.export_points, nvs.export_mesh, partial(nvs.render, channel="depth", frames=1)):
         with pytest.raises(nvs.NvsError, match="has no geometry"):
             command(project=project, **CPU)
+    assert suggested(invoke("info", "-p", project).stdout) == [["render", "-p", str(project)]]
+    assert "export-mesh" not in invoke("render", "-p", project, "--frames", 1, "-o", tmp_path / "frames").stdout
+
+
+def test_the_feed_forward_methods_are_those_that_say_they_are_pretrained():
+    assert all(kind.traits.is_pretrained == issubclass(kind, FeedForwardMethod) for kind in METHODS.values())
 
 
 def test_a_run_that_diverges_leaves_weights_to_start_from(scenes, weights, tmp_path, monkeypatch):

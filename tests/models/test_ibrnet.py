@@ -125,7 +125,7 @@ def test_every_parameter_learns_with_or_without_exact_depth(shipped, has_depth):
 
 @pytest.fixture(scope="module")
 def shipped():
-    weights = read_weights(IBRNet.shipped_weights, "ibrnet")
+    weights = read_weights(IBRNet.traits.shipped_weights, "ibrnet")
     return replace(weights.method, mixed_precision=False).load_network(weights.tensors)
 
 
@@ -152,10 +152,10 @@ def psnr(rgba, target):
 
 
 def test_the_shipped_weights_are_small_packaged_and_of_the_small_size():
-    assert IBRNet.shipped_weights.stat().st_size <= 3e6
-    assert read_weights(IBRNet.shipped_weights, "ibrnet").method == IBRNet().small()
+    assert IBRNet.traits.shipped_weights.stat().st_size <= 3e6
+    assert read_weights(IBRNet.traits.shipped_weights, "ibrnet").method == IBRNet().small()
     packaged = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["tool"]["setuptools"]
-    assert IBRNet.shipped_weights.name in packaged["package-data"][IBRNet.__module__.rpartition(".")[0]]
+    assert IBRNet.traits.shipped_weights.name in packaged["package-data"][IBRNet.__module__.rpartition(".")[0]]
 
 
 @pytest.mark.parametrize("rig", ["forward", "orbit", "walk"])
@@ -205,5 +205,5 @@ def test_tuning_the_shipped_weights_changes_the_fine_pass_alone(tmp_path):
     capture = random_capture(np.random.default_rng(0), 4, 32, 24, "forward")
     project = write_project(tmp_path / "project", capture.cameras, capture.images, capture.depths[-1])
     tuned = load_file(nvs.train(project=project, method="ibrnet", steps=2, device="cpu").model)
-    shipped = load_file(IBRNet.shipped_weights)
+    shipped = load_file(IBRNet.traits.shipped_weights)
     assert {name.split(".")[1] for name, values in shipped.items() if not values.equal(tuned[name])} == {"fine"}

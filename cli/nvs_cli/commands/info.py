@@ -10,7 +10,7 @@ import nvs
 from nvs.progress import duration
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
-from nvs_cli.suggestions import suggestion
+from nvs_cli.suggestions import mesh_suggestions, suggestion
 from nvs_cli.text import counted, table
 
 if TYPE_CHECKING:
@@ -104,4 +104,5 @@ def _next_commands(project: "ProjectSummary | None") -> list[str]:
         return [suggestion("train", project=project.root)]
     if runs[-1].state != "finished":
         return [suggestion("train", "--resume", project=project.root)]
-    return [suggestion(*words, project=project.root, run=runs[-1].name) for words in (["render"], ["export-mesh"])]
+    root, name = project.root, runs[-1].name
+    return [suggestion("render", project=root, run=name), *mesh_suggestions(project=root, run=name)]

@@ -9,7 +9,7 @@ from typer import BadParameter, Option
 import nvs
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
-from nvs_cli.suggestions import suggestion
+from nvs_cli.suggestions import mesh_suggestions, suggestion
 from nvs_cli.text import counted, holes_lines
 
 
@@ -108,7 +108,7 @@ def render(
         shown = [] if file is None else [str(file), *(["--up", up] if up else [])]
         then = [suggestion("render", *shown, "--path", str(result.output), *only, project=project, run=result.run)]
     else:
-        then = [] if result.run is None else [suggestion("export-mesh", *only, project=project, run=result.run)]
+        then = [] if result.run is None else mesh_suggestions(*only, project=project, run=result.run)
     conclude(result, as_json, lines, then)
 
 

@@ -10,7 +10,7 @@ import nvs
 from nvs.geometry.units import format_length
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
-from nvs_cli.suggestions import suggestion
+from nvs_cli.suggestions import mesh_suggestions, suggestion
 from nvs_cli.text import counted
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def scale(
     else:
         lines = list(_describe(result))
         same = ["--object", *[f"--bounds={bounds}"] * (bounds is not None), *["--no-crop"] * (not crop)]
-        then = [suggestion("export-mesh", *same * (object_height is not None), project=project, run=run)]
+        then = mesh_suggestions(*same * (object_height is not None), project=project, run=run)
     conclude(result, as_json, lines, then)
 
 

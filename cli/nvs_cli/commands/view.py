@@ -7,7 +7,7 @@ from typer import Option
 import nvs
 from nvs_cli import options
 from nvs_cli.outcome import conclude, working
-from nvs_cli.suggestions import suggestion
+from nvs_cli.suggestions import mesh_suggestions, suggestion
 
 
 def view(
@@ -33,6 +33,6 @@ def view(
     elif result.run is None:
         then = [suggestion("train", project=project)]
     else:
-        commands = (["render", *path_words], ["export-mesh"])
-        then = [suggestion(*words, project=project, run=result.run) for words in commands]
+        then = [suggestion("render", *path_words, project=project, run=result.run)]
+        then += mesh_suggestions(project=project, run=result.run)
     conclude(result, as_json, lines, then)

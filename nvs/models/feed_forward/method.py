@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +16,7 @@ from nvs.models.feed_forward.model import NETWORK, FeedForwardModel, NetworkMode
 from nvs.models.feed_forward.network import Network
 from nvs.models.feed_forward.scenes import Example, Scene, SceneSupply, nearest_views
 from nvs.models.image_based.rig import SceneExtent
-from nvs.models.method import Batch, Method, Step, StepLoss, TrainingSet
+from nvs.models.method import Batch, Method, Step, StepLoss, TrainingSet, Traits
 from nvs.models.muon import is_hidden_matrix
 from nvs.models.oom import halve_rays
 from nvs.models.optimizer import Optimizer, ParamGroup
@@ -31,8 +30,7 @@ _MIN_RAYS = 32
 class FeedForwardMethod(Method):
     """A subclass gives `make_network`. The settings that shape the network are declared as `fixed`."""
 
-    shipped_weights: ClassVar[Path | None] = None  # these are used when `nvs train` is given no --weights
-    min_sources: ClassVar[int] = 1
+    traits: ClassVar[Traits] = Traits(is_pretrained=True)
 
     num_sources: int = setting(3, "[1, 64]", "The most photos that one view is rendered from.")
     max_size: int = setting(1024, "[16, 8192]", "The longest side of the source photos. Larger ones are shrunk.")
@@ -82,8 +80,8 @@ class FeedForwardMethod(Method):
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> "FeedForwardTrainer":
         """Of the `parent` tensors, only the network's are used."""
-        if len(data.photos) < self.min_sources:
-            raise NvsError(f"{self.name} needs {self.min_sources} source photos or more, and has {len(data.photos)}.")
+        if len(data.photos) < (fewest := self.traits.min_sources):
+            raise NvsError(f"{self.name} needs {fewest} source photos or more, and has {len(data.photos)}.")
         extent = SceneExtent.estimate(data, seed)
         scene = PhotoScene.of(data, extent, extent.rig.keep_most_varied(self.max_photos), self.max_size)
         model = self._model(self.load_network(parent, seed).to(data.device), scene)
@@ -97,7 +95,7 @@ class FeedForwardMethod(Method):
         return self._model(self.load_network(tensors).to(tensors["cameras"].device), PhotoScene.from_tensors(tensors))
 
     def _model(self, network: Network, scene: PhotoScene) -> FeedForwardModel:
-        return FeedForwardModel(network, scene, self.choose_sources, cached=2 * self.num_sources)
+        return FeedForwardModel(network, scene, self.choose_sources, 2 * self.num_sources, self.traits.has_geometry)
 
     def load_network(self, tensors: dict[str, Tensor] | None, seed: int = 0) -> Network:
         """Return it on the CPU, new if there are no `tensors`. This raises ValueError if they are another network's."""

@@ -123,18 +123,24 @@ class NetworkModel(Model):
 
 class FeedForwardModel(NetworkModel):
     def __init__(
-        self, network: Network, scene: PhotoScene, choose_sources: Callable[[Scene, Camera], list[int]], cached: int
+        self,
+        network: Network,
+        scene: PhotoScene,
+        choose_sources: Callable[[Scene, Camera], list[int]],
+        cached: int,
+        has_geometry: bool,
     ) -> None:
         """The features of the last `cached` photos are kept."""
         super().__init__(network)
         self.scene, self._choose_sources, self._selection = scene, choose_sources, EVERYTHING
+        self._has_geometry = has_geometry
         # These refer to the network and the scene alone, so that no reference cycle keeps a model in memory.
         self._encoded_image = lru_cache(cached)(partial(_encode_image, network, scene))
         self._encoded_scene = lru_cache(1)(partial(_encode_scene, network, self._encoded_image))
 
     @property
     def has_geometry(self) -> bool:
-        return self.network.has_geometry
+        return self._has_geometry
 
     def tensors(self) -> dict[str, Tensor]:
         return super().tensors() | self.scene.tensors()

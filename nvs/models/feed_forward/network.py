@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -95,7 +95,6 @@ class Network(nn.Module):
     would differ between ranks and between training and rendering, so it normalizes by instance, group or layer.
     """
 
-    has_geometry: ClassVar[bool] = True  # whether `render_rays` gives weights and depths
     chunk_size: int = 1024  # rays that a CPU renders at once
     mixed_precision: bool = True
 

@@ -34,7 +34,7 @@ _ROW_UNIT = 1024  # A CPU compiles its matrix products anew for each shape, so t
 class PixelNerf(FewShotMethod):
     name = "pixelnerf"
     purpose = "a pretrained field that reads image features, from one photo or a few (Yu et al. 2021)"
-    traits = Traits(paper_steps=400_000, paper_hours=144)
+    traits = Traits(is_pretrained=True, paper_steps=400_000, paper_hours=144)
 
     backbone: str | None = setting(None, None, "A ResNet to start from: a hub name, or a folder.", fixed=True)
     encoder_width: int = setting(64, "[1, 512]", "The channels of the ResNet's first stage.", fixed=True)

@@ -27,7 +27,7 @@ _RAY_COORDS = 9  # the direction, the point nearest to the origin, and the momen
 class Srt(FewShotMethod):
     name = "srt"
     purpose = "a pretrained transformer that gives each ray's colour, with no geometry (Sajjadi et al. 2022)"
-    traits = Traits(paper_steps=4_000_000, paper_hours=10_000)
+    traits = Traits(has_geometry=False, is_pretrained=True, paper_steps=4_000_000, paper_hours=10_000)
 
     patch_size: int = setting(16, {2, 4, 8, 16, 32}, "The side of the pixels that make one token.", fixed=True)
     conv_blocks: int = setting(4, "[0, 5]", "Blocks of two convolutions, each of which halves the size.", fixed=True)
@@ -101,8 +101,6 @@ class _Layer(nn.Module):
 
 
 class SrtNetwork(FewShotNetwork):
-    has_geometry = False
-
     def __init__(self, settings: Srt) -> None:
         super().__init__(settings.max_size)
         width, self.encoding = settings.width, PositionalEncoding(settings.frequencies)

@@ -32,8 +32,7 @@ _FEATURES = 8
 class StereoMagnification(FeedForwardMethod):
     name: ClassVar[str] = "stereo-magnification"
     purpose: ClassVar[str] = "pretrained: a multiplane image from two photos; for views near that pair"
-    traits: ClassVar[Traits] = Traits(paper_steps=600_000, paper_hours=170)
-    min_sources: ClassVar[int] = 2
+    traits: ClassVar[Traits] = Traits(is_pretrained=True, min_sources=2, paper_steps=600_000, paper_hours=170)
     unused_settings: ClassVar[tuple[str, ...]] = ("num_sources",)
 
     num_sources: int = 2

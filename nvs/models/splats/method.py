@@ -27,7 +27,7 @@ _MIN_GPU_EPOCHS = 20
 class Splat(SplatConfig, Method):
     name: ClassVar[str] = "splat"
     purpose: ClassVar[str] = "3D Gaussians; by far the fastest to train and to render, so start here"
-    traits: ClassVar[Traits] = Traits(kernels="splats")
+    traits: ClassVar[Traits] = Traits(fits_processing=True, one_photo_per_step=True, kernels="splats")
 
     def default_seconds(self, data: TrainingSet) -> float:
         seconds = 40 + 0.035 * math.sqrt(data.useful_detail(SplatConfig.min_detail))

@@ -35,8 +35,8 @@ class CameraOptimizer:
         self._motion: MotionOptimizer | None = None
         self._trainable: dict[str, PoseOptimizer | ExposureOptimizer | ProcessingOptimizer | MotionOptimizer] = {}
         self._grads: dict[str, Tensor] = {}
-        is_splats = METHODS[config.method].traits.kernels == "splats"
-        self._pipelined = data.device.type == "cuda" and is_splats
+        traits = METHODS[config.method].traits
+        self._pipelined = data.device.type == "cuda" and traits.one_photo_per_step
         self._in_flight: tuple[dict[str, Tensor], torch.cuda.Event] | None = None  # host copies, and their arrival
         fits_motion = config.settings.get("camera_motion") and any(view.velocity is not None for view in views)
         if not (config.refine_poses or config.appearance or fits_motion or start):
@@ -47,7 +47,7 @@ class CameraOptimizer:
             self._poses = PoseOptimizer(data, twists, depths, from_scratch)
             self._trainable |= {"poses": self._poses} if config.refine_poses else {}
         if config.appearance or start.log_gains:
-            self._exposure = ExposureOptimizer(data, start, float(np.median(depths)), with_processing=is_splats)
+            self._exposure = ExposureOptimizer(data, start, float(np.median(depths)), traits.fits_processing)
             self._trainable |= {"appearance": self._exposure} if config.appearance else {}
             if config.appearance and self._exposure.processing is not None:
                 self._trainable["processing"] = self._exposure.processing

@@ -15,6 +15,7 @@ from nvs.models.feed_forward.scenes import Bounds, Example, PosedImage, Scene, n
 from nvs.models.method import Traits
 from nvs.models.settings import setting
 
+_WEIGHTS = Path(__file__).with_name("weights.safetensors")
 _MARGIN = 12  # pixels of context around the part of a source that a target's rays cross
 _CANDIDATES = 3
 _FEWEST_SOURCES = 2
@@ -24,8 +25,7 @@ _FEWEST_SOURCES = 2
 class IBRNet(FeedForwardMethod):
     name: ClassVar[str] = "ibrnet"
     purpose: ClassVar[str] = "no training: a pretrained network blends the nearest photos (Wang et al. 2021)"
-    traits: ClassVar[Traits] = Traits(paper_steps=250_000, paper_hours=24)
-    shipped_weights: ClassVar[Path] = Path(__file__).with_name("weights.safetensors")
+    traits: ClassVar[Traits] = Traits(is_pretrained=True, shipped_weights=_WEIGHTS, paper_steps=250_000, paper_hours=24)
 
     num_sources: int = 10
     rays_per_step: int = 4096
