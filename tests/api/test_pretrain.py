@@ -19,6 +19,7 @@ from nvs.models.method import Traits
 from nvs.models.registry import METHODS
 from nvs.project.directory import open_project
 from nvs.project.runs import open_run
+from nvs.training.weights import Weights, write_weights
 from tests.cli.running import interrupt_training_at, invoke, suggested
 from tests.kernels.gpu.watchers import no_default_device
 from tests.support.exact_project import write_scene_project
@@ -205,6 +206,18 @@ def test_damaged_weights_are_refused(weights, project, tmp_path, fault):
     path.write_bytes(path.read_bytes()[: -9 if fault == "cut short" else None])
     with pytest.raises(nvs.NvsError, match="Give a file that `nvs pretrain` wrote"):
         nvs.train(project=project, weights=path, **CPU)
+
+
+def test_weights_that_state_a_huge_network_are_refused_before_it_is_allocated(project, tmp_path, monkeypatch):
+    def on_meta(module, name, values):
+        assert values is None or values.is_meta
+        register(module, name, values)
+
+    register, huge = torch.nn.Module.register_parameter, METHODS["srt"](width=4096, heads=8, encoder_layers=64)
+    monkeypatch.setattr(torch.nn.Module, "register_parameter", on_meta)
+    write_weights(Weights(tmp_path / "huge", huge, {"network.color.0.weight": torch.zeros(3)}))
+    with pytest.raises(nvs.NvsError, match="do not fit"):
+        nvs.train(project=project, weights=tmp_path / "huge", **CPU)
 
 
 def test_pretrain_refuses_with_the_reason_and_writes_nothing(scenes, weights, tmp_path):

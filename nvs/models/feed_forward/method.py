@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from nvs.distributed import Communicator
 from nvs.errors import NvsError
@@ -47,7 +48,7 @@ class FeedForwardMethod(Method):
     mixed_precision: bool = setting(True, None, "Whether layers multiply in bfloat16, on a device that is quick at it.")
 
     def make_network(self) -> Network:
-        """Return the network with random weights, on the CPU. This also runs before stored weights are loaded."""
+        """Return the network with random weights, on the default device. Its `state_dict` must hold all its tensors."""
         raise NotImplementedError
 
     def initialize(self, network: Network) -> None:
@@ -99,19 +100,32 @@ class FeedForwardMethod(Method):
 
     def load_network(self, tensors: dict[str, Tensor] | None, seed: int = 0) -> Network:
         """Return it on the CPU, new if there are no `tensors`. This raises ValueError if they are another network's."""
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(seed)
-            network = self.make_network()
-            if tensors is None:
-                self.initialize(network)
-        if tensors is not None:
-            weights = {name.removeprefix(NETWORK): each for name, each in tensors.items() if name.startswith(NETWORK)}
+        if tensors is None:
+            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+                torch.default_generator.manual_seed(seed)
+                self.initialize(network := self.make_network())
+        else:
+            # On the meta device it takes no memory, however large a damaged file's settings make it.
+            with torch.device("meta"), _SkipInitialization():
+                network = self.make_network()
+            weights = {
+                name.removeprefix(NETWORK): each.to("cpu", torch.float32, copy=True)
+                for name, each in tensors.items()
+                if name.startswith(NETWORK)
+            }
             try:
-                network.load_state_dict(weights)
+                network.load_state_dict(weights, assign=True)
             except RuntimeError as error:
                 raise ValueError("the weights do not fit the network's settings") from error
         network.mixed_precision = self.mixed_precision
         return network
+
+
+class _SkipInitialization(TorchFunctionMode):
+    """On the meta device these operations change nothing, yet make torch import its compiler, which takes a second."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func in (Tensor.normal_, Tensor.mul_) else func(*args, **(kwargs or {}))
 
 
 class FeedForwardTrainer:
