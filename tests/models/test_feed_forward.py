@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from nvs.models.feed_forward.network import TargetRays, composite
+from nvs.models.feed_forward.network import Sources, TargetRays, composite
+from nvs.models.feed_forward.pixelnerf import PixelNerf
 from nvs.models.feed_forward.projection import project, sample_features
 from nvs.models.feed_forward.scenes import Example, PosedImage
+from nvs.models.feed_forward.srt import Srt
 from nvs.models.feed_forward.stereo_magnification import Planes, PredictedMpi, StereoMagnification, _depth_loss
 from tests.support.scenes import facing_cameras
 
@@ -79,6 +81,25 @@ def test_the_depth_loss_is_least_for_the_weights_that_interpolate_the_disparity(
     weights = torch.tensor([0, 0.75, 0.25, 0])[:, None, None].requires_grad_()  # planes at disparities 4, 3, 2 and 1
     _depth_loss(weights, torch.tensor([[1 / 2.75]]), (0.25, 1.0)).backward()
     assert torch.allclose(weights.grad.flatten(), torch.tensor([0.0, -1, -1, 0]), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [StereoMagnification(num_planes=16, width=4), *(kind().small() for kind in (StereoMagnification, PixelNerf, Srt))],
+)
+def test_masked_pixels_of_the_sources_do_not_reach_the_picture(method):
+    network, mask = method.load_network(None), torch.ones(24, 32, dtype=torch.bool)
+    mask[4:20, 8:24] = False
+
+    def picture(hidden, mask_given):
+        pixels = torch.full((3, 24, 32), 90, dtype=torch.uint8).where(mask, hidden)
+        sources = [PosedImage.from_pixels(camera, pixels, (2.0, 6.0), mask_given) for camera in CAMERAS[:2]]
+        return network.render_rays(network.encode_scene(Sources(sources, [])), all_rays(CAMERAS[2])).rgba
+
+    network.mixed_precision = False
+    assert torch.allclose(picture(255, mask), plain := picture(90, None), atol=1e-4)
+    assert not torch.allclose(picture(255, None), plain, atol=1e-4)
+    assert picture(255, torch.zeros_like(mask)).isfinite().all()
 
 
 @pytest.mark.parametrize("share_planes", [False, True])

@@ -51,7 +51,7 @@ class FewShotNetwork(Network):
 
     def encode_examples(self, examples: Sequence[Example]) -> list[Any]:
         sources = [example.sources for example in examples]
-        rgba = torch.stack([self._resized(image.rgba) for images in sources for image in images])
+        rgba = torch.stack([self._resized(image.inpainted().rgba) for images in sources for image in images])
         return self.encode(sources, rgba.unflatten(0, (len(sources), -1)))
 
     def encode_scene(self, sources: Sources) -> Any:

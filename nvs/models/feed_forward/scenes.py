@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nvs.geometry.camera import Camera, Window
 from nvs.geometry.view_selection import pose_embedding
+from nvs.models.pull_push import pull_push
 
 Bounds = tuple[float, float]  # the near and far depth, along a camera's optical axis
 
@@ -33,6 +34,13 @@ class PosedImage:
     def color(self) -> Tensor:
         """The image [3, H, W] over white."""
         return over_white(self.rgba)
+
+    def inpainted(self) -> Self:
+        """Fill the masked pixels from their surroundings, for a network that reads every pixel. This runs on the CPU."""
+        if self.mask is None:
+            return self
+        known, channels = self.mask.cpu().numpy(), (self.rgba * self.mask).cpu().numpy()
+        return replace(self, rgba=self.rgba.new_tensor(np.stack([pull_push(each, known) for each in channels])))
 
     def cut(self, window: Window) -> Self:
         left, top, right, bottom = window

@@ -120,7 +120,7 @@ class MpiNetwork(Network):
             self.unet = UNet(2, 3 * (count + 1), [width, 2 * width, 4 * width, 8 * width], 2 * count + 3)
 
     def encode_scene(self, sources: Sources) -> PredictedMpi:
-        reference, other = sources.images
+        reference, other = (image.inpainted() for image in sources.images)
         camera, (near, far) = reference.camera, reference.bounds
         margin = max(4, round(_MARGIN * max(camera.width, camera.height)))
         right, bottom = (margin + -(side + 2 * margin) % _MULTIPLE for side in (camera.width, camera.height))

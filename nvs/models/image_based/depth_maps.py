@@ -21,6 +21,7 @@ from nvs.models.image_based.depth_image_warping import EMPTY, UNKNOWN, WarpModel
 from nvs.models.image_based.rig import SceneExtent
 from nvs.models.method import TrainingSet
 from nvs.models.plane_sweep import SmallPhoto, plane_sweep, project_to_pixels, small_photo
+from nvs.models.pull_push import pull_push
 from nvs.models.rays import inverse
 
 _NUM_NEIGHBORS = 4
@@ -57,7 +58,7 @@ def estimate_depth_maps(photos: list[SmallPhoto], extent: SceneExtent) -> list[n
             step = planes[other][1] - planes[other][0]
             consistent |= inside & (np.abs(raw[other].take(pixels) - inv_depth) < _CONSISTENCY_TOLERANCE * step)
         known = consistent.reshape(raw[ref].shape) & ~np.isnan(raw[ref])
-        filled = cv2.medianBlur(_pull_push(np.where(known, raw[ref], 0), known), 5) if known.any() else UNKNOWN
+        filled = cv2.medianBlur(pull_push(np.where(known, raw[ref], 0), known), 5) if known.any() else UNKNOWN
         return _where_opaque(photos[ref], filled)
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as pool:
@@ -124,16 +125,5 @@ def filled_inv_depth(inv_depth: Tensor, typical_depth: float) -> Tensor:
     values = inv_depth.cpu().numpy() * typical_depth
     if not (known := values > 0).any():
         return torch.full_like(inv_depth, 1 / typical_depth)
-    filled = _pull_push(values.clip(1e-4, 1e4) ** -_FILL_POWER * known, known) ** (-1 / _FILL_POWER) / typical_depth
+    filled = pull_push(values.clip(1e-4, 1e4) ** -_FILL_POWER * known, known) ** (-1 / _FILL_POWER) / typical_depth
     return torch.where(inv_depth > 0, inv_depth, inv_depth.new_tensor(filled))
-
-
-def _pull_push(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Fill the pixels of `values` [H, W] that are not `known`, and hold 0, by pull-push (Gortler et al. 1996)."""
-    values, weights = values.astype(np.float32), known.astype(np.float32)
-    if known.all():
-        return values
-    half = tuple(-(-side // 2) for side in values.shape[::-1])
-    sums, counts = (cv2.resize(each, half, interpolation=cv2.INTER_AREA) for each in (values, weights))
-    coarse = _pull_push(sums / counts.clip(1e-9), counts > 0)
-    return np.where(known, values, cv2.resize(coarse, values.shape[::-1], interpolation=cv2.INTER_LINEAR))
