@@ -115,8 +115,6 @@ def test_both_sizes_learn_an_example(share_planes):
     optimizer, generator, errors = torch.optim.Adam(network.parameters(), 0.02), torch.Generator().manual_seed(0), []
     for _ in range(25):
         optimizer.zero_grad()
-        errors.append(
-            float(network.loss([Example(images[:2], images[2:])], 512, generator, 0).backward().squared_error)
-        )
+        errors.append(float(network.loss([Example(images[:2], images[2:])], 512, generator).backward().squared_error))
         optimizer.step()
     assert errors[-1] < 0.6 * errors[0]

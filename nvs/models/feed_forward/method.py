@@ -1,7 +1,7 @@
 """The base class of feed-forward methods, and their one trainer, which both pretrains and tunes on a project."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -68,6 +68,10 @@ class FeedForwardMethod(Method):
         """Return a step's examples. A network that stacks them overrides this, to give all as many sources."""
         return [self.draw_example(scene, rng) for scene in scenes]
 
+    def draw_tuning_examples(self, scene: PhotoScene, rng: np.random.Generator) -> list[Example]:
+        """Return a step's examples from a project's photos. By default they are drawn as in pretraining."""
+        return self.draw_examples([scene] * self.examples_per_step, rng)
+
     def lr_scales(self) -> dict[str, float]:
         """Return factors on the learning rate, by the start of the parameters' names."""
         return {}
@@ -76,8 +80,13 @@ class FeedForwardMethod(Method):
         self, supply: SceneSupply, device: torch.device, seed: int, tensors: dict[str, Tensor] | None
     ) -> "FeedForwardTrainer":
         """Begin afresh, or from `tensors`: earlier weights, or a trainer's state."""
+
+        def draw(step: Step) -> list[Example]:
+            count = self.examples_per_step
+            return self.draw_examples([supply(step.number * count + index) for index in range(count)], step.rng)
+
         model = NetworkModel(self.load_network(tensors, seed).to(device))
-        return FeedForwardTrainer(self, model, supply, self.lr, tensors or {})
+        return FeedForwardTrainer(self, model, draw, self.lr, tensors or {})
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> "FeedForwardTrainer":
         """Of the `parent` tensors, only the network's are used."""
@@ -85,12 +94,15 @@ class FeedForwardMethod(Method):
             raise NvsError(f"{self.name} needs {fewest} source photos or more, and has {len(data.photos)}.")
         extent = SceneExtent.estimate(data, seed)
         scene = PhotoScene.of(data, extent, extent.rig.keep_most_varied(self.max_photos), self.max_size)
-        model = self._model(self.load_network(parent, seed).to(data.device), scene)
-        return FeedForwardTrainer(self, model, lambda number: scene, self.tuning_lr, {})
+        return self._tuning(self._model(self.load_network(parent, seed).to(data.device), scene), {})
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> "FeedForwardTrainer":
-        model = self.load(state)
-        return FeedForwardTrainer(self, model, lambda number: model.scene, self.tuning_lr, state)
+        return self._tuning(self.load(state), state)
+
+    def _tuning(self, model: FeedForwardModel, state: dict[str, Tensor]) -> "FeedForwardTrainer":
+        return FeedForwardTrainer(
+            self, model, lambda step: self.draw_tuning_examples(model.scene, step.rng), self.tuning_lr, state
+        )
 
     def load(self, tensors: dict[str, Tensor]) -> FeedForwardModel:
         return self._model(self.load_network(tensors).to(tensors["cameras"].device), PhotoScene.from_tensors(tensors))
@@ -130,10 +142,15 @@ class _SkipInitialization(TorchFunctionMode):
 
 class FeedForwardTrainer:
     def __init__(
-        self, method: FeedForwardMethod, model: NetworkModel, supply: SceneSupply, lr: float, state: dict[str, Tensor]
+        self,
+        method: FeedForwardMethod,
+        model: NetworkModel,
+        draw: Callable[[Step], list[Example]],
+        lr: float,
+        state: dict[str, Tensor],
     ) -> None:
-        """The optimizer goes on from `state`, if that is a trainer's."""
-        self.model, self._method, self._supply = model, method, supply
+        """`draw` gives a step's examples. The optimizer goes on from `state`, if that is a trainer's."""
+        self.model, self._method, self._draw = model, method, draw
         scales, groups = method.lr_scales(), []
         for name, values in model.network.named_parameters():
             scale = math.prod(factor for start, factor in scales.items() if name.startswith(start))
@@ -150,11 +167,10 @@ class FeedForwardTrainer:
         self.model.clear_cache()
 
     def loss(self, step: Step) -> StepLoss:
-        device, count = self.model.device, self._method.examples_per_step
-        scenes = [self._supply(step.number * count + index) for index in range(count)]
-        examples = [example.to(device) for example in self._method.draw_examples(scenes, step.rng)]
+        device = self.model.device
+        examples = [example.to(device) for example in self._draw(step)]
         generator = torch.Generator(device).manual_seed(int(step.rng.integers(2**63)))
-        return self.model.network.loss(examples, self._rays, generator, step.fraction)
+        return self.model.network.loss(examples, self._rays, generator)
 
     def apply_gradients(self, batch: Batch) -> None:
         method, fraction = self._method, batch.first.fraction

@@ -129,11 +129,14 @@ class Network(nn.Module):
         """Render equally many rays of each target from its encoding. A network may override this to batch them."""
         return [self.render_rays(encoding, target) for encoding, target in zip(encodings, targets, strict=True)]
 
-    def loss(self, examples: Sequence[Example], rays: int, generator: torch.Generator, fraction: float) -> StepLoss:
-        """Return the mean loss of so many `rays`, shared among all targets, at this `fraction` of the budget."""
+    def loss(self, examples: Sequence[Example], rays: int, generator: torch.Generator) -> StepLoss:
+        """Return the mean loss of so many `rays`, shared among all targets."""
         encodings = self.encode_examples(examples)
         pairs = [(encodings[index], image) for index, example in enumerate(examples) for image in example.targets]
-        chosen = [self.choose_pixels(image, max(1, rays // len(pairs)), generator, fraction) for _, image in pairs]
+        count, device = max(1, rays // len(pairs)), examples[0].targets[0].rgba.device
+        chosen = [
+            torch.randint(each.rgba[0].numel(), (count,), generator=generator, device=device) for _, each in pairs
+        ]
         targets = [
             TargetRays.through(image.camera, image.bounds, pixels, generator=generator)
             for (_, image), pixels in zip(pairs, chosen, strict=True)
@@ -145,10 +148,6 @@ class Network(nn.Module):
                 terms[name] = terms.get(name, 0) + term / len(pairs)
             errors.append(color_error(rendered, image, pixels).detach())
         return StepLoss.from_terms(terms, torch.stack(errors).mean())
-
-    def choose_pixels(self, image: PosedImage, count: int, generator: torch.Generator, fraction: float) -> Tensor:
-        """Return the pixels [R] of a target that a step renders, counted row by row."""
-        return torch.randint(image.rgba[0].numel(), (count,), generator=generator, device=image.rgba.device)
 
     def ray_losses(self, rendered: RenderedRays, image: PosedImage, pixels: Tensor) -> dict[str, Tensor]:
         """Return the weighted loss terms of the rays through `pixels` [R] of a target."""

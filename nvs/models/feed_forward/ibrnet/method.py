@@ -1,6 +1,8 @@
 """The method `ibrnet`: its settings, and the crops that it trains on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -61,18 +63,28 @@ class IBRNet(FeedForwardMethod):
         return super()._model(network, scene)
 
     def draw_example(self, scene: Scene, rng: np.random.Generator) -> Example:
+        """Pretraining prepares for any number of sources."""
+        return self._draw(scene, lambda index, window: scene.image(index).cut(window), rng, vary_sources=True)
+
+    def draw_tuning_examples(self, scene: PhotoScene, rng: np.random.Generator) -> list[Example]:
+        crop = partial(_crop_photo, scene)
+        return [self._draw(scene, crop, rng, vary_sources=False) for _ in range(self.examples_per_step)]
+
+    def _draw(
+        self, scene: Scene, crop: Callable[[int, Window], PosedImage], rng: np.random.Generator, vary_sources: bool
+    ) -> Example:
         """Take a crop of a target, preferably a detailed one, and only the parts of its sources that its rays cross."""
         index = int(rng.integers(len(scene.cameras)))
         size = np.array([scene.cameras[index].width, scene.cameras[index].height])
         corners = rng.integers(0, (size - self.crop_size).clip(0) + 1, (_CANDIDATES, 2))
-        crops = [_crop(scene, index, (*at.tolist(), *np.minimum(at + self.crop_size, size).tolist())) for at in corners]
+        crops = [crop(index, (*at.tolist(), *np.minimum(at + self.crop_size, size).tolist())) for at in corners]
         detail = np.array([float(each.rgba.diff().square().sum()) + 1e-6 for each in crops])
         target = crops[rng.choice(len(crops), p=detail / detail.sum())]
         others = [other for other in nearest_views(scene, scene.cameras[index]) if other != index][: self.num_sources]
-        if not isinstance(scene, PhotoScene):  # Pretraining prepares for any number of sources.
+        if vary_sources:
             others = others[: rng.integers(_FEWEST_SOURCES, self.num_sources + 3)]
         windows = (footprint(target.camera, target.bounds, scene.cameras[other]) for other in others)
-        return Example([_crop(scene, *each) for each in zip(others, windows, strict=True)], [target])
+        return Example([crop(*each) for each in zip(others, windows, strict=True)], [target])
 
 
 def footprint(camera: Camera, bounds: Bounds, source: Camera) -> Window:
@@ -87,10 +99,8 @@ def footprint(camera: Camera, bounds: Bounds, source: Camera) -> Window:
     return (*low.tolist(), *high.tolist())
 
 
-def _crop(scene: Scene, index: int, window: Window) -> PosedImage:
+def _crop_photo(scene: PhotoScene, index: int, window: Window) -> PosedImage:
     """A project's photos are large, so they are cut before they are converted."""
-    if not isinstance(scene, PhotoScene):
-        return scene.image(index).cut(window)
     left, top, right, bottom = window
     camera, pixels, mask = scene.cameras[index], scene.pixels[index][:, top:bottom, left:right], scene.masks[index]
     mask = None if mask is None else mask[top:bottom, left:right]

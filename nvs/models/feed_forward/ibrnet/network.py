@@ -133,7 +133,7 @@ class IBRNetwork(Network):
             rgba, weights, depths = band.flatten(0, 1).split([4, self._fine_samples, self._fine_samples], 1)
             yield RenderedRays(rgba.T, weights, depths)
 
-    def loss(self, examples: Sequence[Example], rays: int, generator: torch.Generator, fraction: float) -> StepLoss:
+    def loss(self, examples: Sequence[Example], rays: int, generator: torch.Generator) -> StepLoss:
         """The fine pass renders one square of each target."""
         losses = [
             self._example_loss(sources, example.targets[0], math.isqrt(max(1, rays // len(examples))), generator)
