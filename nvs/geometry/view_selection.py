@@ -18,6 +18,12 @@ def pose_embedding(poses: np.ndarray, depth: float) -> np.ndarray:
     return np.hstack([poses[:, :3, 3] / depth, poses[:, :3, :3].reshape(-1, 9) / np.sqrt(2)])
 
 
+def pose_distances(camera: Camera, others: Sequence[Camera], depth: float) -> np.ndarray:
+    """Return the distances [N] from a camera to the `others`, in the space of `pose_embedding`."""
+    embedded = pose_embedding(np.array([each.pose for each in (camera, *others)]), depth)
+    return np.linalg.norm(embedded[1:] - embedded[0], axis=1)
+
+
 def interpolate_from_neighbours(known: np.ndarray, values: np.ndarray, wanted: np.ndarray, depth: float) -> np.ndarray:
     """Interpolate zero-mean `values` [N, K] at the poses `known` [N, 4, 4] to the poses `wanted` [M, 4, 4].
 

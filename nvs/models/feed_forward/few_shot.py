@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from nvs.models.feed_forward.method import FeedForwardMethod
 from nvs.models.feed_forward.network import Network, RenderedRays, Sources, TargetRays
-from nvs.models.feed_forward.scenes import Example, PosedImage, Scene, nearest_views, over_white
+from nvs.models.feed_forward.scenes import Example, PosedImage, PosedScene, nearest_views, over_white
 from nvs.models.settings import setting
 
 
@@ -25,7 +25,7 @@ class FewShotMethod(FeedForwardMethod):
     targets_per_example: int = setting(2, "[1, 64]", "The photos of a scene that share an example's rays.")
     neighborhood: int = setting(50, "[2, 10000]", "An example's photos are among so many nearest to a random one.")
 
-    def draw_examples(self, scenes: Sequence[Scene], rng: np.random.Generator) -> list[Example]:
+    def draw_examples(self, scenes: Sequence[PosedScene], rng: np.random.Generator) -> list[Example]:
         """Sources and targets are random, so that the network learns to render views that are far from any source."""
         most = min(self.num_sources, self.neighborhood - 1, *(len(scene.cameras) - 1 for scene in scenes))
         count, examples = rng.integers(min(self.fewest_sources, most), most + 1), []

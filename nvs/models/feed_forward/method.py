@@ -15,7 +15,7 @@ from nvs.errors import NvsError
 from nvs.geometry.camera import Camera
 from nvs.models.feed_forward.model import NETWORK, FeedForwardModel, NetworkModel, PhotoScene
 from nvs.models.feed_forward.network import Network
-from nvs.models.feed_forward.scenes import Example, Scene, SceneSupply, nearest_views
+from nvs.models.feed_forward.scenes import Example, PosedScene, SceneSupply, nearest_views
 from nvs.models.image_based.rig import SceneExtent
 from nvs.models.method import Batch, Method, Step, StepLoss, TrainingSet, Traits
 from nvs.models.muon import is_hidden_matrix
@@ -54,17 +54,17 @@ class FeedForwardMethod(Method):
     def initialize(self, network: Network) -> None:
         """Prepare a new network for pretraining from scratch, such as by loading a backbone."""
 
-    def choose_sources(self, scene: Scene, camera: Camera) -> list[int]:
+    def choose_sources(self, scene: PosedScene, camera: Camera) -> list[int]:
         """Return the photos that a view is rendered from: the nearest, in the scene's order."""
         return sorted(nearest_views(scene, camera)[: self.num_sources])
 
-    def draw_example(self, scene: Scene, rng: np.random.Generator) -> Example:
+    def draw_example(self, scene: PosedScene, rng: np.random.Generator) -> Example:
         """Take a random target, and the photos nearest to it as its sources."""
         target = int(rng.integers(len(scene.cameras)))
         others = [index for index in nearest_views(scene, scene.cameras[target]) if index != target]
         return Example.of(scene, others[: self.num_sources], [target])
 
-    def draw_examples(self, scenes: Sequence[Scene], rng: np.random.Generator) -> list[Example]:
+    def draw_examples(self, scenes: Sequence[PosedScene], rng: np.random.Generator) -> list[Example]:
         """Return a step's examples. A network that stacks them overrides this, to give all as many sources."""
         return [self.draw_example(scene, rng) for scene in scenes]
 

@@ -16,7 +16,8 @@ from nvs.geometry.selection import EVERYTHING, Selection
 from nvs.geometry.view_selection import evenly_spaced
 from nvs.models.base import WHITE, Model, Rendering, Viewpoint, selected
 from nvs.models.feed_forward.network import Network, RenderedRays, Sources
-from nvs.models.feed_forward.scenes import Bounds, PosedImage, Scene
+from nvs.models.feed_forward.scenes import Bounds, PosedImage, PosedScene
+from nvs.models.image_based.photos import numbered, stored_images
 from nvs.models.image_based.rig import CameraRig, SceneExtent
 from nvs.models.method import TrainingSet
 from nvs.models.rays import soft_median
@@ -61,7 +62,7 @@ class BoundedScene:
 
 @dataclass(frozen=True, eq=False)
 class PhotoScene(BoundedScene):
-    """This is a `Scene` of photos in memory."""
+    """This is a `PosedScene` of photos in memory."""
 
     pixels: Sequence[Tensor]  # uint8 [3 or 4, H, W], with straight alpha
     masks: Sequence[Tensor | None]  # bool [H, W]
@@ -79,11 +80,8 @@ class PhotoScene(BoundedScene):
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
         rig = CameraRig.from_tensors(tensors)
-        pixels = [tensors[f"image.{index}"] for index in range(len(rig.cameras))]
+        pixels = stored_images(tensors, rig, channels=(3, 4))
         points, bounds = (tensors[name].cpu().numpy() for name in ("points", "bounds"))
-        for camera, each in zip(rig.cameras, pixels, strict=True):
-            if each.shape not in [(channels, camera.height, camera.width) for channels in (3, 4)]:
-                raise ValueError("a photo does not fit its camera")
         if points.shape[1:] != (3,) or bounds.shape not in ((0, 2), (len(pixels), 2)) or not (bounds > 0).all():
             raise ValueError("the points or the depth bounds are malformed")
         masks = [tensors.get(f"mask.{index}") for index in range(len(pixels))]
@@ -91,9 +89,7 @@ class PhotoScene(BoundedScene):
 
     def tensors(self) -> dict[str, Tensor]:
         arrays = {"points": torch.from_numpy(self.extent.points), "bounds": torch.from_numpy(self.stated_bounds)}
-        arrays |= {f"image.{index}": each for index, each in enumerate(self.pixels)}
-        arrays |= {f"mask.{index}": each for index, each in enumerate(self.masks) if each is not None}
-        return self.extent.rig.tensors() | arrays
+        return self.extent.rig.tensors() | arrays | numbered(image=self.pixels, mask=self.masks)
 
     def image(self, index: int) -> PosedImage:
         camera = self.cameras[index]
@@ -126,7 +122,7 @@ class FeedForwardModel(NetworkModel):
         self,
         network: Network,
         scene: PhotoScene,
-        choose_sources: Callable[[Scene, Camera], list[int]],
+        choose_sources: Callable[[PosedScene, Camera], list[int]],
         cached: int,
         has_geometry: bool,
     ) -> None:
@@ -181,7 +177,7 @@ class FeedForwardModel(NetworkModel):
             )
 
 
-def _encode_image(network: Network, scene: Scene, index: int) -> tuple[PosedImage, Any]:
+def _encode_image(network: Network, scene: PosedScene, index: int) -> tuple[PosedImage, Any]:
     image = scene.image(index)
     return image, network.encode_image(image)
 

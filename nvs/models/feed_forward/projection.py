@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from nvs.geometry.camera import Camera
+from nvs.models.image_based.photos import sample
 
 _MIN_DEPTH = 1e-6
 
@@ -42,8 +42,5 @@ def sample_planar(maps: Sequence[Tensor], coords: Tensor) -> Tensor:
 
 
 def _interpolate(maps: Sequence[Tensor], coords: Tensor) -> list[Tensor]:
-    sampled = (
-        functional.grid_sample(each[None].float(), grid.reshape(1, 1, -1, 2), "bilinear", "border", False)
-        for each, grid in zip(maps, coords, strict=True)
-    )
-    return [each.squeeze((0, 2)) for each in sampled]
+    grids = (each.reshape(1, 1, -1, 2) for each in coords)
+    return [sample(each.float(), grid, "bilinear", "border").squeeze(1) for each, grid in zip(maps, grids, strict=True)]

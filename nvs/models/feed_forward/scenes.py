@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nvs.geometry.camera import Camera, Window
-from nvs.geometry.view_selection import pose_embedding
+from nvs.geometry.view_selection import pose_distances
 from nvs.models.pull_push import pull_push
 
 Bounds = tuple[float, float]  # the near and far depth, along a camera's optical axis
@@ -55,7 +55,7 @@ class PosedImage:
         return replace(self, rgba=change(self.rgba), mask=mask, depth=depth)
 
 
-class Scene(Protocol):
+class PosedScene(Protocol):
     """A scene has two cameras or more. It reads or renders an image only when that is asked for."""
 
     @property
@@ -69,7 +69,7 @@ class Scene(Protocol):
 
 # This gives the scene of a run's example number 0, 1, 2... For resuming to be exact, the scene must follow from that
 # number and the run's seed alone. Making a scene may be slow, so nearby numbers may share one.
-SceneSupply = Callable[[int], Scene]
+SceneSupply = Callable[[int], PosedScene]
 
 
 @dataclass(frozen=True)
@@ -80,17 +80,16 @@ class Example:
     targets: Sequence[PosedImage]
 
     @classmethod
-    def of(cls, scene: Scene, sources: Sequence[int], targets: Sequence[int]) -> Self:
+    def of(cls, scene: PosedScene, sources: Sequence[int], targets: Sequence[int]) -> Self:
         return cls([scene.image(index) for index in sources], [scene.image(index) for index in targets])
 
     def to(self, device: torch.device) -> "Example":
         return Example([each.to(device) for each in self.sources], [each.to(device) for each in self.targets])
 
 
-def nearest_views(scene: Scene, camera: Camera) -> list[int]:
+def nearest_views(scene: PosedScene, camera: Camera) -> list[int]:
     """Return the indices of all the scene's cameras, from the most similar pose to the least."""
-    embedded = pose_embedding(np.array([each.pose for each in (camera, *scene.cameras)]), scene.typical_depth)
-    return np.argsort(np.linalg.norm(embedded[1:] - embedded[0], axis=1), kind="stable").tolist()
+    return np.argsort(pose_distances(camera, scene.cameras, scene.typical_depth), kind="stable").tolist()
 
 
 def over_white(rgba: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ from nvs.geometry.camera import Camera, Window
 from nvs.models.feed_forward.method import FeedForwardMethod
 from nvs.models.feed_forward.network import Network, RenderedRays, Sources, TargetRays, color_error, composite
 from nvs.models.feed_forward.projection import project
-from nvs.models.feed_forward.scenes import Example, PosedImage, Scene, nearest_views
+from nvs.models.feed_forward.scenes import Example, PosedImage, PosedScene, nearest_views
+from nvs.models.image_based.photos import reproject
 from nvs.models.method import Traits
 from nvs.models.rays import pixel_grid
 from nvs.models.settings import setting
@@ -52,11 +53,11 @@ class StereoMagnification(FeedForwardMethod):
     def make_network(self) -> "MpiNetwork":
         return MpiNetwork(self)
 
-    def choose_sources(self, scene: Scene, camera: Camera) -> list[int]:
+    def choose_sources(self, scene: PosedScene, camera: Camera) -> list[int]:
         """The nearest photo is the reference, which the planes face."""
         return nearest_views(scene, camera)[:2]
 
-    def draw_example(self, scene: Scene, rng: np.random.Generator) -> Example:
+    def draw_example(self, scene: PosedScene, rng: np.random.Generator) -> Example:
         """The target may lie between the pair or beyond it. The reference and the target are cropped to one place."""
         first = int(rng.integers(len(scene.cameras)))
         others = [index for index in nearest_views(scene, scene.cameras[first]) if index != first]
@@ -89,12 +90,10 @@ class Planes:
         Return the plane-sweep volume [P, C, H, W], and where [P, 1, H, W] that camera sees it.
         """
         own = self.camera.scaled(1 / stride)
-        transfer = values.new_tensor(own.transfer(camera.resized(2, 2)), dtype=torch.float32)
-        at_infinity = (transfer[:, :3] @ pixel_grid(own, values.device).flatten(1)).view(3, own.height, own.width)
-        warped = at_infinity + (transfer[:, 3] / self.depths[:, None])[..., None, None]
-        coords = (warped[:, :2] / warped[:, 2:].clamp(min=1e-6) - 1).clamp(-2, 2)
-        seen = (warped[:, 2:] > 0) & (coords.abs().amax(1, keepdim=True) <= 1)
-        return _sample(values.float().expand(len(coords), -1, -1, -1), coords.movedim(1, -1)), seen.float()
+        places, inv_depth = reproject(own, camera, pixel_grid(own, values.device), 1 / self.depths[:, None, None])
+        coords = places[0].clamp(-2, 2)
+        seen = (inv_depth > 0) & (coords.abs().amax(-1) <= 1)
+        return _sample(values.float().expand(len(coords), -1, -1, -1), coords), seen[:, None].float()
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ _RAYS_PER_CHUNK = {"cpu": 1 << 13, "cuda": 1 << 18}
 
 
 @dataclass(frozen=True)
-class RenderedRays:
+class PlaneSamples:
     """This is what R rays find in the P planes of one MPI."""
 
     rgba: Tensor  # [4, R], premultiplied
@@ -84,7 +84,7 @@ class MultiplaneModel(nn.Module, Model):
         self._projections = torch.stack([logits.new_tensor(matrix) for matrix in matrices])
         self._positions = torch.stack([logits.new_tensor(camera.position) for camera in self.rig.cameras])
 
-    def render_rays(self, mpi: int, rays: Rays) -> RenderedRays:
+    def render_rays(self, mpi: int, rays: Rays) -> PlaneSamples:
         """The result is differentiable by the planes and by the rays, which are in the project frame."""
         (_, count, height, width, _), inv_depth = self._shape, self.inv_depth[mpi]
         origins = self._projections[mpi] @ (rays.origins - self._positions[mpi, :, None])
@@ -112,7 +112,7 @@ class MultiplaneModel(nn.Module, Model):
             beyond = torch.maximum((x - inside[0]).abs() / width, (y - inside[1]).abs() / height)
             outside = (weights * beyond).sum(1) / rgba[3].clamp(min=1e-6)
             coverage = (1 - outside / _FADE_MARGIN).clamp(min=0) * (directions[2] > 1e-3) * (distances[:, -1] > 0)
-        return RenderedRays(rgba, coverage, logits.view(*x.shape, 4), weights, distances)
+        return PlaneSamples(rgba, coverage, logits.view(*x.shape, 4), weights, distances)
 
     @torch.no_grad()
     def render(self, viewpoint: Viewpoint, *, geometry: bool = False) -> Rendering:
@@ -137,7 +137,7 @@ class MultiplaneModel(nn.Module, Model):
         return torch.stack(totals).sum(0)
 
 
-def _inv_depth_sums(rendered: RenderedRays, cosines: Tensor) -> list[Tensor]:
+def _inv_depth_sums(rendered: PlaneSamples, cosines: Tensor) -> list[Tensor]:
     """Return four rows [R]: the median inverse depth, whether there is one, the mean times alpha, and alpha.
 
     `cosines` [R] turn distance into depth.

@@ -67,15 +67,17 @@ class SourcePhotos:
         return inside & (sample(self.masks[index][None].float(), coords, "bilinear", "border")[0] > 0.99)
 
 
-def numbered(**lists: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Name the tensors of each list NAME.0, NAME.1 and so on."""
-    return {f"{name}.{number}": each for name, tensors in lists.items() for number, each in enumerate(tensors)}
+def numbered(**lists: Sequence[Tensor | None]) -> dict[str, Tensor]:
+    """Name the tensors of each list NAME.0, NAME.1 and so on. A None leaves a gap in the numbers."""
+    named = {f"{name}.{number}": each for name, tensors in lists.items() for number, each in enumerate(tensors)}
+    return {name: each for name, each in named.items() if each is not None}
 
 
-def stored_images(tensors: dict[str, Tensor], rig: CameraRig) -> list[Tensor]:
+def stored_images(tensors: dict[str, Tensor], rig: CameraRig, channels: Sequence[int] = (4,)) -> list[Tensor]:
+    """Return uint8 [C, H, W] for each camera, where C is one of `channels`."""
     images = [tensors[f"image.{number}"] for number in range(len(rig.cameras))]
     for camera, image in zip(rig.cameras, images, strict=True):
-        if (image.shape, image.dtype) != ((4, camera.height, camera.width), torch.uint8):
+        if image.dtype != torch.uint8 or image.shape not in [(each, camera.height, camera.width) for each in channels]:
             raise ValueError("an image is not its camera's size")
     return images
 
@@ -92,11 +94,12 @@ def reproject(camera: Camera, other: Camera, grid: Tensor, inv_depth: Tensor) ->
     """Return where the camera's homogeneous pixels `grid` [3, H, W] lie in the other's image, and their inverse depth.
 
     The places [1, H, W, 2] run from -1 to 1 across the image, as `grid_sample` takes them. A point behind the other
-    camera falls outside, and its inverse depth [H, W] is 0.
+    camera falls outside, and its inverse depth [H, W] is 0. With `inv_depth` [P, 1, 1], both gain an axis of P planes.
     """
     centering = np.array([[2, 0, -1], [0, 2, -1], [0, 0, 1]])
     transfer = grid.new_tensor(centering @ camera.transfer(other.resized(1, 1)))
-    x, y, ratio = (transfer[:, :3] @ grid.flatten(1)).view_as(grid).addcmul_(transfer[:, 3, None, None], inv_depth)
+    at_infinity = (transfer[:, :3] @ grid.flatten(1)).view_as(grid)
+    x, y, ratio = (each.addcmul(shift, inv_depth) for each, shift in zip(at_infinity, transfer[:, 3], strict=True))
     inv_ratio = ratio.clamp(min=1e-6).reciprocal_()
     coords = torch.stack([torch.where(ratio > 1e-6, x * inv_ratio, 3), y * inv_ratio], -1)
     return coords[None], inv_depth * inv_ratio * (ratio > 0)

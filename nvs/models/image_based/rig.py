@@ -12,7 +12,7 @@ from nvs.geometry.camera import Camera
 from nvs.geometry.focus import typical_depths
 from nvs.geometry.paths import farthest_point_sample
 from nvs.geometry.selection import Selection
-from nvs.geometry.view_selection import pose_embedding
+from nvs.geometry.view_selection import pose_distances
 from nvs.models.base import Color, Geometry, Rendering, Viewpoint, selected
 from nvs.models.init.points import points_and_background
 from nvs.models.method import TrainingSet
@@ -57,8 +57,7 @@ class CameraRig:
 
     def nearest(self, camera: Camera, count: int) -> list[tuple[int, float]]:
         """Return up to `count` indices, with weights that sum to 1. A camera fades out before another replaces it."""
-        embedded = pose_embedding(np.array([each.pose for each in (camera, *self.cameras)]), self.typical_depth)
-        inv_distance = 1 / (np.linalg.norm(embedded[1:] - embedded[0], axis=1) + 1e-4)
+        inv_distance = 1 / (pose_distances(camera, self.cameras, self.typical_depth) + 1e-4)
         order = np.argsort(-inv_distance, kind="stable")
         weights = inv_distance[order[:count]] - (0.999 * inv_distance[order[count]] if len(order) > count else 0)
         return list(zip(order.tolist(), (weights / weights.sum()).tolist(), strict=False))

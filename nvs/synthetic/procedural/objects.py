@@ -29,7 +29,7 @@ _TRAINING, _UNSEEN = 0, 1  # streams of random numbers
 
 @dataclass(frozen=True, eq=False)
 class PhotographedObject:
-    """This is a `Scene`, which renders each image once."""
+    """This is a `PosedScene`, which renders each image once."""
 
     scene: ProceduralScene
     cameras: list[Camera]

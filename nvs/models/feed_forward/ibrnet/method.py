@@ -13,7 +13,7 @@ from nvs.models.feed_forward.ibrnet.network import STRIDE, IBRNetwork, loosened
 from nvs.models.feed_forward.method import FeedForwardMethod
 from nvs.models.feed_forward.model import FeedForwardModel, PhotoScene
 from nvs.models.feed_forward.network import Network
-from nvs.models.feed_forward.scenes import Bounds, Example, PosedImage, Scene, nearest_views
+from nvs.models.feed_forward.scenes import Bounds, Example, PosedImage, PosedScene, nearest_views
 from nvs.models.method import Traits
 from nvs.models.settings import setting
 
@@ -62,7 +62,7 @@ class IBRNet(FeedForwardMethod):
             values.requires_grad_(name.startswith("fine."))
         return super()._model(network, scene)
 
-    def draw_example(self, scene: Scene, rng: np.random.Generator) -> Example:
+    def draw_example(self, scene: PosedScene, rng: np.random.Generator) -> Example:
         """Pretraining prepares for any number of sources."""
         return self._draw(scene, lambda index, window: scene.image(index).cut(window), rng, vary_sources=True)
 
@@ -71,7 +71,7 @@ class IBRNet(FeedForwardMethod):
         return [self._draw(scene, crop, rng, vary_sources=False) for _ in range(self.examples_per_step)]
 
     def _draw(
-        self, scene: Scene, crop: Callable[[int, Window], PosedImage], rng: np.random.Generator, vary_sources: bool
+        self, scene: PosedScene, crop: Callable[[int, Window], PosedImage], rng: np.random.Generator, vary_sources: bool
     ) -> Example:
         """Take a crop of a target, preferably a detailed one, and only the parts of its sources that its rays cross."""
         index = int(rng.integers(len(scene.cameras)))
