@@ -5,7 +5,7 @@ of each observation is known here from the adjacent frames, which makes its shea
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from scipy import sparse
@@ -61,18 +61,21 @@ def adjust_for_rolling_shutter(capture: Capture) -> None:
     if model is None or not capture.videos or any(image.lens.is_panorama for image in model.images):
         return
 
-    def bundle_of(images: list[ModelImage]) -> _Bundle:
-        flows = []
-        for image in images:
-            velocity = measure_velocity(shots[image.name], image, model.points)
-            jacobian = twist_jacobian(image.lens, image.pose, model.points[image.point_indices])[1]
-            flows.append(jacobian @ (np.zeros(6) if velocity is None else velocity))
-        return _Bundle(images, flows, model.points, np.zeros(2))
+    @cache
+    def flow(index: int) -> np.ndarray:
+        image = model.images[index]
+        velocity = measure_velocity(shots[image.name], image, model.points)
+        jacobian = twist_jacobian(image.lens, image.pose, model.points[image.point_indices])[1]
+        return jacobian @ (np.zeros(6) if velocity is None else velocity)
+
+    def bundle_of(stride: int) -> _Bundle:
+        flows = [flow(index) for index in range(0, len(model.images), stride)]
+        return _Bundle(model.images[::stride], flows, model.points, np.zeros(2))
 
     with progress.task("Measuring rolling shutter"):
-        if _explained_share(bundle_of(model.images[:: len(model.images) // _SAMPLED_FRAMES + 1])) < _MIN_SHARE:
+        if _explained_share(bundle_of(len(model.images) // _SAMPLED_FRAMES + 1)) < _MIN_SHARE:
             return
-        start = bundle_of(model.images)
+        start = bundle_of(1)
         if (bundle := _adjusted_on_a_sample(start)).loss > (1 - _MIN_GAIN) * start.loss:
             return
     observed = np.concatenate([image.point_indices for image in bundle.images])

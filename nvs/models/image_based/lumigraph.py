@@ -68,7 +68,9 @@ class LumigraphModel(Model):
         shown = None
         if self._selection:
             keeps_gap = (on_mesh == 0) & selected_pixels(self._selection, camera, inv_depth)
-            on_mesh = self._on_device(rasterize(self.vertices, self._selected_faces, camera).inv_depth)
+            on_mesh = self._on_device(
+                rasterize(self.vertices, self._selected_faces, camera, barycentric=False).inv_depth
+            )
             shown, inv_depth = keeps_gap | (on_mesh > 0), torch.where(on_mesh > 0, on_mesh, inv_depth)
         rgba, holes = self.blending.render(self.photos, camera, inv_depth, self._is_hidden)
         rgba = rgba if shown is None else rgba * shown
@@ -76,7 +78,7 @@ class LumigraphModel(Model):
 
     def _inv_depth(self, camera: Camera) -> tuple[Tensor, Tensor]:
         """Return the whole mesh's inverse depth [H, W], and the same with the farther of two guesses in each gap."""
-        on_mesh = self._on_device(rasterize(self.vertices, self.faces, camera).inv_depth)
+        on_mesh = self._on_device(rasterize(self.vertices, self.faces, camera, barycentric=False).inv_depth)
         depth = self.photos.rig.typical_depth
         in_gaps = filled_inv_depth(self.coarse.inv_depth(camera), depth)
         if len(self.faces):  # Stereo may have found no surface at all.
@@ -88,7 +90,7 @@ class LumigraphModel(Model):
         if index not in self._shadow_maps:
             camera = self.photos.rig.cameras[index].fitted(_SHADOW_MAP_SIDE)
             window = np.ones((2 * round(_SHADOW_MARGIN * max(camera.width, camera.height)) + 1,) * 2, np.uint8)
-            nearest = cv2.dilate(rasterize(self.vertices, self.faces, camera).inv_depth, window)
+            nearest = cv2.dilate(rasterize(self.vertices, self.faces, camera, barycentric=False).inv_depth, window)
             self._shadow_maps[index] = self._on_device(nearest)
         return sample(self._shadow_maps[index][None], coords, "nearest")[0] > (1 + _SHADOW_BIAS) * inv_depth
 
@@ -118,11 +120,18 @@ class Lumigraph(SourcePhotoMethod):
             views = [data.photos.views[index] for index in kept]
             mesh = data.mesher.reconstructed(coarse.model, views, data.points)
         photos = SourcePhotos.read(data.photos, extent.rig, kept)
-        return self.resume(data, LumigraphModel(photos, *mesh, coarse, Blending()).tensors())
+        return _finished(LumigraphModel(photos, *mesh, coarse, self._blending))
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> NoOpTrainer:
-        model = self.load(state)
-        return NoOpTrainer(model, {"photos": len(model.photos.images), "faces": len(model.faces)})
+        return _finished(self.load(state))
 
     def load(self, tensors: dict[str, Tensor]) -> LumigraphModel:
-        return LumigraphModel.from_tensors(tensors, Blending(self.photos_per_pixel, self.resolution_weight))
+        return LumigraphModel.from_tensors(tensors, self._blending)
+
+    @property
+    def _blending(self) -> Blending:
+        return Blending(self.photos_per_pixel, self.resolution_weight)
+
+
+def _finished(model: LumigraphModel) -> NoOpTrainer:
+    return NoOpTrainer(model, {"photos": len(model.photos.images), "faces": len(model.faces)})
