@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from nvs.geometry.camera import Camera
-from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, inline
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
 from nvs.kernels.cpu.runtime.memory import Memory, broadcast, broadcast3, gather_bytes, load, load3, store, store3
 from nvs.kernels.cpu.runtime.simd import (
     LANE_NUMBERS,
@@ -29,6 +29,7 @@ from nvs.kernels.cpu.runtime.simd import (
     where,
 )
 from nvs.kernels.cpu.runtime.vec3 import dot, mix, plus, scaled
+from nvs.kernels.formulas import vectors
 from nvs.kernels.formulas.vectors import Vector
 from nvs.synthetic.procedural.textures import NUM_LEVELS, TEXTURE_SIZE, texture_bank
 
@@ -116,9 +117,7 @@ class ProceduralScene:
         return table[order].ravel(), bounds[order]
 
 
-@inline
-def _times(a: Vector, b: Vector) -> Vector:
-    return a[0] * b[0], a[1] * b[1], a[2] * b[2]
+_clamp, _times = bind(vectors.clamp), bind(vectors.times)
 
 
 @inline
@@ -200,12 +199,7 @@ def _shade(
         around = _lookup(texels, int(table[at + _TEXTURES]), 0.2 * mirrored[0], 0.2 * mirrored[1], full(0.01))[0]
         shine = exp2(maximum(60.0 * (dot(mirrored, sun) - 1.0), -100.0)) + 0.6 * around[0]
         color = mix(color, full(1.0), (shine, shine, shine), broadcast(table, at + _GLOSS))
-    return (_saturate(color[0]), _saturate(color[1]), _saturate(color[2])), opacity
-
-
-@inline
-def _saturate(value: Vec) -> Vec:
-    return minimum(maximum(value, 0.0), 1.0)
+    return (_clamp(color[0], 0.0, 1.0), _clamp(color[1], 0.0, 1.0), _clamp(color[2], 0.0, 1.0)), opacity
 
 
 @Kernel
