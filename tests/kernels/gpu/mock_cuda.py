@@ -19,6 +19,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -350,6 +351,8 @@ def mock_cuda(interpreted=False):
         field_step: {"fused_step_fault": lambda _: None},
     }
     with ExitStack() as stack:
+        # torch caches its list of factories, and a default device would miss the real ones if that held the mock's.
+        stack.callback(_device_constructors.cache_clear)
         for owner, members in replaced.items():
             stack.enter_context(mock.patch.multiple(owner, **members))
         with _setting(log=Log()), _CudaRules():

@@ -3,7 +3,6 @@
 from contextlib import contextmanager
 
 import torch
-from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -23,7 +22,6 @@ class _OneDevice(TorchDispatchMode):
 @contextmanager
 def no_default_device():
     """A tensor made without a device lands on `meta`, and fails when it meets one of the data's, as on a GPU."""
-    _device_constructors.cache_clear()  # torch may have listed them while the mock of CUDA had replaced them
     with torch.device("meta"), _OneDevice():
         yield
 
