@@ -102,8 +102,8 @@ def test_masked_pixels_of_the_sources_do_not_reach_the_picture(method):
     assert picture(255, torch.zeros_like(mask)).isfinite().all()
 
 
-@pytest.mark.parametrize("share_planes", [False, True])
-def test_both_sizes_learn_an_example(share_planes):
+@pytest.mark.parametrize(("share_planes", "lr"), [(False, 0.02), (True, 0.005)])
+def test_both_sizes_learn_an_example(share_planes, lr):
     torch.manual_seed(0)
     network = StereoMagnification(num_planes=16, width=4, share_planes=share_planes).make_network()
     images = []
@@ -112,7 +112,7 @@ def test_both_sizes_learn_an_example(share_planes):
         wall = camera.position + rays * (3 - camera.position[1]) / rays[..., 1:2]
         pixels = 127 + 120 * np.sin(wall @ [[6, 9, 2], [0, 0, 0], [5, -3, 8]])
         images.append(PosedImage.from_pixels(camera, torch.from_numpy(pixels).byte().permute(2, 0, 1), (1.5, 9.0)))
-    optimizer, generator, errors = torch.optim.Adam(network.parameters(), 0.02), torch.Generator().manual_seed(0), []
+    optimizer, generator, errors = torch.optim.Adam(network.parameters(), lr), torch.Generator().manual_seed(0), []
     for _ in range(25):
         optimizer.zero_grad()
         errors.append(float(network.loss([Example(images[:2], images[2:])], 512, generator).backward().squared_error))

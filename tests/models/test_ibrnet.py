@@ -118,7 +118,7 @@ def test_every_parameter_learns_with_or_without_exact_depth(shipped, has_depth):
     example = replace(IBRNet().small(), crop_size=24).draw_example(generated_scenes(0)(0), np.random.default_rng(0))
     if not has_depth:
         example = replace(example, targets=[replace(example.targets[0], depth=None)])
-    loss = shipped.loss([example], 256, torch.Generator().manual_seed(0), 0.5).total
+    loss = shipped.loss([example], 256, torch.Generator().manual_seed(0)).total
     for grad in torch.autograd.grad(loss, list(shipped.parameters())):
         assert grad.isfinite().all() and (grad.any() or grad.numel() == 1)  # A softmax ignores its logits' bias.
 

@@ -36,7 +36,7 @@ class PosedImage:
         return over_white(self.rgba)
 
     def inpainted(self) -> Self:
-        """Fill the masked pixels from their surroundings, for a network that reads every pixel. This runs on the CPU."""
+        """Fill the masked pixels from their surroundings, on the CPU, for a network that reads every pixel."""
         if self.mask is None:
             return self
         known, channels = self.mask.cpu().numpy(), (self.rgba * self.mask).cpu().numpy()
