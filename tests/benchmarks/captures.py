@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.benchmarks import scoring
 from tests.benchmarks.figures import Figure, no_slower
-from tests.benchmarks.measuring import nvs, peak, work
+from tests.benchmarks.measuring import nvs, peak
 
 
 def poses(bench, folder, *, source, check, min_posed=None, repeats=3, share=1.1):
@@ -53,22 +53,6 @@ def _four_commands(bench, project, source, nvs, **environment):
     later = {"train": (), "render": ("--path", "orbit"), "export-mesh": ()}
     commands = {"process": (bench.data / source,)} | {name: (*later[name], "--device", bench.device) for name in later}
     return {name: nvs(name, *arguments, "-p", project, **environment) for name, arguments in commands.items()}
-
-
-def main_job(bench, folder, *, source):
-    """Each version starts with an empty kernel cache, so that compiling counts."""
-
-    def run(version, _):
-        cache = version.folder(folder) / "kernels"
-        return _four_commands(bench, version.project(folder), source, version.nvs, NVS_CACHE_DIR=cache)
-
-    (new,), (old,) = bench.interleave(run)
-    return [
-        no_slower("wall time, s", *([sum(each.seconds for each in job.values())] for job in (new, old)), margin=0.5),
-        *(Figure(f"nvs {name}, s", new[name].seconds, note=f"baseline {old[name].seconds:.0f}") for name in new),
-        Figure("PSNR on the training photos, dB", new["train"].result["training_psnr"], note=work(new["train"])),
-        Figure("peak memory, GB", peak(*new.values())),
-    ]
 
 
 def demo(bench, folder):

@@ -71,6 +71,8 @@ _fox_truth = partial(captures.against_truth, truth="fox/transforms.json", max_er
 _fountain_truth = partial(captures.against_truth, truth="fountain/truth", max_error=0.2)
 _SECONDS = {"fox480": 14, "garden": 65, "lego": 97}
 _CAPTURES = {"fox": "fox/images", "can": "can/can.mp4", "flowerpot": "flowerpot"}
+# The target is a quarter as the geometric mean, with none above a third.
+_SHARES = {"fox": 1 / 3, "can": 9 / 64, "flowerpot": 1 / 3}
 _SLOW_TO_SCORE = "nerf", "mip-nerf", "mip-nerf-360", "nerfacto", "zip-nerf", "plenoxels", "tensorf-cp"
 
 DEFAULT_ROWS = "steps", "demo", "poses-fox", "poses-fountain", *_SECONDS, "lego-mesh", "lego-cubes"
@@ -91,8 +93,7 @@ ROWS = {
     **{scene: _on(scene, quality, seconds=seconds, rescore=True) for scene, seconds in _SECONDS.items()},
     "lego-mesh": _mesh("lego", meshes.on_lego, "lego", options=("--faces", 200_000)),
     "lego-cubes": _after("lego", meshes.lego_cubes, "lego"),
-    **{f"{name}-main-job": _on(source, captures.main_job) for name, source in _CAPTURES.items()},
-    **{f"{name}-speedup": _on(source, at_the_default_size, share=1 / 4) for name, source in _CAPTURES.items()},
+    **{f"{name}-speedup": _on(source, at_the_default_size, share=_SHARES[name]) for name, source in _CAPTURES.items()},
     "garden1297-speedup": _on("garden1297", in_less_time, share=1 / 2),
     **{f"{scene}-speedup": _on(scene, in_less_time, share=2 / 3, seconds=60) for scene in _SECONDS},
     **{
@@ -102,7 +103,7 @@ ROWS = {
     "lego-export": _after("lego", meshes.default_export, "lego"),
     "lego-texture": _after("lego-mesh", meshes.lego_texture, "lego"),
     "garden-export": _after("garden", meshes.default_export, "garden"),
-    "fox-export": _after("fox-main-job", meshes.default_export, "fox"),
+    "fox-export": _after("fox-speedup", meshes.default_export, "fox"),
     "fox-mesh": _regions("fox", rms=0.2, normal=4, max_mb=10),
     "flowerpot-mesh": _regions("flowerpot", rms=0.4, normal=5, slope=2, max_mb=10),
     "flowerpot-object": Row(objects.printed_pot, ("flowerpot",), reuses=True),

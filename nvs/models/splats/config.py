@@ -16,7 +16,7 @@ MIN_SPLATS = 1000  # fewer would save no memory worth having
 _BYTES_PER_SPLAT, _BYTES_PER_PIXEL = 1400, 200  # at the peak; docs/scaling.md has the sums
 _SH_MOMENT_BYTES = 2 * 4 * (ROWS - MOMENT_ROWS)
 _MEMORY_SHARE = 0.8  # of what is free
-_MIN_OVERDRAW_SHARE, _MIN_CAP_SHARE = 0.25, 0.65  # what the longest runs keep of each
+_MIN_OVERDRAW_SHARE, _MIN_CAP_SHARE = 0.25, 0.6  # what the longest runs keep of each
 _FINAL_PIXELS = 3  # times as many pixels in a step, once the learning rates fall
 _EXACT_FROM = 0.9  # The end of a run draws whole splats, as every later render does.
 _MIN_STEP_PIXELS = 30_000  # with fewer, a step's fixed costs would outweigh them
@@ -53,7 +53,7 @@ class SplatConfig(Settings):
     pixels_per_splat: float = setting(0.5, "[0.01, 1e6]", "A step's pixels, over the splats; it sets their stride.")
     full_sh_from: float = setting(0.2, "[1e-6, 1]", "When the SH degree has risen from 0 to 3.", fixed=True)
 
-    cap_scale: float = setting(1.2, "[0.01, 100]", "The cap on splats, over sqrt(the capture's detail x steps).")
+    cap_scale: float = setting(1.55, "[0.01, 100]", "The cap on splats, over sqrt(the capture's detail x steps).")
     splats_per_detail: float = setting(0.035, "[0, 10]", "Under --steps, the cap is at least this times the detail.")
     min_detail: float = setting(0.03, "[0.001, 10]", "The least detail that a pixel counts for, as in dark photos.")
     max_splats: int | None = setting(None, "[16, 1e8]", "The cap on splats, in place of cap_scale and free memory.")
@@ -175,7 +175,7 @@ class SplatConfig(Settings):
         if self.max_splats:
             return self.max_splats
         underfitting = self._underfitting(steps, len(data.photos)) if self.short_run_epochs else 1.0
-        scale = self.cap_scale * max(underfitting**0.25, _MIN_CAP_SHARE)
+        scale = self.cap_scale * max(math.sqrt(underfitting), _MIN_CAP_SHARE)
         scale *= self.few_photo_cap ** self.overfitting(steps, len(data.photos))  # Dropout needs splats to spare.
         detail = data.useful_detail(self.min_detail, steps)
         least = 0 if is_timed else min(self.splats_per_detail * detail, _MAX_SPLATS_PER_STEP * steps)

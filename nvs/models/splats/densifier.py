@@ -92,15 +92,27 @@ class Densifier:
         rounds = self.config.densify_rounds
         return min(rounds, int(step.fraction / self.config.densify_until * rounds))
 
+    def _steps_at_present_pace(self, step: Step) -> float:
+        """Return how many steps the budget would hold if all took as long as those since the last round.
+
+        The cap follows from this and not from the steps so far, most of which were quick because the model was small.
+        """
+        if not step.is_timed:
+            return step.expected_steps
+        spent = step.fraction - self.state.rounds / self.config.densify_rounds * self.config.densify_until
+        return (step.number - self.state.last_step) / spent
+
     def _target_count(self, step: Step, share: float, comm: Communicator) -> int:
         """Return the number of splats that is that `share` of the way to the cap."""
-        cap = self.config.cap(self.data, step.expected_steps, step.is_timed)
+        cap = self.config.cap(self.data, self._steps_at_present_pace(step), step.is_timed)
         memory_cap = comm.min_scalar(self.memory_cap)
         if memory_cap < cap and not self._cap_noted:
             progress.note(f"The free memory limits this run to {memory_cap:,} splats. --max-splats overrides that.")
             self._cap_noted = True
-        initial = self.state.initial_count
-        return min(int(initial + (min(cap, memory_cap) - initial) * share), memory_cap)
+        initial, count = self.state.initial_count, self.state.count
+        target = int(initial + (min(cap, memory_cap) - initial) * share)
+        # A spell of slow steps must not undo the growth so far.
+        return min(max(target, count) if count > initial else target, memory_cap)
 
     def lower_cap(self, comm: Communicator) -> None:
         """Prune the splats after memory has run out, and stay below what is left from then on."""

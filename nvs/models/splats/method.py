@@ -17,7 +17,7 @@ from nvs.models.splats.init import initial_splats
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.trainer import SplatTrainer
 
-_INITIAL_CAP_STEPS = 500  # training starts with no more splats than so short a run would end with
+_INITIAL_CAP_STEPS = 300  # training starts with no more splats than so short a run would end with
 _GPU_STEPS_SCALE = 1.5  # over the square root of the capture's detail
 _MIN_GPU_STEPS, _MAX_GPU_STEPS = 15_000, 30_000  # about what a CPU's default takes, and the length in Kerbl et al.
 _MIN_GPU_EPOCHS = 20
@@ -30,7 +30,7 @@ class Splat(SplatConfig, Method):
     traits: ClassVar[Traits] = Traits(fits_processing=True, one_photo_per_step=True, kernels="splats")
 
     def default_seconds(self, data: TrainingSet) -> float:
-        seconds = 40 + 0.035 * math.sqrt(data.useful_detail(SplatConfig.min_detail))
+        seconds = 50 + 0.025 * math.sqrt(data.useful_detail(SplatConfig.min_detail))
         return default_budget_seconds(data, 2 * seconds if self.ncc_weight else seconds)
 
     def default_gpu_steps(self, data: TrainingSet) -> int:
