@@ -134,8 +134,14 @@ class ExposureModel(Protocol):
         `squared_radii` [...] are as in nvs.models.exposure. The two arguments broadcast.
         """
 
-    def photo_params(self, view: int) -> PhotoParams:
-        """Return the same for a whole photo, with the further processing that only splats fit."""
+    def photo_params(self, view: Tensor) -> PhotoParams:
+        """Return the same for the whole photo `view` [1], with the further processing that only splats fit."""
+
+    def tensors(self) -> list[Tensor]:
+        """Return all that `photo_params` reads. They are changed only in place, so a CUDA graph may read them."""
+
+    def parts_in_use(self) -> tuple[str, ...]:
+        """Name the parts of the processing that are switched on."""
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nvs.distributed import Communicator
 from nvs.evaluation.metrics import on_white, psnr
 from nvs.evaluation.protocol import counted_pixels
+from nvs.kernels.device_values import upload
 from nvs.models.method import Batch, StepLoss
 from nvs.project.views import View
 
 _START_FRACTION = 0.5  # before that, the model is too coarse to tell photos apart
 _RECENCY = 6.0  # a step's weight is exp(this x its fraction of the budget)
+_MAX_PENDING = 64  # steps
 _MIN_PHOTOS = 5
 _MAX_PSNR = 25.0  # dB; no photo that reaches this is named
 _SHARE_OF_MEDIAN = 0.7  # a sound but difficult view falls up to about a quarter short of the median PSNR
@@ -35,8 +38,16 @@ class PoorFit:
 
 class PhotoErrors:
     def __init__(self, views: Sequence[View], device: torch.device) -> None:
-        self._views = views
-        self.sums = torch.zeros(2, len(views), device=device)  # [2, views]: weighted squared errors, and the weights
+        self.views = views
+        self._sums = torch.zeros(2, len(views), device=device)
+        # Steps on one photo are added in bulk, since each operation costs a GPU's host as much as a kernel does.
+        self._pending: list[tuple[int, float, Tensor]] = []  # their views, weights and squared errors
+
+    @property
+    def sums(self) -> Tensor:
+        """These are [2, views]: the weighted squared errors, and the weights."""
+        self._add_pending()
+        return self._sums
 
     def add(self, batch: Batch, losses: Sequence[StepLoss]) -> None:
         """`losses` are those of this rank's steps. Errors that are negative or not finite do not count."""
@@ -45,19 +56,28 @@ class PhotoErrors:
         weight = math.exp(_RECENCY * batch.first.fraction)
         for step, loss in zip(batch.local_steps, losses, strict=True):
             if loss.rays is None:
-                error = loss.squared_error.nan_to_num(0, 0).relu_()
-                self.sums[:, step.view].add_(torch.stack([error, error.sign()]), alpha=weight)
+                self._pending.append((step.view, weight, loss.squared_error))
             else:
-                views, errors = loss.rays[0], loss.rays[1].nan_to_num(0, 0)
-                self.sums[0].index_add_(0, views, errors, alpha=weight)
-                self.sums[1].index_add_(0, views, errors.sign(), alpha=weight)  # an ignored pixel's error is zero
+                self._accumulate(*loss.rays, weight)
+        if len(self._pending) >= _MAX_PENDING:
+            self._add_pending()
+
+    def _add_pending(self) -> None:
+        if self._pending:
+            (views, weights, errors), self._pending = zip(*self._pending, strict=True), []
+            device = self._sums.device
+            self._accumulate(upload(views, device).long(), torch.stack(errors), upload(weights, device))
+
+    def _accumulate(self, views: Tensor, errors: Tensor, weights: Tensor | float) -> None:
+        errors = errors.nan_to_num(0, 0).relu_()  # An ignored pixel's error is zero too.
+        self._sums.index_add_(1, views, torch.stack([errors, errors.sign()]).mul_(weights))
 
     def poor_fits(self, comm: Communicator) -> list[PoorFit]:
         """Return them with the worst first. All ranks must call this."""
         errors, weights = np.reshape(comm.sum_scalars(*self.sums.flatten().tolist()), (2, -1))
         seen = np.flatnonzero(weights > 0)
         psnrs = -10 * np.log10((errors[seen] / weights[seen]).clip(1e-10))
-        views = [self._views[index] for index in seen.tolist()]
+        views = [self.views[index] for index in seen.tolist()]
         found = find_outliers(psnrs, lambda index: _flat_psnr(views[index]))
         return [PoorFit(views[index].name, float(psnrs[index]), float(np.median(psnrs))) for index in found]
 

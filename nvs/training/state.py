@@ -78,12 +78,12 @@ class ProjectState(TrainingState):
             state = cls.fresh(run, data, method.resume(data, tensors), corrections, elapsed)
             state.camera_optimizer.load_state(cameras)
             if photo_errors is not None and photo_errors.shape == state.photo_errors.sums.shape:
-                state.photo_errors.sums = photo_errors
+                state.photo_errors.sums.copy_(photo_errors)
             return state
 
     @property
     def views(self) -> int:
-        return self.photo_errors.sums.shape[1]
+        return len(self.photo_errors.views)
 
     def attach_to(self, batch: Batch) -> Batch:
         return self.camera_optimizer.attach_to(batch)

@@ -13,6 +13,7 @@ from tests.gpu_check.measuring import Sizes
 
 # In dB. A field draws other pixels on each device, so its two runs are only alike by chance.
 _ALIKE = {"splat": 0.7, "field": 1.5}
+_RAYS = 2048  # Left to itself, a GPU takes more than the CPU does.
 
 
 def run_the_main_job(device, root, sizes, method):
@@ -24,20 +25,23 @@ def run_the_main_job(device, root, sizes, method):
             ignore=lambda at, names: [name for name in names if Path(at, name) in results],
         )
 
-        def train(on, **budget):
-            run = nvs.train(project=copy, method=method, holdout=8, device=on, **budget)
+        def train(on, **options):
+            run = nvs.train(project=copy, method=method, holdout=8, device=on, **options)
             psnr = nvs.eval(project=copy, run=run.run, device=str(device)).psnr
             print(f"  {run.device}: {run.steps:,} steps in {run.seconds:.1f} s, {run.counts}, {psnr:.2f} dB held out")
             return run.run, psnr
 
-        (_, on_cpu), (_, short) = train("cpu", steps=sizes.steps), train(str(device), steps=sizes.steps)
+        same = {"steps": sizes.steps, "settings": {"num_rays": _RAYS} if method == "field" else None}
+        (_, on_cpu), (_, short) = train("cpu", **same), train(str(device), **same)
         assert abs(short - on_cpu) < _ALIKE[method], "the same training scores differently on the CPU"
         run, psnr = train(str(device), time=sizes.seconds)
         assert psnr > short or sizes.seconds < Sizes.seconds, "more training gave no better pictures"
 
         def draw(on, channel):
             output = Path(tempfile.mkdtemp(dir=folder), channel)
-            nvs.render(project=copy, run=run, device=on, frames=2, size=sizes.picture, channel=channel, output=output)
+            # An orbit is framed by the model's depth, so rounding could move its cameras.
+            shot = {"path": "interpolate", "frames": 2, "size": sizes.picture, "channel": channel}
+            nvs.render(project=copy, run=run, device=on, output=output, **shot)
             return np.array([np.asarray(Image.open(path)) for path in sorted(output.glob("*.png"))], float)
 
         pictures = {channel: draw(str(device), channel) for channel in ("rgb", "depth", "normal", "alpha")}

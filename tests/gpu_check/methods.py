@@ -27,7 +27,8 @@ def check_method(device, name):
             options = {"method": name, "steps": steps, "device": str(device)}
             if name in FEED_FORWARD:  # It learns in pretraining, and is then tuned for a few steps.
                 weights = nvs.pretrain([project], output=Path(folder, f"{steps}.safetensors"), **options).weights
-                options |= {"weights": weights, "steps": steps // 10}
+                # Some of these copy a source photo to its own pose without having learnt anything.
+                options |= {"weights": weights, "steps": steps // 10, "holdout": 4}
             run = nvs.train(project=project, **options)
             return run, nvs.eval(project=project, device=str(device)).psnr
 

@@ -92,7 +92,7 @@ def test_successive_pixel_grids_cover_the_photo_evenly(stride):
 def test_a_run_ends_on_more_pixels_and_on_whole_splats():
     config, camera = SplatConfig(), CAMERA.scaled(25)
     middle, end = (Step(int(1000 * fraction), fraction, 0, np.random.default_rng(0)) for fraction in (0.6, 0.95))
-    assert config.pixel_stride(camera, 1, 200_000, middle) > config.pixel_stride(camera, 1, 200_000, end)
+    assert config.pixel_stride(camera, 1, 200_000, middle, 100) > config.pixel_stride(camera, 1, 200_000, end, 100)
     assert config.raster_tolerance(middle, 100) > config.raster_tolerance(middle, 10) > 0
     assert config.raster_tolerance(end, 100) == 0
 

@@ -115,7 +115,7 @@ def test_the_optimizer_gives_a_step_each_photos_own_values(tmp_path):
     views = write_views(tmp_path, ())
     data = TrainingSet(PhotoCache(views, torch.device("cpu")), np.zeros((0, 3)), np.zeros((0, 3)), False)
     given = random_corrections(views, 0.2)
-    params = ExposureOptimizer(data, given, 1.0, with_processing=True).photo_params(5)
+    params = ExposureOptimizer(data, given, 1.0, with_processing=True).photo_params(torch.tensor([5]))
     exposure = given.exposure(views[5])
     assert np.allclose(params.coeffs, [*exposure.log_gains, *exposure.vignetting, *exposure.curve])
     grid = exposure.parts["local_gains"]

@@ -29,8 +29,9 @@ def _pixels(images: Lanes, x: Lanes, y: Lanes, wanted: Lanes) -> Lanes:
     kept = wanted & (x >= 0) & (x < width) & (y < height)
     kept = kept & (tl.load(mask + at, kept & (has_mask != 0), 1) != 0)
     target = tl.load(photo + at, kept, 0).to(tl.float32) * (1 / 255)
-    alpha = tl.load(opacities + at, kept & (has_alpha != 0), 255).to(tl.float32) * (1 / 255)
-    return tl.load(color + at, kept, 0.0), target * alpha + behind * (1.0 - alpha), kept
+    # A fused multiply-add would make 1 - 255 x (1 / 255) differ from zero, and so put an error on every spare lane.
+    clear = (255 - tl.load(opacities + at, kept & (has_alpha != 0), 255)).to(tl.float32) * (1 / 255)
+    return tl.load(color + at, kept, 0.0), target + (behind - target) * clear, kept
 
 
 def _moments_across(images: Lanes, x: Lanes, y: Lanes) -> Lanes:

@@ -16,8 +16,9 @@ MIN_SPLATS = 1000  # fewer would save no memory worth having
 _BYTES_PER_SPLAT, _BYTES_PER_PIXEL = 1400, 200  # at the peak; docs/scaling.md has the sums
 _SH_MOMENT_BYTES = 2 * 4 * (ROWS - MOMENT_ROWS)
 _MEMORY_SHARE = 0.8  # of what is free
-_MIN_OVERDRAW_SHARE, _MIN_CAP_SHARE = 0.25, 0.6  # what the longest runs keep of each
+_MIN_OVERDRAW_SHARE, _MIN_CAP_SHARE = 0.25, 0.72  # what the longest runs keep of each
 _FINAL_PIXELS = 3  # times as many pixels in a step, once the learning rates fall
+_LONG_RUN_PIXELS = 3  # and so many times again, at most, in a run of many epochs
 _EXACT_FROM = 0.9  # The end of a run draws whole splats, as every later render does.
 _MIN_STEP_PIXELS = 30_000  # with fewer, a step's fixed costs would outweigh them
 _FEW_PHOTOS = 12
@@ -43,13 +44,13 @@ class SplatConfig(Settings):
     sh_dc_lr: float = setting(0.012, "[0, 1]", "The learning rate of the base color, SH degree 0.")
     sh_rest_lr: float = setting(1.5e-3, "[0, 1]", "The learning rate of the higher SH degrees.")
     sh_rest_moments: bool = setting(False, None, "Whether those have Adam moments of their own, which is slower.")
-    lr_steps_exponent: float = setting(0.4, "[0, 2]", "Longer runs scale all but sh_dc_lr by (1000/steps)^this.")
+    lr_steps_exponent: float = setting(0.25, "[0, 2]", "Longer runs scale all but sh_dc_lr by (1000/steps)^this.")
     means_lr_decay: float = setting(0.03, "(0, 1]", "The share of means_lr that is left at the end of the run.")
     lr_decay_from: float = setting(0.8, "[0, 1)", "When the other learning rates start to fall.")
     lr_decay: float = setting(0.03, "[0, 1]", "The share of those that is left at the end of the run.")
 
     quarter_resolution_until: float = setting(0.06, "[0, 1]", "Until when photos are at a quarter size.", fixed=True)
-    half_resolution_until: float = setting(0.45, "[0, 1]", "Until when photos are at half size or less.", fixed=True)
+    half_resolution_until: float = setting(0.35, "[0, 1]", "Until when photos are at half size or less.", fixed=True)
     pixels_per_splat: float = setting(0.5, "[0.01, 1e6]", "A step's pixels, over the splats; it sets their stride.")
     full_sh_from: float = setting(0.2, "[1e-6, 1]", "When the SH degree has risen from 0 to 3.", fixed=True)
 
@@ -64,7 +65,7 @@ class SplatConfig(Settings):
     opacity_decay: float = setting(0.96, "(0, 1]", "The factor on opacities in a round; short runs fade less.")
     clearance: float = setting(0.6, "[0, 1]", "Rounds prune this share of the way from the camera path to the scene.")
     short_run_epochs: float = setting(20.0, "[0, 1e6]", "Up to here there is no opacity decay, and the whole penalty.")
-    long_run_sh_lr: float = setting(0.4, "[0, 1]", "The factor on sh_rest_lr that runs of many epochs fall to.")
+    long_run_sh_lr: float = setting(0.25, "[0, 1]", "The factor on sh_rest_lr that runs of many epochs fall to.")
     dropout: float = setting(0.35, "[0, 0.9]", "The share of splats that a step drops, in long runs on few photos.")
     few_photo_cap: float = setting(3.0, "(0, 100]", "The factor on cap_scale in such runs.")
     few_photo_sh_lr: float = setting(0.2, "[0, 1]", "The factor on sh_rest_lr in such runs.")
@@ -189,12 +190,14 @@ class SplatConfig(Settings):
     def is_ending(self, step: Step) -> bool:
         return step.fraction >= self.lr_decay_from
 
-    def pixel_stride(self, camera: Camera, opaque_share: float, splats: int, step: Step) -> int:
+    def pixel_stride(self, camera: Camera, opaque_share: float, splats: int, step: Step, views: int) -> int:
         """Return the stride at which a step spends about as long on its pixels as on its splats.
 
-        The end of a run takes more pixels, which lowers the gradients' noise and shows SSIM the finest structure.
+        The end of a run takes more pixels, which lowers the gradients' noise and shows SSIM the finest structure. So
+        does a run of many epochs, which has more to gain from that than from further steps.
         """
         per_splat = self.pixels_per_splat * (_FINAL_PIXELS if self.is_ending(step) else 1)
+        per_splat /= max(math.sqrt(self._underfitting(step.expected_steps, views)), 1 / _LONG_RUN_PIXELS)
         wanted = max(per_splat * splats, _MIN_STEP_PIXELS)
         stride = round(math.sqrt(camera.width * camera.height * opaque_share / wanted))
         return max(1, min(stride, camera.width, camera.height))

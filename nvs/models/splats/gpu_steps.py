@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,8 @@ from nvs.kernels.device_values import backed_by, pinned
 from nvs.kernels.graphs import StepGraphs
 from nvs.kernels.ops.rasterize import bin_splats
 from nvs.kernels.splat_layout import BLOCK, OPACITY_LOGIT, QUATERNION, AdamUpdate, BinLimits, Intrinsics, Projected, Rgb
-from nvs.models.method import PhotoParams, StepLoss
+from nvs.models.method import ExposureModel, StepLoss
+from nvs.models.optimizer import grad_of
 from nvs.models.splats.depth_prior import DepthTargets
 from nvs.project.photos import PhotoCache
 
@@ -29,13 +30,26 @@ _SHARES, _SHARE_MARGIN = (0.25, 0.5), 1.5
 _LARGEST_VIEWS = 4  # They are counted anew when the splats have changed, along with a sample of the others.
 
 
+class CameraParams(NamedTuple):
+    """These are the corrections of all photos, as in a `Step`. A replayed step picks its own on the device."""
+
+    poses: Tensor | None
+    motions: Tensor | None
+    exposure: ExposureModel | None
+
+    def tensors(self) -> list[Tensor]:
+        exposure = () if self.exposure is None else self.exposure.tensors()
+        return [each for each in (self.poses, self.motions, *exposure) if each is not None]
+
+
 @dataclass(frozen=True)
 class StepInputs:
     """This is all that the losses of a step read, and that can change between densification rounds."""
 
     table: Tensor
-    pose: Tensor  # [4, 4]
-    motion: Tensor | None  # [MOTION_SIZE]
+    view: Tensor  # int64 [1]
+    pose: Tensor  # [4, 4]: the photo's own
+    cameras: CameraParams
     intrinsics: Intrinsics
     degree: int
     update: AdamUpdate
@@ -44,15 +58,17 @@ class StepInputs:
     pixels: Tensor  # uint8 [3 or 4, H, W]
     mask: Tensor | None  # bool [H, W]
     shadows: Tensor | None  # the cells where the photo may be in shadow; see nvs.models.splats.transient_masks
-    exposure: PhotoParams | None
     squared_radii: Tensor | None  # [H, W]; given with the exposure
     depth_targets: DepthTargets | None  # given in the steps that have geometry losses
 
+    def corrected_camera(self) -> tuple[Tensor, Tensor | None]:
+        """Return the photo's pose [4, 4] and its motion [MOTION_SIZE]."""
+        pose, motion = (None if each is None else each.index_select(0, self.view)[0] for each in self.cameras[:2])
+        return self.pose if pose is None else pose, motion
+
     def tensors(self) -> dict[str, Tensor]:
-        """Return all but the table, by the names of their fields here or in the two named tuples."""
-        fields = vars(self) | {"table": None}
-        for group in (self.exposure, self.depth_targets):
-            fields |= group._asdict() if group else {}
+        """Return those that are another tensor in each step, by the names of their fields here or in the targets."""
+        fields = vars(self) | {"table": None} | (self.depth_targets._asdict() if self.depth_targets else {})
         return {name: each for name, each in fields.items() if isinstance(each, Tensor)}
 
     def numbers(self) -> list[tuple[float, ...]]:
@@ -65,7 +81,6 @@ class StepInputs:
         update = self.update
         return replace(
             self,
-            exposure=self.exposure and PhotoParams._make(map(tensors.get, PhotoParams._fields)),
             depth_targets=self.depth_targets and DepthTargets._make(map(tensors.get, DepthTargets._fields)),
             intrinsics=backed_by(self.intrinsics, lens),
             background=backed_by(self.background, background),
@@ -136,8 +151,8 @@ class GpuSteps:
     def loss(self, view: int, inputs: StepInputs, compute: LossFunction, stats: Tensor, replayable: bool) -> StepLoss:
         """Queue a step, in which `compute` gives the loss, with Adam fused into its backward pass.
 
-        A `replayable` step reads nothing that varies but its `inputs`, and changes only the table, its moments and the
-        densification `stats`. It is taken whole, with its backward pass.
+        A `replayable` step reads nothing that varies but its `inputs`, and changes only the table, its moments, the
+        densification `stats` and the cameras' gradients. It is taken whole, with its backward pass.
         """
         limits = self._counts.limits(view, len(inputs.table) * BLOCK)
         within_limits = partial(_loss_within_limits, compute, limits)
@@ -151,30 +166,24 @@ class GpuSteps:
     def _replayable_step(
         self, inputs: StepInputs, compute: Callable[[StepInputs], StepLoss], sizes: Hashable, stats: Tensor
     ) -> StepLoss:
-        tensors = inputs.tensors()
-        fitted = [name for name, each in tensors.items() if each.requires_grad]  # the camera's corrections, if any
-        kind = inputs.degree, inputs.depth_targets is None, *tensors, *fitted
+        tensors, cameras = inputs.tensors(), inputs.cameras.tensors()
+        parts = inputs.cameras.exposure and inputs.cameras.exposure.parts_in_use()
+        kind = inputs.degree, inputs.depth_targets is None, parts, *tensors, *map(Tensor.data_ptr, cameras)
 
         def step(numbers: Tensor, *given: Tensor) -> Tensor:
-            # All leaves are new, so that no node of autograd's belongs to a stream that is not being captured.
-            leaves = dict(zip(["table", *tensors], map(Tensor.detach, [inputs.table, *given]), strict=True))
-            for name in ("table", *fitted):
-                leaves[name].requires_grad_()
+            # The table is a new leaf, so that no node of autograd's belongs to a stream that is not being captured.
+            own = dict(zip(tensors, given, strict=True), table=inputs.table.detach().requires_grad_())
             with torch.autograd.set_multithreading_enabled(False):
-                loss = compute(inputs.on_device(numbers, leaves)).backward()
+                loss = compute(inputs.on_device(numbers, own)).backward()
             self._terms[kind] = list(loss.terms)
-            figures = torch.stack([loss.total, loss.squared_error, *loss.terms.values()])
-            return torch.cat([figures, *(leaves[name].grad.flatten() for name in fitted)])  # type: ignore[union-attr]
+            return torch.stack([loss.total, loss.squared_error, *loss.terms.values()])
 
-        given = pinned(list(chain(*inputs.numbers())), inputs.table.device), *map(Tensor.detach, tensors.values())
+        given = pinned(list(chain(*inputs.numbers())), inputs.table.device), *tensors.values()
         # A round splat's rotation has only rounding error for a gradient, and Adam follows that at full speed.
         shapes, rotations, colors = inputs.table.detach().tensor_split([QUATERNION, OPACITY_LOGIT], 1)
-        state = shapes, colors, inputs.update.exp_avg, inputs.update.exp_avg_sq, stats
-        result = self.graphs.run((sizes, kind), step, given, state, noisy=[rotations])
-        count = 2 + len(self._terms[kind])
-        if fitted:
-            torch.cat([tensors[name].flatten() for name in fitted]).dot(result[count:]).backward()
-        total, squared_error, *terms = result[:count].unbind()
+        grads = [grad_of(each) for each in cameras if each.requires_grad]
+        state = shapes, colors, inputs.update.exp_avg, inputs.update.exp_avg_sq, stats, *grads
+        total, squared_error, *terms = self.graphs.run((sizes, kind), step, given, state, noisy=[rotations]).unbind()
         return StepLoss(total, squared_error, terms=dict(zip(self._terms[kind], terms, strict=True)))
 
 

@@ -33,7 +33,7 @@ from nvs.models.splats.config import MIN_SPLATS, SplatConfig, max_splats_in_memo
 from nvs.models.splats.densifier import Densifier
 from nvs.models.splats.depth_prior import DepthPrior, DepthTargets, depth_losses
 from nvs.models.splats.exposed import expose_image, shading_normals
-from nvs.models.splats.gpu_steps import GpuSteps, StepInputs
+from nvs.models.splats.gpu_steps import CameraParams, GpuSteps, StepInputs
 from nvs.models.splats.grad_exchange import pack_grads, packed_densify_stats, packed_indices
 from nvs.models.splats.model import SplatModel
 from nvs.models.splats.pixel_grid import PixelGrid
@@ -62,6 +62,7 @@ class SplatTrainer:
         memory_cap = config.max_splats or max_splats_in_memory(data, held, config.sh_rest_moments)
         self.densifier = Densifier(config, data, model, prior, memory_cap)
         self._opaque_share = data.opaque_share  # This reads photos, which a step must not wait for.
+        self._view_numbers = torch.arange(len(data.photos), device=data.device).split(1)
         self._is_new = state is None  # until its first batch
         self._grads: list[Tensor] | None = None  # packed, of this rank's steps; None if Adam is fused
         self.gpu_steps = GpuSteps(data.photos) if data.device.type == "cuda" else None
@@ -91,8 +92,9 @@ class SplatTrainer:
     def _sampling(self, step: Step) -> tuple[PixelGrid, Intrinsics]:
         """Return the pixels that a step trains on, and the camera that renders them. Every rank can work them out."""
         camera = self.data.photos.views[step.view].camera.scaled(self._image_scale(step))
-        stride = self.config.pixel_stride(camera, self._opaque_share, self.densifier.state.count, step)
-        grid = PixelGrid.nth(stride, step.number // len(self.data.photos) + step.view)
+        count, views = self.densifier.state.count, len(self.data.photos)
+        stride = self.config.pixel_stride(camera, self._opaque_share, count, step, views)
+        grid = PixelGrid.nth(stride, step.number // views + step.view)
         return grid, grid.intrinsics(self.model.intrinsics(camera))
 
     def _overfitting(self, step: Step) -> float:
@@ -145,8 +147,9 @@ class SplatTrainer:
         geometry = self.config.geometry_loss(step, self._coarse_to_fine(step))
         inputs = StepInputs(
             table=self.model.table,
-            pose=photo.pose if step.poses is None else step.poses[step.view],
-            motion=None if step.motions is None else step.motions[step.view],
+            view=self._view_numbers[step.view],
+            pose=photo.pose,
+            cameras=CameraParams(step.poses, step.motions, step.exposure),
             intrinsics=intrinsics,
             degree=self.config.sh_degree(self._coarse_to_fine(step)),
             update=self._adam_update(step, intrinsics),
@@ -156,7 +159,6 @@ class SplatTrainer:
             pixels=pixels,
             mask=mask,
             shadows=shadows,
-            exposure=None if step.exposure is None else step.exposure.photo_params(step.view),
             squared_radii=None if step.exposure is None else grid.select(squared_radii(photo.camera, self.data.device)),
             depth_targets=geometry and self._depth_targets(step, intrinsics),
         )
@@ -187,12 +189,13 @@ class SplatTrainer:
         (projected, stats), background = self._project(inputs), inputs.background
         pixels, mask = inputs.pixels, inputs.mask
         projected, tiles = replace(projected, tolerance=tolerance), bin_splats(projected, limits)
-        is_lit = inputs.exposure is not None and inputs.exposure.light is not None
+        params = None if inputs.cameras.exposure is None else inputs.cameras.exposure.photo_params(inputs.view)
+        is_lit = params is not None and params.light is not None
         image = rasterize(projected, tiles, background, geometry=bool(geometry_losses) or is_lit, densify_stats=stats)
         normals = shading_normals(image, self.model.sky) if is_lit else None
         image, terms = (image, {}) if geometry_losses is None else geometry_losses(inputs, image)
-        if inputs.exposure is not None and inputs.squared_radii is not None:
-            image = expose_image(image, normals, inputs.exposure, inputs.squared_radii, background)
+        if params is not None and inputs.squared_radii is not None:
+            image = expose_image(image, normals, params, inputs.squared_radii, background)
         if inputs.shadows is not None and mask is not None:
             pixels = without_shadows(pixels, image, mask, inputs.shadows)
         photometric, squared_error = photometric_loss(image, pixels, mask, background, self.config.ssim_weight)
@@ -208,7 +211,8 @@ class SplatTrainer:
         if config.ncc_weight:
             terms["multiview_ncc"] = config.ncc_weight * self._ncc_loss(step, photo, grid, image)
         if (targets := inputs.depth_targets) is not None:
-            image, prior_terms = depth_losses(image, inputs.pose.detach(), lens, targets, config, self.model.sky)
+            pose = inputs.corrected_camera()[0].detach()
+            image, prior_terms = depth_losses(image, pose, lens, targets, config, self.model.sky)
             terms |= prior_terms
         image, terms["normal_consistency"] = normal_consistency_loss(image, lens, geometry)
         return image, terms
@@ -219,14 +223,9 @@ class SplatTrainer:
         With a batch of one, Adam is fused into the backward pass. Otherwise the screen-space gradients are kept for the
         all-gather.
         """
+        (pose, motion), lens = inputs.corrected_camera(), inputs.intrinsics
         project = partial(
-            project_splats,
-            inputs.table,
-            inputs.pose,
-            inputs.intrinsics,
-            inputs.degree,
-            dropout=inputs.dropout,
-            motion=inputs.motion,
+            project_splats, inputs.table, pose, lens, inputs.degree, dropout=inputs.dropout, motion=motion
         )
         if (grads := self._grads) is None:
             return project(inputs.update), self.densifier.stats if self.densifier.has_rounds_left else None

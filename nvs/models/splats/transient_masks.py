@@ -137,7 +137,7 @@ def _residual(model: SplatModel, step: Step, view: int, photo: Photo) -> Residua
     image = rasterize(projected, bin_splats(projected), background, geometry=True)
     if step.exposure is not None:
         radii = grid.select(squared_radii(camera, model.device))
-        params = step.exposure.photo_params(view)
+        params = step.exposure.photo_params(torch.tensor([view], device=model.device))
         normals = None if params.light is None else shading_normals(image, model.sky)
         image[:3] = expose_image(image, normals, params, radii, background)
     pixels, mask = grid.select_photo(photo)

@@ -74,11 +74,18 @@ class ExposureOptimizer:
         log_gains = self.tensor[:-2].view(3, -1).index_select(1, views.flatten()).view(3, *views.shape)
         return gain(log_gains, self.tensor[-2], self.tensor[-1], squared_radii)
 
-    def photo_params(self, view: int) -> PhotoParams:
+    def photo_params(self, view: Tensor) -> PhotoParams:
         assert self.processing is not None
         curve, local_gains, light = self.processing.photo_params(view)
-        log_gains = self.tensor[view : -2 : len(self._views)] / torch.rsub(curve[:1], 1, alpha=_MIDDLE_GREY)
+        log_gains = self.tensor[:-2].view(3, -1).index_select(1, view)[:, 0]
+        log_gains = log_gains / torch.rsub(curve[:1], 1, alpha=_MIDDLE_GREY)
         return PhotoParams(torch.cat([log_gains, self.tensor[-2:], curve]), local_gains, light)
+
+    def tensors(self) -> list[Tensor]:
+        return [self.tensor] if self.processing is None else [self.tensor, self.processing.tensor]
+
+    def parts_in_use(self) -> tuple[str, ...]:
+        return () if self.processing is None else self.processing.parts_in_use()
 
     def step(self, grad: np.ndarray, fraction: float) -> None:
         d_gains, slope = grad[:-2].reshape(3, -1).T @ _AXES.T, self._slope.values.item()

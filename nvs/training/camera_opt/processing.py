@@ -6,7 +6,7 @@ and early in the run a few photos are compared with the model, to see which of t
 
 from bisect import bisect
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, compress, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -112,9 +112,13 @@ class ProcessingOptimizer:
         """Return the values [views, size] of those that are switched on."""
         return {name: adam.values @ _PARTS[name].axes for name, adam in self._adams.items() if self._is_on(name)}
 
-    def photo_params(self, view: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def parts_in_use(self) -> tuple[str, ...]:
+        return tuple(compress(_PARTS, self._switches))
+
+    def photo_params(self, view: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Return a photo's shoulder, curvature and black level [3], and its local gains and light if they are on."""
-        curve, local_gains, light = self.tensor[view].split([3, PART_SIZES["local_gains"], PART_SIZES["light"]])
+        row = self.tensor.index_select(0, view)[0]
+        curve, local_gains, light = row.split([3, PART_SIZES["local_gains"], PART_SIZES["light"]])
         return curve, local_gains if self._is_on("local_gains") else None, light if self._is_on("light") else None
 
     def choose_parts_if_due(self, batch: Batch, model: Model, corrections: Callable[[], Corrections]) -> None:

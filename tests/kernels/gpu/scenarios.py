@@ -72,10 +72,11 @@ def replayed_training(root, on_gpu, geometry):
         trainer.transients = TransientMasks(trainer.data.photos, found, warm_start=False)
         poses = torch.tensor(np.array([view.camera.pose for view in views]), dtype=torch.float32, device=device)
         exposure = ExposureOptimizer(trainer.data, random_corrections(views, 0.1), 1, with_processing=True)
-        processing = exposure.processing.tensor.requires_grad_()
+        processing = exposure.processing.tensor
         motions = torch.stack([random_motion(view) for view in range(len(views))]).to(device)
-        fitted = {"poses": poses.requires_grad_(), "exposure": exposure, "motions": motions.requires_grad_()}
-        exposure.tensor.requires_grad_()
+        fitted = {"poses": poses, "exposure": exposure, "motions": motions}
+        for each in (poses, motions, *exposure.tensors()):
+            each.requires_grad_().grad = torch.zeros_like(each)
         losses = []
         for number in range(7):  # The learning rates fall steeply, so stale ones would show.
             step = replace(plan_step(0, 80 + number, 0.8 + 0.03 * number, len(views)), **fitted)
