@@ -23,7 +23,7 @@ _EXACT_FROM = 0.9  # The end of a run draws whole splats, as every later render 
 _MIN_STEP_PIXELS = 30_000  # with fewer, a step's fixed costs would outweigh them
 _FEW_PHOTOS = 12
 _OVERFITTING_EPOCHS = 40, 100  # in so long a run, a model begins to learn few photos by heart, and is sure to
-_MAX_SPLATS_PER_STEP = 200  # A run of very few steps cannot fit many splats.
+_MAX_SPLATS_PER_STEP = 450  # A run of very few steps cannot fit many splats.
 _SHORT_RUN = 1000  # steps; the learning rates suit this, so they are far larger than the paper's for 30,000
 
 
@@ -32,6 +32,7 @@ class SplatConfig(Settings):
     """A setting that ends in `_from` or `_until` is a fraction of the budget."""
 
     ssim_weight: float = setting(0.2, "[0, 1]", "The share of D-SSIM in the photometric loss. The rest is L1.")
+    huber_weight: float = setting(15.0, "[0, 1000]", "The weight of a Huber loss, once the learning rates fall.")
     overdraw_weight: float = setting(7e-5, "[0, 1]", "The loss for each splat on a pixel; long runs have less.")
     tail_cutoff: float = setting(0.04, "[0, 0.5]", "Steps may skip splats' tails below this alpha; less in long runs.")
     mask_transients: bool = setting(True, None, "Whether passers-by and moving shadows are found and left out.")
@@ -55,7 +56,7 @@ class SplatConfig(Settings):
     full_sh_from: float = setting(0.2, "[1e-6, 1]", "When the SH degree has risen from 0 to 3.", fixed=True)
 
     cap_scale: float = setting(1.55, "[0.01, 100]", "The cap on splats, over sqrt(the capture's detail x steps).")
-    splats_per_detail: float = setting(0.035, "[0, 10]", "Under --steps, the cap is at least this times the detail.")
+    splats_per_detail: float = setting(0.035, "[0, 10]", "Under --steps or on a GPU, the least cap for the detail.")
     min_detail: float = setting(0.03, "[0.001, 10]", "The least detail that a pixel counts for, as in dark photos.")
     max_splats: int | None = setting(None, "[16, 1e8]", "The cap on splats, in place of cap_scale and free memory.")
     densify_until: float = setting(0.7, "[1e-6, 1]", "When the last round of densification comes.")
@@ -94,6 +95,7 @@ class SplatConfig(Settings):
         "depth_weight": 0.0, "sky_weight": 0.0, "clearance": 0.0, "sh_rest_moments": True, "tail_cutoff": 0.0,
         "mask_transients": False, "dropout": 0.0, "few_photo_sh_lr": 1.0, "splats_per_detail": 0.0,
         "camera_motion": False, "few_photo_cap": 1.0, "relocation": 0.0, "long_run_sh_lr": 1.0,
+        "huber_weight": 0.0,
     }  # fmt: skip
     renamed_tensors: ClassVar[Renames] = {"usage": "densify_stats", "growth": "densify_state"}
 
@@ -171,7 +173,8 @@ class SplatConfig(Settings):
         """More splats repay their cost only when there is both detail to show and time to fit them.
 
         A run of many epochs gets fewer, because it would spend the rest on what only one photo shows. Under a budget
-        of steps, splats cost the run none of them, so it gets as many as the detail can use.
+        of steps, splats cost the run none of them, so it gets as many as the detail can use. So does a GPU, whose steps
+        take little longer with twice the splats.
         """
         if self.max_splats:
             return self.max_splats
@@ -179,7 +182,11 @@ class SplatConfig(Settings):
         scale = self.cap_scale * max(math.sqrt(underfitting), _MIN_CAP_SHARE)
         scale *= self.few_photo_cap ** self.overfitting(steps, len(data.photos))  # Dropout needs splats to spare.
         detail = data.useful_detail(self.min_detail, steps)
-        least = 0 if is_timed else min(self.splats_per_detail * detail, _MAX_SPLATS_PER_STEP * steps)
+        least = (
+            0
+            if is_timed and data.device.type == "cpu"
+            else min(self.splats_per_detail * detail, _MAX_SPLATS_PER_STEP * steps)
+        )
         return int(max(1, least, scale * math.sqrt(detail * steps)))
 
     def image_scale(self, fraction: float) -> float:
