@@ -66,7 +66,7 @@ class SplatConfig(Settings):
     opacity_decay: float = setting(0.96, "(0, 1]", "The factor on opacities in a round; short runs fade less.")
     clearance: float = setting(0.6, "[0, 1]", "Rounds prune this share of the way from the camera path to the scene.")
     short_run_epochs: float = setting(20.0, "[0, 1e6]", "Up to here there is no opacity decay, and the whole penalty.")
-    long_run_sh_lr: float = setting(0.25, "[0, 1]", "The factor on sh_rest_lr that runs of many epochs fall to.")
+    long_run_sh_lr: float = setting(0.4, "[0, 1]", "The factor on sh_rest_lr that runs of many epochs fall to.")
     dropout: float = setting(0.35, "[0, 0.9]", "The share of splats that a step drops, in long runs on few photos.")
     few_photo_cap: float = setting(3.0, "(0, 100]", "The factor on cap_scale in such runs.")
     few_photo_sh_lr: float = setting(0.2, "[0, 1]", "The factor on sh_rest_lr in such runs.")
