@@ -180,6 +180,12 @@ def compare_binning(device, seed, count=208, width=75, height=70):
         top, left = (tiles.size * place for place in divmod(tile, columns))
         power = reference.powers(records[sorted(dropped)], width, height)[:, top:, left:]
         assert not (power[:, : tiles.size, : tiles.size] >= layout.LOG_MIN_ALPHA).any()
+        entries, half = tiles.splats[starts[tile] : starts[tile + 1]].cpu(), tiles.size // 2
+        for patch in range(tiles.patch_bits):
+            missed = entries[entries >> patch & 1 == 0] >> tiles.patch_bits
+            power = reference.powers(records[missed], width, height)
+            power = power[:, top + patch // 2 * half :, left + patch % 2 * half :][:, :half, :half]
+            assert not (power >= layout.LOG_MIN_ALPHA).any()
     return sum(map(len, expected)) - starts[-1]
 
 

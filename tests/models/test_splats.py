@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from nvs.distributed import SINGLE_PROCESS
 from nvs.geometry.camera import Camera
 from nvs.geometry.sh import SH_C0
 from nvs.kernels.ops.projection import project_splats
@@ -13,6 +14,7 @@ from nvs.kernels.splat_layout import ABS_GRAD, DENSIFY_STATS, WEIGHT_SUM
 from nvs.models.base import Viewpoint
 from nvs.models.method import Step, significant_coefficients
 from nvs.models.splats.config import SplatConfig
+from nvs.models.splats.densifier import Densifier, DensifyState
 from nvs.models.splats.densify import densify, plan_densify
 from nvs.models.splats.model import SplatModel, pack, unpack
 from nvs.models.splats.pixel_grid import PixelGrid
@@ -93,16 +95,41 @@ def test_a_run_ends_on_more_pixels_and_on_whole_splats():
     config, camera = SplatConfig(), CAMERA.scaled(25)
     middle, end = (Step(int(1000 * fraction), fraction, 0, np.random.default_rng(0)) for fraction in (0.6, 0.95))
     assert config.pixel_stride(camera, 1, 200_000, middle, 100) > config.pixel_stride(camera, 1, 200_000, end, 100)
+    assert config.pixel_stride(camera, 1, 200_000, middle, 100) > config.pixel_stride(camera, 1, 200_000, middle, 5)
     assert config.raster_tolerance(middle, 100) > config.raster_tolerance(middle, 10) > 0
     assert config.raster_tolerance(end, 100) == 0
 
 
-def test_a_budget_of_steps_gets_the_splats_that_much_detail_needs():
+def test_a_budget_of_steps_or_a_gpu_gets_the_splats_that_much_detail_needs():
     config = SplatConfig()
-    rich, plain = (SimpleNamespace(photos=range(160), useful_detail=lambda *_, n=n: n) for n in (80e6, 1e6))
+    rich, plain, on_gpu = (
+        SimpleNamespace(photos=range(160), useful_detail=lambda *_, n=n: n, device=torch.device(device))
+        for n, device in ((80e6, "cpu"), (1e6, "cpu"), (80e6, "cuda"))
+    )
+    assert config.cap(on_gpu, 15_000, is_timed=True) == config.cap(rich, 15_000, is_timed=False)
     assert config.cap(rich, 15_000, is_timed=False) > 2.5e6 > 2 * config.cap(rich, 15_000, is_timed=True)
     assert config.cap(rich, 100, is_timed=False) == config.cap(rich, 100, is_timed=True)
     assert config.cap(plain, 15_000, is_timed=False) == config.cap(plain, 15_000, is_timed=True)
+
+
+def test_the_cap_of_a_timed_run_follows_its_present_pace_and_never_undoes_growth():
+    def count_after_last_round(count, steps_before, steps_since):
+        config = SplatConfig(clearance=0, cap_scale=0.1)
+        data = SimpleNamespace(photos=range(1000), useful_detail=lambda *_: 1e6, device=torch.device("cpu"))
+        model = splats(np.random.default_rng(0).normal(size=(count, 3)).tolist(), [0.1] * 3, 0.5)
+        densifier = Densifier(config, data, model, None, 10**6)
+        densifier.start(False)
+        densifier.state = DensifyState(16, count, rounds=13, last_step=steps_before)
+        densifier.stats += 1
+        step = Step(steps_before + steps_since, 0.7, 0, np.random.default_rng(0), is_timed=True)
+        densifier.run_round(step, SINGLE_PROCESS, [model.table, model.table])
+        return densifier.state.count
+
+    # A round is a twentieth of the budget, so at this pace that holds 400 steps: the cap is 0.1 sqrt(1e6 x 400).
+    assert (
+        count_after_last_round(1600, 300, 20) == count_after_last_round(1600, 30_000, 20) == pytest.approx(2000, 1e-3)
+    )
+    assert count_after_last_round(16_000, 999, 1000) == 16_000  # The cap is 14,142, and relocation has pruned to less.
 
 
 def test_detail_counts_edges_and_neither_size_nor_mild_noise():
