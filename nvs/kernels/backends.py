@@ -49,13 +49,7 @@ class Backend(Protocol):
         self, image: Tensor, coeffs: Tensor, radii: Tensor, gain_map: Tensor | None, background: Rgb, d_result: Tensor
     ) -> Pair: ...
     def photometric_loss(
-        self,
-        image: Tensor,
-        photo: Tensor,
-        mask: Tensor | None,
-        background: Rgb,
-        ssim_weight: float,
-        huber_weight: float,
+        self, image: Tensor, photo: Tensor, mask: Tensor | None, background: Rgb, ssim_weight: float
     ) -> Pair: ...
     def normal_consistency_loss(self, image: Tensor, lens: Intrinsics, config: NormalConsistency) -> Pair: ...
 

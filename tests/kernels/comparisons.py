@@ -252,9 +252,8 @@ def compare_loss(device, seed, width, height, alpha, masked):
     mask = torch.rand(height, width, generator=generator) > 0.3 if masked else None
     image = torch.cat([photo[:3] / 255, torch.ones(1, height, width)]) + 0.2 * noise(4, height, width, seed=seed)
     ours, theirs = leaf(image, device), leaf(image.double(), "cpu")
-    settings = BACKGROUND, 0.3, 4.0 * (seed % 2)
-    loss, error = photometric_loss(ours, photo.to(device), mask if mask is None else mask.to(device), *settings)
-    true_loss, true_error = reference.photometric_loss(theirs[:3], photo, mask, *settings)
+    loss, error = photometric_loss(ours, photo.to(device), mask if mask is None else mask.to(device), BACKGROUND, 0.3)
+    true_loss, true_error = reference.photometric_loss(theirs[:3], photo, mask, BACKGROUND, 0.3)
     assert_close(loss, true_loss, 1e-5)
     assert_close(error, true_error, 1e-5)
     factor = 1 + seed % 2

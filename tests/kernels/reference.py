@@ -6,7 +6,6 @@ import torch
 from torch.nn import functional
 
 from nvs.kernels import splat_layout as layout
-from nvs.kernels.formulas.ssim import HUBER_DELTA
 
 
 def rows_of(table):
@@ -128,7 +127,7 @@ def blend(power, records, lens, background):
     return torch.cat([color, coverage, mean, torch.einsum("nhw,nc->chw", weight, normals), median]), weight
 
 
-def photometric_loss(color, photo, mask, background, ssim_weight, huber_weight=0):
+def photometric_loss(color, photo, mask, background, ssim_weight):
     wanted = photo.double() / 255
     if len(photo) == 4:
         wanted = wanted[:3] * wanted[3] + torch.tensor(background, dtype=torch.float64)[:, None, None] * (1 - wanted[3])
@@ -144,8 +143,7 @@ def photometric_loss(color, photo, mask, background, ssim_weight, huber_weight=0
     ssim = (
         (2 * mean_x * mean_y + 1e-4) * (2 * covariance + 9e-4) / ((mean_x**2 + mean_y**2 + 1e-4) * (variances + 9e-4))
     )
-    loss = (1 - ssim_weight) * (x - y).abs().mean() + ssim_weight * (1 - ssim.mean())
-    return loss + 2 * huber_weight * functional.huber_loss(x, y, delta=HUBER_DELTA), (x - y).square().mean()
+    return (1 - ssim_weight) * (x - y).abs().mean() + ssim_weight * (1 - ssim.mean()), (x - y).square().mean()
 
 
 def expose(image, coeffs, gain_map, squared_radii, background):

@@ -13,7 +13,7 @@ from nvs.kernels.cpu.runtime import buffers
 from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind, inline
 from nvs.kernels.cpu.runtime.memory import Memory, broadcast, load, load_row, scratch, store, store_row
 from nvs.kernels.cpu.runtime.simd import LANES, Vec, absolute, any_lane, full, lane_sums, where
-from nvs.kernels.formulas.ssim import WINDOW, WINDOW_WEIGHTS, loss_grad, pixel_loss, ssim
+from nvs.kernels.formulas.ssim import WINDOW, WINDOW_WEIGHTS, loss_grad, ssim
 from nvs.kernels.splat_layout import Rgb
 
 _RADIUS = WINDOW // 2
@@ -29,7 +29,6 @@ _TAPS = np.array(WINDOW_WEIGHTS * 2, np.float32)  # twice, so that a ring can st
 _LANE = np.arange(LANES, dtype=np.float32)
 
 _ssim = bind(ssim)
-_pixel_loss = bind(pixel_loss)
 _loss_grad = bind(loss_grad)
 
 
@@ -87,9 +86,9 @@ def _equal_rows(images: Memory, channel: int, left: int, first: int, step: int, 
 
 @inline
 def _strip(images: Memory, channel: int, left: int, top: int, bottom: int, weights: Vec, d_color: Memory) -> Vec:
-    """Write one job's gradient. Returns its sums of `pixel_loss`, SSIM and squared error, in the first lanes."""
+    """Write one job's gradient. Returns its sums of absolute error, SSIM and squared error, in the first lanes."""
     width, height = images[4:]
-    ssim_weight, huber_weight, scale = weights
+    ssim_weight, scale = weights
     right = min(left + _STRIP, width)
     line, moments, grads = scratch(_LINE_FLOATS), scratch(_MOMENTS_FLOATS), scratch(_GRADS_FLOATS)
     above = _equal_rows(images, channel, left, top, 1, bottom - top)
@@ -99,7 +98,7 @@ def _strip(images: Memory, channel: int, left: int, top: int, bottom: int, weigh
         for x in range(left, right, LANES):
             store_row(d_color, (channel * height + y) * width, x, width, full(0))
     top, bottom = top + above, bottom - below
-    own_sum, ssim_sum, squared_sum = full(0), full((above + below) * (right - left) / LANES), full(0)
+    absolute_sum, ssim_sum, squared_sum = full(0), full((above + below) * (right - left) / LANES), full(0)
     for row in range(bottom - top + 4 * _RADIUS if top < bottom else 0):
         y = top - 2 * _RADIUS + row
         for x in range(0, _WIDE, LANES):
@@ -136,11 +135,11 @@ def _strip(images: Memory, channel: int, left: int, top: int, bottom: int, weigh
                 _blur_down(grads, 3, _STRIP, row, 1, x),
                 _blur_down(grads, 3, _STRIP, row, 2, x),
             )
-            grad = _loss_grad(rendered, target, blurred, ssim_weight, huber_weight) * kept * scale
+            grad = _loss_grad(rendered, target, blurred, ssim_weight) * kept * scale
             store_row(d_color, (channel * height + y) * width, left + x, width, grad)
-            own_sum += _pixel_loss(rendered - target, ssim_weight, huber_weight)
+            absolute_sum += absolute(rendered - target)
             squared_sum += (rendered - target) * (rendered - target)
-    return lane_sums((own_sum, ssim_sum, squared_sum))
+    return lane_sums((absolute_sum, ssim_sum, squared_sum))
 
 
 @Kernel
@@ -154,12 +153,11 @@ def _loss(
     height: int,
     bands: int,
     ssim_weight: float,
-    huber_weight: float,
     d_color: Memory,
     sums: Memory,
 ) -> None:
     images = color, photo, mask, background, width, height
-    weights = full(ssim_weight), full(huber_weight), full(1 / (3 * width * height))
+    weights = full(ssim_weight), full(1 / (3 * width * height))
     strips = (width + _STRIP - 1) // _STRIP
     for job in jobs:
         channel, band, left = job // (bands * strips), job // strips % bands, job % strips * _STRIP
@@ -168,7 +166,7 @@ def _loss(
 
 
 def photometric_loss(
-    image: Tensor, photo: Tensor, mask: Tensor | None, background: Rgb, ssim_weight: float, huber_weight: float
+    image: Tensor, photo: Tensor, mask: Tensor | None, background: Rgb, ssim_weight: float
 ) -> tuple[Tensor, Tensor]:
     _, height, width = image.shape
     bands = -(-height // _BAND)
@@ -177,8 +175,7 @@ def photometric_loss(
     d_image.numpy()[3:] = 0
     kept = np.empty(0, np.uint8) if mask is None else mask.view(torch.uint8)
     behind = np.array(background, np.float32)
-    settings = width, height, bands, ssim_weight, huber_weight
-    _loss(image, photo, kept, behind, *settings, d_image, sums.reshape(-1), jobs=jobs)
-    own_terms, mean_ssim, squared_error = sums[:, :3].sum(0, np.float64) / (3 * width * height)
-    loss = own_terms + ssim_weight * (1 - mean_ssim)
+    _loss(image, photo, kept, behind, width, height, bands, ssim_weight, d_image, sums.reshape(-1), jobs=jobs)
+    absolute_error, mean_ssim, squared_error = sums[:, :3].sum(0, np.float64) / (3 * width * height)
+    loss = (1 - ssim_weight) * absolute_error + ssim_weight * (1 - mean_ssim)
     return torch.tensor([loss, squared_error], dtype=torch.float32, device="cpu"), d_image

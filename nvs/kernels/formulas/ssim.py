@@ -1,16 +1,14 @@
-"""These formulas give SSIM (Wang et al. 2004) and the rest of the loss at a pixel of a rendering x and a photo y."""
+"""These formulas give SSIM (Wang et al. 2004) and the loss's gradient at a pixel of a rendering x and a photo y."""
 
 import math
 
-from nvs.kernels.formulas.operations import Lanes, absolute, minimum, where
-from nvs.kernels.formulas.vectors import clamp
+from nvs.kernels.formulas.operations import Lanes, where
 
 WINDOW = 11  # SSIM's Gaussian window, in pixels
 _GAUSSIAN = [math.exp(-((tap - WINDOW // 2) ** 2) / (2 * 1.5**2)) for tap in range(WINDOW)]
 WINDOW_WEIGHTS = tuple(weight / sum(_GAUSSIAN) for weight in _GAUSSIAN)
 _C1 = 0.01**2
 _C2 = 0.03**2
-HUBER_DELTA = 0.06  # The Huber term is the squared error up to this error, and goes on as a line.
 
 
 def ssim(mean_x: Lanes, mean_y: Lanes, mean_squares: Lanes, mean_product: Lanes) -> Lanes:
@@ -27,15 +25,7 @@ def ssim(mean_x: Lanes, mean_y: Lanes, mean_squares: Lanes, mean_product: Lanes)
     return value, (by_mean, -value * luminance_norm * inverse, luminance * inverse * 2.0)
 
 
-def pixel_loss(error: Lanes, ssim_weight: Lanes, huber_weight: Lanes) -> Lanes:
-    """Return the weighted L1 and Huber terms."""
-    size = absolute(error)
-    limited = minimum(size, HUBER_DELTA)
-    return size * (1.0 - ssim_weight) + limited * (size * 2.0 - limited) * huber_weight
-
-
-def loss_grad(x: Lanes, y: Lanes, blurred: Lanes, ssim_weight: Lanes, huber_weight: Lanes) -> Lanes:
+def loss_grad(x: Lanes, y: Lanes, blurred: Lanes, ssim_weight: Lanes) -> Lanes:
     """Return the summed loss's derivative by x. `blurred` is the window's mean of the derivatives that `ssim` gives."""
     sign = where(x > y, 1.0, where(x < y, -1.0, 0.0))
-    own = sign * (1.0 - ssim_weight) + clamp(x - y, -HUBER_DELTA, HUBER_DELTA) * (huber_weight * 2.0)
-    return own - (blurred[0] + blurred[1] * x * 2.0 + blurred[2] * y) * ssim_weight
+    return sign * (1.0 - ssim_weight) - (blurred[0] + blurred[1] * x * 2.0 + blurred[2] * y) * ssim_weight

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvs.kernels.formulas.operations import Lanes
-from nvs.kernels.formulas.ssim import WINDOW, WINDOW_WEIGHTS, loss_grad, pixel_loss, ssim
+from nvs.kernels.formulas.ssim import WINDOW, WINDOW_WEIGHTS, loss_grad, ssim
 from nvs.kernels.gpu.runtime.jit import Floats, Unaligned, ceil_div, kernel
 from nvs.kernels.gpu.runtime.warp import LANES, shift_lanes
 from nvs.kernels.splat_layout import Rgb
@@ -95,7 +95,6 @@ def _l1_ssim(
     has_alpha: int,
     has_mask: int,
     ssim_weight: float,
-    huber_weight: float,
     scale: float,
 ) -> None:
     """This also fills `sums` [2, programs] with each program's share of the loss and of the mean squared error."""
@@ -120,9 +119,9 @@ def _l1_ssim(
         row = y - 2 * _RADIUS
         own = (lane < _COLUMNS) & (x < width) & (row >= top)
         ours, theirs, kept = _pixels(images, x, row, own)
-        grad = tl.where(kept, loss_grad(ours, theirs, blurred, ssim_weight, huber_weight) * scale, 0.0)
+        grad = tl.where(kept, loss_grad(ours, theirs, blurred, ssim_weight) * scale, 0.0)
         tl.store(d_image + plane * channel + (row * width + x), grad, own)
-        loss += pixel_loss(ours - theirs, ssim_weight, huber_weight)
+        loss += tl.abs(ours - theirs) * (1.0 - ssim_weight)
         squared_error += (ours - theirs) * (ours - theirs)
         y += 1
     tl.store(sums + tl.program_id(0), tl.sum(tl.sum(loss, 1), 0) * scale)
@@ -130,13 +129,13 @@ def _l1_ssim(
 
 
 def photometric_loss(
-    image: Tensor, photo: Tensor, mask: Tensor | None, background: Rgb, ssim_weight: float, huber_weight: float
+    image: Tensor, photo: Tensor, mask: Tensor | None, background: Rgb, ssim_weight: float
 ) -> tuple[Tensor, Tensor]:
     _, height, width = image.shape
     programs = ceil_div(3 * ceil_div(width, _COLUMNS), _WARPS) * ceil_div(height, _ROWS)
     sums, d_image = image.new_empty(2, programs), torch.empty_like(image)
     d_image[3:].zero_()
     memory = image, photo, photo if mask is None else mask.view(torch.uint8), d_image, sums
-    settings = width, height, len(photo) == 4, mask is not None, ssim_weight, huber_weight, 1 / (3 * width * height)
+    settings = width, height, len(photo) == 4, mask is not None, ssim_weight, 1 / (3 * width * height)
     _l1_ssim(*memory, background, *settings, programs=programs)
     return sums.sum(1), d_image

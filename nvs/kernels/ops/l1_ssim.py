@@ -10,11 +10,9 @@ from nvs.kernels.splat_layout import Rgb
 
 
 def photometric_loss(
-    image: Tensor, photo: Tensor, mask: Tensor | None, background: Rgb, ssim_weight: float, huber_weight: float = 0.0
+    image: Tensor, photo: Tensor, mask: Tensor | None, background: Rgb, ssim_weight: float
 ) -> tuple[Tensor, Tensor]:
     """Return (1 - ssim_weight) L1 + ssim_weight (1 - SSIM), differentiable by `image`, and the mean squared error.
-
-    The loss also has `huber_weight` times the squared error, which beyond HUBER_DELTA grows only linearly (Huber 1964).
 
     image   float32 [3 or more, H, W], colour first. Taking every channel spares autograd the copy that a slice costs.
     photo   uint8 [3, H, W], or [4, H, W] with straight alpha, which is laid over `background`.
@@ -25,16 +23,15 @@ def photometric_loss(
     if photo.shape[1:] != image.shape[1:] or (mask is not None and mask.shape != image.shape[1:]):
         raise ValueError("the image, the photo and the mask must have one size")
     mask = None if mask is None else mask.bool().contiguous()
-    weights = float(ssim_weight), float(huber_weight)
-    return _PhotometricLoss.apply(image.contiguous(), photo.contiguous(), mask, background, weights)
+    return _PhotometricLoss.apply(image.contiguous(), photo.contiguous(), mask, background, float(ssim_weight))
 
 
 class _PhotometricLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, image: Tensor, photo: Tensor, mask: Tensor | None, background: Rgb, weights: tuple[float, float]
+        ctx: Any, image: Tensor, photo: Tensor, mask: Tensor | None, background: Rgb, ssim_weight: float
     ) -> tuple[Tensor, Tensor]:
-        figures, d_image = backends.backend_for(image).photometric_loss(image, photo, mask, background, *weights)
+        figures, d_image = backends.backend_for(image).photometric_loss(image, photo, mask, background, ssim_weight)
         loss, squared_error = figures.unbind()
         ctx.save_for_backward(d_image)
         ctx.mark_non_differentiable(squared_error)

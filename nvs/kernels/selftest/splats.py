@@ -62,7 +62,7 @@ def training_step(table: Tensor, pose: Tensor, lens: Intrinsics, photo: Tensor, 
         projected = project_splats(table, pose, lens, 3, update, motion=motion)
         image = rasterize(projected, bin_splats(projected), _BACKGROUND, geometry=geometry, densify_stats=densify_stats)
         color = apply_exposure(image[: layout.ALPHA_CHANNEL + 1], coeffs, radii, _BACKGROUND, 0.1 * radii)
-        loss, _ = photometric_loss(color, photo, None, _BACKGROUND, 0.2, 1.0)
+        loss, _ = photometric_loss(color, photo, None, _BACKGROUND, 0.2)
         if geometry:
             loss = loss + normal_consistency_loss(image, lens, NormalConsistency(0.1, 0.3))[1]
         (loss + 0.02 * image[layout.ALPHA_CHANNEL :].square().mean()).backward()

@@ -32,7 +32,6 @@ class SplatConfig(Settings):
     """A setting that ends in `_from` or `_until` is a fraction of the budget."""
 
     ssim_weight: float = setting(0.2, "[0, 1]", "The share of D-SSIM in the photometric loss. The rest is L1.")
-    huber_weight: float = setting(15.0, "[0, 1000]", "The weight of a Huber loss, once the learning rates fall.")
     overdraw_weight: float = setting(7e-5, "[0, 1]", "The loss for each splat on a pixel; long runs have less.")
     tail_cutoff: float = setting(0.04, "[0, 0.5]", "Steps may skip splats' tails below this alpha; less in long runs.")
     mask_transients: bool = setting(True, None, "Whether passers-by and moving shadows are found and left out.")
@@ -95,7 +94,6 @@ class SplatConfig(Settings):
         "depth_weight": 0.0, "sky_weight": 0.0, "clearance": 0.0, "sh_rest_moments": True, "tail_cutoff": 0.0,
         "mask_transients": False, "dropout": 0.0, "few_photo_sh_lr": 1.0, "splats_per_detail": 0.0,
         "camera_motion": False, "few_photo_cap": 1.0, "relocation": 0.0, "long_run_sh_lr": 1.0,
-        "huber_weight": 0.0,
     }  # fmt: skip
     renamed_tensors: ClassVar[Renames] = {"usage": "densify_stats", "growth": "densify_state"}
 

@@ -163,10 +163,7 @@ class SplatTrainer:
             depth_targets=geometry and self._depth_targets(step, intrinsics),
         )
         geometry_losses = geometry and partial(self._geometry_losses, step, photo, grid, geometry)
-        tolerance = self.config.raster_tolerance(step, len(self.data.photos))
-        compute = partial(
-            self._loss, geometry_losses, tolerance, self.config.huber_weight * self.config.is_ending(step)
-        )
+        compute = partial(self._loss, geometry_losses, self.config.raster_tolerance(step, len(self.data.photos)))
         if self.gpu_steps is None or self._grads is not None:
             return compute(inputs, None)
         stage = (
@@ -183,17 +180,11 @@ class SplatTrainer:
         return DepthTargets() if self.prior is None else self.prior.targets(step, lens, self.config, self.model.sky)
 
     def _loss(
-        self,
-        geometry_losses: _GeometryLosses | None,
-        tolerance: float,
-        huber_weight: float,
-        inputs: StepInputs,
-        limits: BinLimits | None,
+        self, geometry_losses: _GeometryLosses | None, tolerance: float, inputs: StepInputs, limits: BinLimits | None
     ) -> StepLoss:
         """A GPU replays this, so whatever varies must come through the `inputs`.
 
-        The `tolerance` need not, because only the CPU's rasterizer makes use of it. Nor need the `huber_weight`, which
-        changes only with the stage.
+        The `tolerance` need not, because only the CPU's rasterizer makes use of it.
         """
         (projected, stats), background = self._project(inputs), inputs.background
         pixels, mask = inputs.pixels, inputs.mask
@@ -207,8 +198,7 @@ class SplatTrainer:
             image = expose_image(image, normals, params, inputs.squared_radii, background)
         if inputs.shadows is not None and mask is not None:
             pixels = without_shadows(pixels, image, mask, inputs.shadows)
-        weights = self.config.ssim_weight, huber_weight
-        photometric, squared_error = photometric_loss(image, pixels, mask, background, *weights)
+        photometric, squared_error = photometric_loss(image, pixels, mask, background, self.config.ssim_weight)
         if mask is not None:  # masked pixels must not count as perfect ones
             squared_error = squared_error * mask.numel() / mask.count_nonzero().clamp(min=1)
         return StepLoss.from_terms({"photometric": photometric} | terms, squared_error)
