@@ -167,7 +167,7 @@ class GpuSteps:
         self, inputs: StepInputs, compute: Callable[[StepInputs], StepLoss], sizes: Hashable, stats: Tensor
     ) -> StepLoss:
         tensors, cameras = inputs.tensors(), inputs.cameras.tensors()
-        parts = inputs.cameras.exposure and inputs.cameras.exposure.parts_in_use()
+        parts = None if inputs.cameras.exposure is None else inputs.cameras.exposure.parts_in_use()
         kind = inputs.degree, inputs.depth_targets is None, parts, *tensors, *map(Tensor.data_ptr, cameras)
 
         def step(numbers: Tensor, *given: Tensor) -> Tensor:
