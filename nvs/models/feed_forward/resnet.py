@@ -27,12 +27,15 @@ class _BasicBlock(nn.Module):
         self.norm1, self.norm2 = (nn.GroupNorm(1, outputs) if normalize else nn.Identity() for _ in range(2))
         self.conv1 = nn.Conv2d(inputs, outputs, 3, outputs // inputs, 1)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1)
-        self.downsample = nn.Sequential(*([nn.Conv2d(inputs, outputs, 1, 2)] if outputs > inputs else []))
+        self.downsample = nn.Sequential(*([nn.Conv2d(inputs, outputs, 1)] if outputs > inputs else []))
         nn.init.zeros_((self.norm2 if isinstance(self.norm2, nn.GroupNorm) else self.conv2).weight)
 
     def forward(self, maps: Tensor) -> Tensor:
         branch = self.norm2(self.conv2(self.norm1(self.conv1(maps)).relu_()))
-        return branch.add_(self.downsample(maps)).relu_()
+        # A slice takes the place of the shortcut's stride. With AVX2 and few channels, oneDNN's gradient of a strided
+        # 1x1 convolution writes past its buffer.
+        shortcut = self.downsample(maps[..., ::2, ::2]) if self.downsample else maps
+        return branch.add_(shortcut).relu_()
 
 
 class ResNet(nn.Module):
