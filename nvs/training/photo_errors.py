@@ -58,19 +58,18 @@ class PhotoErrors:
             if loss.rays is None:
                 self._pending.append((step.view, weight, loss.squared_error))
             else:
-                self._accumulate(*loss.rays, weight)
+                views, errors = loss.rays[0], loss.rays[1].nan_to_num(0, 0)
+                self._sums[0].index_add_(0, views, errors, alpha=weight)
+                self._sums[1].index_add_(0, views, errors.sign(), alpha=weight)  # An ignored pixel's error is zero.
         if len(self._pending) >= _MAX_PENDING:
             self._add_pending()
 
     def _add_pending(self) -> None:
         if self._pending:
-            (views, weights, errors), self._pending = zip(*self._pending, strict=True), []
-            device = self._sums.device
-            self._accumulate(upload(views, device).long(), torch.stack(errors), upload(weights, device))
-
-    def _accumulate(self, views: Tensor, errors: Tensor, weights: Tensor | float) -> None:
-        errors = errors.nan_to_num(0, 0).relu_()  # An ignored pixel's error is zero too.
-        self._sums.index_add_(1, views, torch.stack([errors, errors.sign()]).mul_(weights))
+            (views, weights, each), self._pending = zip(*self._pending, strict=True), []
+            errors, device = torch.stack(each).nan_to_num_(0, 0).relu_(), self._sums.device
+            terms = torch.stack([errors, errors.sign()]).mul_(upload(weights, device))
+            self._sums.index_add_(1, upload(views, device).long(), terms)
 
     def poor_fits(self, comm: Communicator) -> list[PoorFit]:
         """Return them with the worst first. All ranks must call this."""
