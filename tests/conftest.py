@@ -42,3 +42,13 @@ def _trained_original(posed_source, tmp_path_factory):
 def trained_project(_trained_original, tmp_path):
     """`posed_source` in tmp_path/nvs-project, with the run splat-1: 80 steps, two views held out."""
     return shutil.copytree(_trained_original, tmp_path / "nvs-project")
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's number of threads for one test."""
+    import torch
+
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -15,6 +15,8 @@ import numpy as np
 from nvs import progress
 from nvs.errors import NvsError
 from nvs.formats.meshes.mesh import Mesh
+from nvs.kernels.cpu.runtime.precompile import precompiling
+from nvs.meshing import precompile
 from nvs.meshing.cleanup.finishing import SurfaceDetail, finish_surface
 from nvs.meshing.cleanup.floaters import in_cavities, in_floaters, with_small_gaps
 from nvs.meshing.cleanup.topology import keep_vertices, make_manifold
@@ -27,7 +29,6 @@ from nvs.meshing.fusion.tsdf import TsdfVolume, VolumeTooLarge, fuse_tsdf
 from nvs.meshing.fusion.watertight import extract_watertight_surface
 from nvs.meshing.objects.solid import extract_solid, flatten_base
 from nvs.meshing.options import MIN_RESOLUTION, MeshOptions
-from nvs.meshing.precompile import precompiling
 from nvs.meshing.refinement import refine
 from nvs.meshing.texturing.baking import ColorBaker
 from nvs.meshing.texturing.source_images import ObjectPhotoSource, PhotoSource, RenderedSource, photos_agree
@@ -70,7 +71,7 @@ def choose_method(model: Model, options: MeshOptions) -> str:
     return method
 
 
-@precompiling()
+@precompiling(precompile.__name__)
 def build_mesh(run: Run, model: Model, options: MeshOptions) -> tuple[Mesh, Reconstruction]:
     """Run the whole pipeline. The mesh is in the project frame."""
     surface, source = reconstruct_run(run, model, options)

@@ -1,23 +1,13 @@
-"""Meshing's use of the other cores changes no result, and leaves nothing running."""
+"""Meshing's use of the other cores changes no result."""
 
-import subprocess
 import sys
 
 import numpy as np
-import pytest
-import torch
 
 from nvs.kernels.cpu.runtime.jit import Kernel
 from nvs.meshing import precompile
 from tests.meshing.test_stereo import mesh, yard
 from tests.support.exact_model import ExactModel
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 def test_the_surface_does_not_depend_on_the_number_of_threads(tmp_path, threads):
@@ -27,20 +17,6 @@ def test_the_surface_does_not_depend_on_the_number_of_threads(tmp_path, threads)
         built.append(mesh(tmp_path, yard(), ExactModel(yard().scene), resolution=48))
     np.testing.assert_array_equal(built[0].faces, built[1].faces)
     np.testing.assert_allclose(built[0].vertices, built[1].vertices, atol=1e-5)
-
-
-def test_only_the_first_export_starts_a_compiler_and_that_ends_with_it(tmp_path, monkeypatch, threads):
-    started, start = [], subprocess.Popen
-    monkeypatch.setattr(precompile, "cache_folder", lambda: tmp_path / "kernels")
-    monkeypatch.setattr(precompile, "module_command", lambda _: ([sys.executable, "-c", "while 1: pass"], {}))
-    monkeypatch.setattr(
-        subprocess, "Popen", lambda *given, **named: started.append(start(*given, **named)) or started[-1]
-    )
-    threads(2)
-    for _ in range(2):
-        with pytest.raises(KeyboardInterrupt), precompile.precompiling():
-            raise KeyboardInterrupt
-    assert len(started) == 1 and started[0].returncode is not None
 
 
 def test_the_compiler_meets_every_kernel_of_a_textured_mesh(monkeypatch):

@@ -1,4 +1,4 @@
-"""This workload sends a small fixed scene through every splat kernel."""
+"""This workload sends a small fixed scene through every splat kernel. As a program, it runs only the losses."""
 
 from functools import partial
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nvs.kernels import splat_layout as layout
+from nvs.kernels.cpu.runtime.precompile import precompiling
 from nvs.kernels.ops.exposure import apply_exposure
 from nvs.kernels.ops.l1_ssim import photometric_loss
 from nvs.kernels.ops.normal_consistency import normal_consistency_loss
@@ -27,6 +28,17 @@ def run_splat_kernels(device: torch.device, *, geometry: bool = False) -> dict[s
     return training_step(table, pose, _LENS, photo, geometry)
 
 
+def compile_splat_kernels(device: torch.device) -> None:
+    """Compile or load all that training needs. The losses are half the work, so a second process compiles those."""
+    if device.type != "cpu":
+        run_splat_kernels(device, geometry=True)
+        return
+    with precompiling(__name__):
+        table, pose, photo = _scene(device)
+        training_step(table, pose, _LENS, photo, geometry=True, with_losses=False)
+        run_splat_kernels(device, geometry=True)
+
+
 def run_splat_rendering(device: torch.device) -> dict[str, Tensor]:
     """Return the images with and without geometry, on the CPU."""
     table, pose, _ = _scene(device)
@@ -45,7 +57,21 @@ def _scene(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     return table.to(device), pose.to(device), photo.to(device)
 
 
-def training_step(table: Tensor, pose: Tensor, lens: Intrinsics, photo: Tensor, geometry: bool) -> dict[str, Tensor]:
+def _image_losses(image: Tensor, coeffs: Tensor, lens: Intrinsics, photo: Tensor, geometry: bool) -> Tensor:
+    radii = torch.linspace(0, 1, photo[0].numel(), device=image.device).view(photo[0].shape)
+    color = apply_exposure(image[: layout.ALPHA_CHANNEL + 1], coeffs, radii, _BACKGROUND, 0.1 * radii)
+    loss, _ = photometric_loss(color, photo, None, _BACKGROUND, 0.2)
+    return loss + normal_consistency_loss(image, lens, NormalConsistency(0.1, 0.3))[1] if geometry else loss
+
+
+def run_splat_losses(device: torch.device) -> None:
+    image = torch.ones(layout.ALL_CHANNELS, _LENS.height, _LENS.width, device=device, requires_grad=True)
+    _image_losses(image, image.new_tensor(_EXPOSURE, requires_grad=True), _LENS, _scene(device)[2], True).backward()
+
+
+def training_step(
+    table: Tensor, pose: Tensor, lens: Intrinsics, photo: Tensor, geometry: bool, with_losses: bool = True
+) -> dict[str, Tensor]:
     """Take a step on a copy of the table, with a loss to which every channel adds. The results are on the CPU."""
     pose = pose.clone().requires_grad_()
     table = select_splats(table, torch.arange(len(table) * BLOCK, device=table.device).flip(0)).requires_grad_()
@@ -55,16 +81,12 @@ def training_step(table: Tensor, pose: Tensor, lens: Intrinsics, photo: Tensor, 
     coeffs = table.new_tensor(_EXPOSURE, requires_grad=True)
     twists = [each * _LENS.fx / lens.fx for each in _TWISTS]  # They move any image by as many pixels.
     motion = table.new_tensor([*twists, *_SHUTTER], requires_grad=True) if geometry else None  # Both ways are tried.
-    radii = torch.linspace(0, 1, photo[0].numel(), device=table.device).view(photo[0].shape)
     before = table.detach().clone()
 
     with torch.enable_grad():
         projected = project_splats(table, pose, lens, 3, update, motion=motion)
         image = rasterize(projected, bin_splats(projected), _BACKGROUND, geometry=geometry, densify_stats=densify_stats)
-        color = apply_exposure(image[: layout.ALPHA_CHANNEL + 1], coeffs, radii, _BACKGROUND, 0.1 * radii)
-        loss, _ = photometric_loss(color, photo, None, _BACKGROUND, 0.2)
-        if geometry:
-            loss = loss + normal_consistency_loss(image, lens, NormalConsistency(0.1, 0.3))[1]
+        loss = _image_losses(image, coeffs, lens, photo, geometry) if with_losses else coeffs.sum()
         (loss + 0.02 * image[layout.ALPHA_CHANNEL :].square().mean()).backward()
     assert pose.grad is not None and coeffs.grad is not None
     results = {
@@ -79,3 +101,7 @@ def training_step(table: Tensor, pose: Tensor, lens: Intrinsics, photo: Tensor, 
     if motion is not None and motion.grad is not None:
         results["motion gradient"] = motion.grad
     return {name: values.detach().cpu() for name, values in results.items()}
+
+
+if __name__ == "__main__":
+    run_splat_losses(torch.device("cpu"))

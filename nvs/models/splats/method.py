@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor
 
-from nvs.kernels.selftest.splats import run_splat_kernels
+from nvs.kernels.selftest.splats import compile_splat_kernels
 from nvs.models.init.survey import survey_scene
 from nvs.models.method import Method, TrainingSet, Traits, default_budget_seconds
 from nvs.models.splats.config import SplatConfig, max_splats_in_memory
@@ -39,7 +39,7 @@ class Splat(SplatConfig, Method):
         return int(round(max(min(steps, _MAX_GPU_STEPS), _MIN_GPU_STEPS, _MIN_GPU_EPOCHS * len(data.photos)), -2))
 
     def start(self, data: TrainingSet, seed: int, parent: dict[str, Tensor] | None) -> SplatTrainer:
-        run_splat_kernels(data.device, geometry=True)
+        compile_splat_kernels(data.device)
         count = self.max_splats or min(self.cap(data, _INITIAL_CAP_STEPS), max_splats_in_memory(data))
         rng = np.random.default_rng(seed)
         survey = survey_scene(data, count, rng)
@@ -53,7 +53,7 @@ class Splat(SplatConfig, Method):
         return SplatTrainer(self, data, model, warm_start=parent is not None, prior=prior)
 
     def resume(self, data: TrainingSet, state: dict[str, Tensor]) -> SplatTrainer:
-        run_splat_kernels(data.device, geometry=True)
+        compile_splat_kernels(data.device)
         model = SplatModel.from_tensors(state, state["table"])
         return SplatTrainer(self, data, model, state=state, prior=DepthPrior.from_tensors(state))
 
