@@ -16,7 +16,7 @@ from nvs.meshing.contours import fit_contours
 from nvs.meshing.options import MIN_TEXTURE_SIZE, MeshOptions
 from nvs.meshing.texturing.baking import ColorBaker
 from nvs.meshing.texturing.mesh_renderer import MeshRenderer
-from nvs.meshing.texturing.source_images import PhotoSource, SourceImage
+from nvs.meshing.texturing.source_images import PhotoSource, SourceImage, undo_response_in_place
 from nvs.models.mesh_rasterizer import rasterize
 from nvs.project.views import View
 
@@ -44,6 +44,7 @@ def mesh_a_square() -> None:
     pose = look_at(np.array([0.0, 0, 2 * _SIDE]), vertices.mean(0))
     photo = _BlankPhoto(camera := Camera(_SIDE, _SIDE, 30.0, 30.0, _SIDE / 2, _SIDE / 2, pose))
     vertices, faces, detail = finish_surface(vertices, faces, 1.0, [camera], MeshOptions(faces=100, textured=True))
+    undo_response_in_place(np.ones((3, 1, 1), np.float32), torch.ones(3, 1, 1, device="cpu"), (0, 0, 0))
     vertices = fit_contours(vertices, faces, photo, EVERYTHING)
     MeshRenderer(ColorBaker(vertices, faces, None, photo).with_texture(MIN_TEXTURE_SIZE, detail)).render(camera)
     rasterize(vertices, faces, camera).interpolate(vertices, faces)

@@ -48,7 +48,7 @@ def gain_map(like: Tensor, local_gains: Tensor | None, light: Tensor | None, nor
     return found
 
 
-def _gains(exposure: Exposure, camera: Camera, device: torch.device, normals: Tensor | None = None) -> Tensor:
+def image_gains(exposure: Exposure, camera: Camera, device: torch.device, normals: Tensor | None = None) -> Tensor:
     """Return the factors [3, H, W] for a whole image. Without `normals`, the photo's light is left out."""
     radii = squared_radii(camera, device)
     parts = {name: radii.new_tensor(values) for name, values in exposure.parts.items()}
@@ -61,13 +61,13 @@ def _gains(exposure: Exposure, camera: Camera, device: torch.device, normals: Te
 def exposed(rendering: Rendering, camera: Camera, exposure: Exposure, behind: Tensor | float = 0.0) -> Tensor:
     """Return the color [3, H, W] that the photo shows. `behind` is the background's part, which is not changed."""
     normals = None if rendering.geometry is None else rendering.geometry.normal
-    gains = _gains(exposure, camera, rendering.color.device, normals)
+    gains = image_gains(exposure, camera, rendering.color.device, normals)
     return respond(rendering.color, behind, rendering.alpha if torch.is_tensor(behind) else 1.0, gains, exposure.curve)
 
 
 def undo_exposure(photo: Tensor, camera: Camera, exposure: Exposure) -> Tensor:
     """Return the scene's own color for a `photo` [3, H, W]. That cannot undo the light, which would take normals."""
-    return undo_response(photo, _gains(exposure, camera, photo.device), exposure.curve)
+    return undo_response(photo, image_gains(exposure, camera, photo.device), exposure.curve)
 
 
 def apply_gains(color: Tensor, gains: Tensor, background: Tensor | None = None) -> Tensor:

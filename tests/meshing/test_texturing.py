@@ -5,14 +5,16 @@ from dataclasses import replace
 import cv2
 import numpy as np
 import pytest
+import torch
 import trimesh
 from PIL import Image
 
 from nvs.formats.meshes.gltf import write_glb
+from nvs.kernels.formulas.exposure import respond
 from nvs.meshing.cleanup.finishing import SurfaceDetail
 from nvs.meshing.texturing.baking import ColorBaker
 from nvs.meshing.texturing.mesh_renderer import MeshRenderer
-from nvs.meshing.texturing.source_images import PhotoSource
+from nvs.meshing.texturing.source_images import PhotoSource, undo_response_in_place
 from nvs.models.mesh_rasterizer import rasterize
 from nvs.project.corrections import Corrections
 from nvs.synthetic.scene import Solid, SyntheticScene
@@ -180,3 +182,11 @@ def test_the_normal_map_restores_the_normals_that_decimation_took(baker, tmp_pat
     truth = rippled(point @ turn[:3, :3]) @ turn[:3, :3].T
     with_map, without = (np.degrees(np.arccos((trimesh.unitize(each) * truth).sum(1))) for each in (found, normal))
     assert with_map.mean() < 3 and without.mean() > 15
+
+
+def test_undoing_the_response_gives_back_the_scenes_color():
+    generator, curve = torch.Generator().manual_seed(0), (0.4, -0.1, 0.02)
+    scene, gains = 0.6 * torch.rand(3, 7, 13, generator=generator), 0.5 + torch.rand(3, 7, 13, generator=generator)
+    photo = respond(scene, 0.0, 1.0, gains, curve).numpy()
+    undo_response_in_place(photo, gains, curve)
+    np.testing.assert_allclose(photo, scene, atol=1e-5)

@@ -49,8 +49,9 @@ def write_video(path: Path, frames: Iterable[np.ndarray], size: tuple[int, int],
         to_yuv = VideoReformatter()
 
         def encode(pixels: np.ndarray) -> None:
-            padded = np.pad(pixels, ((0, height - size[1]), (0, width - size[0]), (0, 0)), mode="edge")
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(padded), format="rgb24")
+            if (width, height) != size:
+                pixels = np.pad(pixels, ((0, height - size[1]), (0, width - size[0]), (0, 0)), mode="edge")
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
             frame = to_yuv.reformat(
                 frame, format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
             )

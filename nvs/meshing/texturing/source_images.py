@@ -12,9 +12,13 @@ from nvs.geometry.camera import Camera
 from nvs.geometry.paths import look_at
 from nvs.geometry.selection import Selection
 from nvs.geometry.view_selection import evenly_spaced
+from nvs.kernels.cpu.runtime.jit import Jobs, Kernel, bind
+from nvs.kernels.cpu.runtime.memory import Memory, broadcast3, load_row, store_row
+from nvs.kernels.cpu.runtime.simd import LANES
+from nvs.kernels.formulas.exposure import undo_response
 from nvs.meshing.fusion.region import crop_window
 from nvs.models.base import Model, Viewpoint
-from nvs.models.exposure import undo_exposure
+from nvs.models.exposure import image_gains
 from nvs.project.corrections import Corrections
 from nvs.project.photos import PhotoCache
 from nvs.project.views import View
@@ -29,6 +33,8 @@ _DEPTH_TOLERANCE = 0.02  # relative
 
 DEPTH_SIZE = 320  # the longer side of the depth maps that tell which pixels show the sky or what is kept
 
+_undo_response = bind(undo_response)
+
 
 @dataclass(frozen=True, eq=False)
 class SourceImage:
@@ -36,6 +42,20 @@ class SourceImage:
     color: np.ndarray  # float32 [H, W, 3] in the scene's own light; 1 is white
     alpha: np.ndarray  # float32 [H, W]
     valid: np.ndarray  # bool [H, W]: false for pixels to ignore
+
+
+def undo_response_in_place(color: np.ndarray, gains: torch.Tensor, curve: Sequence[float]) -> None:
+    """Both are [3, H, W]. Texturing reads each photo several times, and one pass is ten times as fast as torch."""
+    _undo_planes(torch.from_numpy(color), gains, np.array(curve, np.float32), jobs=3)
+
+
+@Kernel
+def _undo_planes(jobs: Jobs, color: Memory, gains: Memory, curve: Memory) -> None:
+    count, coeffs = len(color) // 3, broadcast3(curve, 0)
+    for channel in jobs:
+        for at in range(0, count, LANES):
+            photo, factor = load_row(color, channel * count, at, count), load_row(gains, channel * count, at, count)
+            store_row(color, channel * count, at, count, _undo_response(photo, factor, coeffs))
 
 
 class PhotoSource:
@@ -56,7 +76,7 @@ class PhotoSource:
         photo = self._photos.get(index, scale)
         channels = photo.pixels.numpy() * np.float32(1 / 255)
         if (exposure := self._corrections.exposure(self.views[index])) is not None:
-            channels[:3] = undo_exposure(torch.from_numpy(channels[:3]), photo.camera, exposure).numpy()
+            undo_response_in_place(channels[:3], image_gains(exposure, photo.camera, _CPU), exposure.curve)
         alpha = channels[3] if len(channels) == 4 else np.ones_like(channels[0])
         valid = np.ones(alpha.shape, bool) if photo.mask is None else photo.mask.numpy()
         return SourceImage(photo.camera, cv2.merge(list(channels[:3])), alpha, valid)
