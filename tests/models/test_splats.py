@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -110,6 +111,13 @@ def test_a_budget_of_steps_or_a_gpu_gets_the_splats_that_much_detail_needs():
     assert config.cap(rich, 15_000, is_timed=False) > 2.5e6 > 2 * config.cap(rich, 15_000, is_timed=True)
     assert config.cap(rich, 100, is_timed=False) == config.cap(rich, 100, is_timed=True)
     assert config.cap(plain, 15_000, is_timed=False) == config.cap(plain, 15_000, is_timed=True)
+
+
+def test_a_timed_run_with_much_detail_for_its_steps_keeps_the_overdraw_penalty_through_many_epochs():
+    config, timed = SplatConfig(), Step(2000, 0.5, 0, np.random.default_rng(0), is_timed=True)
+    plain, some, rich, richer = (config.overdraw_penalty(timed, 20, detail) for detail in (1e6, 2e7, 1e8, 1e9))
+    assert 0 < plain < some < rich == richer == config.overdraw_weight == config.overdraw_penalty(timed, 2000, 1e6)
+    assert config.overdraw_penalty(replace(timed, is_timed=False), 20, 1e9) == plain
 
 
 def test_the_cap_of_a_timed_run_follows_its_present_pace_and_never_undoes_growth():

@@ -16,7 +16,8 @@ MIN_SPLATS = 1000  # fewer would save no memory worth having
 _BYTES_PER_SPLAT, _BYTES_PER_PIXEL = 1400, 200  # at the peak; docs/scaling.md has the sums
 _SH_MOMENT_BYTES = 2 * 4 * (ROWS - MOMENT_ROWS)
 _MEMORY_SHARE = 0.8  # of what is free
-_MIN_OVERDRAW_SHARE, _MIN_CAP_SHARE = 0.25, 0.72  # what the longest runs keep of each
+_MIN_OVERDRAW_SHARE, _MIN_CAP_SHARE = 0.25, 0.68  # what the longest runs keep of each
+_DETAIL_PER_STEP = 10_000  # A timed run with this much detail for each of its steps has the whole overdraw penalty.
 _FINAL_PIXELS = 3  # times as many pixels in a step, once the learning rates fall
 _LONG_RUN_PIXELS = 3  # and so many times again, at most, in a run of many epochs
 _EXACT_FROM = 0.9  # The end of a run draws whole splats, as every later render does.
@@ -139,8 +140,11 @@ class SplatConfig(Settings):
         long_run = max(math.sqrt(self._underfitting(steps, views)), self.long_run_sh_lr)
         return min(long_run, 1 - (1 - self.few_photo_sh_lr) * self.overfitting(steps, views))
 
-    def overdraw_penalty(self, step: Step, views: int) -> float:
-        return self.overdraw_weight * max(self._underfitting(step.expected_steps, views), _MIN_OVERDRAW_SHARE)
+    def overdraw_penalty(self, step: Step, views: int, detail: float) -> float:
+        """Overdraw costs a timed run steps, which it needs if it has few epochs or much `detail` to learn."""
+        for_detail = min(1.0, detail / (_DETAIL_PER_STEP * step.expected_steps)) * step.is_timed
+        share = max(self._underfitting(step.expected_steps, views), for_detail, _MIN_OVERDRAW_SHARE)
+        return self.overdraw_weight * share
 
     def raster_tolerance(self, step: Step, views: int) -> float:
         return (
@@ -167,18 +171,19 @@ class SplatConfig(Settings):
         first, last = _OVERFITTING_EPOCHS
         return min(max((steps / views - first) / (last - first), 0.0), 1.0) * (views <= _FEW_PHOTOS)
 
-    def cap(self, data: TrainingSet, steps: float, is_timed: bool = True) -> int:
+    def cap(self, data: TrainingSet, steps: float, is_timed: bool = True, paced_steps: float | None = None) -> int:
         """More splats repay their cost only when there is both detail to show and time to fit them.
 
         A run of many epochs gets fewer, because it would spend the rest on what only one photo shows. Under a budget
         of steps, splats cost the run none of them, so it gets as many as the detail can use. So does a GPU, whose steps
-        take little longer with twice the splats.
+        take little longer with twice the splats. `paced_steps` are those that the budget holds at the present pace.
         """
         if self.max_splats:
             return self.max_splats
         underfitting = self._underfitting(steps, len(data.photos)) if self.short_run_epochs else 1.0
         scale = self.cap_scale * max(math.sqrt(underfitting), _MIN_CAP_SHARE)
         scale *= self.few_photo_cap ** self.overfitting(steps, len(data.photos))  # Dropout needs splats to spare.
+        steps = paced_steps or steps
         detail = data.useful_detail(self.min_detail, steps)
         least = (
             0

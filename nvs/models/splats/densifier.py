@@ -104,7 +104,7 @@ class Densifier:
 
     def _target_count(self, step: Step, share: float, comm: Communicator) -> int:
         """Return the number of splats that is that `share` of the way to the cap."""
-        cap = self.config.cap(self.data, self._steps_at_present_pace(step), step.is_timed)
+        cap = self.config.cap(self.data, step.expected_steps, step.is_timed, self._steps_at_present_pace(step))
         memory_cap = comm.min_scalar(self.memory_cap)
         if memory_cap < cap and not self._cap_noted:
             progress.note(f"The free memory limits this run to {memory_cap:,} splats. --max-splats overrides that.")

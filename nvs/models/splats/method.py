@@ -30,7 +30,7 @@ class Splat(SplatConfig, Method):
     traits: ClassVar[Traits] = Traits(fits_processing=True, one_photo_per_step=True, kernels="splats")
 
     def default_seconds(self, data: TrainingSet) -> float:
-        seconds = 60 + 2.4e-6 * data.useful_detail(SplatConfig.min_detail)
+        seconds = max(70, 3.1e-6 * data.useful_detail(SplatConfig.min_detail))
         return default_budget_seconds(data, 2 * seconds if self.ncc_weight else seconds)
 
     def default_gpu_steps(self, data: TrainingSet) -> int:

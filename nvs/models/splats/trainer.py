@@ -61,7 +61,8 @@ class SplatTrainer:
         held = model.table.requires_grad_().nbytes + sum(state[name].nbytes for name in _MOMENT_NAMES if state)
         memory_cap = config.max_splats or max_splats_in_memory(data, held, config.sh_rest_moments)
         self.densifier = Densifier(config, data, model, prior, memory_cap)
-        self._opaque_share = data.opaque_share  # This reads photos, which a step must not wait for.
+        # These read photos, which a step must not wait for.
+        self._opaque_share, self._detail = data.opaque_share, data.useful_detail(config.min_detail)
         self._view_numbers = torch.arange(len(data.photos), device=data.device).split(1)
         self._is_new = state is None  # until its first batch
         self._grads: list[Tensor] | None = None  # packed, of this rank's steps; None if Adam is fused
@@ -110,8 +111,8 @@ class SplatTrainer:
 
     def _adam_update(self, step: Step, intrinsics: Intrinsics) -> AdamUpdate:
         lrs = self.config.learning_rates(step, self.densifier.state.count, len(self.data.photos))
-        area_weight = self.config.overdraw_penalty(step, len(self.data.photos)) / (intrinsics.width * intrinsics.height)
-        return AdamUpdate(self.moments[0], self.moments[1], lrs, area_weight)
+        penalty = self.config.overdraw_penalty(step, len(self.data.photos), self._detail)
+        return AdamUpdate(self.moments[0], self.moments[1], lrs, penalty / (intrinsics.width * intrinsics.height))
 
     def state(self) -> dict[str, Tensor]:
         fixed = self.model.scene_tensors() | ({} if self.prior is None else self.prior.tensors())
