@@ -111,6 +111,7 @@ def test_a_budget_of_steps_or_a_gpu_gets_the_splats_that_much_detail_needs():
     assert config.cap(rich, 15_000, is_timed=False) > 2.5e6 > 2 * config.cap(rich, 15_000, is_timed=True)
     assert config.cap(rich, 100, is_timed=False) == config.cap(rich, 100, is_timed=True)
     assert config.cap(plain, 15_000, is_timed=False) == config.cap(plain, 15_000, is_timed=True)
+    assert config.cap(rich, 15_000, paced_steps=2000) < config.cap(rich, 3000, paced_steps=2000)  # It has more epochs.
 
 
 def test_a_timed_run_with_much_detail_for_its_steps_keeps_the_overdraw_penalty_through_many_epochs():
@@ -123,7 +124,7 @@ def test_a_timed_run_with_much_detail_for_its_steps_keeps_the_overdraw_penalty_t
 def test_the_cap_of_a_timed_run_follows_its_present_pace_and_never_undoes_growth():
     def count_after_last_round(count, steps_before, steps_since):
         config = SplatConfig(clearance=0, cap_scale=0.1)
-        data = SimpleNamespace(photos=range(1000), useful_detail=lambda *_: 1e6, device=torch.device("cpu"))
+        data = SimpleNamespace(photos=range(5000), useful_detail=lambda *_: 1e6, device=torch.device("cpu"))
         model = splats(np.random.default_rng(0).normal(size=(count, 3)).tolist(), [0.1] * 3, 0.5)
         densifier = Densifier(config, data, model, None, 10**6)
         densifier.start(False)
