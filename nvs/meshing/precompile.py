@@ -42,7 +42,8 @@ def mesh_a_square() -> None:
     faces = (corners + np.array([0, _SIDE, 1, 1, _SIDE, _SIDE + 1], np.int32)).reshape(-1, 3)
     faces = np.delete(faces, len(faces) // 2, axis=0)
     pose = look_at(np.array([0.0, 0, 2 * _SIDE]), vertices.mean(0))
-    photo = _BlankPhoto(camera := Camera(_SIDE, _SIDE, 30.0, 30.0, _SIDE / 2, _SIDE / 2, pose))
+    focal = float(_SIDE)  # Numba would compile another signature for an int.
+    photo = _BlankPhoto(camera := Camera(_SIDE, _SIDE, focal, focal, _SIDE / 2, _SIDE / 2, pose))
     vertices, faces, detail = finish_surface(vertices, faces, 1.0, [camera], MeshOptions(faces=100, textured=True))
     undo_response_in_place(np.ones((3, 1, 1), np.float32), torch.ones(3, 1, 1, device="cpu"), (0, 0, 0))
     vertices = fit_contours(vertices, faces, photo, EVERYTHING)

@@ -34,7 +34,7 @@ def compile_splat_kernels(device: torch.device) -> None:
         run_splat_kernels(device, geometry=True)
         return
     with precompiling(__name__):
-        table, pose, photo = _scene(device)
+        table, pose, photo = _scene(device)  # The other kernels come first, which gives that process its time.
         training_step(table, pose, _LENS, photo, geometry=True, with_losses=False)
         run_splat_kernels(device, geometry=True)
 

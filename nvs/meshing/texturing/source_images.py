@@ -45,7 +45,7 @@ class SourceImage:
 
 
 def undo_response_in_place(color: np.ndarray, gains: torch.Tensor, curve: Sequence[float]) -> None:
-    """Both are [3, H, W]. Texturing reads each photo several times, and one pass is ten times as fast as torch."""
+    """Both are [3, H, W]. Texturing reads each photo several times, so this is fused into one pass."""
     _undo_planes(torch.from_numpy(color), gains, np.array(curve, np.float32), jobs=3)
 
 

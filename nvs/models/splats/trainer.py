@@ -62,7 +62,7 @@ class SplatTrainer:
         memory_cap = config.max_splats or max_splats_in_memory(data, held, config.sh_rest_moments)
         self.densifier = Densifier(config, data, model, prior, memory_cap)
         # These read photos, which a step must not wait for.
-        self._opaque_share, self._detail = data.opaque_share, data.useful_detail(config.min_detail)
+        self._opaque_share, self._detail = data.opaque_share, data.useful_detail(SplatConfig.min_detail)
         self._view_numbers = torch.arange(len(data.photos), device=data.device).split(1)
         self._is_new = state is None  # until its first batch
         self._grads: list[Tensor] | None = None  # packed, of this rank's steps; None if Adam is fused
