@@ -7,7 +7,9 @@ from scipy.spatial import KDTree
 
 from nvs.geometry.camera import Camera
 
-_NEIGHBOURS = 4
+_NEIGHBOURS = 8
+_LENGTH_SCALE = 3  # times the usual distance to the furthest of those
+_NOISE_VARIANCES = 1e-4, 1e-3, 1e-2, 0.1, 1.0  # over the signal's
 _CHANCE_VARIANCE = 8  # divided by the number of cameras, this is the share of the variance that luck might explain
 _MAX_DEPTH = 2.0  # times the scene's depth; a camera that is further from a point adds little to it
 _BEST_PARALLAX = np.radians(10)
@@ -27,24 +29,36 @@ def pose_distances(camera: Camera, others: Sequence[Camera], depth: float) -> np
 def interpolate_from_neighbours(known: np.ndarray, values: np.ndarray, wanted: np.ndarray, depth: float) -> np.ndarray:
     """Interpolate zero-mean `values` [N, K] at the poses `known` [N, 4, 4] to the poses `wanted` [M, 4, 4].
 
-    Inverse-distance weighting is scaled by how well it does in a leave-one-out test, so independent noise gives zero.
+    This is Gaussian process regression (kriging) on the nearest poses, with a Matern 3/2 kernel. Unlike weighting by
+    inverse distance, it follows a trend, and does not count a cluster of poses many times. A leave-one-out test chooses
+    the noise's variance and scales the result, so that independent noise gives zero.
     """
-
-    def blend(distances: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        weights = 1 / (distances**2 + 1e-12)
-        return np.einsum("mn,mnk->mk", weights / weights.sum(1, keepdims=True), values[indices])
-
     zeros = np.zeros((len(wanted), values.shape[1]))
     if len(known) <= _CHANCE_VARIANCE or not len(wanted):
         return zeros
     tree = KDTree(pose_embedding(known, depth))
-    distances, indices = tree.query(tree.data, _NEIGHBOURS + 1)
-    distances[indices == np.arange(len(known))[:, None]] = np.inf
-    predicted = blend(distances, indices)
-    correlation, power = np.sum(predicted * values), np.sum(predicted**2)
+    distances, others = tree.query(tree.data, _NEIGHBOURS + 1)
+    length = _LENGTH_SCALE * np.median(distances[:, -1]) + 1e-6
+    is_itself = others == np.arange(len(known))[:, None]  # Among equal poses, it need not come first, or at all.
+    others = np.take_along_axis(others, is_itself.argsort(1, kind="stable")[:, :-1], 1)
+
+    def covariance(offsets: np.ndarray) -> np.ndarray:
+        scaled = np.linalg.norm(offsets, axis=-1) / length
+        return (1 + scaled) * np.exp(-scaled)
+
+    def predict(points: np.ndarray, neighbours: np.ndarray, noise: float) -> np.ndarray:
+        offsets, near = tree.data[neighbours] - points[:, None], values[neighbours]
+        among = covariance(offsets[:, None] - offsets[:, :, None]) + noise * np.eye(_NEIGHBOURS)
+        weights = np.linalg.solve(among, covariance(offsets)[..., None])
+        return (weights * near).sum(1).clip(near.min(1).clip(max=0), near.max(1).clip(min=0))  # A trend may overshoot.
+
+    tests = {noise: predict(tree.data, others, noise) for noise in _NOISE_VARIANCES}
+    noise = min(tests, key=lambda each: np.abs(tests[each] - values).sum())
+    correlation, power = np.sum(tests[noise] * values), np.sum(tests[noise] ** 2)
     if correlation <= np.sqrt(_CHANCE_VARIANCE / len(known) * power * np.sum(values**2)):
         return zeros
-    return min(1, correlation / power) * blend(*tree.query(pose_embedding(wanted, depth), _NEIGHBOURS))
+    points = pose_embedding(wanted, depth)
+    return min(1, correlation / power) * predict(points, tree.query(points, _NEIGHBOURS)[1], noise)
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:

@@ -59,3 +59,24 @@ def test_neighbours_pass_on_a_trend_but_not_noise():
     assert not interpolate_from_neighbours(
         known, np.random.default_rng(3).normal(size=(len(known), 3)), wanted, 3.0
     ).any()
+
+
+def _along_x(places):
+    poses = np.tile(np.eye(4), (len(places), 1, 1))
+    poses[:, 0, 3] = places
+    return poses
+
+
+def test_a_cluster_of_neighbours_on_one_side_does_not_bias_a_trend():
+    places = np.concatenate([np.arange(-10.0, 11), [0.01, 0.02, 0.03, 0.04]])
+    guess = interpolate_from_neighbours(_along_x(places), places[:, None], _along_x([0.4, -0.3]), 3.0)
+    assert np.allclose(guess[:, 0], [0.4, -0.3], atol=0.02)
+
+
+@pytest.mark.parametrize("copies", [1, 3, 12])
+def test_repeated_poses_and_far_ones_get_values_within_those_known(copies):
+    places = np.repeat(np.arange(-5.0, 6), copies)
+    values = places + np.random.default_rng(copies).normal(0, 0.05, len(places))
+    guess = interpolate_from_neighbours(_along_x(places), values[:, None], _along_x([2, 7, -1e4]), 3.0)[:, 0]
+    assert guess[0] == pytest.approx(2, abs=0.15)
+    assert np.abs(guess).max() <= np.abs(values).max()
