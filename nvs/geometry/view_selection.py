@@ -38,7 +38,10 @@ def interpolate_from_neighbours(known: np.ndarray, values: np.ndarray, wanted: n
         return zeros
     tree = KDTree(pose_embedding(known, depth))
     distances, others = tree.query(tree.data, _NEIGHBOURS + 1)
-    length = _LENGTH_SCALE * np.median(distances[:, -1]) + 1e-6
+    points = pose_embedding(wanted, depth)
+    gaps, neighbours = tree.query(points, _NEIGHBOURS)
+    # From a tripod, the known poses lie far closer to each other than to those that are wanted.
+    length = _LENGTH_SCALE * max(np.median(distances[:, -1]), np.median(gaps[:, -1]), 1e-6)
     is_itself = others == np.arange(len(known))[:, None]  # Among equal poses, it need not come first, or at all.
     others = np.take_along_axis(others, is_itself.argsort(1, kind="stable")[:, :-1], 1)
 
@@ -46,8 +49,8 @@ def interpolate_from_neighbours(known: np.ndarray, values: np.ndarray, wanted: n
         scaled = np.linalg.norm(offsets, axis=-1) / length
         return (1 + scaled) * np.exp(-scaled)
 
-    def predict(points: np.ndarray, neighbours: np.ndarray, noise: float) -> np.ndarray:
-        offsets, near = tree.data[neighbours] - points[:, None], values[neighbours]
+    def predict(at: np.ndarray, nearest: np.ndarray, noise: float) -> np.ndarray:
+        offsets, near = tree.data[nearest] - at[:, None], values[nearest]
         among = covariance(offsets[:, None] - offsets[:, :, None]) + noise * np.eye(_NEIGHBOURS)
         weights = np.linalg.solve(among, covariance(offsets)[..., None])
         return (weights * near).sum(1).clip(near.min(1).clip(max=0), near.max(1).clip(min=0))  # A trend may overshoot.
@@ -57,8 +60,7 @@ def interpolate_from_neighbours(known: np.ndarray, values: np.ndarray, wanted: n
     correlation, power = np.sum(tests[noise] * values), np.sum(tests[noise] ** 2)
     if correlation <= np.sqrt(_CHANCE_VARIANCE / len(known) * power * np.sum(values**2)):
         return zeros
-    points = pose_embedding(wanted, depth)
-    return min(1, correlation / power) * predict(points, tree.query(points, _NEIGHBOURS)[1], noise)
+    return min(1, correlation / power) * predict(points, neighbours, noise)
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:

@@ -140,8 +140,8 @@ ROWS = {
     **{f"{scene}-peers": _after(scene, peers, scene) for scene in ("fox480", "garden")},
     **{f"{scene}-10m": _on(scene, quality, seconds=600) for scene in (*_SECONDS, "fern")},
     **{
-        f"{source.split('/')[0]}-untuned": _on(source, quality, seconds=60, process=("--max-size", 800))
-        for source in ("banana", "can/can.mp4", "fountain/images")
+        f"{source}-untuned": _on(source, quality, seconds=60, process=("--max-size", 800))
+        for source in ("banana", "beach")
     },
     "compiling": _after("fox480", compiling, "fox480"),
     "rendering": _after("garden", rendering, "garden"),

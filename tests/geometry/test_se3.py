@@ -77,6 +77,6 @@ def test_a_cluster_of_neighbours_on_one_side_does_not_bias_a_trend():
 def test_repeated_poses_and_far_ones_get_values_within_those_known(copies):
     places = np.repeat(np.arange(-5.0, 6), copies)
     values = places + np.random.default_rng(copies).normal(0, 0.05, len(places))
-    guess = interpolate_from_neighbours(_along_x(places), values[:, None], _along_x([2, 7, -1e4]), 3.0)[:, 0]
-    assert guess[0] == pytest.approx(2, abs=0.15)
+    guess = interpolate_from_neighbours(_along_x(places), values[:, None], _along_x([2, 2.5, 7, -1e4]), 3.0)[:, 0]
+    assert guess[0] == pytest.approx(2, abs=0.15) and 1.8 < guess[1] < 3.2
     assert np.abs(guess).max() <= np.abs(values).max()

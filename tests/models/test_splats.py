@@ -19,6 +19,7 @@ from nvs.models.splats.densifier import Densifier, DensifyState
 from nvs.models.splats.densify import densify, plan_densify
 from nvs.models.splats.model import SplatModel, pack, unpack
 from nvs.models.splats.pixel_grid import PixelGrid
+from nvs.models.splats.sky_dome import SkyDome
 
 CAMERA = Camera(64, 48, 70, 60, 22.5, 30.5, np.eye(4))  # off centre, and looking down -z
 
@@ -119,6 +120,30 @@ def test_a_timed_run_with_much_detail_for_its_steps_keeps_the_overdraw_penalty_t
     plain, some, rich, richer = (config.overdraw_penalty(timed, 20, detail) for detail in (1e6, 2e7, 1e8, 1e9))
     assert 0 < plain < some < rich == richer == config.overdraw_weight == config.overdraw_penalty(timed, 2000, 1e6)
     assert config.overdraw_penalty(replace(timed, is_timed=False), 20, 1e9) == plain
+
+
+def _after_a_late_round(config, model, warm_start):
+    data = SimpleNamespace(photos=range(2), useful_detail=lambda *_: 1.0, device=torch.device("cpu"))
+    densifier = Densifier(config, data, model, None, 10**6)
+    densifier.start(warm_start)
+    densifier.stats += 1
+    densifier.run_round(Step(7000, 0.7, 0, np.random.default_rng(0)), SINGLE_PROCESS, [model.table, model.table])
+    return model.tensors()["opacity_logits"].sigmoid()
+
+
+def test_a_run_from_a_larger_model_keeps_its_number_of_splats_unless_it_is_given_a_limit():
+    def count(config):
+        model = splats(np.random.default_rng(0).normal(size=(1600, 3)).tolist(), [0.1] * 3, 0.5)
+        return len(_after_a_late_round(config, model, warm_start=True))
+
+    assert count(SplatConfig()) == 1600 > count(SplatConfig(max_splats=1000))
+
+
+def test_opacity_decay_spares_the_sky():
+    model = splats([[0, 0, -3], [0, 0, -1000]], [0.1] * 3, 0.9)
+    model.sky = SkyDome(0, 0, 0, 100, 1000)
+    opacities = _after_a_late_round(SplatConfig(cap_scale=0.01, opacity_decay=0.5), model, warm_start=False)
+    assert opacities.tolist() == pytest.approx([0.45, 0.9], abs=0.01)
 
 
 def test_the_cap_of_a_timed_run_follows_its_present_pace_and_never_undoes_growth():

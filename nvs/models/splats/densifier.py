@@ -79,7 +79,10 @@ class Densifier:
             if self.prior is not None and self.data.has_poses:
                 clear_spheres(self.model.table, self.prior.spheres, config.clearance)
             plan = plan_densify(self.model.table, self.stats, target, whole_epoch, config.relocated_share(step), sky)
-            table = densify(self.model.table, plan, config.opacity_factor(step, views))
+            decay: Tensor | float = config.opacity_factor(step, views)
+            if sky is not None:  # No gradient would restore the parts of the dome that no photo shows.
+                decay = torch.where(sky[plan.parents], 1.0, decay).view(-1, BLOCK)
+            table = densify(self.model.table, plan, decay)
         self.model.table = table.requires_grad_()
         state.count, state.rounds, state.last_step = plan.count, due, step.number
         with comm.sharing_oom():
@@ -105,11 +108,13 @@ class Densifier:
     def _target_count(self, step: Step, share: float, comm: Communicator) -> int:
         """Return the number of splats that is that `share` of the way to the cap."""
         cap = self.config.cap(self.data, step.expected_steps, step.is_timed, self._steps_at_present_pace(step))
+        initial, count = self.state.initial_count, self.state.count
+        if self.state.warm_start and not self.config.max_splats:  # The splats of a longer run are already paid for.
+            cap = max(cap, initial)
         memory_cap = comm.min_scalar(self.memory_cap)
         if memory_cap < cap and not self._cap_noted:
             progress.note(f"The free memory limits this run to {memory_cap:,} splats. --max-splats overrides that.")
             self._cap_noted = True
-        initial, count = self.state.initial_count, self.state.count
         target = int(initial + (min(cap, memory_cap) - initial) * share)
         # A spell of slow steps must not undo the growth so far.
         return min(max(target, count) if count > initial else target, memory_cap)

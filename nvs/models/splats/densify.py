@@ -74,8 +74,11 @@ def plan_densify(
     return DensifyPlan(pad(parents, padding), pad(sides, padding), len(parents))
 
 
-def densify(table: Tensor, plan: DensifyPlan, opacity_decay: float) -> Tensor:
-    """Return the new table. All opacities are multiplied by `opacity_decay`; splats that are needed soon recover."""
+def densify(table: Tensor, plan: DensifyPlan, opacity_decay: Tensor | float) -> Tensor:
+    """Return the new table.
+
+    Opacities are multiplied by `opacity_decay`, a number or [new blocks, BLOCK]. Splats that are needed soon recover.
+    """
     table = select_splats(table, plan.parents)
     sides = plan.sides.view(-1, 1, BLOCK)
     log_scales = table[:, LOG_SCALE:QUATERNION]
