@@ -139,10 +139,7 @@ ROWS = {
     **{f"{scene}-start": _after(scene, starting, scene) for scene in _SECONDS},
     **{f"{scene}-peers": _after(scene, peers, scene) for scene in ("fox480", "garden")},
     **{f"{scene}-10m": _on(scene, quality, seconds=600) for scene in (*_SECONDS, "fern")},
-    **{
-        f"{source}-untuned": _on(source, quality, seconds=60, process=("--max-size", 800))
-        for source in ("banana", "beach")
-    },
+    "banana-untuned": _on("banana", quality, seconds=60, process=("--max-size", 800)),
     "compiling": _after("fox480", compiling, "fox480"),
     "rendering": _after("garden", rendering, "garden"),
     "threads": _after("garden", threads, "garden"),
