@@ -58,8 +58,11 @@ def test_a_needle_that_reaches_the_camera_no_longer_veils_it_and_other_splats_st
     assert draw(table)[3].median() < 0.01 and torch.equal(unpack(table)["log_scales"][1], small)
 
 
-@pytest.mark.parametrize(("photos", "steps", "expected"), [(3, 3000, 1), (12, 3000, 1), (12, 300, 0), (13, 30_000, 0)])
-def test_only_long_runs_on_few_photos_are_regularized(photos, steps, expected):
+@pytest.mark.parametrize(
+    ("photos", "steps", "expected"),
+    [(3, 3000, 1), (12, 3000, 1), (12, 300, 0), (13, 3000, 0), (43, 30_000, 1), (160, 30_000, 0)],
+)
+def test_only_runs_that_are_long_for_their_photos_are_regularized(photos, steps, expected):
     assert Splat().overfitting(steps, photos) == expected
 
 

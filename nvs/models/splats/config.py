@@ -16,14 +16,15 @@ MIN_SPLATS = 1000  # fewer would save no memory worth having
 _BYTES_PER_SPLAT, _BYTES_PER_PIXEL = 1400, 200  # at the peak; docs/scaling.md has the sums
 _SH_MOMENT_BYTES = 2 * 4 * (ROWS - MOMENT_ROWS)
 _MEMORY_SHARE = 0.8  # of what is free
-_MIN_OVERDRAW_SHARE, _MIN_CAP_SHARE = 0.25, 0.68  # what the longest runs keep of each
+_MIN_OVERDRAW_SHARE, _MIN_CAP_SHARE = 0.1, 0.68  # what the longest runs keep of each
 _DETAIL_PER_STEP = 10_000  # A timed run with this much detail for each of its steps has the whole overdraw penalty.
 _FINAL_PIXELS = 3  # times as many pixels in a step, once the learning rates fall
 _LONG_RUN_PIXELS = 3  # and so many times again, at most, in a run of many epochs
 _EXACT_FROM = 0.9  # The end of a run draws whole splats, as every later render does.
 _MIN_STEP_PIXELS = 30_000  # with fewer, a step's fixed costs would outweigh them
 _FEW_PHOTOS = 12
-_OVERFITTING_EPOCHS = 40, 100  # in so long a run, a model begins to learn few photos by heart, and is sure to
+# In runs of so many epochs, a model begins to learn its photos by heart, and is sure to.
+_OVERFITTING_EPOCHS, _FEW_PHOTO_OVERFITTING_EPOCHS = (250, 550), (40, 100)
 _MAX_SPLATS_PER_STEP = 450  # A run of very few steps cannot fit many splats.
 _SHORT_RUN = 1000  # steps; the learning rates suit this, so they are far larger than the paper's for 30,000
 
@@ -67,7 +68,7 @@ class SplatConfig(Settings):
     clearance: float = setting(0.6, "[0, 1]", "Rounds prune this share of the way from the camera path to the scene.")
     short_run_epochs: float = setting(20.0, "[0, 1e6]", "Up to here there is no opacity decay, and the whole penalty.")
     long_run_sh_lr: float = setting(0.4, "[0, 1]", "The factor on sh_rest_lr that runs of many epochs fall to.")
-    dropout: float = setting(0.35, "[0, 0.9]", "The share of splats that a step drops, in long runs on few photos.")
+    dropout: float = setting(0.35, "[0, 0.9]", "The share of splats that a step drops, in runs that would overfit.")
     few_photo_cap: float = setting(3.0, "(0, 100]", "The factor on cap_scale in such runs.")
     few_photo_sh_lr: float = setting(0.2, "[0, 1]", "The factor on sh_rest_lr in such runs.")
 
@@ -167,9 +168,9 @@ class SplatConfig(Settings):
         return min(1.0, self.short_run_epochs * views / steps)
 
     def overfitting(self, steps: float, views: int) -> float:
-        """Return 1 for a run of many epochs on few photos, which needs regularizing, and 0 for most others."""
-        first, last = _OVERFITTING_EPOCHS
-        return min(max((steps / views - first) / (last - first), 0.0), 1.0) * (views <= _FEW_PHOTOS)
+        """Return 1 for a run with too few photos for its length, which needs regularizing, and 0 for most others."""
+        first, last = _FEW_PHOTO_OVERFITTING_EPOCHS if views <= _FEW_PHOTOS else _OVERFITTING_EPOCHS
+        return min(max((steps / views - first) / (last - first), 0.0), 1.0)
 
     def cap(self, data: TrainingSet, steps: float, is_timed: bool = True, paced_steps: float | None = None) -> int:
         """More splats repay their cost only when there is both detail to show and time to fit them.
