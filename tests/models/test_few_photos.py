@@ -82,7 +82,7 @@ def test_stereo_on_few_photos_is_finer_and_its_points_anchor_the_depth(monkeypat
 
 
 def test_resuming_with_dropout_is_exact(trained_project, monkeypatch):
-    monkeypatch.setattr(config, "_OVERFITTING_EPOCHS", (0, 1))
+    monkeypatch.setattr(config, "_FEW_PHOTO_OVERFITTING_EPOCHS", (0, 1))
     options = {"project": trained_project, "steps": 30, "device": "cpu"}
     whole, without = (
         load_file(nvs.train(**options, settings={"dropout": share}).model) for share in (Splat.dropout, 0)
