@@ -85,7 +85,7 @@ class NormalConsistency(NamedTuple):
 
 @dataclass(frozen=True)
 class AdamUpdate:
-    exp_avg: Tensor  # Both moments are [blocks, MOMENT_ROWS or ROWS, BLOCK].
+    exp_avg: Tensor  # Both moments are [blocks, MOMENT_ROWS or ROWS, BLOCK]. The position's are in the splat's axes.
     exp_avg_sq: Tensor
     lrs: LearningRates
     area_weight: float = 0.0  # The loss for each pixel that a splat covers; see formulas.projection.area_gradient.

@@ -48,7 +48,8 @@ _view_direction = bind(projection.view_direction)
 _is_finite = bind(projection.is_finite)
 _sh_basis = bind(sh.sh_basis)
 _sh_basis_gradients = bind(sh.sh_basis_gradients)
-_adam_step, _sh_step_size = bind(adam.adam_step), bind(adam.sh_step_size)
+_splat_step, _sh_step_size = bind(adam.splat_step), bind(adam.sh_step_size)
+_position_step = bind(adam.position_step)
 _dot, _plus, _scaled = bind(vectors.dot), bind(vectors.plus), bind(vectors.scaled)
 
 _JOB = 64  # blocks
@@ -194,17 +195,31 @@ def _magnitude(memory: Memory, rows: int) -> Vec:
 
 
 @inline
+def _replace3(memory: Memory, at: int, values: Vec, used: Vec) -> None:
+    x, y, z = load3(memory, at)
+    store3(memory, at, (where(used, values[0], x), where(used, values[1], y), where(used, values[2], z)))
+
+
+@inline
 def _step(table: Memory, block: int, rows: int, optimizer: Memory, d_block: Memory, distance: Vec, used: Vec) -> None:
     """Take Adam's step on the first `rows` of a block."""
     exp_avg, exp_avg_sq, moment_floats, lrs = optimizer
-    for row in range(rows):
+    place, moment = block * _BLOCK_FLOATS + POSITION * BLOCK, block * moment_floats + POSITION * BLOCK
+    _prefetch_rows(exp_avg, moment + 2 * moment_floats, 0, 3)
+    _prefetch_rows(exp_avg_sq, moment + 2 * moment_floats, 0, 3)
+    _prefetch_rows(table, place + 2 * _BLOCK_FLOATS, 0, 3)
+    splats, lr = _load_splats(table, block * _BLOCK_FLOATS), broadcast(lrs, POSITION) * distance
+    moved = _position_step(splats, load3(exp_avg, moment), load3(exp_avg_sq, moment), load3(d_block, 0), lr)
+    _replace3(table, place, moved[0], used)
+    _replace3(exp_avg, moment, moved[1], used)
+    _replace3(exp_avg_sq, moment, moved[2], used)
+    for row in range(layout.LOG_SCALE, rows):
         place, moment = block * _BLOCK_FLOATS + row * BLOCK, block * moment_floats + row * BLOCK
         prefetch(table, place + 2 * _BLOCK_FLOATS)
         prefetch(exp_avg, moment + 2 * moment_floats)
         prefetch(exp_avg_sq, moment + 2 * moment_floats)
         value, first, second = load(table, place), load(exp_avg, moment), load(exp_avg_sq, moment)
-        lr = broadcast(lrs, row) * distance if row < layout.LOG_SCALE else broadcast(lrs, row)
-        stepped = _adam_step(value, first, second, load(d_block, row * BLOCK), lr)
+        stepped = _splat_step(value, first, second, load(d_block, row * BLOCK), broadcast(lrs, row))
         store(table, place, where(used, stepped[0], value))
         store(exp_avg, moment, where(used, stepped[1], first))
         store(exp_avg_sq, moment, where(used, stepped[2], second))

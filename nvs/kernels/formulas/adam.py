@@ -1,20 +1,49 @@
 """These formulas take one step of Adam (Kingma and Ba 2015)."""
 
-from nvs.kernels.formulas.operations import Lanes, absolute, sqrt, where
+from nvs.kernels.formulas.operations import LOG2_E, Lanes, absolute, exp2, sqrt, where
+from nvs.kernels.formulas.vectors import Vector, along_axes, clamp, from_axes, plus, rotated_axes
 
 # With these decays the first step already has the right size, so there is no bias to correct, and no count of steps
 # to keep for parameters that are updated at different times.
 BETA1 = 0.9
 BETA2 = 0.99
+# A splat's gradient differs by orders of magnitude between near, far and occluded views, and falls whenever it is
+# split. A long memory of the largest would all but stop it. With equal decays (Orvieto and Gower 2025), no step is
+# longer than the learning rate, and a splat's first steps are a short warm-up.
+SPLAT_BETA = 0.8
 EPSILON = 1e-15
+_STRETCH_POWER, _MAX_STRETCH = 0.7, 1.5  # The second is in octaves.
 _FLOOR = 1e-32  # keeps idle moments from decaying into denormal numbers, which some CPUs handle very slowly
 
 
-def adam_step(value: Lanes, exp_avg: Lanes, exp_avg_sq: Lanes, gradient: Lanes, lr: Lanes) -> Lanes:
+def _step(value: Lanes, exp_avg: Lanes, exp_avg_sq: Lanes, gradient: Lanes, lr: Lanes, betas: Lanes) -> Lanes:
     """Return the new value and its new first and second moments."""
-    exp_avg = exp_avg * BETA1 + (gradient * (1.0 - BETA1) + _FLOOR)
-    exp_avg_sq = exp_avg_sq * BETA2 + (gradient * gradient * (1.0 - BETA2) + _FLOOR)
+    exp_avg = exp_avg * betas[0] + (gradient * (1.0 - betas[0]) + _FLOOR)
+    exp_avg_sq = exp_avg_sq * betas[1] + (gradient * gradient * (1.0 - betas[1]) + _FLOOR)
     return value - lr * exp_avg / (sqrt(exp_avg_sq) + EPSILON), exp_avg, exp_avg_sq
+
+
+def splat_step(value: Lanes, exp_avg: Lanes, exp_avg_sq: Lanes, gradient: Lanes, lr: Lanes) -> Lanes:
+    return _step(value, exp_avg, exp_avg_sq, gradient, lr, (SPLAT_BETA, SPLAT_BETA))
+
+
+def _stretch(log_scales: Vector, log_scale: Lanes) -> Lanes:
+    excess = log_scale - (log_scales[0] + log_scales[1] + log_scales[2]) * (1.0 / 3.0)
+    return exp2(clamp(excess * (_STRETCH_POWER * LOG2_E), -_MAX_STRETCH, _MAX_STRETCH))
+
+
+def position_step(splat: Lanes, exp_avg: Vector, exp_avg_sq: Vector, gradient: Vector, lr: Lanes) -> Lanes:
+    """Return a splat's new position and its new moments, which are kept along the splat's own axes.
+
+    The loss is most curved across a splat's thin side, so in these axes Adam's diagonal preconditioner is nearly exact.
+    Steps are also longer along its long sides, so that it slides over a surface and does not jitter out of it.
+    """
+    axes, log_scales, zero = rotated_axes(splat[2]), splat[1], lr * 0.0
+    local = along_axes(axes, gradient)
+    x = splat_step(zero, exp_avg[0], exp_avg_sq[0], local[0], lr * _stretch(log_scales, log_scales[0]))
+    y = splat_step(zero, exp_avg[1], exp_avg_sq[1], local[1], lr * _stretch(log_scales, log_scales[1]))
+    z = splat_step(zero, exp_avg[2], exp_avg_sq[2], local[2], lr * _stretch(log_scales, log_scales[2]))
+    return plus(splat[0], from_axes(axes, (x[0], y[0], z[0]))), (x[1], y[1], z[1]), (x[2], y[2], z[2])
 
 
 def sh_step_size(d_color: Lanes, dc_exp_avg_sq: Lanes, lr: Lanes) -> Lanes:
@@ -29,7 +58,8 @@ def sh_step_size(d_color: Lanes, dc_exp_avg_sq: Lanes, lr: Lanes) -> Lanes:
 
 
 def sparse_step(value: Lanes, exp_avg: Lanes, exp_avg_sq: Lanes, gradient: Lanes, lr: Lanes, decay: Lanes) -> Lanes:
-    """Take the same step with weight decay, but change nothing where the gradient is zero or not finite."""
+    """Take a step with weight decay, but change nothing where the gradient is zero or not finite."""
     moves = (absolute(gradient) > 0.0) & (absolute(gradient) < 1e18)
-    new_value, new_avg, new_avg_sq = adam_step(value - value * lr * decay, exp_avg, exp_avg_sq, gradient, lr)
+    decayed = value - value * lr * decay
+    new_value, new_avg, new_avg_sq = _step(decayed, exp_avg, exp_avg_sq, gradient, lr, (BETA1, BETA2))
     return where(moves, new_value, value), where(moves, new_avg, exp_avg), where(moves, new_avg_sq, exp_avg_sq)

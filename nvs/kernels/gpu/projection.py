@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nvs.geometry.sh import sh_basis, sh_basis_gradients
 from nvs.geometry.shutter import MOTION_SIZE
-from nvs.kernels.formulas.adam import adam_step, sh_step_size
+from nvs.kernels.formulas.adam import position_step, sh_step_size, splat_step
 from nvs.kernels.formulas.motion import apply_motion, apply_motion_backward
 from nvs.kernels.formulas.operations import Lanes
 from nvs.kernels.formulas.projection import area_gradient, is_finite, motion_place, pixel_box, view_direction
@@ -126,7 +126,7 @@ def _apply(outputs: Lanes, rows: Lanes, gradients: Lanes, lrs: Lanes, used: Lane
     at, result, second = rows * BLOCK, gradients, gradients
     if stepping:
         first, second = tl.load(exp_avg + at, used, 0.0), tl.load(exp_avg_sq + at, used, 0.0)
-        result, first, second = adam_step(tl.load(target + at, used, 0.0), first, second, gradients, lrs)
+        result, first, second = splat_step(tl.load(target + at, used, 0.0), first, second, gradients, lrs)
         tl.store(exp_avg + at, first, used)
         tl.store(exp_avg_sq + at, second, used)
     tl.store(target + at, result, used)
@@ -198,21 +198,29 @@ def _project_backward(
         total = tl.sum(tl.where(used[:, None], d_columns, 0.0), 0, keep_dims=True)
         tl.store(d_poses + tl.program_id(0) * 12 + column % 3 * 4 + column // 3, total, column < 12)
 
-    tl.debug_barrier()  # from here a thread may write what another has read
-    moments = table_offset(splat, moment_rows)[:, None]
-    outputs = target + at[:, None], exp_avg + moments, exp_avg_sq + moments, moment_rows != 0
     position_lr, scale_lr, quaternion_lr, opacity_lr, color_lr, sh_lr = load_floats(learning_rates, _LRS)
+    moments, stepping = table_offset(splat, moment_rows), moment_rows != 0
+    firsts, seconds, stepped = exp_avg + moments, exp_avg_sq + moments, used & stepping
+    first, second = load3(firsts, BLOCK, stepped), load3(seconds, BLOCK, stepped)
+    moved = position_step(splats, first, second, d_position, position_lr / inv_norm)
+
+    tl.debug_barrier()  # from here a thread may write what another has read
+    for axis in tl.static_range(3):
+        tl.store(target + at + axis * BLOCK, tl.where(stepping, moved[0][axis], d_position[axis]), used)
+        tl.store(firsts + axis * BLOCK, moved[1][axis], stepped)
+        tl.store(seconds + axis * BLOCK, moved[2][axis], stepped)
+    outputs = target + at[:, None], firsts[:, None], seconds[:, None], stepping
     lrs = tl.where(column < SH, opacity_lr, color_lr)
     lrs = tl.where(column < OPACITY_LOGIT, quaternion_lr, lrs)
     lrs = tl.where(column < QUATERNION, scale_lr, lrs)
-    lrs = tl.where(column < LOG_SCALE, (position_lr / inv_norm)[:, None], lrs)
     d_rows = d_position + d_log_scale + d_quaternion + (d_opacity,) + scaled(d_color, basis[0]) + (zero, zero)
-    second = _apply(outputs, column, stack_columns(d_rows), lrs, used[:, None] & (column < MOMENT_ROWS))
+    others = used[:, None] & (column >= LOG_SCALE) & (column < MOMENT_ROWS)
+    squares = _apply(outputs, column, stack_columns(d_rows), lrs, others)
     by_term, higher = stack_columns(basis), used[:, None] & (column > 0) & (column < terms)
     for channel in tl.static_range(3):
         rows = SH + 3 * column + channel
         if moment_rows == MOMENT_ROWS:
-            size = sh_step_size(d_color[channel], tl.sum(tl.where(column == SH + channel, second, 0.0), 1), sh_lr)
+            size = sh_step_size(d_color[channel], tl.sum(tl.where(column == SH + channel, squares, 0.0), 1), sh_lr)
             places = outputs[0] + rows * BLOCK
             tl.store(places, tl.load(places, higher, 0.0) - by_term * size[:, None], higher)
         else:

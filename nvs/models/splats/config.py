@@ -39,10 +39,10 @@ class SplatConfig(Settings):
     mask_transients: bool = setting(True, None, "Whether passers-by and moving shadows are found and left out.")
     camera_motion: bool = setting(True, None, "Whether a video's rolling shutter and motion blur are modelled.")
 
-    means_lr: float = setting(0.35, "[0, 10]", "Positions' learning rate, times camera distance / sqrt(splats).")
-    scales_lr: float = setting(0.07, "[0, 1]", "The learning rate of the log scales.")
+    means_lr: float = setting(0.28, "[0, 10]", "Positions' learning rate, times camera distance / sqrt(splats).")
+    scales_lr: float = setting(0.09, "[0, 1]", "The learning rate of the log scales.")
     quats_lr: float = setting(0.025, "[0, 1]", "The learning rate of the quaternions.")
-    opacities_lr: float = setting(0.12, "[0, 1]", "The learning rate of the opacity logits.")
+    opacities_lr: float = setting(0.15, "[0, 1]", "The learning rate of the opacity logits.")
     sh_dc_lr: float = setting(0.012, "[0, 1]", "The learning rate of the base color, SH degree 0.")
     sh_rest_lr: float = setting(1.5e-3, "[0, 1]", "The learning rate of the higher SH degrees.")
     sh_rest_moments: bool = setting(False, None, "Whether those have Adam moments of their own, which is slower.")
