@@ -1,6 +1,6 @@
 """Choosing views by their cameras: even subsets, neighbours in pose space, and partners for stereo."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -49,18 +49,19 @@ def interpolate_from_neighbours(known: np.ndarray, values: np.ndarray, wanted: n
         scaled = np.linalg.norm(offsets, axis=-1) / length
         return (1 + scaled) * np.exp(-scaled)
 
-    def predict(at: np.ndarray, nearest: np.ndarray, noise: float) -> np.ndarray:
+    def predictor(at: np.ndarray, nearest: np.ndarray) -> Callable[[float], np.ndarray]:
         offsets, near = tree.data[nearest] - at[:, None], values[nearest]
-        among = covariance(offsets[:, None] - offsets[:, :, None]) + noise * np.eye(_NEIGHBOURS)
-        weights = np.linalg.solve(among, covariance(offsets)[..., None])
-        return (weights * near).sum(1).clip(near.min(1).clip(max=0), near.max(1).clip(min=0))  # A trend may overshoot.
+        among, towards = covariance(offsets[:, None] - offsets[:, :, None]), covariance(offsets)[..., None]
+        bounds = near.min(1).clip(max=0), near.max(1).clip(min=0)  # A trend may overshoot.
+        return lambda noise: (np.linalg.solve(among + noise * np.eye(_NEIGHBOURS), towards) * near).sum(1).clip(*bounds)
 
-    tests = {noise: predict(tree.data, others, noise) for noise in _NOISE_VARIANCES}
+    left_out = predictor(tree.data, others)
+    tests = {noise: left_out(noise) for noise in _NOISE_VARIANCES}
     noise = min(tests, key=lambda each: np.abs(tests[each] - values).sum())
     correlation, power = np.sum(tests[noise] * values), np.sum(tests[noise] ** 2)
     if correlation <= np.sqrt(_CHANCE_VARIANCE / len(known) * power * np.sum(values**2)):
         return zeros
-    return min(1, correlation / power) * predict(points, neighbours, noise)
+    return min(1, correlation / power) * predictor(points, neighbours)(noise)
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:

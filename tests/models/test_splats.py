@@ -122,12 +122,17 @@ def test_a_timed_run_with_much_detail_for_its_steps_keeps_the_overdraw_penalty_t
     assert config.overdraw_penalty(replace(timed, is_timed=False), 20, 1e9) == plain
 
 
-def _after_a_late_round(config, model, warm_start):
-    data = SimpleNamespace(photos=range(2), useful_detail=lambda *_: 1.0, device=torch.device("cpu"))
+_LATE_STEP = Step(7000, 0.7, 0, np.random.default_rng(0))
+
+
+def _after_a_late_round(config, model, warm_start=False, photos=2, detail=1.0, state=None, step=_LATE_STEP):
+    """Return the opacities of the splats."""
+    data = SimpleNamespace(photos=range(photos), useful_detail=lambda *_: detail, device=torch.device("cpu"))
     densifier = Densifier(config, data, model, None, 10**6)
     densifier.start(warm_start)
+    densifier.state = state or densifier.state
     densifier.stats += 1
-    densifier.run_round(Step(7000, 0.7, 0, np.random.default_rng(0)), SINGLE_PROCESS, [model.table, model.table])
+    densifier.run_round(step, SINGLE_PROCESS, [model.table, model.table])
     return model.tensors()["opacity_logits"].sigmoid()
 
 
@@ -142,22 +147,17 @@ def test_a_run_from_a_larger_model_keeps_its_number_of_splats_unless_it_is_given
 def test_opacity_decay_spares_the_sky():
     model = splats([[0, 0, -3], [0, 0, -1000]], [0.1] * 3, 0.9)
     model.sky = SkyDome(0, 0, 0, 100, 1000)
-    opacities = _after_a_late_round(SplatConfig(cap_scale=0.01, opacity_decay=0.5), model, warm_start=False)
+    opacities = _after_a_late_round(SplatConfig(cap_scale=0.01, opacity_decay=0.5), model)
     assert opacities.tolist() == pytest.approx([0.45, 0.9], abs=0.01)
 
 
 def test_the_cap_of_a_timed_run_follows_its_present_pace_and_never_undoes_growth():
     def count_after_last_round(count, steps_before, steps_since):
         config = SplatConfig(clearance=0, cap_scale=0.1)
-        data = SimpleNamespace(photos=range(5000), useful_detail=lambda *_: 1e6, device=torch.device("cpu"))
         model = splats(np.random.default_rng(0).normal(size=(count, 3)).tolist(), [0.1] * 3, 0.5)
-        densifier = Densifier(config, data, model, None, 10**6)
-        densifier.start(False)
-        densifier.state = DensifyState(16, count, rounds=13, last_step=steps_before)
-        densifier.stats += 1
+        state = DensifyState(16, count, rounds=13, last_step=steps_before)
         step = Step(steps_before + steps_since, 0.7, 0, np.random.default_rng(0), is_timed=True)
-        densifier.run_round(step, SINGLE_PROCESS, [model.table, model.table])
-        return densifier.state.count
+        return len(_after_a_late_round(config, model, photos=5000, detail=1e6, state=state, step=step))
 
     # A round is a twentieth of the budget, so at this pace that holds 400 steps: the cap is 0.1 sqrt(1e6 x 400).
     assert (

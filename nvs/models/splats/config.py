@@ -69,8 +69,8 @@ class SplatConfig(Settings):
     short_run_epochs: float = setting(20.0, "[0, 1e6]", "Up to here there is no opacity decay, and the whole penalty.")
     long_run_sh_lr: float = setting(0.4, "[0, 1]", "The factor on sh_rest_lr that runs of many epochs fall to.")
     dropout: float = setting(0.35, "[0, 0.9]", "The share of splats that a step drops, in runs that would overfit.")
-    few_photo_cap: float = setting(3.0, "(0, 100]", "The factor on cap_scale in such runs.")
-    few_photo_sh_lr: float = setting(0.2, "[0, 1]", "The factor on sh_rest_lr in such runs.")
+    overfit_cap: float = setting(3.0, "(0, 100]", "The factor on cap_scale in such runs.")
+    overfit_sh_lr: float = setting(0.2, "[0, 1]", "The factor on sh_rest_lr in such runs.")
 
     geometry_loss_from: float = setting(0.35, "[0, 1]", "When the normal and NCC losses start.", fixed=True)
     geometry_loss_every: int = setting(4, "[0, 10000]", "Steps between those losses (+50% time each); 0 is never.")
@@ -89,18 +89,19 @@ class SplatConfig(Settings):
         "growth_until": "densify_until", "growth_rounds": "densify_rounds", "growth_power": "densify_exponent",
         "smoothing_from": "geometry_loss_from", "smoothing_every": "geometry_loss_every",
         "median_share": "median_depth_ratio", "stereo_weight": "ncc_weight",
+        "few_photo_cap": "overfit_cap", "few_photo_sh_lr": "overfit_sh_lr",
     }  # fmt: skip
     added_settings: ClassVar[dict[str, float]] = {"min_detail": 1.0}  # The stored `cap_scale` counted all pixels.
     earlier_schedule: ClassVar[dict[str, float]] = {
         "overdraw_weight": 0.0, "pixels_per_splat": 1e6, "lr_decay": 0.1, "short_run_epochs": 0.0,
         "depth_weight": 0.0, "sky_weight": 0.0, "clearance": 0.0, "sh_rest_moments": True, "tail_cutoff": 0.0,
-        "mask_transients": False, "dropout": 0.0, "few_photo_sh_lr": 1.0, "splats_per_detail": 0.0,
-        "camera_motion": False, "few_photo_cap": 1.0, "relocation": 0.0, "long_run_sh_lr": 1.0,
+        "mask_transients": False, "dropout": 0.0, "overfit_sh_lr": 1.0, "splats_per_detail": 0.0,
+        "camera_motion": False, "overfit_cap": 1.0, "relocation": 0.0, "long_run_sh_lr": 1.0,
     }  # fmt: skip
     renamed_tensors: ClassVar[Renames] = {"usage": "densify_stats", "growth": "densify_state"}
 
     def ignored_settings(self, model: Model) -> dict[str, str]:
-        cap_settings = "cap_scale", "few_photo_cap", "splats_per_detail", "min_detail"
+        cap_settings = "cap_scale", "overfit_cap", "splats_per_detail", "min_detail"
         ignored = dict.fromkeys(cap_settings, "max_splats is set") if self.max_splats else {}
         if not self.densify_rounds:
             names = ["densify_until", "densify_exponent", "relocation", "opacity_decay", "mask_transients"]
@@ -139,7 +140,7 @@ class SplatConfig(Settings):
     def _sh_rest_factor(self, steps: float, views: int) -> float:
         """Given many epochs, view dependence learns each photo's own blur and noise, which other views do not share."""
         long_run = max(math.sqrt(self._underfitting(steps, views)), self.long_run_sh_lr)
-        return min(long_run, 1 - (1 - self.few_photo_sh_lr) * self.overfitting(steps, views))
+        return min(long_run, 1 - (1 - self.overfit_sh_lr) * self.overfitting(steps, views))
 
     def overdraw_penalty(self, step: Step, views: int, detail: float) -> float:
         """Overdraw costs a timed run steps, which it needs if it has few epochs or much `detail` to learn."""
@@ -183,7 +184,7 @@ class SplatConfig(Settings):
             return self.max_splats
         underfitting = self._underfitting(steps, len(data.photos)) if self.short_run_epochs else 1.0
         scale = self.cap_scale * max(math.sqrt(underfitting), _MIN_CAP_SHARE)
-        scale *= self.few_photo_cap ** self.overfitting(steps, len(data.photos))  # Dropout needs splats to spare.
+        scale *= self.overfit_cap ** self.overfitting(steps, len(data.photos))  # Dropout needs splats to spare.
         steps = paced_steps or steps
         detail = data.useful_detail(self.min_detail, steps)
         least = (
