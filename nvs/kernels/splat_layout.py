@@ -78,6 +78,12 @@ class LearningRates(NamedTuple):
     harmonics: float
 
 
+class AdamOptions(NamedTuple):
+    beta1: float = 0.9
+    beta2: float = 0.99
+    own_axes: float = 0.0  # With 1, a position's steps and moments are along the splat's axes, and with 0 the world's.
+
+
 class NormalConsistency(NamedTuple):
     weight: float
     median_share: float  # The depth map takes this share from the median depth, and the rest from the mean.
@@ -85,10 +91,11 @@ class NormalConsistency(NamedTuple):
 
 @dataclass(frozen=True)
 class AdamUpdate:
-    exp_avg: Tensor  # Both moments are [blocks, MOMENT_ROWS or ROWS, BLOCK]. The position's are in the splat's axes.
+    exp_avg: Tensor  # Both moments are [blocks, MOMENT_ROWS or ROWS, BLOCK].
     exp_avg_sq: Tensor
     lrs: LearningRates
     area_weight: float = 0.0  # The loss for each pixel that a splat covers; see formulas.projection.area_gradient.
+    options: AdamOptions = field(default_factory=AdamOptions)  # These must not change in a replayed step.
 
 
 @dataclass(frozen=True)

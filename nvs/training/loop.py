@@ -26,7 +26,6 @@ from nvs.training.photo_errors import PoorFit
 from nvs.training.state import TrainingState
 
 CHECKPOINT_SECONDS = 60.0
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _MAX_QUEUED_BATCHES = 8
 
 Callback = Callable[[Model], None]  # called between batches, when the model is whole and no kernel is running
@@ -169,12 +168,7 @@ def _view(seed: int, number: int, views: int) -> int:
 
 @lru_cache(maxsize=4)
 def _epoch_order(seed: int, epoch: int, views: int) -> list[int]:
-    """Return the ranks of a golden-ratio sequence at a random offset.
-
-    Neighbouring photos usually show the same things. This spreads them evenly over the epoch, which a shuffle does not.
-    """
-    places = (np.random.default_rng([seed, 1, epoch]).random() + _GOLDEN_RATIO * np.arange(views)) % 1
-    return places.argsort().argsort().tolist()
+    return np.random.default_rng([seed, 1, epoch]).permutation(views).tolist()
 
 
 def _try_batch(state: TrainingState, batch: Batch, callback: Callback | None) -> list[StepLoss] | None:

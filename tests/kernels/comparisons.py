@@ -102,25 +102,29 @@ def compare_projection(device, seed, degree, moves=False):
 def compare_adam(device, seed, degree, kept=layout.MOMENT_ROWS):
     """The step inside the backward pass is Adam's on the gradient that the plain pass gives, where there is one.
 
-    SH terms beyond the `kept` rows of moments take no momentum, and the second moment of their constant term. Positions
-    step along the splat's axes, and further along the longer ones.
+    SH terms beyond the `kept` rows of moments take no momentum, and the second moment of their constant term. With
+    an odd `degree`, positions step along the splat's axes, and further along the longer ones.
     """
     table, pose, lens = random_scene(seed)
     d_records = noise(len(table) * layout.BLOCK, layout.RECORD, seed=seed)
     d_records[::3] = 0
     plain = leaf(table, device)
     project_splats(plain, pose.to(device), lens, degree).records.backward(d_records.to(device))
-    gradient = _along_splat_axes(table, plain.grad.cpu().double())
+    own_axes = float(degree % 2)
+    gradient = _along_splat_axes(table, plain.grad.cpu().double()) if own_axes else plain.grad.cpu().double()
 
     first, second = noise(len(table), kept, 16, seed=1), noise(len(table), kept, 16, seed=2).square()
-    lrs = layout.LearningRates(0.01, 0.02, 0.03, 0.04, 0.05, 0.06)
-    update = layout.AdamUpdate(first.clone().to(device), second.clone().to(device), lrs)
+    lrs, options = (
+        layout.LearningRates(0.01, 0.02, 0.03, 0.04, 0.05, 0.06),
+        layout.AdamOptions(0.7, 0.8, own_axes),
+    )
+    update = layout.AdamUpdate(first.clone().to(device), second.clone().to(device), lrs, 0.0, options)
     stepped = leaf(table, device)
     project_splats(stepped, pose.to(device), lens, degree, update).records.backward(d_records.to(device))
 
     active = torch.arange(layout.ROWS)[:, None] < layout.SH + 3 * (degree + 1) ** 2
     moved = gradient.any(1, keepdim=True) & active
-    new_first, new_second = 0.8 * first + 0.2 * gradient[:, :kept], 0.8 * second + 0.2 * gradient[:, :kept] ** 2
+    new_first, new_second = 0.7 * first + 0.3 * gradient[:, :kept], 0.8 * second + 0.2 * gradient[:, :kept] ** 2
     lr = torch.tensor(lrs).repeat_interleave(torch.tensor([3, 3, 4, 1, 3, 45]))[:, None].repeat(len(table), 1, 16)
     lr[:, :3] *= (table[:, :3] - pose[:3, 3:]).norm(dim=1, keepdim=True)
     assert stepped.grad is None
@@ -129,9 +133,10 @@ def compare_adam(device, seed, degree, kept=layout.MOMENT_ROWS):
     assert_close(update.exp_avg_sq, torch.where(moved[:, :kept], new_second, second), 1e-5)
     shared = new_second[:, layout.SH : layout.SH + 3].repeat(1, (layout.ROWS - kept) // 3, 1)
     direction = torch.cat([new_first / new_second.sqrt(), 2 * gradient[:, kept:] / shared.sqrt()], 1)
-    scales = table[:, 3:6].double().exp()
-    lr[:, :3] *= ((scales / scales.prod(1, keepdim=True) ** (1 / 3)) ** 0.7).clamp(8**-0.5, 8**0.5)
-    steps = _along_splat_axes(table, lr * direction, inverse=True)
+    steps, scales = lr * direction, table[:, 3:6].double().exp()
+    if own_axes:
+        steps[:, :3] *= ((scales / scales.prod(1, keepdim=True) ** (1 / 3)) ** 0.7).clamp(8**-0.5, 8**0.5)
+        steps = _along_splat_axes(table, steps, inverse=True)
     assert_close(stepped, torch.where(moved, table - steps, table), 1e-5)
 
 
@@ -163,8 +168,7 @@ def compare_area_gradient(device, seed):
     expected[:, :3] = direction * (direction * expected[:, :3]).sum(1, keepdim=True)
     moved = moments[0].any(1, keepdim=True) & (torch.arange(layout.MOMENT_ROWS) < layout.QUATERNION)[:, None]
     assert moved.sum() > 120
-    expected = _along_splat_axes(table, expected[:, : layout.MOMENT_ROWS])
-    assert_close(moments[1] - moments[0], torch.where(moved, 0.2 * 0.5 * expected, 0), 1e-4)
+    assert_close(moments[1] - moments[0], torch.where(moved, 0.1 * 0.5 * expected[:, : layout.MOMENT_ROWS], 0), 1e-4)
 
 
 def compare_selection(device, seed):

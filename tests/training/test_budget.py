@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 
@@ -33,14 +32,6 @@ def test_every_epoch_visits_every_view_in_a_new_order():
     epochs = [[plan_step(0, epoch * 9 + turn, 0, 9).view for turn in range(9)] for epoch in range(2)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(9))
     assert epochs[0] != epochs[1]
-
-
-@pytest.mark.parametrize("views", [43, 119, 500])
-def test_each_stretch_of_a_capture_gets_its_steps_evenly_through_an_epoch(views):
-    order = np.array([plan_step(views, views + turn, 0, views).view for turn in range(views)])
-    for first in range(views - views // 5):
-        turns = np.flatnonzero((order >= first) & (order < first + views // 5))
-        assert np.diff(turns).max() <= 13  # A fifth of the views comes every fifth step on average.
 
 
 @pytest.mark.parametrize(("size", "rank", "ranks"), [(1, 0, 1), (3, 0, 1), (8, 5, 8), (16, 1, 2)])

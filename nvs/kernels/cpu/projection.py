@@ -33,6 +33,7 @@ from nvs.kernels.splat_layout import (
     RECORD,
     ROWS,
     SH,
+    AdamOptions,
     AdamUpdate,
     Intrinsics,
     LearningRates,
@@ -48,7 +49,7 @@ _view_direction = bind(projection.view_direction)
 _is_finite = bind(projection.is_finite)
 _sh_basis = bind(sh.sh_basis)
 _sh_basis_gradients = bind(sh.sh_basis_gradients)
-_splat_step, _sh_step_size = bind(adam.splat_step), bind(adam.sh_step_size)
+_adam_step, _sh_step_size = bind(adam.adam_step), bind(adam.sh_step_size)
 _position_step = bind(adam.position_step)
 _dot, _plus, _scaled = bind(vectors.dot), bind(vectors.plus), bind(vectors.scaled)
 
@@ -203,13 +204,13 @@ def _replace3(memory: Memory, at: int, values: Vec, used: Vec) -> None:
 @inline
 def _step(table: Memory, block: int, rows: int, optimizer: Memory, d_block: Memory, distance: Vec, used: Vec) -> None:
     """Take Adam's step on the first `rows` of a block."""
-    exp_avg, exp_avg_sq, moment_floats, lrs = optimizer
+    exp_avg, exp_avg_sq, moment_floats, lrs, options = optimizer
     place, moment = block * _BLOCK_FLOATS + POSITION * BLOCK, block * moment_floats + POSITION * BLOCK
     _prefetch_rows(exp_avg, moment + 2 * moment_floats, 0, 3)
     _prefetch_rows(exp_avg_sq, moment + 2 * moment_floats, 0, 3)
     _prefetch_rows(table, place + 2 * _BLOCK_FLOATS, 0, 3)
     splats, lr = _load_splats(table, block * _BLOCK_FLOATS), broadcast(lrs, POSITION) * distance
-    moved = _position_step(splats, load3(exp_avg, moment), load3(exp_avg_sq, moment), load3(d_block, 0), lr)
+    moved = _position_step(splats, load3(exp_avg, moment), load3(exp_avg_sq, moment), load3(d_block, 0), lr, options)
     _replace3(table, place, moved[0], used)
     _replace3(exp_avg, moment, moved[1], used)
     _replace3(exp_avg_sq, moment, moved[2], used)
@@ -219,7 +220,7 @@ def _step(table: Memory, block: int, rows: int, optimizer: Memory, d_block: Memo
         prefetch(exp_avg, moment + 2 * moment_floats)
         prefetch(exp_avg_sq, moment + 2 * moment_floats)
         value, first, second = load(table, place), load(exp_avg, moment), load(exp_avg_sq, moment)
-        stepped = _splat_step(value, first, second, load(d_block, row * BLOCK), broadcast(lrs, row))
+        stepped = _adam_step(value, first, second, load(d_block, row * BLOCK), broadcast(lrs, row), options)
         store(table, place, where(used, stepped[0], value))
         store(exp_avg, moment, where(used, stepped[1], first))
         store(exp_avg_sq, moment, where(used, stepped[2], second))
@@ -257,13 +258,14 @@ def _backward(
     exp_avg_sq: Memory,
     lrs: Memory,
     area_weight: float,
+    options: Memory,
 ) -> None:
     """With `lrs` this updates the table and the moments; with none it fills `d_table`, which starts as zeros."""
     pose, lens = _load_camera(camera_pose, camera_lens)
     blocks = len(table) // _BLOCK_FLOATS
     d_fields = scratch(_RECORDS_FLOATS)
     d_block = scratch(_BLOCK_FLOATS)
-    optimizer = exp_avg, exp_avg_sq, len(exp_avg) // blocks, lrs
+    optimizer = exp_avg, exp_avg_sq, len(exp_avg) // blocks, lrs, _three(options, 0)
     for job in jobs:
         for block in range(job * _JOB, min(job * _JOB + _JOB, blocks)):
             seen = load(right_sides, block * BLOCK) > 0
@@ -351,7 +353,8 @@ def project_backward(
         d_table = None
         outputs = (nothing, update.exp_avg, update.exp_avg_sq, _lrs_by_row(update.lrs), float(update.area_weight))
     camera = pose, np.array(lens, np.float32), nothing if motion is None else motion
-    _backward(table, *camera, terms, right_sides, d_records, d_poses, d_motions, *outputs, jobs=jobs)
+    options = np.array(AdamOptions() if update is None else update.options, np.float32)
+    _backward(table, *camera, terms, right_sides, d_records, d_poses, d_motions, *outputs, options, jobs=jobs)
     return d_table, _total(d_poses) if wants_pose else None, None if motion is None else _total(d_motions)
 
 

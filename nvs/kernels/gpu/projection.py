@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nvs.geometry.sh import sh_basis, sh_basis_gradients
 from nvs.geometry.shutter import MOTION_SIZE
-from nvs.kernels.formulas.adam import position_step, sh_step_size, splat_step
+from nvs.kernels.formulas.adam import adam_step, position_step, sh_step_size
 from nvs.kernels.formulas.motion import apply_motion, apply_motion_backward
 from nvs.kernels.formulas.operations import Lanes
 from nvs.kernels.formulas.projection import area_gradient, is_finite, motion_place, pixel_box, view_direction
@@ -30,6 +30,7 @@ from nvs.kernels.splat_layout import (
     RECORD,
     ROWS,
     SH,
+    AdamOptions,
     AdamUpdate,
     Intrinsics,
     LearningRates,
@@ -122,11 +123,11 @@ def _apply(outputs: Lanes, rows: Lanes, gradients: Lanes, lrs: Lanes, used: Lane
 
     Row by row, the loads would wait for each other, and Triton would take minutes to compile so many.
     """
-    target, exp_avg, exp_avg_sq, stepping = outputs
+    target, exp_avg, exp_avg_sq, stepping, options = outputs
     at, result, second = rows * BLOCK, gradients, gradients
     if stepping:
         first, second = tl.load(exp_avg + at, used, 0.0), tl.load(exp_avg_sq + at, used, 0.0)
-        result, first, second = splat_step(tl.load(target + at, used, 0.0), first, second, gradients, lrs)
+        result, first, second = adam_step(tl.load(target + at, used, 0.0), first, second, gradients, lrs, options)
         tl.store(exp_avg + at, first, used)
         tl.store(exp_avg_sq + at, second, used)
     tl.store(target + at, result, used)
@@ -152,6 +153,9 @@ def _project_backward(
     intrinsics: Floats,
     learning_rates: Floats,
     overdraw_weight: Floats,
+    beta1: float,
+    beta2: float,
+    own_axes: float,
     moves: int,
 ) -> None:
     """`target` is the table itself if there are `moment_rows`, and otherwise its gradient, which starts as zeros."""
@@ -202,14 +206,15 @@ def _project_backward(
     moments, stepping = table_offset(splat, moment_rows), moment_rows != 0
     firsts, seconds, stepped = exp_avg + moments, exp_avg_sq + moments, used & stepping
     first, second = load3(firsts, BLOCK, stepped), load3(seconds, BLOCK, stepped)
-    moved = position_step(splats, first, second, d_position, position_lr / inv_norm)
+    options = beta1, beta2, own_axes
+    moved = position_step(splats, first, second, d_position, position_lr / inv_norm, options)
 
     tl.debug_barrier()  # from here a thread may write what another has read
     for axis in tl.static_range(3):
         tl.store(target + at + axis * BLOCK, tl.where(stepping, moved[0][axis], d_position[axis]), used)
         tl.store(firsts + axis * BLOCK, moved[1][axis], stepped)
         tl.store(seconds + axis * BLOCK, moved[2][axis], stepped)
-    outputs = target + at[:, None], firsts[:, None], seconds[:, None], stepping
+    outputs = target + at[:, None], firsts[:, None], seconds[:, None], stepping, options
     lrs = tl.where(column < SH, opacity_lr, color_lr)
     lrs = tl.where(column < OPACITY_LOGIT, quaternion_lr, lrs)
     lrs = tl.where(column < QUATERNION, scale_lr, lrs)
@@ -261,6 +266,6 @@ def project_backward(
         d_table = None
         outputs, lrs, area_weight = (table, update.exp_avg, update.exp_avg_sq), update.lrs, update.area_weight
     settings = count, terms, wants_pose, 0 if update is None else update.exp_avg.shape[1], lens, lrs, area_weight
-    gradients = d_records, d_poses, d_motions
-    _project_backward(table, *camera, right_sides, *gradients, *outputs, *settings, moves, programs=programs)
+    gradients, options = (d_records, d_poses, d_motions), AdamOptions() if update is None else update.options
+    _project_backward(table, *camera, right_sides, *gradients, *outputs, *settings, *options, moves, programs=programs)
     return d_table, d_poses.sum(0) if wants_pose else None, d_motions.sum(0) if moves else None

@@ -13,7 +13,7 @@ from nvs.kernels.ops.normal_consistency import normal_consistency_loss
 from nvs.kernels.ops.projection import project_splats, zero_moments
 from nvs.kernels.ops.rasterize import bin_splats, rasterize
 from nvs.kernels.ops.selection import select_splats
-from nvs.kernels.splat_layout import BLOCK, ROWS, AdamUpdate, Intrinsics, LearningRates, NormalConsistency
+from nvs.kernels.splat_layout import BLOCK, ROWS, AdamOptions, AdamUpdate, Intrinsics, LearningRates, NormalConsistency
 
 _BLOCKS = 4
 _LENS = Intrinsics(fx=40.0, fy=44.0, cx=19.0, cy=17.0, width=41, height=30, near=0.1)
@@ -76,7 +76,8 @@ def training_step(
     pose = pose.clone().requires_grad_()
     table = select_splats(table, torch.arange(len(table) * BLOCK, device=table.device).flip(0)).requires_grad_()
     lrs = LearningRates(*[0.01] * len(LearningRates._fields))
-    update = AdamUpdate(zero_moments(table), zero_moments(table), lrs, area_weight=1e-4 / photo[0].numel())
+    moments, options = (zero_moments(table), zero_moments(table)), AdamOptions(own_axes=1.0)
+    update = AdamUpdate(*moments, lrs, 1e-4 / photo[0].numel(), options)
     densify_stats = table.new_zeros(len(table) * BLOCK, layout.DENSIFY_STATS)
     coeffs = table.new_tensor(_EXPOSURE, requires_grad=True)
     twists = [each * _LENS.fx / lens.fx for each in _TWISTS]  # They move any image by as many pixels.

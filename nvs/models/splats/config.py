@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nvs.geometry.camera import Camera
-from nvs.kernels.splat_layout import MOMENT_ROWS, ROWS, LearningRates, NormalConsistency
+from nvs.kernels.splat_layout import MOMENT_ROWS, ROWS, AdamOptions, LearningRates, NormalConsistency
 from nvs.models.base import Model
 from nvs.models.method import Step, TrainingSet
 from nvs.models.settings import Renames, Settings, setting
@@ -46,6 +46,9 @@ class SplatConfig(Settings):
     sh_dc_lr: float = setting(0.012, "[0, 1]", "The learning rate of the base color, SH degree 0.")
     sh_rest_lr: float = setting(1.5e-3, "[0, 1]", "The learning rate of the higher SH degrees.")
     sh_rest_moments: bool = setting(False, None, "Whether those have Adam moments of their own, which is slower.")
+    beta1: float = setting(0.8, "[0, 1)", "The decay of Adam's first moment.")
+    beta2: float = setting(0.8, "[0, 1)", "The decay of its second, which is not to be much less.")
+    means_in_own_axes: bool = setting(True, None, "Whether positions step along the splat's axes, or the world's.")
     lr_steps_exponent: float = setting(0.25, "[0, 2]", "Longer runs scale all but sh_dc_lr by (1000/steps)^this.")
     means_lr_decay: float = setting(0.03, "(0, 1]", "The share of means_lr that is left at the end of the run.")
     lr_decay_from: float = setting(0.8, "[0, 1)", "When the other learning rates start to fall.")
@@ -97,6 +100,7 @@ class SplatConfig(Settings):
         "depth_weight": 0.0, "sky_weight": 0.0, "clearance": 0.0, "sh_rest_moments": True, "tail_cutoff": 0.0,
         "mask_transients": False, "dropout": 0.0, "overfit_sh_lr": 1.0, "splats_per_detail": 0.0,
         "camera_motion": False, "overfit_cap": 1.0, "relocation": 0.0, "long_run_sh_lr": 1.0,
+        "beta1": 0.9, "beta2": 0.99, "means_in_own_axes": False,
     }  # fmt: skip
     renamed_tensors: ClassVar[Renames] = {"usage": "densify_stats", "growth": "densify_state"}
 
@@ -123,6 +127,14 @@ class SplatConfig(Settings):
         if fraction < self.geometry_loss_from or not self.geometry_loss_every or step.number % self.geometry_loss_every:
             return None
         return NormalConsistency(self.normal_weight, self.median_depth_ratio)
+
+    def adam_options(self) -> AdamOptions:
+        """The second moment is short, since a splat's gradient differs widely between near, far and occluded views.
+
+        A long memory of the largest would all but stop the splat. Equal decays (Orvieto and Gower 2025) also bound the
+        ratio of the moments by 1, and make a splat's first steps a short warm-up.
+        """
+        return AdamOptions(self.beta1, self.beta2, float(self.means_in_own_axes))
 
     def learning_rates(self, step: Step, splats: int, views: int) -> LearningRates:
         """Positions move by about the splats' spacing as a camera sees it, whatever the scene's scale."""

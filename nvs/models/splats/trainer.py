@@ -112,7 +112,8 @@ class SplatTrainer:
     def _adam_update(self, step: Step, intrinsics: Intrinsics) -> AdamUpdate:
         lrs = self.config.learning_rates(step, self.densifier.state.count, len(self.data.photos))
         penalty = self.config.overdraw_penalty(step, len(self.data.photos), self._detail)
-        return AdamUpdate(self.moments[0], self.moments[1], lrs, penalty / (intrinsics.width * intrinsics.height))
+        area_weight = penalty / (intrinsics.width * intrinsics.height)
+        return AdamUpdate(self.moments[0], self.moments[1], lrs, area_weight, self.config.adam_options())
 
     def state(self) -> dict[str, Tensor]:
         fixed = self.model.scene_tensors() | ({} if self.prior is None else self.prior.tensors())
