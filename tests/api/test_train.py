@@ -129,7 +129,8 @@ def test_a_run_from_another_starts_at_its_model_and_keeps_its_held_out_views(pro
     assert same_model(parent, train(project=project, from_run=parent.run, steps=0, device="cpu"))
     child = train(project=project, from_run=parent.run, steps=400, device="cpu")
     assert child.held_out == 2
-    assert evaluate(project=project, run=child.run).psnr > evaluate(project=project, run=parent.run).psnr + 0.3
+    # PSNR would mostly measure the bottom edge of the held-out views, which no training photo shows.
+    assert evaluate(project=project, run=child.run).ssim > evaluate(project=project, run=parent.run).ssim + 0.02
     with pytest.raises(NvsError, match="held-out"):
         train(project=project, from_run=parent.run, holdout=3)
 
