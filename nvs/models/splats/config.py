@@ -47,7 +47,7 @@ class SplatConfig(Settings):
     sh_rest_lr: float = setting(1.5e-3, "[0, 1]", "The learning rate of the higher SH degrees.")
     sh_rest_moments: bool = setting(False, None, "Whether those have Adam moments of their own, which is slower.")
     beta1: float = setting(0.8, "[0, 1)", "The decay of Adam's first moment.")
-    beta2: float = setting(0.8, "[0, 1)", "The decay of its second, which is not to be much less.")
+    beta2: float = setting(0.8, "[0, 1)", "The decay of its second moment. Keep it at beta1 or more.")
     means_in_own_axes: bool = setting(True, None, "Whether positions step along the splat's axes, or the world's.")
     lr_steps_exponent: float = setting(0.25, "[0, 2]", "Longer runs scale all but sh_dc_lr by (1000/steps)^this.")
     means_lr_decay: float = setting(0.03, "(0, 1]", "The share of means_lr that is left at the end of the run.")
@@ -129,7 +129,7 @@ class SplatConfig(Settings):
         return NormalConsistency(self.normal_weight, self.median_depth_ratio)
 
     def adam_options(self) -> AdamOptions:
-        """The second moment is short, since a splat's gradient differs widely between near, far and occluded views.
+        """`beta2` is low, since a splat's gradient differs widely between near, far and occluded views.
 
         A long memory of the largest would all but stop the splat. Equal decays (Orvieto and Gower 2025) also bound the
         ratio of the moments by 1, and make a splat's first steps a short warm-up.
