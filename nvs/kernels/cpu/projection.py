@@ -13,6 +13,7 @@ from nvs.kernels.cpu.runtime.memory import (
     Memory,
     accumulate,
     broadcast,
+    broadcast3,
     load,
     load3,
     prefetch,
@@ -73,12 +74,8 @@ def _column(matrix: Memory, column: int) -> Vec:
 
 @inline
 def _load_motion(motion: Memory) -> Vec:
-    return _three(motion, 0) + _three(motion, 3) + _three(motion, 6) + _three(motion, 9) + _three(motion, 12)
-
-
-@inline
-def _three(numbers: Memory, first: int) -> Vec:
-    return broadcast(numbers, first), broadcast(numbers, first + 1), broadcast(numbers, first + 2)
+    first = broadcast3(motion, 0) + broadcast3(motion, 3) + broadcast3(motion, 6)
+    return first + broadcast3(motion, 9) + broadcast3(motion, 12)
 
 
 @inline
@@ -265,7 +262,7 @@ def _backward(
     blocks = len(table) // _BLOCK_FLOATS
     d_fields = scratch(_RECORDS_FLOATS)
     d_block = scratch(_BLOCK_FLOATS)
-    optimizer = exp_avg, exp_avg_sq, len(exp_avg) // blocks, lrs, _three(options, 0)
+    optimizer = exp_avg, exp_avg_sq, len(exp_avg) // blocks, lrs, broadcast3(options, 0)
     for job in jobs:
         for block in range(job * _JOB, min(job * _JOB + _JOB, blocks)):
             seen = load(right_sides, block * BLOCK) > 0
